@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, get_args
 
-from config import values
-from config.model import Audience, Peer, Unproved
-from config.table import Table
-from wire.trust import Trust
+from tallynode.config import values
+from tallynode.config.model import Audience, Peer, Unproved
+from tallynode.config.table import Table
+from tallynode.wire.trust import Trust
 
 T = TypeVar("T")
 

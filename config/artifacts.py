@@ -1,8 +1,8 @@
 """[artifacts]."""
 
-from config import values
-from config.model import ArtifactSettings
-from config.table import Table
+from tallynode.config import values
+from tallynode.config.model import ArtifactSettings
+from tallynode.config.table import Table
 
 _size = values.integer(0, 2**62, " of bytes")
 _KEYS = {

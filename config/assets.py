@@ -6,11 +6,11 @@ from typing import Any
 
 from attrs import evolve
 
-from config import values
-from config.table import Table
-from config.tokens import EVM, Asset, Assets
-from config.urls import service_url
-from wire.payments import evm, mock, units
+from tallynode.config import values
+from tallynode.config.table import Table
+from tallynode.config.tokens import EVM, Asset, Assets
+from tallynode.config.urls import service_url
+from tallynode.wire.payments import evm, mock, units
 
 MAX_ASSETS = 256
 MAX_ADDRESS_BYTES = 128

@@ -12,14 +12,14 @@ from urllib.parse import urlsplit
 
 from attrs import evolve
 
-from config import programs, values
-from config.errors import ConfigError, how_to_install
-from config.keys import credential_for
-from config.model import WorkerSettings
-from config.table import Table
-from config.text import read_text
-from config.urls import MAX_URL_BYTES, is_loopback
-from config.values import show
+from tallynode.config import programs, values
+from tallynode.config.errors import ConfigError, how_to_install
+from tallynode.config.keys import credential_for
+from tallynode.config.model import WorkerSettings
+from tallynode.config.table import Table
+from tallynode.config.text import read_text
+from tallynode.config.urls import MAX_URL_BYTES, is_loopback
+from tallynode.config.values import show
 
 MAX_PROCESSES = 256
 MAX_SECRETS = 16

@@ -4,11 +4,11 @@ import os
 import string
 from pathlib import Path
 
-from config.errors import ConfigError
-from config.hosting import Hosting
-from config.layout import IDENTITY_KEY, JOURNAL, MESH_KEY
-from config.text import read_text
-from wire.identity import KEY_BYTES, Identity
+from tallynode.config.errors import ConfigError
+from tallynode.config.hosting import Hosting
+from tallynode.config.layout import IDENTITY_KEY, JOURNAL, MESH_KEY
+from tallynode.config.text import read_text
+from tallynode.wire.identity import KEY_BYTES, Identity
 
 MAX_KEY_FILE_BYTES = 4096
 

@@ -4,19 +4,19 @@ import re
 import tomllib
 from pathlib import Path
 
-from config import monitoring, programs, values
-from config.access import read_unproved
-from config.artifacts import read_artifacts
-from config.errors import ConfigError
-from config.keys import load_identity, read_key
-from config.layout import MESH_KEY
-from config.market import read_market
-from config.model import STOP_TIMEOUT_SECS, Config
-from config.money import read_payments, read_spend
-from config.peers import read_peers, read_relay_rate
-from config.services import read_services
-from config.table import Table
-from config.text import read_text
+from tallynode.config import monitoring, programs, values
+from tallynode.config.access import read_unproved
+from tallynode.config.artifacts import read_artifacts
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import load_identity, read_key
+from tallynode.config.layout import MESH_KEY
+from tallynode.config.market import read_market
+from tallynode.config.model import STOP_TIMEOUT_SECS, Config
+from tallynode.config.money import read_payments, read_spend
+from tallynode.config.peers import read_peers, read_relay_rate
+from tallynode.config.services import read_services
+from tallynode.config.table import Table
+from tallynode.config.text import read_text
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_KEY_PARTS = 100

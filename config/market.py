@@ -4,10 +4,10 @@ import ipaddress
 import re
 from collections.abc import Sequence
 
-from config import values
-from config.model import Agent, HostPort, MarketSettings, Service
-from config.money import Payments, read_market_asset
-from config.table import Table
+from tallynode.config import values
+from tallynode.config.model import Agent, HostPort, MarketSettings, Service
+from tallynode.config.money import Payments, read_market_asset
+from tallynode.config.table import Table
 
 MAX_NAME_LENGTH = 64
 # Of a profile. ASCII in one case, so that no name can pass for another.

@@ -5,9 +5,9 @@ from typing import Literal
 
 from attrs import Factory, field, frozen
 
-from config.tokens import Assets
-from wire.identity import Identity
-from wire.trust import Trust
+from tallynode.config.tokens import Assets
+from tallynode.wire.identity import Identity
+from tallynode.wire.trust import Trust
 
 STOP_TIMEOUT_SECS = 30
 RELAY_BYTES_PER_SEC = 8 << 20

@@ -5,14 +5,14 @@ from typing import Literal
 
 from attrs import Factory, evolve, frozen
 
-from config import values
-from config.assets import address_on, amount_of, read_assets, read_real_asset
-from config.errors import how_to_install
-from config.model import FacilitatorSettings, Price, SpendLimit, WalletSettings
-from config.table import Table
-from config.tokens import Asset, Assets
-from config.wallet import read_facilitator, read_wallet
-from wire.payments import mock
+from tallynode.config import values
+from tallynode.config.assets import address_on, amount_of, read_assets, read_real_asset
+from tallynode.config.errors import how_to_install
+from tallynode.config.model import FacilitatorSettings, Price, SpendLimit, WalletSettings
+from tallynode.config.table import Table
+from tallynode.config.tokens import Asset, Assets
+from tallynode.config.wallet import read_facilitator, read_wallet
+from tallynode.wire.payments import mock
 
 MAX_PRICES = 8
 

@@ -2,9 +2,9 @@
 
 import grp
 
-from config import values
-from config.model import HostPort
-from config.table import Table
+from tallynode.config import values
+from tallynode.config.model import HostPort
+from tallynode.config.table import Table
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 MAX_GROUP_ID = 2**32 - 2  # Fixed by Linux, where the next one means no group.

@@ -1,8 +1,8 @@
 """[[peers]], and what [node] says of relaying for them."""
 
-from config import values
-from config.model import RELAY_BYTES_PER_SEC, Peer
-from config.table import Table
+from tallynode.config import values
+from tallynode.config.model import RELAY_BYTES_PER_SEC, Peer
+from tallynode.config.table import Table
 
 
 def read_relay_rate(node: Table) -> int:

@@ -9,8 +9,8 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from config.hosting import Hosting
-from config.values import show, string
+from tallynode.config.hosting import Hosting
+from tallynode.config.values import show, string
 
 _FIRST_LINE_BYTES = 256  # As much of a script as Linux reads to find its interpreter.
 

@@ -1,8 +1,8 @@
 """Which settings a running node cannot change."""
 
-from config import layout
-from config.errors import ConfigError
-from config.model import Config, MarketSettings
+from tallynode.config import layout
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import Config, MarketSettings
 
 
 def require_reloadable(old: Config, new: Config) -> None:

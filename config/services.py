@@ -5,13 +5,13 @@ from typing import Any
 
 from attrs import fields
 
-from config import programs, values
-from config.access import read_audience
-from config.executors import read_executor
-from config.model import Peer, Service
-from config.money import Payments, read_prices
-from config.table import Table
-from wire import artifacts
+from tallynode.config import programs, values
+from tallynode.config.access import read_audience
+from tallynode.config.executors import read_executor
+from tallynode.config.model import Peer, Service
+from tallynode.config.money import Payments, read_prices
+from tallynode.config.table import Table
+from tallynode.wire import artifacts
 
 # Fixed by Net: what is left of one packet for the prompt, the service id and the revision.
 BRIEF_TEXT_BYTES = 1178

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from attrs import evolve, frozen
 
-from config.errors import ConfigError
-from config.values import show
+from tallynode.config.errors import ConfigError
+from tallynode.config.values import show
 
 T = TypeVar("T")
 

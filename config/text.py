@@ -3,7 +3,7 @@
 import stat
 from pathlib import Path
 
-from config.errors import ConfigError
+from tallynode.config.errors import ConfigError
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -2,7 +2,7 @@
 
 from attrs import field, frozen
 
-from wire.payments import mock, units
+from tallynode.wire.payments import mock, units
 
 EVM = "eip155:"
 

@@ -3,7 +3,7 @@
 import ipaddress
 from urllib.parse import urlsplit
 
-from config import values
+from tallynode.config import values
 
 MAX_URL_BYTES = 2048
 

@@ -5,9 +5,9 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from config.keys import parse_key
-from config.model import HostPort
-from wire.payments.units import MAX_AMOUNT
+from tallynode.config.keys import parse_key
+from tallynode.config.model import HostPort
+from tallynode.wire.payments.units import MAX_AMOUNT
 
 # Fixed by Net.
 MAX_NODE_ID = 2**64 - 1

@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from config import programs, values
-from config.assets import evm_address
-from config.errors import ConfigError
-from config.keys import MAX_KEY_FILE_BYTES, credential_for, parse_key
-from config.model import FacilitatorSettings, WalletSettings
-from config.table import Table
-from config.text import read_text
-from config.urls import base_url
-from wire.payments.evm import CURVE_ORDER
+from tallynode.config import programs, values
+from tallynode.config.assets import evm_address
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import MAX_KEY_FILE_BYTES, credential_for, parse_key
+from tallynode.config.model import FacilitatorSettings, WalletSettings
+from tallynode.config.table import Table
+from tallynode.config.text import read_text
+from tallynode.config.urls import base_url
+from tallynode.wire.payments.evm import CURVE_ORDER
 
 
 def read_wallet(table: Table) -> WalletSettings | None:

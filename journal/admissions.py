@@ -6,13 +6,13 @@ from sqlite3 import Connection
 from attrs import frozen
 from msgspec.structs import replace
 
-from journal import earnings
-from journal.market import ledger
-from journal.sales import Admission, Key, Payment, Phase
-from journal.values import Owner
-from wire.a2a.hashes import purchase_hash
-from wire.errors import Malformed
-from wire.packed import dump, load
+from tallynode.journal import earnings
+from tallynode.journal.market import ledger
+from tallynode.journal.sales import Admission, Key, Payment, Phase
+from tallynode.journal.values import Owner
+from tallynode.wire.a2a.hashes import purchase_hash
+from tallynode.wire.errors import Malformed
+from tallynode.wire.msgpack_codec import dump, load
 
 _SELECT = "SELECT id, a.body, p.body FROM admission a LEFT JOIN payment p ON p.admission = id"
 _KEY = "owner_kind = ? AND owner_id = ? AND task_id = ?"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from journal.values import SECOND, Owner
+from tallynode.journal.values import SECOND, Owner
 
 # An artifact belongs to one owner: two who send the same bytes have a file each. `local` owns
 # what this node sends and fetches as a buyer. A hold ties an artifact to a task of its owner's.

@@ -2,8 +2,8 @@
 
 from sqlite3 import Connection
 
-from journal.purchases import Key
-from journal.values import node_bytes
+from tallynode.journal.purchases import Key
+from tallynode.journal.values import node_bytes
 
 TABLES = """
 CREATE TABLE choice (

@@ -8,7 +8,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from wire.packed import dump, load
+from tallynode.wire.msgpack_codec import dump, load
 
 MAX_TEXT_BYTES = 256 << 20  # Of all messages together.
 

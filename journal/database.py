@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from journal import lock, meta, schema, wal
-from journal.errors import JournalUnavailable, JournalUnusable
+from tallynode.journal import lock, meta, schema, wal
+from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 
 Db: TypeAlias = sqlite3.Connection  # What the layers above hand back to us, and never look into.
 

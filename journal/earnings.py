@@ -4,8 +4,8 @@ from sqlite3 import Connection
 
 from attrs import frozen
 
-from journal.sales import Admission
-from journal.values import day_of
+from tallynode.journal.sales import Admission
+from tallynode.journal.values import day_of
 
 
 @frozen

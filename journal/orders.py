@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from sqlite3 import Connection
 
-from journal.purchases import Key, Order, Phase
-from journal.values import Money, node_bytes
-from wire.packed import dump, load
+from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.values import Money, node_bytes
+from tallynode.wire.msgpack_codec import dump, load
 
 TABLES = """
 CREATE TABLE provider_spend (

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from attrs import field, frozen
 
-from journal import meta
-from journal.database import Db
-from journal.values import SECOND, node_bytes
-from wire.errors import Malformed
-from wire.packed import dump, load
+from tallynode.journal import meta
+from tallynode.journal.database import Db
+from tallynode.journal.values import SECOND, node_bytes
+from tallynode.wire.errors import Malformed
+from tallynode.wire.msgpack_codec import dump, load
 
 _EPOCH = "mesh_epoch"
 _LATEST_SECS = 2**32 - 2**24  # An epoch has 32 bits, however wrong the clock.

@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from journal.values import History, Money
-from wire.a2a.documents import Brief, Offer, State
-from wire.a2a.schematic import Schematic
+from tallynode.journal.values import History, Money
+from tallynode.wire.a2a.documents import Brief, Offer, State
+from tallynode.wire.a2a.schematic import Schematic
 
 Key = tuple[int, str]  # The provider's node id, and the task id.
 

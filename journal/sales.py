@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from journal.values import History, Money, Owner
-from wire.a2a.documents import Brief, Offer, State
-from wire.payments import funding
-from wire.trust import Trust
+from tallynode.journal.values import History, Money, Owner
+from tallynode.wire.a2a.documents import Brief, Offer, State
+from tallynode.wire.payments import funding
+from tallynode.wire.trust import Trust
 
 Key = tuple[Owner, str]
 
@@ -35,7 +35,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     secrets: tuple[tuple[str, str], ...] = ()  # Names, and the paths of their files.
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class ExecutorSpec(Struct, frozen=True, kw_only=True):
     """How a service runs. Stored, so that a revision can drain after it leaves the config."""
 
     executor: Literal["command", "worker"]
@@ -53,10 +53,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
     worker: WorkerOptions | None = None
 
 
-class Outside(Struct, frozen=True, kw_only=True):
+class ExternalRun(Struct, frozen=True, kw_only=True):
     """How to find the work of a running task again, when it outlives the daemon."""
 
-    recipe: Recipe  # As it was at the claim.
+    recipe: ExecutorSpec  # As it was at the claim.
     started_at: int
     handle: str | None = None
     resumed: bool = False  # The daemon that claimed it is gone, so it is never started.
@@ -66,7 +66,7 @@ class Outside(Struct, frozen=True, kw_only=True):
 class Terms(Struct, frozen=True, kw_only=True):
     offer: Offer
     price: Money | None
-    recipe: Recipe
+    recipe: ExecutorSpec
     other_prices: tuple[Money, ...] = ()  # An admission takes on the price that is paid.
 
     @property
@@ -130,7 +130,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     origin: Origin | None = None
     payment: Payment | None = None
     launched: bool = False
-    outside: Outside | None = None
+    outside: ExternalRun | None = None
     outcome: State | None = None
     log: str = ""
     restored: bool = False  # From a backup, so anything may have happened to it since.

@@ -3,8 +3,8 @@
 import sqlite3
 from contextlib import closing
 
-from journal import artifacts, choices, conversations, orders, peer_tables, treasury
-from journal.market import tables as market
+from tallynode.journal import artifacts, choices, conversations, orders, payouts, peer_tables
+from tallynode.journal.market import tables as market
 
 APPLICATION_ID = 0x74616C79  # "taly"
 
@@ -109,7 +109,7 @@ _FORMAT_3: tuple[str, ...] = (
     peer_tables.TABLES,
     choices.TABLES,
     orders.TABLES,
-    treasury.TABLES,
+    payouts.TABLES,
     conversations.TABLES,
     artifacts.TABLES,
 )

@@ -10,10 +10,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 import trio
 from attrs import Factory, define
 
-from journal import database, lock, meta
-from journal.database import Db
-from journal.errors import JournalLocked, JournalUnavailable, JournalUnusable
-from wire.errors import Malformed
+from tallynode.journal import database, lock, meta
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalLocked, JournalUnavailable, JournalUnusable
+from tallynode.wire.errors import Malformed
 
 log = logging.getLogger(__name__)
 

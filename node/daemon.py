@@ -8,66 +8,66 @@ from functools import partial
 import trio
 from attrs import frozen
 
-from config import layout
-from config.errors import ConfigError
-from config.model import Config
-from config.reload import require_reloadable
-from journal import admissions, orders
-from journal.errors import JournalUnavailable
-from journal.writer import Journal, ThreadRunner, open_journal
-from node.access.guard import Access
-from node.alerts import raise_alerts
-from node.artifacts.fetching import Fetcher
-from node.artifacts.store import Offload, Store
-from node.artifacts.tasks import TaskFiles
-from node.artifacts.transfer import Courier
-from node.chain.purse import Purse
-from node.chain.reader import ChainAt, no_chain
-from node.executors.launcher import Launcher
-from node.market.agents import Agents
-from node.market.funding import Funding
-from node.market.market import Market
-from node.market.mesh.calling import RemoteMarkets
-from node.market.mesh.serving import MarketServices
-from node.market.mesh.status import market_record
-from node.market.payouts import Payouts
-from node.mesh.dispatch import Handler
-from node.mesh.mesh import Mesh
-from node.mesh.transport import Transport
-from node.observe.observer import Observer
-from node.operator import Operator
-from node.payments.cashier import Cashier
-from node.payments.facilitator import Web, no_web
-from node.payments.notes import deliver_notes
-from node.payments.pay import Till
-from node.payments.quotes import Quotes
-from node.payments.settler import Settler
-from node.payments.transfers import Transfers
-from node.provider import recovery
-from node.provider.admission import Gate
-from node.provider.blobs import BlobService
-from node.provider.book import Book
-from node.provider.catalog import Catalog
-from node.provider.drain import drain
-from node.provider.events import Effect
-from node.provider.runner import Runner
-from node.provider.services import Services
-from node.provider.tidings import Tidings
-from node.requester.book import OrderBook
-from node.requester.chooser import Chooser
-from node.requester.finder import Finder, adverts
-from node.requester.follower import Follower
-from node.requester.notes import note_receiver
-from node.requester.payer import Payer
-from node.requester.prepare import Preparer
-from node.requester.referee import Referee
-from node.requester.remote import Remote
-from node.requester.sending import Sender
-from node.requester.steps import Steps
-from node.setup import claim_journal
-from wire import artifacts
-from wire.a2a import endings
-from wire.payments import funding, pay, quote, refund
+from tallynode.config import layout
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import Config
+from tallynode.config.reload import require_reloadable
+from tallynode.journal import admissions, orders
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.writer import Journal, ThreadRunner, open_journal
+from tallynode.node.access.guard import Access
+from tallynode.node.artifacts.download import Downloader
+from tallynode.node.artifacts.service import BlobService
+from tallynode.node.artifacts.store import ArtifactStore, Offload
+from tallynode.node.artifacts.tasks import TaskFiles
+from tallynode.node.artifacts.transfer import BlobClient
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.chain.clients import ChainClients
+from tallynode.node.chain.reader import ChainAt, no_chain
+from tallynode.node.executors.launcher import Launcher
+from tallynode.node.market.agents import Agents
+from tallynode.node.market.funding import Funding
+from tallynode.node.market.market import Market
+from tallynode.node.market.payouts import Payouts
+from tallynode.node.market.rpc.calling import RemoteMarkets
+from tallynode.node.market.rpc.serving import MarketServices
+from tallynode.node.market.rpc.status import market_record
+from tallynode.node.mesh.dispatch import Handler
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.transport import Transport
+from tallynode.node.observe.observer import Observer
+from tallynode.node.provider import recovery
+from tallynode.node.provider.admission import AdmissionControl
+from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.drain import drain
+from tallynode.node.provider.events import Effect
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.notify import CompletionNotifier
+from tallynode.node.provider.operator import Operator
+from tallynode.node.provider.services import Services
+from tallynode.node.provider.store import AdmissionStore
+from tallynode.node.recovery.alerts import raise_alerts
+from tallynode.node.recovery.offline import claim_journal
+from tallynode.node.requester.chooser import Chooser
+from tallynode.node.requester.driver import OrderDriver
+from tallynode.node.requester.finder import Finder, adverts
+from tallynode.node.requester.payer import Payer
+from tallynode.node.requester.prepare import Preparer
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.reconcile import Reconciler
+from tallynode.node.requester.refund_notes import note_receiver
+from tallynode.node.requester.steps import Steps
+from tallynode.node.requester.store import OrderStore
+from tallynode.node.settlement.pay import PayService
+from tallynode.node.settlement.quotes import Quotes
+from tallynode.node.settlement.refund_notes import deliver_notes
+from tallynode.node.settlement.settler import Settler
+from tallynode.node.settlement.transfers import Transfers
+from tallynode.node.settlement.x402.facilitator import Web, no_web
+from tallynode.node.settlement.x402.settler import X402Settler
+from tallynode.wire import artifacts
+from tallynode.wire.a2a import endings
+from tallynode.wire.payments import funding, pay, quote, refund
 
 
 @frozen(kw_only=True)
@@ -123,7 +123,7 @@ class Node:
         self.access = Access(config, self.mesh.proven, world.counters)
 
     def _wire_artifacts(self) -> None:
-        self.store = store = Store(
+        self.store = store = ArtifactStore(
             self.config.directory / layout.ARTIFACTS,
             self.journal,
             self.nursery,
@@ -133,17 +133,17 @@ class Node:
             offload=self.world.offload,
         )
         self.task_files = TaskFiles(store)
-        self.courier = courier = Courier(self.mesh)
-        self.sender, self.fetcher = Sender(store, courier), Fetcher(store, courier)
+        self.courier = courier = BlobClient(self.mesh)
+        self.sender, self.fetcher = Uploader(store, courier), Downloader(store, courier)
 
     def _wire_selling(self) -> None:
         config, world, identity = self._current_config, self.world, self.config.identity
         self.catalog = catalog = Catalog(self.config)
         self.mesh.set_metadata(adverts(catalog.offers))
-        self.book = book = Book(self.journal, world.now_ns)
-        self.runner = Runner(self.nursery, book, catalog, world.launcher, self.task_files)
-        self.purse = Purse(config, world.chain_at)
-        self.cashier = Cashier(config, self.purse, world.web, world.now_ns, world.counters)
+        self.book = book = AdmissionStore(self.journal, world.now_ns)
+        self.runner = TaskLauncher(self.nursery, book, catalog, world.launcher, self.task_files)
+        self.purse = ChainClients(config, world.chain_at)
+        self.cashier = X402Settler(config, self.purse, world.web, world.now_ns, world.counters)
         self._transfers = Transfers(self.nursery, identity, book, world.settler, self.cashier)
         self.operator = Operator(book, self._transfers)
         book.performers = {
@@ -151,7 +151,7 @@ class Node:
             Effect.SETTLE: self._transfers.start,
             Effect.REFUND: self._transfers.start,
         }
-        self.gate = Gate(
+        self.gate = AdmissionControl(
             node_id=identity.node_id,
             book=book,
             catalog=catalog,
@@ -166,13 +166,13 @@ class Node:
 
     def _wire_buying(self) -> None:
         config, world, identity = self._current_config, self.world, self.config.identity
-        self.orders = book = OrderBook(self.journal, world.now_ns)
+        self.orders = book = OrderStore(self.journal, world.now_ns)
         self.remote = remote = Remote(self.mesh)
         self.preparer = Preparer(identity, book, remote, config, world.random, self.sender)
         payer = Payer(config, self.purse, world.now_ns)
-        referee = Referee(self.nursery, book, remote, config, self.purse)
+        referee = Reconciler(self.nursery, book, remote, config, self.purse)
         self.steps = Steps(identity, book, remote, config, payer, referee)
-        self.follower = Follower(self.nursery, book, self.preparer, self.steps, referee)
+        self.follower = OrderDriver(self.nursery, book, self.preparer, self.steps, referee)
         book.on_change = self.follower.notice
         self.finder = Finder(self.mesh, remote)
         self.chooser = Chooser(
@@ -205,9 +205,9 @@ class Node:
         identity, counters = self.config.identity, self.world.counters
         book, access = self.book, self.access
         quotes = Quotes(identity, book, self.cashier, counters)
-        till = Till(identity, book, quotes, self._transfers, self.cashier, counters)
+        till = PayService(identity, book, quotes, self._transfers, self.cashier, counters)
         blobs = BlobService(self.store, self.task_files, book, self.gate, access, counters)
-        tidings = Tidings(self.nursery, self.mesh, self.runner)
+        tidings = CompletionNotifier(self.nursery, self.mesh, self.runner)
         book.listeners.append(tidings.notice)
         self._serve_all(self._services.handlers())
         self.mesh.serve(quote.SERVICE, quotes.handle)

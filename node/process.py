@@ -13,27 +13,26 @@ from pathlib import Path
 
 import trio
 
-from config.errors import ConfigError
-from config.load import load
-from config.model import Config
-from journal.errors import JournalUnavailable
-from journal.thread import Syncs, in_thread
-from node import logs
-from node.admin.api import start_admin
-from node.admin.server import AdminSocketError
-from node.chain.http import Http
-from node.chain.rpc import rpc_chains
-from node.daemon import Node, World, open_node, own_journal
-from node.errors import Refused
-from node.executors.launcher import Launcher
-from node.executors.local import open_local_launcher
-from node.executors.remote import open_remote_launcher
-from node.mesh.udp import open_udp
-from node.payments.settler import MockSettler
-from node.service import watchdog
-from node.service.notify import Notifier
-from node.service.secrets import close_secrets, payment_secrets
-from node.setup import check
+from tallynode.config.errors import ConfigError
+from tallynode.config.load import load
+from tallynode.config.model import Config
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.thread import Syncs, in_thread
+from tallynode.node.admin.api import start_admin
+from tallynode.node.admin.http.server import AdminSocketError
+from tallynode.node.chain.http import Http
+from tallynode.node.chain.rpc import rpc_chains
+from tallynode.node.daemon import Node, World, open_node, own_journal
+from tallynode.node.executors.launcher import Launcher
+from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.remote import open_remote_launcher
+from tallynode.node.mesh.udp import open_udp
+from tallynode.node.recovery.offline import check
+from tallynode.node.settlement.settler import MockSettler
+from tallynode.node.support import logs, watchdog
+from tallynode.node.support.errors import Refused
+from tallynode.node.support.sd_notify import Notifier
+from tallynode.node.systemd.secrets import close_secrets, payment_secrets
 
 log = logging.getLogger(__name__)
 

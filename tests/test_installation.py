@@ -22,7 +22,9 @@ def test_a_node_from_the_wheel_sells_to_a_node_from_a_git_url(tmp_path, daemons,
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.chdir(tmp_path)
     url, wheel = git_url(tmp_path / "repository"), build_wheel(tmp_path)
-    shipped = {f"node/service/systemd/{unit.name}" for unit in (ROOT / "systemd").iterdir()}
+    shipped = {
+        f"tallynode/node/systemd/shipped/{unit.name}" for unit in (ROOT / "systemd").iterdir()
+    }
     assert shipped < set(zipfile.ZipFile(wheel).namelist())
 
     seller = daemons("seller", [daemon.service("echo", 2500, command=daemon.COMMAND)])

@@ -7,9 +7,9 @@ from blake3 import blake3
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from wire.a2a.bodies import MAX_BRIEF_BYTES
-from wire.a2a.documents import Bounds, Brief
-from wire.document import encode
+from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES
+from tallynode.wire.a2a.documents import Bounds, Brief
+from tallynode.wire.json_codec import encode
 
 SERVICE = "tally.blob"
 NOT_A_BLOB = "not_a_blob"  # The `result_ref` is the result, whatever it looks like.

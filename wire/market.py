@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from blake3 import blake3
 from msgspec import Meta, Struct, structs
 
-from wire.errors import Malformed
-from wire.identity import KEY_BYTES, SIGNATURE_BYTES, Identity, verify
-from wire.packed import pack, plain, typed, unpack
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import KEY_BYTES, SIGNATURE_BYTES, Identity, verify
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
 
 PART_BYTES = 7000  # With the longest seal, a part still fits one packet.
 MAX_BODY_BYTES = 576 << 10  # The largest artifact and its text, with room to spare.

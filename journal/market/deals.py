@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from sqlite3 import Connection
 
-from journal.market.records import Deal, Entry
-from wire.packed import dump, load
+from tallynode.journal.market.records import Deal, Entry
+from tallynode.wire.msgpack_codec import dump, load
 
 Page = list[tuple[int, Deal]]
 

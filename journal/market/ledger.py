@@ -6,9 +6,9 @@ from typing import Any
 
 from attrs import frozen
 
-from journal.market.records import OUTSIDE, Account, Profile, Transfer
-from journal.sales import Admission
-from journal.values import Owner
+from tallynode.journal.market.records import OUTSIDE, Account, Profile, Transfer
+from tallynode.journal.sales import Admission
+from tallynode.journal.values import Owner
 
 
 class Overdrawn(Exception):

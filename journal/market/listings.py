@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from journal.market.records import Listing
-from wire.packed import dump, load
+from tallynode.journal.market.records import Listing
+from tallynode.wire.msgpack_codec import dump, load
 
 Page = list[tuple[int, Listing]]
 

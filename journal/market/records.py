@@ -5,7 +5,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from journal.values import Owner
+from tallynode.journal.values import Owner
 
 Party = Literal["client", "provider"]
 Pot = Literal["available", "held", "outside"]

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 
-from config.model import Config
-from journal.sales import Admission
-from node.access import rules
-from node.access.rules import Caller
-from node.mesh.dispatch import Handler, Request
-from wire.rpc.frames import UNAUTHORIZED, Response
-from wire.trust import Trust
+from tallynode.config.model import Config
+from tallynode.journal.sales import Admission
+from tallynode.node.access import rules
+from tallynode.node.access.rules import Caller
+from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.wire.rpc.frames import UNAUTHORIZED, Response
+from tallynode.wire.trust import Trust
 
 
 class Denied(Exception):

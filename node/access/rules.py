@@ -6,10 +6,10 @@ announced caller counts as no more than one that only claims its node id.
 
 from attrs import frozen
 
-from config.model import Audience, Unproved
-from journal.sales import Admission, Origin
-from journal.values import Owner
-from wire.trust import Trust
+from tallynode.config.model import Audience, Unproved
+from tallynode.journal.sales import Admission, Origin
+from tallynode.journal.values import Owner
+from tallynode.wire.trust import Trust
 
 RELAYED = "relay"  # As a source. A relay hides the caller's address, so all count as one place.
 

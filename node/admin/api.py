@@ -7,36 +7,36 @@ from typing import Any
 
 from attrs import evolve
 
-from config import layout
-from config.errors import ConfigError
-from config.model import HostPort
-from journal.errors import JournalUnavailable, JournalUnusable
-from node import logs
-from node.admin import (
+from tallynode.config import layout
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import HostPort
+from tallynode.journal.errors import JournalUnavailable, JournalUnusable
+from tallynode.node.admin.http.listener import GroupRefused
+from tallynode.node.admin.http.routing import Problem, Route
+from tallynode.node.admin.http.server import serve_admin
+from tallynode.node.admin.routes import (
     approvals,
     artifacts,
     buying,
     conversations,
     earnings,
     events,
-    finding,
     funding,
+    maintenance,
     market,
     peers,
+    search,
     selling,
     status,
-    upkeep,
     wallet,
 )
-from node.admin.listener import GroupRefused
-from node.admin.routing import Problem, Route
-from node.admin.server import serve_admin
-from node.daemon import Node
-from node.errors import Refused
-from node.market.console import login
-from node.market.console.signin import SignIns
-from node.observe.metrics import scrape
-from node.observe.port import serve_metrics
+from tallynode.node.admin.routes.metrics import scrape
+from tallynode.node.console import login
+from tallynode.node.console.signin import SignIns
+from tallynode.node.daemon import Node
+from tallynode.node.observe.http import serve_metrics
+from tallynode.node.support import logs
+from tallynode.node.support.errors import Refused
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +83,11 @@ def routes(
 ) -> list[Route[Any, Any]]:
     table = [
         *status.routes(node, address),
-        *upkeep.routes(node, reload),
+        *maintenance.routes(node, reload),
         *peers.routes(node),
         *earnings.routes(node),
         *events.routes(node),
-        *finding.routes(node),
+        *search.routes(node),
         *buying.routes(node),
         *approvals.routes(node),
         *wallet.routes(node),
@@ -123,7 +123,7 @@ async def start_admin(node: Node, address: HostPort, reload: Callable[[], Awaita
     sign_ins = None
     if config.market is not None and config.market.console is not None:
         # Only here, so that other nodes spend no memory or time on its libraries.
-        from node.market.console.server import serve_console
+        from tallynode.node.console.server import serve_console
 
         sign_ins = await nursery.start(serve_console, node, config.market.console)
     table = routes(node, address, reload, sign_ins)

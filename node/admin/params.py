@@ -6,13 +6,13 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
-from config.model import Config
-from journal.purchases import Key
-from journal.values import Owner
-from node.daemon import Node
-from node.errors import Refused
-from node.requester.chooser import ANY
-from wire.document import MAX_U64
+from tallynode.config.model import Config
+from tallynode.journal.purchases import Key
+from tallynode.journal.values import Owner
+from tallynode.node.daemon import Node
+from tallynode.node.requester.chooser import ANY
+from tallynode.node.support.errors import Refused
+from tallynode.wire.json_codec import MAX_U64
 
 T = TypeVar("T")
 

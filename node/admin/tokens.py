@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from config.model import Config
-from wire.payments import mock
+from tallynode.config.model import Config
+from tallynode.wire.payments import mock
 
 
 class Token(Struct):

@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from config.model import Config
-from journal import purchases, sales
-from journal.purchases import Order
-from journal.sales import Admission
-from journal.values import SECOND, History
-from node.provider.services import wire_state
-from node.unresolved import OrderEntry, RefusalView, Stake, refusal_view, stake
-from wire.a2a.documents import State
+from tallynode.config.model import Config
+from tallynode.journal import purchases, sales
+from tallynode.journal.purchases import Order
+from tallynode.journal.sales import Admission
+from tallynode.journal.values import SECOND, History
+from tallynode.node.provider.services import wire_state
+from tallynode.node.recovery.unresolved import OrderEntry, RefusalView, Stake, refusal_view, stake
+from tallynode.wire.a2a.documents import State
 
 
 class Moment(Struct):

@@ -17,7 +17,7 @@ from pathlib import Path
 from attrs import frozen
 from blake3 import blake3
 
-from wire.artifacts import MAX_PROMPT_BYTES
+from tallynode.wire.artifacts import MAX_PROMPT_BYTES
 
 STORE, WORK = "store", "work"
 _READ_BYTES = 1 << 20

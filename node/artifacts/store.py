@@ -11,19 +11,19 @@ import trio
 from attrs import Factory, define, frozen
 from blake3 import blake3
 
-from config.model import ArtifactSettings
-from journal import artifacts
-from journal.artifacts import Artifact
-from journal.database import Db
-from journal.errors import JournalUnavailable
-from journal.values import SECOND, Owner
-from journal.writer import Journal
-from node.artifacts import disk
-from node.artifacts.extents import Extents
-from node.artifacts.room import make_room
-from node.detach import detached
-from node.errors import Refused
-from wire.artifacts import MAX_BYTES, Progress
+from tallynode.config.model import ArtifactSettings
+from tallynode.journal import artifacts
+from tallynode.journal.artifacts import Artifact
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import SECOND, Owner
+from tallynode.journal.writer import Journal
+from tallynode.node.artifacts import disk
+from tallynode.node.artifacts.extents import Extents
+from tallynode.node.artifacts.quota import make_room
+from tallynode.node.support.aio import detached
+from tallynode.node.support.errors import Refused
+from tallynode.wire.artifacts import MAX_BYTES, Progress
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class _Intake:
     noted_at: int = 0
 
 
-class Store:
+class ArtifactStore:
     def __init__(
         self,
         root: Path,

@@ -8,20 +8,20 @@ from pathlib import Path
 import trio
 from attrs import evolve, frozen
 
-from journal import artifacts
-from journal.artifacts import RESULT, Artifact
-from journal.database import Db
-from journal.errors import JournalUnavailable
-from journal.sales import Admission, Origin, Phase, Terms
-from journal.values import Owner
-from node.artifacts import disk
-from node.artifacts.store import SPARE_HOLDS, Content, Store
-from node.errors import Refused
-from node.executors import endings
-from node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Attachment, Ending, Job
-from node.executors.spool import NO_RESULT_FILE, unstored
-from wire.a2a.documents import Brief
-from wire.artifacts import (
+from tallynode.journal import artifacts
+from tallynode.journal.artifacts import RESULT, Artifact
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Admission, Origin, Phase, Terms
+from tallynode.journal.values import Owner
+from tallynode.node.artifacts import disk
+from tallynode.node.artifacts.store import SPARE_HOLDS, ArtifactStore, Content
+from tallynode.node.executors import outcomes
+from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Attachment, Job, Outcome
+from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.artifacts import (
     Input,
     Item,
     Progress,
@@ -31,11 +31,11 @@ from wire.artifacts import (
     ref_of,
     unfolded,
 )
-from wire.trust import Trust
+from tallynode.wire.trust import Trust
 
 _ELSEWHERE = ("a2a", "temporal")  # Executors whose work cannot see this host's files.
 
-Launch = Callable[[Job, trio.Event], Awaitable[Ending]]
+Launch = Callable[[Job, trio.Event], Awaitable[Outcome]]
 
 JOURNALED_OUTPUT_BYTES = 1 << 20  # An output of more is a file, if room was kept for one.
 
@@ -105,7 +105,7 @@ def problems(db: Db, it: Admission) -> Iterator[str]:
 
 
 class TaskFiles:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ArtifactStore) -> None:
         self._store = store
         self._read = store.journal.read
 
@@ -172,7 +172,7 @@ class TaskFiles:
 
     async def run(
         self, task: Admission, job: Job, cancel: trio.Event, launch: Launch
-    ) -> tuple[Ending, Result | None]:
+    ) -> tuple[Outcome, Result | None]:
         """Launch a job with its files, or not at all."""
         brief = task.brief
         inputs = _inputs(brief, task.origin)
@@ -189,7 +189,7 @@ class TaskFiles:
                     job if room else held, task.owner, brief, inputs, workspace
                 )
             except (Refused, JournalUnavailable) as error:
-                return endings.not_started(f"its files could not be prepared: {error}"), None
+                return outcomes.not_started(f"its files could not be prepared: {error}"), None
             ending = await launch(job, cancel)
             if ending.kind != "completed" or not ending.in_file:
                 return ending, None
@@ -227,20 +227,20 @@ class TaskFiles:
         )
 
     async def _collect(
-        self, job: Job, ending: Ending, room: Artifact | None
-    ) -> tuple[Ending, Result | None]:
+        self, job: Job, ending: Outcome, room: Artifact | None
+    ) -> tuple[Outcome, Result | None]:
         store, path = self._store, Path(job.result_file or "")
         size = await store.on_disk(partial(disk.regular_size, path))
         if size is None:
             return evolve(NO_RESULT_FILE, log=ending.log), None
         if size > job.max_output_bytes:
-            return evolve(endings.too_much_output(job), log=ending.log), None
+            return evolve(outcomes.too_much_output(job), log=ending.log), None
         if room is None or size <= JOURNALED_OUTPUT_BYTES:
             output = await store.on_disk(partial(disk.read, path, 0, size))
             return evolve(ending, output=output, in_file=False), None
         found = await store.on_disk(partial(disk.take_in, path, store.path(room)), long=True)
         if found.size > job.max_output_bytes:  # It was still being written.
-            return evolve(endings.too_much_output(job), log=ending.log), None
+            return evolve(outcomes.too_much_output(job), log=ending.log), None
         return ending, Result(room, found.digest, found.size)
 
     def result_file(self, db: Db, task: Admission) -> Artifact | None:

@@ -7,17 +7,17 @@ from typing import Literal, TypeVar
 import trio
 from attrs import define
 
-from node.artifacts.store import RESYNC
-from node.errors import Refused
-from node.mesh.calls import CallFailed
-from node.mesh.mesh import Mesh
-from node.pacing import backoff
-from wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
-from wire.a2a.reasons import shorten
-from wire.artifacts import SERVICE, Denial
-from wire.errors import Malformed
-from wire.packed import pack, plain, typed, unpack
-from wire.rpc.frames import OK
+from tallynode.node.artifacts.store import RESYNC
+from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.support.aio import backoff
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
+from tallynode.wire.a2a.reasons import shorten
+from tallynode.wire.artifacts import SERVICE, Denial
+from tallynode.wire.errors import Malformed
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.rpc.frames import OK
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Transfer:
         self.piece_bytes = max(SMALLEST_PIECE_BYTES, min(fitting, 4 * length, PIECE_BYTES))
 
 
-class Courier:
+class BlobClient:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.transfers: list[Transfer] = []

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from attrs import frozen
 
-from wire.payments.evm import Authorization
+from tallynode.wire.payments.evm import Authorization
 
 
 class ChainUnavailable(Exception):

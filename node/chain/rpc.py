@@ -10,10 +10,10 @@ import msgspec
 import trio
 from msgspec import Meta, Struct
 
-from node.chain.http import Http, NoReply
-from node.chain.reader import Block, ChainUnavailable, Consumed, Transfer, WrongChain
-from wire.payments import evm
-from wire.payments.evm import Address, Authorization, Word
+from tallynode.node.chain.http import Http, NoReply
+from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, Transfer, WrongChain
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.evm import Address, Authorization, Word
 
 T = TypeVar("T")
 

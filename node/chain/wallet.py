@@ -8,9 +8,9 @@ from typing import Protocol
 
 import trio
 
-from wire import document
-from wire.payments import evm
-from wire.payments.evm import CURVE_ORDER, Authorization, Token
+from tallynode.wire import json_codec
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.evm import CURVE_ORDER, Authorization, Token
 
 SIGN_SECS = 30.0
 MAX_SIGNERS_AT_ONCE = 8
@@ -80,7 +80,7 @@ class CommandSigner:
         try:
             with trio.fail_after(SIGN_SECS):
                 async with self._slots:
-                    output = await self._run(document.encode(evm.typed_data(token, it)) + b"\n")
+                    output = await self._run(json_codec.encode(evm.typed_data(token, it)) + b"\n")
         except trio.TooSlowError:
             raise CannotSign(f"the signer gave no signature in {SIGN_SECS:g} s") from None
         if (found := _SIGNATURE.fullmatch(output.strip())) is None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from node.cli import completion, terminal
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, read_prompt
-from node.cli.phrases import Record
-from node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar
+from tallynode.client.failure import Failure
+from tallynode.node.cli import completion, terminal
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import Invocation, read_prompt
+from tallynode.node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar
 
 if TYPE_CHECKING:
-    from node.cli.client import Client, Exchange
+    from tallynode.client.connection import Client, Exchange
 
 # As the daemon has them.
 MAX_BYTES = 1 << 30

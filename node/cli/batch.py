@@ -4,14 +4,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from node.cli import terminal
-from node.cli.batch_plan import Task
-from node.cli.client import Exchange
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation
-from node.cli.orders import cause_of
-from node.cli.phrases import Record, count, duration, in_units, price
-from node.cli.purchase import ANY, TICK_SECS, interrupted, succeeded, without_order
+from tallynode.client.connection import Exchange
+from tallynode.client.failure import Failure
+from tallynode.node.cli import terminal
+from tallynode.node.cli.batch_plan import Task
+from tallynode.node.cli.format import Record, count, duration, in_units, price
+from tallynode.node.cli.invocation import Invocation
+from tallynode.node.cli.orders import cause_of
+from tallynode.node.cli.purchase import ANY, TICK_SECS, interrupted, succeeded, without_order
 
 _RESUME = "The same command resumes the batch, and buys nothing twice."
 

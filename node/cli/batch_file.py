@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from node.cli.failure import Failure
+from tallynode.client.failure import Failure
 
 MAX_FILE_BYTES = 64 << 20
 MAX_TASKS = 100_000

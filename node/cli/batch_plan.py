@@ -6,14 +6,14 @@ import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
-from node.cli.batch_file import Line, refusal
-from node.cli.client import Client
-from node.cli.failure import Exit, Failure
-from node.cli.phrases import Record
-from node.cli.purchase import ANY
-from node.cli.terminal import ProgressLine
-from wire.a2a.documents import Brief
-from wire.a2a.reasons import unfit
+from tallynode.client.connection import Client
+from tallynode.client.failure import Exit, Failure
+from tallynode.node.cli.batch_file import Line, refusal
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.purchase import ANY
+from tallynode.node.cli.terminal import ProgressLine
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.a2a.reasons import unfit
 
 MAX_NAMES_SHOWN = 10
 

@@ -7,17 +7,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from node.cli import artifacts, completion, results, terminal
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command, text
-from node.cli.orders import order_failure
-from node.cli.phrases import Record, duration, peer_of
-from node.cli.purchase import ANY, TICK_SECS, interrupted, new_task_id, succeeded, without_order
-from node.cli.transfers import TransferWatch
-from wire.payments.units import SYMBOL
+from tallynode.client.failure import Failure
+from tallynode.node.cli import artifacts, completion, results, terminal
+from tallynode.node.cli.format import Record, duration, peer_of
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.orders import order_failure
+from tallynode.node.cli.purchase import (
+    ANY,
+    TICK_SECS,
+    interrupted,
+    new_task_id,
+    succeeded,
+    without_order,
+)
+from tallynode.node.cli.transfers import TransferWatch
+from tallynode.wire.payments.units import SYMBOL
 
 if TYPE_CHECKING:
-    from node.cli.client import Client
+    from tallynode.client.connection import Client
 
 DEFAULT_JOBS = 4
 MAX_JOBS = 32  # As many reservations as a provider lets one peer hold, by default.
@@ -177,8 +184,8 @@ def buy(
         raise click.UsageError("--attach and --output go with one task, not with --batch.")
     if (prompt, task_id) != (None, None):
         raise click.UsageError("With --batch, prompts and task ids come from the file.")
-    from node.cli import batch_file, batch_plan
-    from node.cli.batch import buy_batch
+    from tallynode.node.cli import batch_file, batch_plan
+    from tallynode.node.cli.batch import buy_batch
 
     lines = batch_file.read(batch, file_format, peer, service)
     buy_batch(

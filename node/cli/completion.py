@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command
+from tallynode.client.failure import Failure
+from tallynode.node.cli.invocation import Invocation, command
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

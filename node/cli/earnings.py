@@ -5,9 +5,9 @@ from collections import Counter
 
 import click
 
-from node.cli import terminal
-from node.cli.invocation import Invocation, command
-from node.cli.phrases import Record, in_units
+from tallynode.node.cli import terminal
+from tallynode.node.cli.format import Record, in_units
+from tallynode.node.cli.invocation import Invocation, command
 
 # Spreadsheets hold numbers as doubles, and round away whatever follows.
 SPREADSHEET_DIGITS = 15

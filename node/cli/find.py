@@ -2,9 +2,9 @@
 
 import click
 
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, price
-from node.cli.terminal import table
+from tallynode.node.cli.format import Record, price
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.terminal import table
 
 
 def _row(it: Record) -> tuple[object, ...]:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from config import layout
-from node.cli import terminal
-from node.cli.failure import Failure
+from tallynode.client.failure import Failure
+from tallynode.config import layout
+from tallynode.node.cli import terminal
 
 if TYPE_CHECKING:
-    from node.cli.client import Client
+    from tallynode.client.connection import Client
 
 # What the admin socket takes in one request. A service's own limit is far lower.
 MAX_PROMPT_BYTES = 1 << 20
@@ -44,7 +44,7 @@ class Invocation:
 
     @cached_property
     def daemon(self) -> "Client":
-        from node.cli.client import Client
+        from tallynode.client.connection import Client
 
         return Client(self.directory / layout.ADMIN_SOCKET, self.spell("run"))
 

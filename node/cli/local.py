@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from config import layout
-from node.cli import completion
-from node.cli.failure import Exit, Failure, local_failures
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, count
-from node.cli.terminal import fields
+from tallynode.client.failure import Exit, Failure, local_failures
+from tallynode.config import layout
+from tallynode.node.cli import completion
+from tallynode.node.cli.format import Record, count
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.terminal import fields
 
 if TYPE_CHECKING:
-    from wire.identity import Identity
+    from tallynode.wire.identity import Identity
 
 DEFAULT_LISTEN = "127.0.0.1:7450"
 
@@ -30,7 +30,7 @@ def _public(identity: "Identity") -> Record:
 
 
 def _key(file: str | None) -> bytes | None:
-    from config import keys
+    from tallynode.config import keys
 
     if file != "-":
         return None if file is None else keys.read_key(Path(file))
@@ -90,20 +90,20 @@ def init(
     """
     if identity_key == mesh_key == "-":
         raise click.UsageError("Only one key can come from standard input.")
-    from node import setup
+    from tallynode.node.recovery import offline
 
     with local_failures():
-        identity = setup.init(Path(directory), listen, _key(identity_key), _key(mesh_key))
+        identity = offline.init(Path(directory), listen, _key(identity_key), _key(mesh_key))
     invocation.answer(_public(identity), lambda i: _next_steps(directory, i["node_id"]))
 
 
 @command("check")
 def check(invocation: Invocation) -> None:
     """Validate the config."""
-    from node import setup
+    from tallynode.node.recovery import offline
 
     with local_failures():
-        config = setup.check(invocation.config_path)
+        config = offline.check(invocation.config_path)
     services, peers = len(config.services), len(config.peers)
     invocation.answer(
         {"services": services, "peers": peers},
@@ -114,8 +114,8 @@ def check(invocation: Invocation) -> None:
 
 
 def _address_line(config_path: Path) -> str:
-    from config.errors import ConfigError
-    from config.load import load
+    from tallynode.config.errors import ConfigError
+    from tallynode.config.load import load
 
     port = "PORT"
     with suppress(ConfigError):
@@ -129,7 +129,7 @@ def _address_line(config_path: Path) -> str:
 
 def _introduction(public: Record, config_path: Path) -> list[str]:
     """All of it is TOML, so that it can be appended to a peer's config as it is."""
-    from node.invitation import default_name
+    from tallynode.config.invitation import default_name
 
     name = default_name(config_path.parent, int(public["node_id"]))
     return [
@@ -148,7 +148,7 @@ def _introduction(public: Record, config_path: Path) -> list[str]:
 @command("id")
 def show_id(invocation: Invocation) -> None:
     """Print the node's identity, as a block for a peer's config."""
-    from config.keys import load_identity
+    from tallynode.config.keys import load_identity
 
     with local_failures():
         identity = load_identity(invocation.directory)
@@ -160,8 +160,8 @@ def run(invocation: Invocation) -> None:
     """Run the daemon in the foreground."""
     import logging
 
-    from node import process
-    from node.admin.listener import AdminSocketError
+    from tallynode.node import process
+    from tallynode.node.admin.http.listener import AdminSocketError
 
     try:
         with local_failures():

@@ -6,7 +6,7 @@ import sys
 
 def main() -> None:
     try:
-        from node.cli.program import run
+        from tallynode.node.cli.program import run
 
         sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:

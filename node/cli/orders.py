@@ -2,13 +2,13 @@
 
 import click
 
-from node.cli import artifacts, completion, results
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, history, moment, peer_of, price
-from node.cli.purchase import new_task_id
-from node.cli.terminal import escape, fields, table
-from node.cli.transfers import post_watching
+from tallynode.client.failure import Failure
+from tallynode.node.cli import artifacts, completion, results
+from tallynode.node.cli.format import Record, history, moment, peer_of, price
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.purchase import new_task_id
+from tallynode.node.cli.terminal import escape, fields, table
+from tallynode.node.cli.transfers import post_watching
 
 
 def cause_of(order: Record) -> str | None:

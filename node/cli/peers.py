@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import click
 
-from node.cli import completion
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, count, duration
-from node.cli.terminal import table
+from tallynode.client.failure import Failure
+from tallynode.node.cli import completion
+from tallynode.node.cli.format import Record, count, duration
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.terminal import table
 
 _HEADINGS = ("PEER", "NODE ID", "STATE", "PATH", "ROUND TRIP", "LOSS", "TRUST")
 

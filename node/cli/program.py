@@ -9,18 +9,19 @@ from itertools import takewhile
 
 import click
 
-from config import layout
-from node.cli import (
+from tallynode.client.failure import Exit, Failure
+from tallynode.config import layout
+from tallynode.node.cli import (
+    backup,
     buy,
     completion,
-    doctor,
-    doors,
     earnings,
     find,
-    joining,
+    front_ends,
+    import_net,
+    invite,
     local,
     market,
-    moving,
     orders,
     peers,
     service,
@@ -28,17 +29,16 @@ from node.cli import (
     tasks,
     terminal,
     unresolved,
-    upkeep,
     wallet,
     watch,
 )
-from node.cli.failure import Exit, Failure
-from node.cli.invocation import Invocation
-from node.service.owner import become_owner
+from tallynode.node.cli.doctor import command as doctor
+from tallynode.node.cli.invocation import Invocation
+from tallynode.node.systemd.owner import become_owner
 
 MODULES = (
     local,
-    joining,
+    invite,
     status,
     peers,
     doctor,
@@ -51,10 +51,10 @@ MODULES = (
     wallet,
     tasks,
     market,
-    doors,
+    front_ends,
     unresolved,
-    upkeep,
-    moving,
+    backup,
+    import_net,
     service,
 )
 

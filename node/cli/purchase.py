@@ -2,8 +2,8 @@
 
 import os
 
-from node.cli.failure import Exit, Failure
-from node.cli.phrases import Record
+from tallynode.client.failure import Exit, Failure
+from tallynode.node.cli.format import Record
 
 ANY = "any"  # In place of a peer: the daemon chooses one.
 TICK_SECS = 0.5  # Between redrawings of the progress line, while nothing happens.

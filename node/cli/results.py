@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from node.cli import completion, terminal
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record
-from node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar, post_watching
+from tallynode.client.failure import Failure
+from tallynode.node.cli import completion, terminal
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar, post_watching
 
 if TYPE_CHECKING:
-    from node.cli.client import Client, Exchange
+    from tallynode.client.connection import Client, Exchange
 
 output_option = click.option(
     "--output",

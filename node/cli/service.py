@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from node.cli import terminal
-from node.cli.failure import local_failures
-from node.cli.invocation import Invocation, command
-from node.cli.local import DEFAULT_LISTEN
-from node.cli.phrases import Record
+from tallynode.client.failure import local_failures
+from tallynode.node.cli import terminal
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import Invocation, command
+from tallynode.node.cli.local import DEFAULT_LISTEN
 
 
 def _next_steps(made: Record) -> list[str]:
@@ -40,8 +40,8 @@ def install(invocation: Invocation, name: str | None, root: Path | None) -> None
 
     It overwrites no key, journal or config, and starts nothing.
     """
-    from config.hosting import NAME, Hosting
-    from node.service import install as installer
+    from tallynode.config.hosting import NAME, Hosting
+    from tallynode.node.systemd import install as installer
 
     if name is not None and not NAME.fullmatch(name):
         raise click.BadParameter(
@@ -61,8 +61,8 @@ def install(invocation: Invocation, name: str | None, root: Path | None) -> None
 @command("runner")
 def runner(invocation: Invocation) -> None:
     """Run the daemon's programs. Only the units call this."""
-    from node import logs
-    from node.executors import runner
+    from tallynode.node.executors import runner
+    from tallynode.node.support import logs
 
     logs.configure()
     with local_failures():

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from node.cli import completion
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, count, duration, in_units, price, section
-from node.cli.terminal import fields, table
+from tallynode.node.cli import completion
+from tallynode.node.cli.format import Record, count, duration, in_units, price, section
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.terminal import fields, table
 
 # With both lists at their longest and nothing amiss, the status fits 24 lines.
 MAX_ROWS = 5

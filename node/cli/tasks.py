@@ -2,10 +2,10 @@
 
 import click
 
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, history, moment, price, section
-from node.cli.results import pieces
-from node.cli.terminal import fields, print_pieces, table
+from tallynode.node.cli.format import Record, history, moment, price, section
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.results import pieces
+from tallynode.node.cli.terminal import fields, print_pieces, table
 
 _owner = click.argument("owner", type=text)
 _task_id = click.argument("task_id", type=text)

@@ -3,12 +3,12 @@
 import time
 from typing import TYPE_CHECKING
 
-from node.cli import terminal
-from node.cli.phrases import Record
-from node.cli.purchase import TICK_SECS
+from tallynode.node.cli import terminal
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.purchase import TICK_SECS
 
 if TYPE_CHECKING:
-    from node.cli.client import Client, Exchange
+    from tallynode.client.connection import Client, Exchange
 
 PIECE_BYTES = 1 << 20
 PIECES_AT_ONCE = 4

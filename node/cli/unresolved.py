@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import click
 
-from node.cli.failure import Failure
-from node.cli.invocation import Invocation, command
-from node.cli.phrases import Record, count, duration, price
+from tallynode.client.failure import Failure
+from tallynode.node.cli.format import Record, count, duration, price
+from tallynode.node.cli.invocation import Invocation, command
 
 
 def _entry(heading: str, entry: Record, program: str) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """`wallet`: where to send this node money, and how much it has."""
 
-from node.cli.invocation import Invocation, command
-from node.cli.phrases import Record
-from node.cli.terminal import fields
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import Invocation, command
+from tallynode.node.cli.terminal import fields
 
 
 def _balance(it: Record) -> str:

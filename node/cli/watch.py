@@ -2,10 +2,10 @@
 
 import click
 
-from node.cli import terminal
-from node.cli.failure import Exit, Failure
-from node.cli.invocation import Invocation, command, text
-from node.cli.phrases import Record, count, moment, peer_of
+from tallynode.client.failure import Exit, Failure
+from tallynode.node.cli import terminal
+from tallynode.node.cli.format import Record, count, moment, peer_of
+from tallynode.node.cli.invocation import Invocation, command, text
 
 
 def _show(event: Record) -> None:
@@ -28,7 +28,7 @@ def watch(invocation: Invocation, task_id: str | None) -> None:
 
     With --json it prints one event a line, and not one value.
     """
-    from node.cli.client import DaemonLost
+    from tallynode.client.connection import DaemonLost
 
     invocation.json_lines = True
     daemon = invocation.daemon

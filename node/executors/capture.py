@@ -6,8 +6,8 @@ from typing import Literal
 import trio
 from attrs import frozen
 
-from node.executors.process import LINGER_SECS, Child, remainder, wait_for_exit
-from node.executors.spool import SPILL_BYTES, Spool
+from tallynode.node.executors.process import LINGER_SECS, Child, remainder, wait_for_exit
+from tallynode.node.executors.spool import SPILL_BYTES, Spool
 
 STDERR_TAIL_BYTES = 2048
 

@@ -3,11 +3,11 @@
 import trio
 from attrs import evolve
 
-from node.executors import endings
-from node.executors.capture import capture
-from node.executors.launcher import Ending, Job
-from node.executors.process import Spawner, SpawnFailed, describe_exit
-from node.executors.spool import Spool, unstored
+from tallynode.node.executors import outcomes
+from tallynode.node.executors.capture import capture
+from tallynode.node.executors.launcher import Job, Outcome
+from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
+from tallynode.node.executors.spool import Spool, unstored
 
 
 def _attachments(job: Job) -> dict[str, str]:
@@ -16,7 +16,7 @@ def _attachments(job: Job) -> dict[str, str]:
     return numbered | {"TALLYNODE_ATTACHMENTS": "\n".join(paths)} if paths else {}
 
 
-async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Ending:
+async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome:
     prompt = job.prompt.encode()
     variables = {
         "TALLYNODE_TASK_ID": job.task_id,
@@ -26,12 +26,12 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Ending:
     }
     await spawner.take_turn()
     if cancel.is_set():
-        return endings.WITHDRAWN
+        return outcomes.WITHDRAWN
     program = job.program
     try:
         child = spawner.spawn(program.argv, program.directory, variables, program.max_memory_bytes)
     except SpawnFailed as error:
-        return endings.not_started(str(error))
+        return outcomes.not_started(str(error))
     spool = Spool(job.result_file) if job.result_file else None
     captured = await capture(
         child,
@@ -45,19 +45,19 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Ending:
     if spool and spool.size and captured.returncode == 0:
         await spool.write(captured.output)
     if cancel.is_set():
-        ending = endings.CANCELLED
+        ending = outcomes.CANCELLED
     elif spool and spool.fault:
         ending = unstored(spool.fault)
     elif captured.cut_short == "deadline":
-        ending = endings.timed_out(job)
+        ending = outcomes.timed_out(job)
     elif captured.cut_short == "overflow":
-        ending = endings.too_much_output(job)
+        ending = outcomes.too_much_output(job)
     elif spawner.closed:  # We signalled it, so even exit 0 does not say that the work is whole.
-        ending = endings.STOPPED
+        ending = outcomes.STOPPED
     elif captured.returncode == 0 and spool and spool.size:
-        ending = Ending("completed", in_file=True)
+        ending = Outcome("completed", in_file=True)
     elif captured.returncode == 0:
-        ending = Ending("completed", captured.output)
+        ending = Outcome("completed", captured.output)
     else:
-        ending = Ending("failed", error=describe_exit(captured.returncode))
+        ending = Outcome("failed", error=describe_exit(captured.returncode))
     return evolve(ending, log=captured.stderr_tail)

@@ -7,7 +7,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from node.executors.launcher import Answer, Ending, Job, Program
+from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
 
 # The two ends differ only if tallynode was upgraded under a running daemon.
 VERSION = 2
@@ -49,7 +49,7 @@ class Hello(Struct, tag=True):
 
 class Reply(Struct, tag=True):
     call: int
-    ending: Ending | None = None
+    ending: Outcome | None = None
     answer: Answer | None = None
     why_no_answer: str = ""
 

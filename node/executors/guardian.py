@@ -7,8 +7,8 @@ import sys
 
 import trio
 
-from node.executors import marks
-from node.executors.process import child_environment, wait_for_exit
+from tallynode.node.executors import reaper
+from tallynode.node.executors.process import child_environment, wait_for_exit
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ async def guard(
                 await wait_for_exit(guardian)
             finally:
                 guardian.kill()
-                with trio.move_on_after(marks.KILL_WAIT_SECS, shield=True):
+                with trio.move_on_after(reaper.KILL_WAIT_SECS, shield=True):
                     await wait_for_exit(guardian)
             log.warning("the guardian of running tasks has ended; starting another")
             await trio.sleep(RESTART_SECS)
@@ -46,7 +46,7 @@ async def guard(
 
 
 def _start(mark: int, watched: int) -> subprocess.Popen[bytes]:
-    sweep = [sys.executable, "-I", "-S", marks.__file__, str(mark)]
+    sweep = [sys.executable, "-I", "-S", reaper.__file__, str(mark)]
     return subprocess.Popen(
         ["/bin/sh", "-c", _SCRIPT, "tallynode-guardian", *sweep],
         stdin=watched,

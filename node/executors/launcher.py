@@ -49,7 +49,7 @@ class Job:
 
 
 @frozen
-class Ending:
+class Outcome:
     """How a job ended.
 
     `not_started` promises that no program saw the job. `lost` means that one did, and nobody
@@ -79,7 +79,7 @@ class NoAnswer(Exception):
 
 
 class Launcher(Protocol):
-    async def run(self, job: Job, cancel: trio.Event) -> Ending:
+    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         """Run a job at most once, until it ends, times out or `cancel` is set."""
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:

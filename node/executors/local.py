@@ -10,14 +10,14 @@ from pathlib import Path
 
 import trio
 
-from node.executors import endings
-from node.executors.ask import Asker
-from node.executors.command import run_command
-from node.executors.guardian import guard
-from node.executors.launcher import Answer, Ending, Job, Launcher, Program
-from node.executors.marks import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
-from node.executors.pool import Pool
-from node.executors.process import TERM_GRACE_SECS, Spawner
+from tallynode.node.executors import outcomes
+from tallynode.node.executors.command import run_command
+from tallynode.node.executors.guardian import guard
+from tallynode.node.executors.hooks import Asker
+from tallynode.node.executors.launcher import Answer, Job, Launcher, Outcome, Program
+from tallynode.node.executors.pool import Pool
+from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
+from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class LocalLauncher:
         self._pools: dict[Program, Pool] = {}
         self._catalog_known = False
 
-    async def run(self, job: Job, cancel: trio.Event) -> Ending:
+    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         if job.program.kind == "command":
             return await run_command(self._spawner, job, cancel)
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
-            return endings.WITHDRAWN
+            return outcomes.WITHDRAWN
         if self._spawner.closed:
-            return endings.not_started("the node is stopping")
+            return outcomes.not_started("the node is stopping")
         pool = self._pools.get(job.program) or self._open_pool(job.program, not self._catalog_known)
         return await pool.run(job, cancel)
 

@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 import trio
 
-from node.executors import endings, worker_lines
-from node.executors.launcher import Ending, Job, Program
-from node.executors.process import Spawner, SpawnFailed
-from node.executors.worker import Ticket, Worker
+from tallynode.node.executors import outcomes, worker_lines
+from tallynode.node.executors.launcher import Job, Outcome, Program
+from tallynode.node.executors.process import Spawner, SpawnFailed
+from tallynode.node.executors.worker import Ticket, Worker
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Pool:
         self._kept = kept
         self._retire_if_unwanted()
 
-    async def run(self, job: Job, cancel: trio.Event) -> Ending:
+    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         if job.id in self._open:
             raise RuntimeError(f"job {job.id} is running already")
         ticket = Ticket(job, worker_lines.request_line(job))
@@ -53,7 +53,7 @@ class Pool:
             if worker.take(next(iter(self._queue.values()))):
                 self._queue.popitem(last=False)
 
-    async def _wait(self, ticket: Ticket, cancel: trio.Event) -> Ending:
+    async def _wait(self, ticket: Ticket, cancel: trio.Event) -> Outcome:
         ticket.waiting.relative_deadline = ticket.job.timeout_secs
         try:
             with ticket.waiting:
@@ -67,14 +67,14 @@ class Pool:
         ending = ticket.ending
         if ending is None:
             await self._recall(ticket)
-            ending = endings.timed_out(ticket.job)
+            ending = outcomes.timed_out(ticket.job)
             if ticket.worker is None:
-                ending = endings.not_started("no worker read the job before its timeout")
+                ending = outcomes.not_started("no worker read the job before its timeout")
         said = ticket.ending
         if said and self._program.reattach and (said.handle or said.kind == "completed"):
             return said  # It may be the only trace of the work.
         if cancel.is_set():
-            return endings.WITHDRAWN if ticket.worker is None else endings.CANCELLED
+            return outcomes.WITHDRAWN if ticket.worker is None else outcomes.CANCELLED
         return ending
 
     async def _recall(self, ticket: Ticket) -> None:
@@ -140,4 +140,4 @@ class Pool:
 
     def _refuse_queued(self, why: str) -> None:
         while self._queue:
-            self._queue.popitem()[1].settle(endings.not_started(why))
+            self._queue.popitem()[1].settle(outcomes.not_started(why))

@@ -13,7 +13,7 @@ from functools import partial
 import trio
 from attrs import define, field
 
-from node.executors.marks import KILL_WAIT_SECS, marking, process_ids
+from tallynode.node.executors.reaper import KILL_WAIT_SECS, marking, process_ids
 
 log = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ from contextlib import asynccontextmanager
 import trio
 from attrs import evolve
 
-from node.errors import Refused
-from node.executors import endings, frames
-from node.executors.ask import ASK_SECS
-from node.executors.launcher import Answer, Ending, Job, Launcher, NoAnswer, Program
-from node.executors.runner_link import Call, RunnerLink
-from node.executors.spool import Spool, unstored
-from node.waiting import move_on_when
+from tallynode.node.executors import frames, outcomes
+from tallynode.node.executors.hooks import ASK_SECS
+from tallynode.node.executors.launcher import Answer, Job, Launcher, NoAnswer, Outcome, Program
+from tallynode.node.executors.runner_link import Call, RunnerLink
+from tallynode.node.executors.spool import Spool, unstored
+from tallynode.node.support.aio import move_on_when
+from tallynode.node.support.errors import Refused
 
 RUNNER_WAIT_SECS = 30.0
 OVERDUE_SECS = 30.0  # Well above what a runner needs to end a program and say so.
 
-_LOST = Ending("lost", error="the task's runner ended", log="the runner went away with the task")
+_LOST = Outcome("lost", error="the task's runner ended", log="the runner went away with the task")
 
 
 class RemoteLauncher:
@@ -26,10 +26,10 @@ class RemoteLauncher:
         self._link = link
         self._numbers = itertools.count()
 
-    async def run(self, job: Job, cancel: trio.Event) -> Ending:
+    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
-            return endings.WITHDRAWN
+            return outcomes.WITHDRAWN
         call = self._link.enqueue(frames.Run(next(self._numbers), job))
         call.spool = spool = Spool(job.result_file) if job.result_file else None
         try:
@@ -47,8 +47,8 @@ class RemoteLauncher:
         if call.sent:
             return _LOST
         if cancel.is_set():
-            return endings.WITHDRAWN
-        return endings.not_started(f"no runner took it: {self._link.trouble}")
+            return outcomes.WITHDRAWN
+        return outcomes.not_started(f"no runner took it: {self._link.trouble}")
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
         call = self._link.enqueue(frames.Ask(next(self._numbers), argv, directory, document))

@@ -19,14 +19,14 @@ from pathlib import Path
 import trio
 from attrs import evolve
 
-from node.errors import Refused
-from node.executors import endings, frames
-from node.executors.launcher import Ending, Job, Launcher, NoAnswer
-from node.executors.local import open_local_launcher
-from node.executors.privacy import close_to_tasks
-from node.executors.spool import NO_RESULT_FILE, unstored
-from node.service import watchdog
-from node.service.notify import Notifier
+from tallynode.node.executors import frames, outcomes
+from tallynode.node.executors.dumpable import close_to_tasks
+from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
+from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
+from tallynode.node.support import watchdog
+from tallynode.node.support.errors import Refused
+from tallynode.node.support.sd_notify import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -80,12 +80,12 @@ class _Session:
         del self._cancels[request.call]
         await self._send(frames.Reply(request.call, ending=ending))
 
-    async def _run_with_file(self, call: int, job: Job, cancel: trio.Event) -> Ending:
+    async def _run_with_file(self, call: int, job: Job, cancel: trio.Event) -> Outcome:
         """Tasks cannot write where the daemon wants the result, so it goes there in pieces."""
         try:
             scratch = tempfile.mkdtemp(prefix="tallynode-", dir=os.environ.get("TMPDIR", _SCRATCH))
         except OSError as error:
-            return endings.not_started(f"there is no place for its result: {error}")
+            return outcomes.not_started(f"there is no place for its result: {error}")
         path = os.path.join(scratch, "result")
         try:
             ending = await self._launcher.run(evolve(job, result_file=path), cancel)
@@ -96,7 +96,7 @@ class _Session:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(partial(shutil.rmtree, scratch, ignore_errors=True))
 
-    async def _pour(self, call: int, path: str, job: Job, cancel: trio.Event) -> Ending | None:
+    async def _pour(self, call: int, path: str, job: Job, cancel: trio.Event) -> Outcome | None:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
@@ -108,11 +108,11 @@ class _Session:
             while not cancel.is_set():
                 data = await trio.to_thread.run_sync(os.read, descriptor, _PIECE_BYTES)
                 if (size := size + len(data)) > job.max_output_bytes:
-                    return endings.too_much_output(job)
+                    return outcomes.too_much_output(job)
                 await self._send(frames.Piece(call, data))  # An empty one makes an empty file.
                 if not data:
                     return None
-            return endings.CANCELLED
+            return outcomes.CANCELLED
         except OSError as error:
             return unstored(error.strerror or str(error))
         finally:

@@ -9,9 +9,9 @@ from typing import NoReturn
 import trio
 from attrs import define, field
 
-from node.executors import frames
-from node.executors.launcher import Program
-from node.executors.spool import Spool
+from tallynode.node.executors import frames
+from tallynode.node.executors.launcher import Program
+from tallynode.node.executors.spool import Spool
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ import os
 
 import trio
 
-from node.executors.launcher import Ending
+from tallynode.node.executors.launcher import Outcome
 
 SPILL_BYTES = 1 << 20
 
-NO_RESULT_FILE = Ending("failed", error="the worker named a result_file that is no regular file")
+NO_RESULT_FILE = Outcome("failed", error="the worker named a result_file that is no regular file")
 
 
-def unstored(cause: str) -> Ending:
-    return Ending("failed", error=f"the result could not be stored: {cause}")
+def unstored(cause: str) -> Outcome:
+    return Outcome("failed", error=f"the result could not be stored: {cause}")
 
 
 class Spool:

@@ -4,7 +4,7 @@ import logging
 
 import trio
 
-from wire.transport.budget import Rate
+from tallynode.wire.transport.budget import Rate
 
 BURST_LINES = 100
 LINES_PER_SEC = 10

@@ -8,11 +8,17 @@ from contextlib import closing, suppress
 import trio
 from attrs import define, field
 
-from node.executors import endings, worker_lines
-from node.executors.launcher import Ending, Job, Program
-from node.executors.process import LINGER_SECS, Child, describe_exit, remainder, wait_for_exit
-from node.executors.throttle import BURST_LINES, ThrottledLog
-from node.executors.worker_lines import LineSplitter, Overlong
+from tallynode.node.executors import outcomes, worker_lines
+from tallynode.node.executors.launcher import Job, Outcome, Program
+from tallynode.node.executors.process import (
+    LINGER_SECS,
+    Child,
+    describe_exit,
+    remainder,
+    wait_for_exit,
+)
+from tallynode.node.executors.throttle import BURST_LINES, ThrottledLog
+from tallynode.node.executors.worker_lines import LineSplitter, Overlong
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +32,9 @@ class Ticket:
     line: bytes
     waiting: trio.CancelScope = field(factory=trio.CancelScope)  # Cancelled to wake the caller.
     worker: "Worker | None" = None  # Set for good with the first byte that is written.
-    ending: Ending | None = None
+    ending: Outcome | None = None
 
-    def settle(self, ending: Ending) -> None:
+    def settle(self, ending: Outcome) -> None:
         self.ending = ending
         self.waiting.cancel()
 
@@ -122,14 +128,14 @@ class Worker:
                 await self._converse()
         finally:
             self.stop()
-            ending = endings.STOPPED
+            ending = outcomes.STOPPED
             if self.died:
                 how = describe_exit(self._child.process.returncode)
                 report = f"worker {self._name} ended with {len(self._sent)} task(s) running: {how}"
                 if self._last_error:
                     report += f"; it last wrote {self._last_error!r}"
                 log.warning("%s", report)
-                ending = Ending("lost", error=f"the worker ended ({how})", log=report)
+                ending = Outcome("lost", error=f"the worker ended ({how})", log=report)
             while self._sent:
                 self._sent.popitem()[1].settle(ending)
             self.gone.set()
@@ -209,7 +215,7 @@ class Worker:
             else:
                 self._skip("names no running task")
 
-    def _settle(self, ticket: Ticket, ending: Ending) -> None:
+    def _settle(self, ticket: Ticket, ending: Outcome) -> None:
         self.answered = True
         self._sent.pop(ticket.job.id).settle(ending)
         if self.retired.is_set():

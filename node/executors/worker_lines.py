@@ -9,8 +9,8 @@ import msgspec
 from attrs import asdict, evolve, frozen
 from msgspec import UNSET
 
-from node.executors import endings
-from node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Ending, Job, Program
+from tallynode.node.executors import outcomes
+from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Job, Outcome, Program
 
 MAX_ERROR_BYTES = 2048
 MAX_HANDLE_BYTES = 512
@@ -137,7 +137,7 @@ class Reply(msgspec.Struct, gc=False):
             or self.result not in (None, UNSET)
         )
 
-    def ending(self, job: Job) -> Ending:
+    def ending(self, job: Job) -> Outcome:
         ending = self._ending(job)
         if isinstance(self.log, str) and self.log:
             log = self.log.encode(errors="replace")[-MAX_ERROR_BYTES:].decode(errors="ignore")
@@ -146,60 +146,62 @@ class Reply(msgspec.Struct, gc=False):
             return evolve(ending, final=True)
         return ending
 
-    def _ending(self, job: Job) -> Ending:
+    def _ending(self, job: Job) -> Outcome:
         if self.error is not UNSET:
             if isinstance(self.error, str) and (self.error or not self._has_result):
-                return Ending("failed", error=_cut(self.error) or "the worker gave an empty error")
+                return Outcome("failed", error=_cut(self.error) or "the worker gave an empty error")
             if self.error not in (None, ""):
-                return Ending("failed", error="the worker gave an error that is not a string")
+                return Outcome("failed", error="the worker gave an error that is not a string")
         if self.result_file:
             if job.result_file is None:
-                return Ending("failed", error="the worker gave a result_file, and was offered none")
-            return Ending("completed", in_file=True)
+                return Outcome(
+                    "failed", error="the worker gave a result_file, and was offered none"
+                )
+            return Outcome("completed", in_file=True)
         if isinstance(self.result, str):
             try:
                 return _completed(job, self.result.encode())
             except UnicodeEncodeError:
-                return Ending("failed", error="the worker gave a result that is not valid UTF-8")
+                return Outcome("failed", error="the worker gave a result that is not valid UTF-8")
         if isinstance(self.result_base64, str):
             try:
                 return _completed(job, b64decode(self.result_base64, validate=True))
             except ValueError:
-                return Ending("failed", error="the worker gave a result that is not base64")
+                return Outcome("failed", error="the worker gave a result that is not base64")
         if isinstance(self.not_started, str):
-            return Ending("not_started", error=_cut(self.not_started) or "it was not started")
+            return Outcome("not_started", error=_cut(self.not_started) or "it was not started")
         if isinstance(self.cancelled, str):
-            return Ending("cancelled", log=_cut(self.cancelled))
+            return Outcome("cancelled", log=_cut(self.cancelled))
         if isinstance(self.handle, str):
             return _handed_over(job, self.handle)
         for why in (self.unknown, self.retry):
             if isinstance(why, str):
-                return Ending("lost", log=_cut(why))
-        return Ending("failed", error="the worker gave a result that is not a string")
+                return Outcome("lost", log=_cut(why))
+        return Outcome("failed", error="the worker gave a result that is not a string")
 
 
 def _cut(text: str) -> str:
     return text.encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")
 
 
-def too_long(job: Job) -> Ending:
+def too_long(job: Job) -> Outcome:
     """For a result that came in a line, which is held in memory."""
     held = evolve(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
-    return evolve(endings.too_much_output(held), final=job.program.reattach)
+    return evolve(outcomes.too_much_output(held), final=job.program.reattach)
 
 
-def _completed(job: Job, output: bytes) -> Ending:
+def _completed(job: Job, output: bytes) -> Outcome:
     if len(output) > min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES):
         return too_long(job)
-    return Ending("completed", output)
+    return Outcome("completed", output)
 
 
-def _handed_over(job: Job, handle: str) -> Ending:
+def _handed_over(job: Job, handle: str) -> Outcome:
     if not job.program.reattach:
-        return Ending("lost", log="the worker gave a handle, but `reattach` is not set")
+        return Outcome("lost", log="the worker gave a handle, but `reattach` is not set")
     if not (handle.isprintable() and 0 < len(handle.encode()) <= MAX_HANDLE_BYTES):
-        return Ending("lost", log=f"a handle must be 1 to {MAX_HANDLE_BYTES} bytes, all printable")
-    return Ending("lost", handle=handle)
+        return Outcome("lost", log=f"a handle must be 1 to {MAX_HANDLE_BYTES} bytes, all printable")
+    return Outcome("lost", handle=handle)
 
 
 _REPLIES = msgspec.json.Decoder(Reply)

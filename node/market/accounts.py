@@ -2,20 +2,21 @@
 
 import re
 
-from config.market import NAME, NAME_RULE
-from journal import meta, treasury
-from journal.market import ledger
-from journal.market.records import OUTSIDE, Account, Transfer
-from journal.values import Owner
-from node.errors import Refused
-from node.market import requests as ask
-from node.market import views
-from node.market.payouts import owe
-from node.market.requests import MAX_PAGE
-from node.market.views import Info, LinePage, PayoutPage, ProfilePage, ProfileView
-from node.market.visit import Visit, cursor, window
-from wire.document import MAX_U64
-from wire.payments.x402 import MAX_AMOUNT
+from tallynode.config.market import NAME, NAME_RULE
+from tallynode.journal import meta
+from tallynode.journal import payouts as treasury
+from tallynode.journal.market import ledger
+from tallynode.journal.market.records import OUTSIDE, Account, Transfer
+from tallynode.journal.values import Owner
+from tallynode.node.market import requests as ask
+from tallynode.node.market import views
+from tallynode.node.market.context import Visit, cursor, window
+from tallynode.node.market.payouts import owe
+from tallynode.node.market.requests import MAX_PAGE
+from tallynode.node.market.views import Info, LinePage, PayoutPage, ProfilePage, ProfileView
+from tallynode.node.support.errors import Refused
+from tallynode.wire.json_codec import MAX_U64
+from tallynode.wire.payments.x402 import MAX_AMOUNT
 
 
 def owner_named(name: str) -> Owner:

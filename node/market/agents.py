@@ -10,24 +10,24 @@ from typing import Literal, NoReturn
 import trio
 from attrs import evolve, frozen
 
-from config.errors import ConfigError
-from config.model import Agent, Config
-from journal.errors import JournalUnavailable
-from journal.market import deals, ledger
-from journal.market.records import Deal, Phase
-from journal.sales import Admission, Terms
-from journal.values import Owner
-from node.executors.launcher import NoAnswer
-from node.market import rules, runs, tasks, views
-from node.market.market import Market
-from node.market.rules import Move
-from node.market.visit import Visit
-from node.provider.admission import Gate
-from node.provider.book import Book, Draft
-from node.provider.catalog import Catalog
-from node.provider.runner import Runner
-from wire.a2a import reasons
-from wire.a2a.documents import Brief
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import Agent, Config
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.market import deals, ledger
+from tallynode.journal.market.records import Deal, Phase
+from tallynode.journal.sales import Admission, Terms
+from tallynode.journal.values import Owner
+from tallynode.node.executors.launcher import NoAnswer
+from tallynode.node.market import rules, runs, tasks, views
+from tallynode.node.market.context import Visit
+from tallynode.node.market.market import Market
+from tallynode.node.market.rules import Move
+from tallynode.node.provider.admission import AdmissionControl
+from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Brief
 
 MAX_DECIDING = 16  # For one agent, at once. Each may be a preflight's process.
 LOOK_AGAIN_SECS = 5.0  # A slot can come free with no write, when a reservation lapses.
@@ -83,10 +83,10 @@ class Agents:
     def __init__(
         self,
         market: Market,
-        book: Book,
+        book: AdmissionStore,
         catalog: Catalog,
-        gate: Gate,
-        runner: Runner,
+        gate: AdmissionControl,
+        runner: TaskLauncher,
         config: Callable[[], Config],
     ) -> None:
         self._market = market
@@ -191,7 +191,7 @@ class Agents:
         self.wake()
 
     def _carry_out(
-        self, agent: Agent, deal_id: str, plan: _Plan, objection: str | None, draft: Draft
+        self, agent: Agent, deal_id: str, plan: _Plan, objection: str | None, draft: Transaction
     ) -> None:
         """The approval, its hold and the launch's claim are one write."""
         visit = self._visit(draft)
@@ -212,12 +212,12 @@ class Agents:
                 tasks.remark(visit, deal, deal.provider, "The run has started.", agent="started")
             self._gate.start_own(draft, runs.OWNER, _brief(deal, plan.terms), plan.terms)
 
-    def _visit(self, draft: Draft) -> Visit:
+    def _visit(self, draft: Transaction) -> Visit:
         visit = self._market.own_visit(draft.db)
         draft.afterwards.append(lambda: self._market.announce(visit.changed))
         return visit
 
-    def _follow(self, draft: Draft, old: Admission, new: Admission) -> None:
+    def _follow(self, draft: Transaction, old: Admission, new: Admission) -> None:
         if runs.is_run(new):
             runs.run_changed(self._visit(draft), old, new)
         elif new.is_credited and not old.is_credited:

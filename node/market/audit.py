@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from journal import admissions
-from journal.database import Db
-from journal.market import deals, ledger
-from journal.market.records import OUTSIDE, Account, Deal, Phase, Transfer
-from node.market import payouts, runs
-from node.market.requests import MAX_NUMBER
-from node.market.rules import HOLDING
+from tallynode.journal import admissions
+from tallynode.journal.database import Db
+from tallynode.journal.market import deals, ledger
+from tallynode.journal.market.records import OUTSIDE, Account, Deal, Phase, Transfer
+from tallynode.node.market import payouts, runs
+from tallynode.node.market.requests import MAX_NUMBER
+from tallynode.node.market.rules import HOLDING
 
 _OF_TASKS = ("hold", "payment", "release")
 

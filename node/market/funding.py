@@ -7,27 +7,27 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from config.market import MAX_NAME_LENGTH
-from config.model import Price, Service
-from config.tokens import Assets
-from journal.errors import JournalUnavailable
-from journal.sales import Terms
-from journal.values import Owner
-from node.chain.purse import Purse
-from node.errors import Refused
-from node.market.market import Market
-from node.market.visit import Visit
-from node.mesh.dispatch import Request
-from node.provider.catalog import terms_of
-from wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
-from wire.a2a.documents import Brief
-from wire.a2a.reasons import shorten
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.packed import pack, plain, typed, unpack
-from wire.payments.funding import SERVICE_ID, Wanted
-from wire.payments.x402 import MAX_AMOUNT
-from wire.rpc.frames import BACKPRESSURE, OK, Response
+from tallynode.config.market import MAX_NAME_LENGTH
+from tallynode.config.model import Price, Service
+from tallynode.config.tokens import Assets
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Terms
+from tallynode.journal.values import Owner
+from tallynode.node.chain.clients import ChainClients
+from tallynode.node.market.context import Visit
+from tallynode.node.market.market import Market
+from tallynode.node.mesh.dispatch import Request
+from tallynode.node.provider.catalog import terms_of
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.a2a.reasons import shorten
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.payments.funding import SERVICE_ID, Wanted
+from tallynode.wire.payments.x402 import MAX_AMOUNT
+from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
 KEPT_SECS = 7 * 86_400  # A payment that its buyer has not claimed by then is refunded.
 MAX_OPEN = 1024
@@ -36,7 +36,7 @@ MAX_OPEN_PER_PEER = 16
 
 class Funding:
     def __init__(
-        self, identity: Identity, market: Market, purse: Purse, assets: Callable[[], Assets]
+        self, identity: Identity, market: Market, purse: ChainClients, assets: Callable[[], Assets]
     ) -> None:
         self._identity = identity
         self._market = market

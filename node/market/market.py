@@ -7,21 +7,21 @@ from typing import NoReturn, TypeVar
 import trio
 from blake3 import blake3
 
-from config.model import MarketSettings
-from journal import admissions, meta
-from journal.database import Db
-from journal.errors import JournalUnavailable
-from journal.market import deals, ledger, replies
-from journal.market.records import Deal
-from journal.writer import Journal
-from node.errors import Refused
-from node.market import quota, runs, tasks
-from node.market.operations import DO, Operation, P, R
-from node.market.rules import Move
-from node.market.visit import Caller, Visit
-from wire.market import MAX_KEY_LENGTH
-from wire.packed import pack, plain, typed, unpack
-from wire.payments import funding
+from tallynode.config.model import MarketSettings
+from tallynode.journal import admissions, meta
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.market import deals, ledger, replies
+from tallynode.journal.market.records import Deal
+from tallynode.journal.writer import Journal
+from tallynode.node.market import quota, runs, tasks
+from tallynode.node.market.context import Caller, Visit
+from tallynode.node.market.operations import DO, Operation, P, R
+from tallynode.node.market.rules import Move
+from tallynode.node.support.errors import Refused
+from tallynode.wire.market import MAX_KEY_LENGTH
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.payments import funding
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
-from node.market import accounts, board, tasks
-from node.market import requests as ask
-from node.market import views as see
-from node.market.visit import Visit
+from tallynode.node.market import accounts, listings, tasks
+from tallynode.node.market import requests as ask
+from tallynode.node.market import views as see
+from tallynode.node.market.context import Visit
 
 P = TypeVar("P", bound=ask.Request)
 R = TypeVar("R")
@@ -47,11 +47,13 @@ PAYOUTS = Operation(
 REOPEN = Operation(
     "reopen", "Allow withdrawals after a restore.", ask.Request, see.Info, accounts.reopen, True
 )
-POST = Operation("post", "Post a listing.", ask.Post, see.ListingView, board.post, True)
-SEARCH = Operation("search", "Find open listings.", ask.Search, see.ListingPage, board.search)
-LISTING = Operation("listing", "One listing.", ask.ShowListing, see.ListingView, board.show)
-APPLY = Operation("apply", "Apply to a listing.", ask.Apply, see.MarketTask, board.apply, True)
-UNLIST = Operation("unlist", "Withdraw a listing.", ask.Unlist, see.ListingView, board.unlist, True)
+POST = Operation("post", "Post a listing.", ask.Post, see.ListingView, listings.post, True)
+SEARCH = Operation("search", "Find open listings.", ask.Search, see.ListingPage, listings.search)
+LISTING = Operation("listing", "One listing.", ask.ShowListing, see.ListingView, listings.show)
+APPLY = Operation("apply", "Apply to a listing.", ask.Apply, see.MarketTask, listings.apply, True)
+UNLIST = Operation(
+    "unlist", "Withdraw a listing.", ask.Unlist, see.ListingView, listings.unlist, True
+)
 HIRE = Operation("hire", "Ask a provider for work.", ask.Hire, see.MarketTask, tasks.hire, True)
 DO = Operation("do", "Act on a task.", ask.Do, see.MarketTask, tasks.do, True)
 SHOW = Operation("show", "A task and its thread.", ask.Show, see.Thread, tasks.show)

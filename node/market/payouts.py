@@ -8,25 +8,25 @@ from typing import Any, NoReturn
 import trio
 from attrs import evolve
 
-from config.tokens import Assets
-from journal import meta, treasury
-from journal.database import Db
-from journal.errors import JournalUnavailable
-from journal.market import ledger
-from journal.market.records import Transfer
-from journal.treasury import Payout
-from journal.values import SECOND, Money
-from journal.writer import Journal
-from node.errors import Refused
-from node.market.visit import Visit
-from node.pacing import backoff
-from node.payments.cashier import Cashier
-from node.payments.send import Sending
-from node.payments.settler import Confirming, Undecided
-from node.payments.watch import LOOK_EVERY_SECS
-from node.unresolved import Stake, stake
-from wire.payments import evm, mock
-from wire.payments.signing import digest
+from tallynode.config.tokens import Assets
+from tallynode.journal import meta, payouts
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.market import ledger
+from tallynode.journal.market.records import Transfer
+from tallynode.journal.payouts import Payout
+from tallynode.journal.values import SECOND, Money
+from tallynode.journal.writer import Journal
+from tallynode.node.market.context import Visit
+from tallynode.node.recovery.unresolved import Stake, stake
+from tallynode.node.settlement.settler import Confirming, Undecided
+from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS
+from tallynode.node.settlement.x402.send import Sending
+from tallynode.node.settlement.x402.settler import X402Settler
+from tallynode.node.support.aio import backoff
+from tallynode.node.support.errors import Refused
+from tallynode.wire.payments import evm, mock
+from tallynode.wire.payments.signing import digest
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +55,14 @@ def owe(visit: Visit, withdrawal: Transfer, to: str | None) -> None:
         raise Refused("bad_request", f"`to` {error}") from None
     if int(address, 16) == 0 or evm.same(address, asset):
         raise Refused("bad_request", "`to` is no wallet: what is sent there is lost")
-    owed, profile = treasury.owed_payouts(visit.db), withdrawal.source.profile or ""
+    owed, profile = payouts.owed_payouts(visit.db), withdrawal.source.profile or ""
     if len(owed) >= MAX_OWED or sum(it.profile == profile for it in owed) >= MAX_OWED_PER_PROFILE:
         raise Refused("busy", "too many payouts are waiting to be sent; try again later")
     money = Money(network, asset, str(withdrawal.amount))
     payout = Payout(
         id=withdrawal.reference, profile=profile, to=address, money=money, asked_at=visit.now
     )
-    treasury.save_payout(visit.db, payout)
+    payouts.save_payout(visit.db, payout)
 
 
 class PayoutEntry(Stake, kw_only=True):
@@ -89,11 +89,11 @@ def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:
 
 
 def overdue(db: Db, now: int) -> list[Payout]:
-    return [it for it in treasury.owed_payouts(db) if it.asked_at + PATIENCE_NS <= now]
+    return [it for it in payouts.owed_payouts(db) if it.asked_at + PATIENCE_NS <= now]
 
 
 def problems(db: Db) -> Iterator[str]:
-    unbooked = {it.id: (it.profile, it.money.units) for it in treasury.all_payouts(db)}
+    unbooked = {it.id: (it.profile, it.money.units) for it in payouts.all_payouts(db)}
     is_real = bool(unbooked)  # A market's unit never changes.
     for transfer in (booking.transfer for booking in ledger.bookings(db)) if is_real else ():
         booked = transfer.source.profile, transfer.amount
@@ -103,7 +103,7 @@ def problems(db: Db) -> Iterator[str]:
 
 
 class Payouts:
-    def __init__(self, journal: Journal, cashier: Cashier) -> None:
+    def __init__(self, journal: Journal, cashier: X402Settler) -> None:
         self._journal = journal
         self._cashier = cashier
         self._slots = trio.Semaphore(MAX_AT_ONCE)
@@ -113,7 +113,7 @@ class Payouts:
         async with trio.open_nursery() as nursery:
             while True:
                 with suppress(JournalUnavailable):
-                    for it in self._journal.read(treasury.owed_payouts):
+                    for it in self._journal.read(payouts.owed_payouts):
                         if it.id not in self._under_way:
                             self._under_way.add(it.id)
                             nursery.start_soon(self._until_sent, it.id)
@@ -136,7 +136,7 @@ class Payouts:
                 return
 
     async def _attempt(self, payout_id: str) -> None:
-        it = self._journal.read(lambda db: treasury.payout(db, payout_id))
+        it = self._journal.read(lambda db: payouts.payout(db, payout_id))
         if it is None or it.transaction is not None:
             return
         try:
@@ -162,5 +162,5 @@ class Payouts:
 
     async def _keep(self, old: Payout, **fields: Any) -> Payout:
         new = evolve(old, **fields)
-        await self._journal.write(lambda db: treasury.save_payout(db, new))
+        await self._journal.write(lambda db: payouts.save_payout(db, new))
         return new

@@ -1,10 +1,10 @@
 """How much the market's users may add to the journal in a day. Prepaid tasks share that disk."""
 
-from journal import meta
-from journal.values import day_of
-from node.errors import Refused
-from node.market.visit import Visit
-from wire.packed import pack, typed, unpack
+from tallynode.journal import meta
+from tallynode.journal.values import day_of
+from tallynode.node.market.context import Visit
+from tallynode.node.support.errors import Refused
+from tallynode.wire.msgpack_codec import pack, typed, unpack
 
 MAX_BYTES_PER_DAY = 1 << 30  # For all of them together, since a new key costs nothing to make.
 ROW_BYTES = 1024  # About what a write stores besides its own text.

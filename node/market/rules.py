@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from attrs import evolve, frozen
 
-from journal.market.records import Account, Deal, Listing, Party, Phase, Transfer
-from node.errors import Refused
+from tallynode.journal.market.records import Account, Deal, Listing, Party, Phase, Transfer
+from tallynode.node.support.errors import Refused
 
 Role = Literal["client", "provider", "operator"]
 

@@ -4,17 +4,17 @@ Each of these is part of the write that causes it, so no crash comes between a r
 delivery.
 """
 
-from journal import admissions, sales
-from journal.market import deals
-from journal.market.records import Deal, Phase
-from journal.sales import Admission
-from journal.values import Owner
-from node.market import rules, tasks
-from node.market.requests import MAX_ARTIFACT_BYTES
-from node.market.rules import Move
-from node.market.views import Artifact
-from node.market.visit import Visit
-from wire.a2a.reasons import MARKET_PREFIX
+from tallynode.journal import admissions, sales
+from tallynode.journal.market import deals
+from tallynode.journal.market.records import Deal, Phase
+from tallynode.journal.sales import Admission
+from tallynode.journal.values import Owner
+from tallynode.node.market import rules, tasks
+from tallynode.node.market.context import Visit
+from tallynode.node.market.requests import MAX_ARTIFACT_BYTES
+from tallynode.node.market.rules import Move
+from tallynode.node.market.views import Artifact
+from tallynode.wire.a2a.reasons import MARKET_PREFIX
 
 OWNER = Owner("local", b"")  # Of every agent's run, whose task id is the market task's.
 

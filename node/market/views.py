@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from journal import treasury
-from journal.market.ledger import Booking
-from journal.market.records import Deal, Entry, Listing, Phase, Profile
-from journal.values import SECOND
-from node.market import rules
-from node.market.rules import Role
+from tallynode.journal import payouts
+from tallynode.journal.market.ledger import Booking
+from tallynode.journal.market.records import Deal, Entry, Listing, Phase, Profile
+from tallynode.journal.values import SECOND
+from tallynode.node.market import rules
+from tallynode.node.market.rules import Role
 
 _STATES = {
     Phase.SUBMITTED: "TASK_STATE_SUBMITTED",
@@ -203,7 +203,7 @@ def profile(it: Profile) -> ProfileView:
     return ProfileView(it.name, owner, str(it.available), str(it.held))
 
 
-def payout(booking: Booking, of: Profile, sent: treasury.Payout | None) -> Payout:
+def payout(booking: Booking, of: Profile, sent: payouts.Payout | None) -> Payout:
     it = booking.transfer
     where = (sent.to, sent.transaction) if sent else (None, None)
     return Payout(

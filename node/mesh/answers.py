@@ -4,10 +4,10 @@ import math
 
 import trio
 
-from wire.rpc.fragments import Reassembly, is_fragment
-from wire.rpc.frames import Response
-from wire.transport.budget import Budget
-from wire.transport.packet import Dropped
+from tallynode.wire.rpc.fragments import Reassembly, is_fragment
+from tallynode.wire.rpc.frames import Response
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.packet import Dropped
 
 
 class Answer:

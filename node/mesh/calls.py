@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import trio
 
-from node.mesh.answers import Answer
-from node.mesh.connection import Connection
-from node.mesh.context import Context
-from node.mesh.link import DOWNGRADED, Link
-from wire.rpc import channels, frames
-from wire.rpc.frames import Headers, Response
-from wire.transport import membership
-from wire.transport.native.sender import Message
-from wire.transport.packet import MAX_EVENT_BYTES, MEMBERSHIP
-from wire.transport.streams import Segment
+from tallynode.node.mesh.answers import Answer
+from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.link import DOWNGRADED, Link
+from tallynode.wire.rpc import channels, frames
+from tallynode.wire.rpc.frames import Headers, Response
+from tallynode.wire.transport import membership
+from tallynode.wire.transport.native.sender import Message
+from tallynode.wire.transport.packet import MAX_EVENT_BYTES, MEMBERSHIP
+from tallynode.wire.transport.streams import Segment
 
 FIRST_REPEAT_SECS = 1.0
 MAX_REPEAT_SECS = 8.0

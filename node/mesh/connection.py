@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 
-from node.mesh.answers import Answer
-from node.mesh.context import Context
-from node.mesh.credentials import PROOF_TRIES, Credentials
-from node.mesh.subscriptions import Subscriptions
-from node.mesh.transport import Address
-from wire.transport import packet, routing
-from wire.transport.noise import Keys
-from wire.transport.packet import Dropped, Header
-from wire.transport.session import HEARTBEAT_SECS, Session
-from wire.transport.streams import FEEDBACK_STREAM
-from wire.trust import Trust
+from tallynode.node.mesh.answers import Answer
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.credentials import PROOF_TRIES, Credentials
+from tallynode.node.mesh.subscriptions import Subscriptions
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.transport import packet, routing
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.packet import Dropped, Header
+from tallynode.wire.transport.session import HEARTBEAT_SECS, Session
+from tallynode.wire.transport.streams import FEEDBACK_STREAM
+from tallynode.wire.trust import Trust
 
 STALLED_SECS = 1.5  # Unanswered for this long, a session may be dead.
 FAILED_SECS = 5.0  # After this long, we stop routing through it.

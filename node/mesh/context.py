@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from attrs import Factory, define, field
 
-from node.mesh.directory import Directory
-from node.mesh.herald import Herald
-from node.mesh.memory import Memory
-from node.mesh.transport import Address, Transport
-from wire.identity import Identity
-from wire.transport.budget import Budget
-from wire.transport.routes import Routes
+from tallynode.node.mesh.announcer import Announcer
+from tallynode.node.mesh.directory import Directory
+from tallynode.node.mesh.peer_store import PeerStore
+from tallynode.node.mesh.transport import Address, Transport
+from tallynode.wire.identity import Identity
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.routes import Routes
 
 MAX_QUEUED_BYTES = 128 << 20  # Of all sessions: what waits to be sent, and what is in reassembly.
 
@@ -25,8 +25,8 @@ class Context:
     random: Callable[[int], bytes]
     counters: Counter[str]
     seals: bool = True
-    herald: Herald = Factory(lambda it: Herald(it.identity, it.now_ns, seals=it.seals), True)
-    memory: Memory = Factory(lambda it: Memory(it.counters), True)
+    herald: Announcer = Factory(lambda it: Announcer(it.identity, it.now_ns, seals=it.seals), True)
+    memory: PeerStore = Factory(lambda it: PeerStore(it.counters), True)
     directory: Directory = Factory(Directory)
     routes: Routes = Factory(Routes)
     # The peers that we reach without a relay: where each is, and who is at each address.

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from node.mesh.context import Context
-from wire.errors import Malformed
-from wire.identity import KEY_BYTES, node_id_of, verify
-from wire.transport import hello, packet, proof
-from wire.transport.budget import Rate
-from wire.transport.noise import Keys
-from wire.transport.packet import Dropped
-from wire.trust import Trust
+from tallynode.node.mesh.context import Context
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import KEY_BYTES, node_id_of, verify
+from tallynode.wire.transport import hello, packet, proof
+from tallynode.wire.transport.budget import Rate
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.packet import Dropped
+from tallynode.wire.trust import Trust
 
 CHECKS_PER_SEC = 5  # Of the signatures that a peer sends about itself.
 CHECKS_AT_ONCE = 20

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from attrs import frozen
 
-from config import values
-from config.model import HostPort
-from wire.transport.announcement import Announcement
-from wire.transport.packet import Dropped
+from tallynode.config import values
+from tallynode.config.model import HostPort
+from tallynode.wire.transport.announcement import Announcement
+from tallynode.wire.transport.packet import Dropped
 
 MAX_ENTRIES = 4096
 MAX_BYTES = 8 << 20

@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import define, frozen
 
-from node.mesh.connection import Connection
-from node.mesh.context import Context
-from wire.rpc import fragments, frames
-from wire.rpc.channels import reply_hash
-from wire.rpc.frames import Headers, RequestFrame, Response
-from wire.transport.budget import Budget, Rate
-from wire.transport.native.layout import MAX_MESSAGE_BYTES
-from wire.transport.packet import MAX_EVENT_BYTES, Dropped
-from wire.trust import Trust
+from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.context import Context
+from tallynode.wire.rpc import fragments, frames
+from tallynode.wire.rpc.channels import reply_hash
+from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
+from tallynode.wire.transport.budget import Budget, Rate
+from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
+from tallynode.wire.transport.packet import MAX_EVENT_BYTES, Dropped
+from tallynode.wire.trust import Trust
 
 log = logging.getLogger(__name__)
 

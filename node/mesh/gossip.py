@@ -11,15 +11,15 @@ from itertools import islice
 
 import trio
 
-from node.mesh.connection import ANNOUNCE_SECS
-from node.mesh.context import Context
-from node.mesh.herald import MIN_RENEW_SECS
-from node.mesh.link import Link
-from node.mesh.links import Links
-from node.mesh.neighbour import Neighbour
-from node.mesh.relay import Relay
-from wire.transport import announcement, packet, routing
-from wire.transport.routes import MAX_ROUTES, Route
+from tallynode.node.mesh.announcer import MIN_RENEW_SECS
+from tallynode.node.mesh.connection import ANNOUNCE_SECS
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.link import Link
+from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.neighbour import Neighbour
+from tallynode.node.mesh.relay import Relay
+from tallynode.wire.transport import announcement, packet, routing
+from tallynode.wire.transport.routes import MAX_ROUTES, Route
 
 PAUSE_SECS = 0.1
 BATCH = 20  # For one neighbour, between pauses.

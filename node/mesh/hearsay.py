@@ -1,21 +1,21 @@
 """What peers tell us of themselves and of others: announcements, pingwaves and withdrawals."""
 
-from config.model import HostPort
-from node.mesh.connection import Connection
-from node.mesh.context import Context
-from node.mesh.gossip import Gossip
-from node.mesh.link import Link
-from node.mesh.links import Links
-from node.mesh.neighbour import Neighbour
-from node.mesh.relay import Relay
-from node.mesh.transport import Address
-from wire.errors import Malformed
-from wire.transport import announcement, packet, routing
-from wire.transport.announcement import Announcement
-from wire.transport.budget import Rate
-from wire.transport.packet import Dropped
-from wire.transport.routes import Route
-from wire.trust import Trust
+from tallynode.config.model import HostPort
+from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.gossip import Gossip
+from tallynode.node.mesh.link import Link
+from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.neighbour import Neighbour
+from tallynode.node.mesh.relay import Relay
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.errors import Malformed
+from tallynode.wire.transport import announcement, packet, routing
+from tallynode.wire.transport.announcement import Announcement
+from tallynode.wire.transport.budget import Rate
+from tallynode.wire.transport.packet import Dropped
+from tallynode.wire.transport.routes import Route
+from tallynode.wire.trust import Trust
 
 ANNOUNCED_ROUTE_SECS = 200.0  # Net announces every 150 s.
 PINGWAVE_ROUTE_SECS = 90.0

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from node.mesh.transport import Address
+from tallynode.node.mesh.transport import Address
 
 MAX_BYTES_PER_SOURCE = 4 << 20
 MAX_BYTES = 32 << 20

@@ -13,17 +13,17 @@ from contextlib import contextmanager
 
 import trio
 
-from config.model import Peer
-from journal.peers import Contact
-from node.mesh import resume
-from node.mesh.connection import OUTAGE_SECS, Connection
-from node.mesh.context import Context
-from node.mesh.dialler import Dialler
-from node.mesh.timetable import Timetable
-from node.mesh.transport import Address
-from wire.transport.noise import Keys
-from wire.transport.packet import Dropped
-from wire.trust import Trust
+from tallynode.config.model import Peer
+from tallynode.journal.peers import Contact
+from tallynode.node.mesh import resume
+from tallynode.node.mesh.connection import OUTAGE_SECS, Connection
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.dialer import Dialer
+from tallynode.node.mesh.timetable import Timetable
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.packet import Dropped
+from tallynode.wire.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Link:
         self.entity: bytes | None = None
         self.floor = Trust.CLAIMED  # The standing that a session needs to carry calls.
         self.current: Connection | None = None
-        self.dialler = Dialler(context, node_id)
+        self.dialler = Dialer(context, node_id)
         self.changed = trio.Event()
         self.waiting_calls = 0
         self.used_at = -math.inf  # When a request or a response last came.

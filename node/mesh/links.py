@@ -6,17 +6,17 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from config.model import Peer
-from node.mesh.connection import Connection
-from node.mesh.context import Context
-from node.mesh.dialler import sender_of
-from node.mesh.handshakes import HandshakeLimit
-from node.mesh.link import Link
-from node.mesh.transport import Address
-from wire.errors import Malformed
-from wire.identity import KEY_BYTES
-from wire.transport import noise
-from wire.transport.packet import Dropped, Envelope, encode_handshake, routing_id
+from tallynode.config.model import Peer
+from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.dialer import sender_of
+from tallynode.node.mesh.handshake_limit import HandshakeLimit
+from tallynode.node.mesh.link import Link
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import KEY_BYTES
+from tallynode.wire.transport import noise
+from tallynode.wire.transport.packet import Dropped, Envelope, encode_handshake, routing_id
 
 # Of the links that others open. Configured peers, and those that we call, always get one.
 MAX_LINKS = 2048

@@ -7,25 +7,25 @@ from functools import partial
 
 import trio
 
-from config.model import RELAY_BYTES_PER_SEC, HostPort, Peer
-from node.mesh import views
-from node.mesh.calls import Call, CallFailed
-from node.mesh.context import Context
-from node.mesh.dispatch import Dispatcher, Handler
-from node.mesh.gossip import Gossip
-from node.mesh.hearsay import Hearsay
-from node.mesh.links import Links
-from node.mesh.ping import Pinged, ping
-from node.mesh.reception import Reception
-from node.mesh.relay import Relay
-from node.mesh.series import serve_series
-from node.mesh.transport import Transport
-from node.mesh.views import Announced, PeerView
-from wire.identity import Identity
-from wire.rpc import series
-from wire.rpc.frames import Headers, Response
-from wire.transport.announcement import service_tag
-from wire.trust import Trust
+from tallynode.config.model import RELAY_BYTES_PER_SEC, HostPort, Peer
+from tallynode.node.mesh import views
+from tallynode.node.mesh.batch import serve_series
+from tallynode.node.mesh.calls import Call, CallFailed
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.dispatch import Dispatcher, Handler
+from tallynode.node.mesh.gossip import Gossip
+from tallynode.node.mesh.hearsay import Hearsay
+from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.ping import Pinged, ping
+from tallynode.node.mesh.receive import Reception
+from tallynode.node.mesh.relay import Relay
+from tallynode.node.mesh.transport import Transport
+from tallynode.node.mesh.views import Announced, PeerView
+from tallynode.wire.identity import Identity
+from tallynode.wire.rpc import series
+from tallynode.wire.rpc.frames import Headers, Response
+from tallynode.wire.transport.announcement import service_tag
+from tallynode.wire.trust import Trust
 
 __all__ = ["Announced", "Mesh", "PeerView"]
 

@@ -1,8 +1,8 @@
 """A peer that we reach without a relay, and so exchange announcements and routes with."""
 
-from node.mesh.connection import Connection
-from wire.transport.budget import Rate
-from wire.transport.packet import Dropped
+from tallynode.node.mesh.connection import Connection
+from tallynode.wire.transport.budget import Rate
+from tallynode.wire.transport.packet import Dropped
 
 # What it may tell us. Net sends all that it holds at once.
 MESSAGES_PER_SEC = 1000

@@ -5,8 +5,8 @@ from typing import Literal
 import trio
 from attrs import frozen
 
-from node.mesh.connection import STALLED_SECS, Connection
-from node.mesh.link import DOWNGRADED, Link
+from tallynode.node.mesh.connection import STALLED_SECS, Connection
+from tallynode.node.mesh.link import DOWNGRADED, Link
 
 Step = Literal["key", "route", "resolve", "handshake", "identity", "echo"]
 

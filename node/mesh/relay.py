@@ -1,10 +1,10 @@
 """Carrying packets between other nodes. Only their routing header is read."""
 
-from node.mesh.context import Context
-from node.mesh.transport import Address
-from wire.transport import packet
-from wire.transport.budget import Rate
-from wire.transport.packet import Dropped, Envelope
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.transport import packet
+from tallynode.wire.transport.budget import Rate
+from tallynode.wire.transport.packet import Dropped, Envelope
 
 NEIGHBOUR_SHARE = 0.5  # So that one neighbour cannot crowd out the others.
 MIN_COST_BYTES = 512  # A small datagram takes as much work as one of this size.

@@ -9,12 +9,12 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from journal.peers import Contact
-from journal.values import node_bytes
-from node.mesh.connection import Connection
-from node.mesh.context import Context
-from wire.transport.noise import Keys
-from wire.trust import Trust
+from tallynode.journal.peers import Contact
+from tallynode.journal.values import node_bytes
+from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.context import Context
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.trust import Trust
 
 _KEY_CONTEXT = "tallynode stored session v1"
 

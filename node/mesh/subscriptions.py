@@ -4,7 +4,7 @@ import math
 
 from attrs import define
 
-from wire.transport.membership import UNAUTHORIZED, Ack
+from tallynode.wire.transport.membership import UNAUTHORIZED, Ack
 
 # Net bars a peer for 30 s after 16 refusals in a minute. Both of these keep us below that.
 REFUSAL_MEMORY_SECS = 10.0

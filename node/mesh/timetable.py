@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import trio
 
-from journal.peers import Contact
-from node.mesh.connection import STALLED_SECS, Connection
-from node.mesh.context import Context
-from node.mesh.dialler import EAGER_SECS, Dialler
-from wire.trust import Trust
+from tallynode.journal.peers import Contact
+from tallynode.node.mesh.connection import STALLED_SECS, Connection
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.dialer import EAGER_SECS, Dialer
+from tallynode.wire.trust import Trust
 
 REVISIT_SECS = 10.0  # For so long after our start, we dial the tallynodes that we were linked to.
 # While a session is relayed, or only claims to be a peer that we can dial, we try for a better one.
@@ -20,7 +20,7 @@ MAX_IMPROVE_SECS = 300.0
 class Timetable:
     """What takes a nursery dials if that is due, and returns when to come back."""
 
-    def __init__(self, context: Context, dialler: Dialler) -> None:
+    def __init__(self, context: Context, dialler: Dialer) -> None:
         self.revisit_until = -math.inf
         self._context = context
         self._dialler = dialler

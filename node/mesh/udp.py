@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from config.model import HostPort
-from node.mesh.inbox import Inbox
-from node.mesh.transport import Address
-from wire.transport.packet import ENVELOPE_BYTES, MAX_PACKET_BYTES
+from tallynode.config.model import HostPort
+from tallynode.node.mesh.inbox import Inbox
+from tallynode.node.mesh.transport import Address
+from tallynode.wire.transport.packet import ENVELOPE_BYTES, MAX_PACKET_BYTES
 
 SOCKET_BUFFER_BYTES = 8 << 20  # The kernel caps this at net.core.rmem_max and wmem_max.
 BATCH = 32  # Datagrams handled before other tasks get a turn.

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from attrs import field, frozen
 
-from config.model import HostPort
-from node.mesh.context import Context
-from node.mesh.directory import Entry
-from node.mesh.link import Link
-from wire.transport.announcement import PARTIAL_TAG
-from wire.trust import Trust
+from tallynode.config.model import HostPort
+from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.directory import Entry
+from tallynode.node.mesh.link import Link
+from tallynode.wire.transport.announcement import PARTIAL_TAG
+from tallynode.wire.trust import Trust
 
 
 @frozen

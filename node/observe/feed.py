@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import trio
 from attrs import frozen
 
-from journal.purchases import Order
-from journal.sales import Admission
+from tallynode.journal.purchases import Order
+from tallynode.journal.sales import Admission
 
 MAX_UNREAD = 4096
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from journal import earnings
-from journal.database import Db
-from journal.values import NEVER, day_of
+from tallynode.journal import earnings
+from tallynode.journal.database import Db
+from tallynode.journal.values import NEVER, day_of
 
 Asset = tuple[str, str]  # A network, and an asset on it.
 

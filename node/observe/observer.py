@@ -7,18 +7,18 @@ from typing import NoReturn
 
 import trio
 
-from journal import admissions, orders
-from journal.errors import JournalUnavailable
-from journal.purchases import Order
-from journal.sales import Admission
-from journal.writer import Journal
-from node import unresolved
-from node.logs import fields
-from node.observe import steps
-from node.observe.feed import Feed
-from node.observe.income import Income
-from node.observe.queues import Queue
-from node.observe.tally import Tally
+from tallynode.journal import admissions, orders
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.purchases import Order
+from tallynode.journal.sales import Admission
+from tallynode.journal.writer import Journal
+from tallynode.node.observe import outcomes
+from tallynode.node.observe.counters import Counters
+from tallynode.node.observe.feed import Feed
+from tallynode.node.observe.income import Income
+from tallynode.node.observe.queues import Queue
+from tallynode.node.recovery import unresolved
+from tallynode.node.support.logs import fields
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ LOOK_EVERY_SECS = 1.0
 class Observer:
     def __init__(self, journal: Journal, now_ns: Callable[[], int]) -> None:
         self.feed = Feed()
-        self.tally = Tally()
+        self.tally = Counters()
         self.income = Income()
         self.sold: Queue[Admission] = Queue()
         self.bought: Queue[Order] = Queue()
@@ -51,25 +51,25 @@ class Observer:
         self.sold.update(new)
         if (payment := new.payment) and not new.is_funding:
             asset = payment.price.network, payment.price.asset
-            if steps.is_earned(new) and not steps.is_earned(old):
+            if outcomes.is_earned(new) and not outcomes.is_earned(old):
                 self.tally.earned[asset] += payment.price.units
                 self.income.moved_at(payment.paid_at)
-            if steps.is_refunded(new) and not steps.is_refunded(old):
+            if outcomes.is_refunded(new) and not outcomes.is_refunded(old):
                 self.tally.refunded[asset] += payment.price.units
                 self.income.moved_at(new.updated_at)
                 log.info("a task was refunded", extra=_about_task(new))
-        if outcome := steps.task_outcome(old, new):
+        if outcome := outcomes.task_outcome(old, new):
             self.tally.tasks[new.service, outcome] += 1
             log.info("a task ended", extra=_about_task(new, outcome=outcome))
 
     def order_changed(self, old: Order | None, new: Order) -> None:
         self.feed.publish(new, new.history[-1])
         self.bought.update(new)
-        if new.quoted and steps.is_spent(old) != steps.is_spent(new):
+        if new.quoted and outcomes.is_spent(old) != outcomes.is_spent(new):
             price = new.quoted.price
-            total = self.tally.spent if steps.is_spent(new) else self.tally.returned
+            total = self.tally.spent if outcomes.is_spent(new) else self.tally.returned
             total[price.network, price.asset] += price.units
-        if outcome := steps.order_outcome(old, new):
+        if outcome := outcomes.order_outcome(old, new):
             self.order_ended(new, outcome)
 
     def order_ended(self, it: Order, outcome: str) -> None:

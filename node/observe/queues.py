@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 
 from attrs import frozen
 
-from journal.purchases import Order
-from journal.sales import Admission
-from journal.values import SECOND
+from tallynode.journal.purchases import Order
+from tallynode.journal.sales import Admission
+from tallynode.journal.values import SECOND
 
 T = TypeVar("T", Admission, Order)
 

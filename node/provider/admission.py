@@ -8,29 +8,29 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from journal import admissions
-from journal.admissions import Load
-from journal.database import Db
-from journal.sales import Admission, Key, Origin, Phase, Terms
-from journal.values import Owner
-from node.access.guard import owned
-from node.access.rules import Caller, to_use
-from node.artifacts.room import CROWDED
-from node.artifacts.tasks import TaskFiles, Unfit, sends_files
-from node.errors import Refused
-from node.executors.launcher import Launcher, NoAnswer
-from node.provider import events as on
-from node.provider import lifecycle, rules
-from node.provider.book import Book, Draft
-from node.provider.catalog import Catalog
-from node.provider.health import Unhealthy
-from node.provider.outside import outside_of
-from node.provider.runner import Runner
-from wire.a2a import reasons, schematic
-from wire.a2a.documents import Ack, Brief, Busy, Offer, PrepareReply, Rejected, tool_id
-from wire.a2a.schematic import Schematic
-from wire.document import encode
-from wire.payments.proof import Proof
+from tallynode.journal import admissions
+from tallynode.journal.admissions import Load
+from tallynode.journal.database import Db
+from tallynode.journal.sales import Admission, Key, Origin, Phase, Terms
+from tallynode.journal.values import Owner
+from tallynode.node.access.guard import owned
+from tallynode.node.access.rules import Caller, to_use
+from tallynode.node.artifacts.quota import CROWDED
+from tallynode.node.artifacts.tasks import TaskFiles, Unfit, sends_files
+from tallynode.node.executors.launcher import Launcher, NoAnswer
+from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle, rules
+from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.health import Unhealthy
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.reattach import outside_of
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons, schematic
+from tallynode.wire.a2a.documents import Ack, Brief, Busy, Offer, PrepareReply, Rejected, tool_id
+from tallynode.wire.a2a.schematic import Schematic
+from tallynode.wire.json_codec import encode
+from tallynode.wire.payments.proof import Proof
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +50,16 @@ def _origin(caller: Caller | None, it: Admission | None) -> Origin | None:
     return it.origin if it else caller.origin if caller else None
 
 
-class Gate:
+class AdmissionControl:
     """A `caller` is None for an owner from outside the mesh, whom its door has authenticated."""
 
     def __init__(
         self,
         *,
         node_id: int,
-        book: Book,
+        book: AdmissionStore,
         catalog: Catalog,
-        runner: Runner,
+        runner: TaskLauncher,
         launcher: Launcher,
         files: TaskFiles,
         random: Callable[[int], bytes],
@@ -96,7 +96,9 @@ class Gate:
         except Unfit as error:
             return Busy() if error.code == CROWDED else Rejected(str(error))
 
-    def _reserve(self, draft: Draft, key: Key, caller: Caller | None, brief: Brief) -> PrepareReply:
+    def _reserve(
+        self, draft: Transaction, key: Key, caller: Caller | None, brief: Brief
+    ) -> PrepareReply:
         known = owned(caller, draft.find(key))
         if known and (reply := rules.prepared_already(known, brief, self._node_id)):
             return reply
@@ -144,7 +146,7 @@ class Gate:
         if denial is not None:
             return denial if objection is None else Ack.refused(objection)
 
-        def decide(draft: Draft) -> Ack | Schematic:
+        def decide(draft: Transaction) -> Ack | Schematic:
             it = owned(caller, draft.find(key))
             if it and (reply := rules.submitted_already(it, brief)):
                 return reply
@@ -182,12 +184,12 @@ class Gate:
         held = admissions.load_of(db, service, Owner("local", b""), self._book.now()).held
         return terms.offer.bounds.max_in_flight - held + self._runner.unrecorded(db, service)
 
-    def start_own(self, draft: Draft, owner: Owner, brief: Brief, terms: Terms) -> None:
+    def start_own(self, draft: Transaction, owner: Owner, brief: Brief, terms: Terms) -> None:
         """Claim work whose price the market holds. The caller has checked for a slot."""
         it = self._add(draft, (owner, brief.task_id), None, brief, replace(terms, price=None))
         self._claim(draft, it, None)
 
-    def _claim(self, draft: Draft, it: Admission, quote_id: str | None) -> None:
+    def _claim(self, draft: Transaction, it: Admission, quote_id: str | None) -> None:
         draft.apply(it, on.Claim(quote_id, outside_of(self._catalog.current(it).recipe, draft.now)))
 
     def resolve(self, caller: Caller | None, brief: Brief) -> Terms | str:
@@ -237,7 +239,7 @@ class Gate:
         return None if answer.ok else answer.text
 
     def _turn_away(
-        self, draft: Draft, it: Admission | None, brief: Brief, objection: str
+        self, draft: Transaction, it: Admission | None, brief: Brief, objection: str
     ) -> Ack | Schematic:
         if it is not None:
             event = on.Release() if it.price is None else on.Revoke(reasons.shorten(objection))
@@ -245,26 +247,26 @@ class Gate:
                 return reply
         return Ack.refused(objection)
 
-    def _has_slot(self, draft: Draft, key: Key, terms: Terms, it: Admission | None) -> bool:
+    def _has_slot(self, draft: Transaction, key: Key, terms: Terms, it: Admission | None) -> bool:
         load = self._load(draft, terms, key)
         if it is not None and rules.holds_slot(it, draft.now):
             # A clock set back revives reservations whose slots were given away.
             return load.running < self._catalog.most_in_flight(it)
         return rules.has_free_slot(terms, load)
 
-    def _load(self, draft: Draft, terms: Terms, key: Key) -> Load:
+    def _load(self, draft: Transaction, terms: Terms, key: Key) -> Load:
         service = terms.offer.service_id
         load = admissions.load_of(draft.db, service, key[0], draft.now)
         if over := self._runner.unrecorded(draft.db, service):
             return Load(load.held - over, load.running - over, load.unpaid_by_owner)
         return load
 
-    def _readmit(self, draft: Draft, it: Admission, brief: Brief) -> None:
+    def _readmit(self, draft: Transaction, it: Admission, brief: Brief) -> None:
         """A reservation that has lapsed may have lost its inputs, and the room for its result."""
         self._files.admit(draft.db, it.owner, it.origin, brief, self._catalog.current(it))
 
     def _add(
-        self, draft: Draft, key: Key, caller: Caller | None, brief: Brief, terms: Terms
+        self, draft: Transaction, key: Key, caller: Caller | None, brief: Brief, terms: Terms
     ) -> Admission:
         entity, origin = (caller.entity, caller.origin) if caller else (None, None)
         if not brief.task_id.startswith(reasons.MARKET_PREFIX):  # An agent's result is held whole.

@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 
 from attrs import asdict
 
-from config.errors import ConfigError
-from config.model import Audience, Config, Price, Service
-from journal.sales import Admission, Recipe, Terms, WorkerOptions
-from journal.values import Money
-from node.executors.launcher import Program
-from node.provider.programs import program_of
-from wire.a2a import paging, reasons
-from wire.a2a.bodies import MAX_REPLY_BYTES
-from wire.a2a.documents import Bounds, Brief, Offer, capability
-from wire.document import encode
-from wire.identity import Identity
-from wire.payments import evm, funding, mock
-from wire.payments.terms import write_terms
-from wire.payments.x402 import Requirements
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import Audience, Config, Price, Service
+from tallynode.journal.sales import Admission, ExecutorSpec, Terms, WorkerOptions
+from tallynode.journal.values import Money
+from tallynode.node.executors.launcher import Program
+from tallynode.node.provider.programs import program_of
+from tallynode.wire.a2a import paging, reasons
+from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
+from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import encode
+from tallynode.wire.payments import evm, funding, mock
+from tallynode.wire.payments.terms import write_terms
+from tallynode.wire.payments.x402 import Requirements
 
 _PAYMENT_TIMEOUT_SECS = 60  # x402 demands the field; Net does not use it.
 
@@ -62,7 +62,7 @@ def terms_of(identity: Identity, service: Service) -> Terms:
         ),
         price=prices[0] if prices else None,
         other_prices=tuple(prices[1:]),
-        recipe=Recipe(
+        recipe=ExecutorSpec(
             executor=service.executor,
             argv=service.argv,
             worker=WorkerOptions(**asdict(options, recurse=False)) if options else None,
@@ -117,7 +117,7 @@ class Catalog:
     def programs(self) -> frozenset[Program]:
         return frozenset(self._programs.values())
 
-    def program(self, recipe: Recipe) -> Program:
+    def program(self, recipe: ExecutorSpec) -> Program:
         return self._programs.get(recipe) or program_of(recipe)
 
     def resolve(self, brief: Brief) -> Terms | str:

@@ -4,16 +4,18 @@ from contextlib import suppress
 
 import trio
 
-from journal.errors import JournalUnavailable
-from node.provider.book import Book
-from node.provider.runner import Runner
-from node.waiting import move_on_when
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.store import AdmissionStore
+from tallynode.node.support.aio import move_on_when
 
 RECORD_SECS = 5.0
 LINGER_SECS = 1.0  # After a drain, so that buyers who poll can read how their tasks ended.
 
 
-async def drain(book: Book, runner: Runner, seconds: float, hurry: trio.Event) -> None:
+async def drain(
+    book: AdmissionStore, runner: TaskLauncher, seconds: float, hurry: trio.Event
+) -> None:
     """Admit nothing more, and give running tasks so many `seconds`, or until `hurry`."""
     book.stopping = True
     with suppress(JournalUnavailable):

@@ -4,8 +4,8 @@ from enum import Enum, auto
 
 from attrs import frozen
 
-from journal.sales import Outside, Payment
-from wire.a2a.documents import State
+from tallynode.journal.sales import ExternalRun, Payment
+from tallynode.wire.a2a.documents import State
 
 
 class Effect(Enum):
@@ -57,14 +57,14 @@ class Declined:
 @frozen
 class Claim:
     quote_id: str | None  # Of the proof that was checked.
-    outside: Outside | None = None
+    outside: ExternalRun | None = None
 
 
 @frozen
 class HandedOver:
     """Its work goes on outside the daemon, under a handle."""
 
-    outside: Outside
+    outside: ExternalRun
 
 
 @frozen

@@ -6,8 +6,8 @@ import logging
 import trio
 from attrs import define, field
 
-from node.executors.launcher import Job, Launcher, NoAnswer, Program
-from node.executors.throttle import ThrottledLog
+from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Program
+from tallynode.node.executors.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from journal.sales import Admission, Origin, Payment, Phase, Terms
-from journal.values import AT_ONCE, NEVER, SECOND, Owner, noted
-from node.errors import Refused
-from node.provider import events as on
-from node.provider.events import Effect, Event
-from wire.a2a import hashes
-from wire.a2a.documents import (
+from tallynode.journal.sales import Admission, Origin, Payment, Phase, Terms
+from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Owner, noted
+from tallynode.node.provider import events as on
+from tallynode.node.provider.events import Effect, Event
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import hashes
+from tallynode.wire.a2a.documents import (
     ADMISSION_REVOKED,
     OUTCOME_UNKNOWN,
     PAID_NOT_STARTED,

@@ -5,18 +5,21 @@ import logging
 import sys
 from pathlib import Path
 
-from config.errors import ConfigError
-from config.executors import read_secret
-from journal.sales import Recipe, WorkerOptions
-from node.executors.launcher import Program
+from tallynode.config.errors import ConfigError
+from tallynode.config.executors import read_secret
+from tallynode.journal.sales import ExecutorSpec, WorkerOptions
+from tallynode.node.executors.launcher import Program
 
 log = logging.getLogger(__name__)
 
-_BRIDGES = {"a2a": "node.executors.bridges.agent", "temporal": "node.executors.bridges.workflow"}
+_BRIDGES = {
+    "a2a": "tallynode.node.executors.adapters.agent",
+    "temporal": "tallynode.node.executors.adapters.workflow",
+}
 _PLAIN = WorkerOptions()
 
 
-def program_of(recipe: Recipe) -> Program:
+def program_of(recipe: ExecutorSpec) -> Program:
     """Reads its secrets, of which a recipe holds only the paths."""
     options = recipe.worker or _PLAIN
     return Program(

@@ -6,16 +6,16 @@ from typing import NoReturn
 
 import trio
 
-from journal import admissions
-from journal.database import Db
-from journal.errors import JournalUnavailable
-from journal.sales import Key, Phase
-from node.errors import Refused
-from node.provider import events as on
-from node.provider import lifecycle
-from node.provider.book import Book, Draft
-from node.provider.runner import Runner
-from wire.errors import Malformed
+from tallynode.journal import admissions
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Key, Phase
+from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.support.errors import Refused
+from tallynode.wire.errors import Malformed
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ SWEEP_EVERY_SECS = 0.5
 SWEEP_BATCH = 50  # Small, so that a sale queued behind a sweep is not kept waiting.
 
 
-async def recover(book: Book) -> None:
+async def recover(book: AdmissionStore) -> None:
     """Once, before any request is taken: only work outside the daemon can still be running."""
 
-    def restart(draft: Draft) -> int:
+    def restart(draft: Transaction) -> int:
         cut_short = [
             it for it in admissions.at_stake(draft.db) if it.phase in (Phase.RUNNING, Phase.PAID)
         ]
@@ -36,7 +36,7 @@ async def recover(book: Book) -> None:
         log.warning("%d task(s) were interrupted by the last stop; see `unresolved`", count)
 
 
-def resume(book: Book, runner: Runner) -> None:
+def resume(book: AdmissionStore, runner: TaskLauncher) -> None:
     """Start the effects that are on record and that nothing in this process is carrying out."""
     for admission in book.read(admissions.at_stake):
         if admission.phase is Phase.RUNNING:
@@ -45,7 +45,7 @@ def resume(book: Book, runner: Runner) -> None:
             book.performers[effect](admission)
 
 
-async def sweep(book: Book) -> NoReturn:
+async def sweep(book: AdmissionStore) -> NoReturn:
     """Drop unpaid reservations, refund paid ones and retire results, once their time is up."""
     damaged: set[Key] = set()  # Passed over, so that they do not hold up the rest.
 
@@ -53,7 +53,7 @@ async def sweep(book: Book) -> NoReturn:
         keys = admissions.due(db, book.now(), SWEEP_BATCH + len(damaged))
         return [key for key in keys if key not in damaged]
 
-    def sweep_batch(draft: Draft) -> None:
+    def sweep_batch(draft: Transaction) -> None:
         for key in due(draft.db):
             try:
                 draft.apply(draft.require(key), on.Due())

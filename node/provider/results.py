@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from journal.sales import Recipe
-from node.executors.launcher import Ending
-from node.provider.events import Ended
-from wire.a2a.bodies import fits_reply
-from wire.a2a.documents import OUTCOME_UNKNOWN, Brief, Record, State
-from wire.a2a.reasons import shorten
-from wire.artifacts import ref_of
+from tallynode.journal.sales import ExecutorSpec
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.provider.events import Ended
+from tallynode.wire.a2a.bodies import fits_reply
+from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, Brief, Record, State
+from tallynode.wire.a2a.reasons import shorten
+from tallynode.wire.artifacts import ref_of
 
 _LATEST_TIME = 10**10 - 1  # As many digits as any `updated_at` that the reply will carry.
 _SHORTEST_ERROR_BYTES = 32
@@ -20,7 +20,7 @@ def fits_status(brief: Brief, state: State) -> bool:
     return fits_reply(Record(brief, state, _LATEST_TIME))
 
 
-def _completed(brief: Brief, output: bytes, recipe: Recipe) -> State:
+def _completed(brief: Brief, output: bytes, recipe: ExecutorSpec) -> State:
     # A worker's result is a JSON string, so a newline at its end was meant.
     result = output.removesuffix(b"\n") if recipe.executor == "command" else output
     with suppress(UnicodeDecodeError):
@@ -37,7 +37,9 @@ def _failed(brief: Brief, error: str) -> State:
     return State("failed", error=shorten(error, _SHORTEST_ERROR_BYTES))  # Escapes swelled it.
 
 
-def event_for(ending: Ending, brief: Brief, recipe: Recipe, digest: str | None = None) -> Ended:
+def event_for(
+    ending: Outcome, brief: Brief, recipe: ExecutorSpec, digest: str | None = None
+) -> Ended:
     """`digest` is that of an output which is a file."""
     match ending.kind:
         case "completed" if digest:

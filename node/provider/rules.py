@@ -1,11 +1,11 @@
 """How prepare and submit are answered, given what is on record. Pure."""
 
-from journal.admissions import Load
-from journal.sales import Admission, Payment, Phase, Terms
-from journal.values import SECOND
-from node.provider.lifecycle import OPEN
-from wire.a2a import hashes, reasons, schematic
-from wire.a2a.documents import (
+from tallynode.journal.admissions import Load
+from tallynode.journal.sales import Admission, Payment, Phase, Terms
+from tallynode.journal.values import SECOND
+from tallynode.node.provider.lifecycle import OPEN
+from tallynode.wire.a2a import hashes, reasons, schematic
+from tallynode.wire.a2a.documents import (
     Ack,
     Brief,
     Existing,
@@ -17,9 +17,9 @@ from wire.a2a.documents import (
     capability,
     tool_id,
 )
-from wire.a2a.schematic import Schematic
-from wire.identity import SIGNATURE_BYTES
-from wire.payments.proof import Proof
+from tallynode.wire.a2a.schematic import Schematic
+from tallynode.wire.identity import SIGNATURE_BYTES
+from tallynode.wire.payments.proof import Proof
 
 _MAX_ECHOED_QUOTE_ID = 128  # A refusal repeats the id, and must still fit its header.
 

@@ -3,23 +3,29 @@
 from collections import Counter
 from collections.abc import Callable
 
-from journal.errors import JournalUnavailable
-from journal.sales import Admission, Key, Phase
-from journal.values import SECOND, Owner
-from node.access.guard import Access, owned
-from node.access.rules import to_view_profile
-from node.mesh.dispatch import Handler, Request
-from node.provider.admission import Gate
-from node.provider.book import Book
-from node.provider.catalog import Catalog
-from node.provider.runner import Runner
-from wire import document
-from wire.a2a import documents, hashes, paging, reasons, schematic, shortcut
-from wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED, unwrap, wrap
-from wire.a2a.documents import Ack, Brief, Busy, PageRequest, Record, Rejected, State
-from wire.errors import Malformed
-from wire.payments.proof import Proof
-from wire.rpc.frames import INTERNAL, OK, Response
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Admission, Key, Phase
+from tallynode.journal.values import SECOND, Owner
+from tallynode.node.access.guard import Access, owned
+from tallynode.node.access.rules import to_view_profile
+from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.provider.admission import AdmissionControl
+from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.store import AdmissionStore
+from tallynode.wire import json_codec
+from tallynode.wire.a2a import documents, hashes, paging, reasons, schematic, shortcut
+from tallynode.wire.a2a.bodies import (
+    STATUS_BAD_REQUEST,
+    STATUS_PAYMENT,
+    STATUS_REFUSED,
+    unwrap,
+    wrap,
+)
+from tallynode.wire.a2a.documents import Ack, Brief, Busy, PageRequest, Record, Rejected, State
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments.proof import Proof
+from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
 # Status `null` would say that the task is unknown, and cancel `false` that it is over.
 _UNREADABLE = Response(INTERNAL, b"the journal is unavailable; try again")
@@ -32,10 +38,10 @@ def wire_state(admission: Admission) -> State | None:
 class Services:
     def __init__(
         self,
-        book: Book,
+        book: AdmissionStore,
         catalog: Catalog,
-        gate: Gate,
-        runner: Runner,
+        gate: AdmissionControl,
+        runner: TaskLauncher,
         access: Access,
         counters: Counter[str],
     ) -> None:
@@ -59,10 +65,10 @@ class Services:
 
     async def _describe(self, request: Request) -> Response:
         try:
-            after = document.decode(request.body or b"{}", PageRequest).after
+            after = json_codec.decode(request.body or b"{}", PageRequest).after
         except Malformed as error:
             return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
-        return Response(OK, document.encode(paging.page_after(self._catalog.offers, after)))
+        return Response(OK, json_codec.encode(paging.page_after(self._catalog.offers, after)))
 
     async def _prepare(self, request: Request) -> Response:
         try:
@@ -98,7 +104,7 @@ class Services:
             reply = schematic.refusal("journal_unavailable", tool)
         if isinstance(reply, schematic.Schematic):
             self._counters[f"refused_{reply.reason}"] += 1
-            header = schematic.HEADER, document.encode(reply)
+            header = schematic.HEADER, json_codec.encode(reply)
             return Response(STATUS_PAYMENT, reply.message.encode(), (header,))
         if reply.reason is not None:
             self._counters["refused_submit"] += 1

@@ -1,14 +1,14 @@
 """The spend policy, held against what the journal says was spent."""
 
-from config.model import Config
-from journal import orders
-from journal.database import Db
-from journal.purchases import Approval, Order, Phase, Refusal
-from journal.values import Money, day_of
-from node.requester import checks, lifecycle, ranking, spend
-from node.requester import events as on
-from node.requester.checks import Template
-from node.requester.payer import EXPIRED
+from tallynode.config.model import Config
+from tallynode.journal import orders
+from tallynode.journal.database import Db
+from tallynode.journal.purchases import Approval, Order, Phase, Refusal
+from tallynode.journal.values import Money, day_of
+from tallynode.node.requester import checks, lifecycle, ranking, spend
+from tallynode.node.requester import events as on
+from tallynode.node.requester.checks import Template
+from tallynode.node.requester.payer import EXPIRED
 
 
 def objection(

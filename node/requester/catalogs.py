@@ -3,9 +3,9 @@
 import trio
 from attrs import Factory, define
 
-from node.requester.refusals import Setback
-from node.requester.remote import Remote
-from wire.a2a.documents import Offer
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.refusals import StepError
+from tallynode.wire.a2a.documents import Offer
 
 MAX_RECENT_OFFERS = 1024
 
@@ -15,7 +15,7 @@ class _Reading:
     over: trio.Event = Factory(trio.Event)
     answered: bool = False
     offers: list[Offer] | None = None
-    setback: Setback | None = None
+    setback: StepError | None = None
 
 
 class Catalogs:
@@ -29,13 +29,13 @@ class Catalogs:
         while (reading := self._readings.get(provider)) is not None:
             await reading.over.wait()
             if reading.setback is not None:
-                raise Setback(reading.setback.refusal, sent=reading.setback.sent)
+                raise StepError(reading.setback.refusal, sent=reading.setback.sent)
             if reading.answered:
                 return reading.offers
         reading = self._readings[provider] = _Reading()
         try:
             reading.offers, reading.answered = await self._remote.describe(provider), True
-        except Setback as setback:
+        except StepError as setback:
             reading.setback = setback
             raise
         finally:

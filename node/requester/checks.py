@@ -4,22 +4,22 @@ from contextlib import suppress
 
 from attrs import frozen
 
-from config.model import Config
-from journal.purchases import Order, Quoted
-from journal.values import NEVER, SECOND, Money
-from node.requester import spend
-from node.requester.events import Served
-from node.requester.refusals import final
-from wire.a2a import hashes, reasons
-from wire.a2a.documents import Brief, Offer, Reservation, capability
-from wire.errors import Malformed
-from wire.identity import Identity, node_id_of
-from wire.payments import evm, funding, mock, pay
-from wire.payments.billing import read_billing
-from wire.payments.quote import Quote, read_quote
-from wire.payments.refund import read_note
-from wire.payments.terms import read_terms
-from wire.payments.x402 import Requirements, read_requirements
+from tallynode.config.model import Config
+from tallynode.journal.purchases import Order, Quoted
+from tallynode.journal.values import NEVER, SECOND, Money
+from tallynode.node.requester import spend
+from tallynode.node.requester.events import Served
+from tallynode.node.requester.refusals import final
+from tallynode.wire.a2a import hashes, reasons
+from tallynode.wire.a2a.documents import Brief, Offer, Reservation, capability
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity, node_id_of
+from tallynode.wire.payments import evm, funding, mock, pay
+from tallynode.wire.payments.billing import read_billing
+from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.refund import read_note
+from tallynode.wire.payments.terms import read_terms
+from tallynode.wire.payments.x402 import Requirements, read_requirements
 
 # A payload that is refused as expired leaves doubt, and a new quote does not. So we stop paying
 # a quote this early, or a tenth of its life. A facilitator wants 6 s of an authorization's.

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from journal import choices, orders
-from journal.database import Db
-from journal.purchases import Key, Order, Phase
-from node.errors import Refused
-from node.requester import events as on
-from node.requester import lifecycle
-from node.requester.refusals import STILL_SETTLING
+from tallynode.journal import choices, orders
+from tallynode.journal.database import Db
+from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.node.requester import events as on
+from tallynode.node.requester import lifecycle
+from tallynode.node.requester.refusals import STILL_SETTLING
+from tallynode.node.support.errors import Refused
 
 _TAKEN = ("existing", "retired", "reconciliation", "already_paid")
 

@@ -7,25 +7,24 @@ from functools import partial
 
 import trio
 
-from config.model import Config
-from journal import choices
-from journal.purchases import Key, Order, Refusal
-from journal.writer import Journal
-from node.detach import detached
-from node.errors import Refused
-from node.pacing import backoff
-from node.requester import choice, lifecycle, ranking
-from node.requester import events as on
-from node.requester.book import OrderBook
-from node.requester.finder import Finder, Listing
-from node.requester.follower import PATIENCE_SECS, Follower
-from node.requester.prepare import Preparer, require_same_work
-from node.requester.ranking import Rank
-from node.requester.refusals import BUSY, Setback
-from node.requester.remote import Remote
-from node.requester.shortlist import UNDIALABLE, Shortlist
-from wire.a2a import reasons
-from wire.a2a.documents import Brief
+from tallynode.config.model import Config
+from tallynode.journal import choices
+from tallynode.journal.purchases import Key, Order, Refusal
+from tallynode.journal.writer import Journal
+from tallynode.node.requester import choice, lifecycle, ranking
+from tallynode.node.requester import events as on
+from tallynode.node.requester.driver import PATIENCE_SECS, OrderDriver
+from tallynode.node.requester.finder import Finder, Listing
+from tallynode.node.requester.prepare import Preparer, require_same_work
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.ranking import Rank
+from tallynode.node.requester.refusals import BUSY, StepError
+from tallynode.node.requester.shortlist import UNDIALABLE, Shortlist
+from tallynode.node.requester.store import OrderStore
+from tallynode.node.support.aio import backoff, detached
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Brief
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +52,11 @@ class Chooser:
         *,
         nursery: trio.Nursery,
         journal: Journal,
-        book: OrderBook,
+        book: OrderStore,
         finder: Finder,
         remote: Remote,
         preparer: Preparer,
-        follower: Follower,
+        follower: OrderDriver,
         config: Callable[[], Config],
     ) -> None:
         self._nursery = nursery
@@ -183,7 +182,7 @@ class Chooser:
         if order is None or choice.may_leave(order):
             try:  # Send no money to a provider that has gone since it was chosen.
                 offer = await self._finder.offer(provider, wanted.service or "")
-            except Setback as setback:
+            except StepError as setback:
                 return setback.refusal
             if order is None and offer is not None and offer.pricing_terms is None:
                 described = ranking.FREE

@@ -4,8 +4,8 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from journal.purchases import Quoted, RefundClaim, Refusal
-from wire.a2a.documents import Brief, Offer, State
+from tallynode.journal.purchases import Quoted, RefundClaim, Refusal
+from tallynode.wire.a2a.documents import Brief, Offer, State
 
 
 @frozen

@@ -7,15 +7,15 @@ from contextlib import suppress
 import trio
 from attrs import frozen
 
-from journal.values import Money
-from node.mesh.mesh import Announced, Mesh
-from node.requester import checks
-from node.requester.refusals import UNREACHABLE, Setback, passing
-from node.requester.remote import Remote
-from wire.a2a import advert, documents
-from wire.a2a.advert import Advert
-from wire.a2a.documents import Offer
-from wire.errors import Malformed
+from tallynode.journal.values import Money
+from tallynode.node.mesh.mesh import Announced, Mesh
+from tallynode.node.requester import checks
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.refusals import UNREACHABLE, StepError, passing
+from tallynode.wire.a2a import advert, documents
+from tallynode.wire.a2a.advert import Advert
+from tallynode.wire.a2a.documents import Offer
+from tallynode.wire.errors import Malformed
 
 ANSWER_SECS = 5.0  # For one provider, with the dial.
 SEARCH_SECS = 15.0
@@ -105,7 +105,7 @@ class Finder:
 
         async def ask() -> None:
             for node_id in waiting:
-                with suppress(Setback):
+                with suppress(StepError):
                     offer = await self.offer(node_id, service)
                     answers[node_id] = None if offer is None else _answered(node_id, offer)
 

@@ -4,16 +4,16 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from config.tokens import EVM
-from journal.purchases import Approval, Order, Phase, Refusal
-from journal.values import AT_ONCE, SECOND, day_of, noted
-from node.errors import Refused
-from node.requester import events as on
-from node.requester import spend
-from wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, State
-from wire.errors import Malformed
-from wire.payments import exact
-from wire.payments.evm import Authorization
+from tallynode.config.tokens import EVM
+from tallynode.journal.purchases import Approval, Order, Phase, Refusal
+from tallynode.journal.values import AT_ONCE, SECOND, day_of, noted
+from tallynode.node.requester import events as on
+from tallynode.node.requester import spend
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, State
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import exact
+from tallynode.wire.payments.evm import Authorization
 
 Step = Literal["prepare", "purchase", "decide", "submit", "status"]
 Change = tuple[str, dict[str, Any]]

@@ -5,19 +5,19 @@ from contextlib import suppress
 
 import trio
 
-from config.model import Config
-from config.tokens import Asset
-from journal.purchases import Order, Quoted, Refusal
-from journal.values import SECOND
-from node.chain.purse import Purse, token_of
-from node.chain.reader import ChainUnavailable
-from node.chain.wallet import CannotSign
-from node.requester import checks, spend
-from node.requester import events as on
-from node.requester.refusals import Setback, final
-from wire.payments import evm
-from wire.payments.quote import Quote, read_quote
-from wire.payments.x402 import Requirements
+from tallynode.config.model import Config
+from tallynode.config.tokens import Asset
+from tallynode.journal.purchases import Order, Quoted, Refusal
+from tallynode.journal.values import SECOND
+from tallynode.node.chain.clients import ChainClients, token_of
+from tallynode.node.chain.reader import ChainUnavailable
+from tallynode.node.chain.wallet import CannotSign
+from tallynode.node.requester import checks, spend
+from tallynode.node.requester import events as on
+from tallynode.node.requester.refusals import StepError, final
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.x402 import Requirements
 
 BALANCE_SECS = 3.0
 BACKDATED_SECS = 60  # As Net does, for a chain whose clock is behind ours.
@@ -50,7 +50,7 @@ def authorization(quote: Quote, terms: Requirements, payer: str, now: int) -> ev
 
 class Payer:
     def __init__(
-        self, config: Callable[[], Config], purse: Purse, now_ns: Callable[[], int]
+        self, config: Callable[[], Config], purse: ChainClients, now_ns: Callable[[], int]
     ) -> None:
         self._config = config
         self._purse = purse
@@ -59,7 +59,7 @@ class Payer:
     async def sign(self, order: Order, quoted: Quoted) -> on.Signed | on.Unpaid:
         try:
             return await self._sign(order, quoted)
-        except Setback as setback:
+        except StepError as setback:
             return on.Unpaid(setback.refusal)
         except CannotSign as error:
             return on.Unpaid(Refusal("cannot_sign", str(error), retryable=False))
@@ -72,14 +72,14 @@ class Payer:
         quote = read_quote(quoted.quote)
         terms = checks.offered(order, quote, config)
         if began >= quoted.expires_at:
-            raise Setback(EXPIRED)
+            raise StepError(EXPIRED)
         await self._require_funds(asset, signer.address, price.units)
         it = authorization(quote, terms, signer.address, self._now())
         signature = await signer.sign(token_of(asset), it)
         if (now := self._now()) >= quoted.expires_at:
             if 2 * (now - began) > quote.expires_at_ns - quote.issued_at_ns:
                 raise CannotSign("the signer takes too long for this provider's quotes")
-            raise Setback(EXPIRED)
+            raise StepError(EXPIRED)
         decided_by = it.valid_before * SECOND + chain_grace_ns(asset) if asset.rpc_url else None
         return on.Signed(evm.write_payload(terms, it, signature), decided_by)
 

@@ -5,23 +5,23 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from config.model import Config
-from journal.database import Db
-from journal.purchases import Approval, Order, Phase, Quoted, Refusal
-from node.errors import Refused
-from node.requester import budget, checks, lifecycle, refusals
-from node.requester import events as on
-from node.requester.book import OrderBook
-from node.requester.catalogs import Catalogs
-from node.requester.refusals import Setback, final
-from node.requester.remote import Remote
-from node.requester.sending import Sender
-from wire.a2a import hashes, reasons
-from wire.a2a.documents import Brief, Offer, Reservation, capability
-from wire.artifacts import fitted, same_inputs
-from wire.identity import Identity
-from wire.payments import funding
-from wire.payments.quote import QuoteCall, write_request
+from tallynode.config.model import Config
+from tallynode.journal.database import Db
+from tallynode.journal.purchases import Approval, Order, Phase, Quoted, Refusal
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.requester import budget, checks, lifecycle, refusals
+from tallynode.node.requester import events as on
+from tallynode.node.requester.catalogs import Catalogs
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.refusals import StepError, final
+from tallynode.node.requester.store import OrderStore
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import hashes, reasons
+from tallynode.wire.a2a.documents import Brief, Offer, Reservation, capability
+from tallynode.wire.artifacts import fitted, same_inputs
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments import funding
+from tallynode.wire.payments.quote import QuoteCall, write_request
 
 
 def is_fresh(quoted: Quoted, now: int) -> bool:
@@ -45,11 +45,11 @@ class Preparer:
     def __init__(
         self,
         identity: Identity,
-        book: OrderBook,
+        book: OrderStore,
         remote: Remote,
         config: Callable[[], Config],
         random: Callable[[int], bytes],
-        sender: Sender,
+        sender: Uploader,
     ) -> None:
         self._identity = identity
         self._book = book
@@ -74,7 +74,7 @@ class Preparer:
                     return known
             try:
                 event = await self._ask(provider, wanted, known, drive)
-            except Setback as setback:
+            except StepError as setback:
                 if known is not None:
                     return await self._book.apply(key, on.TurnedDown(setback.refusal))
                 return Order(
@@ -113,7 +113,7 @@ class Preparer:
                 return await self._reserve(
                     provider, known.brief, known.offer, drive, known.approval
                 )
-            except Setback as setback:
+            except StepError as setback:
                 if setback.refusal.retryable:
                     raise
         if wanted.service == funding.SERVICE_ID and wanted.revision is not None:
@@ -150,7 +150,7 @@ class Preparer:
         try:
             brief = replace(wanted, revision=offer.revision)
             return await self._reserve(provider, brief, offer, drive, in_one=True)
-        except Setback as setback:
+        except StepError as setback:
             if setback.refusal.retryable:
                 raise
         self._catalogs.forget(provider, wanted.service)
@@ -175,7 +175,7 @@ class Preparer:
         cap = drive.max_price if drive else None
         template, objection = self._choose(provider, offer.pricing_terms, cap, approval)
         if drive and objection:  # Do not hold the provider's slot for what we will not pay.
-            raise Setback(objection)
+            raise StepError(objection)
         await self._sender.deliver(provider, brief, prompt)
 
         def request(input_hash: str) -> QuoteCall:

@@ -6,9 +6,9 @@ entries, and only within one asset the lower amount.
 
 from collections.abc import Sequence
 
-from config.model import SpendLimit
-from journal.values import Money
-from node.requester import spend
+from tallynode.config.model import SpendLimit
+from tallynode.journal.values import Money
+from tallynode.node.requester import spend
 
 Rank = tuple[int, int]
 

@@ -1,11 +1,11 @@
 """What a provider's answers mean to a buyer. Pure."""
 
-from journal.purchases import Refusal
-from wire.a2a import reasons, schematic
-from wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED
-from wire.a2a.documents import Busy, Existing, Reconciliation, Rejected, Retired
-from wire.payments import pay, quote
-from wire.rpc.frames import Response
+from tallynode.journal.purchases import Refusal
+from tallynode.wire.a2a import reasons, schematic
+from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED
+from tallynode.wire.a2a.documents import Busy, Existing, Reconciliation, Rejected, Retired
+from tallynode.wire.payments import pay, quote
+from tallynode.wire.rpc.frames import Response
 
 UNREACHABLE = "unreachable"
 BUSY = "busy"
@@ -18,7 +18,7 @@ _EARLIER = (
 )
 
 
-class Setback(Exception):
+class StepError(Exception):
     """A step did not get what it asked for. `sent` is False only if nothing left this node."""
 
     def __init__(self, refusal: Refusal, *, sent: bool = True) -> None:
@@ -27,21 +27,21 @@ class Setback(Exception):
         self.sent = sent
 
 
-def final(reason: str, message: str) -> Setback:
-    return Setback(Refusal(reason, reasons.shorten(message, 512), retryable=False))
+def final(reason: str, message: str) -> StepError:
+    return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=False))
 
 
-def passing(reason: str, message: str) -> Setback:
-    return Setback(Refusal(reason, reasons.shorten(message, 512), retryable=True))
+def passing(reason: str, message: str) -> StepError:
+    return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=True))
 
 
-def of_status(response: Response) -> Setback:
+def of_status(response: Response) -> StepError:
     """For any reply whose RPC status is not Ok."""
     text = reasons.shorten(response.body.decode(errors="replace"), 512)
     if response.status == STATUS_PAYMENT and (found := schematic.read(response.headers)):
         # `safe_to_requote` is never acted on: the first payment may still be good.
         again = found.retryable or found.recovery.safe_to_retry
-        return Setback(Refusal(found.reason, text or found.message, again, found))
+        return StepError(Refusal(found.reason, text or found.message, again, found))
     if response.status == _STATUS_REPLY_TOO_LARGE:
         return final("reply_too_large", text)
     if response.status in (STATUS_BAD_REQUEST, STATUS_REFUSED):
@@ -54,12 +54,12 @@ def of_status(response: Response) -> Setback:
     return passing("provider_error", f"the provider answered {response.status:#x}: {text}")
 
 
-def of_reason(reason: str) -> Setback:
+def of_reason(reason: str) -> StepError:
     """For a refusal in an ack or a prepare reply, of which the words are all we have."""
     return passing(BUSY, reason) if reasons.is_passing(reason) else final("rejected", reason)
 
 
-def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> Setback:
+def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> StepError:
     match reply:
         case Busy():
             return passing(BUSY, "the provider is busy: it has no free slot for this service")
@@ -73,7 +73,7 @@ def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> 
             return final("retired", "a task with this id already ran, and its result is gone")
 
 
-def of_verdict(verdict: pay.Verdict) -> Setback:
+def of_verdict(verdict: pay.Verdict) -> StepError:
     """For every verdict but `served`. None of them proves that no money moved."""
     match verdict:
         case pay.Failure(retryable, message):

@@ -7,16 +7,16 @@ from typing import TypeVar
 
 from attrs import frozen
 
-from node.requester import refusals
-from node.requester.refusals import Setback, final
-from wire import document
-from wire.a2a import documents
-from wire.a2a.bodies import unwrap
-from wire.a2a.documents import Ack, Brief, Page, Record, Reservation, State
-from wire.errors import Malformed
-from wire.payments import pay, quote
-from wire.payments.pay import Served
-from wire.rpc.frames import OK, Response
+from tallynode.node.requester import refusals
+from tallynode.node.requester.refusals import StepError, final
+from tallynode.wire import json_codec
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.bodies import unwrap
+from tallynode.wire.a2a.documents import Ack, Brief, Page, Record, Reservation, State
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import pay, quote
+from tallynode.wire.payments.pay import Served
+from tallynode.wire.rpc.frames import OK, Response
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Started:
 
     accepted: bool
     state: State | None = None
-    setback: Setback | None = None
+    setback: StepError | None = None
 
 
 def body_of(response: Response) -> bytes:
@@ -38,7 +38,7 @@ def body_of(response: Response) -> bytes:
 
 @lru_cache(16)  # Every purchase reads the catalog, which seldom changes.
 def page(body: bytes) -> Page:
-    return read(document.decode, body, Page)
+    return read(json_codec.decode, body, Page)
 
 
 def reservation(body: bytes) -> Reservation:
@@ -49,11 +49,11 @@ def reservation(body: bytes) -> Reservation:
 
 
 def signed_quote(body: bytes) -> bytes:
-    return read(document.decode, body, quote.QuoteReply).quote_b64
+    return read(json_codec.decode, body, quote.QuoteReply).quote_b64
 
 
 def served(body: bytes) -> Served:
-    verdict: pay.Verdict = read(document.decode, body, pay.ANY_VERDICT)
+    verdict: pay.Verdict = read(json_codec.decode, body, pay.ANY_VERDICT)
     if not isinstance(verdict, Served):
         raise refusals.of_verdict(verdict)
     return verdict
@@ -77,9 +77,9 @@ def started(responses: list[Response], brief: Brief) -> Started:
         return Started(accepted=False)
     try:
         require_accepted(body_of(responses[0]), brief)
-    except Setback as setback:
+    except StepError as setback:
         return Started(accepted=False, setback=setback)
-    with suppress(Setback):  # The next poll meets it again.
+    with suppress(StepError):  # The next poll meets it again.
         if len(responses) == 3 and (it := record(body_of(responses[2]))):
             return Started(accepted=True, state=it.state if it.brief == brief else None)
     return Started(accepted=True)

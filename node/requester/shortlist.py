@@ -7,16 +7,16 @@ from typing import NamedTuple
 import trio
 from blake3 import blake3
 
-from config.model import Config
-from journal.purchases import Refusal
-from journal.values import Money, node_bytes
-from node.requester import budget, ranking
-from node.requester.book import OrderBook
-from node.requester.finder import Finder, Listing
-from node.requester.ranking import Rank
-from node.requester.refusals import UNREACHABLE, Setback, final
-from wire.a2a import reasons
-from wire.a2a.documents import Brief
+from tallynode.config.model import Config
+from tallynode.journal.purchases import Refusal
+from tallynode.journal.values import Money, node_bytes
+from tallynode.node.requester import budget, ranking
+from tallynode.node.requester.finder import Finder, Listing
+from tallynode.node.requester.ranking import Rank
+from tallynode.node.requester.refusals import UNREACHABLE, StepError, final
+from tallynode.node.requester.store import OrderStore
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Brief
 
 UNDIALABLE = Refusal(UNREACHABLE, "it cannot be dialled", retryable=False)
 
@@ -35,7 +35,7 @@ class Shortlist:
     def __init__(
         self,
         finder: Finder,
-        book: OrderBook,
+        book: OrderStore,
         config: Config,
         wanted: Brief,
         cap: str | None,
@@ -70,7 +70,7 @@ class Shortlist:
                 return it
             try:
                 rank = await self._confirm(it.node_id)
-            except Setback as setback:
+            except StepError as setback:
                 self._refusals[it.node_id] = setback.refusal
             else:
                 heapq.heappush(self._heap, Candidate(False, rank, it.lot, it.node_id, True))
@@ -87,7 +87,7 @@ class Shortlist:
             lambda db: budget.choose(db, config, node_id, terms, self._cap, None, now)
         )
         if refusal is not None:
-            raise Setback(refusal)
+            raise StepError(refusal)
         return ranking.rank(template.price, config.spend)
 
     def _objection(self, node_id: int, price: Money) -> Refusal | None:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from config.model import Config, SpendLimit
-from config.tokens import EVM, Assets
-from journal.purchases import Approval, Refusal
-from journal.values import Money
-from wire.payments import units
+from tallynode.config.model import Config, SpendLimit
+from tallynode.config.tokens import EVM, Assets
+from tallynode.journal.purchases import Approval, Refusal
+from tallynode.journal.values import Money
+from tallynode.wire.payments import units
 
 NEEDS_APPROVAL = "needs_approval"
 

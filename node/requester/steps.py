@@ -8,25 +8,25 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from config.model import Config
-from journal.database import Db
-from journal.purchases import Key, Order, Phase, Refusal
-from node.requester import budget, checks, lifecycle
-from node.requester import events as on
-from node.requester.book import OrderBook
-from node.requester.payer import Payer
-from node.requester.referee import Referee
-from node.requester.refusals import UNREACHABLE, Setback
-from node.requester.remote import Onward, Remote
-from node.requester.replies import Started
-from wire.a2a.documents import State, tool_id
-from wire.identity import Identity
-from wire.payments.proof import Proof
+from tallynode.config.model import Config
+from tallynode.journal.database import Db
+from tallynode.journal.purchases import Key, Order, Phase, Refusal
+from tallynode.node.requester import budget, checks, lifecycle
+from tallynode.node.requester import events as on
+from tallynode.node.requester.payer import Payer
+from tallynode.node.requester.provider_client import Onward, Remote
+from tallynode.node.requester.reconcile import Reconciler
+from tallynode.node.requester.refusals import UNREACHABLE, StepError
+from tallynode.node.requester.replies import Started
+from tallynode.node.requester.store import OrderStore
+from tallynode.wire.a2a.documents import State, tool_id
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments.proof import Proof
 
 _FORGOTTEN = Refusal("forgotten", "the provider no longer knows this task", False)
 
 
-def _outcome(setback: Setback) -> on.Event:
+def _outcome(setback: StepError) -> on.Event:
     refusal = setback.refusal
     return on.Stalled(refusal) if refusal.retryable else on.TurnedDown(refusal)
 
@@ -41,11 +41,11 @@ class Steps:
     def __init__(
         self,
         identity: Identity,
-        book: OrderBook,
+        book: OrderStore,
         remote: Remote,
         config: Callable[[], Config],
         payer: Payer,
-        referee: Referee,
+        referee: Reconciler,
     ) -> None:
         self._identity = identity
         self._book = book
@@ -81,7 +81,7 @@ class Steps:
                 events = _of_start(started)
             else:
                 served = await self._remote.pay(order.provider, order.quoted)
-        except Setback as setback:
+        except StepError as setback:
             return await self._book.apply(key, _outcome(setback))
         receipt = checks.receipt(served, order.quoted, self._identity)
         return await self._book.apply(key, receipt, *events)
@@ -119,10 +119,12 @@ class Steps:
                 started = await self._remote.start(key[0], order.brief, proof, onward)
             else:
                 await self._remote.submit(key[0], order.brief, proof, durable=durable)
-        except Setback as setback:
+        except StepError as setback:
             if not durable and not setback.sent:
                 return await self._book.apply(key, on.NotSent(setback.refusal))
-            order = await self._book.apply(key, _outcome(Setback(absence) if absence else setback))
+            order = await self._book.apply(
+                key, _outcome(StepError(absence) if absence else setback)
+            )
             return replace(order, refusal=setback.refusal)
         return await self._book.apply(key, *_of_start(started))
 
@@ -135,7 +137,7 @@ class Steps:
             return None
         try:
             served = await self._remote.pay(order.provider, order.quoted)
-        except Setback as setback:
+        except StepError as setback:
             return setback.refusal if setback.refusal.reason == UNREACHABLE else None
         await self._book.apply(order.key, checks.receipt(served, order.quoted, self._identity))
         return None
@@ -160,7 +162,7 @@ class Steps:
         event: on.Event | None
         try:
             record = await self._remote.status(*key)
-        except Setback as setback:
+        except StepError as setback:
             refusal = setback.refusal
             if not expected or order.restored:
                 return replace(order, refusal=refusal)
@@ -179,7 +181,7 @@ class Steps:
 
     async def _last_word(self, order: Order) -> on.Event:
         """Asked once only: the money is back, so no answer is worth waiting for."""
-        with suppress(Setback):
+        with suppress(StepError):
             record = await self._remote.status(*order.key)
             if record is not None and record.brief == order.brief and record.state.ended:
                 return on.Observed(record.state)
@@ -200,7 +202,7 @@ class Steps:
                 stopped = await self._remote.cancel(*key)
                 if order.phase in lifecycle.UNEXPOSED and not await self._remote.status(*key):
                     return await self._book.apply(key, on.Withdraw()), True
-            except Setback as setback:
+            except StepError as setback:
                 return (order, True) if unpaid else (replace(order, refusal=setback.refusal), False)
             return await self.status(key), unpaid or stopped
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from node.cli.artifacts import inputs
-from node.cli.invocation import Invocation
+from tallynode.node.cli.artifacts import inputs
+from tallynode.node.cli.invocation import Invocation
 from tests.bench.cpu import cpu_seconds
 from tests.support.daemon import Daemon
 from tests.support.large import MIB, echo_service, make_file, memory_mib, ref_of_file

@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
-from config.model import HostPort, Peer
-from node.mesh.mesh import Mesh
-from node.mesh.udp import open_udp
-from wire.identity import Identity
-from wire.rpc.frames import OK, RequestFrame, Response, encode_request
-from wire.transport.packet import RPC
+from tallynode.config.model import HostPort, Peer
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.udp import open_udp
+from tallynode.wire.identity import Identity
+from tallynode.wire.rpc.frames import OK, RequestFrame, Response, encode_request
+from tallynode.wire.transport.packet import RPC
 
 SERVER, CLIENT, FLOODER = (Identity.from_seed(letter * 32) for letter in (b"s", b"c", b"f"))
 FLOOD_SECS = 3

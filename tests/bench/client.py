@@ -7,7 +7,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-from node.admin.address import socket_address
+from tallynode.client.address import socket_address
 
 SILENCE_SECS = 120
 

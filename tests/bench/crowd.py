@@ -15,10 +15,11 @@ from statistics import median
 
 import trio
 
-from config.load import load as load_config
-from node.daemon import World, open_node, own_journal
-from node.mesh.udp import open_udp
-from node.payments.settler import MockSettler
+from tallynode.config.load import load as load_config
+from tallynode.node.daemon import World, open_node, own_journal
+from tallynode.node.mesh.udp import open_udp
+from tallynode.node.settlement.settler import MockSettler
+from tallynode.wire.a2a.documents import Brief
 from tests.bench.cpu import resident_mb
 from tests.bench.pairs import NET_RELEASE, Tallynode, load
 from tests.bench.report import at_most, figure, print_table
@@ -26,7 +27,6 @@ from tests.bench.scenarios import scratch
 from tests.support.daemon import eventually
 from tests.support.memory import Launcher
 from tests.support.netnode import link
-from wire.a2a.documents import Brief
 
 BUYERS, TASKS_EACH, TASK_SECS, CALLS = 200, 5, 45, 3000
 TASKS = BUYERS * TASKS_EACH

@@ -5,8 +5,8 @@ import tempfile
 import time
 from statistics import median
 
+from tallynode.wire.identity import Identity, verify
 from tests.bench.report import figure, print_table
-from wire.identity import Identity, verify
 
 
 def _microseconds(action):

@@ -8,10 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-from config.model import MarketSettings
-from journal import database
-from node.market import operations as op
-from node.market.visit import Visit
+from tallynode.config.model import MarketSettings
+from tallynode.journal import database
+from tallynode.node.market import operations as op
+from tallynode.node.market.context import Visit
 
 SIZES = 1000, 100_000
 LIMIT = 2

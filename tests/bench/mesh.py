@@ -14,7 +14,7 @@ from collections import Counter
 
 import trio
 
-from config.model import HostPort
+from tallynode.config.model import HostPort
 from tests.node.mesh.conftest import World
 from tests.support.daemon import eventually, service
 from tests.support.memory import run_seeded

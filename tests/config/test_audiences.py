@@ -1,9 +1,9 @@
 import pytest
 
-from config.model import Audience
+from tallynode.config.model import Audience
+from tallynode.wire.trust import Trust
 from tests.config import test_load
 from tests.config.test_load import FULL
-from wire.trust import Trust
 
 read, refusal = test_load.read, test_load.refusal
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from config.errors import ConfigError
-from config.keys import write_key
-from config.load import load
-from node.provider.catalog import Catalog
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import write_key
+from tallynode.config.load import load
+from tallynode.node.provider.catalog import Catalog
 
 HEAD = """[node]
 listen = "127.0.0.1:7450"

@@ -1,7 +1,7 @@
 import pytest
 
-from config.errors import ConfigError
-from config.keys import load_identity, read_key, write_key
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import load_identity, read_key, write_key
 
 # RFC 8032, section 7.1, test 1.
 SEED = "9d61b19deffd5a60ba844af492ec2cc44449c5697b326919703bac031cae7f60"

@@ -7,12 +7,12 @@ from attrs import fields
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from config.errors import ConfigError
-from config.keys import load_identity, write_key
-from config.load import MAX_CONFIG_BYTES, load
-from config.model import HostPort, Peer, Price, Service, SpendLimit
-from config.table import KEYS
-from config.template import template
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import load_identity, write_key
+from tallynode.config.load import MAX_CONFIG_BYTES, load
+from tallynode.config.model import HostPort, Peer, Price, Service, SpendLimit
+from tallynode.config.table import KEYS
+from tallynode.config.template import template
 
 NOISE_KEY = "ab" * 32
 PRICE = '{ network = "mock:net", asset = "musd", amount = "2500" }'

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config import money
-from config.errors import ConfigError
-from config.keys import write_key
-from config.load import load
-from config.model import Price, SpendLimit
-from config.tokens import WELL_KNOWN, Assets
-from node.service.secrets import close_secrets, payment_secrets
-from wire.payments import units
+from tallynode.config import money
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import write_key
+from tallynode.config.load import load
+from tallynode.config.model import Price, SpendLimit
+from tallynode.config.tokens import WELL_KNOWN, Assets
+from tallynode.node.systemd.secrets import close_secrets, payment_secrets
+from tallynode.wire.payments import units
 
 USDC = "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913"
 PAYEE = "0x50b1fd4414392342e8124E051ca6DfA29F1A1976"

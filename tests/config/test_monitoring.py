@@ -2,15 +2,15 @@ import grp
 
 import pytest
 
-from config.errors import ConfigError
-from config.load import load
-from config.model import HostPort
-from node import setup
+from tallynode.config.errors import ConfigError
+from tallynode.config.load import load
+from tallynode.config.model import HostPort
+from tallynode.node.recovery import offline
 
 
 @pytest.fixture
 def loaded(tmp_path):
-    setup.init(tmp_path, "127.0.0.1:0", None, None)
+    offline.init(tmp_path, "127.0.0.1:0", None, None)
 
     def read(text):
         (tmp_path / "node.toml").write_text(f'[node]\nlisten = "127.0.0.1:0"\n{text}\n')

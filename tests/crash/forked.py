@@ -4,11 +4,11 @@ import multiprocessing
 import os
 import sys
 
-from node.cli.main import main
+from tallynode.node.cli.main import main
 from tests.support.daemon import Daemon, eventually
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["node.process", "node.cli.program", __name__])
+_FORKS.set_forkserver_preload(["tallynode.node.process", "tallynode.node.cli.program", __name__])
 
 
 def _run(config):

@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
-from journal import admissions, earnings, orders
-from journal.values import NEVER
-from journal.writer import offline_snapshot
-from node.cli.client import Client
-from node.cli.failure import Failure
-from node.executors import marks
+from tallynode.client.connection import Client
+from tallynode.client.failure import Failure
+from tallynode.journal import admissions, earnings, orders
+from tallynode.journal.values import NEVER
+from tallynode.journal.writer import offline_snapshot
+from tallynode.node.executors import reaper
 from tests.crash import books
 from tests.crash.forked import ForkedDaemon
 from tests.support.daemon import eventually, service
@@ -80,7 +80,7 @@ class Load:
 def task_processes(seller):
     """Everything that lives in the seller's directory, as only its tasks and guardians do."""
     found = []
-    for pid in marks.process_ids():
+    for pid in reaper.process_ids():
         with suppress(OSError):
             if Path(f"/proc/{pid}/cwd").readlink() == seller.directory.resolve():
                 found.append(pid)

@@ -4,13 +4,11 @@ import json
 from contextlib import suppress
 from functools import partial
 
-from tests.fuzz.harness import ALICE, BOB, Target
-from tests.fuzz.mutations import as_json, as_msgpack
-from wire import artifacts, document, market
-from wire.a2a import advert, bodies, endings, hashes, reasons, schematic
-from wire.a2a import documents as a2a
-from wire.packed import pack, plain, typed, unpack
-from wire.payments import (
+from tallynode.wire import artifacts, json_codec, market
+from tallynode.wire.a2a import advert, bodies, endings, hashes, reasons, schematic
+from tallynode.wire.a2a import documents as a2a
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.payments import (
     billing,
     evm,
     exact,
@@ -24,15 +22,17 @@ from wire.payments import (
     units,
     x402,
 )
-from wire.payments.proof import QUOTE_HEADER, SIGNATURE_HEADER, Proof
-from wire.rpc import series
-from wire.rpc.frames import Response
+from tallynode.wire.payments.proof import QUOTE_HEADER, SIGNATURE_HEADER, Proof
+from tallynode.wire.rpc import series
+from tallynode.wire.rpc.frames import Response
+from tests.fuzz.harness import ALICE, BOB, Target
+from tests.fuzz.mutations import as_json, as_msgpack
 
 HASH, ADDRESS, NOW = "ab" * 32, "0x" + "12" * 20, 10**18
 BRIEF = a2a.Brief("id", "prompt é", (f"blob:{HASH}", f"blob:{HASH}#prompt"), ("tag",), "work", "r1")
 BOUNDS = a2a.Bounds(100, 2, 2, 10, 1)
 MOCK = x402.Requirements("mock", "mock:net", "5", "musd", ADDRESS, 60)
-TEMPLATE = document.encode(MOCK)
+TEMPLATE = json_codec.encode(MOCK)
 TERMS = terms.write_terms(ALICE.entity_id, "capability", (TEMPLATE,))
 OFFER = a2a.Offer(
     service_id="work",
@@ -89,8 +89,8 @@ PAYLOADS = [
         evm.Authorization(ADDRESS, ADDRESS, 5, 0, 100, "0x" + HASH),
         bytes(65),
     ),
-    document.encode(x402.Payload(2, _requirements("solana:main"), {"transaction": "AAAA"})),
-    document.encode(x402.Payload(2, _requirements("xrpl:0"), {"signedTxBlob": "00"})),
+    json_codec.encode(x402.Payload(2, _requirements("solana:main"), {"transaction": "AAAA"})),
+    json_codec.encode(x402.Payload(2, _requirements("xrpl:0"), {"signedTxBlob": "00"})),
 ]
 
 
@@ -100,15 +100,15 @@ def _signed(rng, data):
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         members = json.loads(data)
         members.pop("signature", None)
-        signature = ALICE.sign(document.canonical(members)).hex()
-        return document.canonical(members | {"signature": signature})
+        signature = ALICE.sign(json_codec.canonical(members)).hex()
+        return json_codec.canonical(members | {"signature": signature})
     return data
 
 
 def _wrapped(rng, data):
     if rng.random() < 0.2:
         return as_json(rng, data)
-    return document.encode(list(as_json(rng, bytes(json.loads(data)))))
+    return json_codec.encode(list(as_json(rng, bytes(json.loads(data)))))
 
 
 def _text(read):
@@ -125,12 +125,12 @@ def _brief(data):
 
 
 def _page(data):
-    for offer in document.decode(data, a2a.Page).offers:
+    for offer in json_codec.decode(data, a2a.Page).offers:
         hashes.offer_hash(offer)
 
 
 def _payload(data):
-    payment = document.decode(data, x402.Payload)
+    payment = json_codec.decode(data, x402.Payload)
     mock.replay_key(payment)
     exact.replay_key(payment)
     exact.objection(payment, 1)
@@ -158,8 +158,8 @@ def wrapped(kind, *values):
 
 
 def in_json(kind, *values):
-    valid = [document.encode(it) for it in values]
-    return Target(partial(document.decode, kind=kind), valid, as_json)
+    valid = [json_codec.encode(it) for it in values]
+    return Target(partial(json_codec.decode, kind=kind), valid, as_json)
 
 
 def in_msgpack(kind, *values):
@@ -168,7 +168,7 @@ def in_msgpack(kind, *values):
 
 
 TARGETS = {
-    "json": Target(document.parse, [b'{"a":[1,-2.5e3,"\\u00e9",null],"b":{"c":true}}'], as_json),
+    "json": Target(json_codec.parse, [b'{"a":[1,-2.5e3,"\\u00e9",null],"b":{"c":true}}'], as_json),
     "brief": Target(_brief, [bodies.wrap(BRIEF)], _wrapped),
     "ack": wrapped(a2a.Ack, a2a.Ack("id", False, "why")),
     "record": wrapped(a2a.RECORD_OR_NULL, a2a.Record(BRIEF, a2a.State("completed", "ref"), 1)),
@@ -185,15 +185,15 @@ TARGETS = {
         ),
     ),
     "page request": in_json(a2a.PageRequest, a2a.PageRequest("work")),
-    "page": Target(_page, [document.encode(a2a.Page(offers=(OFFER,), services=1))], as_json),
+    "page": Target(_page, [json_codec.encode(a2a.Page(offers=(OFFER,), services=1))], as_json),
     "advert": Target(
         _text(lambda text: advert.read(advert.write([]) | {"tally.offer.work": text}, "work")),
-        [document.encode(advert.Advert("r1", (("mock:net", "musd", "5"),)))],
+        [json_codec.encode(advert.Advert("r1", (("mock:net", "musd", "5"),)))],
         as_json,
     ),
     "schematic": Target(
         lambda data: schematic.read(((schematic.HEADER, data),)),
-        [document.encode(schematic.refusal("missing_quote", "tool", HASH))],
+        [json_codec.encode(schematic.refusal("missing_quote", "tool", HASH))],
         as_json,
         refusal=(),
     ),

@@ -5,8 +5,8 @@ from functools import partial
 
 import msgspec
 
-from node.executors import frames, worker_lines
-from node.executors.launcher import Answer, Ending, Job, Program
+from tallynode.node.executors import frames, worker_lines
+from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
 from tests.fuzz.harness import Target
 from tests.fuzz.mutations import as_bytes, as_json, as_msgpack
 
@@ -88,6 +88,6 @@ TARGETS = {
     "runner reply": _runner(
         frames.REPLIES,
         frames.Hello(1),
-        frames.Reply(1, Ending("completed", b"output"), Answer(True, "text")),
+        frames.Reply(1, Outcome("completed", b"output"), Answer(True, "text")),
     ),
 }

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from attrs import frozen
 
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
 from tests.fuzz import mutations
-from wire.errors import Malformed
-from wire.identity import Identity
 
 ALICE, BOB = Identity.from_seed(b"a" * 32), Identity.from_seed(b"b" * 32)
 BASE_BYTES = 256 << 10

@@ -1,8 +1,8 @@
 import pytest
 
+from tallynode.wire.msgpack_codec import unpack
 from tests.fuzz.harness import Finding, Target, fuzz
 from tests.fuzz.targets import TARGETS
-from wire.packed import unpack
 
 
 @pytest.mark.parametrize("name", TARGETS)

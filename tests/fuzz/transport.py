@@ -5,15 +5,15 @@ import struct
 from contextlib import suppress
 from functools import partial
 
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.rpc import fragments, frames
+from tallynode.wire.transport import announcement, hello, membership, noise, packet, proof, routing
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.session import MAX_REASSEMBLY_BYTES, Session
+from tallynode.wire.transport.streams import NACK_EVENT
 from tests.fuzz.harness import ALICE, BOB, Target
 from tests.fuzz.mutations import as_json
-from wire import document
-from wire.errors import Malformed
-from wire.rpc import fragments, frames
-from wire.transport import announcement, hello, membership, noise, packet, proof, routing
-from wire.transport.budget import Budget
-from wire.transport.session import MAX_REASSEMBLY_BYTES, Session
-from wire.transport.streams import NACK_EVENT
 
 PSK, SECRET = b"k" * 32, b"s" * 32
 HEADERS = (("name", b"value"), ("other", b""))
@@ -90,7 +90,9 @@ def _signed_announcement(rng, data):
     with suppress(ValueError, TypeError, AttributeError, KeyError, RecursionError):
         members = json.loads(data)
         signed = {key: value for key, value in members.items() if key != "signature"}
-        return document.encode(members | {"signature": ALICE.sign(document.encode(signed)).hex()})
+        return json_codec.encode(
+            members | {"signature": ALICE.sign(json_codec.encode(signed)).hex()}
+        )
     return data
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from tallynode.wire.transport import packet
 from tests.support.daemon import eventually, service
 from tests.support.netnode import (
     Customer,
@@ -18,7 +19,6 @@ from tests.support.netnode import (
     unwrapped,
     wrapped,
 )
-from wire.transport import packet
 
 SERVICES = [service("free"), service("paid", 25)]
 BAD_DOCUMENTS = [

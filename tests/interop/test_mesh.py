@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 import trio
 
-from config.model import HostPort, Peer
-from node.mesh.calls import CallFailed, NoSuchService
-from node.mesh.mesh import Mesh
-from node.mesh.udp import open_udp
+from tallynode.config.model import HostPort, Peer
+from tallynode.node.mesh.calls import CallFailed, NoSuchService
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.udp import open_udp
+from tallynode.wire.identity import Identity
+from tallynode.wire.rpc.frames import OK, Response
+from tallynode.wire.transport import packet
+from tallynode.wire.trust import Trust
 from tests.support.shared import NET_VERSIONS, net_python
-from wire.identity import Identity
-from wire.rpc.frames import OK, Response
-from wire.transport import packet
-from wire.trust import Trust
 
 PSK = bytes([0x5A]) * 32
 US = Identity.from_seed(b"u" * 32)

@@ -14,9 +14,10 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from config.model import HostPort, Peer
-from node.mesh.mesh import Mesh
-from node.mesh.udp import open_udp
+from tallynode.config.model import HostPort, Peer
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.udp import open_udp
+from tallynode.wire.identity import Identity
 from tests.support.daemon import PREFLIGHT, PSK, eventually, service
 from tests.support.netnode import (
     Customer,
@@ -31,7 +32,6 @@ from tests.support.netnode import (
     wrapped,
 )
 from tests.support.shared import vector
-from wire.identity import Identity
 
 SMALL = {"max_prompt_bytes": 10, "max_context_refs": 1, "max_tags": 1, "max_tag_bytes": 3}
 CATALOG = {

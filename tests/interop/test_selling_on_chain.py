@@ -7,15 +7,15 @@ import pytest
 import trio
 from attrs import evolve
 
-from node.chain.wallet import KeySigner
+from tallynode.node.chain.wallet import KeySigner
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import decode, encode
+from tallynode.wire.payments import evm, exact, pay, quote
+from tallynode.wire.payments.terms import read_terms
+from tallynode.wire.payments.x402 import read_requirements
 from tests.support.chain import TOKEN, USDC, open_facilitator
 from tests.support.daemon import eventually, service
 from tests.support.netnode import Customer, Rig, completed, get, link, unwrapped, wrapped
-from wire.document import decode, encode
-from wire.identity import Identity
-from wire.payments import evm, exact, pay, quote
-from wire.payments.terms import read_terms
-from wire.payments.x402 import read_requirements
 
 PRICE = 2500
 SIGN = """

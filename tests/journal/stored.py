@@ -12,13 +12,13 @@ from pathlib import Path
 
 import trio
 
-from config.model import MarketSettings
-from journal import schema
-from journal.values import Owner
-from node.market import operations as op
-from node.payments.settler import MockSettler, Undecided
+from tallynode.config.model import MarketSettings
+from tallynode.journal import schema
+from tallynode.journal.values import Owner
+from tallynode.node.market import operations as op
+from tallynode.node.settlement.settler import MockSettler, Undecided
+from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, run_seeded, service
-from wire.a2a.documents import Brief
 
 
 def dump_of(format_):

@@ -9,18 +9,18 @@ from threading import Event
 import pytest
 import trio
 
-from journal import admissions, copies, orders
-from journal.errors import JournalUnusable
-from journal.values import NEVER, Owner
-from node import setup
-from node.audit import audit
-from node.cli.client import Client
-from node.errors import Refused
-from node.requester.events import Resolve
+from tallynode.client.connection import Client
+from tallynode.journal import admissions, backup, orders
+from tallynode.journal.errors import JournalUnusable
+from tallynode.journal.values import NEVER, Owner
+from tallynode.node.recovery import offline
+from tallynode.node.recovery.audit import audit
+from tallynode.node.requester.events import Resolve
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import State
 from tests.journal import stored
 from tests.support import memory
 from tests.support.daemon import eventually, service
-from wire.a2a.documents import State
 
 UNFINISHED = {"interrupted", "running", "reserved", "paid", "owed", "settling"}
 
@@ -86,10 +86,10 @@ def test_an_offline_backup_restores_and_the_old_journal_is_kept(daemons, tmp_pat
 )
 def test_a_bad_backup_replaces_nothing(tmp_path, spoil):
     before = stored.load(tmp_path / "journal.db").read_bytes()
-    setup.backup(tmp_path, copy := tmp_path / "copy")
+    offline.backup(tmp_path, copy := tmp_path / "copy")
     copy.write_bytes(spoil(copy.read_bytes()))
     with pytest.raises(JournalUnusable, match="copy"):
-        setup.restore(tmp_path, copy)
+        offline.restore(tmp_path, copy)
     assert (tmp_path / "journal.db").read_bytes() == before
     assert {file.name for file in tmp_path.iterdir()} == {"copy", "journal.db", "journal.db.owner"}
 
@@ -110,11 +110,11 @@ class Watched(memory.MockSettler):
 async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, autojump_clock):
     async with memory.open_cluster(tmp_path) as cluster:
         host, other = await stored.trade(cluster)
-        await host.node.journal.scan(lambda db: copies.backup(db, tmp_path / "copy", 1))
+        await host.node.journal.scan(lambda db: backup.backup(db, tmp_path / "copy", 1))
         # What the backup cannot know: that this ran since.
         await other.buy(host, "paid", "x", "paid")
         await host.crash()
-        setup.restore(host.directory, tmp_path / "copy")
+        offline.restore(host.directory, tmp_path / "copy")
         host.settler = Watched()
         runs = host.runs(), other.runs()
         await host.start()

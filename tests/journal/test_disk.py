@@ -12,10 +12,10 @@ from contextlib import suppress
 import pytest
 import trio
 
-from journal.errors import JournalUnavailable
-from journal.values import Owner
-from journal.writer import PROBE_EVERY_SECS
-from node.audit import audit
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import Owner
+from tallynode.journal.writer import PROBE_EVERY_SECS
+from tallynode.node.recovery.audit import audit
 from tests.support import memory
 from tests.support.daemon import Daemon, eventually, service
 

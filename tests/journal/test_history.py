@@ -6,13 +6,13 @@ import trio
 from attrs import evolve
 from msgspec.structs import replace
 
-from journal import admissions, database, orders
-from journal.values import Owner
-from journal.writer import offline_transaction
-from node.admin.api import routes
-from node.admin.routing import NoParams
+from tallynode.journal import admissions, database, orders
+from tallynode.journal.values import Owner
+from tallynode.journal.writer import offline_transaction
+from tallynode.node.admin.api import routes
+from tallynode.node.admin.http.routing import NoParams
+from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, run_seeded, service
-from wire.a2a.documents import Brief
 
 HISTORY = 300
 

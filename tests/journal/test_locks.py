@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from journal import database, meta
-from journal.errors import JournalLocked
-from journal.writer import offline_snapshot, offline_transaction, open_journal
+from tallynode.journal import database, meta
+from tallynode.journal.errors import JournalLocked
+from tallynode.journal.writer import offline_snapshot, offline_transaction, open_journal
 from tests.support.daemon import eventually, service
 
 

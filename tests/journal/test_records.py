@@ -6,13 +6,13 @@ import sqlite3
 import pytest
 from msgspec.structs import replace
 
-from journal import admissions, orders, purchases, schema
-from journal.sales import Phase
-from journal.values import Money
-from journal.writer import offline_snapshot
-from node.audit import audit
-from node.provider import events as on
-from node.provider import lifecycle
+from tallynode.journal import admissions, orders, purchases, schema
+from tallynode.journal.sales import Phase
+from tallynode.journal.values import Money
+from tallynode.journal.writer import offline_snapshot
+from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle
+from tallynode.node.recovery.audit import audit
 from tests.journal import stored
 
 

@@ -9,11 +9,11 @@ from contextlib import closing
 
 import pytest
 
-from config.load import load
-from journal import database
-from journal.errors import JournalUnusable
-from node import setup
-from node.daemon import own_journal
+from tallynode.config.load import load
+from tallynode.journal import database
+from tallynode.journal.errors import JournalUnusable
+from tallynode.node.daemon import own_journal
+from tallynode.node.recovery import offline
 from tests.journal import stored
 
 PAGE = 4096
@@ -129,7 +129,7 @@ def test_verify_finds_it_and_changes_nothing(node, name):
     harm(node, name, killed=True)
     before = files(node)
     try:
-        assert not setup.verify(node.directory)["ok"]
+        assert not offline.verify(node.directory)["ok"]
     except JournalUnusable as error:
         assert "journal.db" in str(error)
     assert files(node) == before
@@ -156,7 +156,7 @@ def test_a_last_commit_torn_by_a_power_cut_is_no_damage(node, tear):
     leave_log(node.journal)
     log = database.log_of(node.journal)
     log.write_bytes(tear(log.read_bytes()))
-    assert setup.verify(node.directory)["ok"]
+    assert offline.verify(node.directory)["ok"]
 
 
 def test_a_network_file_system_is_refused(node, tmp_path):
@@ -165,8 +165,8 @@ def test_a_network_file_system_is_refused(node, tmp_path):
     numbers = f"{os.major(device)}:{os.minor(device)}"
     mounts.write_text(f"36 25 {numbers} / /srv rw,relatime shared:1 - nfs4 files:/srv rw\n")
     script = (
-        "import pathlib, journal.lock, node.cli.main;"
-        f"journal.lock.MOUNTS = pathlib.Path({str(mounts)!r}); node.cli.main.main()"
+        "import pathlib; from tallynode.journal import lock; from tallynode.node.cli import main;"
+        f"lock.MOUNTS = pathlib.Path({str(mounts)!r}); main.main()"
     )
     before = files(node)
     command = [sys.executable, "-c", script, "--config", node.config, "run"]
@@ -176,10 +176,10 @@ def test_a_network_file_system_is_refused(node, tmp_path):
 
 
 def test_a_backup_is_not_run_as_it_is(node, tmp_path):
-    setup.backup(node.directory, tmp_path / "copy")
+    offline.backup(node.directory, tmp_path / "copy")
     shutil.copy(tmp_path / "copy", node.journal)
     before = files(node)
     assert_exits_65(node.cli("run", timeout=60), f"tallynode restore {node.journal}")
     assert files(node) == before
     assert node.json("restore", node.journal)["tasks"]
-    assert setup.verify(node.directory)["ok"]
+    assert offline.verify(node.directory)["ok"]

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from journal.thread import BURST_SECS, QUICK_SYNC_SECS, Syncs
+from tallynode.journal.thread import BURST_SECS, QUICK_SYNC_SECS, Syncs
 
 
 class Disk:

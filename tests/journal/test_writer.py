@@ -10,9 +10,9 @@ import pytest
 import trio
 import trio.testing
 
-from journal import database, meta, writer
-from journal.errors import JournalLocked, JournalUnavailable
-from journal.writer import offline_snapshot, open_journal
+from tallynode.journal import database, meta, writer
+from tallynode.journal.errors import JournalLocked, JournalUnavailable
+from tallynode.journal.writer import offline_snapshot, open_journal
 
 put, get = (
     lambda name: lambda db: meta.put(db, name, 1),

@@ -5,8 +5,8 @@ import json
 import pytest
 import trio
 
-from node.alerts import RETRY_SECS
-from node.executors.launcher import NoAnswer
+from tallynode.node.executors.launcher import NoAnswer
+from tallynode.node.recovery.alerts import RETRY_SECS
 from tests.support.trading import NO, PRICE, TTL, YES, brief, trading
 
 COMMAND = ("page", "me")

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import trio
 from attrs import evolve
 
-from journal.values import SECOND
-from node.chain.reader import Block, Transfer
+from tallynode.journal.values import SECOND
+from tallynode.node.chain.reader import Block, Transfer
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.payments import evm
 from tests.sim import people
 from tests.sim.simulation import Simulation
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
 from tests.support.ledger import BLOCK_SECS, MemoryChain, Reverted, opened
 from tests.support.settling import MemoryFacilitator
-from wire.a2a.documents import Brief
-from wire.payments import evm
 
 _CHANCES = {
     "facilitator down": 0.15,

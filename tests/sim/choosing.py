@@ -3,8 +3,8 @@
 import trio
 from attrs import evolve
 
-from config.model import Audience
-from wire.a2a.documents import Brief
+from tallynode.config.model import Audience
+from tallynode.wire.a2a.documents import Brief
 
 _TASK_IDS = ("any0", "any1")  # No order is placed by name under these.
 _SCRIPTS = (

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import trio
 
-from config.model import HostPort
-from journal.purchases import Phase
-from node.audit import audit
+from tallynode.config.model import HostPort
+from tallynode.journal.purchases import Phase
+from tallynode.node.recovery.audit import audit
+from tallynode.wire.a2a import documents
 from tests.support.memory import open_cluster, run_seeded, service
 from tests.support.trading import Trader
-from wire.a2a import documents
 
 PRICE = 25
 CALM_SECS = 90

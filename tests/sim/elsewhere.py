@@ -5,8 +5,8 @@ import random
 import trio
 from attrs import define, evolve, field
 
-from config.model import WorkerSettings
-from node.executors.launcher import Ending
+from tallynode.config.model import WorkerSettings
+from tallynode.node.executors.launcher import Outcome
 
 SHARE_OF_SERVICES = 0.3
 _CHANCE_OF_DEATH = 0.1  # Of a worker, at each step of a request.
@@ -38,16 +38,16 @@ class Elsewhere:
         if job.verb == "health":
             await trio.sleep(0.002)
             down = self._strikes(host, "server down", _CHANCE_OF_OUTAGE)
-            return Ending("failed" if down else "completed", final=True)
+            return Outcome("failed" if down else "completed", final=True)
         if self._strikes(host, f"worker dies before {job.verb}", _CHANCE_OF_DEATH):
-            return Ending("lost")
+            return Outcome("lost")
         if job.verb == "run":
             ending = self._start(host, job)
         else:
             ending = await self._follow(host, job, withdrawn)
         await trio.sleep(0.002)
         if self._strikes(host, f"worker dies after {job.verb}", _CHANCE_OF_DEATH):
-            return Ending("lost")
+            return Outcome("lost")
         return ending
 
     def _strikes(self, host, fault, chance):
@@ -61,7 +61,7 @@ class Elsewhere:
         work.trade.outlives = True
         self.nursery.start_soon(self._work, host, work, kind, float(seconds))
         host.may_crash("at launch")
-        return Ending("lost", handle=f"work-{job.id}")
+        return Outcome("lost", handle=f"work-{job.id}")
 
     async def _work(self, host, work, kind, seconds):
         await trio.sleep(seconds)
@@ -74,7 +74,7 @@ class Elsewhere:
 
     async def _follow(self, host, job, withdrawn):
         if (work := self._works.get(job.id)) is None:
-            return Ending("lost", final=True)
+            return Outcome("lost", final=True)
         self._sim.note(host, "outside", f"{job.verb} {'with' if job.handle else 'with no'} handle")
         if job.verb == "abort":
             trade = work.trade
@@ -84,10 +84,10 @@ class Elsewhere:
             for event in (work.done, withdrawn):
                 waiting.start_soon(_end_on, event, waiting.cancel_scope)
         if not work.done.is_set():
-            return Ending("cancelled")
+            return Outcome("cancelled")
         if (kind := work.trade.ending) == "completed":
-            return Ending(kind, work.prompt.encode(), final=True)
-        return Ending(kind, error="asked to", final=True)
+            return Outcome(kind, work.prompt.encode(), final=True)
+        return Outcome(kind, error="asked to", final=True)
 
 
 async def _end_on(event, scope):

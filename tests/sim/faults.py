@@ -3,9 +3,9 @@
 import trio
 from attrs import evolve
 
-from config.model import Price, SpendLimit
-from journal.errors import JournalLocked
-from node.daemon import own_journal
+from tallynode.config.model import Price, SpendLimit
+from tallynode.journal.errors import JournalLocked
+from tallynode.node.daemon import own_journal
 
 # The chance at each opportunity, in a seed that has this kind of fault.
 _CHANCES = {

@@ -2,11 +2,11 @@
 
 import trio
 
-from journal.values import Owner
-from node.requester.events import Resolve
+from tallynode.journal.values import Owner
+from tallynode.node.requester.events import Resolve
+from tallynode.wire.a2a.documents import Brief, State
+from tallynode.wire.payments.proof import Proof
 from tests.sim.choosing import shop_around
-from wire.a2a.documents import Brief, State
-from wire.payments.proof import Proof
 
 _ENDINGS = ("completed",) * 5 + ("failed", "lost", "not_started")
 _TASK_IDS = ("t0", "t1", "t2", "t3")  # Few, so that different buyers choose the same ones.

@@ -14,9 +14,10 @@ from unittest import mock
 import trio
 from attrs import evolve, frozen
 
-from config.model import Config, HostPort, Peer
-from journal import database
-from node.audit import audit
+from tallynode.config.model import Config, HostPort, Peer
+from tallynode.journal import database
+from tallynode.node.recovery.audit import audit
+from tallynode.wire.identity import Identity
 from tests.sim import choosing, ending, faults, people
 from tests.sim.checker import DAY_NS, Checker
 from tests.sim.elsewhere import Elsewhere
@@ -24,7 +25,6 @@ from tests.sim.rows import Rows
 from tests.sim.world import Host, Ledger, WatchedMesh
 from tests.support.memory import PSK, run_seeded, service
 from tests.support.network import Network
-from wire.identity import Identity
 
 NAMES = ("ann", "bob", "cat")
 FIRST_CHAIN_SEED = 1_000_000  # From this one on, money is a token on a chain.
@@ -257,7 +257,7 @@ class _Log(logging.Handler):
 def _watching(sim, trace):
     with (
         mock.patch.object(logging.root, "handlers", [_Log(sim, trace)]),
-        mock.patch("node.daemon.Mesh", WatchedMesh),
+        mock.patch("tallynode.node.daemon.Mesh", WatchedMesh),
     ):
         yield
 

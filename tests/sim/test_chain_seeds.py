@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from node.chain.fate import Used
-from node.chain.reader import Transfer
-from node.payments import collect
-from node.payments.settler import Declined
-from node.payments.watch import Watch, reported
+from tallynode.node.chain.authorization import Used
+from tallynode.node.chain.reader import Transfer
+from tallynode.node.settlement.settler import Declined
+from tallynode.node.settlement.x402 import collect
+from tallynode.node.settlement.x402.authorization import Watch, reported
 from tests.sim.simulation import FIRST_CHAIN_SEED, simulate
 
 SEEDS = range(FIRST_CHAIN_SEED, FIRST_CHAIN_SEED + 20)

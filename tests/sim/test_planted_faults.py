@@ -5,26 +5,26 @@ from contextlib import suppress
 
 import pytest
 
-from journal import admissions, schema
-from journal.purchases import Phase as OrderPhase
-from journal.sales import Outside, Phase
-from journal.values import Owner
-from node.executors.launcher import Ending
-from node.payments import notes
-from node.provider import events as on
-from node.provider import lifecycle, recovery, rules
-from node.provider.book import Book, Draft
-from node.provider.events import Effect
-from node.provider.outside import Tracker
-from node.provider.services import Services
-from node.requester import lifecycle as buying
-from node.requester import spend
-from node.requester.prepare import Preparer
-from node.requester.refusals import Setback
-from node.requester.sending import Sender
-from node.requester.steps import Steps
+from tallynode.journal import admissions, schema
+from tallynode.journal.purchases import Phase as OrderPhase
+from tallynode.journal.sales import ExternalRun, Phase
+from tallynode.journal.values import Owner
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle, recovery, rules
+from tallynode.node.provider.events import Effect
+from tallynode.node.provider.reattach import Tracker
+from tallynode.node.provider.services import Services
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.requester import lifecycle as buying
+from tallynode.node.requester import spend
+from tallynode.node.requester.prepare import Preparer
+from tallynode.node.requester.refusals import StepError
+from tallynode.node.requester.steps import Steps
+from tallynode.node.settlement import refund_notes
+from tallynode.wire.a2a.bodies import unwrap
 from tests.sim import simulation
-from wire.a2a.bodies import unwrap
 
 MOST_SEEDS = 200  # Each stops at the first seed that shows its fault, usually one of the first ten.
 
@@ -37,7 +37,7 @@ def without_the_paid_launch_trigger(patch):
 
 
 def launch_before_the_claim_is_synced(patch):
-    apply, change = Draft.apply, Book.change
+    apply, change = Transaction.apply, AdmissionStore.change
 
     def remember_the_book(book, decide):
         def decide_with_book(draft):
@@ -53,8 +53,8 @@ def launch_before_the_claim_is_synced(patch):
             draft.book.performers[Effect.LAUNCH](new)
         return new
 
-    patch.setattr(Book, "change", remember_the_book)
-    patch.setattr(Draft, "apply", apply_and_launch)
+    patch.setattr(AdmissionStore, "change", remember_the_book)
+    patch.setattr(Transaction, "apply", apply_and_launch)
 
 
 def relaunch_after_a_restart(patch):
@@ -71,8 +71,8 @@ def quote_again_on_retry(patch):
         order = steps._book.require(key)
         if order.phase is OrderPhase.PAYING and order.refusal is not None:
             parts = steps._identity, steps._book, steps._remote, steps._config, nonces
-            preparer = Preparer(*parts, Sender(None, None))
-            with suppress(Setback):
+            preparer = Preparer(*parts, Uploader(None, None))
+            with suppress(StepError):
                 fresh = await preparer._reserve(key[0], order.brief, order.offer, None)
                 await steps._remote.pay(key[0], fresh.quoted)
         return await real_purchase(steps, key, *onward)
@@ -142,7 +142,7 @@ def find_tasks_by_id_alone(patch):
         return keys[0] if keys else (Owner.peer(request.peer), task_id)
 
     patch.setattr(Services, "_key", anyones)
-    patch.setattr("node.provider.services.owned", lambda caller, it: it)
+    patch.setattr("tallynode.node.provider.services.owned", lambda caller, it: it)
 
 
 def ignore_capacity(patch):
@@ -157,12 +157,12 @@ def ignore_the_daily_limit(patch):
 
 
 def start_outside_work_again(patch):
-    patch.setattr(Outside, "resumed", property(lambda it: False, lambda it, value: None))
+    patch.setattr(ExternalRun, "resumed", property(lambda it: False, lambda it, value: None))
 
 
 def give_up_on_outside_work(patch):
     async def give_up(follower, job):
-        return Ending("lost")
+        return Outcome("lost")
 
     patch.setattr(Tracker, "_abort", give_up)
 
@@ -171,7 +171,7 @@ def never_send_refund_notes(patch):
     async def keep(book, mesh, peer, it):
         return False
 
-    patch.setattr(notes, "_deliver", keep)
+    patch.setattr(refund_notes, "_deliver", keep)
 
 
 def raise_in_a_handler(patch):

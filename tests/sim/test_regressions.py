@@ -3,16 +3,16 @@
 import pytest
 import trio
 
-from journal.purchases import Phase
-from node.mesh.dispatch import Request
-from node.payments.settler import Declined, MockSettler
+from tallynode.journal.purchases import Phase
+from tallynode.node.mesh.dispatch import Request
+from tallynode.node.settlement.settler import Declined, MockSettler
+from tallynode.wire import json_codec
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.bodies import unwrap, wrap
+from tallynode.wire.a2a.documents import Brief, Record, State
+from tallynode.wire.payments import pay
+from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 from tests.support.memory import open_cluster, service
-from wire import document
-from wire.a2a import documents
-from wire.a2a.bodies import unwrap, wrap
-from wire.a2a.documents import Brief, Record, State
-from wire.payments import pay
-from wire.rpc.frames import BACKPRESSURE, OK, Response
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, au
     buyer = cluster.host("buyer", dials=[await seller.start()])
     await buyer.start()
     order = await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", service="paid"))
-    body = document.encode(pay.PayCall(order.quoted.quote, order.quoted.payload))
+    body = json_codec.encode(pay.PayCall(order.quoted.quote, order.quoted.payload))
     call = handlers_of(seller)[pay.SERVICE], Request(buyer.node_id, None, body, ())
 
     async with trio.open_nursery() as nursery:

@@ -7,14 +7,14 @@ from collections import Counter
 import msgpack
 import trio
 
-from journal.errors import JournalUnavailable
-from node.daemon import World, open_node, own_journal
-from node.errors import Refused
-from node.executors.launcher import Answer, Ending, NoAnswer
-from node.mesh.mesh import Mesh
-from node.payments.settler import Declined, Undecided
-from node.requester.refusals import Setback
-from wire.rpc.frames import Response
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.node.daemon import World, open_node, own_journal
+from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.requester.refusals import StepError
+from tallynode.node.settlement.settler import Declined, Undecided
+from tallynode.node.support.errors import Refused
+from tallynode.wire.rpc.frames import Response
 
 LONGEST_PREFLIGHT_SECS = 1.5
 _MAX_CLOCK_READS = 300_000  # A loop that never sleeps would stop the mock clock for good.
@@ -93,8 +93,8 @@ class Launcher:
         finally:
             self._sim.checker.ended(self._host, trade, ending)
         if kind == "completed":
-            return Ending(kind, job.prompt.encode())
-        return Ending(kind, error="asked to")
+            return Outcome(kind, job.prompt.encode())
+        return Outcome(kind, error="asked to")
 
     async def ask(self, argv, directory, document):
         sim = self._sim
@@ -200,7 +200,7 @@ class Host:
                 results[0] = await command(node)
             except Refused as refusal:
                 self.sim.note(self, "command refused", refusal.code, what)
-            except Setback as setback:
+            except StepError as setback:
                 self.sim.note(self, "command refused", setback.refusal.reason, what)
             except JournalUnavailable:
                 self.sim.note(self, "command refused", "journal_unavailable", what)

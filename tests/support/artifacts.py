@@ -5,10 +5,10 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from journal import artifacts
-from node.executors.launcher import Ending
+from tallynode.journal import artifacts
+from tallynode.node.executors.launcher import Outcome
+from tallynode.wire.a2a.documents import Brief
 from tests.support.trading import SlowLauncher
-from wire.a2a.documents import Brief
 
 MIB = 1 << 20
 
@@ -35,7 +35,7 @@ class FileLauncher(SlowLauncher):
             return await super().run(job, cancel)
         self.jobs.append(job)
         Path(job.result_file).write_bytes(b"".join(data for _, data in files))  # noqa: ASYNC240
-        return Ending("completed", in_file=True)
+        return Outcome("completed", in_file=True)
 
 
 async def pair(market, *services, **settings):

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from node import setup
+from tallynode.node.recovery import offline
 
 TALLYNODE = str(Path(sys.executable).with_name("tallynode"))
 PSK = bytes.fromhex("5a" * 32)  # The reference peer's default.
@@ -61,7 +61,7 @@ class Daemon:
     def __init__(self, directory, services=(), seed=None):
         self.directory = Path(directory)
         self.address = f"127.0.0.1:{free_port()}"
-        identity = setup.init(self.directory, self.address, seed, PSK)
+        identity = offline.init(self.directory, self.address, seed, PSK)
         self.name = self.directory.name
         self.node_id = identity.node_id
         self.public_key = identity.noise_public.hex()

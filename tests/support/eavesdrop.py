@@ -3,8 +3,8 @@
 from contextlib import suppress
 from hashlib import blake2s
 
-from wire.transport import noise, packet
-from wire.transport.cipher import Cipher
+from tallynode.wire.transport import noise, packet
+from tallynode.wire.transport.cipher import Cipher
 
 
 def overheard(datagrams, psk, initiator, responder, responder_key):

@@ -5,12 +5,12 @@ from hashlib import sha256
 
 import trio
 
-from node.chain.reader import Block, ChainUnavailable, Consumed, Transfer
-from node.chain.wallet import signer_of
+from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, Transfer
+from tallynode.node.chain.wallet import signer_of
+from tallynode.wire import json_codec
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.x402 import Payload
 from tests.support.memory import EPOCH_NS
-from wire import document
-from wire.payments import evm
-from wire.payments.x402 import Payload
 
 BLOCK_SECS = 2
 _GENESIS = EPOCH_NS // 10**9
@@ -127,7 +127,7 @@ class MemoryChain:
 
 def opened(payload):
     """The asset, authorization and signature in the bytes of an x402 payload."""
-    payment = document.decode(payload, Payload)
+    payment = json_codec.decode(payload, Payload)
     signature = bytes.fromhex(payment.payload["signature"][2:])
     return payment.accepted.asset, evm.read_authorization(payment), signature
 

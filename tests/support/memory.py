@@ -8,14 +8,14 @@ import trio
 import trio.testing
 from attrs import evolve
 
-from config.model import Config, HostPort, Peer, Price, Service, SpendLimit
-from journal import database
-from node.daemon import World, open_node, own_journal
-from node.executors.launcher import Answer, Ending
-from node.payments.settler import MockSettler
+from tallynode.config.model import Config, HostPort, Peer, Price, Service, SpendLimit
+from tallynode.journal import database
+from tallynode.node.daemon import World, open_node, own_journal
+from tallynode.node.executors.launcher import Answer, Outcome
+from tallynode.node.settlement.settler import MockSettler
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.identity import Identity
 from tests.support.network import Network
-from wire.a2a.documents import Brief
-from wire.identity import Identity
 
 EPOCH_NS = 1_800_000_000 * 10**9
 PSK = bytes(range(32))
@@ -43,15 +43,15 @@ class Launcher:
 
     async def run(self, job, cancel):
         if job.prompt == "not_started":
-            return Ending("not_started", error="the program could not be started")
+            return Outcome("not_started", error="the program could not be started")
         self.jobs.append(job)
         verb, _, argument = job.prompt.partition(":")
         with trio.move_on_after(float(argument) if verb == "sleep" else 0.001):
             await cancel.wait()
-            return Ending("cancelled")
+            return Outcome("cancelled")
         if job.prompt in ("fail", "lost"):
-            return Ending("failed" if job.prompt == "fail" else "lost", error="asked to")
-        return Ending("completed", b"x" * int(argument) if verb == "big" else job.prompt.encode())
+            return Outcome("failed" if job.prompt == "fail" else "lost", error="asked to")
+        return Outcome("completed", b"x" * int(argument) if verb == "big" else job.prompt.encode())
 
     async def ask(self, argv, directory, document):
         self.asked.append((argv, document))

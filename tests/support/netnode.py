@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from node.cli.client import Client
+from tallynode.client.connection import Client
 from tests.support.daemon import Daemon, eventually
 from tests.support.shared import net_python, netpeer_client
 

@@ -9,8 +9,8 @@ import threading
 import time
 from collections import Counter
 
+from tallynode.wire.transport.packet import ENVELOPE_BYTES, ENVELOPE_MAGIC
 from tests.support.network import IP_AND_UDP_BYTES
-from wire.transport.packet import ENVELOPE_BYTES, ENVELOPE_MAGIC
 
 
 class LossyProxy:

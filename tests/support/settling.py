@@ -7,9 +7,9 @@ from hashlib import sha256
 import trio
 from attrs import evolve
 
-from config.model import FacilitatorSettings, Price, WalletSettings
-from config.tokens import KNOWN
-from node.chain.http import NoReply, Reply
+from tallynode.config.model import FacilitatorSettings, Price, WalletSettings
+from tallynode.config.tokens import KNOWN
+from tallynode.node.chain.http import NoReply, Reply
 from tests.support.chain import ASSET, NETWORK
 from tests.support.ledger import Reverted, opened
 

@@ -8,29 +8,29 @@ from functools import partial, wraps
 
 import trio
 
-from journal import admissions, orders
-from journal.sales import Recipe
-from journal.values import SECOND, Money, Owner, day_of
-from journal.writer import offline_transaction
-from node import unresolved
-from node.audit import audit
-from node.executors.launcher import Answer
-from node.mesh.calls import CallFailed
-from node.mesh.mesh import Mesh
-from node.payments.settler import MockSettler
-from node.setup import quarantine
+from tallynode.journal import admissions, orders
+from tallynode.journal.sales import ExecutorSpec
+from tallynode.journal.values import SECOND, Money, Owner, day_of
+from tallynode.journal.writer import offline_transaction
+from tallynode.node.executors.launcher import Answer
+from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.recovery import unresolved
+from tallynode.node.recovery.audit import audit
+from tallynode.node.recovery.offline import quarantine
+from tallynode.node.settlement.settler import MockSettler
+from tallynode.wire.a2a import documents, hashes, schematic
+from tallynode.wire.a2a.bodies import STATUS_PAYMENT, unwrap, wrap
+from tallynode.wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, Record, Reservation, State
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import decode, encode
+from tallynode.wire.payments import mock, pay, quote
+from tallynode.wire.payments.billing import write_billing
+from tallynode.wire.payments.proof import Proof
+from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
+from tallynode.wire.payments.x402 import Requirements, read_requirements
+from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import PSK, Host, Launcher, open_cluster, run_seeded, service
-from wire.a2a import documents, hashes, schematic
-from wire.a2a.bodies import STATUS_PAYMENT, unwrap, wrap
-from wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, Record, Reservation, State
-from wire.document import decode, encode
-from wire.identity import Identity
-from wire.payments import mock, pay, quote
-from wire.payments.billing import write_billing
-from wire.payments.proof import Proof
-from wire.payments.terms import read_terms, registry_of, write_terms
-from wire.payments.x402 import Requirements, read_requirements
-from wire.rpc.frames import OK, Response
 
 PRICE = 25
 TTL = 600
@@ -38,7 +38,7 @@ RETENTION = 86400
 KEPT = 604800
 ACCEPTED = Ack("t", True)
 YES, NO = Answer(True, ""), Answer(False, "not allowed")
-RECIPE = Recipe(
+RECIPE = ExecutorSpec(
     executor="command",
     argv=(),
     directory="",

@@ -19,7 +19,9 @@ def call(*argv, **options):
 
 def copy_sources(target):
     for name in SOURCES:
-        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, target / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, target)
     return target

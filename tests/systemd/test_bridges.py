@@ -43,7 +43,7 @@ def test_each_kind_sells_and_an_agents_task_outlives_the_units(host, tmp_path):
     opt = tmp_path / "opt"
     lend_extras(opt, "temporalio")
     shutil.copy(program("temporal"), opt)
-    shutil.copy(ROOT / "tests/node/executors/bridges/sample_agent.py", opt)
+    shutil.copy(ROOT / "tests/node/executors/adapters/sample_agent.py", opt)
     (opt / "flows.py").write_text(blocks("temporal.md", "python")[0])
 
     host.sh("tallynode service install")

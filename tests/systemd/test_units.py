@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from config.hosting import Hosting
-from node.errors import Refused
-from node.service import units
+from tallynode.config.hosting import Hosting
+from tallynode.node.support.errors import Refused
+from tallynode.node.systemd import units
 from tests.support.daemon import TALLYNODE
 from tests.support.shared import ROOT, program
 from tests.systemd.installation import call

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wire import document
-from wire.errors import Malformed
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text(),
@@ -40,7 +40,7 @@ VALUES = st.recursive(
 )
 def test_what_python_would_take_and_net_would_not(data, cause):
     with pytest.raises(Malformed, match=cause):
-        document.parse(data)
+        json_codec.parse(data)
 
 
 @pytest.mark.parametrize(
@@ -55,18 +55,18 @@ def test_what_python_would_take_and_net_would_not(data, cause):
     ids=lambda it: ascii(it[:16]),
 )
 def test_what_is_just_within_the_rules(data):
-    assert document.parse(data) == json.loads(data)
+    assert json_codec.parse(data) == json.loads(data)
 
 
 @pytest.mark.parametrize("data", [b"1.0", b"true", b'"1"', b"-1", b"null"])
 def test_nothing_is_coerced_to_a_number(data):
     with pytest.raises(Malformed):
-        document.decode(data, document.U64)
+        json_codec.decode(data, json_codec.U64)
 
 
 @given(VALUES)
 def test_json_is_written_compactly_in_raw_utf8(value):
     style = {"separators": (",", ":"), "ensure_ascii": False}
-    assert document.encode(value) == json.dumps(value, **style).encode()
-    assert document.canonical(value) == json.dumps(value, sort_keys=True, **style).encode()
-    assert document.parse(json.dumps(value).encode()) == value
+    assert json_codec.encode(value) == json.dumps(value, **style).encode()
+    assert json_codec.canonical(value) == json.dumps(value, sort_keys=True, **style).encode()
+    assert json_codec.parse(json.dumps(value).encode()) == value

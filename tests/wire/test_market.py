@@ -6,10 +6,10 @@ from blake3 import blake3
 from msgspec import structs
 from nacl.signing import VerifyKey
 
-from wire import market
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.rpc import frames
+from tallynode.wire import market
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.rpc import frames
 
 SIGNER = Identity.from_seed(bytes(range(32)))
 U64 = 2**64 - 1

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from wire import document
-from wire.errors import Malformed
-from wire.payments.x402 import Amount
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments.x402 import Amount
 
 CATALOG_KEY = "tally.catalog"
 _VERSION = "1"
@@ -25,7 +25,7 @@ def _key(service_id: str) -> str:
 
 
 def write(adverts: Iterable[tuple[str, Advert]]) -> dict[str, str]:
-    offers = {_key(service_id): document.encode(it).decode() for service_id, it in adverts}
+    offers = {_key(service_id): json_codec.encode(it).decode() for service_id, it in adverts}
     return {CATALOG_KEY: _VERSION} | offers
 
 
@@ -34,4 +34,4 @@ def read(metadata: Mapping[str, str], service_id: str) -> Advert | None:
     if metadata.get(CATALOG_KEY) != _VERSION:
         raise Malformed("the announcement has no catalog")
     text = metadata.get(_key(service_id))
-    return None if text is None else document.decode(text.encode(), Advert)
+    return None if text is None else json_codec.decode(text.encode(), Advert)

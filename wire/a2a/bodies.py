@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import msgspec
 
-from wire import document
-from wire.errors import Malformed
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _NUMBERS = msgspec.json.Decoder(list[int])
 
 
 def wrap(value: object) -> bytes:
-    return document.encode(list(document.encode(value)))
+    return json_codec.encode(list(json_codec.encode(value)))
 
 
 def unwrap(body: bytes, kind: type[T]) -> T:
@@ -28,11 +28,11 @@ def unwrap(body: bytes, kind: type[T]) -> T:
         inner = bytes(_NUMBERS.decode(body))
     except (msgspec.DecodeError, ValueError):
         raise Malformed("the body is not a JSON array of bytes") from None
-    return document.decode(inner, kind)
+    return json_codec.decode(inner, kind)
 
 
 def fits_reply(value: object) -> bool:
-    inner = document.encode(value)
+    inner = json_codec.encode(value)
     # A byte takes two to four characters once wrapped.
     if 4 * len(inner) < MAX_REPLY_BYTES:
         return True

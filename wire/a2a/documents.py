@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
-from wire.document import U64
+from tallynode.wire.json_codec import U64
 
 SUBMIT = "net.a2a.task"
 STATUS = "net.a2a.status"

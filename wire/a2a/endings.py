@@ -1,6 +1,6 @@
 """How one tallynode learns from another that a task has ended, without polling for it."""
 
-from wire.packed import dump, load
+from tallynode.wire.msgpack_codec import dump, load
 
 AWAIT = "tally.task.await"  # At the provider: answers once the task ends, or after a moment.
 ENDED = "tally.task.ended"  # At the requester: it is worth asking for this task's status.

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from blake3 import blake3
 
-from wire.a2a.documents import Brief, Offer
-from wire.document import encode
+from tallynode.wire.a2a.documents import Brief, Offer
+from tallynode.wire.json_codec import encode
 
 
 def _hash(preimage: dict[str, object]) -> str:

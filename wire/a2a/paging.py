@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from wire.a2a.bodies import MAX_REPLY_BYTES
-from wire.a2a.documents import Offer, Page
-from wire.document import encode
+from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
+from tallynode.wire.a2a.documents import Offer, Page
+from tallynode.wire.json_codec import encode
 
 MAX_PAGES = 64  # Fixed by Net: its requester gives up after so many.
 

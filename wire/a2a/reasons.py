@@ -5,9 +5,9 @@ The words are all that tells a requester whether trying again can help.
 
 import unicodedata
 
-from wire.a2a.bodies import MAX_BRIEF_BYTES
-from wire.a2a.documents import Bounds, Brief
-from wire.document import encode
+from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES
+from tallynode.wire.a2a.documents import Bounds, Brief
+from tallynode.wire.json_codec import encode
 
 MAX_REASON_BYTES = 256  # Fixed by Net.
 

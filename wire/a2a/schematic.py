@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import field
 
-from wire import document
-from wire.a2a.documents import Document
-from wire.errors import Malformed
+from tallynode.wire import json_codec
+from tallynode.wire.a2a.documents import Document
+from tallynode.wire.errors import Malformed
 
 HEADER = "net-failure-schematic"
 _TAG: Literal["net.payment.failure@1"] = "net.payment.failure@1"
@@ -133,6 +133,6 @@ def read(headers: tuple[tuple[str, bytes], ...]) -> Schematic | None:
     if len(values) != 1:
         return None
     try:
-        return document.decode(values[0], Schematic)
+        return json_codec.decode(values[0], Schematic)
     except Malformed:
         return None

@@ -1,6 +1,6 @@
 """Two headers with which a tallynode that knows an offer reserves and gets a quote in one call."""
 
-from wire.rpc.frames import Headers
+from tallynode.wire.rpc.frames import Headers
 
 # On a prepare: the hash of an offer. Nothing is reserved unless that is still the one described.
 OFFER_HEADER = "tally-offer"

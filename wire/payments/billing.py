@@ -4,11 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from wire.document import U64, Hex32
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.payments.signing import digest, framed, seal, unseal
-from wire.payments.x402 import Amount
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import U64, Hex32
+from tallynode.wire.payments.signing import digest, framed, seal, unseal
+from tallynode.wire.payments.x402 import Amount
 
 
 class BillingEvent(Struct, frozen=True, omit_defaults=True):

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from attrs import frozen
 from msgspec import Meta, Struct, field
 
-from wire import document
-from wire.errors import Malformed
-from wire.payments.signing import digest, framed
-from wire.payments.x402 import Payload, Requirements
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments.signing import digest, framed
+from tallynode.wire.payments.x402 import Payload, Requirements
 
 SCHEME = "exact"
 # The order of secp256k1. A private key is above 0 and below it.
@@ -166,12 +166,12 @@ def signing_digest(token: Token, it: Authorization) -> bytes:
 
 def write_payload(requirements: Requirements, it: Authorization, signature: bytes) -> bytes:
     inner = {"authorization": _message(it), "signature": "0x" + signature.hex()}
-    return document.encode(Payload(2, requirements, inner))
+    return json_codec.encode(Payload(2, requirements, inner))
 
 
 def read_authorization(payment: Payload) -> Authorization:
     """What the payload claims. Its signature is for the token to check."""
-    it = document.convert(payment.payload.get("authorization"), _Message)
+    it = json_codec.convert(payment.payload.get("authorization"), _Message)
     value, after, before = int(it.value), int(it.valid_after), int(it.valid_before)
     if max(value, after, before) >= 2**256:
         raise Malformed("a number in the authorization does not fit 256 bits")

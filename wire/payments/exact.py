@@ -2,11 +2,11 @@
 
 import base64
 
-from wire import document
-from wire.errors import Malformed
-from wire.payments import evm
-from wire.payments.signing import digest, framed
-from wire.payments.x402 import Payload, Requirements
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.signing import digest, framed
+from tallynode.wire.payments.x402 import Payload, Requirements
 
 # An authorization pins its reservation for as long as it lives. Net's live up to an hour.
 LONGEST_LIFE_SECS = 2 * 3600
@@ -21,7 +21,7 @@ def is_eip3009(terms: Requirements) -> bool:
 
 
 def authorization_in(payload: bytes) -> evm.Authorization | None:
-    payment = document.decode(payload, Payload)
+    payment = json_codec.decode(payload, Payload)
     return evm.read_authorization(payment) if is_eip3009(payment.accepted) else None
 
 
@@ -37,7 +37,7 @@ def replay_key(payment: Payload) -> str:
             case "xrpl":
                 identity = bytes.fromhex(inner["signedTxBlob"])
             case _:
-                identity = document.canonical(inner)
+                identity = json_codec.canonical(inner)
     except (KeyError, TypeError, ValueError):
         raise Malformed("the payload has no readable transaction") from None
     parts = framed(terms.scheme, terms.network, terms.asset, identity)

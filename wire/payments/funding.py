@@ -2,7 +2,7 @@
 
 from attrs import frozen
 
-from wire.a2a.documents import Brief
+from tallynode.wire.a2a.documents import Brief
 
 SERVICE_ID = "tally.market.funding"  # Built in, and never described.
 OFFER_SERVICE = "tally.market.funding_offer"  # Takes a `Wanted`, and answers with an A2A offer.

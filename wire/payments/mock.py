@@ -1,8 +1,8 @@
 """Net's mock payment scheme, which moves no value."""
 
-from wire import document
-from wire.payments.signing import digest, framed
-from wire.payments.x402 import Payload, Requirements
+from tallynode.wire import json_codec
+from tallynode.wire.payments.signing import digest, framed
+from tallynode.wire.payments.x402 import Payload, Requirements
 
 SCHEME = "mock"
 NETWORK = "mock:net"
@@ -12,13 +12,13 @@ ASSET = "musd"
 def payload(requirements: Requirements, quote_id: str, caller: bytes) -> bytes:
     nonce = digest(b"net.payments.mock.payload_nonce@1", quote_id.encode(), caller)
     inner = {"mock_authorization": caller.hex(), "nonce": nonce}
-    return document.encode(Payload(2, requirements, inner))
+    return json_codec.encode(Payload(2, requirements, inner))
 
 
 def replay_key(payment: Payload) -> str:
     """What makes two payloads the same payment, however they are spelled."""
     terms = payment.accepted
-    identity = document.canonical(payment.payload)
+    identity = json_codec.canonical(payment.payload)
     return digest(
         b"net.payments.replay_identity@2",
         framed(terms.scheme, terms.network, terms.asset, identity),

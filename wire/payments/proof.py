@@ -4,8 +4,8 @@ from typing import Self
 
 from attrs import frozen
 
-from wire.identity import Identity, verify
-from wire.payments.signing import framed
+from tallynode.wire.identity import Identity, verify
+from tallynode.wire.payments.signing import framed
 
 QUOTE_HEADER = "net-payment-quote"
 SIGNATURE_HEADER = "net-payment-quote-sig"

@@ -7,11 +7,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from wire.document import U64, Hex32
-from wire.identity import Identity
-from wire.packed import pack, plain, typed, unpack
-from wire.payments.signing import seal, unseal
-from wire.payments.x402 import Amount
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import U64, Hex32
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.payments.signing import seal, unseal
+from tallynode.wire.payments.x402 import Amount
 
 SERVICE = "tally.refund.note"
 

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import msgspec
 from blake3 import blake3
 
-from wire import document
-from wire.errors import Malformed
-from wire.identity import Identity, verify
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity, verify
 
 T = TypeVar("T")
 
@@ -24,19 +24,19 @@ def framed(*parts: bytes | str) -> bytes:
 
 def seal(envelope: msgspec.Struct, signer: Identity) -> bytes:
     members = msgspec.to_builtins(envelope)
-    members["signature"] = signer.sign(document.canonical(members)).hex()
-    return document.canonical(members)
+    members["signature"] = signer.sign(json_codec.canonical(members)).hex()
+    return json_codec.canonical(members)
 
 
 def unseal(data: bytes, kind: type[T], signer_field: str) -> T:
     """Check the signature of the party named in `signer_field`. It covers unknown keys too."""
-    members: dict[str, Any] = document.convert(document.parse(data, floats=False), dict)
+    members: dict[str, Any] = json_codec.convert(json_codec.parse(data, floats=False), dict)
     try:
         signer = bytes.fromhex(members[signer_field])
         signature = bytes.fromhex(members.pop("signature"))
     except (KeyError, TypeError, ValueError):
         raise Malformed(f"the envelope lacks a readable `{signer_field}` or `signature`") from None
-    envelope = document.convert(members, kind)
-    if not verify(signer, document.canonical(members), signature):
+    envelope = json_codec.convert(members, kind)
+    if not verify(signer, json_codec.canonical(members), signature):
         raise Malformed("envelope signature does not verify")
     return envelope

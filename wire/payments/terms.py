@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from wire import document
-from wire.document import Hex32
-from wire.payments.signing import digest
+from tallynode.wire import json_codec
+from tallynode.wire.json_codec import Hex32
+from tallynode.wire.payments.signing import digest
 
 _REGISTRY_VERSION = "net-default-1"
 _USDC = {"eip712_name": "USDC", "eip712_version": "2"}
@@ -50,15 +50,15 @@ class Terms(Struct, frozen=True):
 
 def registry_of(provider: bytes) -> RegistryRef:
     registry = {"version": _REGISTRY_VERSION, "assets": _ASSETS, "signer": provider.hex()}
-    return RegistryRef(_REGISTRY_VERSION, digest(document.canonical(registry)))
+    return RegistryRef(_REGISTRY_VERSION, digest(json_codec.canonical(registry)))
 
 
 def write_terms(provider: bytes, capability: str, templates: tuple[bytes, ...]) -> str:
     registry = registry_of(provider)
     terms = Terms("net.pricing.terms@1", provider.hex(), capability, templates, registry)
-    return document.canonical(terms).decode()
+    return json_codec.canonical(terms).decode()
 
 
 @lru_cache(256)  # Each step of a sale reads its offer again.
 def read_terms(text: str) -> Terms:
-    return document.decode(text.encode(), Terms)
+    return json_codec.decode(text.encode(), Terms)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from wire import document
-from wire.errors import Malformed
-from wire.payments import units
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import units
 
 MAX_AMOUNT = units.MAX_AMOUNT
 
@@ -38,9 +38,9 @@ class Payload(Struct, frozen=True, rename="camel"):
 
 @lru_cache(256)
 def read_requirements(data: bytes) -> Requirements:
-    members = document.decode(data, dict[str, Any])
+    members = json_codec.decode(data, dict[str, Any])
     if "maxAmountRequired" in members:  # The first version's name, which Net still takes.
         if "amount" in members:
             raise Malformed("requirements have both `amount` and `maxAmountRequired`")
         members["amount"] = members["maxAmountRequired"]
-    return document.convert(members, Requirements)
+    return json_codec.convert(members, Requirements)

@@ -2,8 +2,8 @@
 
 import struct
 
-from wire.errors import Malformed
-from wire.rpc.frames import (
+from tallynode.wire.errors import Malformed
+from tallynode.wire.rpc.frames import (
     MAX_WHOLE_RESPONSE_BYTES,
     OK,
     Response,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from attrs import frozen
 
-from wire.errors import Malformed
-from wire.rpc.channels import request_hash
-from wire.transport.native.layout import MAX_MESSAGE_BYTES
-from wire.transport.packet import MAX_EVENT_BYTES
+from tallynode.wire.errors import Malformed
+from tallynode.wire.rpc.channels import request_hash
+from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
+from tallynode.wire.transport.packet import MAX_EVENT_BYTES
 
 # All fixed by Net.
 OK = 0

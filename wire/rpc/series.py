@@ -5,8 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from wire.packed import dump, load
-from wire.rpc.frames import Headers, Response
+from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.rpc.frames import Headers, Response
 
 SERVICE = "tally.series"
 MAX_CALLS = 4

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import msgspec
 from attrs import field, frozen
 
-from wire import document
-from wire.errors import Malformed
-from wire.identity import KEY_BYTES, Identity, node_id_of, verify
-from wire.transport.routing import ip_of
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import KEY_BYTES, Identity, node_id_of, verify
+from tallynode.wire.transport.routing import ip_of
 
 # Fixed by Net.
 TTL_SECS = 300
@@ -43,14 +43,14 @@ class _Capabilities(msgspec.Struct):
 
 
 class _Fields(msgspec.Struct):
-    node_id: document.U64
-    entity_id: document.Hex32
-    version: document.U64
-    timestamp_ns: document.U64
-    ttl_secs: document.U64
+    node_id: json_codec.U64
+    entity_id: json_codec.Hex32
+    version: json_codec.U64
+    timestamp_ns: json_codec.U64
+    ttl_secs: json_codec.U64
     capabilities: _Capabilities
     signature: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{128}\Z")] = ""
-    hop_count: document.U64 = 0
+    hop_count: json_codec.U64 = 0
 
 
 @frozen
@@ -116,8 +116,8 @@ def encode(
     capabilities = _Capabilities(list(tags), dict(metadata or {}))
     core = _core(_Fields(identity.node_id, entity, version, timestamp_ns, TTL_SECS, capabilities))
     rest = _optional(optional)
-    signature = identity.sign(document.encode(core | rest))
-    return document.encode(core | {"signature": signature.hex()} | rest)
+    signature = identity.sign(json_codec.encode(core | rest))
+    return json_codec.encode(core | {"signature": signature.hex()} | rest)
 
 
 def with_hops(body: bytes, hops: int) -> bytes:
@@ -128,7 +128,7 @@ def fitting(metadata: Mapping[str, str]) -> dict[str, str]:
     """The entries, in the order given, that fit into an announcement."""
     kept, room = {}, MAX_METADATA_BYTES
     for key, value in metadata.items():
-        if (size := len(document.encode({key: value}))) <= room:
+        if (size := len(json_codec.encode({key: value}))) <= room:
             kept[key] = value
             room -= size
     return kept
@@ -144,7 +144,7 @@ def socket_address(host: str, port: int) -> str | None:
 def _noise_key(numbers: object) -> bytes | None:
     if numbers is None:
         return None
-    key = document.convert(numbers, list[Annotated[int, msgspec.Meta(ge=0, le=255)]])
+    key = json_codec.convert(numbers, list[Annotated[int, msgspec.Meta(ge=0, le=255)]])
     if len(key) != KEY_BYTES:
         raise Malformed("an announcement's Noise key has the wrong length")
     return bytes(key)
@@ -152,15 +152,15 @@ def _noise_key(numbers: object) -> bytes | None:
 
 def read(event: bytes) -> tuple[Announcement, int]:
     """A verified announcement, and the hops that it claims to have come, which nobody signs."""
-    members = document.parse(event)
-    fields = document.convert(members, _Fields)
+    members = json_codec.parse(event)
+    fields = json_codec.convert(members, _Fields)
     entity = bytes.fromhex(fields.entity_id)
     if node_id_of(entity) != fields.node_id:
         raise Malformed("an announcement's node id is not its entity's")
     core, rest = _core(fields), _optional(members)
-    if not verify(entity, document.encode(core | rest), bytes.fromhex(fields.signature)):
+    if not verify(entity, json_codec.encode(core | rest), bytes.fromhex(fields.signature)):
         raise Malformed("an announcement's signature is missing or wrong")
-    body = document.encode(core | {"signature": fields.signature} | rest)
+    body = json_codec.encode(core | {"signature": fields.signature} | rest)
     if len(body) > MAX_BYTES:
         raise Malformed("an announcement is too long to pass on")
     metadata = fields.capabilities.metadata

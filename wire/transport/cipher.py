@@ -3,9 +3,9 @@
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from wire.transport.noise import Keys
-from wire.transport.packet import HEADER_BYTES, Dropped, Header, encode_header
-from wire.transport.replay import ReplayWindow
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.packet import HEADER_BYTES, Dropped, Header, encode_header
+from tallynode.wire.transport.replay import ReplayWindow
 
 
 def _associated_data(packet: bytes) -> bytes:

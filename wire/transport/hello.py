@@ -8,8 +8,8 @@ import struct
 
 from attrs import frozen
 
-from wire.errors import Malformed
-from wire.identity import Identity, node_id_of, verify
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity, node_id_of, verify
 
 _DOMAIN = b"tally.link.hello.v1\0"  # Nothing else that the identity key signs begins so.
 _SIGNED = struct.Struct("<?32sQQ32s")

@@ -4,7 +4,7 @@ import struct
 
 from attrs import frozen
 
-from wire.errors import Malformed
+from tallynode.wire.errors import Malformed
 
 # All fixed by Net.
 ACCEPTED = 0

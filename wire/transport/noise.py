@@ -18,9 +18,9 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from nacl.bindings import crypto_scalarmult, crypto_scalarmult_base
 from nacl.exceptions import CryptoError
 
-from wire.errors import Malformed
-from wire.identity import KEY_BYTES, Identity
-from wire.transport.packet import TAG_BYTES, routing_id
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import KEY_BYTES, Identity
+from tallynode.wire.transport.packet import TAG_BYTES, routing_id
 
 # Fixed by Net.
 _PROTOCOL = b"Noise_NKpsk0_25519_ChaChaPoly_BLAKE2s"

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from wire.errors import Malformed
+from tallynode.wire.errors import Malformed
 
 # All fixed by Net.
 MAGIC = b"EN"

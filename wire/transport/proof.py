@@ -4,8 +4,8 @@ import struct
 
 from attrs import astuple, frozen
 
-from wire.errors import Malformed
-from wire.identity import node_id_of
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import node_id_of
 
 # All fixed by Net.
 CHALLENGE_SECS = 30.0

@@ -4,7 +4,7 @@ import ipaddress
 import struct
 from typing import NamedTuple
 
-from wire.errors import Malformed
+from tallynode.wire.errors import Malformed
 
 # Fixed by Net.
 PINGWAVE_SECS = 5.0

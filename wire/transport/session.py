@@ -4,15 +4,15 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-from wire.transport import packet
-from wire.transport.budget import Budget, Rate
-from wire.transport.cipher import Cipher
-from wire.transport.native import layout
-from wire.transport.native.receiver import Receiver
-from wire.transport.native.sender import Message, Sender
-from wire.transport.noise import Keys
-from wire.transport.packet import Dropped, Header
-from wire.transport.streams import (
+from tallynode.wire.transport import packet
+from tallynode.wire.transport.budget import Budget, Rate
+from tallynode.wire.transport.cipher import Cipher
+from tallynode.wire.transport.native import layout
+from tallynode.wire.transport.native.receiver import Receiver
+from tallynode.wire.transport.native.sender import Message, Sender
+from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.packet import Dropped, Header
+from tallynode.wire.transport.streams import (
     FEEDBACK_STREAM,
     GRANT_EVENT,
     NACK_EVENT,

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from attrs import define
 
-from wire.transport.budget import Budget
-from wire.transport.packet import BOUNDARY, OVERHEAD_BYTES, RELIABLE
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.packet import BOUNDARY, OVERHEAD_BYTES, RELIABLE
 
 # Fixed by Net.
 FEEDBACK_STREAM = 2**64 - 1

@@ -2,7 +2,7 @@
 
 import click
 
-from node.cli.market import accounts, listings, tasks
+from tallynode.node.cli.market import accounts, listings, tasks
 
 COMMANDS = [
     click.Group(

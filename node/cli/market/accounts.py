@@ -2,14 +2,14 @@
 
 import click
 
-from node.cli import terminal
-from node.cli.buy import amount
-from node.cli.invocation import Invocation, command, text
-from node.cli.market import words
-from node.cli.market.door import Door, market_command
-from node.cli.orders import order_failure
-from node.cli.phrases import Record
-from node.cli.terminal import table
+from tallynode.node.cli import terminal
+from tallynode.node.cli.buy import amount
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.market import format
+from tallynode.node.cli.market.client import Door, market_command
+from tallynode.node.cli.orders import order_failure
+from tallynode.node.cli.terminal import table
 
 _amount = click.argument("units", metavar="AMOUNT", type=amount)
 
@@ -19,7 +19,7 @@ _amount = click.argument("units", metavar="AMOUNT", type=amount)
 @click.option("--owner", type=text, metavar="OWNER", help="A node id or a local name.")
 def add_profile(door: Door, name: str, owner: str | None) -> None:
     """Make a profile. With --at, it belongs to this node."""
-    door.answer(door.write("add_profile", name=name, owner=owner), words.profile)
+    door.answer(door.write("add_profile", name=name, owner=owner), format.profile)
 
 
 def _profiles(items: list[Record]) -> list[str]:
@@ -38,13 +38,13 @@ def list_profiles(door: Door) -> None:
 @_amount
 def deposit(door: Door, name: str, units: str) -> None:
     """Credit a profile, as the operator."""
-    door.answer(door.write("deposit", name=name, amount=units), words.profile)
+    door.answer(door.write("deposit", name=name, amount=units), format.profile)
 
 
 @market_command("balance")
 def balance(door: Door) -> None:
     """Show what a profile has available, and on hold."""
-    door.answer(door.read("balance"), words.profile)
+    door.answer(door.read("balance"), format.profile)
 
 
 @market_command("withdraw", writes=True)
@@ -52,12 +52,12 @@ def balance(door: Door) -> None:
 @click.option("--to", type=text, metavar="ADDRESS", help="Where a real token is to be sent.")
 def withdraw(door: Door, units: str, to: str | None) -> None:
     """Take a payout from a profile's available balance."""
-    door.answer(door.write("withdraw", amount=units, to=to), words.profile)
+    door.answer(door.write("withdraw", amount=units, to=to), format.profile)
 
 
 def _statement(items: list[Record]) -> list[str]:
     columns = ("kind", "available", "held", "counterparty", "reference")
-    rows = ((words.when(it["at"]), *(it[name] for name in columns)) for it in items)
+    rows = ((format.when(it["at"]), *(it[name] for name in columns)) for it in items)
     return table(rows, ("TIME", *map(str.upper, columns))) if items else ["No bookings."]
 
 
@@ -71,7 +71,7 @@ def _payouts(items: list[Record]) -> list[str]:
     columns: tuple[str, ...] = ("profile", "owner", "amount", "id")
     if any(it["to"] for it in items):
         columns += ("to", "transaction")
-    rows = ((words.when(it["at"]), *(it[name] for name in columns)) for it in items)
+    rows = ((format.when(it["at"]), *(it[name] for name in columns)) for it in items)
     return table(rows, ("TIME", *map(str.upper, columns))) if items else ["No payouts."]
 
 

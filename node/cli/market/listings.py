@@ -4,12 +4,12 @@ from functools import partial
 
 import click
 
-from node.cli.buy import amount
-from node.cli.invocation import read_prompt, text
-from node.cli.market import words
-from node.cli.market.door import Door, market_command
-from node.cli.phrases import Record
-from node.cli.terminal import table
+from tallynode.node.cli.buy import amount
+from tallynode.node.cli.format import Record
+from tallynode.node.cli.invocation import read_prompt, text
+from tallynode.node.cli.market import format
+from tallynode.node.cli.market.client import Door, market_command
+from tallynode.node.cli.terminal import table
 
 _listing = click.argument("listing", type=text)
 _text = click.argument("body", metavar="TEXT", type=text)
@@ -21,12 +21,12 @@ _text = click.argument("body", metavar="TEXT", type=text)
 def post(door: Door, body: str, price: str) -> None:
     """Post a listing that any profile can apply to."""
     listing = door.write("post", text=read_prompt(body), price=price)
-    door.answer(listing, partial(words.listing, door))
+    door.answer(listing, partial(format.listing, door))
 
 
 def _listings(items: list[Record]) -> list[str]:
     rows = (
-        (it["id"], it["client"], it["price"], it["state"], words.summary(it["text"]))
+        (it["id"], it["client"], it["price"], it["state"], format.summary(it["text"]))
         for it in items
     )
     headings = ("LISTING", "CLIENT", "PRICE", "STATE", "TEXT")
@@ -45,7 +45,7 @@ def search(door: Door, query: tuple[str, ...], mine: bool) -> None:
 @_listing
 def show(door: Door, listing: str) -> None:
     """Show one listing."""
-    door.answer(door.read("listing", listing=listing), partial(words.listing, door))
+    door.answer(door.read("listing", listing=listing), partial(format.listing, door))
 
 
 @market_command("apply", writes=True)
@@ -55,14 +55,14 @@ def show(door: Door, listing: str) -> None:
 def apply(door: Door, listing: str, body: str, price: str | None) -> None:
     """Apply to a listing."""
     task = door.write("apply", listing=listing, text=read_prompt(body), price=price)
-    door.answer(task, partial(words.task, door))
+    door.answer(task, partial(format.task, door))
 
 
 @market_command("unlist", writes=True)
 @_listing
 def unlist(door: Door, listing: str) -> None:
     """Withdraw a listing, and reject its applications."""
-    door.answer(door.write("unlist", listing=listing), partial(words.listing, door))
+    door.answer(door.write("unlist", listing=listing), partial(format.listing, door))
 
 
 COMMANDS = [post, search, show, apply, unlist]

@@ -6,13 +6,13 @@ from functools import partial
 
 import click
 
-from node.cli import completion
-from node.cli.buy import amount
-from node.cli.failure import Failure
-from node.cli.invocation import read_prompt, text
-from node.cli.market import words
-from node.cli.market.door import Door, market_command
-from node.cli.terminal import print_result
+from tallynode.client.failure import Failure
+from tallynode.node.cli import completion
+from tallynode.node.cli.buy import amount
+from tallynode.node.cli.invocation import read_prompt, text
+from tallynode.node.cli.market import format
+from tallynode.node.cli.market.client import Door, market_command
+from tallynode.node.cli.terminal import print_result
 
 # What fits one request to the daemon, in base64. The market's own limit is lower.
 MAX_FILE_BYTES = 640 << 10
@@ -31,20 +31,20 @@ _if_version = click.option(
 def hire(door: Door, provider: str, body: str, price: str) -> None:
     """Ask a provider for work."""
     task = door.write("hire", provider=provider, text=read_prompt(body), price=price)
-    door.answer(task, partial(words.task, door))
+    door.answer(task, partial(format.task, door))
 
 
 @market_command("inbox", profile="optional")
 def inbox(door: Door) -> None:
     """List what waits for you; for the operator, the disputes."""
-    door.answer(door.items("inbox"), partial(words.tasks, none="Nothing waits for you."))
+    door.answer(door.items("inbox"), partial(format.tasks, none="Nothing waits for you."))
 
 
 @market_command("tasks", profile="optional")
 @click.option("--listing", type=text, metavar="ID", help="Only the applications to this listing.")
 def list_tasks(door: Door, listing: str | None) -> None:
     """List your tasks, newest first."""
-    door.answer(door.items("tasks", listing=listing), partial(words.tasks, none="No tasks."))
+    door.answer(door.items("tasks", listing=listing), partial(format.tasks, none="No tasks."))
 
 
 @market_command("show", profile="optional")
@@ -55,7 +55,7 @@ def show(door: Door, task: str) -> None:
     # The last page has the state that goes with the whole thread.
     whole = pages[-1] | {"thread": [entry for page in pages for entry in page["thread"]]}
     del whole["next"]
-    door.answer(whole, partial(words.task, door))
+    door.answer(whole, partial(format.task, door))
 
 
 def _contents(file: str) -> str:
@@ -94,7 +94,7 @@ def do(
         if fields["name"] is None and file != "-":
             fields["name"] = os.fsencode(os.path.basename(file)).decode(errors="replace")
     changed = door.write("do", task=task, action=action, text=read_prompt(body), **fields)
-    door.answer(changed, partial(words.task, door))
+    door.answer(changed, partial(format.task, door))
 
 
 @market_command("rule", profile=None, writes=True)
@@ -119,7 +119,7 @@ def rule(
     ruling = "client" if client else "provider" if provider else "split"
     terms = {"ruling": ruling, "price": split, "version": version}
     changed = door.write("do", task=task, action="rule", text=read_prompt(reason), **terms)
-    door.answer(changed, partial(words.task, door))
+    door.answer(changed, partial(format.task, door))
 
 
 @market_command("artifact", profile="optional")

@@ -6,20 +6,20 @@ import pytest
 import trio
 from attrs import evolve
 
-from config.model import Audience, Peer
-from journal.values import Owner
-from node.access import rules
-from node.mesh.dispatch import Request
+from tallynode.config.model import Audience, Peer
+from tallynode.journal.values import Owner
+from tallynode.node.access import rules
+from tallynode.node.mesh.dispatch import Request
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.a2a.documents import Ack, Rejected, Reservation
+from tallynode.wire.identity import Identity
+from tallynode.wire.json_codec import encode
+from tallynode.wire.payments import pay, quote
+from tallynode.wire.payments.proof import Proof
+from tallynode.wire.rpc.frames import UNAUTHORIZED
+from tallynode.wire.trust import Trust
 from tests.support.trading import ACCEPTED, TTL, Client, brief, free, paid, trading
-from wire.a2a import documents
-from wire.a2a.bodies import wrap
-from wire.a2a.documents import Ack, Rejected, Reservation
-from wire.document import encode
-from wire.identity import Identity
-from wire.payments import pay, quote
-from wire.payments.proof import Proof
-from wire.rpc.frames import UNAUTHORIZED
-from wire.trust import Trust
 
 CLAIMED, ANNOUNCED, PROVED, SEALED = Trust
 HOME, AWAY = "10.1.0.1", "10.1.0.2"

@@ -7,21 +7,21 @@ import pytest
 import trio
 from attrs import evolve
 
-from config.model import MarketSettings
-from journal.values import SECOND
-from node.market import operations as op
-from node.market import requests as ask
-from node.mesh.calls import CallFailed
-from node.mesh.mesh import Mesh
+from tallynode.config.model import MarketSettings
+from tallynode.journal.values import SECOND
+from tallynode.node.market import operations as op
+from tallynode.node.market import requests as ask
+from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.wire import market as signed
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.identity import Identity
+from tallynode.wire.msgpack_codec import pack
+from tallynode.wire.payments import refund
+from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import PSK
 from tests.support.trading import Client, brief, free, paid, trading, until
-from wire import market as signed
-from wire.a2a import documents
-from wire.a2a.bodies import wrap
-from wire.identity import Identity
-from wire.packed import pack
-from wire.payments import refund
-from wire.rpc.frames import OK, Response
 
 SECRET = "sleep:100000"
 OWN = Identity.from_seed(bytes(32))

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 from blake3 import blake3
 
-from node import cli
+from tallynode.node import cli
 from tests.node.admin.curl import Api, linked
 from tests.support.daemon import MOCK, Daemon, eventually, service
 

@@ -17,10 +17,10 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 
-from node.admin import connection, server
-from node.admin.address import socket_address
-from node.admin.routing import Endless, NoParams, Problem, Raw, Route
-from node.admin.server import AdminSocketError, serve_admin
+from tallynode.client.address import socket_address
+from tallynode.node.admin.http import connection, server
+from tallynode.node.admin.http.routing import Endless, NoParams, Problem, Raw, Route
+from tallynode.node.admin.http.server import AdminSocketError, serve_admin
 from tests.support.shared import program
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from node.artifacts.store import SYNC_EVERY_BYTES
+from tallynode.node.artifacts.store import SYNC_EVERY_BYTES
 from tests.node.admin.curl import Api
 from tests.support.daemon import TALLYNODE, eventually
 from tests.support.large import MIB, echo_service, make_file, memory_mib, ref_of_file

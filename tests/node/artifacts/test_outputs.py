@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import trio
 
-from node.executors.launcher import Ending
-from node.executors.local import open_local_launcher
-from node.executors.remote import open_remote_launcher
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.remote import open_remote_launcher
 from tests.node.executors.conftest import bench  # noqa: F401
 from tests.node.executors.test_remote import runners  # noqa: F401
 from tests.support.artifacts import MIB, buy, pair
@@ -101,7 +101,7 @@ async def test_the_daemon_takes_only_a_regular_file_within_the_limit(market, lea
 
     async def run(job, cancel):
         leave(Path(job.result_file))
-        return Ending("completed", in_file=True)
+        return Outcome("completed", in_file=True)
 
     seller.launcher.run = run
     assert words in (await buy(buyer, seller, {"a": b"1"})).state.error

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from node.artifacts.extents import MAX_GAPS, Extents
-from wire.artifacts import file_name
+from tallynode.node.artifacts.extents import MAX_GAPS, Extents
+from tallynode.wire.artifacts import file_name
 
 
 def test_extents_know_the_first_missing_byte():

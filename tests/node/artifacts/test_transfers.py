@@ -6,18 +6,15 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from config.model import ArtifactSettings, Audience
-from journal.purchases import Phase
-from node.artifacts import store, transfer
-from node.audit import audit
-from node.errors import Refused
-from node.requester.refusals import Setback
-from tests.node.mesh.test_mesh_restarts import NET, like_net
-from tests.support.artifacts import MIB, attached, buy, fetch, files_of, noise, pair, ref_of, stored
-from tests.support.trading import NO, PRICE, RETENTION, Plain, brief, free, paid, trading, until
-from wire.a2a import documents
-from wire.a2a.bodies import wrap
-from wire.artifacts import (
+from tallynode.config.model import ArtifactSettings, Audience
+from tallynode.journal.purchases import Phase
+from tallynode.node.artifacts import store, transfer
+from tallynode.node.recovery.audit import audit
+from tallynode.node.requester.refusals import StepError
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.artifacts import (
     SERVICE,
     Done,
     Get,
@@ -30,7 +27,10 @@ from wire.artifacts import (
     Staged,
     folded,
 )
-from wire.packed import pack, plain
+from tallynode.wire.msgpack_codec import pack, plain
+from tests.node.mesh.test_restarts import NET, like_net
+from tests.support.artifacts import MIB, attached, buy, fetch, files_of, noise, pair, ref_of, stored
+from tests.support.trading import NO, PRICE, RETENTION, Plain, brief, free, paid, trading, until
 
 SIZE = 300_000
 DOC = noise(SIZE)
@@ -188,7 +188,7 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(market):
     async def objection(work):
         try:
             await buyer.node.remote.prepare(seller.node_id, work)
-        except Setback as setback:
+        except StepError as setback:
             return str(setback)
 
     work = stage().brief
@@ -446,7 +446,7 @@ async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(market, s
     assert (await buyer.node.preparer.prepare(seller.node_id, second)).refusal is None
     assert seller.node.journal.read(audit).problems == []
 
-    with pytest.raises(Setback, match="has not been sent"):
+    with pytest.raises(StepError, match="has not been sent"):
         await buyer.node.remote.prepare(seller.node_id, buyer.order(seller).brief)
     if service == "free":
         assert "has not been sent" in (await buyer.step("submit", seller)).refusal.message

@@ -10,16 +10,16 @@ import pytest
 import trio
 from attrs import evolve
 
-from node.chain import http as http_module
-from node.chain import rpc
-from node.chain.fate import Open, Used, Void, fate_of
-from node.chain.http import Http, NoReply
-from node.chain.reader import ChainUnavailable, Transfer, WrongChain
-from node.chain.rpc import RpcChain
-from node.chain.wallet import KeySigner
+from tallynode.node.chain import http as http_module
+from tallynode.node.chain import rpc
+from tallynode.node.chain.authorization import Expired, Pending, Used, fate_of
+from tallynode.node.chain.http import Http, NoReply
+from tallynode.node.chain.reader import ChainUnavailable, Transfer, WrongChain
+from tallynode.node.chain.rpc import RpcChain
+from tallynode.node.chain.wallet import KeySigner
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.x402 import Requirements
 from tests.support.chain import ASSET, NETWORK, TOKEN
-from wire.payments import evm
-from wire.payments.x402 import Requirements
 
 SECRET = "k3y-in-the-url"
 
@@ -66,7 +66,7 @@ async def authorize(chain, life=600):
 async def test_what_the_facilitator_settles_is_found_with_its_depth(chain, facilitator, http):
     reader = RpcChain(http, NETWORK, chain.url)
     _, it, signature = await authorize(chain)
-    assert await fate_of(reader, ASSET, it) == Open()
+    assert await fate_of(reader, ASSET, it) == Pending()
     terms = Requirements("exact", NETWORK, "250", ASSET, it.payee, 60)
     payload = json.loads(evm.write_payload(terms, it, signature))
     payload["accepted"]["extra"] = {"name": "USDC", "version": "2"}
@@ -90,11 +90,11 @@ async def test_expiry_goes_by_the_time_of_a_block_that_is_deep_enough(chain, htt
     reader = RpcChain(http, NETWORK, chain.url)
     _, it, signature = await authorize(chain)
     with chain.ahead(700):
-        assert isinstance(await fate_of(reader, ASSET, it), Void)
-        assert await fate_of(reader, ASSET, it, 50) == Open()
+        assert isinstance(await fate_of(reader, ASSET, it), Expired)
+        assert await fate_of(reader, ASSET, it, 50) == Pending()
         chain.mine(50)
-        assert isinstance(await fate_of(reader, ASSET, it, 50), Void)
-    assert await fate_of(reader, ASSET, it) == Open()
+        assert isinstance(await fate_of(reader, ASSET, it, 50), Expired)
+    assert await fate_of(reader, ASSET, it) == Pending()
     chain.execute(it, signature)
 
 
@@ -112,8 +112,8 @@ async def test_a_cancelled_authorization_is_void(chain, http):
     function = "cancelAuthorization(address,bytes32,uint8,bytes32,bytes32)"
     chain.send(function, it.payer, it.nonce, signed.v, signed.r, signed.s)
     reader = RpcChain(http, NETWORK, chain.url)
-    assert await fate_of(reader, ASSET, it) == Void("the authorization was cancelled")
-    assert await fate_of(reader, ASSET, it, 1000) == Open()
+    assert await fate_of(reader, ASSET, it) == Expired("the authorization was cancelled")
+    assert await fate_of(reader, ASSET, it, 1000) == Pending()
 
 
 @pytest.mark.parametrize("status", [200, 400])

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from node.chain import wallet
-from node.chain.wallet import CannotSign, CommandSigner, KeySigner
+from tallynode.node.chain import wallet
+from tallynode.node.chain.wallet import CannotSign, CommandSigner, KeySigner
+from tallynode.wire.payments import evm
 from tests.support.chain import TOKEN, Wallet
-from wire.payments import evm
 
 BUYER, OTHER = Wallet.named("buyer"), Wallet.named("seller")
 IT = evm.Authorization(BUYER.address, OTHER.address, 2500, 10, 20, "0x" + "ab" * 32)

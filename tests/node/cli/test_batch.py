@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from node.cli import batch_file
-from node.cli.batch_plan import derived_id
-from node.cli.failure import Failure
+from tallynode.client.failure import Failure
+from tallynode.node.cli import batch_file
+from tallynode.node.cli.batch_plan import derived_id
 from tests.support.daemon import eventually, service
 
 BATCH = ["buy", "seller", "echo", "--batch"]

@@ -13,14 +13,14 @@ import msgspec
 import pytest
 import trio
 
-from node.admin import server
-from node.admin.routing import Problem, Raw, Route
-from node.cli import client
-from node.cli.failure import Failure
-from node.cli.terminal import escape
+from tallynode.client import connection
+from tallynode.client.failure import Failure
+from tallynode.node.admin.http import server
+from tallynode.node.admin.http.routing import Problem, Raw, Route
+from tallynode.node.cli.terminal import escape
 from tests.support.shared import ROOT
 
-PROGRAM = [sys.executable, "-c", "from node.cli.main import main; main()"]
+PROGRAM = [sys.executable, "-c", "from tallynode.node.cli.main import main; main()"]
 VERSION = version("tallynode")
 NASTY = "a\x1b[2Jb\u202ec\x9b"
 SHOWN = r"a\x1b[2Jb\u202ec\x9b"
@@ -273,7 +273,7 @@ async def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(node):
 
 
 def failure_of_status(path):
-    daemon = client.Client(path)
+    daemon = connection.Client(path)
     with pytest.raises(Failure) as caught:
         daemon.get("/v1/status")
     daemon.close()
@@ -281,7 +281,7 @@ def failure_of_status(path):
 
 
 async def test_a_slow_request_is_waited_for_but_a_frozen_daemon_is_not(node, monkeypatch):
-    monkeypatch.setattr(client, "SILENCE_SECS", 0.5)
+    monkeypatch.setattr(connection, "SILENCE_SECS", 0.5)
     failures = []
 
     async def ask():

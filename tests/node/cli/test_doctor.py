@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from journal import lock
-from node.doctor import clock, files
+from tallynode.journal import lock
+from tallynode.node.cli.doctor import clock, files
 from tests.support.daemon import eventually, service
 
 

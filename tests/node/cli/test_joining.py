@@ -7,11 +7,12 @@ import textwrap
 import pytest
 from attrs import evolve
 
-from config.load import load
-from config.model import HostPort
-from node import invitation, setup
-from node.cli.membership import join
-from node.errors import Refused
+from tallynode.config import invitation
+from tallynode.config.load import load
+from tallynode.config.model import HostPort
+from tallynode.node.cli.join import join
+from tallynode.node.recovery import offline
+from tallynode.node.support.errors import Refused
 from tests.support.daemon import PSK, TALLYNODE, eventually
 
 BOB = invitation.Invitation(b"k" * 32, 2**64 - 1, b"n" * 32, HostPort("127.0.0.1", 9), "bob")
@@ -19,7 +20,7 @@ WORD = invitation.write(BOB)
 
 
 def new_node(directory, listen="127.0.0.1:7450"):
-    setup.init(directory, listen, None, None)
+    offline.init(directory, listen, None, None)
     return directory / "node.toml"
 
 

@@ -7,16 +7,16 @@ import tomllib
 
 import pytest
 
-from config.load import load
+from tallynode.config.load import load
+from tallynode.wire.identity import Identity
 from tests.support.shared import ROOT
-from wire.identity import Identity
 
 SEED = bytes(range(32))
 IDENTITY = Identity.from_seed(SEED)
 
 
 def cli(*args, stdin=""):
-    command = [sys.executable, "-c", "from node.cli.main import main; main()", *args]
+    command = [sys.executable, "-c", "from tallynode.node.cli.main import main; main()", *args]
     done = subprocess.run(command, cwd=ROOT, input=stdin, capture_output=True, text=True)
     assert "Traceback" not in done.stderr
     return done

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from node.executors.launcher import Job, Program
-from node.executors.local import open_local_launcher
+from tallynode.node.executors.launcher import Job, Program
+from tallynode.node.executors.local import open_local_launcher
 
 WORKER = str(Path(__file__).with_name("sample_worker.py"))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import trio
 
-from node.executors.launcher import Job, Program
-from node.executors.local import open_local_launcher
+from tallynode.node.executors.launcher import Job, Program
+from tallynode.node.executors.local import open_local_launcher
 
 SCRIPT = """trap '' TERM HUP
 setsid env -i sh -c 'echo $$ >> pids; exec sleep 300' &

@@ -1,8 +1,8 @@
 import pytest
 import trio
 
-from node.executors import ask as ask_module
-from node.executors.launcher import Answer, NoAnswer
+from tallynode.node.executors import hooks as ask_module
+from tallynode.node.executors.launcher import Answer, NoAnswer
 
 
 @pytest.fixture

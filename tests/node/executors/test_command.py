@@ -4,14 +4,14 @@ import resource
 import pytest
 import trio
 
-from node.executors.launcher import Ending
-from node.executors.local import open_local_launcher
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.executors.local import open_local_launcher
 
 STUBBORN = "trap '' TERM; sleep 300 & echo $! >> pids; echo $$ >> pids; wait"
 
 
 async def test_the_prompt_goes_in_and_the_output_comes_back_whole(bench, run):
-    assert await run(bench.program("cat"), "é\0\n") == Ending("completed", "é\0\n".encode())
+    assert await run(bench.program("cat"), "é\0\n") == Outcome("completed", "é\0\n".encode())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ async def test_standard_error_is_for_the_operator_alone(bench, run, last, error)
 
 async def test_the_output_limit(bench, run):
     assert (await run(bench.program("cat"), "abc", max_output_bytes=3)).output == b"abc"
-    too_much = Ending("failed", error="output is over the limit of 3 bytes")
+    too_much = Outcome("failed", error="output is over the limit of 3 bytes")
     assert await run(bench.program("cat"), "abcd", max_output_bytes=3) == too_much
     assert await run(bench.shell("echo $$ >> pids; exec yes"), max_output_bytes=3) == too_much
     assert not bench.alive(*await bench.pids())
@@ -100,13 +100,13 @@ async def test_a_job_cancelled_beforehand_never_starts(bench, launcher):
     cancel = trio.Event()
     cancel.set()
     for program in (bench.shell("echo $$ >> pids"), bench.worker):
-        assert await launcher.run(bench.job(program), cancel) == Ending("cancelled", unseen=True)
+        assert await launcher.run(bench.job(program), cancel) == Outcome("cancelled", unseen=True)
     assert bench.lines("pids") == []
 
 
 async def test_the_group_ends_with_its_main_process(bench, run):
     ending = await run(bench.shell("trap '' TERM; sleep 300 & echo $! >> pids; echo done"))
-    assert ending == Ending("completed", b"done\n")
+    assert ending == Outcome("completed", b"done\n")
     assert not bench.alive(*await bench.pids())
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from node.executors.local import open_local_launcher
-from node.executors.marks import end_marked, node_marks
+from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.reaper import end_marked, node_marks
 from tests.support.shared import ROOT
 
 TASK_PROCESSES = 6

@@ -11,7 +11,7 @@ import pytest
 import trio
 from attrs import evolve
 
-from node.executors.launcher import Attachment
+from tallynode.node.executors.launcher import Attachment
 from tests.support.daemon import eventually, service
 from tests.support.manual import blocks, documented_service
 from tests.support.netnode import get, post

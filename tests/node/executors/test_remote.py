@@ -11,11 +11,11 @@ import pytest
 import trio
 from attrs import evolve
 
-from node.errors import Refused
-from node.executors import frames, remote, runner_link
-from node.executors.launcher import Answer, Ending, NoAnswer
-from node.executors.marks import end_marked, node_marks
-from node.executors.remote import open_remote_launcher
+from tallynode.node.executors import frames, remote, runner_link
+from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
+from tallynode.node.executors.reaper import end_marked, node_marks
+from tallynode.node.executors.remote import open_remote_launcher
+from tallynode.node.support.errors import Refused
 from tests.support.daemon import TALLYNODE
 
 NAP = "echo $$ >> pids; exec sleep 300"
@@ -57,7 +57,7 @@ async def launcher(runners):
 
 async def test_commands_workers_and_preflights_run_there(bench, launcher, run, runners):
     ending = await run(bench.shell("cat; echo $PPID; ls /proc/$$/fd; printf %s $LISTEN_FDS"), "é\n")
-    assert ending == Ending("completed", f"é\n{runners.started[0].pid}\n0\n1\n2\n".encode())
+    assert ending == Outcome("completed", f"é\n{runners.started[0].pid}\n0\n1\n2\n".encode())
     most = 64 << 20
     ending = await run(bench.shell(f"head -c {most} /dev/zero"), max_output_bytes=most)
     assert len(ending.output) == most
@@ -102,7 +102,7 @@ async def test_a_dead_runner_loses_what_it_had_and_the_next_gets_the_rest(
     dropped.cancel.set()
     assert (await dropped.ending()).kind == "cancelled"
     runners.start()
-    assert await waiting.ending() == Ending("completed", b"later")
+    assert await waiting.ending() == Outcome("completed", b"later")
     await bench.until(lambda: len(bench.lines("workers")) == 2)
     assert await bench.pids() == pids
 
@@ -178,7 +178,7 @@ async def test_the_runner_logs_at_the_daemons_level(bench, runners, caplog, capf
     runners.start()
     async with open_remote_launcher(runners.address) as launcher:
         for level, is_logged in ((logging.INFO, False), (logging.DEBUG, True)):
-            caplog.set_level(level, "node")
+            caplog.set_level(level, "tallynode")
             launcher.keep(frozenset({bench.program("true")}))
             await launcher.ask(("sh", "-c", "cat >&2; false"), "/", b"a prompt")
             assert ("a prompt" in capfd.readouterr().err) == is_logged

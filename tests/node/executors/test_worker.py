@@ -11,9 +11,9 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from node.executors.launcher import Ending
-from node.executors.local import open_local_launcher
-from node.executors.worker_lines import LineSplitter, Overlong
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.worker_lines import LineSplitter, Overlong
 
 
 async def seen(bench, count):
@@ -24,7 +24,7 @@ async def seen(bench, count):
 async def test_what_a_worker_reads(bench, run):
     prompt = 'echo "é\u2028\n😀'
     ending = await run(bench.worker, prompt, id="a1", context_refs=("blob://c",), tags=("x",))
-    assert ending == Ending("completed", prompt[5:].encode())
+    assert ending == Outcome("completed", prompt[5:].encode())
     assert await seen(bench, 1) == [
         {
             "type": "run",
@@ -86,7 +86,7 @@ async def test_noise_is_escaped_and_rate_limited(bench, run, caplog):
 
 async def test_a_long_result_fails_only_its_own_task(bench, run):
     assert (await run(bench.worker, "big 50000", max_output_bytes=50000)).output == b"\1" * 50000
-    too_much = Ending("failed", error="output is over the limit of 50000 bytes")
+    too_much = Outcome("failed", error="output is over the limit of 50000 bytes")
     tracemalloc.start()
     try:
         for prompt in ("big 50001", "big 5000000", "big-id-last 5000000"):
@@ -161,9 +161,9 @@ async def test_a_worker_that_answers_cancels_goes_on(bench, launcher, nursery, r
     held = bench.start(nursery, launcher, bench.job(bench.worker, "hold", id="a"))
     await seen(bench, 1)
     held.cancel.set()
-    assert await held.ending() == Ending("cancelled")
+    assert await held.ending() == Outcome("cancelled")
     assert (await seen(bench, 2))[1] == {"type": "cancel", "id": "a"}
-    timed_out = Ending("failed", error="timed out after 1 s")
+    timed_out = Outcome("failed", error="timed out after 1 s")
     assert await run(bench.worker, "hold", timeout_secs=1) == timed_out
     assert (await run(bench.worker, "echo")).kind == "completed"
     assert len(bench.lines("pids")) == 1

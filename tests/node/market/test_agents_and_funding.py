@@ -3,22 +3,22 @@ import trio
 from attrs import evolve
 from msgspec.structs import replace
 
-from config.errors import ConfigError
-from config.model import Agent, MarketSettings
-from journal import earnings
-from journal.values import NEVER, Owner
-from node.audit import audit
-from node.errors import Refused
-from node.executors.launcher import Answer, NoAnswer
-from node.market import operations as op
-from node.market import quota
-from node.market.runs import OWNER
-from node.requester import checks
-from node.requester.refusals import Setback
-from node.requester.remote import Remote
+from tallynode.config.errors import ConfigError
+from tallynode.config.model import Agent, MarketSettings
+from tallynode.journal import earnings
+from tallynode.journal.values import NEVER, Owner
+from tallynode.node.executors.launcher import Answer, NoAnswer
+from tallynode.node.market import operations as op
+from tallynode.node.market import quota
+from tallynode.node.market.runs import OWNER
+from tallynode.node.recovery.audit import audit
+from tallynode.node.requester import checks
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.refusals import StepError
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import State
+from tallynode.wire.payments import funding
 from tests.support.memory import open_cluster, run_seeded, service
-from wire.a2a.documents import State
-from wire.payments import funding
 
 SETTINGS = MarketSettings(network="mock:net", asset="musd", agents=(Agent("bot", "work"),))
 
@@ -151,7 +151,7 @@ def test_an_offer_for_another_amount_is_refused(play):
         checks.require_funds(terms.offer, funding.Wanted("ann", "71"))
         asked = funding.Wanted("ann", "70")
         dearer = replace(terms.offer, revision="70")
-        with pytest.raises(Setback):
+        with pytest.raises(StepError):
             checks.require_funds(dearer, asked)
 
     play(scene)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from threading import Event
 
-from node.cli.client import Client, DaemonLost, NoDaemon
+from tallynode.client.connection import Client, DaemonLost, NoDaemon
 from tests.support.daemon import Daemon, eventually
 
 

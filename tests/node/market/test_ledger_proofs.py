@@ -11,15 +11,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from config.model import Agent, MarketSettings
-from journal import schema
-from journal.writer import offline_snapshot, offline_transaction
-from node import setup
-from node.audit import audit
-from node.errors import Refused
-from node.market import audit as market_audit
-from node.market import operations as op
-from node.market.visit import Visit
+from tallynode.config.model import Agent, MarketSettings
+from tallynode.journal import schema
+from tallynode.journal.writer import offline_snapshot, offline_transaction
+from tallynode.node.market import audit as market_audit
+from tallynode.node.market import operations as op
+from tallynode.node.market.context import Visit
+from tallynode.node.recovery import offline
+from tallynode.node.recovery.audit import audit
+from tallynode.node.support.errors import Refused
 from tests.journal import stored
 from tests.support.memory import open_cluster, run_seeded, service
 
@@ -238,7 +238,7 @@ def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
         await trio.sleep(1)
         await host.crash()
         with offline_transaction(host.directory / "journal.db") as db:
-            setup.quarantine(db, host.now_ns())
+            offline.quarantine(db, host.now_ns())
         await host.start()
         await trio.sleep(110)
         assert (await ask(host, op.SHOW, task=task)).state == "TASK_STATE_REJECTED"

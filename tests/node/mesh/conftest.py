@@ -8,15 +8,15 @@ import trio
 import trio.testing
 from attrs import evolve
 
-from config.model import HostPort, Peer
-from node.mesh.mesh import Mesh
+from tallynode.config.model import HostPort, Peer
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.wire.identity import Identity
+from tallynode.wire.rpc import channels, frames
+from tallynode.wire.rpc.frames import OK, Response
+from tallynode.wire.transport import membership, noise, packet
+from tallynode.wire.transport.cipher import Cipher
+from tallynode.wire.transport.streams import FEEDBACK_STREAM, GRANT_EVENT
 from tests.support.network import Network
-from wire.identity import Identity
-from wire.rpc import channels, frames
-from wire.rpc.frames import OK, Response
-from wire.transport import membership, noise, packet
-from wire.transport.cipher import Cipher
-from wire.transport.streams import FEEDBACK_STREAM, GRANT_EVENT
 
 PSK = b"k" * 32
 

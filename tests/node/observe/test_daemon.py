@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from journal import orders
-from journal.writer import offline_snapshot
+from tallynode.journal import orders
+from tallynode.journal.writer import offline_snapshot
 from tests.node.admin import curl
 from tests.support.daemon import PSK, Daemon, eventually, service
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from node import logs
+from tallynode.node.support import logs
 
 PAIR = r'(\w+)=("(?:[^"\\]|\\.)*"|[^ "]+)'
 

@@ -7,18 +7,19 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from config.model import HostPort
-from journal import admissions, earnings
-from journal.errors import JournalUnavailable
-from journal.purchases import Refusal
-from journal.values import SECOND, Owner
-from node.admin import api, events, views
-from node.admin.access import Access
-from node.admin.routing import Router
-from node.observe import feed
-from node.requester.events import Resolve, TurnedDown
+from tallynode.config.model import HostPort
+from tallynode.journal import admissions, earnings
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.purchases import Refusal
+from tallynode.journal.values import SECOND, Owner
+from tallynode.node.admin import api, views
+from tallynode.node.admin.http.access import Access
+from tallynode.node.admin.http.routing import Router
+from tallynode.node.admin.routes import events
+from tallynode.node.observe import feed
+from tallynode.node.requester.events import Resolve, TurnedDown
+from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, service
-from wire.a2a.documents import Brief
 
 DAY = 86_400 * SECOND
 

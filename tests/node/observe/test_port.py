@@ -3,8 +3,8 @@
 import trio
 import trio.testing
 
-from config.model import HostPort
-from node.observe import port
+from tallynode.config.model import HostPort
+from tallynode.node.observe import http
 
 
 async def fetch(address):
@@ -17,23 +17,23 @@ async def fetch(address):
 
 
 async def test_silent_clients_are_bounded_and_then_dropped(nursery, monkeypatch):
-    monkeypatch.setattr(port, "MAX_CONNECTIONS", 1)
-    address = await nursery.start(port.serve_metrics, HostPort("127.0.0.1", 0), lambda: b"page")
+    monkeypatch.setattr(http, "MAX_CONNECTIONS", 1)
+    address = await nursery.start(http.serve_metrics, HostPort("127.0.0.1", 0), lambda: b"page")
     async with await trio.open_tcp_stream(address.host, address.port):
         await trio.testing.wait_all_tasks_blocked(0.01)
         assert await fetch(address) == b""
     await trio.testing.wait_all_tasks_blocked(0.01)
     with monkeypatch.context() as patch:
-        patch.setattr(port, "CONNECTION_SECS", 0.01)
+        patch.setattr(http, "CONNECTION_SECS", 0.01)
         async with await trio.open_tcp_stream(address.host, address.port) as silent:
             assert await silent.receive_some() == b""
     assert (await fetch(address)).endswith(b"\r\n\r\npage")
 
 
 async def test_a_fault_ends_only_its_connection_and_a_page_is_reused(nursery, monkeypatch, caplog):
-    monkeypatch.setattr(port, "FRESH_SECS", 1000)
+    monkeypatch.setattr(http, "FRESH_SECS", 1000)
     pages = []
-    address = await nursery.start(port.serve_metrics, HostPort("127.0.0.1", 0), pages.pop)
+    address = await nursery.start(http.serve_metrics, HostPort("127.0.0.1", 0), pages.pop)
     assert await fetch(address) == b""
     assert "a metrics connection failed" in caplog.text
     pages.append(b"only")

@@ -6,15 +6,15 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from journal.sales import Outside, Payment, Phase, Terms
-from journal.values import Money, Owner
-from node import unresolved
-from node.errors import Refused
-from node.provider import events as on
-from node.provider import lifecycle, rules
-from node.provider.events import Effect
+from tallynode.journal.sales import ExternalRun, Payment, Phase, Terms
+from tallynode.journal.values import Money, Owner
+from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle, rules
+from tallynode.node.provider.events import Effect
+from tallynode.node.recovery import unresolved
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import Bounds, Offer, State
 from tests.support.trading import RECIPE, brief, interrupted
-from wire.a2a.documents import Bounds, Offer, State
 
 NOW = 10**18
 PRICE = Money("mock:net", "musd", "25")
@@ -31,7 +31,7 @@ EVENTS = (
     on.Settled("transaction", "bill"),
     on.Declined("no"),
     *(on.Claim(quote_id) for quote_id in ("q", "other", None)),
-    on.HandedOver(Outside(recipe=RECIPE, started_at=NOW, handle="h")),
+    on.HandedOver(ExternalRun(recipe=RECIPE, started_at=NOW, handle="h")),
     on.CancelAsked(),
     on.Reclaim(),
     on.Revoke("no"),

@@ -3,16 +3,16 @@
 import pytest
 import trio
 
-from config.errors import ConfigError
-from config.keys import write_key
-from node import setup
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import write_key
+from tallynode.node.recovery import offline
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
+from tallynode.wire.a2a.documents import Bounds, Rejected, State
+from tallynode.wire.json_codec import encode
+from tallynode.wire.payments.pay import Served
 from tests.support.memory import service
 from tests.support.trading import ACCEPTED, TTL, brief, free, paid, trading
-from wire.a2a import reasons
-from wire.a2a.bodies import MAX_REPLY_BYTES
-from wire.a2a.documents import Bounds, Rejected, State
-from wire.document import encode
-from wire.payments.pay import Served
 
 CONFIG = """
 [node]
@@ -46,10 +46,10 @@ def test_a_service_that_cannot_be_sold_stops_the_start(tmp_path, old, new, key):
     write_key(tmp_path / "mesh.psk", b"\2" * 32)
     path = tmp_path / "node.toml"
     path.write_text(CONFIG)
-    assert len(setup.check(path).services) == 1
+    assert len(offline.check(path).services) == 1
     path.write_text(CONFIG.replace(old, new))
     with pytest.raises(ConfigError, match=rf"\.{key}\b"):
-        setup.check(path)
+        offline.check(path)
 
 
 @pytest.mark.behaviour(23)

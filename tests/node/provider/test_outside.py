@@ -6,9 +6,11 @@ import pytest
 import trio
 from attrs import evolve
 
-from config.model import WorkerSettings
-from node.executors.launcher import Ending
-from node.provider.outside import ABORT_SECS
+from tallynode.config.model import WorkerSettings
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.provider.reattach import ABORT_SECS
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Ack, Busy, Rejected, Reservation, State
 from tests.support.trading import (
     ACCEPTED,
     SlowLauncher,
@@ -19,8 +21,6 @@ from tests.support.trading import (
     together,
     trading,
 )
-from wire.a2a import reasons
-from wire.a2a.documents import Ack, Busy, Rejected, Reservation, State
 
 RUNNING = State("running")
 DONE = State("completed", result_ref="done")
@@ -40,23 +40,23 @@ class Server(SlowLauncher):
         self.requests.append(job)
         await trio.sleep(0.001)
         if self.down:
-            return Ending("lost", log="no route")
+            return Outcome("lost", log="no route")
         if job.verb == "health":
-            return Ending("completed", final=True)
+            return Outcome("completed", final=True)
         if job.verb == "run":
             self.jobs.append(job)
             await trio.sleep(self.start_secs)
-            return Ending("lost", handle="h")
+            return Outcome("lost", handle="h")
         if job.verb == "abort":
-            self.outcome = self.outcome or Ending("cancelled")
+            self.outcome = self.outcome or Outcome("cancelled")
         while self.outcome is None:
             if cancel.is_set():
-                return Ending("cancelled")
+                return Outcome("cancelled")
             await trio.sleep(0.5)
         return evolve(self.outcome, final=True)
 
     def finish(self):
-        self.outcome = Ending("completed", b"done")
+        self.outcome = Outcome("completed", b"done")
 
 
 def outside(make=paid, builtin=None, **keys):

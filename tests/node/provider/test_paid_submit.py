@@ -5,8 +5,11 @@ from functools import partial
 import pytest
 import trio
 
-from journal.sales import Phase
-from node.mesh.calls import CallFailed
+from tallynode.journal.sales import Phase
+from tallynode.node.mesh.calls import CallFailed
+from tallynode.wire.a2a import reasons, schematic
+from tallynode.wire.a2a.documents import Ack, Reconciliation
+from tallynode.wire.payments.proof import QUOTE_HEADER, SIGNATURE_HEADER, Proof
 from tests.support.memory import service
 from tests.support.trading import (
     ACCEPTED,
@@ -20,9 +23,6 @@ from tests.support.trading import (
     together,
     trading,
 )
-from wire.a2a import reasons, schematic
-from wire.a2a.documents import Ack, Reconciliation
-from wire.payments.proof import QUOTE_HEADER, SIGNATURE_HEADER, Proof
 
 TOOL = "net.a2a.task/paid"
 

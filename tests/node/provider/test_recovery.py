@@ -3,9 +3,12 @@
 import pytest
 import trio
 
-from journal.sales import Phase
-from node.errors import Refused
-from node.payments.settler import Undecided
+from tallynode.journal.sales import Phase
+from tallynode.node.settlement.settler import Undecided
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons, schematic
+from tallynode.wire.a2a.documents import Ack, Busy, Reconciliation, Reservation, State
+from tallynode.wire.payments.pay import InProgress
 from tests.support.trading import (
     ACCEPTED,
     KEPT,
@@ -17,9 +20,6 @@ from tests.support.trading import (
     trading,
     until,
 )
-from wire.a2a import reasons, schematic
-from wire.a2a.documents import Ack, Busy, Reconciliation, Reservation, State
-from wire.payments.pay import InProgress
 
 DONE = State("completed", result_ref="hi")
 FAILED = State("failed", error="lost in a fire")

@@ -4,13 +4,13 @@ import pytest
 import trio
 from attrs import evolve
 
-from config.model import Price
-from node.executors.launcher import Answer
+from tallynode.config.model import Price
+from tallynode.node.executors.launcher import Answer
+from tallynode.wire.a2a.bodies import unwrap
+from tallynode.wire.identity import Identity
 from tests.support.memory import service
 from tests.support.shared import vector
 from tests.support.trading import Trader, trading
-from wire.a2a.bodies import unwrap
-from wire.identity import Identity
 
 # Replies with nothing in them that depends on the time, chance, the program or the JSON parser.
 SAME = """

@@ -4,16 +4,16 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config.model import Price
-from config.values import MAX_NAME_BYTES
-from node.executors.launcher import Ending
-from node.provider.results import event_for
+from tallynode.config.model import Price
+from tallynode.config.values import MAX_NAME_BYTES
+from tallynode.node.executors.launcher import Outcome
+from tallynode.node.provider.results import event_for
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES, MAX_REPLY_BYTES, wrap
+from tallynode.wire.a2a.documents import Brief, Record, Reservation
+from tallynode.wire.json_codec import encode
 from tests.support.memory import service
 from tests.support.trading import RECIPE, brief, trading
-from wire.a2a import reasons
-from wire.a2a.bodies import MAX_BRIEF_BYTES, MAX_REPLY_BYTES, wrap
-from wire.a2a.documents import Brief, Record, Reservation
-from wire.document import encode
 
 # They differ in how much escaping and wrapping swell them.
 CHARACTERS = st.sampled_from('z0"\1\n😀')
@@ -26,7 +26,7 @@ def test_every_ending_fits_a_status_reply(character, spare, text, tail):
     work = Brief("t", character * (room // (len(encode(character)) - 2)))
     assert reasons.unfit(work) is None
     for kind in ("completed", "failed", "not_started", "cancelled", "lost"):
-        state = event_for(Ending(kind, text.encode() + tail, text), work, RECIPE).outcome
+        state = event_for(Outcome(kind, text.encode() + tail, text), work, RECIPE).outcome
         assert len(wrap(Record(work, state, 9_999_999_999))) <= MAX_REPLY_BYTES
         if kind == "completed" and not state.result_ref.startswith("blob:"):
             assert state.result_ref.encode() == (text.encode() + tail).removesuffix(b"\n")

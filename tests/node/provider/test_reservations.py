@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import trio
 
-from journal.sales import Phase
-from node.executors.launcher import NoAnswer
+from tallynode.journal.sales import Phase
+from tallynode.node.executors.launcher import NoAnswer
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Ack, Busy, Rejected, Reservation
 from tests.support.trading import (
     ACCEPTED,
     KEPT,
@@ -20,8 +22,6 @@ from tests.support.trading import (
     together,
     trading,
 )
-from wire.a2a import reasons
-from wire.a2a.documents import Ack, Busy, Rejected, Reservation
 
 AT_CAPACITY = Ack.refused(reasons.AT_CAPACITY)
 OTHER = brief(task_id="other")

@@ -6,10 +6,14 @@ import pytest
 import trio
 from blake3 import blake3
 
-from journal import admissions
-from journal.sales import Phase
-from node.errors import Refused
-from node.provider.recovery import SWEEP_BATCH
+from tallynode.journal import admissions
+from tallynode.journal.sales import Phase
+from tallynode.node.provider.recovery import SWEEP_BATCH
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import documents, reasons
+from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES, unwrap, wrap
+from tallynode.wire.a2a.documents import Ack, Brief, Existing, Rejected, Reservation, Retired, State
+from tallynode.wire.json_codec import encode
 from tests.support.trading import (
     ACCEPTED,
     KEPT,
@@ -25,10 +29,6 @@ from tests.support.trading import (
     together,
     trading,
 )
-from wire.a2a import documents, reasons
-from wire.a2a.bodies import MAX_BRIEF_BYTES, unwrap, wrap
-from wire.a2a.documents import Ack, Brief, Existing, Rejected, Reservation, Retired, State
-from wire.document import encode
 
 SLOW = brief("free", "sleep:5")
 

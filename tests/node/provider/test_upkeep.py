@@ -2,9 +2,9 @@
 
 import trio
 
-from journal.purchases import Phase
-from node.executors.endings import WITHDRAWN
-from node.provider.admission import MAX_LAPSED
+from tallynode.journal.purchases import Phase
+from tallynode.node.executors.outcomes import WITHDRAWN
+from tallynode.node.provider.admission import MAX_LAPSED
 from tests.support.trading import brief, paid, trading, until
 
 

@@ -6,11 +6,11 @@ import pytest
 import trio
 from attrs import evolve
 
-from journal import orders
-from journal.purchases import Phase
-from node.audit import audit
-from node.errors import Refused
-from node.requester.events import Approve, Deny
+from tallynode.journal import orders
+from tallynode.journal.purchases import Phase
+from tallynode.node.recovery.audit import audit
+from tallynode.node.requester.events import Approve, Deny
+from tallynode.node.support.errors import Refused
 from tests.support.memory import SPEND
 from tests.support.trading import KEPT, PRICE, TTL, paid, together, trading, until
 

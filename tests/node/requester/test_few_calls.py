@@ -5,19 +5,19 @@ from collections import Counter
 import pytest
 import trio
 
-from journal.purchases import Phase
-from node.mesh.calls import CallFailed, NoSuchService
-from node.requester.catalogs import Catalogs
-from node.requester.refusals import Setback
-from node.requester.remote import CALL_TIMEOUT_SECS
+from tallynode.journal.purchases import Phase
+from tallynode.node.mesh.calls import CallFailed, NoSuchService
+from tallynode.node.requester.catalogs import Catalogs
+from tallynode.node.requester.provider_client import CALL_TIMEOUT_SECS
+from tallynode.node.requester.refusals import StepError
+from tallynode.wire.a2a import documents, endings, hashes, shortcut
+from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.json_codec import encode
+from tallynode.wire.payments import quote
+from tallynode.wire.rpc import series
+from tallynode.wire.rpc.frames import BAD_REQUEST, INTERNAL, NOT_FOUND, OK, Response
+from tallynode.wire.rpc.series import Part
 from tests.support.trading import PRICE, brief, paid, trading, until
-from wire.a2a import documents, endings, hashes, shortcut
-from wire.a2a.bodies import wrap
-from wire.document import encode
-from wire.payments import quote
-from wire.rpc import series
-from wire.rpc.frames import BAD_REQUEST, INTERNAL, NOT_FOUND, OK, Response
-from wire.rpc.series import Part
 
 
 def count_calls(host, drop=()):
@@ -187,7 +187,7 @@ async def test_a_shared_reading_outlives_its_first_reader_and_fails_for_all(mark
             await catalogs.describe(seller.node_id)
 
     async def fail():
-        with pytest.raises(Setback) as raised:
+        with pytest.raises(StepError) as raised:
             await catalogs.describe(seller.node_id)
         failures.append((raised.value.refusal.reason, round(trio.current_time() - began)))
 

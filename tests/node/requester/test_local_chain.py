@@ -7,7 +7,7 @@ from threading import Thread
 
 import pytest
 
-from node.cli.failure import Failure
+from tallynode.client.failure import Failure
 from tests.support.chain import USDC, open_facilitator
 from tests.support.daemon import eventually, service
 from tests.support.netnode import Rig, get, post, spent

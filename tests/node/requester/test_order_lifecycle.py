@@ -7,15 +7,15 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from journal.purchases import Phase, Quoted, RefundClaim, Refusal
-from journal.values import Money
-from node import unresolved
-from node.errors import Refused
-from node.requester import events as on
-from node.requester import lifecycle
+from tallynode.journal.purchases import Phase, Quoted, RefundClaim, Refusal
+from tallynode.journal.values import Money
+from tallynode.node.recovery import unresolved
+from tallynode.node.requester import events as on
+from tallynode.node.requester import lifecycle
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import State
 from tests.support.shared import program
 from tests.support.trading import brief, interrupted
-from wire.a2a.documents import State
 
 NOW = 10**18
 QUOTED = Quoted(

@@ -5,9 +5,12 @@ from functools import partial
 import pytest
 import trio
 
-from journal.purchases import Phase
-from node.errors import Refused
-from node.requester.events import Resolve
+from tallynode.journal.purchases import Phase
+from tallynode.node.requester.events import Resolve
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Ack, State
+from tallynode.wire.rpc.frames import Response
 from tests.support.trading import (
     KEPT,
     NO,
@@ -25,9 +28,6 @@ from tests.support.trading import (
     trading,
     until,
 )
-from wire.a2a import reasons
-from wire.a2a.documents import Ack, State
-from wire.rpc.frames import Response
 
 DONE = State("completed", result_ref="hi")
 

@@ -6,8 +6,14 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from journal.purchases import Phase
-from node.errors import Refused
+from tallynode.journal.purchases import Phase
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import documents
+from tallynode.wire.a2a.documents import Page
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments.quote import read_quote
+from tallynode.wire.payments.terms import write_terms
+from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import service
 from tests.support.trading import (
     PRICE,
@@ -21,12 +27,6 @@ from tests.support.trading import (
     trading,
     verdict,
 )
-from wire.a2a import documents
-from wire.a2a.documents import Page
-from wire.identity import Identity
-from wire.payments.quote import read_quote
-from wire.payments.terms import write_terms
-from wire.rpc.frames import OK, Response
 
 STRANGER = Identity.from_seed(bytes(32))
 

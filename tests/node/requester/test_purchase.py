@@ -6,11 +6,14 @@ import pytest
 import trio
 from attrs import evolve
 
-from journal.errors import JournalUnavailable
-from journal.purchases import Phase
-from journal.values import SECOND
-from node.errors import Refused
-from node.requester.events import Resolve
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.purchases import Phase
+from tallynode.journal.values import SECOND
+from tallynode.node.requester.events import Resolve
+from tallynode.node.support.errors import Refused
+from tallynode.wire.json_codec import decode
+from tallynode.wire.payments import pay
+from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import SPEND
 from tests.support.trading import (
     PRICE,
@@ -23,9 +26,6 @@ from tests.support.trading import (
     until,
     verdict,
 )
-from wire.document import decode
-from wire.payments import pay
-from wire.rpc.frames import OK, Response
 
 REJECTED = verdict(pay.Rejected("no"))
 

@@ -4,14 +4,14 @@ import pytest
 import trio
 from attrs import evolve
 
-from config.model import SpendLimit
-from journal.purchases import Phase
-from node.requester.events import Approve, Resolve
+from tallynode.config.model import SpendLimit
+from tallynode.journal.purchases import Phase
+from tallynode.node.requester.events import Approve, Resolve
+from tallynode.wire.a2a.documents import Brief
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
 from tests.support.ledger import MemoryChain
 from tests.support.trading import PRICE, paid, trading, until
-from wire.a2a.documents import Brief
 
 PAYER, PAYEE = map(Wallet.named, ("buyer", "seller"))
 LIMIT = SpendLimit(NETWORK, ASSET, max_per_task=50, max_per_day=1000)

@@ -8,13 +8,19 @@ import trio
 from attrs import evolve
 from msgspec.structs import replace
 
-from config.model import SpendLimit
-from journal.errors import JournalUnavailable
-from journal.purchases import Phase
-from journal.values import SECOND, Money
-from node.chain.wallet import CannotSign, KeySigner
-from node.errors import Refused
-from node.requester.events import Resolve
+from tallynode.config.model import SpendLimit
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.purchases import Phase
+from tallynode.journal.values import SECOND, Money
+from tallynode.node.chain.wallet import CannotSign, KeySigner
+from tallynode.node.requester.events import Resolve
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.json_codec import decode, encode
+from tallynode.wire.payments import evm, pay, refund
+from tallynode.wire.payments.terms import write_terms
+from tallynode.wire.payments.x402 import Requirements
+from tallynode.wire.rpc.frames import OK
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
 from tests.support.ledger import MemoryChain, opened
@@ -29,12 +35,6 @@ from tests.support.trading import (
     until,
     verdict,
 )
-from wire.a2a.documents import Brief
-from wire.document import decode, encode
-from wire.payments import evm, pay, refund
-from wire.payments.terms import write_terms
-from wire.payments.x402 import Requirements
-from wire.rpc.frames import OK
 
 PAYER, PAYEE, STRANGER = map(Wallet.named, ("buyer", "seller", "stranger"))
 LIMIT = SpendLimit(NETWORK, ASSET, max_per_task=50, max_per_day=1000)

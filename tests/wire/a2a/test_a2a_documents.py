@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from wire import document
-from wire.a2a import documents, hashes, reasons, schematic
-from wire.a2a.bodies import MAX_REPLY_BYTES, fits_reply, unwrap, wrap
-from wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, State
-from wire.errors import Malformed
+from tallynode.wire import json_codec
+from tallynode.wire.a2a import documents, hashes, reasons, schematic
+from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES, fits_reply, unwrap, wrap
+from tallynode.wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, State
+from tallynode.wire.errors import Malformed
 
 OFFER = Offer(
     service_id="s",
@@ -43,7 +43,7 @@ def test_lists_and_admission_ids_are_committed_to_exactly():
         hashes.commitment(OFFER, Brief("t", "p", refs, tags)) for refs in lists for tags in lists
     }
     assert len(found) == len(lists) ** 2
-    omitted = document.decode(b'{"task_id":"t","prompt":"p"}', Brief)
+    omitted = json_codec.decode(b'{"task_id":"t","prompt":"p"}', Brief)
     assert hashes.commitment(OFFER, omitted) == hashes.commitment(OFFER, Brief("t", "p", (), ()))
     assert hashes.purchase_hash("a", "c") != hashes.purchase_hash("b", "c")
 
@@ -51,7 +51,7 @@ def test_lists_and_admission_ids_are_committed_to_exactly():
 @pytest.mark.behaviour(19)
 def test_a_schematic_counts_only_if_there_is_exactly_one():
     refusal = schematic.refusal("retired", "tool")
-    value = document.encode(refusal)
+    value = json_codec.encode(refusal)
     assert schematic.read((("Net-Failure-Schematic", value), ("other", b""))) == refusal
     assert schematic.read(((schematic.HEADER, value),) * 2) is None
     assert schematic.read(()) is None
@@ -71,7 +71,7 @@ def test_a_schematic_counts_only_if_there_is_exactly_one():
 )
 def test_documents_that_do_not_decode(data, kind):
     with pytest.raises(Malformed):
-        document.decode(data, kind)
+        json_codec.decode(data, kind)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +125,13 @@ SPLICES = (
 
 @given(st.sampled_from(SAMPLES), st.data())
 def test_a_damaged_document_decodes_or_is_malformed(sample, data):
-    text = document.encode(sample)
+    text = json_codec.encode(sample)
     start = data.draw(st.integers(0, len(text)))
     splice = data.draw(st.sampled_from(SPLICES) | st.binary(max_size=4))
     text = text[:start] + splice + text[start + data.draw(st.integers(0, 12)) :]
     schematic.read(((schematic.HEADER, text),))
     for kind in KINDS:
-        for body in (text, document.encode(list(text))):
+        for body in (text, json_codec.encode(list(text))):
             with suppress(Malformed):
                 value = unwrap(body, kind)
                 assert unwrap(wrap(value), kind) == value

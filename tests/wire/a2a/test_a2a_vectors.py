@@ -6,14 +6,14 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from tallynode.wire import json_codec
+from tallynode.wire.a2a import documents, hashes, paging, schematic
+from tallynode.wire.a2a.bodies import unwrap, wrap
+from tallynode.wire.a2a.documents import Ack, Brief, Offer, Page, PageRequest
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments.proof import Proof
 from tests.support.shared import vector
-from wire import document
-from wire.a2a import documents, hashes, paging, schematic
-from wire.a2a.bodies import unwrap, wrap
-from wire.a2a.documents import Ack, Brief, Offer, Page, PageRequest
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.payments.proof import Proof
 
 CAPTURED = "a2a/captured-0.45.1.json"
 KINDS = {
@@ -37,8 +37,8 @@ def test_hashes():
     assert len(cases) == 4
     for case in cases:
         offer, brief = (
-            document.convert(case["offer"], Offer),
-            document.convert(case["brief"], Brief),
+            json_codec.convert(case["offer"], Offer),
+            json_codec.convert(case["brief"], Brief),
         )
         assert hashes.offer_hash(offer) == case["offer_hash"]
         assert hashes.commitment(offer, brief) == case["commitment"]
@@ -85,12 +85,12 @@ def test_captured_exchanges_are_read_and_written_back():
 
 def test_captured_pages():
     calls = {it["name"]: it for it in vector(CAPTURED)["exchanges"]}
-    offers = document.decode(calls["describe_first"]["reply_body"].encode(), Page).offers
+    offers = json_codec.decode(calls["describe_first"]["reply_body"].encode(), Page).offers
     for name in ("describe_first", "describe_after", "describe_past_end"):
-        request = document.decode(calls[name]["request_body"].encode(), PageRequest)
-        assert document.encode(request).decode() == calls[name]["request_body"]
+        request = json_codec.decode(calls[name]["request_body"].encode(), PageRequest)
+        assert json_codec.encode(request).decode() == calls[name]["request_body"]
         page = paging.page_after(offers, request.after)
-        assert document.encode(page).decode() == calls[name]["reply_body"]
+        assert json_codec.encode(page).decode() == calls[name]["reply_body"]
 
 
 def test_the_schematics_that_net_sent():
@@ -107,7 +107,7 @@ def test_the_schematics_that_net_sent():
         if ours.reason == "journal_unavailable":  # After the colon, Net names its file.
             assert ours.message.split(":")[0] == case["body"].split(":")[0]
             ours = replace(ours, message=case["body"])
-        assert (ours.message, document.encode(ours).decode()) == (case["body"], case["schematic"])
+        assert (ours.message, json_codec.encode(ours).decode()) == (case["body"], case["schematic"])
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,6 @@ def test_schematic_tolerance():
         found = schematic.read(((vectors["header_name"], value),))
         assert (found is not None) == case["accepted"], case["name"]
         if found is not None:
-            members, expected = json.loads(document.encode(found)), case["expect"]
+            members, expected = json.loads(json_codec.encode(found)), case["expect"]
             assert expected.pop("recovery").items() <= members["recovery"].items()
             assert expected.items() <= members.items()

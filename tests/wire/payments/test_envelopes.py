@@ -7,20 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wire import document
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.payments import mock, pay, quote, refund
-from wire.payments.billing import read_billing, write_billing
-from wire.payments.terms import read_terms, registry_of, write_terms
-from wire.payments.x402 import Payload, Requirements, read_requirements
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments import mock, pay, quote, refund
+from tallynode.wire.payments.billing import read_billing, write_billing
+from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
+from tallynode.wire.payments.x402 import Payload, Requirements, read_requirements
 
 SECOND = 10**9
 NOW = 1_800_000_000 * SECOND
 KEY = Identity.from_seed(bytes(32))
 HEX = KEY.entity_id.hex()
 REQUIRED = Requirements("mock", "mock:net", "25", "musd", "seller", 60)
-TEMPLATE = document.encode(REQUIRED)
+TEMPLATE = json_codec.encode(REQUIRED)
 REQUEST = quote.write_request(
     KEY, provider=HEX, capability="c", template=TEMPLATE, input_hash=HEX, nonce="n", now_ns=NOW
 ).request_b64
@@ -54,7 +54,7 @@ def a_quote(input_hash=HEX):
 def signed_with(data, changes):
     members = json.loads(data) | changes
     if members.pop("signature", None) and "signature" not in changes:
-        members["signature"] = KEY.sign(document.canonical(members)).hex()
+        members["signature"] = KEY.sign(json_codec.canonical(members)).hex()
     return json.dumps(members | changes).encode()
 
 
@@ -119,9 +119,9 @@ READERS = (
     (refund.write_note(NOTE, KEY), lambda data: refund.read_note(data.decode())),
     (write_terms(KEY.entity_id, "c", (TEMPLATE,)), lambda data: read_terms(data.decode())),
     (TEMPLATE, read_requirements),
-    (mock.payload(REQUIRED, "q", b""), lambda it: mock.replay_key(document.decode(it, Payload))),
-    (document.encode(pay.PayCall(b"q", b"p")), lambda it: document.decode(it, pay.PayCall)),
-    (document.encode(pay.Served("b", "t")), lambda it: document.decode(it, pay.ANY_VERDICT)),
+    (mock.payload(REQUIRED, "q", b""), lambda it: mock.replay_key(json_codec.decode(it, Payload))),
+    (json_codec.encode(pay.PayCall(b"q", b"p")), lambda it: json_codec.decode(it, pay.PayCall)),
+    (json_codec.encode(pay.Served("b", "t")), lambda it: json_codec.decode(it, pay.ANY_VERDICT)),
 )
 ODD = (
     None,

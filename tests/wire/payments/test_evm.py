@@ -6,12 +6,12 @@ from eth_account.messages import encode_typed_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import evm
+from tallynode.wire.payments.x402 import Payload
 from tests.support.chain import TOKEN
 from tests.support.shared import vector
-from wire import document
-from wire.errors import Malformed
-from wire.payments import evm
-from wire.payments.x402 import Payload
 
 ADDRESSES = st.binary(min_size=20, max_size=20).map(lambda raw: "0x" + raw.hex())
 WORDS = st.integers(0, 2**256 - 1)
@@ -22,11 +22,11 @@ NONCES = WORDS.map(lambda number: f"0x{number:064x}")
 def captured():
     found = vector("payments/captured/evm.json")
     request = json.loads(found["facilitator"][1]["request"])
-    return found | {"payload": document.encode(request["paymentPayload"])}
+    return found | {"payload": json_codec.encode(request["paymentPayload"])}
 
 
 def test_nets_payment_is_written_again_byte_for_byte(captured):
-    payment = document.decode(captured["payload"], Payload)
+    payment = json_codec.decode(captured["payload"], Payload)
     it = evm.read_authorization(payment)
     signature = bytes.fromhex(payment.payload["signature"][2:])
     ((quote_id, record),) = captured["engine_store"]["quotes"].items()
@@ -59,7 +59,7 @@ def test_a_mistyped_address_is_refused(text):
     "change", [{"value": 5}, {"value": "9" * 78}, {"value": "-1"}, {"nonce": "0x1"}, {"to": None}]
 )
 def test_a_malformed_authorization_is_refused(captured, change):
-    payment = document.decode(captured["payload"], Payload)
+    payment = json_codec.decode(captured["payload"], Payload)
     payment.payload["authorization"] |= change
     with pytest.raises(Malformed):
         evm.read_authorization(payment)

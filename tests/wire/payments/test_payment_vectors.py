@@ -6,15 +6,15 @@ import json
 
 import pytest
 
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments import mock, pay, quote
+from tallynode.wire.payments.billing import read_billing, write_billing
+from tallynode.wire.payments.signing import unseal
+from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
+from tallynode.wire.payments.x402 import Amount, Network, Payload, read_requirements
 from tests.support.shared import shared, vector
-from wire import document
-from wire.errors import Malformed
-from wire.identity import Identity
-from wire.payments import mock, pay, quote
-from wire.payments.billing import read_billing, write_billing
-from wire.payments.signing import unseal
-from wire.payments.terms import read_terms, registry_of, write_terms
-from wire.payments.x402 import Amount, Network, Payload, read_requirements
 
 VECTORS, CAPTURED = "payments/payment_vectors.json", "payments/captured/mock.json"
 PROVIDER, CALLER = (
@@ -52,10 +52,12 @@ def test_canonical_form_and_signature_of_every_envelope():
     for case in envelopes:
         data = case["canonical"].encode()
         members = json.loads(data)
-        assert document.canonical(dict(reversed(members.items()))) == data
+        assert json_codec.canonical(dict(reversed(members.items()))) == data
         if case["signer_hex"] is not None:
             field = next(name for name, value in members.items() if value == case["signer_hex"])
-            assert document.canonical(unseal(data, dict, field)).decode() == case["signed_payload"]
+            assert (
+                json_codec.canonical(unseal(data, dict, field)).decode() == case["signed_payload"]
+            )
 
 
 def test_golden_quotes_and_billing_event():
@@ -74,25 +76,25 @@ def test_unknown_keys_of_a_quote_are_signed_too():
 
 def test_terms_and_the_registry_hash():
     golden = envelope("pricing_terms")
-    assert document.canonical(read_terms(golden)).decode() == golden
+    assert json_codec.canonical(read_terms(golden)).decode() == golden
     offers = json.loads(vector("a2a/captured-0.45.1.json")["exchanges"][0]["reply_body"])["offers"]
     text = offers[-1]["pricing_terms"]
     it = read_terms(text)
     assert write_terms(bytes.fromhex(it.provider), it.capability, it.accepts) == text
-    assert document.encode(read_requirements(it.accepts[0])) == it.accepts[0]
+    assert json_codec.encode(read_requirements(it.accepts[0])) == it.accepts[0]
 
 
 def test_x402_documents_are_carried_as_they_came():
     fixtures = shared("vectors/payments/fixtures/x402/v2.0")
     original = (fixtures / "payment_requirements.json").read_bytes()
     assert quote.read_quote(envelope("payment_quote_eip155").encode()).requirements == original
-    payload = document.decode((fixtures / "payment_payload.json").read_bytes(), Payload)
+    payload = json_codec.decode((fixtures / "payment_payload.json").read_bytes(), Payload)
     assert payload.accepted == read_requirements(original)
 
 
 def test_the_quote_call():
     captured = vector(CAPTURED)["quote_call"]
-    call = document.decode(captured["request"].encode(), quote.QuoteCall)
+    call = json_codec.decode(captured["request"].encode(), quote.QuoteCall)
     issued = json.loads(call.request_b64)["issued_at_ns"]
     it = quote.read_request(call, PROVIDER.entity_id, issued)
     ours = quote.write_request(
@@ -104,24 +106,24 @@ def test_the_quote_call():
         nonce=it.nonce,
         now_ns=issued,
     )
-    assert document.encode(ours).decode() == captured["request"]
+    assert json_codec.encode(ours).decode() == captured["request"]
 
-    signed = document.decode(captured["response"].encode(), quote.QuoteReply).quote_b64
+    signed = json_codec.decode(captured["response"].encode(), quote.QuoteReply).quote_b64
     reply = quote.QuoteReply(rewritten_quote(signed, PROVIDER))
-    assert document.encode(reply).decode() == captured["response"]
+    assert json_codec.encode(reply).decode() == captured["response"]
     assert quote.read_quote(signed).asset_registry == registry_of(PROVIDER.entity_id)
 
 
 def test_the_pay_call():
     captured = vector(CAPTURED)["pay_call"]
-    signed = document.decode(captured["request"].encode(), pay.PayCall).quote_b64
+    signed = json_codec.decode(captured["request"].encode(), pay.PayCall).quote_b64
     it = quote.read_quote(signed)
     payload = mock.payload(read_requirements(it.requirements), it.quote_id, CALLER.entity_id)
-    assert document.encode(pay.PayCall(signed, payload)).decode() == captured["request"]
+    assert json_codec.encode(pay.PayCall(signed, payload)).decode() == captured["request"]
 
     bill = rewritten_bill(json.loads(captured["response"])["billing_event"], PROVIDER)
     served = pay.Served(bill, mock.transaction(payload))
-    assert document.encode(served).decode() == captured["response"]
+    assert json_codec.encode(served).decode() == captured["response"]
 
 
 def test_replay_keys_and_transactions_of_nets_store():
@@ -131,7 +133,7 @@ def test_replay_keys_and_transactions_of_nets_store():
         payload = base64.b64decode(record["payload_b64"])
         respelled = json.dumps(json.loads(payload), indent=1, sort_keys=True).encode()
         for spelling in (payload, respelled):
-            assert mock.replay_key(document.decode(spelling, Payload)) == record["payload_hash"]
+            assert mock.replay_key(json_codec.decode(spelling, Payload)) == record["payload_hash"]
         assert mock.transaction(payload) == record["billing"]["transaction"]
 
 
@@ -147,8 +149,8 @@ def test_verdicts():
         {"status": "invalidated", "reason": "AmountMismatch"},
         {"status": "exception", "kind": "Overpayment"},
     ):
-        data = document.encode(members)
-        assert document.encode(document.decode(data, pay.ANY_VERDICT)) == data
+        data = json_codec.encode(members)
+        assert json_codec.encode(json_codec.decode(data, pay.ANY_VERDICT)) == data
     for name, words in (
         ("payload for other terms", pay.OTHER_REQUIREMENTS),
         ("pay again, other payload", pay.OTHER_PAYMENT),
@@ -173,7 +175,7 @@ def test_amounts_and_networks():
     cases += [("network", it) for it in vectors["caip_vectors"] if it["kind"] == "chain"]
     assert len(cases) == 21
     for field, case in cases:
-        data = document.encode(base | {"maxTimeoutSeconds": 1, field: case["input"]})
+        data = json_codec.encode(base | {"maxTimeoutSeconds": 1, field: case["input"]})
         assert is_valid(read_requirements, data) == case["valid"], case
-    assert not is_valid(document.convert, "1\n", Amount)
-    assert not is_valid(document.convert, "mock:net\n", Network)
+    assert not is_valid(json_codec.convert, "1\n", Amount)
+    assert not is_valid(json_codec.convert, "mock:net\n", Network)

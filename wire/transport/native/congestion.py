@@ -2,7 +2,7 @@
 
 import math
 
-from wire.transport.native.layout import LARGE_PAYLOAD_BYTES, SMALL_PAYLOAD_BYTES
+from tallynode.wire.transport.native.layout import LARGE_PAYLOAD_BYTES, SMALL_PAYLOAD_BYTES
 
 MIN_WINDOW_BYTES = 8 << 10
 FIRST_WINDOW_BYTES = 64 << 10

@@ -3,7 +3,12 @@
 import struct
 from typing import NamedTuple
 
-from wire.transport.packet import ENVELOPE_BYTES, MAX_PACKET_BYTES, OVERHEAD_BYTES, Dropped
+from tallynode.wire.transport.packet import (
+    ENVELOPE_BYTES,
+    MAX_PACKET_BYTES,
+    OVERHEAD_BYTES,
+    Dropped,
+)
 
 STREAM = 2**64 - 2  # Marks these packets. The header's sequence is the packet's number.
 

@@ -4,8 +4,8 @@ import math
 
 from attrs import define
 
-from wire.transport.budget import Budget
-from wire.transport.native.layout import (
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.native.layout import (
     ACK_NOW,
     DELAY_UNIT_SECS,
     MESSAGE_SPAN,
@@ -14,7 +14,7 @@ from wire.transport.native.layout import (
     Chunk,
     units,
 )
-from wire.transport.packet import Dropped
+from tallynode.wire.transport.packet import Dropped
 
 ACK_DELAY_SECS = 0.025  # Long enough that a response, or the next request, usually carries it.
 STALE_SECS = 60.0  # A message that makes no progress for this long gives its room back.

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from attrs import define
 
-from wire.transport.budget import Budget
-from wire.transport.native import layout
-from wire.transport.native.congestion import PathSize, Window
-from wire.transport.native.layout import (
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.native import layout
+from tallynode.wire.transport.native.congestion import PathSize, Window
+from tallynode.wire.transport.native.layout import (
     ACK_NOW,
     CHUNK,
     HEAD,
@@ -20,9 +20,9 @@ from wire.transport.native.layout import (
     UNIT_BYTES,
     Ack,
 )
-from wire.transport.native.receiver import Receiver
-from wire.transport.packet import OVERHEAD_BYTES
-from wire.transport.streams import RoundTrip
+from tallynode.wire.transport.native.receiver import Receiver
+from tallynode.wire.transport.packet import OVERHEAD_BYTES
+from tallynode.wire.transport.streams import RoundTrip
 
 BULK_BYTES = 16 << 10  # Longer messages queue apart, so that they hold up no short one.
 MESSAGE_COST_BYTES = 256  # What a queued message takes besides its data.

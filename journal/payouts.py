@@ -1,0 +1,90 @@
+"""SQL for real money: transactions that have paid, the refund budget, and a market's payouts."""
+
+from collections.abc import Iterator
+from sqlite3 import Connection
+
+from attrs import frozen
+
+from tallynode.journal.values import Money
+from tallynode.wire.msgpack_codec import dump, load
+
+TABLES = """
+CREATE TABLE credited (
+    network TEXT NOT NULL,
+    transaction_id TEXT NOT NULL,
+    PRIMARY KEY (network, transaction_id)
+) WITHOUT ROWID;
+
+CREATE TABLE refund_budget (
+    day INTEGER NOT NULL,
+    network TEXT NOT NULL,
+    asset TEXT NOT NULL,
+    drawn TEXT NOT NULL,
+    PRIMARY KEY (day, network, asset)
+) WITHOUT ROWID;
+
+CREATE TABLE payout (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    owed INTEGER NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE INDEX payout_owed ON payout (number) WHERE owed;
+CREATE TRIGGER payout_is_kept BEFORE DELETE ON payout
+BEGIN SELECT RAISE(ABORT, 'a payout is never deleted'); END;
+"""
+
+
+@frozen(kw_only=True)
+class Payout:
+    """A withdrawal from a market in a real token. It is owed until it has a transaction."""
+
+    id: str  # The reference of its booking.
+    profile: str
+    to: str
+    money: Money
+    asked_at: int
+    wallet: str | None = None  # Saved before anything is signed.
+    transaction: str | None = None
+    doubt: str | None = None
+
+
+def credit(db: Connection, network: str, transaction: str) -> bool:
+    """True the first time, and never again."""
+    insert = "INSERT OR IGNORE INTO credited VALUES (?, ?)"
+    return db.execute(insert, (network, transaction.lower())).rowcount == 1
+
+
+def draw_refund(db: Connection, day: int, money: Money, budget: int) -> bool:
+    """Count it against that day's budget, if it fits."""
+    key = day, money.network, money.asset
+    query = "SELECT drawn FROM refund_budget WHERE day = ? AND network = ? AND asset = ?"
+    drawn = money.units + sum(int(text) for (text,) in db.execute(query, key))
+    if drawn <= budget:
+        db.execute("INSERT OR REPLACE INTO refund_budget VALUES (?, ?, ?, ?)", (*key, str(drawn)))
+    return drawn <= budget
+
+
+def save_payout(db: Connection, it: Payout) -> None:
+    db.execute(
+        "INSERT INTO payout VALUES (NULL, ?, ?, ?)"
+        " ON CONFLICT (id) DO UPDATE SET owed = excluded.owed, body = excluded.body",
+        (it.id, it.transaction is None, dump(it)),
+    )
+
+
+def _payouts(db: Connection, condition: str, *values: object) -> Iterator[Payout]:
+    rows = db.execute(f"SELECT body FROM payout WHERE {condition}", values).fetchall()
+    return (load(body, Payout) for (body,) in rows)
+
+
+def payout(db: Connection, payout_id: str) -> Payout | None:
+    return next(_payouts(db, "id = ?", payout_id), None)
+
+
+def owed_payouts(db: Connection) -> list[Payout]:
+    return list(_payouts(db, "owed ORDER BY number"))
+
+
+def all_payouts(db: Connection) -> Iterator[Payout]:
+    return _payouts(db, "TRUE")

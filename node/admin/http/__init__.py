@@ -1,0 +1,1 @@
+"""The HTTP server of the admin socket. It knows nothing about particular routes."""

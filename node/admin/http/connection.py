@@ -1,0 +1,302 @@
+"""One HTTP/2 connection: a reader, a writer, and a task for each request.
+
+Only the writer touches the socket's sending side, so cancelling a request cannot tear a frame.
+"""
+
+import logging
+import math
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+import trio
+from attrs import Factory, define
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import ConnectionState, H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError, StreamClosedError
+from h2.settings import SettingCodes, Settings
+
+from tallynode.node.admin.http.access import Access
+from tallynode.node.admin.http.routing import Problem, Response, Router
+
+log = logging.getLogger(__name__)
+
+# Fixed by HTTP/2.
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+# Ours.
+MAX_STREAMS = 256
+MAX_HANDLERS = 2 * MAX_STREAMS  # The handler of a reset stream may take a while to unwind.
+MAX_BODY_BYTES = 1 << 20
+MAX_HEADER_BYTES = 1 << 16
+MAX_OUTBOX_BYTES = 1 << 21  # Replies wait outside it; only a client that never reads can fill it.
+IDLE_SECS = 60  # With no request open.
+STALL_SECS = 600  # With a request that the client neither finishes sending nor reads.
+FAREWELL_SECS = 1
+WINDOW_BYTES = 1 << 21  # With larger frames, for the pieces of attachments.
+FRAME_BYTES = 1 << 18
+READ_BYTES = 1 << 16
+WRITE_BYTES = 1 << 18
+
+_HINT = (
+    b"This socket speaks HTTP/2 with prior knowledge. Try:\n"
+    b"  curl --unix-socket admin.sock --http2-prior-knowledge http://localhost/v1/status\n"
+)
+_HTTP1_REPLY = (
+    b"HTTP/1.1 505 HTTP Version Not Supported\r\nContent-Type: text/plain\r\n"
+    b"Content-Length: %d\r\nConnection: close\r\n\r\n%s" % (len(_HINT), _HINT)
+)
+_TOO_LARGE = Problem(
+    413, "body_too_large", f"a request's body may hold at most {MAX_BODY_BYTES} bytes"
+).response()
+# Every header that we send is our own, so checking them again would only cost time.
+_CONFIG = H2Configuration(
+    client_side=False, validate_outbound_headers=False, normalize_outbound_headers=False
+)
+
+
+def _settings(max_streams: int) -> Settings:
+    values = {
+        SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
+        SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+        SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+        SettingCodes.MAX_FRAME_SIZE: FRAME_BYTES,
+    }
+    return Settings(client=False, initial_values=values)
+
+
+def _open_h2() -> H2Connection:
+    h2 = H2Connection(_CONFIG)
+    h2.local_settings = _settings(MAX_STREAMS)
+    h2.initiate_connection()
+    h2.increment_flow_control_window(WINDOW_BYTES)
+    h2.max_inbound_frame_size = FRAME_BYTES
+    # h2 answers one stream too many by ending them all. With this slack we refuse only that one.
+    h2.local_settings = _settings(8 * MAX_STREAMS)
+    return h2
+
+
+async def _say_farewell(stream: trio.SocketStream, data: bytes) -> None:
+    with trio.move_on_after(FAREWELL_SECS):
+        await stream.send_all(data)
+        await stream.send_eof()
+        # A client that is still writing would otherwise see a broken pipe, and not our words.
+        async for _ in stream:
+            pass
+
+
+@define(eq=False)
+class _Request:
+    stream_id: int
+    method: str
+    target: bytes
+    body: bytearray = Factory(bytearray)
+    scope: trio.CancelScope = Factory(trio.CancelScope)
+    response: Response | None = None
+    unsent: memoryview | None = None  # Of the response's body, once its headers are out.
+    framed: trio.Event | None = None  # Set when a chunk of an endless reply has all been framed.
+
+
+class _Connection:
+    def __init__(
+        self, stream: trio.SocketStream, router: Router, access: Access, nursery: trio.Nursery
+    ) -> None:
+        self._access = access
+        self._stream = stream
+        self._router = router
+        self._nursery = nursery
+        self._h2 = _open_h2()
+        self._requests: dict[int, _Request] = {}
+        self._replying: deque[_Request] = deque()
+        self._handlers = 0
+        self._outbox = bytearray()
+        self._wake = trio.Event()
+
+    def farewell(self) -> bytes:
+        """What is left to send, ending in GOAWAY."""
+        if self._h2.state_machine.state is not ConnectionState.CLOSED:
+            self._h2.close_connection()
+        return bytes(self._outbox) + self._h2.data_to_send()
+
+    async def read(self, data: bytes) -> None:
+        """Returns when the connection is over."""
+        while data:
+            try:
+                received = self._h2.receive_data(data)
+            except ProtocolError as error:
+                log.debug("an admin client broke the protocol: %r", error)
+                return
+            if any(isinstance(event, events.ConnectionTerminated) for event in received):
+                return
+            for event in received:
+                self._on_event(event)
+            self._outbox += self._h2.data_to_send()
+            if len(self._outbox) > MAX_OUTBOX_BYTES:
+                return
+            self._set_deadline()
+            if self._outbox or self._replying:
+                self._wake.set()
+            data = await self._stream.receive_some(READ_BYTES)
+
+    async def write(self) -> None:
+        while True:
+            self._frame_replies()
+            self._outbox += self._h2.data_to_send()
+            self._set_deadline()
+            if self._outbox:
+                # Unlike send_all, a cancelled send has sent nothing, so the outbox stays exact.
+                sent = await self._stream.socket.send(self._outbox)
+                del self._outbox[:sent]
+            else:
+                self._wake = trio.Event()
+                await self._wake.wait()
+
+    def _set_deadline(self) -> None:
+        if self._handlers:
+            patience = math.inf  # A purchase may take hours.
+        elif self._requests or self._outbox:
+            patience = STALL_SECS
+        else:
+            patience = IDLE_SECS
+        self._nursery.cancel_scope.deadline = trio.current_time() + patience
+
+    def _on_event(self, event: events.Event) -> None:
+        match event:
+            case events.RequestReceived():
+                self._on_request(event)
+            case events.DataReceived():
+                self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+                request = self._requests.get(event.stream_id)
+                if request and not request.response:
+                    request.body += event.data
+                    if len(request.body) > MAX_BODY_BYTES:
+                        self._reply(request, _TOO_LARGE)
+            case events.StreamEnded():
+                request = self._requests.get(event.stream_id)
+                if request and not request.response:
+                    self._handlers += 1
+                    self._nursery.start_soon(self._handle, request)
+            case events.StreamReset():
+                self._drop(event.stream_id)
+
+    def _drop(self, stream_id: int) -> None:
+        if request := self._requests.pop(stream_id, None):
+            request.scope.cancel()
+            with suppress(ValueError):
+                self._replying.remove(request)
+
+    def _on_request(self, event: events.RequestReceived) -> None:
+        if len(self._requests) >= MAX_STREAMS or self._handlers >= MAX_HANDLERS:
+            with suppress(StreamClosedError):  # The client may have reset it already.
+                self._h2.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
+            return
+        headers = dict(event.headers)
+        method = headers[b":method"].decode("latin-1")
+        target = headers.get(b":path", b"")  # CONNECT has none.
+        self._requests[event.stream_id] = _Request(event.stream_id, method, target)
+
+    async def _handle(self, request: _Request) -> None:
+        with request.scope:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            response = await self._router.respond(
+                request.method, request.target, bytes(request.body), self._access
+            )
+            if not request.scope.cancel_called:
+                if response.chunks is None:
+                    self._reply(request, response)
+                else:
+                    await self._pour(request, response, response.chunks)
+        self._handlers -= 1
+        self._set_deadline()
+
+    async def _pour(
+        self, request: _Request, response: Response, chunks: AsyncGenerator[bytes, None]
+    ) -> None:
+        """Ask for a chunk only when the last is on its way, so that none pile up here."""
+        headers = [(":status", str(response.status)), ("content-type", response.content_type)]
+        self._h2.send_headers(request.stream_id, headers)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                await trio.lowlevel.checkpoint_if_cancelled()  # A reset stream takes no frame.
+                request.unsent, request.framed = memoryview(chunk), trio.Event()
+                self._reply(request, response)
+                with trio.move_on_after(STALL_SECS) as stall:
+                    await request.framed.wait()
+                if stall.cancelled_caught:
+                    break
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._h2.reset_stream(request.stream_id, ErrorCodes.CANCEL)
+        self._drop(request.stream_id)
+        self._wake.set()
+
+    def _reply(self, request: _Request, response: Response) -> None:
+        request.body.clear()
+        request.response = response
+        self._replying.append(request)
+        self._wake.set()
+
+    def _frame_replies(self) -> None:
+        """Frame about one write's worth, a frame of each reply in turn, as the windows allow."""
+        framed, blocked = len(self._outbox), 0
+        while blocked < len(self._replying) and framed < WRITE_BYTES:
+            request = self._replying.popleft()
+            size = self._frame_next(request)
+            framed += size
+            if request.unsent:
+                self._replying.append(request)
+                blocked = 0 if size else blocked + 1
+            elif request.framed is not None:
+                request.framed.set()
+            else:
+                del self._requests[request.stream_id]
+
+    def _frame_next(self, request: _Request) -> int:
+        h2, stream_id, response = self._h2, request.stream_id, request.response
+        if request.unsent is None and response:
+            request.unsent = memoryview(b"" if request.method == "HEAD" else response.body)
+            headers = [
+                (":status", str(response.status)),
+                ("content-type", response.content_type),
+                ("content-length", str(len(response.body))),
+                *response.headers,
+            ]
+            h2.send_headers(stream_id, headers, end_stream=not request.unsent)
+        if not request.unsent:
+            return 0
+        room = min(h2.local_flow_control_window(stream_id), h2.max_outbound_frame_size, WRITE_BYTES)
+        if room <= 0:
+            return 0
+        chunk, request.unsent = request.unsent[:room], request.unsent[room:]
+        last = not request.unsent and request.framed is None
+        h2.send_data(stream_id, bytes(chunk), end_stream=last)
+        return len(chunk)
+
+
+async def serve_connection(stream: trio.SocketStream, router: Router, access: Access) -> None:
+    """Answer requests until the client leaves, errs or idles; then cancel what it began."""
+    data = b""
+    with trio.move_on_after(IDLE_SECS):
+        while len(data) < len(PREFACE) and PREFACE.startswith(data):
+            if not (more := await stream.receive_some(READ_BYTES)):
+                return
+            data += more
+    if not data.startswith(PREFACE):
+        await _say_farewell(stream, _HTTP1_REPLY)
+        return
+    async with trio.open_nursery() as nursery:
+        connection = _Connection(stream, router, access, nursery)
+        nursery.start_soon(connection.write)
+        await connection.read(data)
+        nursery.cancel_scope.cancel()
+    await _say_farewell(stream, connection.farewell())
+
+
+async def turn_away(stream: trio.SocketStream, reason: str) -> None:
+    """Tell a client that none of its requests will be looked at."""
+    h2 = _open_h2()
+    h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())
+    # No waiting for the client: a connection past the limit must not keep its descriptor.
+    with trio.move_on_after(FAREWELL_SECS):
+        await stream.send_all(h2.data_to_send())

@@ -1,0 +1,1 @@
+"""The routes of the admin API, with one module for each subject."""

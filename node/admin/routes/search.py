@@ -1,0 +1,59 @@
+"""The route that searches the mesh for a service."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tallynode.node.admin.http.routing import Route
+from tallynode.node.admin.params import Params, Text
+from tallynode.node.daemon import Node
+from tallynode.node.recovery.unresolved import Stake, stake
+from tallynode.node.requester import ranking
+from tallynode.node.requester.finder import Listing
+
+
+class Search(Params):
+    service: Text
+
+
+class Provider(Stake, kw_only=True):
+    """With the first of its prices. `revision` and `prices` are null if they could not be asked."""
+
+    node_id: str
+    peer_name: str | None
+    service_id: str
+    revision: str | None
+    prices: list[Stake] | None
+    dialable: bool
+
+
+class Providers(Struct):
+    items: list[Provider]
+
+
+def _provider(node: Node, service: str, it: Listing) -> Provider:
+    prices = sorted(it.prices, key=lambda price: ranking.rank(price, node.config.spend))
+    return Provider(
+        node_id=str(it.node_id),
+        peer_name=next((p.name for p in node.config.peers if p.node_id == it.node_id), None),
+        service_id=service,
+        revision=it.revision,
+        prices=None
+        if it.revision is None
+        else [Stake(**stake(price, node.config.assets)) for price in prices],
+        dialable=it.dialable,
+        **stake(prices[0] if prices else None, node.config.assets),
+    )
+
+
+def routes(node: Node) -> list[Route[Any, Any]]:
+    def order(it: Listing) -> tuple[bool, bool, ranking.Rank, int]:
+        best = ranking.best(it.prices, node.config.spend)
+        return not it.dialable, it.revision is None, best, it.node_id
+
+    async def find(params: Search) -> Providers:
+        found = sorted(await node.finder.find(params.service), key=order)
+        return Providers([_provider(node, params.service, it) for it in found])
+
+    summary = "The providers of a service across the mesh, cheapest first."
+    return [Route("GET", "/v1/find", summary, Search, Providers, find)]

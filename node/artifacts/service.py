@@ -1,0 +1,119 @@
+"""The provider's side of `tally.blob`. A caller reaches only its own artifacts and tasks."""
+
+from collections import Counter
+
+from tallynode.journal import artifacts
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Admission, Phase
+from tallynode.node.access.guard import Access, owned
+from tallynode.node.access.rules import Caller
+from tallynode.node.artifacts.store import ArtifactStore
+from tallynode.node.artifacts.tasks import TaskFiles, sends_files
+from tallynode.node.mesh.dispatch import Request
+from tallynode.node.provider.admission import AdmissionControl
+from tallynode.node.provider.store import AdmissionStore
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
+from tallynode.wire.artifacts import (
+    ANY_CALL,
+    NOT_A_BLOB,
+    Denial,
+    Done,
+    Get,
+    Piece,
+    Put,
+    Seal,
+    Stage,
+    Staged,
+    digest_of,
+)
+from tallynode.wire.errors import Malformed
+from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.rpc.frames import INTERNAL, OK, Response
+
+
+class BlobService:
+    def __init__(
+        self,
+        store: ArtifactStore,
+        files: TaskFiles,
+        book: AdmissionStore,
+        gate: AdmissionControl,
+        access: Access,
+        counters: Counter[str],
+    ) -> None:
+        self._store = store
+        self._files = files
+        self._book = book
+        self._gate = gate
+        self._access = access
+        self._counters = counters
+
+    async def handle(self, request: Request) -> Response:
+        """Raises Denied."""
+        caller = self._access.enter(request)
+        try:
+            call = typed(unpack(request.body), ANY_CALL)
+        except Malformed as error:
+            self._counters["refused_malformed"] += 1
+            return Response(STATUS_BAD_REQUEST, reasons.shorten(str(error)).encode())
+        try:
+            return Response(OK, pack(plain(await self._answer(caller, call))))
+        except Refused as error:
+            self._counters["refused_artifact"] += 1
+            denial = Denial(error.code, reasons.shorten(str(error), 512))
+            return Response(STATUS_REFUSED, pack(plain(denial)))
+        except JournalUnavailable:
+            return Response(INTERNAL, b"the journal is unavailable; try again")
+
+    async def _answer(self, caller: Caller, call: Stage | Put | Seal | Get | Done) -> object:
+        owner = caller.owner
+        match call:
+            case Stage():
+                return await self._stage(caller, call)
+            case Put():
+                self._counters["artifact_bytes_received"] += len(call.data)
+                return await self._store.write(owner, call.digest, call.offset, call.data)
+            case Seal():
+                return await self._store.seal(owner, call.digest)
+            case Get():
+                return await self._get(self._task(caller, call.task_id), call)
+            case Done():
+                task = self._task(caller, call.task_id)
+                if file := self._book.read(lambda db: self._files.result_file(db, task)):
+                    await self._store.journal.write(lambda db: artifacts.note_fetched(db, file))
+                return None
+
+    async def _stage(self, caller: Caller, call: Stage) -> Staged:
+        brief = call.brief
+        known = owned(caller, self._book.get((caller.owner, brief.task_id)))
+        if not sends_files(known.origin if known else caller.origin):
+            raise Refused("rejected", "only a task made on a sealed link has inputs; use a new id")
+        if known is not None and known.brief == brief and known.terms is not None:
+            terms = known.terms  # A reservation keeps its offer.
+        elif isinstance(found := reasons.unfit(brief) or self._gate.resolve(caller, brief), str):
+            raise Refused("rejected", found)
+        else:
+            terms = found
+        return Staged(await self._files.stage(caller.owner, brief, terms, call.items))
+
+    def _task(self, caller: Caller, task_id: str) -> Admission:
+        task = owned(caller, self._book.get((caller.owner, task_id)))
+        if task is None or task.phase is not Phase.FINISHED:
+            raise Refused(
+                "no_result", "the provider has no result for this task, or has retired it"
+            )
+        return task
+
+    async def _get(self, task: Admission, call: Get) -> Piece:
+        ref = task.outcome.result_ref if task.outcome else None
+        if ref is None or digest_of(ref) is None:
+            raise Refused(NOT_A_BLOB, "this task's result is not an artifact")
+        if (content := self._files.output(task)) is None:
+            raise Refused("no_result", "the provider does not have this result's content")
+        if content.size <= len(ref) + 1 and await content.read(0, len(ref)) == ref.encode():
+            raise Refused(NOT_A_BLOB, "this task's result is the reference itself")
+        data = await content.read(call.offset, call.length)
+        self._counters["artifact_bytes_sent"] += len(data)
+        return Piece(content.size, data)

@@ -1,0 +1,63 @@
+"""The operator's pages about the node itself: prepaid tasks, earnings and the unresolved queues."""
+
+import re
+
+from msgspec.structs import replace
+
+from tallynode.journal import admissions, earnings, orders
+from tallynode.journal.values import day_of
+from tallynode.node.admin.views import TaskView, task_fields
+from tallynode.node.console.chart import charts
+from tallynode.node.console.context import Facts, Look, Page
+from tallynode.node.market.context import cursor, window
+from tallynode.node.recovery import unresolved
+from tallynode.node.support.errors import Refused
+
+PERIODS = ("7", "30", "90", "365")  # In days.
+MAX_QUEUE_SHOWN = 200
+
+
+async def _prepaid(look: Look) -> Facts:
+    after = look.query.get("after")
+    if after is not None and not re.fullmatch("[0-9]{1,18}", after):
+        raise Refused("bad_request", "`after` must be a number")
+    bounds = window(None if after is None else int(after))
+    rows = look.node.journal.read(lambda db: admissions.newest(db, *bounds))
+    sold = [
+        replace(TaskView(**task_fields(look.node.config, it)), result_ref=None) for _, it in rows
+    ]
+    return {"sold": sold, "next": cursor(rows)}
+
+
+async def _earnings(look: Look) -> Facts:
+    if (period := look.query.get("days", "30")) not in PERIODS:
+        raise Refused("bad_request", f"`days` is one of {', '.join(PERIODS)}")
+    today = day_of(look.node.world.now_ns())
+    days = range(today + 1 - int(period), today + 1)
+    rows = look.node.journal.read(lambda db: earnings.between(db, days[0], today))
+    return {"charts": charts(rows, days), "period": period, "periods": PERIODS}
+
+
+async def _unresolved(look: Look) -> Facts:
+    now = look.node.world.now_ns()
+    sold, bought = look.node.journal.read(
+        lambda db: (admissions.queued(db, now), orders.queued(db, now))
+    )
+    assets = look.node.config.assets
+    # Each with its time in place of its age, or the page would change every second.
+    tasks = [
+        (replace(unresolved.task_entry(it, now, assets), age_secs=0), it.updated_at)
+        for it in sold[:MAX_QUEUE_SHOWN]
+    ]
+    purchases = [
+        (replace(unresolved.order_entry(it, now, assets), age_secs=0), it.updated_at)
+        for it in bought[:MAX_QUEUE_SHOWN]
+    ]
+    return {"queues": [("Tasks sold", tasks, len(sold)), ("Orders", purchases, len(bought))]}
+
+
+PAGES = (
+    Page("/prepaid", "prepaid.html", _prepaid, for_operator=True),
+    Page("/earnings", "earnings.html", _earnings, for_operator=True),
+    Page("/unresolved", "unresolved.html", _unresolved, for_operator=True),
+)

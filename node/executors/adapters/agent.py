@@ -1,0 +1,256 @@
+"""The worker of an `a2a` service. The message id is the admission's, and the handle the task's."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+import httpx
+from a2a import types as a2a
+from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
+from a2a.client.errors import A2AClientError
+from a2a.types import TaskState
+from a2a.utils import errors
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+
+from tallynode import Cancelled, Failed, Handle, NotStarted, Retry, Task, Unknown
+from tallynode.node.executors.adapters import artifacts
+from tallynode.node.executors.adapters.serving import LATE_START_SECS, about, serve
+
+CALL_SECS = 30
+HEALTH_CALL_SECS = 4
+MAX_RESPONSE_BYTES = 96 << 20  # The largest result, as base64.
+MAX_CONNECTIONS = 1024
+SHORTEST_POLL_SECS = 0.05
+LONGEST_POLL_SECS = 2.0
+MAX_LISTED_PAGES = 50
+PAGE_TASKS = 100
+CLOCK_SKEW_SECS = 3600
+
+_ENDED = (
+    TaskState.TASK_STATE_COMPLETED,
+    TaskState.TASK_STATE_FAILED,
+    TaskState.TASK_STATE_CANCELED,
+    TaskState.TASK_STATE_REJECTED,
+)
+_WAITS_FOR = {
+    TaskState.TASK_STATE_INPUT_REQUIRED: "more input",
+    TaskState.TASK_STATE_AUTH_REQUIRED: "authentication",
+}
+_REFUSALS = (
+    errors.ContentTypeNotSupportedError,
+    errors.ExtensionSupportRequiredError,
+    errors.InvalidParamsError,
+    errors.InvalidRequestError,
+    errors.MethodNotFoundError,
+    errors.UnsupportedOperationError,
+    errors.VersionNotSupportedError,
+)
+_UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+
+
+class _Bounded(httpx.AsyncByteStream):
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            if (size := size + len(chunk)) > MAX_RESPONSE_BYTES:
+                raise Failed(f"the agent's answer is over the limit of {MAX_RESPONSE_BYTES} bytes")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def _bound(response: httpx.Response) -> None:
+    if response.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Failed("the agent compressed its answer, although it was asked not to")
+    response.stream = _Bounded(response.stream)
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, "localhost" if url.host in ("127.0.0.1", "::1") else url.host, url.port
+
+
+def _status_of(error: errors.A2AError) -> int:
+    cause = error.__cause__
+    return cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else 0
+
+
+def _was_refused(error: errors.A2AError) -> bool:
+    """Whether a send that ended so is known to have started nothing."""
+    unsent = isinstance(error, _REFUSALS) or isinstance(error.__cause__, _UNSENT)
+    return unsent or 300 <= _status_of(error) < 500
+
+
+def _outcome(found: a2a.Task) -> str | bytes:
+    said = artifacts.text_of(found.status.message)
+    match found.status.state:
+        case TaskState.TASK_STATE_COMPLETED:
+            return artifacts.result_of_task(found)
+        case TaskState.TASK_STATE_CANCELED:
+            raise Cancelled(said)
+        case TaskState.TASK_STATE_REJECTED:
+            raise NotStarted(said or "the agent rejected the task")
+    raise Failed(said or "the agent failed the task")
+
+
+class Agent:
+    def __init__(self, url: str, token_header: str | None) -> None:
+        self._url = httpx.URL(url)
+        self._token_header = token_header
+        self._http: httpx.AsyncClient | None = None
+        self._client: Client | None = None
+
+    async def health(self, task: Task) -> None:
+        """A card may be a static file, so the agent itself is asked too, with the token."""
+        try:
+            client = await self._read_card(task.secrets)
+            with suppress(errors.TaskNotFoundError, errors.InvalidParamsError):
+                await client.get_task(
+                    a2a.GetTaskRequest(id="00000000-0000-0000-0000-000000000000"),
+                    context=ClientCallContext(timeout=HEALTH_CALL_SECS),
+                )
+        except (errors.A2AError, ValueError, ssl.SSLError) as error:
+            raise Failed(str(error)) from None
+
+    async def run(self, prompt: str, task: Task) -> object:
+        try:
+            client = await self._connect(task)
+        except Retry as error:
+            raise NotStarted("the agent could not be reached") from error
+        message = a2a.Message(
+            message_id=task.id, role=a2a.Role.ROLE_USER, parts=[a2a.Part(text=prompt)]
+        )
+        message.metadata.update(about(task))
+        # An agent that makes no task answers only when it is done.
+        patience = ClientCallContext(timeout=task.deadline - task.started_at + CALL_SECS)
+        replies: Any = client.send_message(
+            a2a.SendMessageRequest(message=message), context=patience
+        )
+        try:
+            async with aclosing(replies):
+                reply = await anext(replies)
+        except errors.A2AError as error:
+            if _was_refused(error):
+                raise NotStarted("the agent did not take the task") from error
+            if isinstance(error, A2AClientError):
+                raise Retry("the agent's answer to the message was lost") from error
+            raise Failed("the agent failed with an error") from error
+        if reply.HasField("message"):
+            return artifacts.result_of_message(reply.message)
+        return _outcome(reply.task) if reply.task.status.state in _ENDED else Handle(reply.task.id)
+
+    async def attach(self, task: Task) -> object:
+        client = await self._connect(task)
+        if task.handle is None:
+            return Handle(await self._find(client, task))
+        since = time.monotonic()
+        while (found := await self._get(client, task.handle)).status.state not in _ENDED:
+            if wanted := _WAITS_FOR.get(found.status.state):
+                with suppress(errors.A2AError):  # It is at rest, so nothing goes on if this fails.
+                    await client.cancel_task(a2a.CancelTaskRequest(id=task.handle))
+                said = artifacts.text_of(found.status.message)
+                raise Failed(f"the agent needs {wanted}" + (f": {said}" if said else ""))
+            pause = (time.monotonic() - since) / 10
+            await asyncio.sleep(min(max(pause, SHORTEST_POLL_SECS), LONGEST_POLL_SECS))
+        return _outcome(found)
+
+    async def abort(self, task: Task) -> object:
+        client = await self._connect(task)
+        handle = task.handle or await self._find(client, task)
+        refusal = None
+        try:
+            await client.cancel_task(a2a.CancelTaskRequest(id=handle))
+        except errors.A2AError as error:
+            refusal = error
+        found = await self._get(client, handle)
+        if found.status.state in _ENDED:
+            return _outcome(found)
+        if found.status.state in _WAITS_FOR:
+            raise Cancelled("the agent was waiting for input")
+        raise Retry("the agent has not cancelled the task") from refusal
+
+    async def _get(self, client: Client, handle: str) -> a2a.Task:
+        try:
+            return await client.get_task(a2a.GetTaskRequest(id=handle, history_length=1))
+        except errors.TaskNotFoundError:
+            raise Unknown(f"the agent no longer knows its task {handle!r}") from None
+        except errors.A2AError as error:
+            raise Retry("the agent did not answer") from error
+
+    async def _find(self, client: Client, task: Task) -> str:
+        """The task that our message made, if the answer that named it was lost."""
+        give_up_at = time.monotonic() + LATE_START_SECS
+        try:
+            while (handle := await self._search(client, task)) is None:
+                if time.monotonic() >= give_up_at:
+                    raise Unknown("the agent lists no task for the message, which it may have had")
+                await asyncio.sleep(LONGEST_POLL_SECS)
+        except (*_REFUSALS, NotImplementedError) as error:
+            raise Unknown("the task's id was lost, and the agent does not list tasks") from error
+        except errors.A2AError as error:
+            raise Retry("the agent did not answer") from error
+        return handle
+
+    async def _search(self, client: Client, task: Task) -> str | None:
+        request = a2a.ListTasksRequest(page_size=PAGE_TASKS)
+        request.status_timestamp_after.FromSeconds(task.started_at - CLOCK_SKEW_SECS)
+        for _ in range(MAX_LISTED_PAGES):
+            page = await client.list_tasks(request)
+            for listed in page.tasks:
+                if any(message.message_id == task.id for message in listed.history):
+                    return str(listed.id)
+            if not page.next_page_token:
+                break
+            request.page_token = page.next_page_token
+        return None
+
+    async def _connect(self, task: Task) -> Client:
+        try:
+            return self._client or await self._read_card(task.secrets)
+        except (errors.A2AError, Failed, ValueError, ssl.SSLError) as error:
+            raise Retry(f"the agent's card could not be used: {error}") from None
+
+    async def _read_card(self, secrets: Mapping[str, str]) -> Client:
+        http = self._http = self._http or self._open(secrets)
+        url = str(self._url)
+        base, card_path = url.rsplit("/", 1) if url.endswith(".json") else (url, None)
+        resolver = A2ACardResolver(http, base, card_path or AGENT_CARD_WELL_KNOWN_PATH)
+        card = await resolver.get_agent_card(http_kwargs={"timeout": HEALTH_CALL_SECS})
+        config = ClientConfig(
+            httpx_client=http,
+            streaming=False,
+            polling=True,
+            supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
+        )
+        self._client = ClientFactory(config).create(card)
+        return self._client
+
+    def _open(self, secrets: Mapping[str, str]) -> httpx.AsyncClient:
+        headers = {"Accept-Encoding": "identity"}
+        if (token := secrets.get("token")) is not None:
+            name = self._token_header
+            headers[name or "Authorization"] = token if name else f"Bearer {token}"
+
+        async def stay_home(request: httpx.Request) -> None:
+            if token is not None and _origin(request.url) != _origin(self._url):
+                where = request.url.netloc.decode()
+                raise httpx.ConnectError(f"its card names {where}, which must not get the token")
+
+        return httpx.AsyncClient(
+            headers=headers,
+            verify=ssl.create_default_context(cadata=secrets.get("ca")),
+            timeout=CALL_SECS,
+            # A send is never repeated, so it must not meet a connection that the agent is closing.
+            limits=httpx.Limits(max_connections=MAX_CONNECTIONS, keepalive_expiry=1),
+            event_hooks={"request": [stay_home], "response": [_bound]},
+        )
+
+
+if __name__ == "__main__":
+    serve(Agent)

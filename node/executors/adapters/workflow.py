@@ -1,0 +1,194 @@
+"""The worker of a `temporal` service. The workflow id is made from the admission's id."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio import exceptions
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
+
+from tallynode import Cancelled, Failed, Handle, NotStarted, Retry, Task, Unknown
+from tallynode.node.executors.adapters.serving import LATE_START_SECS, about, serve
+
+ID_PREFIX = "tallynode-"
+CALL = timedelta(seconds=LATE_START_SECS - 1)  # So that a start is over before it is given up.
+HEALTH_CALL = timedelta(seconds=4)
+CLEAN_UP_SECS = 10  # For a cancelled workflow, before it is terminated.
+OVERTIME_SECS = 60  # After its time limit Temporal ends a workflow, even with the node gone.
+LOOK_AGAIN_SECS = 0.5
+
+_REFUSALS = (
+    RPCStatusCode.INVALID_ARGUMENT,
+    RPCStatusCode.NOT_FOUND,
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.UNAUTHENTICATED,
+)
+
+
+@contextmanager
+def _calling(workflow_id: str) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise Unknown(f"Temporal no longer knows the workflow {workflow_id}") from error
+        raise Retry("Temporal did not answer") from error
+
+
+async def _outcome(handle: WorkflowHandle[Any, Any]) -> object:
+    try:
+        return await handle.result()
+    except WorkflowFailureError as error:
+        cause: BaseException = error.cause
+    if isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError):
+        raise Cancelled(f"{type(cause).__name__}: {cause}")
+    while isinstance(cause, exceptions.ActivityError | exceptions.ChildWorkflowError):
+        cause = cause.cause or RuntimeError(cause.message)
+    if isinstance(cause, exceptions.TimeoutError):
+        raise Failed("the workflow timed out") from cause
+    # An exception that nobody meant for the buyer has its class as its type, and may hold a key.
+    if isinstance(cause, exceptions.ApplicationError) and not cause.type:
+        raise Failed(cause.message)
+    raise Failed("the workflow failed") from cause
+
+
+class Workflows:
+    def __init__(
+        self,
+        server: str,
+        namespace: str,
+        workflow: str,
+        task_queue: str,
+        tls: bool,
+        needs_pollers: bool,
+    ) -> None:
+        self._server = server
+        self._namespace = namespace
+        self._workflow = workflow
+        self._task_queue = task_queue
+        self._tls = tls
+        self._needs_pollers = needs_pollers
+        self._client: Client | None = None
+        self._connecting = asyncio.Lock()
+
+    async def health(self, task: Task) -> None:
+        request = DescribeTaskQueueRequest(
+            namespace=self._namespace,
+            task_queue=TaskQueue(name=self._task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        try:
+            service = (await self._connect(task)).workflow_service
+            queue = await service.describe_task_queue(request, timeout=HEALTH_CALL)
+        except (Retry, RPCError) as error:
+            raise Failed(f"Temporal at {self._server}: {error}") from None
+        if self._needs_pollers and not queue.pollers:
+            raise Failed(f"no Temporal worker polls the task queue {self._task_queue!r}")
+
+    async def run(self, prompt: str, task: Task) -> object:
+        try:
+            client = await self._connect(task)
+        except Retry as error:
+            raise NotStarted("the workflow's server could not be reached") from error
+        try:
+            await client.start_workflow(
+                self._workflow,
+                prompt,
+                id=ID_PREFIX + task.id,
+                task_queue=self._task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                id_conflict_policy=WorkflowIDConflictPolicy.FAIL,
+                execution_timeout=timedelta(
+                    seconds=task.deadline - task.started_at + OVERTIME_SECS
+                ),
+                memo=about(task),  # Under one key, since Temporal drops a key that holds [].
+                rpc_timeout=CALL,
+            )
+        except exceptions.WorkflowAlreadyStartedError:
+            pass  # It has this admission's id, so it is this task's one run.
+        except RPCError as error:
+            if error.status in _REFUSALS:
+                raise NotStarted("the workflow was refused") from error
+            raise Retry("Temporal did not answer the start") from error
+        return Handle(ID_PREFIX + task.id)
+
+    async def attach(self, task: Task) -> object:
+        with _calling(ID_PREFIX + task.id):
+            handle = await self._find(task)
+            return Handle(handle.id) if task.handle is None else await _outcome(handle)
+
+    async def abort(self, task: Task) -> object:
+        with _calling(ID_PREFIX + task.id):
+            handle = await self._find(task)
+            with suppress(RPCError):  # It has ended, or the next call fails too.
+                await handle.cancel(rpc_timeout=CALL)
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(_outcome(handle), CLEAN_UP_SECS)
+            with suppress(RPCError):
+                await handle.terminate(
+                    reason="its task was cancelled or timed out", rpc_timeout=CALL
+                )
+            return await _outcome(handle)
+
+    async def _find(self, task: Task) -> WorkflowHandle[Any, Any]:
+        client = await self._connect(task)
+        handle = client.get_workflow_handle(ID_PREFIX + task.id)
+        give_up_at = time.monotonic() + LATE_START_SECS
+        while task.handle is None:
+            is_last = time.monotonic() >= give_up_at
+            try:
+                await handle.describe(rpc_timeout=CALL)
+                break
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+                if is_last:
+                    if await self._would_remember(client, task):
+                        raise NotStarted("the task could not be started") from error
+                    raise
+            await asyncio.sleep(LOOK_AGAIN_SECS)
+        return handle
+
+    async def _would_remember(self, client: Client, task: Task) -> bool:
+        request = DescribeNamespaceRequest(namespace=self._namespace)
+        namespace = await client.workflow_service.describe_namespace(request, timeout=CALL)
+        retention = namespace.config.workflow_execution_retention_ttl.seconds
+        return time.time() - task.started_at < retention
+
+    async def _connect(self, task: Task) -> Client:
+        if self._client is None:
+            async with self._connecting:
+                self._client = self._client or await self._open(task)
+        return self._client
+
+    async def _open(self, task: Task) -> Client:
+        pem = {name: text.encode() + b"\n" for name, text in task.secrets.items()}
+        tls = TLSConfig(
+            server_root_ca_cert=pem.get("ca"),
+            client_cert=pem.get("cert"),
+            client_private_key=pem.get("key"),
+        )
+        try:
+            return await asyncio.wait_for(
+                Client.connect(
+                    self._server,
+                    namespace=self._namespace,
+                    api_key=task.secrets.get("api_key"),
+                    tls=self._tls and tls,
+                ),
+                HEALTH_CALL.total_seconds(),
+            )
+        except (RuntimeError, ValueError, TimeoutError) as error:
+            raise Retry(f"cannot connect: {str(error) or 'timed out'}") from None
+
+
+if __name__ == "__main__":
+    serve(Workflows)

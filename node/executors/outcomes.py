@@ -1,0 +1,19 @@
+"""The endings that commands and workers have in common."""
+
+from tallynode.node.executors.launcher import Job, Outcome
+
+CANCELLED = Outcome("cancelled")
+WITHDRAWN = Outcome("cancelled", unseen=True)
+STOPPED = Outcome("lost", error="the node stopped while the task ran")
+
+
+def not_started(why: str) -> Outcome:
+    return Outcome("not_started", error="the task could not be started", log=why)
+
+
+def timed_out(job: Job) -> Outcome:
+    return Outcome("failed", error=f"timed out after {job.timeout_secs} s")
+
+
+def too_much_output(job: Job) -> Outcome:
+    return Outcome("failed", error=f"output is over the limit of {job.max_output_bytes} bytes")

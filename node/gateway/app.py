@@ -1,0 +1,230 @@
+"""The gateway's HTTP: who may ask, how much and how often, and JSON-RPC's envelope."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from email.utils import formatdate
+from typing import Any
+
+import trio
+from blake3 import blake3
+from starlette.datastructures import Headers, QueryParams
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tallynode.client import purchases
+from tallynode.client.failure import Failure
+from tallynode.node.gateway import methods, protocol
+from tallynode.node.gateway.card import FRESH_SECS, Cards
+from tallynode.node.gateway.methods import Events, Methods
+from tallynode.node.gateway.protocol import Call, Code, Json, RpcError
+from tallynode.node.gateway.skills import Skill
+from tallynode.node.gateway.tasks import Tasks
+from tallynode.node.gateway.token import Token
+from tallynode.node.support.web import REQUEST_SECS, read_body, renew_deadline
+from tallynode.wire import json_codec
+from tallynode.wire.errors import Malformed
+from tallynode.wire.transport.budget import Rate
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 500 << 10  # Escaped once more, a message still fits a request to the daemon.
+MAX_WAITING = 96  # Streams and blocking sends. Other requests keep the rest of the connections.
+REQUESTS_PER_SEC = 100
+REQUEST_BURST = 1000
+KEEP_ALIVE_SECS = 2.0  # Below the 5 s for which httpx waits by default.
+LONGEST_WAIT_SECS = 86_400.0
+
+_PATH = re.compile(r"(?:/skills/([^/]+))?(/\.well-known/agent-card\.json|/?)")
+_JSON = ("application/json", "application/a2a+json")
+_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_HEADERS_OF = {
+    401: {"www-authenticate": "Bearer"},
+    405: {"allow": "POST"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+def _envelope(call_id: Any, answer: Json | RpcError) -> bytes:
+    body = {"error": answer.body()} if isinstance(answer, RpcError) else {"result": answer}
+    return json_codec.encode({"jsonrpc": "2.0", "id": call_id, **body})
+
+
+def _response(call_id: Any, answer: Json | RpcError) -> Response:
+    status = answer.http_status if isinstance(answer, RpcError) else 200
+    headers = _HEADERS | _HEADERS_OF.get(status, {})
+    return Response(_envelope(call_id, answer), status, headers, _JSON[0])
+
+
+def _explained(error: Exception) -> RpcError:
+    """What the daemon says of itself names files and peers, so only the log has it."""
+    if isinstance(error, RpcError):
+        return error
+    if not isinstance(error, Failure):
+        log.error("a request failed", exc_info=error)
+        return RpcError(Code.INTERNAL_ERROR, "the gateway has a fault; its log has the cause", 500)
+    log.warning("the daemon did not serve a request: %r", error.detail)
+    if purchases.is_passing(error):
+        why = "the node is not available; send the same request again, which never buys twice"
+        return RpcError(Code.INTERNAL_ERROR, why, 503)
+    return RpcError(Code.INTERNAL_ERROR, f"the node refused ({error.code}); see the gateway's log")
+
+
+def _call(body: bytes, headers: Headers) -> Call:
+    if headers.get("content-type", "").partition(";")[0].strip().lower() not in _JSON:
+        raise RpcError(Code.CONTENT_TYPE_NOT_SUPPORTED, "send Content-Type: application/json")
+    if len(body) > MAX_BODY_BYTES:
+        raise RpcError(Code.INVALID_REQUEST, f"a request holds at most {MAX_BODY_BYTES} bytes", 413)
+    try:
+        value = json_codec.parse(body.removeprefix(b"\xef\xbb\xbf"))
+    except Malformed as error:
+        raise RpcError(Code.PARSE_ERROR, str(error)) from None
+    try:
+        return json_codec.convert(value, Call)
+    except Malformed as error:
+        raise RpcError(Code.INVALID_REQUEST, str(error)) from None
+
+
+def _check_version(scope: Scope, headers: Headers) -> None:
+    asked = headers.get("a2a-version") or QueryParams(scope["query_string"]).get("A2A-Version", "")
+    if asked.strip().split(".")[:2] != protocol.VERSION.split("."):
+        why = f"this agent speaks A2A 1.0, not {asked[:16] or '0.3'}; send A2A-Version: 1.0"
+        raise RpcError(Code.VERSION_NOT_SUPPORTED, why)
+
+
+class Gateway:
+    def __init__(
+        self, url: str, token: Token, skills: Mapping[str, Skill], tasks: Tasks, cards: Cards
+    ) -> None:
+        self._url = url
+        self._token = token
+        self._skills = skills
+        self._tasks = tasks
+        self._cards = cards
+        self._waiting = 0
+        self._rate = Rate(REQUESTS_PER_SEC, REQUEST_BURST)
+        self._published: dict[str, tuple[str, str]] = {}  # A card's tag, and since when.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        renew_deadline(scope)
+        headers = Headers(scope=scope)
+        admitted = self._token.admits(headers.get("authorization", ""))
+        if (body := await read_body(receive, MAX_BODY_BYTES if admitted else 0)) is None:
+            return
+        call_id, response = None, None
+        try:
+            name, wants_card = self._route(scope)
+            url = f"{self._url}/" if name is None else f"{self._url}/skills/{name}/"
+            skills = self._skills if name is None else {name: self._skills[name]}
+            if wants_card:
+                response = self._card(url, skills, headers)
+            else:
+                self._admit(admitted)
+                call_id = (call := _call(body, headers)).id
+                _check_version(scope, headers)
+                do = Methods(self._tasks, skills, name)
+                response = await self._perform(do, call, scope, send)
+        except Exception as error:  # noqa: BLE001 - The boundary: it fails this request alone.
+            response = _response(call_id, _explained(error))
+        if response is not None:
+            renew_deadline(scope)
+            await response(scope, receive, send)
+
+    def _route(self, scope: Scope) -> tuple[str | None, bool]:
+        """The skill that the path names, and whether it asks for a card."""
+        if not scope["http_version"].startswith("1."):
+            raise RpcError(Code.INVALID_REQUEST, "the gateway speaks HTTP/1.1", 505)
+        match = _PATH.fullmatch(scope["path"])
+        wants_card = match is not None and match[2].endswith(".json")
+        unknown = match is None or match[1] not in (None, *self._skills)
+        if match is None or unknown or (wants_card and scope["method"] not in ("GET", "HEAD")):
+            raise RpcError(Code.INVALID_REQUEST, "see GET /.well-known/agent-card.json", 404)
+        if not wants_card and scope["method"] != "POST":
+            raise RpcError(Code.INVALID_REQUEST, "POST a JSON-RPC request here", 405)
+        return match[1], wants_card
+
+    def _card(self, url: str, skills: Mapping[str, Skill], asked: Headers) -> Response:
+        card = json_codec.encode(self._cards.card(url, list(skills.values())))
+        tag = f'"{blake3(card).hexdigest(16)}"'
+        if self._published.get(url, ("", ""))[0] != tag:
+            self._published[url] = tag, formatdate(usegmt=True)
+        headers = _HEADERS | {
+            "cache-control": f"max-age={FRESH_SECS}",
+            "etag": tag,
+            "last-modified": self._published[url][1],
+        }
+        if tag in asked.get("if-none-match", ""):
+            return Response(None, 304, headers)
+        return Response(card, 200, headers, _JSON[0])
+
+    def _admit(self, has_token: bool) -> None:
+        """Only those who have the token are counted, so no stranger uses up their allowance."""
+        if not has_token:
+            raise RpcError(Code.INVALID_REQUEST, "send Authorization: Bearer and the token", 401)
+        if not self._rate.allows(trio.current_time()):
+            why = f"at most {REQUESTS_PER_SEC} requests a second, after {REQUEST_BURST} at once"
+            raise RpcError(Code.INTERNAL_ERROR, why, 429)
+
+    @asynccontextmanager
+    async def _a_place(self, needed: bool) -> AsyncIterator[None]:
+        if needed and self._waiting >= MAX_WAITING:
+            why = f"{MAX_WAITING} streams and sends wait already; try again, or returnImmediately"
+            raise RpcError(Code.INTERNAL_ERROR, why, 503)
+        self._waiting += needed
+        try:
+            with trio.move_on_after(LONGEST_WAIT_SECS):
+                yield
+                return
+            raise RpcError(Code.INTERNAL_ERROR, "the task goes on; ask for it again")
+        finally:
+            self._waiting -= needed
+
+    async def _perform(self, do: Methods, call: Call, scope: Scope, send: Send) -> Response | None:
+        # The wait has its own deadline. The connection's is for a client that does not read.
+        renew_deadline(scope, LONGEST_WAIT_SECS + REQUEST_SECS)
+        async with self._a_place(methods.may_wait(call.method, call.params)):
+            if call.method not in methods.STREAMING:
+                return _response(call.id, await do.call(call.method, call.params))
+            async with aclosing(do.stream(call.method, call.params)) as events:
+                await _stream(call.id, events, scope, send)
+        return None
+
+
+async def _stream(call_id: Any, events: Events, scope: Scope, send: Send) -> None:
+    written_at = trio.current_time()
+
+    async def write(data: bytes, more: bool = True) -> None:
+        nonlocal written_at
+        renew_deadline(scope)
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+        renew_deadline(scope, LONGEST_WAIT_SECS)
+        written_at = trio.current_time()
+
+    event: Json | RpcError | None = await anext(events)
+    headers = _HEADERS | {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": pairs})
+    while True:
+        if event is not None:
+            await write(b"data: " + _one_line(_envelope(call_id, event)) + b"\n\n")
+        elif trio.current_time() - written_at >= KEEP_ALIVE_SECS:
+            await write(b":\n\n")
+        try:
+            event = await anext(events)
+        except StopAsyncIteration:
+            break
+        except Exception as error:  # noqa: BLE001 - The boundary: it is the stream's last event.
+            event = _explained(error)
+    await write(b"", more=False)
+
+
+def _one_line(data: bytes) -> bytes:
+    """httpx ends a line at these too, so a peer's text could otherwise begin an event."""
+    for character in "\x85\u2028\u2029":
+        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data

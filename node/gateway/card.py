@@ -1,0 +1,70 @@
+"""The agent card. Anybody may read it, so reading it asks nothing of the daemon or the mesh."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from typing import NoReturn
+
+import trio
+
+from tallynode.client import purchases
+from tallynode.client.async_connection import Admin
+from tallynode.client.failure import Failure
+from tallynode.node.cli.format import Record
+from tallynode.node.gateway.protocol import VERSION, Json
+from tallynode.node.gateway.skills import Skill
+from tallynode.node.support.aio import backoff
+
+FRESH_SECS = 60
+
+
+class Cards:
+    def __init__(self, admin: Admin, name: str, skills: Sequence[Skill]) -> None:
+        self._admin = admin
+        self._name = name
+        self._version = version("tallynode")
+        self._skills = skills
+        self._offers: dict[str, Record] = {}
+
+    async def _ask(self, skill: Skill) -> None:
+        with suppress(Failure):  # The last offer that was seen stays.
+            if offer := await purchases.offer_of(self._admin, skill.peer, skill.service):
+                self._offers[skill.id] = offer
+
+    async def refresh(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for skill in self._skills:
+                nursery.start_soon(self._ask, skill)
+
+    async def keep_fresh(self) -> NoReturn:
+        pauses = backoff(1, FRESH_SECS)
+        while True:
+            await trio.sleep(next(pauses) if len(self._offers) < len(self._skills) else FRESH_SECS)
+            await self.refresh()
+
+    def _skill(self, skill: Skill) -> Json:
+        offer = self._offers.get(skill.id, {})
+        description = offer.get("description") or f"The service {skill.service}."
+        if amount := offer.get("amount"):
+            description += f" Each message costs {offer['price']}."
+        modes = {"outputModes": ["*/*"]} if skill.structured else {}
+        tags = [skill.service, *(["paid" if amount else "free"] if offer else [])]
+        return {"id": skill.id, "name": skill.id, "description": description, "tags": tags, **modes}
+
+    def card(self, url: str, skills: Sequence[Skill]) -> Json:
+        listed = [self._skill(it) for it in skills]
+        several = "Buys work on the Net mesh. A message names its skill as `metadata.skill`."
+        return {
+            "name": self._name,
+            "description": listed[0]["description"] if len(listed) == 1 else several,
+            "version": self._version,
+            "supportedInterfaces": [
+                {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": VERSION}
+            ],
+            "capabilities": {"streaming": True, "pushNotifications": False},
+            "securitySchemes": {"token": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}},
+            "securityRequirements": [{"schemes": {"token": {"list": []}}}],
+            "defaultInputModes": ["text/plain", "application/json", "*/*"],
+            "defaultOutputModes": ["text/plain", "application/octet-stream"],
+            "skills": listed,
+        }

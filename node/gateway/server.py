@@ -1,0 +1,63 @@
+"""The gateway's process."""
+
+import ipaddress
+import logging
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+from attrs import frozen
+
+from tallynode.client.async_connection import Admin
+from tallynode.client.failure import Exit, Failure
+from tallynode.config.model import HostPort
+from tallynode.node.gateway.app import Gateway
+from tallynode.node.gateway.card import Cards
+from tallynode.node.gateway.skills import Skill
+from tallynode.node.gateway.tasks import Tasks
+from tallynode.node.gateway.token import Token
+from tallynode.node.support import logs
+from tallynode.node.support.tcp import listen
+from tallynode.node.support.web import serve_http
+
+log = logging.getLogger(__name__)
+
+FIRST_OFFERS_SECS = 2.0
+
+
+@frozen(kw_only=True)
+class Settings:
+    skills: Sequence[Skill]
+    name: str
+    address: HostPort
+    url: str | None
+    token: Token
+    token_path: Path
+    max_price: str | None
+
+
+async def serve_gateway(admin: Admin, settings: Settings) -> None:
+    """Until SIGTERM or SIGINT. Purchases go on in the daemon."""
+    listeners, bound = await listen(settings.address, "--listen")
+    host = ipaddress.ip_address(bound.host)
+    if host.is_unspecified and settings.url is None:
+        why = f"with --listen {settings.address}, give --url: the card must say where it is reached"
+        raise Failure("usage", why, Exit.USAGE)
+    if not host.is_loopback:
+        log.warning("%s is plain HTTP: put TLS before it, or the token can be overheard", bound)
+    url = settings.url or f"http://{HostPort(settings.address.host, bound.port)}"
+    skills = {it.id: it for it in settings.skills}
+    cards = Cards(admin, settings.name, settings.skills)
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        with trio.move_on_after(FIRST_OFFERS_SECS):
+            await cards.refresh()
+        async with trio.open_nursery() as nursery:
+            tasks = Tasks(nursery, admin, skills, settings.max_price)
+            app = Gateway(url, settings.token, skills, tasks, cards)
+            nursery.start_soon(cards.keep_fresh)
+            nursery.start_soon(logs.tell_dropped)
+            nursery.start_soon(serve_http, listeners, app, "gateway")
+            log.info("the gateway is at %s; its token is in %s", url, settings.token_path)
+            await anext(signals)
+            nursery.cancel_scope.cancel()

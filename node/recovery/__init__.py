@@ -1,0 +1,1 @@
+"""What an operator uses after a fault: the unresolved queues, alerts, audit, backup and restore."""

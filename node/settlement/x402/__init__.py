@@ -1,0 +1,1 @@
+"""Settling real money through an x402 facilitator."""

@@ -1,0 +1,140 @@
+"""The daemon's log: one line of key=value pairs for each record, on standard error."""
+
+import json
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn, TextIO
+
+import trio
+from attrs import define
+
+# Fixed by syslog, whose numbers journald reads from the start of a line.
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
+
+# Ours.
+WINDOW_SECS = 10.0
+LINES_PER_WINDOW = 100  # Of one message template.
+MAX_VALUE_CHARACTERS = 4000
+
+_BARE = re.compile(r"[A-Za-z0-9_.:/@+-]+")
+
+
+def fields(**values: object) -> dict[str, object]:
+    """As a record's `extra`: pairs to write after its message. None is left out."""
+    return {"fields": values}
+
+
+def _quoted(value: object) -> str:
+    text = str(value)
+    if len(text) > MAX_VALUE_CHARACTERS:  # A traceback's cause is at its end.
+        text = f"{text[: MAX_VALUE_CHARACTERS // 2]}...{text[-MAX_VALUE_CHARACTERS // 2 :]}"
+    if _BARE.fullmatch(text):
+        return text
+    text = text.replace("\\", "\\\\").replace('"', '\\"')
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else _escaped(c) for c in text)
+    return f'"{text}"'
+
+
+def _escaped(character: str) -> str:
+    """As in JSON, which is how readers of logfmt take a quoted value."""
+    return json.dumps(character)[1:-1]
+
+
+class Lines(logging.Formatter):
+    def __init__(self, *, journald: bool) -> None:
+        super().__init__()
+        self._journald = journald
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = record.levelname.lower()
+        if self._journald:
+            start = f"<{_PRIORITIES.get(level, _PRIORITIES['info'])}>"
+        else:
+            second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+            start = f"time={second}.{int(record.msecs):03}Z "
+        pairs = {"level": level, "msg": record.getMessage(), **getattr(record, "fields", {})}
+        if record.exc_info:
+            pairs["exception"] = self.formatException(record.exc_info)
+        return start + " ".join(f"{k}={_quoted(v)}" for k, v in pairs.items() if v is not None)
+
+
+@define
+class _Window:
+    ends_at: float
+    level: int
+    lines: int = 0
+
+
+class Rationed(logging.StreamHandler[TextIO]):
+    """Writes only so many lines of each template, so that a flood of one hides no other."""
+
+    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(stream)
+        self._clock = clock
+        self._windows: dict[str, _Window] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        template, now = str(record.msg), self._clock()
+        window = self._windows.get(template)
+        if window is None or window.ends_at <= now:
+            self._close_windows(now)
+            window = self._windows[template] = _Window(now + WINDOW_SECS, record.levelno)
+        window.lines += 1
+        if window.lines <= LINES_PER_WINDOW:
+            super().emit(record)
+
+    def tell_dropped(self, ahead_secs: float = 0.0) -> None:
+        self.acquire()
+        try:
+            self._close_windows(self._clock() + ahead_secs)
+        finally:
+            self.release()
+
+    def close(self) -> None:
+        self.tell_dropped(WINDOW_SECS)
+        super().close()
+
+    def _close_windows(self, now: float) -> None:
+        for template in [key for key, it in self._windows.items() if it.ends_at <= now]:
+            window = self._windows.pop(template)
+            if (dropped := window.lines - LINES_PER_WINDOW) > 0:
+                record = logging.LogRecord(
+                    __name__, window.level, "", 0, "log lines were dropped", None, None
+                )
+                vars(record).update(fields(dropped=dropped, like=template))
+                super().emit(record)
+
+
+def _is_journald(stream: TextIO) -> bool:
+    """The variable is inherited, so it counts only if it names this very stream."""
+    status = os.fstat(stream.fileno())
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def configure(level: str = "info") -> None:
+    if sys.stderr is None:  # Started with standard error closed.
+        return
+    handler = Rationed(sys.stderr)
+    handler.setFormatter(Lines(journald=_is_journald(sys.stderr)))
+    # Libraries stay at warning: at debug, the HTTP/2 decoder logs every header.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    set_level(level)
+
+
+def set_level(level: str) -> None:
+    logging.getLogger("tallynode").setLevel(level.upper())
+
+
+async def tell_dropped() -> NoReturn:
+    """Without this, the count of a flood's lines would wait for the next line."""
+    while True:
+        await trio.sleep(WINDOW_SECS)
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, Rationed):
+                handler.tell_dropped()

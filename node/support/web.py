@@ -1,0 +1,94 @@
+"""An HTTP port. Hypercorn speaks HTTP; accepting is ours, as in its own loop one malformed request
+can end the process. `TCPServer` is not its public interface, hence the pinned version."""
+
+import logging
+import sys
+from typing import NoReturn, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, LifespanState
+from starlette.types import ASGIApp, Receive, Scope
+
+from tallynode.node.support.tcp import serve_at_most
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 128
+MAX_HEAD_BYTES = 64 << 10  # Every other server on this host adds its cookies to a request.
+# Many clients show no reply until they have sent everything, so this much is read and dropped.
+MAX_DROPPED_BYTES = 64 << 20
+IDLE_SECS = 10  # Also the time in which a request's head must arrive.
+REQUEST_SECS = 30
+
+_DEADLINE = "deadline"  # In a request's state: the cancel scope of its connection.
+
+
+def renew_deadline(scope: Scope, seconds: float = REQUEST_SECS) -> None:
+    scope["state"][_DEADLINE].relative_deadline = seconds
+
+
+async def read_body(receive: Receive, limit: int) -> bytes | None:
+    """At most one byte over the limit. None if the client left."""
+    body, size = bytearray(), 0
+    while (message := await receive())["type"] == "http.request":
+        size += len(message["body"])
+        body += message["body"][: limit + 1 - len(body)]
+        if not message["more_body"] or size > MAX_DROPPED_BYTES:
+            return bytes(body)
+    return None
+
+
+def _settings() -> Config:
+    config = Config()
+    config.accesslog = None  # A sign-in link is a path.
+    config.errorlog = log
+    config.include_server_header = False
+    config.h11_max_incomplete_size = MAX_HEAD_BYTES
+    config.keep_alive_timeout = IDLE_SECS
+    config.keep_alive_max_requests = sys.maxsize
+    config.h2_max_concurrent_streams = 1  # Only to be told that HTTP/2 is not served.
+    return config
+
+
+class _Connection(TCPServer):
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        # Or a client that has left would keep its place until a timer ran out.
+        self.state[_DEADLINE].cancel()
+
+
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    """Hypercorn shields its writes, so a client that stops reading could outlast any deadline."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()
+
+
+async def serve_http(listeners: list[trio.SocketListener], app: ASGIApp, name: str) -> NoReturn:
+    """A connection ends after REQUEST_SECS, unless `app` calls `renew_deadline` for it."""
+    wrapped, config = ASGIWrapper(cast(ASGIFramework, app)), _settings()
+
+    async def serve(stream: trio.SocketStream) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.cancel_scope.relative_deadline = REQUEST_SECS
+                nursery.start_soon(_close_when_cancelled, stream)
+                state = LifespanState({_DEADLINE: nursery.cancel_scope})
+                # It takes a plain stream too, whatever its annotation says.
+                plain = cast("trio.SSLStream[trio.SocketStream]", stream)
+                await _Connection(wrapped, config, WorkerContext(None), state, plain).run()
+                nursery.cancel_scope.cancel()
+        except* Exception as group:  # noqa: BLE001
+            # The boundary: nothing on one connection may end the process. Only the kind of error
+            # is logged, as its text may quote the request, and so a token.
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            log.warning("a %s connection ended with %s", name, type(error).__name__)
+
+    await serve_at_most(MAX_CONNECTIONS, serve, listeners)

@@ -1,0 +1,50 @@
+"""Tasks may enter the node's directory, so only its files' modes keep them from the secrets."""
+
+import logging
+import os
+import shlex
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from tallynode.config import layout
+from tallynode.config.errors import ConfigError
+from tallynode.config.keys import credential_for
+from tallynode.config.model import Config
+
+log = logging.getLogger(__name__)
+
+_GROUP_AND_OTHERS = 0o077
+
+
+def secret_files(config_path: Path) -> list[Path]:
+    """With the copies that editors and `restore` leave, and any other key, such as a wallet's."""
+    names = (config_path.name, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
+    return [
+        path
+        for path in sorted(config_path.parent.iterdir())
+        if (path.name.startswith(names) or path.suffix == ".key") and os.path.isfile(path)
+    ]
+
+
+def payment_secrets(config: Config) -> list[Path]:
+    """Whatever their names. A systemd credential is systemd's to guard."""
+    wallet, facilitator = config.wallet, config.facilitator
+    named = wallet.key_file if wallet else None, facilitator.token_file if facilitator else None
+    return [path for path in named if path and path != credential_for(path)]
+
+
+def close_secrets(config_path: Path, more: Iterable[Path] = ()) -> None:
+    """Raises ConfigError for an open file that is not ours to close."""
+    for path in (*secret_files(config_path), *more):
+        try:
+            mode = stat.S_IMODE(path.stat().st_mode)
+            if mode & _GROUP_AND_OTHERS:
+                path.chmod(mode & ~_GROUP_AND_OTHERS)
+                log.warning("%r had mode %o; it is now closed to tasks", str(path), mode)
+        except FileNotFoundError:  # An editor's, and gone again.
+            continue
+        except OSError:
+            name, directory = shlex.quote(str(path)), shlex.quote(str(path.parent))
+            mend = f"sudo chown --reference={directory} {name} && sudo chmod 600 {name}"
+            raise ConfigError(path, None, f"is open to other users; close it:  {mend}") from None

@@ -1,0 +1,1 @@
+"""The client of a node's admin socket."""

@@ -1,0 +1,208 @@
+"""A small blocking HTTP/2 client of the admin socket. Several requests can be open at once."""
+
+import json
+import select
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from h2 import events
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes
+
+from tallynode.client.address import socket_address
+from tallynode.client.failure import Exit, Failure
+
+# A request may take hours, so the deadline is on signs of life: each silence ends in a ping.
+SILENCE_SECS = 10
+MAX_SILENCES = 3
+WINDOW_BYTES = 1 << 22
+READ_BYTES = 1 << 18
+
+
+class NoDaemon(Failure):
+    """Nothing listens, so no request was sent."""
+
+    def __init__(self, path: Path, start: str) -> None:
+        hint = f"Start it with `{start}`, or name another node with --config."
+        super().__init__("no_daemon", f"no daemon is listening on {path}\n{hint}", Exit.NO_DAEMON)
+
+
+class DaemonLost(Failure):
+    """The request may or may not have taken effect."""
+
+    def __init__(self, how: str) -> None:
+        detail = f"the daemon {how}\nThe request may or may not have taken effect."
+        super().__init__("daemon_lost", detail, Exit.NO_DAEMON)
+
+
+def _refusal(body: bytes) -> Failure:
+    problem = json.loads(body)
+    code = problem["code"]
+    failure = Failure(
+        code, problem["detail"], Exit.BAD_CONFIG if code == "bad_config" else Exit.FAILED
+    )
+    failure.problem = problem
+    return failure
+
+
+class Exchange:
+    """One request, and as much of its reply as has come."""
+
+    def __init__(self, request_body: bytes) -> None:
+        self.unsent = memoryview(request_body)
+        self.status = b""
+        self.reply = bytearray()
+        self.ended = False
+
+    def body(self) -> bytes:
+        if self.status != b"200":
+            raise _refusal(bytes(self.reply))
+        return bytes(self.reply)
+
+    def value(self) -> Any:
+        return json.loads(self.body())
+
+    def take_lines(self) -> list[Any]:
+        """The values that a stream of JSON lines has completed since the last call."""
+        if self.status != b"200":
+            return []
+        *lines, self.reply = self.reply.split(b"\n")
+        return [json.loads(line) for line in lines if line]
+
+
+class Client:
+    def __init__(self, path: Path, start: str = "tallynode run") -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(SILENCE_SECS)
+        try:
+            with socket_address(path) as address:
+                self._socket.connect(address)
+        except OSError as error:
+            self.close()
+            if isinstance(error, FileNotFoundError | NotADirectoryError | ConnectionRefusedError):
+                raise NoDaemon(path, start) from None
+            detail = f"cannot connect to {path}: {error.strerror or error}"
+            if isinstance(error, PermissionError):
+                detail += "\nRun the command as the user that the daemon runs as."
+            raise Failure("daemon_unreachable", detail, Exit.NO_DAEMON) from None
+        self._open: dict[int, Exchange] = {}
+        self._silences, self._silent_since = 0, time.monotonic()
+        self._h2 = H2Connection()
+        self._h2.initiate_connection()
+        self._h2.update_settings(
+            {
+                SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+                SettingCodes.MAX_FRAME_SIZE: READ_BYTES,
+            }
+        )
+        self._h2.max_inbound_frame_size = READ_BYTES
+        self._h2.increment_flow_control_window(WINDOW_BYTES)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def get_bytes(self, path: str, **query: str) -> bytes:
+        return self.finish(self.begin_get(path, **query)).body()
+
+    def get(self, path: str, **query: str) -> Any:
+        return json.loads(self.get_bytes(path, **query))
+
+    def get_all(self, path: str) -> list[Any]:
+        """Every item of a paged list."""
+        page = self.get(path)
+        items = list(page["items"])
+        while page["next"] is not None:
+            page = self.get(path, after=page["next"])
+            items += page["items"]
+        return items
+
+    def post(self, path: str, **fields: object) -> Any:
+        return self.finish(self.begin_post(path, **fields)).value()
+
+    def begin_get(self, path: str, **query: str) -> Exchange:
+        return self._begin("GET", f"{path}?{urlencode(query)}" if query else path, b"")
+
+    def begin_post(self, path: str, **fields: object) -> Exchange:
+        """Fields that are None are left out."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return self._begin("POST", path, json.dumps(given, ensure_ascii=False).encode())
+
+    def begin_put(self, path: str, body: bytes, **query: str) -> Exchange:
+        return self._begin("PUT", f"{path}?{urlencode(query)}", body)
+
+    def advance(self, seconds: float | None = None) -> None:
+        """Send what can be sent, and wait for the daemon's next bytes, or for `seconds`."""
+        try:
+            self._send()
+            for event in self._h2.receive_data(self._receive(seconds)):
+                self._handle(event)
+        except TimeoutError:
+            raise DaemonLost("has stopped answering") from None
+        except (OSError, EOFError):
+            raise DaemonLost("went away before it answered") from None
+        except ProtocolError as error:
+            raise DaemonLost(f"broke the protocol: {error}") from None
+
+    def _begin(self, method: str, target: str, body: bytes) -> Exchange:
+        stream_id = self._h2.get_next_available_stream_id()
+        headers = {":method": method, ":scheme": "http", ":authority": "localhost", ":path": target}
+        self._h2.send_headers(stream_id, list(headers.items()), end_stream=not body)
+        self._open[stream_id] = exchange = Exchange(body)
+        return exchange
+
+    def finish(self, exchange: Exchange) -> Exchange:
+        while not exchange.ended:
+            self.advance()
+        return exchange
+
+    def _send(self) -> None:
+        h2 = self._h2
+        for stream_id, it in self._open.items():
+            while it.unsent and (
+                room := min(h2.local_flow_control_window(stream_id), h2.max_outbound_frame_size)
+            ):
+                h2.send_data(stream_id, it.unsent[:room], end_stream=len(it.unsent) <= room)
+                it.unsent = it.unsent[room:]
+        # A daemon that has hung up may have said why first.
+        with suppress(BrokenPipeError):
+            self._socket.sendall(h2.data_to_send())
+
+    def _receive(self, seconds: float | None) -> bytes:
+        left = max(0.0, self._silent_since + SILENCE_SECS - time.monotonic())
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        if readable.poll(1000 * (left if seconds is None else min(left, seconds))):
+            self._silences, self._silent_since = 0, time.monotonic()
+            if data := self._socket.recv(READ_BYTES):
+                return data
+            raise EOFError
+        if seconds is None or left <= seconds:
+            self._silences, self._silent_since = self._silences + 1, time.monotonic()
+            if self._silences >= MAX_SILENCES:
+                raise TimeoutError
+            self._h2.ping(bytes(8))
+        return b""
+
+    def _handle(self, event: events.Event) -> None:
+        match event:
+            case events.ResponseReceived():
+                self._open[event.stream_id].status = dict(event.headers)[b":status"]
+            case events.DataReceived():
+                self._open[event.stream_id].reply += event.data
+                self._h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            case events.StreamEnded():
+                self._open.pop(event.stream_id).ended = True
+            case events.ConnectionTerminated(error_code=ErrorCodes.ENHANCE_YOUR_CALM):
+                reason = (event.additional_data or b"").decode(errors="replace")
+                detail = f"the daemon is busy: {reason}\nNothing was done. Try again."
+                raise Failure("daemon_busy", detail)
+            case events.StreamReset() if event.stream_id not in self._open:
+                pass  # It has answered, and does not want the rest of the request.
+            case events.ConnectionTerminated() | events.StreamReset():
+                raise EOFError

@@ -1,0 +1,46 @@
+"""What the gateway does once the journal has let the text of a message go."""
+
+import sqlite3
+from contextlib import closing
+
+from tallynode.journal import conversations
+from tallynode.node.gateway.protocol import State
+from tallynode.node.gateway.skills import Skill
+from tallynode.node.gateway.tasks import Tasks
+
+
+def test_only_the_newest_texts_are_kept_and_every_id_is(monkeypatch):
+    monkeypatch.setattr(conversations, "MAX_TEXT_BYTES", 250)
+    same = {"number": 0, "context": "c", "digest": "d", "skill": "s", "service": "s", "at": 0}
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(conversations.TABLES)
+        for key in "abcde":
+            turn = conversations.Turn(key=key, task=key, provider=1, structured=False, **same)
+            conversations.add(db, turn, "é" * 50)
+        assert [conversations.message(db, key) for key in "abcde"] == [None] * 2 + ["é" * 50] * 3
+        assert [conversations.get(db, key).key for key in "abcde"] == list("abcde")
+
+
+class Daemon:
+    """Has one message that was never bought, and whose text is gone."""
+
+    def __init__(self):
+        names = dict.fromkeys(("key", "task", "context", "skill"), "t")
+        absent = dict.fromkeys(("order", "ended", "reason", "message"))
+        self.turn = names | absent | {"number": 0, "updated_at": 0}
+
+    async def get(self, path, **query):
+        return {"items": [dict(self.turn)]}
+
+    async def post(self, path, **fields):
+        assert path == "/v1/conversations/end"
+        self.turn |= {"ended": fields["how"], "reason": fields["reason"]}
+
+
+async def test_a_task_without_its_text_is_shown_and_never_bought(nursery, autojump_clock):
+    tasks = Tasks(nursery, Daemon(), {"t": Skill("t", "1", "s")}, None)
+    changes = tasks.changes(await tasks.look("t"))
+    seen = await anext(changes)
+    await changes.aclose()
+    assert seen.state is State.REJECTED and "no longer kept" in seen.turn["reason"]
+    assert (await tasks.document(seen, None))["history"] == []

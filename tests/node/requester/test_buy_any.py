@@ -1,0 +1,351 @@
+"""`buy any` on the mock clock: whom it picks, when it moves on, and what a crash cannot undo."""
+
+from functools import partial
+
+import pytest
+import trio
+from attrs import evolve
+
+from tallynode.config.model import Audience, SpendLimit
+from tallynode.journal import choices, database
+from tallynode.journal.values import Money
+from tallynode.node.recovery.audit import audit
+from tallynode.node.requester import ranking
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.payments.proof import Proof
+from tallynode.wire.rpc.frames import Response
+from tests.support.memory import SPEND, service
+from tests.support.trading import (
+    NO,
+    SILENCE,
+    Scripted,
+    Trader,
+    brief,
+    paid,
+    together,
+    trading,
+    until,
+)
+
+WORK = Brief("t", "hi", service="paid")
+
+
+async def bazaar(market, *services, **settings):
+    sellers = [await market.seller(it) for it in services]
+    buyer = await market.buyer(*sellers, **settings)
+    await trio.sleep(2)
+    return buyer, *sellers
+
+
+def buy_any(buyer, wanted=WORK, **terms):
+    return buyer.node.chooser.buy(wanted, **{"wait": True} | terms)
+
+
+def ran(*sellers):
+    return [sum(it.runs().values()) for it in sellers]
+
+
+def charged(*sellers):
+    return [sum(units for _, units in set(it.settler.charges)) for it in sellers]
+
+
+@trading
+async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(market):
+    buyer, *sellers = await bazaar(market, paid(30), paid(10), paid(20), service("other"))
+    orders = await together(*[partial(buy_any, buyer)] * 3)
+    sellers[0].sell(paid(1))
+    await buyer.restart()
+    orders.append(await buy_any(buyer))
+
+    assert {(it.provider, it.state.result_ref) for it in orders} == {(sellers[1].node_id, "hi")}
+    assert (ran(*sellers), charged(*sellers)) == ([0, 1, 0, 0], [0, 10, 0, 0])
+    assert buyer.node.chooser.key_of("t") == (sellers[1].node_id, "t")
+    with pytest.raises(Refused, match="other work"):
+        await buy_any(buyer, Brief("t", "ho", service="paid"))
+
+
+def test_assets_compare_by_the_order_of_the_spend_entries():
+    limits = [SpendLimit("n", "b", 9, 9), SpendLimit("n", "a", 9, 9)]
+    prices = [None, *(Money("n", *it) for it in ("b2", "b9", "a1", "c1"))]
+    ranks = [ranking.rank(it, limits) for it in prices]
+    assert ranks == sorted(set(ranks))
+
+
+@trading
+async def test_equal_prices_share_the_work(market):
+    buyer, *sellers = await bazaar(market, paid(), paid())
+    for number in range(12):
+        await buy_any(buyer, Brief(f"t{number}", "hi", service="paid"))
+    assert sum(ran(*sellers)) == 12 and min(ran(*sellers)) > 0
+
+
+@trading
+async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(market):
+    closed = paid(3, audience=Audience(frozenset()))
+    buyer, *sellers = await bazaar(
+        market, paid(1), paid(2, max_in_flight=0), closed, paid(4, preflight=("ask",)), paid(5)
+    )
+    await sellers[0].crash()
+    sellers[3].launcher.answer = NO
+    assert (await buy_any(buyer)).state.state == "completed"
+    assert (ran(*sellers), charged(*sellers)) == ([0, 0, 0, 0, 1], [0, 0, 0, 0, 5])
+
+    began = trio.current_time()
+    await buy_any(buyer, Brief("u", "hi", service="paid"))
+    assert trio.current_time() - began < 1  # The silent one is not waited for again.
+
+
+@trading
+async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(market):
+    buyer, dear, capped = await bazaar(market, paid(5001), paid(6000))
+    with pytest.raises(Refused, match=r"(?s)(?=.*max_per_task)(?=.*cap of 5500)") as refusal:
+        await buy_any(buyer, max_price="5500")
+    assert refusal.value.code == "no_provider"
+    with pytest.raises(Refused, match="no node on the mesh offers 'absent'"):
+        await buy_any(buyer, Brief("t", "hi", service="absent"))
+    with pytest.raises(Refused, match="no provider has been chosen"):
+        buyer.node.chooser.key_of("t")
+    assert (dear.tasks(), capped.tasks()) == ([], [])
+    capped.sell(paid(20))
+    await trio.sleep(15)
+    assert (await buy_any(buyer)).provider == capped.node_id
+
+
+@trading
+async def test_when_all_are_busy_it_waits_for_a_slot(market):
+    buyer, seller = await bazaar(market, paid(max_in_flight=1))
+    await buyer.buy(seller, "paid", "sleep:10", "first", wait=False)
+    assert (await buy_any(buyer)).state.state == "completed"
+
+
+@trading
+async def test_an_announced_price_is_not_taken_on_trust(market):
+    buyer, bait, honest = await bazaar(market, paid(1), paid(20))
+    bait.node.mesh.set_metadata = lambda metadata: []
+    bait.sell(paid(4000))
+    assert (await buy_any(buyer)).provider == honest.node_id
+
+
+@trading
+async def test_nor_is_a_described_one(market):
+    buyer, bait, honest = await bazaar(market, paid(1), paid(20))
+    describe = buyer.node.finder.offer
+
+    async def then_switch(*arguments):
+        offer = await describe(*arguments)
+        bait.sell(paid(4000))
+        return offer
+
+    buyer.node.finder.offer = then_switch
+    assert (await buy_any(buyer)).provider == honest.node_id
+    await until(lambda: not bait.tasks())  # Its slot is given back.
+    assert charged(bait, honest) == [0, 20]
+
+
+@trading
+async def test_an_abandoned_order_cannot_be_carried_forward(market):
+    buyer, first, second = await bazaar(market, paid(10), paid(20))
+    assert (await buyer.node.chooser.prepare(WORK)).provider == first.node_id
+    await first.crash()
+    assert (await buy_any(buyer)).provider == second.node_id
+    await first.start()
+
+    for step in ("purchase", "submit", "status"):
+        await buyer.step(step, first)
+    await buyer.prepare(first)
+    assert (await buyer.buy(first, "paid", "hi")).state.state == "cancelled"
+    await buyer.restart()
+    assert (await buy_any(buyer)).provider == second.node_id
+    assert (ran(first, second), charged(first, second), buyer.spent()) == ([0, 1], [0, 20], 20)
+
+
+@trading
+async def test_a_provider_that_has_gone_is_sent_no_money(market):
+    buyer, only = await bazaar(market, paid())
+    await buyer.node.chooser.prepare(WORK)
+    await only.crash()
+    with pytest.raises(Refused, match="no answer"):
+        await buy_any(buyer)
+    assert (buyer.order(only).phase, buyer.spent()) == ("prepared", 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "answer"), [("pay", SILENCE), ("pay", Response(0x8001, b"no")), ("submit", SILENCE)]
+)
+@trading
+async def test_it_stays_once_money_is_exposed(market, step, answer):
+    cheap, other = await market._start(Scripted), await market.seller(paid(100))
+    buyer = await market.buyer(cheap, other)
+    cheap.script[step] = answer
+    for _ in range(2):
+        assert (await buy_any(buyer)).provider == cheap.node_id
+    assert cheap.distinct("pay") == 1 and other.tasks() == []
+
+
+@trading
+async def test_it_stays_once_free_work_may_have_started(market):
+    buyer, free, other = await bazaar(market, paid(None), paid(1))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(buy_any, buyer)
+        while not free.runs():  # noqa: ASYNC110 - on the mock clock.
+            await trio.sleep(0.0001)
+        await free.crash()
+        await buyer.restart()
+        nursery.cancel_scope.cancel()
+    assert not buyer.order(free).accepted  # The buyer cannot know that it ran.
+    assert (await buy_any(buyer)).provider == free.node_id
+    assert other.tasks() == []
+
+
+@trading
+async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(market):
+    """As it would to a buyer whose journal has been restored from an earlier backup."""
+    buyer, first, other = await bazaar(market, paid(None), paid(1))
+    await buyer.node.remote.submit(first.node_id, brief(), Proof(None, None), durable=True)
+    for _ in range(2):
+        order = await buy_any(buyer)
+        assert (order.provider, order.refusal.reason) == (first.node_id, "existing")
+    assert ran(first, other) == [1, 0]
+
+
+@trading
+async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(market):
+    buyer, cheap, dear = await bazaar(market, paid(10), paid(20))
+    await buyer.buy(dear, "paid", "hi")
+    assert (await buy_any(buyer)).provider == dear.node_id
+
+    await buyer.node.chooser.prepare(other := Brief("u", "hi", service="paid"))
+    await buyer.node.steps.cancel(buyer.node.chooser.key_of("u"))
+    assert (await buy_any(buyer, other)).state.state == "cancelled"
+    assert ran(cheap, dear) == [0, 1]
+
+
+@trading
+async def test_an_order_that_waits_for_approval_stays_with_its_provider(market):
+    limit = evolve(SPEND, approve_above=5)
+    buyer, cheap, dear = await bazaar(market, paid(10), paid(20), spend=(limit,))
+    assert (await buy_any(buyer)).phase == "awaiting_approval"
+    await cheap.crash()
+    order = await buy_any(buyer)
+    assert (order.provider, order.phase, dear.tasks()) == (cheap.node_id, "awaiting_approval", [])
+
+
+@trading
+async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(market):
+    limit = evolve(SPEND, max_per_provider_per_day=25)
+    buyer, *sellers = await bazaar(market, paid(10), paid(20), spend=(limit,))
+    for task_id in "abc":
+        await buy_any(buyer, Brief(task_id, "hi", service="paid"))
+    assert charged(*sellers) == [20, 20]
+
+
+@trading
+async def test_verify_finds_a_live_order_that_was_left(market):
+    buyer, _ = await bazaar(market, paid())
+    await buyer.node.chooser.prepare(WORK)
+    await buyer.node.journal.write(lambda db: choices.abandon(db, "t"))
+    assert "is not withdrawn" in buyer.node.journal.read(audit).problems[0]
+    await buyer.crash()
+
+
+class Fragile(Trader):
+    """Dies just before or just after the sync at which `fuse` burns down."""
+
+    fuse = None
+
+    async def run_blocking(self, call):
+        await self._burn()
+        result = await super().run_blocking(call)
+        await self._burn()
+        return result
+
+    async def _burn(self):
+        if self.fuse is not None:
+            self.fuse -= 1
+            if self.fuse == 0:
+                self._life.cancel()
+                await trio.lowlevel.checkpoint()
+
+
+@pytest.mark.parametrize("prices", [(10, 20, 30), (10, None, 30)], ids=["paid", "free"])
+@trading
+async def test_a_crash_at_any_sync_of_a_move_buys_once(market, prices):
+    """The first choice is away, and is back as the cheapest of all when the buyer tries again."""
+    sellers = first, second, _ = [await market.seller(paid(price)) for price in prices]
+    buyer = await market._start(Fragile, dials=sellers)
+    winners = set()
+    for fuse in range(1, 100):
+        work = Brief(f"t{fuse}", "hi", service="paid")
+        second.sell(paid(25))
+        await trio.sleep(15)
+        assert (await buyer.node.chooser.prepare(work)).provider == first.node_id
+        second.sell(paid(prices[1]))
+        await first.crash()
+        await trio.sleep(11)
+        buyer.fuse = fuse
+        buyer.node.nursery.start_soon(buy_any, buyer, work)
+        await trio.sleep(15)
+        survived, buyer.fuse = buyer.node is not None, None
+        await first.start()
+        await buyer.restart()
+        orders = await together(*[partial(buy_any, buyer, work)] * 2)
+        await trio.sleep(5)
+
+        (winner,) = (it for it in sellers if it.runs()[work.task_id])
+        winners.add(winner)
+        assert {(it.provider, it.state.state) for it in orders} == {(winner.node_id, "completed")}
+        assert sum(ran(*sellers)) == fuse
+        paid_for = ran(first)[0] * prices[0], ran(second)[0] * (prices[1] or 0), 0
+        assert (tuple(charged(*sellers)), buyer.spent()) == (paid_for, sum(paid_for))
+        if survived:
+            break
+    assert survived and fuse > 8 and winners == {first, second}
+
+
+@trading
+async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now_cheaper(market):
+    first, second = await market.seller(paid(10)), await market.seller(paid(20))
+    buyer = await market._start(Fragile, dials=[first, second])
+    await trio.sleep(2)
+    buyer.fuse = 2
+    buyer.node.nursery.start_soon(buy_any, buyer)
+    await until(lambda: buyer.node is None)
+    assert first.tasks() == []  # The choice is on disk before the provider hears of it.
+    second.sell(paid(1))
+    await buyer.start()
+    assert buyer.node.chooser.key_of("t") == (first.node_id, "t")
+    assert (await buy_any(buyer)).provider == first.node_id
+
+
+@pytest.mark.parametrize(("paid_only", "reason"), [(False, "existing"), (True, "already_paid")])
+@trading
+async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(market, paid_only, reason):
+    buyer, first, other = await bazaar(market, paid(10), paid(20))
+    await (buyer.pay_for(first) if paid_only else buy_any(buyer))
+    await buyer.crash()
+    for file in buyer.directory.glob("journal.db*"):
+        file.unlink()
+    database.create(buyer.directory / "journal.db")
+    await buyer.start()
+    order = await buy_any(buyer)
+    assert (order.provider, order.refusal.reason) == (first.node_id, reason)
+    assert "made anew" in order.refusal.message
+
+    await first.crash()
+    await buyer.restart()
+    with pytest.raises(Refused, match="no other provider is tried"):
+        await buy_any(buyer)
+    assert charged(first, other) == [10, 0]
+
+
+@trading
+async def test_an_order_placed_by_name_counts_though_its_provider_is_no_longer_listed(market):
+    buyer, *sellers = await bazaar(market, paid(10), paid(20), paid(30))
+    quoted, gone, _ = sorted(sellers, key=lambda it: it.node_id)
+    await buyer.prepare(quoted)
+    await buyer.buy(gone, "paid", "hi")
+    await gone.crash()
+    await trio.sleep(400)
+    assert (await buy_any(buyer)).provider == gone.node_id
+    assert sum(ran(*sellers)) == 1

@@ -1,0 +1,34 @@
+"""A market in a real token, after its journal has gone back in time."""
+
+import pytest
+import trio
+
+from tallynode.journal.values import Owner
+from tallynode.node.market import operations as op
+from tallynode.node.support.errors import Refused
+from tests.node.settlement.test_sending import ask, open_market
+from tests.support.chain import ASSET
+from tests.support.trading import trading
+
+
+@trading
+async def test_members_withdraw_again_only_once_the_operator_says_so(market, stall):
+    seller, ann = await open_market(market, stall), Owner("local", b"ann")
+    stall.chain.mint(ASSET, stall.payee.address, 1000)
+    await market.restore(seller)
+    await seller.restart()
+
+    def as_ann(operation, **fields):
+        return seller.node.market.perform(operation, operation.params(**fields), ann)
+
+    payout = {"actor": "ann", "amount": "20", "to": stall.float.address}
+    with pytest.raises(Refused, match="restored from a backup"):
+        await as_ann(op.WITHDRAW, **payout)
+    with pytest.raises(Refused, match="only the market's operator"):
+        await as_ann(op.REOPEN)
+    await ask(seller, op.WITHDRAW, actor="ann", amount="40", to=stall.payee.address)
+    await ask(seller, op.REOPEN)
+    assert (await as_ann(op.WITHDRAW, **payout)).available == "0"
+    await trio.sleep(30)
+    assert stall.held(stall.payee, stall.float) == [980, 20]
+    assert all(it.transaction for it in (await ask(seller, op.PAYOUTS)).items)
