@@ -25,7 +25,7 @@ from tallynode.node.chain.rpc import rpc_chains
 from tallynode.node.daemon import Node, World, open_node, own_journal
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.executors.local import open_local_launcher
-from tallynode.node.executors.remote import open_remote_launcher
+from tallynode.node.executors.runner.client import open_remote_launcher
 from tallynode.node.mesh.udp import open_udp
 from tallynode.node.recovery.offline import check
 from tallynode.node.settlement.settler import MockSettler

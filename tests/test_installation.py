@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from tests.support import daemon
-from tests.support.shared import ROOT, program
+from tests.support.external import ROOT, program
 from tests.systemd.installation import build_wheel, call, copy_sources, install
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))

@@ -61,12 +61,12 @@ def install(invocation: Invocation, name: str | None, root: Path | None) -> None
 @command("runner")
 def runner(invocation: Invocation) -> None:
     """Run the daemon's programs. Only the units call this."""
-    from tallynode.node.executors import runner
+    from tallynode.node.executors.runner import server
     from tallynode.node.support import logs
 
     logs.configure()
     with local_failures():
-        runner.run(invocation.directory)
+        server.run(invocation.directory)
 
 
 runner.hidden = True

@@ -15,9 +15,9 @@ from tallynode.node.executors.command import run_command
 from tallynode.node.executors.guardian import guard
 from tallynode.node.executors.hooks import Asker
 from tallynode.node.executors.launcher import Answer, Job, Launcher, Outcome, Program
-from tallynode.node.executors.pool import Pool
 from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
 from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
+from tallynode.node.executors.worker.pool import Pool
 
 log = logging.getLogger(__name__)
 

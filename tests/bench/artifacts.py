@@ -16,7 +16,7 @@ from tallynode.node.cli.artifacts import inputs
 from tallynode.node.cli.invocation import Invocation
 from tests.bench.cpu import cpu_seconds
 from tests.support.daemon import Daemon
-from tests.support.large import MIB, echo_service, make_file, memory_mib, ref_of_file
+from tests.support.large_files import MIB, echo_service, make_file, memory_mib, ref_of_file
 
 
 def plain_copy(source, target):

@@ -25,7 +25,7 @@ from tests.bench.pairs import NET_RELEASE, Tallynode, load
 from tests.bench.report import at_most, figure, print_table
 from tests.bench.scenarios import scratch
 from tests.support.daemon import eventually
-from tests.support.memory import Launcher
+from tests.support.memory import MemoryLauncher
 from tests.support.netnode import link
 
 BUYERS, TASKS_EACH, TASK_SECS, CALLS = 200, 5, 45, 3000
@@ -79,7 +79,7 @@ async def _open_buyer(stack, path):
         transport=await stack.enter_async_context(open_udp(config.listen, counters)),
         now_ns=time.time_ns,
         random=os.urandom,
-        launcher=Launcher(),
+        launcher=MemoryLauncher(),
         settler=MockSettler(),
         counters=counters,
     )

@@ -5,8 +5,9 @@ from functools import partial
 
 import msgspec
 
-from tallynode.node.executors import frames, worker_lines
 from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
+from tallynode.node.executors.runner import protocol as runner_protocol
+from tallynode.node.executors.worker import protocol as worker_protocol
 from tests.fuzz.harness import Target
 from tests.fuzz.mutations import as_bytes, as_json, as_msgpack
 
@@ -34,12 +35,12 @@ ANSWERS = [
 
 
 def _lines(data):
-    splitter = worker_lines.LineSplitter(8000)
+    splitter = worker_protocol.LineSplitter(8000)
     lines = [line for at in range(0, len(data), 999) for line in splitter.feed(data[at : at + 999])]
     for line in (*lines, splitter.finish()):
-        if isinstance(line, worker_lines.Overlong):
+        if isinstance(line, worker_protocol.Overlong):
             assert isinstance(line.id, str | None)
-        elif not isinstance(reply := worker_lines.parse_reply(line), str):
+        elif not isinstance(reply := worker_protocol.parse_reply(line), str):
             msgspec.msgpack.encode(reply.ending(JOB))  # As the runner sends it on.
 
 
@@ -54,7 +55,7 @@ class _Stream:
 
 def _frames(decoder, data):
     async def read():
-        return [message async for message in frames.Reader(_Stream(data), decoder)]
+        return [message async for message in runner_protocol.Reader(_Stream(data), decoder)]
 
     try:
         read().send(None)  # Nothing here waits, so it needs no event loop.
@@ -71,8 +72,8 @@ def _framed(rng, data):
 
 
 def _runner(decoder, *messages):
-    valid = [frames.pack(it) for it in messages]
-    return Target(partial(_frames, decoder), valid, _framed, frames.BadFrame)
+    valid = [runner_protocol.pack(it) for it in messages]
+    return Target(partial(_frames, decoder), valid, _framed, runner_protocol.BadFrame)
 
 
 TARGETS = {
@@ -80,14 +81,14 @@ TARGETS = {
         _lines, [json.dumps({"id": "id"} | it).encode() for it in ANSWERS], as_json, refusal=()
     ),
     "runner request": _runner(
-        frames.REQUESTS,
-        frames.Run(1, JOB),
-        frames.Ask(1, ("ask",), "/", b"{}"),
-        frames.Keep(frozenset({PROGRAM}), 20),
+        runner_protocol.REQUESTS,
+        runner_protocol.Run(1, JOB),
+        runner_protocol.Ask(1, ("ask",), "/", b"{}"),
+        runner_protocol.Keep(frozenset({PROGRAM}), 20),
     ),
     "runner reply": _runner(
-        frames.REPLIES,
-        frames.Hello(1),
-        frames.Reply(1, Outcome("completed", b"output"), Answer(True, "text")),
+        runner_protocol.REPLIES,
+        runner_protocol.Hello(1),
+        runner_protocol.Reply(1, Outcome("completed", b"output"), Answer(True, "text")),
     ),
 }

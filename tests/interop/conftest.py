@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from tests.support.external import NET_VERSIONS
 from tests.support.netnode import Rig
-from tests.support.shared import NET_VERSIONS
 
 _numbers = itertools.count()
 

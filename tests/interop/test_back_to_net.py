@@ -6,8 +6,8 @@ from hashlib import sha256
 import pytest
 
 from tests.support.daemon import Daemon, eventually, service
-from tests.support.netnode import Customer, completed, post
-from tests.support.shared import NET_VERSIONS
+from tests.support.external import NET_VERSIONS
+from tests.support.netnode import NetBuyer, completed, post
 
 
 @pytest.mark.slow
@@ -34,4 +34,4 @@ def test_the_messages_lead_its_peer_to_take_it_back(rig, tmp_path):
     net.restart()
     net.dial(seller)
     net("start")
-    assert Customer(net, seller).buy("after") == completed("hi")
+    assert NetBuyer(net, seller).buy("after") == completed("hi")

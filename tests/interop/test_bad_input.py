@@ -11,7 +11,7 @@ import pytest
 from tallynode.wire.transport import packet
 from tests.support.daemon import eventually, service
 from tests.support.netnode import (
-    Customer,
+    NetBuyer,
     completed,
     counters,
     is_connected,
@@ -79,7 +79,7 @@ def relay(daemon):
 def bystander(rig, daemon, release):
     """Another peer, with one task running throughout, that buys more for as long as this lasts."""
     link(daemon, net := rig.net(release, "bystander"))
-    customer, done = Customer(net, daemon), threading.Event()
+    customer, done = NetBuyer(net, daemon), threading.Event()
     customer.start("long", "sleep:600")
 
     def trade():
@@ -119,7 +119,7 @@ def test_bad_datagrams(rig, release):
     with bystander(rig, daemon, release), relay(daemon) as (address, seen), udp_socket() as sock:
         net.dial(daemon, address)
         net("start")
-        customer = Customer(net, daemon)
+        customer = NetBuyer(net, daemon)
         assert customer.buy("first") == completed("hi")
         opening = seen[0]
         calls = [it for it in seen if it.startswith(packet.MAGIC) and it[3] & packet.RELIABLE]
@@ -164,7 +164,7 @@ def is_refusal(name, reply):
 
 def test_bad_bodies(rig, release):
     daemon, net = rig.pair(release, SERVICES)
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     plain = ["net.a2a.describe", "net.payments.quote.v1", "net.payments.pay.v1"]
     wrapping = [f"net.a2a.{name}" for name in ("task", "prepare", "status", "cancel")]
     cases = [
@@ -181,12 +181,12 @@ def test_bad_bodies(rig, release):
     assert shown["refused_malformed"] >= len(cases) and "handler_errors" not in shown
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_a_closed_port_ends_nothing(rig, release, how):
     daemon, net = rig.pair(release, SERVICES, how)
     net("serve", services={"free": {}})
     daemon.json("buy", "net", "free", "sleep:600", "--no-wait")
-    Customer(net, daemon).start("orphan", "sleep:1")
+    NetBuyer(net, daemon).start("orphan", "sleep:1")
     with bystander(rig, daemon, release), socket.socket(type=socket.SOCK_DGRAM) as keeper:
         net.close()
         # Connected to itself, it keeps the port ours while the kernel calls it closed.

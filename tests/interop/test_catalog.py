@@ -7,14 +7,14 @@ import pytest
 from blake3 import blake3
 
 from tests.support.daemon import eventually, service
-from tests.support.netnode import Customer, NetError, completed, link, post, state_of
+from tests.support.netnode import NetBuyer, NetError, completed, link, post, state_of
 
 
 def test_a_catalog_of_many_pages_is_read_whole_both_ways(rig, release):
     names = [f"s{number:02}" for number in range(30)]
     text = "é" * 400
     daemon, net = rig.pair(release, [service(name, 5, description=text) for name in names])
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     assert "next" in json.loads(customer.raw("net.a2a.describe", b"{}")["body"])
     offers = customer("describe")
     assert [(it["service_id"], it["description"]) for it in offers] == [(n, text) for n in names]
@@ -29,7 +29,7 @@ def test_a_catalog_of_many_pages_is_read_whole_both_ways(rig, release):
 def test_tasks_belong_to_their_submitter(rig, release):
     daemon, net = rig.pair(release, [service("paid", 25)])
     link(daemon, other := rig.net(release, "other"))
-    owner, stranger = Customer(net, daemon), Customer(other, daemon)
+    owner, stranger = NetBuyer(net, daemon), NetBuyer(other, daemon)
     documents = owner.pay("t", "sleep:600")
     with pytest.raises(NetError) as refused:
         stranger.submit(*documents)
@@ -47,7 +47,7 @@ def test_tasks_belong_to_their_submitter(rig, release):
 @pytest.mark.parametrize("revision", ["r1", "r2"])
 def test_a_reservation_outlives_a_change_of_price(rig, release, revision):
     daemon, net = rig.pair(release, [service("paid", 25)])
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     paid, quoted = customer.pay("paid")[0], customer.prepare("quoted")
     daemon.services = [service("paid", 40, revision=revision)]
     daemon.reload()
@@ -64,7 +64,7 @@ def test_a_reservation_outlives_a_change_of_price(rig, release, revision):
 
 def test_a_large_result_reaches_net_as_a_blob(rig, release):
     daemon, net = rig.pair(release, [service("paid", 25), service("free")])
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     for size in (2000, 500_000):
         name = f"blob:{blake3(b'x' * size).hexdigest()}"
         assert customer.buy(f"t{size}", f"big:{size}") == completed(name)
@@ -81,7 +81,7 @@ def test_a_large_result_reaches_net_as_a_blob(rig, release):
     assert [it["task_id"] for it in daemon.json("unresolved")["orders"]] == ["lost"]
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_we_buy_from_a_provider_with_no_catalog(rig, release, how):
     daemon, net = rig.pair(release, how=how)
     net("serve_free")

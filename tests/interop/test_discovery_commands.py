@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.daemon import eventually, service
-from tests.support.netnode import Customer, NetError, Rig, completed, get, link, post, state_of
-from tests.support.shared import NET_VERSIONS
+from tests.support.external import NET_VERSIONS
+from tests.support.netnode import NetBuyer, NetError, Rig, completed, get, link, post, state_of
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_a_net_provider_that_we_reach_is_asked_and_chosen(mesh):
 
 def test_a_stock_net_node_meets_the_allow_list_and_the_strict_mode(mesh):
     hub, net, _, _ = mesh
-    customer = Customer(net, hub)
+    customer = NetBuyer(net, hub)
     hub.services += [
         service("listed", 5, allow=["net"], min_trust="claimed"),
         service("proved", 5, allow=["net"]),

@@ -6,9 +6,10 @@ import time
 import pytest
 
 from tests.support.daemon import service
+from tests.support.external import NET_VERSIONS
 from tests.support.netnode import (
-    DIALLINGS,
-    Customer,
+    DIAL_MODES,
+    NetBuyer,
     admin,
     completed,
     counters,
@@ -16,7 +17,6 @@ from tests.support.netnode import (
     post,
     state_of,
 )
-from tests.support.shared import NET_VERSIONS
 
 IDLE_SECS = 100  # Net's session timeout is 30 s, and it gives a peer up after three of them.
 CALLS = 5000
@@ -25,14 +25,14 @@ CALLS = 5000
 @pytest.mark.timeout(400)
 def test_idle_links_stay_up(rig):
     daemon, nets = rig.daemon([service("paid", 25)]), []
-    for number, (release, how) in enumerate(itertools.product(NET_VERSIONS, DIALLINGS)):
+    for number, (release, how) in enumerate(itertools.product(NET_VERSIONS, DIAL_MODES)):
         nets.append(net := rig.net(release, f"net{number}"))
         link(daemon, net, how)
         net("serve", services={"paid": {"price": 7}})
 
     def trade(task_id):
         for net in nets:
-            assert Customer(net, daemon).buy(task_id) == completed("hi"), net.name
+            assert NetBuyer(net, daemon).buy(task_id) == completed("hi"), net.name
             order = post(daemon, "/v1/buy", peer=net.name, service="paid", prompt="hi")
             assert state_of(order) == completed("hi"), net.name
 
@@ -45,7 +45,7 @@ def test_idle_links_stay_up(rig):
 
 def test_thousands_of_calls_each_way_over_one_link(rig, release):
     daemon, net = rig.pair(release, [service("free")])
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     report = customer(
         "load", kind="status", n=CALLS, service="free", prompt="x" * 200, seconds=180, timeout=220
     )

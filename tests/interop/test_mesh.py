@@ -20,7 +20,7 @@ from tallynode.wire.identity import Identity
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import packet
 from tallynode.wire.trust import Trust
-from tests.support.shared import NET_VERSIONS, net_python
+from tests.support.external import NET_VERSIONS, net_python
 
 PSK = bytes([0x5A]) * 32
 US = Identity.from_seed(b"u" * 32)
@@ -175,10 +175,10 @@ async def linked(version, how):
             us.mesh.set_peers([wheel.entry])
             await wheel.read()
             await start(wheel)
-        elif how == "it dials direct":
+        elif how == "Net dials direct":
             await dial_us(wheel, us)
             await start(wheel)
-        elif how == "it dials routed":
+        elif how == "Net dials routed":
             us.mesh.set_peers([])
             await start(wheel)
             with pytest.raises(WheelError):
@@ -197,7 +197,7 @@ async def echo_both_ways(wheel, us):
 
 @each_version
 @pytest.mark.parametrize(
-    "how", ["we dial routed", "we dial direct", "it dials direct", "it dials routed", "both dial"]
+    "how", ["we dial routed", "we dial direct", "Net dials direct", "Net dials routed", "both dial"]
 )
 async def test_calls_go_both_ways_whoever_dials(version, how):
     async with linked(version, how) as (wheel, us):
@@ -214,7 +214,7 @@ async def test_calls_go_both_ways_whoever_dials(version, how):
 
 @each_version
 async def test_the_identity_proof_and_the_reflex_request_in_both_roles(version):
-    async with linked(version, "it dials direct") as (wheel, us):
+    async with linked(version, "Net dials direct") as (wheel, us):
         await echo_both_ways(wheel, us)
         with pytest.raises(WheelError, match=r"(?i)unknown"):  # The channel, after the proof.
             await wheel("prove", US.node_id)
@@ -266,7 +266,7 @@ async def test_sizes_statuses_and_cancellation(version):
 
 @each_version
 async def test_credit_does_not_run_out(version):
-    async with linked(version, "it dials direct") as (wheel, us):
+    async with linked(version, "Net dials direct") as (wheel, us):
         for _ in range(200):
             assert (await us.call("echo", pattern(7000))).body == pattern(7000)
         await wheel("load", US.node_id, 200, 4, "x" * 7000)
@@ -344,5 +344,5 @@ async def test_streams_work_after_net_has_forgotten_them():
 
     async with trio.open_nursery() as nursery:
         for version in NET_VERSIONS:
-            for how in ("we dial routed", "it dials direct"):
+            for how in ("we dial routed", "Net dials direct"):
                 nursery.start_soon(idle, version, how)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.daemon import eventually, service
-from tests.support.netnode import Customer, completed, counters, get, link, post
+from tests.support.netnode import NetBuyer, completed, counters, get, link, post
 
 SELLS = "nrpc:net.a2a.task"
 
@@ -75,8 +75,8 @@ def test_net_nodes_find_and_call_each_other_through_a_tallynode(rig, release, no
     for call in calls:
         call.result(60)
     task_id = buyer("submit", node=seller.node_id, prompt="hi")
-    assert Customer(buyer, seller).outcome(task_id)["state"] == "completed"
-    assert Customer(buyer, far).buy("t", service="free") == completed("hi")
+    assert NetBuyer(buyer, seller).outcome(task_id)["state"] == "completed"
+    assert NetBuyer(buyer, far).buy("t", service="free") == completed("hi")
     assert link_to(far, buyer)["path"] == "relayed"
 
     far.peers.append(seller.as_caller() | {"noise_public_key": seller.public_key})
@@ -112,10 +112,10 @@ def test_a_seller_behind_nat_as_its_operator_sees_it(rig, nowhere):
     assert buy(buyer, seller, "paid")["result_ref"] == "hi"
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_a_net_requester_that_keeps_calling_is_served_after_our_restart(rig, release, how):
     seller, net = rig.pair(release, [service("paid", 25)], how)
-    customer = Customer(net, seller)
+    customer = NetBuyer(net, seller)
     for task_id in ("first", "second"):
         assert customer.buy(task_id) == completed("hi")
         seller.kill()

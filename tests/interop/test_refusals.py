@@ -19,8 +19,9 @@ from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.udp import open_udp
 from tallynode.wire.identity import Identity
 from tests.support.daemon import PREFLIGHT, PSK, eventually, service
+from tests.support.external import vector
 from tests.support.netnode import (
-    Customer,
+    NetBuyer,
     NetError,
     Rig,
     completed,
@@ -31,7 +32,6 @@ from tests.support.netnode import (
     unwrapped,
     wrapped,
 )
-from tests.support.shared import vector
 
 SMALL = {"max_prompt_bytes": 10, "max_context_refs": 1, "max_tags": 1, "max_tag_bytes": 3}
 CATALOG = {
@@ -144,7 +144,7 @@ def from_both(scene, provoke, task_id):
     buyer, *sellers = scene
     ours, nets = (
         json.loads(re.sub(r"\b[0-9a-f]{64}\b", "ID", json.dumps(answer)))
-        for answer in [provoke(Customer(buyer, it.node), it, task_id) for it in sellers]
+        for answer in [provoke(NetBuyer(buyer, it.node), it, task_id) for it in sellers]
     )
     assert ours == nets
     return ours

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.daemon import PREFLIGHT, eventually, service
-from tests.support.netnode import Customer, NetError, completed, get, link, post, state_of
+from tests.support.netnode import NetBuyer, NetError, completed, get, link, post, state_of
 
 NET_SERVICES = {"paid": {"price": 7}}
 
@@ -21,14 +21,14 @@ def buy(daemon, task_id, prompt, **options):
     return post(daemon, "/v1/buy", **fields, **options)
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_net_learns_what_our_crash_did_to_its_tasks(rig, release, how):
     services = [
         service("paid", 25, preflight=PREFLIGHT),
         service("old", 25, interrupted_as_failed=True),
     ]
     daemon, net = rig.pair(release, services, how)
-    customer = Customer(net, daemon)
+    customer = NetBuyer(net, daemon)
     assert customer.buy("done") == completed("hi")
     quoted = customer.prepare("quoted")
     waiting, revoked = customer.pay("waiting"), customer.pay("revoked")
@@ -42,7 +42,7 @@ def test_net_learns_what_our_crash_did_to_its_tasks(rig, release, how):
 
     daemon.kill()
     daemon.start()
-    if how == "it dials":
+    if how == "Net dials":
         net.dial(daemon)
     eventually(lambda: get(daemon, "/v1/status")["peers"][0]["connected"], 90)
 
@@ -68,12 +68,12 @@ def test_net_learns_what_our_crash_did_to_its_tasks(rig, release, how):
 
     daemon.json("task", "resolve", net.node_id, "running", "--completed", "by hand")
     assert customer.state("running") == completed("by hand")
-    if how == "it dials":  # Otherwise Net's wait may have outlasted the quote.
+    if how == "Net dials":  # Otherwise Net's wait may have outlasted the quote.
         customer.submit(quoted, customer.purchase(quoted))
         assert customer.outcome("quoted") == completed("hi")
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_we_finish_our_purchases_after_our_crash(rig, release, how):
     daemon, net = rig.pair(release, how=how)
     net("serve", services=NET_SERVICES)
@@ -82,7 +82,7 @@ def test_we_finish_our_purchases_after_our_crash(rig, release, how):
     assert buy(daemon, "running", "sleep:2", wait=False)["accepted"]
     daemon.kill()
     daemon.start()
-    if how == "it dials":
+    if how == "Net dials":
         net.dial(daemon)
 
     def order():
@@ -94,11 +94,11 @@ def test_we_finish_our_purchases_after_our_crash(rig, release, how):
     assert queued(daemon, "orders") == {}
 
 
-@pytest.mark.parametrize("how", ["it dials", "we dial it waiting", "we dial it started"])
+@pytest.mark.parametrize("how", ["Net dials", "we dial a waiting Net", "we dial a started Net"])
 def test_net_crashes_as_seller_and_buyer(rig, release, how):
     daemon, net = rig.pair(release, [service("paid", 25)], how)
     net("serve", services=NET_SERVICES)
-    customer, key = Customer(net, daemon), net.public_key
+    customer, key = NetBuyer(net, daemon), net.public_key
     prepared, _ = customer.pay("its")
     post(daemon, "/v1/orders/prepare", peer="net", service="paid", prompt="hi", task_id="waiting")
     assert post(daemon, "/v1/orders/purchase", peer="net", task_id="waiting")["ok"]

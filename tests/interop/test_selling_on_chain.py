@@ -15,7 +15,7 @@ from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import read_requirements
 from tests.support.chain import TOKEN, USDC, open_facilitator
 from tests.support.daemon import eventually, service
-from tests.support.netnode import Customer, Rig, completed, get, link, unwrapped, wrapped
+from tests.support.netnode import NetBuyer, Rig, completed, get, link, unwrapped, wrapped
 
 PRICE = 2500
 SIGN = """
@@ -42,7 +42,7 @@ class Shop:
         signer = [sys.executable, "-c", SIGN, self.payer.key.hex()]
         net("use_wallet", network=USDC["network"], address=self.payer.address, signer=signer)
         link(self.daemon, net)
-        self.customer = Customer(net, self.daemon)
+        self.customer = NetBuyer(net, self.daemon)
 
     def held(self):
         return self.chain.balances(self.payer, self.payee)

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from tests.support.daemon import service
-from tests.support.netnode import Customer, admin, completed, counters, link
-from tests.support.shared import NET_VERSIONS, program
+from tests.support.external import NET_VERSIONS, program
+from tests.support.netnode import NetBuyer, admin, completed, counters, link
 
 COMMITS_PER_TASK = 5  # Reserved, settling, paid, claimed, ended.
 SYNCS_PER_CHECKPOINT = 3  # The log, the database, and the header of the reused log.
@@ -28,7 +28,7 @@ def test_a_paid_task_costs_five_commits(rig, tmp_path):
         link(seller, net := rig.net(release, f"net-{release}"))
         for _ in range(5):
             tasks += 1
-            assert Customer(net, seller).buy(f"t{tasks}") == completed("hi")
+            assert NetBuyer(net, seller).buy(f"t{tasks}") == completed("hi")
     cost = totals() - at_start
     assert cost.keys() == {"commits", "journal.db-wal"}
     assert cost["commits"] <= cost["journal.db-wal"] <= COMMITS_PER_TASK * tasks

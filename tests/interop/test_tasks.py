@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.daemon import COMMAND, eventually, service
-from tests.support.netnode import DIALLINGS, Customer, Rig, completed, get, post, state_of
+from tests.support.netnode import DIAL_MODES, NetBuyer, Rig, completed, get, post, state_of
 
 PROMPTS = [
     'say "hi", it\'s a \\ and a /',
@@ -15,7 +15,7 @@ PROMPTS = [
 each_kind = pytest.mark.parametrize("kind", ["free", "paid"])
 
 
-@pytest.fixture(scope="module", params=DIALLINGS)
+@pytest.fixture(scope="module", params=DIAL_MODES)
 def pair(request, release, tmp_path_factory):
     services = [
         service("free", default=True),
@@ -40,7 +40,7 @@ def net(pair):
 
 @pytest.fixture
 def customer(daemon, net):
-    return Customer(net, daemon)
+    return NetBuyer(net, daemon)
 
 
 def sold(daemon, net, task_id):

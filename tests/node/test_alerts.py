@@ -19,9 +19,9 @@ def told(host):
 
 
 @trading
-async def test_both_sides_are_told_what_is_at_stake_and_what_to_type(market):
-    seller = await market.seller(on_unresolved=COMMAND)
-    buyer = await market.buyer(seller, on_unresolved=COMMAND)
+async def test_both_sides_are_told_what_is_at_stake_and_what_to_type(nodes):
+    seller = await nodes.seller(on_unresolved=COMMAND)
+    buyer = await nodes.buyer(seller, on_unresolved=COMMAND)
     order = await buyer.buy(seller, "paid", "lost")
     await trio.sleep(5)
     (task,) = json.loads(seller.launcher.asked[0][1])["tasks"]
@@ -35,12 +35,12 @@ async def test_both_sides_are_told_what_is_at_stake_and_what_to_type(market):
 
 
 @trading
-async def test_each_entry_is_told_once_and_a_restart_tells_of_all(market):
-    seller, client = await market.stall(on_unresolved=COMMAND)
+async def test_each_entry_is_told_once_and_a_restart_tells_of_all(nodes):
+    seller, client = await nodes.raw_pair(on_unresolved=COMMAND)
     await client.run(brief(prompt="lost", task_id="lost"))
     await client.purchase(brief(task_id="late"))
     await trio.sleep(5)
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     await trio.sleep(5)
     await seller.restart()
     await trio.sleep(5)
@@ -48,9 +48,9 @@ async def test_each_entry_is_told_once_and_a_restart_tells_of_all(market):
 
 
 @trading
-async def test_healthy_work_and_a_prompt_refund_wake_nobody(market):
-    seller = await market.seller(on_unresolved=COMMAND)
-    buyer = await market.buyer(seller, on_unresolved=COMMAND)
+async def test_healthy_work_and_a_prompt_refund_wake_nobody(nodes):
+    seller = await nodes.seller(on_unresolved=COMMAND)
+    buyer = await nodes.buyer(seller, on_unresolved=COMMAND)
     seller.settler.delay = 0.9
     for prompt in ("sleep:5", "fail", "not_started"):
         await buyer.buy(seller, "paid", prompt, prompt)
@@ -60,8 +60,8 @@ async def test_healthy_work_and_a_prompt_refund_wake_nobody(market):
 
 @pytest.mark.parametrize("answer", [NO, NoAnswer("timed out")], ids=["failed", "silent"])
 @trading
-async def test_a_command_that_fails_is_run_again_later(market, answer):
-    seller, client = await market.stall()
+async def test_a_command_that_fails_is_run_again_later(nodes, answer):
+    seller, client = await nodes.raw_pair()
     await client.run(brief(prompt="lost"))
     seller.launcher.answer = answer
     seller.configure(on_unresolved=COMMAND)

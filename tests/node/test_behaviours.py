@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.shared import ROOT, shared
+from tests.support.external import ROOT, shared
 
 BEHAVIOURS = set(range(1, 103))
 

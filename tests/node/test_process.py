@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.daemon import COMMAND, eventually, service
-from tests.support.shared import program
+from tests.support.external import program
 
 # Runs until the file that its prompt names exists.
 GATED = [

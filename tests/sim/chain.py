@@ -16,7 +16,7 @@ from tests.sim import people
 from tests.sim.simulation import Simulation
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
-from tests.support.ledger import BLOCK_SECS, MemoryChain, Reverted, opened
+from tests.support.memory_chain import BLOCK_SECS, MemoryChain, Reverted, opened
 from tests.support.settling import MemoryFacilitator
 
 _CHANCES = {

@@ -19,7 +19,7 @@ from tallynode.journal.purchases import Phase
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.a2a import documents
 from tests.support.memory import open_cluster, run_seeded, service
-from tests.support.trading import Trader
+from tests.support.trading import TradingHost
 
 PRICE = 25
 CALM_SECS = 90
@@ -35,7 +35,7 @@ class Churn:
         self._public = []
         for number in range(size):
             dials = self.rng.sample(self._public, min(2, len(self._public)))
-            host = cluster.host(f"n{number}", [service("paid", PRICE)], dials, kind=Trader)
+            host = cluster.host(f"n{number}", [service("paid", PRICE)], dials, kind=TradingHost)
             if number % 3 == 2:
                 self._behind_nat.add(host.address)
             else:

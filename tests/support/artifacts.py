@@ -38,12 +38,12 @@ class FileLauncher(SlowLauncher):
         return Outcome("completed", in_file=True)
 
 
-async def pair(market, *services, **settings):
+async def pair(nodes, *services, **settings):
     """A seller with these settings, whose tasks read their files, and a buyer."""
-    seller = await market.seller(*services, **settings)
+    seller = await nodes.seller(*services, **settings)
     seller.launcher = FileLauncher()
     await seller.restart()
-    return seller, await market.buyer(seller)
+    return seller, await nodes.buyer(seller)
 
 
 async def attached(buyer, files, prompt="cat", service="paid", task_id="t"):

@@ -21,7 +21,7 @@ from attrs import frozen
 from tallynode.node.chain.wallet import KeySigner
 from tallynode.wire.payments import evm
 from tests.support.daemon import eventually
-from tests.support.shared import program, shared
+from tests.support.external import program, shared
 
 NETWORK = "eip155:8453"
 ASSET = "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913"

@@ -111,7 +111,7 @@ class Console:
         return page.refusal
 
 
-class Host(Daemon):
+class MarketDaemon(Daemon):
     """A daemon with a market, a console and one paid service."""
 
     def __init__(self, directory, console="127.0.0.1:0"):

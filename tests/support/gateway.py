@@ -19,7 +19,7 @@ def state(task):
     return task["status"]["state"].removeprefix("TASK_STATE_")
 
 
-def said(task):
+def status_text(task):
     return task["status"]["message"]["parts"][0]["text"]
 
 

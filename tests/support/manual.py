@@ -3,7 +3,7 @@
 import re
 import tomllib
 
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 
 def blocks(page, language):

@@ -33,7 +33,7 @@ def service(name, price=None, **keys):
     )
 
 
-class Launcher:
+class MemoryLauncher:
     """`sleep:SECONDS` waits, `big:N` gives N bytes, `fail`, `lost` and `not_started` end so."""
 
     def __init__(self):
@@ -84,7 +84,7 @@ class Host:
             services=tuple(services),
             **({"settlement": "mock", "spend": (SPEND,)} | settings),
         )
-        self.launcher, self.settler = Launcher(), MockSettler()
+        self.launcher, self.settler = MemoryLauncher(), MockSettler()
         self.clock_offset_ns = 0
         self.node = None
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tallynode.client.connection import Client
 from tests.support.daemon import Daemon, eventually
-from tests.support.shared import net_python, netpeer_client
+from tests.support.external import net_python, netpeer_client
 
 RAW_WHEEL = Path(__file__).parents[1] / "interop" / "raw_wheel.py"
-DIALLINGS = ("it dials", "we dial it waiting", "we dial it started")
+DIAL_MODES = ("Net dials", "we dial a waiting Net", "we dial a started Net")
 # Net now and then loses a call and never resends it. These are safe to make again.
 _REPEATABLE = {"describe", "status", "wait", "submit", "submit_with_proof", "raw"}
 
@@ -72,7 +72,7 @@ class NetNode:
         return self("runs", task_id=task_id)
 
 
-class Customer:
+class NetBuyer:
     """A Net node as the buyer from one seller."""
 
     def __init__(self, net, seller):
@@ -138,7 +138,7 @@ class Rig(ExitStack):
     def net(self, version, name="net", flags=()):
         return self.enter_context(closing(NetNode(version, self._directory / name, flags)))
 
-    def pair(self, version, services=(), how="it dials", flags=()):
+    def pair(self, version, services=(), how="Net dials", flags=()):
         daemon, net = self.daemon(services), self.net(version, flags=flags)
         link(daemon, net, how)
         return daemon, net
@@ -148,22 +148,22 @@ def _require_clean_log(daemon):
     assert "Traceback" not in daemon.log(), daemon.log()
 
 
-def link(daemon, net, how="it dials"):
+def link(daemon, net, how="Net dials"):
     """Link a Net node that is not yet started, starting or reloading the daemon."""
     others = [peer for peer in daemon.peers if peer["name"] != net.name]
-    daemon.peers = [*others, net.as_caller() if how == "it dials" else net.as_peer()]
-    if how == "we dial it started":
+    daemon.peers = [*others, net.as_caller() if how == "Net dials" else net.as_peer()]
+    if how == "we dial a started Net":
         net("start")
     if daemon.process is None:
         daemon.start()
     else:
         daemon.write_config()
         post(daemon, "/v1/reload")
-    if how == "it dials":
+    if how == "Net dials":
         net.dial(daemon)
-    elif how == "we dial it waiting":
+    elif how == "we dial a waiting Net":
         net("accept", node=daemon.node_id)
-    if how != "we dial it started":
+    if how != "we dial a started Net":
         net("start")
     eventually(lambda: is_connected(daemon, net), 60)
 

@@ -11,7 +11,7 @@ from tallynode.config.model import FacilitatorSettings, Price, WalletSettings
 from tallynode.config.tokens import KNOWN
 from tallynode.node.chain.http import NoReply, Reply
 from tests.support.chain import ASSET, NETWORK
-from tests.support.ledger import Reverted, opened
+from tests.support.memory_chain import Reverted, opened
 
 USDC = evolve(KNOWN.find(NETWORK, ASSET), eip712_name="USDC", rpc_url="https://chain.invalid")
 SOLANA = next(it for it in KNOWN.known if it.network.startswith("solana:"))

@@ -30,7 +30,7 @@ from tallynode.wire.payments.proof import Proof
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Requirements, read_requirements
 from tallynode.wire.rpc.frames import OK, Response
-from tests.support.memory import PSK, Host, Launcher, open_cluster, run_seeded, service
+from tests.support.memory import PSK, Host, MemoryLauncher, open_cluster, run_seeded, service
 
 PRICE = 25
 TTL = 600
@@ -38,7 +38,7 @@ RETENTION = 86400
 KEPT = 604800
 ACCEPTED = Ack("t", True)
 YES, NO = Answer(True, ""), Answer(False, "not allowed")
-RECIPE = ExecutorSpec(
+EXECUTOR_SPEC = ExecutorSpec(
     executor="command",
     argv=(),
     directory="",
@@ -95,7 +95,7 @@ async def until(condition, secs=120):
             await trio.sleep(0.05)
 
 
-class Bank(MockSettler):
+class RecordingSettler(MockSettler):
     """Records each call that succeeded. `fault` is raised instead, after `delay` seconds."""
 
     def __init__(self):
@@ -117,7 +117,7 @@ class Bank(MockSettler):
         return await super().refund(payment)
 
 
-class SlowLauncher(Launcher):
+class SlowLauncher(MemoryLauncher):
     delay = 0  # Of a preflight or an alert.
 
     async def ask(self, argv, directory, document):
@@ -125,12 +125,12 @@ class SlowLauncher(Launcher):
         return await super().ask(argv, directory, document)
 
 
-class Trader(Host):
+class TradingHost(Host):
     """A whole node. Its `disk` is "sound", "full", or "lying": a commit lands and then fails."""
 
     def __init__(self, *arguments, **settings):
         super().__init__(*arguments, **settings)
-        self.launcher, self.settler, self.disk = SlowLauncher(), Bank(), "sound"
+        self.launcher, self.settler, self.disk = SlowLauncher(), RecordingSettler(), "sound"
 
     async def run_blocking(self, call):
         if self.disk == "sound":
@@ -181,7 +181,7 @@ class Trader(Host):
         return await self.step("purchase", provider, task_id=task_id)
 
 
-class Bare:
+class BareMesh:
     """A mesh with no daemon behind it."""
 
     as_peer, now_ns = Host.as_peer, Host.now_ns
@@ -206,7 +206,7 @@ class Bare:
         return self
 
 
-class Client(Bare):
+class RawRequester(BareMesh):
     """A requester with no memory and no policy, of the one provider that it dials."""
 
     async def call(self, name, body, headers=()):
@@ -314,7 +314,7 @@ def denial(reason):
 SILENCE = object()
 
 
-class Scripted(Bare):
+class ScriptedProvider(BareMesh):
     """A provider that agrees to everything, unless `script` has a Response or SILENCE for a call.
 
     `quoting` and `billing` override fields of what it signs. `requests` is all that it was sent.
@@ -414,32 +414,32 @@ class Scripted(Bare):
         return reply(work and Record(work, self.state, self.now_ns() // SECOND))
 
 
-class Plain(Scripted):
+class PlainProvider(ScriptedProvider):
     """Has no catalog, and takes no payments."""
 
     plain = True
 
 
-class Market:
+class TradingNodes:
     def __init__(self, cluster):
         self.cluster = cluster
 
-    async def _start(self, kind, services=(), dials=(), **settings):
+    async def start(self, kind, services=(), dials=(), **settings):
         hosts = self.cluster.hosts
         host = self.cluster.host(f"node{len(hosts)}", services, dials, kind=kind, **settings)
         host.clock_offset_ns = hosts[0].clock_offset_ns
         return await host.start()
 
     async def seller(self, *services, **settings):
-        return await self._start(Trader, services or (free(), paid()), **settings)
+        return await self.start(TradingHost, services or (free(), paid()), **settings)
 
     async def client(self, seller):
-        return await self._start(Client, dials=[seller])
+        return await self.start(RawRequester, dials=[seller])
 
     async def buyer(self, *sellers, **settings):
-        return await self._start(Trader, dials=sellers, **settings)
+        return await self.start(TradingHost, dials=sellers, **settings)
 
-    async def stall(self, *services, **settings):
+    async def raw_pair(self, *services, **settings):
         """A seller, and a raw requester."""
         seller = await self.seller(*services, **settings)
         return seller, await self.client(seller)
@@ -449,8 +449,8 @@ class Market:
         seller = await self.seller(*services)
         return seller, await self.buyer(seller, **settings)
 
-    async def scripted(self, kind=Scripted):
-        provider = await self._start(kind)
+    async def scripted(self, kind=ScriptedProvider):
+        provider = await self.start(kind)
         return provider, await self.buyer(provider)
 
     async def skip(self, secs):
@@ -475,9 +475,9 @@ def trading(test):
 
     async def main(directory, arguments):
         async with open_cluster(directory) as cluster:
-            await test(Market(cluster), **arguments)
+            await test(TradingNodes(cluster), **arguments)
             for host in cluster.hosts:
-                if isinstance(host, Trader) and host.node is not None:
+                if isinstance(host, TradingHost) and host.node is not None:
                     assert host.node.journal.read(audit).problems == []
                     assert host.node.world.counters["handler_errors"] == 0
                     assert len({job.id for job in host.launcher.jobs}) == len(host.launcher.jobs)
@@ -486,7 +486,7 @@ def trading(test):
     def run(tmp_path, **arguments):
         run_seeded(partial(main, tmp_path, arguments), seed=0)
 
-    market, *others = inspect.signature(test).parameters.values()
-    run.__signature__ = inspect.Signature([market.replace(name="tmp_path"), *others])
+    nodes, *others = inspect.signature(test).parameters.values()
+    run.__signature__ = inspect.Signature([nodes.replace(name="tmp_path"), *others])
     del run.__wrapped__  # Or pytest-trio would run it, on the real clock.
     return run

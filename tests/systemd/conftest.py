@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import eventually
-from tests.support.shared import program
+from tests.support.external import program
 from tests.systemd import installation
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # The service's users must be able to read the interpreter.

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 SOURCES = ("config", "journal", "node", "systemd", "tallynode", "wire")
 

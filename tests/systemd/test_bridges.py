@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.support.daemon import eventually
+from tests.support.external import ROOT, program
 from tests.support.manual import blocks
-from tests.support.shared import ROOT, program
 from tests.systemd.installation import lend_extras
 
 HOME = "/var/lib/tallynode"

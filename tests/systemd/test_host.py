@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import eventually
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 HOME = "/var/lib/tallynode"
 SELLER = f"tallynode --config {HOME}"

@@ -12,7 +12,7 @@ from tallynode.config.hosting import Hosting
 from tallynode.node.support.errors import Refused
 from tallynode.node.systemd import units
 from tests.support.daemon import TALLYNODE
-from tests.support.shared import ROOT, program
+from tests.support.external import ROOT, program
 from tests.systemd.installation import call
 
 

@@ -19,14 +19,14 @@ from tallynode.wire.payments import pay, quote
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc.frames import UNAUTHORIZED
 from tallynode.wire.trust import Trust
-from tests.support.trading import ACCEPTED, TTL, Client, brief, free, paid, trading
+from tests.support.trading import ACCEPTED, TTL, RawRequester, brief, free, paid, trading
 
 CLAIMED, ANNOUNCED, PROVED, SEALED = Trust
 HOME, AWAY = "10.1.0.1", "10.1.0.2"
 CAROL = Identity.from_seed(bytes(32))
 
 
-class Session(Client):
+class Session(RawRequester):
     """Hands requests to the seller's handlers, as the mesh would for such a session."""
 
     def __init__(self, seller, trust, host=HOME, identity=CAROL):
@@ -70,8 +70,8 @@ class Session(Client):
     ],
 )
 @trading
-async def test_who_inherits_a_task(market, made, later, host, listed, policy, refusal):
-    seller, work = await market.seller(), brief("free", "sleep:100")
+async def test_who_inherits_a_task(nodes, made, later, host, listed, policy, refusal):
+    seller, work = await nodes.seller(), brief("free", "sleep:100")
     await Session(seller, made).run(work)
     seller.configure(unproved=policy, peers=(Peer("carol", CAROL.node_id),) * listed)
 
@@ -86,8 +86,8 @@ async def test_who_inherits_a_task(market, made, later, host, listed, policy, re
 
 
 @trading
-async def test_a_node_that_has_once_proved_itself_must_do_so_for_old_and_new_tasks(market):
-    seller = await market.seller()
+async def test_a_node_that_has_once_proved_itself_must_do_so_for_old_and_new_tasks(nodes):
+    seller = await nodes.seller()
     await Session(seller, ANNOUNCED).run(old := brief("free"))
     seller.node.mesh.memory.pin(CAROL.node_id, PROVED, configured=False)
     await trio.sleep(1)
@@ -98,8 +98,8 @@ async def test_a_node_that_has_once_proved_itself_must_do_so_for_old_and_new_tas
 
 
 @trading
-async def test_another_key_with_the_same_node_id_owns_nothing(market):
-    seller = await market.seller()
+async def test_another_key_with_the_same_node_id_owns_nothing(nodes):
+    seller = await nodes.seller()
     await Session(seller, SEALED).run(work := brief("free"))
     twin = Session(seller, SEALED)
     twin.entity = bytes(32)
@@ -107,15 +107,15 @@ async def test_another_key_with_the_same_node_id_owns_nothing(market):
 
 
 @trading
-async def test_a_task_from_before_origins_were_stored_keeps_its_owner(market):
-    seller = await market.seller()
+async def test_a_task_from_before_origins_were_stored_keeps_its_owner(nodes):
+    seller = await nodes.seller()
     await seller.node.gate.submit(Owner.peer(CAROL.node_id), None, brief("free"), Proof(None, None))
     assert (await Session(seller, CLAIMED, AWAY).state()).state == "completed"
 
 
 @trading
-async def test_a_weaker_session_neither_quotes_nor_pays(market):
-    seller = await market.seller()
+async def test_a_weaker_session_neither_quotes_nor_pays(nodes):
+    seller = await nodes.seller()
     owner, weaker = Session(seller, SEALED), Session(seller, PROVED)
     reservation = await owner.prepare(brief())
     refusal = await weaker.call(quote.SERVICE, weaker.quote_call(reservation))
@@ -130,8 +130,8 @@ async def test_a_weaker_session_neither_quotes_nor_pays(market):
 
 
 @trading
-async def test_a_task_made_during_the_preflight_is_not_handed_to_a_weaker_session(market):
-    seller = await market.seller(free(preflight=("ask",)))
+async def test_a_task_made_during_the_preflight_is_not_handed_to_a_weaker_session(nodes):
+    seller = await nodes.seller(free(preflight=("ask",)))
     replies = []
 
     async def slowly(name):
@@ -158,9 +158,9 @@ async def test_a_task_made_during_the_preflight_is_not_handed_to_a_weaker_sessio
     ],
 )
 @trading
-async def test_an_audience_is_held_before_anything_is_reserved(market, audience, trust, refusal):
+async def test_an_audience_is_held_before_anything_is_reserved(nodes, audience, trust, refusal):
     keys = {"audience": audience, "preflight": ("ask",)}
-    seller = await market.seller(paid(**keys), free(default=True, **keys))
+    seller = await nodes.seller(paid(**keys), free(default=True, **keys))
     caller = Session(seller, trust)
     prepared = await caller.prepare(brief(task_id="p"))
     submitted = await caller.submit(brief("free"))
@@ -173,16 +173,16 @@ async def test_an_audience_is_held_before_anything_is_reserved(market, audience,
 
 
 @trading
-async def test_an_old_revision_or_another_door_is_no_way_round_a_list(market):
-    seller = await market.seller(paid(), paid(revision="r2", audience=Audience(frozenset({1}))))
+async def test_an_old_revision_or_another_door_is_no_way_round_a_list(nodes):
+    seller = await nodes.seller(paid(), paid(revision="r2", audience=Audience(frozenset({1}))))
     assert await Session(seller, SEALED).prepare(brief()) == Rejected(rules.NOT_LISTED)
     local = await seller.node.gate.prepare(Owner("local", b""), None, brief(revision="r2"))
     assert local == Rejected(rules.NOT_LISTED)
 
 
 @trading
-async def test_a_reload_stops_new_work_and_honours_what_was_paid(market):
-    seller = await market.seller()
+async def test_a_reload_stops_new_work_and_honours_what_was_paid(nodes):
+    seller = await nodes.seller()
     carol = Session(seller, SEALED)
     proof = await carol.purchase(brief())
     await carol.prepare(reserved := brief("free", task_id="f"))
@@ -194,6 +194,6 @@ async def test_a_reload_stops_new_work_and_honours_what_was_paid(market):
     assert await carol.submit(brief(), proof) == ACCEPTED
     assert (await carol.state()).state == "completed"
     assert isinstance(await carol.prepare(unpaid), Reservation)
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     assert await carol.prepare(unpaid) == Rejected(rules.NOT_LISTED)
     assert seller.runs() == {"t": 1}

@@ -21,7 +21,7 @@ from tallynode.wire.msgpack_codec import pack
 from tallynode.wire.payments import refund
 from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import PSK
-from tests.support.trading import Client, brief, free, paid, trading, until
+from tests.support.trading import RawRequester, brief, free, paid, trading, until
 
 SECRET = "sleep:100000"
 OWN = Identity.from_seed(bytes(32))
@@ -83,10 +83,10 @@ def announcement_of(mesh):
     return mesh._context.herald.body(trio.current_time())
 
 
-async def scene(market):
+async def scene(nodes):
     """A tallynode with a running task, a profile and a market task at a seller."""
-    seller = await market.seller(paid(timeout_secs=10**6), market=MarketSettings())
-    victim = await market.buyer(seller)
+    seller = await nodes.seller(paid(timeout_secs=10**6), market=MarketSettings())
+    victim = await nodes.buyer(seller)
     work = (await victim.buy(seller, "paid", SECRET, wait=False)).brief
     remote = victim.node.remote_markets
     await remote.perform(seller.node_id, op.ADD_PROFILE, ask.AddProfile(name="victim"))
@@ -103,8 +103,8 @@ def signed_show(victim, seller, deal):
 @pytest.mark.parametrize("seals", [False, True], ids=["as Net", "as a tallynode"])
 @pytest.mark.parametrize("when", ["beside it", "while it is away", "after restarts"])
 @trading
-async def test_it_gets_nothing_and_the_owner_loses_nothing(market, when, seals):
-    seller, victim, work, deal = await scene(market)
+async def test_it_gets_nothing_and_the_owner_loses_nothing(nodes, when, seals):
+    seller, victim, work, deal = await scene(nodes)
     announcement = announcement_of(victim.node.mesh)
     if when != "beside it":
         await victim.crash()
@@ -127,30 +127,30 @@ async def test_it_gets_nothing_and_the_owner_loses_nothing(market, when, seals):
 
 
 @trading
-async def test_without_the_pin_the_task_still_knows_how_it_was_made(market):
-    seller, victim, work, deal = await scene(market)
+async def test_without_the_pin_the_task_still_knows_how_it_was_made(nodes):
+    seller, victim, work, deal = await scene(nodes)
     await victim.crash()
     seller.node.mesh.forget(victim.node_id)
     impostor = Impostor(victim, seller, b"", seals=False)
     assert await impostor.ask(documents.DESCRIBE, b"{}")  # It is on the mesh as the victim.
     # A sealed link never shows it a signed request, so the copy that it has is an old one.
     stale = signed_show(victim, seller, deal)
-    await market.skip(300)
+    await nodes.skip(300)
     assert await impostor.loot(work, deal, stale) == []
     assert seller.task(victim).phase == "running"
 
 
 @trading
-async def test_a_member_under_its_own_id_cannot_replay_a_signed_request(market):
-    seller, victim, _, deal = await scene(market)
-    member = await market.client(seller)
+async def test_a_member_under_its_own_id_cannot_replay_a_signed_request(nodes):
+    seller, victim, _, deal = await scene(nodes)
+    member = await nodes.client(seller)
     reply = await member.call(SHOW, signed.encode(signed_show(victim, seller, deal)))
     assert signed.read_answer(reply.body).code == "forbidden"
 
 
 @trading
-async def test_it_cannot_swallow_a_refund_note(market):
-    seller, victim = await market.pair()
+async def test_it_cannot_swallow_a_refund_note(nodes):
+    seller, victim = await nodes.pair()
     await victim.pay_for(seller)
     announcement = announcement_of(victim.node.mesh)
     await victim.crash()
@@ -170,10 +170,10 @@ async def test_it_cannot_swallow_a_refund_note(market):
 
 
 @trading
-async def test_the_same_impostor_does_rob_a_node_that_proves_nothing(market):
+async def test_the_same_impostor_does_rob_a_node_that_proves_nothing(nodes):
     """The stated limit of the default policy, and the proof that these attempts can succeed."""
-    seller = await market.seller(free())
-    victim = market.cluster.host("net", dials=[seller], kind=Client)
+    seller = await nodes.seller(free())
+    victim = nodes.cluster.host("net", dials=[seller], kind=RawRequester)
     victim.mesh = Impostor(victim, seller, b"", seals=False).mesh
     await victim.run(brief("free", SECRET))
     impostor = Impostor(victim, seller, b"", seals=False)

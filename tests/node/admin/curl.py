@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.support.daemon import eventually
-from tests.support.shared import program
+from tests.support.external import program
 
 
 def command(*arguments):

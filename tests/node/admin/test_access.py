@@ -11,7 +11,7 @@ import pytest
 
 from tests.node.admin.curl import Api, linked, with_tables
 from tests.support.daemon import TALLYNODE, Daemon, eventually, service
-from tests.support.shared import program
+from tests.support.external import program
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 

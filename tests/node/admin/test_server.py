@@ -21,7 +21,7 @@ from tallynode.client.address import socket_address
 from tallynode.node.admin.http import connection, server
 from tallynode.node.admin.http.routing import Endless, NoParams, Problem, Raw, Route
 from tallynode.node.admin.http.server import AdminSocketError, serve_admin
-from tests.support.shared import program
+from tests.support.external import program
 
 
 class Echo(msgspec.Struct, forbid_unknown_fields=True):

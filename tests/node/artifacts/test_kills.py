@@ -9,7 +9,7 @@ import pytest
 from tallynode.node.artifacts.store import SYNC_EVERY_BYTES
 from tests.node.admin.curl import Api
 from tests.support.daemon import TALLYNODE, eventually
-from tests.support.large import MIB, echo_service, make_file, memory_mib, ref_of_file
+from tests.support.large_files import MIB, echo_service, make_file, memory_mib, ref_of_file
 
 MAX_GROWTH_MIB = 50
 

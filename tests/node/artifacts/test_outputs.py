@@ -9,7 +9,7 @@ import trio
 
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
-from tallynode.node.executors.remote import open_remote_launcher
+from tallynode.node.executors.runner.client import open_remote_launcher
 from tests.node.executors.conftest import bench  # noqa: F401
 from tests.node.executors.test_remote import runners  # noqa: F401
 from tests.support.artifacts import MIB, buy, pair
@@ -96,8 +96,8 @@ async def test_a_runner_streams_results_and_leaves_nothing(bench, runners, monke
     ids=["nothing", "link", "pipe", "too large"],
 )
 @trading
-async def test_the_daemon_takes_only_a_regular_file_within_the_limit(market, leave, words):
-    seller, buyer = await pair(market, paid(max_output_bytes=100))
+async def test_the_daemon_takes_only_a_regular_file_within_the_limit(nodes, leave, words):
+    seller, buyer = await pair(nodes, paid(max_output_bytes=100))
 
     async def run(job, cancel):
         leave(Path(job.result_file))

@@ -30,7 +30,17 @@ from tallynode.wire.artifacts import (
 from tallynode.wire.msgpack_codec import pack, plain
 from tests.node.mesh.test_restarts import NET, like_net
 from tests.support.artifacts import MIB, attached, buy, fetch, files_of, noise, pair, ref_of, stored
-from tests.support.trading import NO, PRICE, RETENTION, Plain, brief, free, paid, trading, until
+from tests.support.trading import (
+    NO,
+    PRICE,
+    RETENTION,
+    PlainProvider,
+    brief,
+    free,
+    paid,
+    trading,
+    until,
+)
 
 SIZE = 300_000
 DOC = noise(SIZE)
@@ -58,8 +68,8 @@ def stage(size=SIZE, **fields):
 
 @pytest.mark.parametrize("service", ["paid", "free"])
 @trading
-async def test_attachments_reach_the_task_and_its_result_comes_back(market, service):
-    seller, buyer = await pair(market, paid(), free())
+async def test_attachments_reach_the_task_and_its_result_comes_back(nodes, service):
+    seller, buyer = await pair(nodes, paid(), free())
     files = {"a.bin": DOC, "empty": b"", "again.bin": DOC, "../x\n": b"text"}
     order = await buy(buyer, seller, files, service=service)
     whole = b"".join(files.values())
@@ -72,8 +82,8 @@ async def test_attachments_reach_the_task_and_its_result_comes_back(market, serv
 
 
 @trading
-async def test_the_same_id_with_other_attachments_is_other_work(market):
-    seller, buyer = await pair(market)
+async def test_the_same_id_with_other_attachments_is_other_work(nodes):
+    seller, buyer = await pair(nodes)
     first = await buy(buyer, seller, {"a": b"1", "b": b"2"})
     assert await buy(buyer, seller, {"a": b"1", "b": b"2"}) == first
     for other in ({"a": b"1"}, {"b": b"2", "a": b"1"}, {"a": b"1", "b": b"3"}, {}):
@@ -93,8 +103,8 @@ async def test_the_same_id_with_other_attachments_is_other_work(market):
     ],
 )
 @trading
-async def test_refusals_come_before_any_byte_or_money(market, keys, limits, reason, words):
-    seller, buyer = await pair(market, paid(**keys), artifacts=ArtifactSettings(**limits))
+async def test_refusals_come_before_any_byte_or_money(nodes, keys, limits, reason, words):
+    seller, buyer = await pair(nodes, paid(**keys), artifacts=ArtifactSettings(**limits))
     order = await buy(buyer, seller, {"a": DOC})
     assert (order.phase, order.refusal.reason) == (Phase.REFUSED, reason)
     assert words in order.refusal.message
@@ -103,17 +113,17 @@ async def test_refusals_come_before_any_byte_or_money(market, keys, limits, reas
 
 
 @trading
-async def test_a_failing_disk_refuses_before_money(market):
-    seller, buyer = await pair(market)
+async def test_a_failing_disk_refuses_before_money(nodes):
+    seller, buyer = await pair(nodes)
     (seller.directory / "artifacts").write_text("in the way")
     assert (await buy(buyer, seller, {"a": DOC})).refusal.reason == "disk_failed"
     assert nothing_happened(seller, buyer)
 
 
 @trading
-async def test_room_for_a_large_result_is_kept_before_money_moves(market):
+async def test_room_for_a_large_result_is_kept_before_money_moves(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=5 * MIB)
-    seller, buyer = await pair(market, paid(max_output_bytes=6 * MIB), artifacts=limits)
+    seller, buyer = await pair(nodes, paid(max_output_bytes=6 * MIB), artifacts=limits)
     assert "max_bytes_per_peer" in (await buyer.buy(seller, "paid", "hi")).refusal.message
     assert nothing_happened(seller, buyer)
 
@@ -128,8 +138,8 @@ async def test_room_for_a_large_result_is_kept_before_money_moves(market):
 
 @pytest.mark.parametrize("kind", ["catalog", "plain"])
 @trading
-async def test_what_cannot_reach_a_net_peer_is_refused_with_the_cause(market, kind):
-    provider, buyer = await (market.scripted(Plain) if kind == "plain" else market.scripted())
+async def test_what_cannot_reach_a_net_peer_is_refused_with_the_cause(nodes, kind):
+    provider, buyer = await (nodes.scripted(PlainProvider) if kind == "plain" else nodes.scripted())
     for order in (
         await buy(buyer, provider, {"a": b"1"}),
         await buyer.buy(provider, "paid", "x" * 5000),
@@ -139,8 +149,8 @@ async def test_what_cannot_reach_a_net_peer_is_refused_with_the_cause(market, ki
 
 
 @trading
-async def test_a_long_prompt_is_the_ordinary_prompt_to_preflight_and_task(market):
-    seller, buyer = await pair(market, paid(preflight=("ask",), max_long_prompt_bytes=9000))
+async def test_a_long_prompt_is_the_ordinary_prompt_to_preflight_and_task(nodes):
+    seller, buyer = await pair(nodes, paid(preflight=("ask",), max_long_prompt_bytes=9000))
     prompt = "é" * 4500
     order = await buy(buyer, seller, {"a": b"1"}, prompt)
     assert (order.brief.prompt, len(order.brief.context_refs)) == ("", 2)
@@ -159,15 +169,15 @@ async def test_a_long_prompt_is_the_ordinary_prompt_to_preflight_and_task(market
 
 @pytest.mark.parametrize("prompt", ["x" * 1025, '"' * 800], ids=["bound", "escapes"])
 @trading
-async def test_a_prompt_just_over_the_wire_travels(market, prompt):
-    seller, buyer = await pair(market)
+async def test_a_prompt_just_over_the_wire_travels(nodes, prompt):
+    seller, buyer = await pair(nodes)
     assert await fetch(buyer, await buyer.buy(seller, "paid", prompt)) == prompt.encode()
 
 
 @trading
-async def test_a_hash_gives_another_owner_nothing(market):
-    seller, buyer = await pair(market, paid(max_output_bytes=2 * MIB))
-    other = await market.buyer(seller)
+async def test_a_hash_gives_another_owner_nothing(nodes):
+    seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB))
+    other = await nodes.buyer(seller)
     await buy(buyer, seller, {"a": DOC})
     work = stage().brief
     with pytest.raises(Exception, match="has not been sent for this task"):
@@ -182,8 +192,8 @@ async def test_a_hash_gives_another_owner_nothing(market):
 
 
 @trading
-async def test_nothing_is_reserved_until_its_inputs_are_verified(market):
-    seller, buyer = await pair(market)
+async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
+    seller, buyer = await pair(nodes)
 
     async def objection(work):
         try:
@@ -214,8 +224,8 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(market):
 
 
 @trading
-async def test_bad_calls_are_refused(market):
-    seller, buyer = await pair(market)
+async def test_bad_calls_are_refused(nodes):
+    seller, buyer = await pair(nodes)
     two_prompts = brief(context_refs=folded(brief()).context_refs)
     for call, code in (
         ({"op": "put", "digest": "../../identity.key", "offset": 0, "data": b""}, "rejected"),
@@ -233,8 +243,8 @@ async def test_bad_calls_are_refused(market):
 
 @pytest.mark.parametrize("harm", ["flip", "remove"])
 @trading
-async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(market, harm):
-    seller, buyer = await pair(market)
+async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(nodes, harm):
+    seller, buyer = await pair(nodes)
     work = await attached(buyer, {"a": DOC})
     await buyer.node.preparer.prepare(seller.node_id, work)
     await buyer.step("purchase", seller)
@@ -252,8 +262,8 @@ async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(ma
 
 
 @trading
-async def test_a_result_that_does_not_match_its_hash_is_not_given_out(market):
-    seller, buyer = await pair(market, paid(max_output_bytes=2 * MIB))
+async def test_a_result_that_does_not_match_its_hash_is_not_given_out(nodes):
+    seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB))
     half = noise(MIB // 2 + 1)
     order = await buy(buyer, seller, {"a": half, "b": half})
     max(files_of(seller), key=lambda path: path.stat().st_size).write_bytes(bytes(2 * len(half)))
@@ -261,8 +271,8 @@ async def test_a_result_that_does_not_match_its_hash_is_not_given_out(market):
 
 
 @trading
-async def test_a_damaged_copy_of_a_result_is_fetched_again(market):
-    seller, buyer = await pair(market)
+async def test_a_damaged_copy_of_a_result_is_fetched_again(nodes):
+    seller, buyer = await pair(nodes)
     order = await buyer.buy(seller, "paid", "big:5000")
     await fetch(buyer, order)
     files_of(buyer)[0].write_bytes(bytes(5000))
@@ -272,11 +282,11 @@ async def test_a_damaged_copy_of_a_result_is_fetched_again(market):
 @pytest.mark.parametrize("direction", ["send", "fetch"])
 @pytest.mark.parametrize("victim", ["seller", "buyer"])
 @trading
-async def test_a_transfer_resumes_after_a_crash(market, monkeypatch, victim, direction):
+async def test_a_transfer_resumes_after_a_crash(nodes, monkeypatch, victim, direction):
     monkeypatch.setattr(store, "SYNC_EVERY_BYTES", 64 << 10)
     monkeypatch.setattr(transfer, "LANES", 1)
     monkeypatch.setattr(transfer, "PIECE_BYTES", 64 << 10)
-    seller, buyer = await pair(market, paid(max_output_bytes=2 * MIB))
+    seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB))
     data = noise(MIB + 1)
     files = {"a": data + data[:5]} if direction == "send" else {"a": data, "b": b"tail"}
     whole, receiver = b"".join(files.values()), seller if direction == "send" else buyer
@@ -313,17 +323,17 @@ async def test_a_transfer_resumes_after_a_crash(market, monkeypatch, victim, dir
     ids=["lossy", "too slow for whole pieces"],
 )
 @trading
-async def test_artifacts_cross_a_bad_path(market, path):
-    seller, buyer = await pair(market)
-    vars(market.cluster.network).update(path)
+async def test_artifacts_cross_a_bad_path(nodes, path):
+    seller, buyer = await pair(nodes)
+    vars(nodes.cluster.network).update(path)
     data = DOC
     order = await buy(buyer, seller, {"a": data, "b": b"!"})
     assert await fetch(buyer, order) == data + b"!"
 
 
 @trading
-async def test_a_transfer_to_a_provider_that_stays_away_ends(market):
-    seller, buyer = await pair(market)
+async def test_a_transfer_to_a_provider_that_stays_away_ends(nodes):
+    seller, buyer = await pair(nodes)
     work = await attached(buyer, {"a": noise(MIB)})
 
     async def vanish():
@@ -331,7 +341,7 @@ async def test_a_transfer_to_a_provider_that_stays_away_ends(market):
             await trio.sleep(0.0005)
         await seller.crash()
 
-    market.cluster.nursery.start_soon(vanish)
+    nodes.cluster.nursery.start_soon(vanish)
     with trio.fail_after(600):
         order = await buyer.node.follower.buy(seller.node_id, work, wait=True)
     assert (order.refusal.reason, buyer.spent()) == ("unreachable", 0)
@@ -339,9 +349,9 @@ async def test_a_transfer_to_a_provider_that_stays_away_ends(market):
 
 
 @trading
-async def test_only_what_no_task_needs_makes_way_or_expires(market):
+async def test_only_what_no_task_needs_makes_way_or_expires(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=2500, retention_secs=100)
-    seller, buyer = await pair(market, artifacts=limits)
+    seller, buyer = await pair(nodes, artifacts=limits)
     waiting = await attached(buyer, {"a": noise(1000, 1)}, task_id="waiting")
     await buyer.node.preparer.prepare(seller.node_id, waiting)
     await buyer.step("purchase", seller, task_id="waiting")
@@ -352,24 +362,24 @@ async def test_only_what_no_task_needs_makes_way_or_expires(market):
     await trio.sleep(1)
     assert {path.read_bytes() for path in files_of(seller)} == {noise(1000, 1), noise(1000, 4)}
 
-    await market.skip(2 * RETENTION)
+    await nodes.skip(2 * RETENTION)
     await trio.sleep(10)
     for host in (seller, buyer):
         assert [path.read_bytes() for path in files_of(host)] == [noise(1000, 1)]
     order = await buyer.node.follower.buy(seller.node_id, waiting, wait=True)
     assert await fetch(buyer, order) == noise(1000, 1)
-    await market.skip(2 * RETENTION)
+    await nodes.skip(2 * RETENTION)
     await trio.sleep(10)
     assert [(stored(host), files_of(host)) for host in (seller, buyer)] == [([], [])] * 2
 
 
 @trading
-async def test_a_result_stays_until_it_is_fetched_or_retired(market):
+async def test_a_result_stays_until_it_is_fetched_or_retired(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=3 * MIB, retention_secs=10)
-    seller, buyer = await pair(market, paid(max_output_bytes=2 * MIB), artifacts=limits)
+    seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB), artifacts=limits)
     half = noise(MIB // 2 + 1)
     first = await buy(buyer, seller, {"a": half, "b": half})
-    await market.skip(1000)
+    await nodes.skip(1000)
     assert "max_bytes_per_peer" in (await buyer.buy(seller, "paid", "hi", "2")).refusal.message
     assert await fetch(buyer, first) == half * 2
     second = await buy(buyer, seller, {"a": half, "b": half, "c": b"!"}, task_id="3")
@@ -380,10 +390,10 @@ async def test_a_result_stays_until_it_is_fetched_or_retired(market):
 
 
 @trading
-async def test_buy_any_passes_over_a_provider_that_has_no_room(market):
-    cheap = await market.seller(paid(1), artifacts=ArtifactSettings(max_bytes=10))
-    dear, _ = await pair(market)
-    buyer = await market.buyer(cheap, dear)
+async def test_buy_any_passes_over_a_provider_that_has_no_room(nodes):
+    cheap = await nodes.seller(paid(1), artifacts=ArtifactSettings(max_bytes=10))
+    dear, _ = await pair(nodes)
+    buyer = await nodes.buyer(cheap, dear)
     await trio.sleep(5)
     work = await attached(buyer, {"a": DOC}, "x" * 5000)
     order = await buyer.node.chooser.buy(work, wait=True)
@@ -392,9 +402,9 @@ async def test_buy_any_passes_over_a_provider_that_has_no_room(market):
 
 
 @trading
-async def test_a_result_that_the_buyer_already_has_is_not_kept_for_it(market):
+async def test_a_result_that_the_buyer_already_has_is_not_kept_for_it(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=4 * MIB)
-    seller, buyer = await pair(market, paid(max_output_bytes=2 * MIB), artifacts=limits)
+    seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB), artifacts=limits)
     half = noise(MIB // 2 + 1)
     for task_id in "abcd":
         order = await buy(buyer, seller, {"a": half, "b": half}, task_id=task_id)
@@ -406,20 +416,20 @@ async def test_a_result_that_the_buyer_already_has_is_not_kept_for_it(market):
 
 @pytest.mark.parametrize("kind", ["tallynode", "net"])
 @trading
-async def test_a_result_that_only_names_a_file_of_the_buyers_stays_text(market, kind):
-    seller, buyer = await pair(market)
+async def test_a_result_that_only_names_a_file_of_the_buyers_stays_text(nodes, kind):
+    seller, buyer = await pair(nodes)
     order = await buyer.buy(seller, "paid", ref_of(DOC))
     await buyer.node.store.keep(DOC)
     if kind == "net":
-        await like_net(market.cluster, buyer)
+        await like_net(nodes.cluster, buyer)
         order = replace(order, provider=NET.node_id)
     assert await fetch(buyer, order) == ref_of(DOC).encode()
 
 
 @trading
-async def test_the_references_of_a_net_buyer_stay_text(market):
-    seller, _ = await pair(market, paid(), free(preflight=("ask",)))
-    net, refs = await like_net(market.cluster, seller), (ref_of(DOC), f"{ref_of(DOC)}#prompt")
+async def test_the_references_of_a_net_buyer_stay_text(nodes):
+    seller, _ = await pair(nodes, paid(), free(preflight=("ask",)))
+    net, refs = await like_net(nodes.cluster, seller), (ref_of(DOC), f"{ref_of(DOC)}#prompt")
     await net.call(seller.node_id, documents.SUBMIT, wrap(brief("free", context_refs=refs)))
     await until(lambda: seller.launcher.jobs)
     (job,) = seller.launcher.jobs
@@ -431,17 +441,17 @@ async def test_the_references_of_a_net_buyer_stay_text(market):
 
 @pytest.mark.parametrize("service", ["paid", "free"])
 @trading
-async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(market, service):
+async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(nodes, service):
     limits = ArtifactSettings(max_bytes_per_peer=2 * MIB + 1500)
     keys = {
         "max_output_bytes": 2 * MIB,
         "reservation_ttl_secs": 60,
         "reservation_retention_secs": 10**6,
     }
-    seller, buyer = await pair(market, paid(**keys), free(**keys), artifacts=limits)
+    seller, buyer = await pair(nodes, paid(**keys), free(**keys), artifacts=limits)
     first = await attached(buyer, {"a": noise(1000)}, service=service)
     await buyer.node.preparer.prepare(seller.node_id, first)
-    await market.skip(1000)
+    await nodes.skip(1000)
     second = await attached(buyer, {"a": noise(1000, 1)}, task_id="2")
     assert (await buyer.node.preparer.prepare(seller.node_id, second)).refusal is None
     assert seller.node.journal.read(audit).problems == []

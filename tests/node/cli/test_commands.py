@@ -18,7 +18,7 @@ from tallynode.client.failure import Failure
 from tallynode.node.admin.http import server
 from tallynode.node.admin.http.routing import Problem, Raw, Route
 from tallynode.node.cli.terminal import escape
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 PROGRAM = [sys.executable, "-c", "from tallynode.node.cli.main import main; main()"]
 VERSION = version("tallynode")

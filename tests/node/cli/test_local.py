@@ -9,7 +9,7 @@ import pytest
 
 from tallynode.config.load import load
 from tallynode.wire.identity import Identity
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 SEED = bytes(range(32))
 IDENTITY = Identity.from_seed(SEED)

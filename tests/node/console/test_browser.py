@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.shared import program
+from tests.support.external import program
 
 MARKUP = "</textarea><img src=x id=injected><script>alert(1)</script> &amp; \"é'"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

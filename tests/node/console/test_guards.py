@@ -11,7 +11,7 @@ import pytest
 
 from tallynode.node.console.live import MAX_STREAMS_EACH
 from tallynode.node.support.web import MAX_CONNECTIONS
-from tests.support.console import Console, Host, request
+from tests.support.console import Console, MarketDaemon, request
 from tests.support.daemon import eventually
 
 
@@ -220,7 +220,7 @@ def test_an_odd_request_ends_only_its_own_connection(host, pair):
 
 
 def test_a_port_in_use_is_a_clear_error(host, tmp_path):
-    second = Host(tmp_path / "second", host.operator.host)
+    second = MarketDaemon(tmp_path / "second", host.operator.host)
     second.write_config()
     done = second.cli("run")
     assert done.returncode != 0 and b"Traceback" not in done.stderr

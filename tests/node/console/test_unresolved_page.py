@@ -1,9 +1,9 @@
-from tests.support.console import Console, Host
+from tests.support.console import Console, MarketDaemon
 from tests.support.daemon import MOCK, eventually
 
 
 def test_both_queues_show_what_a_crash_left_and_a_restart_signs_out(tmp_path):
-    seller, buyer = Host(tmp_path / "seller"), Host(tmp_path / "buyer")
+    seller, buyer = MarketDaemon(tmp_path / "seller"), MarketDaemon(tmp_path / "buyer")
     buyer.peers = [seller.as_peer()]
     try:
         before = seller.start().operator

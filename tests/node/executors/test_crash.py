@@ -9,7 +9,7 @@ import trio
 
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.reaper import end_marked, node_marks
-from tests.support.shared import ROOT
+from tests.support.external import ROOT
 
 TASK_PROCESSES = 6
 

@@ -13,10 +13,10 @@ from attrs import evolve
 
 from tallynode.node.executors.launcher import Attachment
 from tests.support.daemon import eventually, service
+from tests.support.external import ROOT
 from tests.support.manual import blocks, documented_service
 from tests.support.netnode import get, post
 from tests.support.servers import kill_workers
-from tests.support.shared import ROOT
 
 FUNCTION, PROGRAM, COUNT, ELSEWHERE = blocks("python.md", "python")
 STEERED = """

@@ -11,10 +11,10 @@ import pytest
 import trio
 from attrs import evolve
 
-from tallynode.node.executors import frames, remote, runner_link
 from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
 from tallynode.node.executors.reaper import end_marked, node_marks
-from tallynode.node.executors.remote import open_remote_launcher
+from tallynode.node.executors.runner import client, connection, protocol
+from tallynode.node.executors.runner.client import open_remote_launcher
 from tallynode.node.support.errors import Refused
 from tests.support.daemon import TALLYNODE
 
@@ -122,7 +122,7 @@ async def test_half_a_job_was_not_sent_and_goes_to_the_next_runner(
 
 async def test_a_silent_runner_is_given_up(bench, launcher, run, runners, monkeypatch):
     for name in ("OVERDUE_SECS", "RUNNER_WAIT_SECS", "ASK_SECS"):
-        monkeypatch.setattr(remote, name, 0.2)
+        monkeypatch.setattr(client, name, 0.2)
     runners.started[0].send_signal(signal.SIGSTOP)
     assert (await run(bench.program("true"), timeout_secs=0)).kind == "lost"
     assert (await run(bench.program("true"))).kind == "not_started"
@@ -134,7 +134,7 @@ async def test_the_runner_ends_its_tasks_and_itself_when_the_daemon_goes(bench, 
     runner = runners.start()
     job = bench.job(bench.shell(f"setsid sh -c '{NAP}' & {NAP}"))
     async with await trio.open_unix_socket(runners.address) as stream:
-        await stream.send_all(frames.pack(frames.Run(1, job)))
+        await stream.send_all(protocol.pack(protocol.Run(1, job)))
         pids = await bench.pids(2)
     await bench.until(lambda: runner.poll() is not None)
     assert (runner.returncode, bench.alive(*pids)) == (0, [])
@@ -153,7 +153,7 @@ async def test_only_the_sockets_owner_is_served(bench, runners):
 @pytest.mark.parametrize(
     ("greeting", "cause"),
     [
-        (frames.pack(frames.Hello(frames.VERSION + 1)), "another release"),
+        (protocol.pack(protocol.Hello(protocol.VERSION + 1)), "another release"),
         (b"\xff\xff\xff\xff", "over the limit"),
         (b"\0\0\0\1\xc1", "malformed"),
     ],
@@ -166,8 +166,8 @@ async def test_the_daemon_does_not_start_without_a_runner(
         async with await trio.SocketListener(sock).accept() as stream:
             await stream.send_all(greeting)
 
-    monkeypatch.setattr(remote, "RUNNER_WAIT_SECS", 1)
-    monkeypatch.setattr(runner_link, "RECONNECT_SECS", 60)
+    monkeypatch.setattr(client, "RUNNER_WAIT_SECS", 1)
+    monkeypatch.setattr(connection, "RECONNECT_SECS", 60)
     nursery.start_soon(greet)
     with pytest.RaisesGroup(pytest.RaisesExc(Refused, match=cause)):
         async with open_remote_launcher(runners.address):

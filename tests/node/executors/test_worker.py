@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
-from tallynode.node.executors.worker_lines import LineSplitter, Overlong
+from tallynode.node.executors.worker.protocol import LineSplitter, Overlong
 
 
 async def seen(bench, count):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.daemon import service
+from tests.support.external import NET_VERSIONS
 from tests.support.netnode import Rig, link
-from tests.support.shared import NET_VERSIONS
 
 STRUCTURED = [sys.executable, "-ISs", str(Path(__file__).with_name("a2a_worker.py"))]
 DUMP = 'cat; for it in $TALLYNODE_ATTACHMENTS; do echo "|${it##*/}"; cat "$it"; done'
@@ -34,6 +34,6 @@ def mesh(tmp_path_factory):
 def net(mesh):
     """A real Net node, which the buyer knows as bob."""
     node = mesh.rig.net(NET_VERSIONS[-1], "bob")
-    link(mesh.buyer, node, "we dial it started")
+    link(mesh.buyer, node, "we dial a started Net")
     node("serve", services={"summarize": {"price": 7}})
     return node

@@ -18,7 +18,7 @@ import pytest
 from tallynode.node.gateway import app
 from tallynode.node.gateway.retries import key_of
 from tests.support.daemon import eventually, service
-from tests.support.gateway import Gateway, message, parts, said, state
+from tests.support.gateway import Gateway, message, parts, state, status_text
 from tests.support.manual import blocks
 from tests.support.netnode import get, post, spent
 
@@ -50,7 +50,7 @@ def test_the_manuals_example_buys_from_net_with_the_official_client(mesh, net):
         assert (done.stdout, done.returncode) == ("some text\n", 0), done.stderr
         again = it.send("report-1", "some text")
         with_file = it.send("report-2", parts=[file(b"x", "a.png")])
-        assert state(with_file) == "REJECTED" and "takes no attachment" in said(with_file)
+        assert state(with_file) == "REJECTED" and "takes no attachment" in status_text(with_file)
         it.process.terminate()
         assert it.process.wait(30) == 0
     assert (state(again), again["metadata"]["order"]["amount"]) == ("COMPLETED", "7")
@@ -134,11 +134,11 @@ def test_cancel_stops_the_task_and_ends_its_streams(mesh, gateway):
 
 def test_a_failure_and_a_refusal_say_why(mesh, gateway):
     failed = gateway.send("f", "fail", "echo")
-    assert (state(failed), said(failed)) == ("FAILED", "asked to fail")
+    assert (state(failed), status_text(failed)) == ("FAILED", "asked to fail")
     before = spent(mesh.buyer)
     for skill, why in (("ruinous", "max_per_task"), ("missing", "nothing"), ("nobody", "no node")):
         task = gateway.send(skill, skill=skill)
-        assert state(task) == "REJECTED" and why in said(task)
+        assert state(task) == "REJECTED" and why in status_text(task)
         assert gateway.call("GetTask", id=task["id"]) == task
     assert spent(mesh.buyer) == before
 
@@ -147,7 +147,7 @@ def test_a_failure_and_a_refusal_say_why(mesh, gateway):
 def test_a_purchase_waits_for_the_operator(mesh, gateway, skill):
     before = spent(mesh.buyer)
     yes, no, dropped = (gateway.send(f"{skill}-{it}", skill=skill) for it in range(3))
-    assert state(yes) == "AUTH_REQUIRED" and "approve" in said(yes)
+    assert state(yes) == "AUTH_REQUIRED" and "approve" in status_text(yes)
     assert state(gateway.send(f"{skill}-0", skill=skill)) == "AUTH_REQUIRED"
     assert gateway.refusal("SendMessage", message=message("yes", taskId=yes["id"])) == -32004
     assert state(gateway.call("CancelTask", id=dropped["id"])) == "CANCELED"
@@ -258,7 +258,7 @@ def test_a_structured_service_answers_with_artifacts_or_a_message(gateway):
 def test_each_turn_of_a_conversation_is_bought_once(mesh, gateway):
     before = spent(mesh.buyer)
     task = gateway.send("input-required-1", "a teapot", "agent")
-    assert (state(task), said(task)) == ("INPUT_REQUIRED", "Which one?")
+    assert (state(task), status_text(task)) == ("INPUT_REQUIRED", "Which one?")
     elsewhere = message("x", taskId=task["id"], contextId="other")
     assert gateway.refusal("SendMessage", message=elsewhere) == -32602
     for _ in range(2):

@@ -10,7 +10,7 @@ from tallynode.journal.writer import offline_snapshot
 from tallynode.node.net_import.importer import import_stores
 from tallynode.node.recovery.audit import audit
 from tests.support.daemon import MOCK, service
-from tests.support.shared import NET_VERSIONS, shared
+from tests.support.external import NET_VERSIONS, shared
 
 SEEDS = {"seller": b"\x11" * 32, "buyer": b"\x22" * 32, "stranger": b"\x33" * 32}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.daemon import MOCK, eventually, service
-from tests.support.shared import NET_VERSIONS, net_python, netpeer_client
+from tests.support.external import NET_VERSIONS, net_python, netpeer_client
 
 SEED = bytes(range(32))
 

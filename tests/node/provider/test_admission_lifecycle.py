@@ -14,7 +14,7 @@ from tallynode.node.provider.events import Effect
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Bounds, Offer, State
-from tests.support.trading import RECIPE, brief, interrupted
+from tests.support.trading import EXECUTOR_SPEC, brief, interrupted
 
 NOW = 10**18
 PRICE = Money("mock:net", "musd", "25")
@@ -31,7 +31,7 @@ EVENTS = (
     on.Settled("transaction", "bill"),
     on.Declined("no"),
     *(on.Claim(quote_id) for quote_id in ("q", "other", None)),
-    on.HandedOver(ExternalRun(recipe=RECIPE, started_at=NOW, handle="h")),
+    on.HandedOver(ExternalRun(recipe=EXECUTOR_SPEC, started_at=NOW, handle="h")),
     on.CancelAsked(),
     on.Reclaim(),
     on.Revoke("no"),
@@ -58,7 +58,7 @@ def reserved(price):
         reservation_retention_secs=2,
         retention_secs=3,
     )
-    terms = Terms(offer=offer, price=price, recipe=RECIPE)
+    terms = Terms(offer=offer, price=price, recipe=EXECUTOR_SPEC)
     return lifecycle.reserve(Owner.peer(1), None, brief(), terms, "id", NOW)
 
 

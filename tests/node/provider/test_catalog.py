@@ -54,8 +54,8 @@ def test_a_service_that_cannot_be_sold_stops_the_start(tmp_path, old, new, key):
 
 @pytest.mark.behaviour(23)
 @trading
-async def test_a_catalog_that_cannot_be_described_is_not_applied(market):
-    seller, client = await market.stall()
+async def test_a_catalog_that_cannot_be_described_is_not_applied(nodes):
+    seller, client = await nodes.raw_pair()
     before = await client.describe()
     with pytest.raises(ConfigError, match="fits no reply"):
         seller.sell(paid(description="\1" * 2000))
@@ -66,10 +66,10 @@ async def test_a_catalog_that_cannot_be_described_is_not_applied(market):
 
 @pytest.mark.behaviour(24, 25)
 @trading
-async def test_describe_gives_each_service_once_in_pages_of_one_packet(market):
+async def test_describe_gives_each_service_once_in_pages_of_one_packet(nodes):
     names = [f"s{n:02}" for n in range(30)] + ["é", "\uff5e", "😀"]
     services = [service(name, n % 2 or None, retention_secs=7) for n, name in enumerate(names)]
-    _, client = await market.stall(*reversed(services))
+    _, client = await nodes.raw_pair(*reversed(services))
     pages = [await client.describe()]
     while pages[-1].next is not None:
         pages.append(await client.describe(pages[-1].next))
@@ -84,8 +84,8 @@ async def test_describe_gives_each_service_once_in_pages_of_one_packet(market):
 
 @pytest.mark.behaviour(26)
 @trading
-async def test_only_pay_reaches_the_settler(market):
-    seller, client = await market.stall()
+async def test_only_pay_reaches_the_settler(nodes):
+    seller, client = await nodes.raw_pair()
     await client.describe()
     await client.quote(await client.prepare(brief()))
     assert (await client.status(), await client.cancel()) == (None, True)
@@ -93,8 +93,8 @@ async def test_only_pay_reaches_the_settler(market):
 
 
 @trading
-async def test_revisions_are_served_side_by_side_and_the_last_is_described(market):
-    seller, client = await market.stall(paid(10), paid(20, revision="r2", argv=("new",)))
+async def test_revisions_are_served_side_by_side_and_the_last_is_described(nodes):
+    seller, client = await nodes.raw_pair(paid(10), paid(20, revision="r2", argv=("new",)))
     assert [offer.revision for offer in (await client.describe()).offers] == ["r2"]
     for revision in ("r1", "r2"):
         await client.run(brief(task_id=revision, revision=revision))
@@ -116,8 +116,8 @@ async def test_revisions_are_served_side_by_side_and_the_last_is_described(marke
     ids=["repriced", "revised", "withdrawn"],
 )
 @trading
-async def test_a_reservation_keeps_its_terms(market, successor, program, restart):
-    seller, client = await market.stall(paid(10))
+async def test_a_reservation_keeps_its_terms(nodes, successor, program, restart):
+    seller, client = await nodes.raw_pair(paid(10))
     reservation = await client.prepare(brief())
     proof = await client.purchase(brief(task_id="bought"))
     seller.sell(successor)
@@ -136,13 +136,13 @@ async def test_a_reservation_keeps_its_terms(market, successor, program, restart
 
 
 @trading
-async def test_a_removed_revision_drains(market):
-    seller, client = await market.stall(paid())
+async def test_a_removed_revision_drains(nodes):
+    seller, client = await nodes.raw_pair(paid())
     await client.prepare(brief(task_id="unpaid"))
     proof = await client.purchase(brief())
     await client.run(brief(prompt="sleep:3", task_id="running"))
     seller.sell(paid(revision="r2"))
-    await market.skip(TTL)
+    await nodes.skip(TTL)
 
     stale = Rejected(reasons.stale_revision("r1", "r2"))
     assert await client.prepare(brief(task_id="new")) == stale
@@ -153,8 +153,8 @@ async def test_a_removed_revision_drains(market):
 
 
 @trading
-async def test_the_preflight_is_asked_about_the_offer_that_was_reserved(market):
-    seller, client = await market.stall(paid(10, preflight=("ask",)))
+async def test_the_preflight_is_asked_about_the_offer_that_was_reserved(nodes):
+    seller, client = await nodes.raw_pair(paid(10, preflight=("ask",)))
     (offer,) = (await client.describe()).offers
     proof = await client.purchase(brief())
     seller.sell(paid(99, preflight=("ask again",)))

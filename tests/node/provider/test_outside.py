@@ -64,8 +64,8 @@ def outside(make=paid, builtin=None, **keys):
     return evolve(make(**keys), executor="worker", worker=options)
 
 
-async def open_stall(market, service=None, **keys):
-    seller, client = await market.stall(service or outside(**keys))
+async def open_stall(nodes, service=None, **keys):
+    seller, client = await nodes.raw_pair(service or outside(**keys))
     seller.launcher = Server()
     await seller.restart()
     return seller, client, seller.launcher
@@ -73,8 +73,8 @@ async def open_stall(market, service=None, **keys):
 
 @pytest.mark.parametrize("stored", [True, False])
 @trading
-async def test_a_restart_keeps_the_slot_and_reports_the_real_outcome(market, stored):
-    seller, client, server = await open_stall(market, max_in_flight=1)
+async def test_a_restart_keeps_the_slot_and_reports_the_real_outcome(nodes, stored):
+    seller, client, server = await open_stall(nodes, max_in_flight=1)
     server.start_secs = 0 if stored else 100
     await client.run(brief())
     assert await client.state() == RUNNING
@@ -90,8 +90,8 @@ async def test_a_restart_keeps_the_slot_and_reports_the_real_outcome(market, sto
 
 
 @trading
-async def test_a_stop_waits_for_the_handle_and_for_nothing_else(market):
-    seller, client, server = await open_stall(market)
+async def test_a_stop_waits_for_the_handle_and_for_nothing_else(nodes):
+    seller, client, server = await open_stall(nodes)
     server.start_secs = 3
     await client.run(brief())
     began = trio.current_time()
@@ -105,8 +105,8 @@ async def test_a_stop_waits_for_the_handle_and_for_nothing_else(market):
 
 
 @trading
-async def test_the_time_limit_runs_from_the_claim(market):
-    seller, client, server = await open_stall(market, timeout_secs=100)
+async def test_the_time_limit_runs_from_the_claim(nodes):
+    seller, client, server = await open_stall(nodes, timeout_secs=100)
     await client.run(brief())
     ends_at = trio.current_time() + 100
     await trio.sleep(60)
@@ -120,8 +120,8 @@ async def test_the_time_limit_runs_from_the_claim(market):
 
 
 @trading
-async def test_work_that_ended_while_the_daemon_was_away_counts_after_the_limit_too(market):
-    seller, client, server = await open_stall(market, timeout_secs=100)
+async def test_work_that_ended_while_the_daemon_was_away_counts_after_the_limit_too(nodes):
+    seller, client, server = await open_stall(nodes, timeout_secs=100)
     await client.run(brief())
     await client.state()
     await seller.crash()
@@ -132,8 +132,8 @@ async def test_work_that_ended_while_the_daemon_was_away_counts_after_the_limit_
 
 
 @trading
-async def test_a_cancel_that_was_answered_survives_a_crash(market):
-    seller, client, server = await open_stall(market)
+async def test_a_cancel_that_was_answered_survives_a_crash(nodes):
+    seller, client, server = await open_stall(nodes)
     await client.run(brief())
     await client.state()
     server.down = True
@@ -145,8 +145,8 @@ async def test_a_cancel_that_was_answered_survives_a_crash(market):
 
 
 @trading
-async def test_a_server_that_stays_away_leaves_the_outcome_unknown_only_at_the_end(market):
-    seller, client, server = await open_stall(market, timeout_secs=100)
+async def test_a_server_that_stays_away_leaves_the_outcome_unknown_only_at_the_end(nodes):
+    seller, client, server = await open_stall(nodes, timeout_secs=100)
     await client.run(brief())
     await client.state()
     server.down = True
@@ -170,8 +170,8 @@ async def test_a_server_that_stays_away_leaves_the_outcome_unknown_only_at_the_e
     ],
 )
 @trading
-async def test_a_changed_config_still_looks_where_the_work_is(market, builtin, now, asked):
-    seller, client, server = await open_stall(market, builtin=builtin, argv=("python", "old"))
+async def test_a_changed_config_still_looks_where_the_work_is(nodes, builtin, now, asked):
+    seller, client, server = await open_stall(nodes, builtin=builtin, argv=("python", "old"))
     await client.run(brief())
     await client.state()
     seller.sell(*now)
@@ -182,8 +182,8 @@ async def test_a_changed_config_still_looks_where_the_work_is(market, builtin, n
 
 
 @trading
-async def test_a_task_that_could_not_outlive_the_daemon_is_not_looked_for(market):
-    seller, client = await market.stall(paid())
+async def test_a_task_that_could_not_outlive_the_daemon_is_not_looked_for(nodes):
+    seller, client = await nodes.raw_pair(paid())
     await client.run(brief(prompt="sleep:100"))
     seller.launcher = Server()
     await seller.crash()
@@ -193,8 +193,8 @@ async def test_a_task_that_could_not_outlive_the_daemon_is_not_looked_for(market
 
 
 @trading
-async def test_a_service_that_is_down_takes_no_money_and_keeps_what_was_paid(market):
-    seller, client, server = await open_stall(market)
+async def test_a_service_that_is_down_takes_no_money_and_keeps_what_was_paid(nodes):
+    seller, client, server = await open_stall(nodes)
     seller.sell(outside(), outside(free))
     proof = await client.purchase(brief())
     server.down = True
@@ -208,8 +208,8 @@ async def test_a_service_that_is_down_takes_no_money_and_keeps_what_was_paid(mar
 
 
 @trading
-async def test_buyers_who_ask_together_share_one_probe(market):
-    _, client, server = await open_stall(market)
+async def test_buyers_who_ask_together_share_one_probe(nodes):
+    _, client, server = await open_stall(nodes)
     await client.status()
     replies = await together(*(partial(client.prepare, brief(task_id=f"t{n}")) for n in range(10)))
     assert all(isinstance(it, Reservation) for it in replies)

@@ -29,8 +29,8 @@ TOOL = "net.a2a.task/paid"
 
 @pytest.mark.behaviour(43, 44, 51)
 @trading
-async def test_one_payment_buys_one_run(market):
-    seller, client = await market.stall()
+async def test_one_payment_buys_one_run(nodes):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     assert (await client.status(), seller.runs()) == (None, {})
     assert await together(*[partial(client.submit, brief(), proof)] * 8) == [ACCEPTED] * 8
@@ -41,8 +41,8 @@ async def test_one_payment_buys_one_run(market):
 
 @pytest.mark.behaviour(46, 47, 48)
 @trading
-async def test_an_unpaid_submit_is_refused_and_changes_nothing(market):
-    seller, client = await market.stall()
+async def test_an_unpaid_submit_is_refused_and_changes_nothing(nodes):
+    seller, client = await nodes.raw_pair()
     assert await client.submit(brief()) == schematic.refusal("no_reservation", TOOL)
     signed = await client.quote(await client.prepare(brief()))
     proof, before = client.proof(signed), seller.task(client)
@@ -65,9 +65,9 @@ async def test_an_unpaid_submit_is_refused_and_changes_nothing(market):
 
 @pytest.mark.behaviour(48, 54)
 @trading
-async def test_a_paid_reservation_still_needs_its_own_signed_proof(market):
-    seller, client = await market.stall()
-    stranger = await market.client(seller)
+async def test_a_paid_reservation_still_needs_its_own_signed_proof(nodes):
+    seller, client = await nodes.raw_pair()
+    stranger = await nodes.client(seller)
     reservation = await client.prepare(brief())
     unpaid = client.proof(await client.quote(reservation))
     proof = await client.purchase(brief())
@@ -90,8 +90,8 @@ async def test_a_paid_reservation_still_needs_its_own_signed_proof(market):
 
 @pytest.mark.behaviour(49)
 @trading
-async def test_other_work_is_refused_before_its_proof_is_looked_at(market):
-    seller, client = await market.stall()
+async def test_other_work_is_refused_before_its_proof_is_looked_at(nodes):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     for work in (brief(prompt="other"), brief(tags=("x",)), brief(revision="r0"), brief("free")):
         assert await client.submit(work, proof) == Ack.refused(reasons.id_reused("t"))
@@ -102,13 +102,13 @@ async def test_other_work_is_refused_before_its_proof_is_looked_at(market):
 @pytest.mark.behaviour(50, 52, 54)
 @pytest.mark.parametrize("spent", [False, True])
 @trading
-async def test_a_proof_opens_no_other_reservation(market, spent):
-    seller, client = await market.stall(paid(), service("cheap", 1))
-    thief = await market.client(seller)
+async def test_a_proof_opens_no_other_reservation(nodes, spent):
+    seller, client = await nodes.raw_pair(paid(), service("cheap", 1))
+    thief = await nodes.client(seller)
     proof = await client.purchase(brief())
     if spent:
         await client.submit(brief(), proof)
-        await market.skip(RETENTION + 1)
+        await nodes.skip(RETENTION + 1)
     assert (await thief.submit(brief(), proof)).reason == "no_reservation"
     await thief.prepare(brief())
     await client.prepare(brief(task_id="unpaid"))
@@ -125,8 +125,8 @@ async def test_a_proof_opens_no_other_reservation(market, spent):
 
 
 @trading
-async def test_a_payment_that_is_still_settling_starts_nothing(market):
-    seller, client = await market.stall()
+async def test_a_payment_that_is_still_settling_starts_nothing(nodes):
+    seller, client = await nodes.raw_pair()
     signed = await client.quote(await client.prepare(brief()))
     seller.settler.delay = 0.5
     submit = partial(client.submit, brief(), client.proof(signed))
@@ -137,8 +137,8 @@ async def test_a_payment_that_is_still_settling_starts_nothing(market):
 
 @pytest.mark.behaviour(45, 55, 68)
 @trading
-async def test_a_preflight_that_refuses_paid_work_revokes_and_refunds_it(market):
-    seller, client = await market.stall(paid(preflight=("ask",)))
+async def test_a_preflight_that_refuses_paid_work_revokes_and_refunds_it(nodes):
+    seller, client = await nodes.raw_pair(paid(preflight=("ask",)))
     proof = await client.purchase(brief())
     seller.launcher.answer = NO
     assert await client.submit(brief()) == Ack.refused("not allowed")
@@ -157,8 +157,8 @@ async def test_a_preflight_that_refuses_paid_work_revokes_and_refunds_it(market)
 
 @pytest.mark.behaviour(55)
 @trading
-async def test_an_unverified_header_revokes_nothing(market):
-    seller, client = await market.stall(paid(preflight=("ask",)))
+async def test_an_unverified_header_revokes_nothing(nodes):
+    seller, client = await nodes.raw_pair(paid(preflight=("ask",)))
     await client.prepare(brief())
     seller.launcher.answer = NO
     assert await client.submit(brief()) == Ack.refused("not allowed")
@@ -168,8 +168,8 @@ async def test_an_unverified_header_revokes_nothing(market):
 
 @pytest.mark.behaviour(71, 72)
 @trading
-async def test_a_payment_pins_its_reservation_so_that_it_cannot_be_replaced(market):
-    seller, client = await market.stall(paid(reservation_retention_secs=5))
+async def test_a_payment_pins_its_reservation_so_that_it_cannot_be_replaced(nodes):
+    seller, client = await nodes.raw_pair(paid(reservation_retention_secs=5))
     reservation = await client.prepare(brief())
     signed = await client.quote(reservation)
     seller.settler.delay = 8
@@ -186,8 +186,8 @@ async def test_a_payment_pins_its_reservation_so_that_it_cannot_be_replaced(mark
 
 @pytest.mark.behaviour(31)
 @trading
-async def test_a_proof_too_long_for_a_header_is_not_sent(market):
-    _, client = await market.stall()
+async def test_a_proof_too_long_for_a_header_is_not_sent(nodes):
+    _, client = await nodes.raw_pair()
     with pytest.raises(CallFailed, match="too large") as caught:
         await client.submit(brief(), Proof("q" * 4097, bytes(64)))
     assert caught.value.sent is False

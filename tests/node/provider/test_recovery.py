@@ -28,8 +28,8 @@ OTHER = brief(task_id="other")
 
 @pytest.mark.behaviour(39, 66)
 @trading
-async def test_paid_and_not_started_runs_once_on_the_same_proof(market):
-    seller, client = await market.stall(paid(max_in_flight=1))
+async def test_paid_and_not_started_runs_once_on_the_same_proof(nodes):
+    seller, client = await nodes.raw_pair(paid(max_in_flight=1))
     proof = await client.purchase(brief())
     await seller.crash()
     await trio.sleep(2)
@@ -48,14 +48,14 @@ async def test_paid_and_not_started_runs_once_on_the_same_proof(market):
 @pytest.mark.behaviour(39, 67)
 @pytest.mark.parametrize("make", [free, paid])
 @trading
-async def test_a_task_cut_short_never_runs_again_and_holds_no_slot(market, make):
-    seller, client = await market.stall(make(max_in_flight=1))
+async def test_a_task_cut_short_never_runs_again_and_holds_no_slot(nodes, make):
+    seller, client = await nodes.raw_pair(make(max_in_flight=1))
     work = brief(make.__name__, "sleep:9")
     proof = await client.run(work)
     assert seller.queue() == []
     await seller.restart()
     assert await client.submit(work, proof) == ACCEPTED
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     assert await client.state() == interrupted("outcome_unknown")
     assert (seller.runs(), seller.settler.refunds) == ({"t": 1}, [])
     assert seller.queue() == ["outcome_unknown"]
@@ -67,8 +67,8 @@ async def test_a_task_cut_short_never_runs_again_and_holds_no_slot(market, make)
 
 
 @trading
-async def test_old_requesters_can_be_told_failed_in_place_of_interrupted(market):
-    seller, client = await market.stall(paid(interrupted_as_failed=True))
+async def test_old_requesters_can_be_told_failed_in_place_of_interrupted(nodes):
+    seller, client = await nodes.raw_pair(paid(interrupted_as_failed=True))
     await client.run(brief(prompt="lost"))
     assert await client.state() == State("failed", error="interrupted: outcome_unknown")
     assert seller.queue() == ["outcome_unknown"]
@@ -77,17 +77,17 @@ async def test_old_requesters_can_be_told_failed_in_place_of_interrupted(market)
 
 
 @trading
-async def test_a_paid_reservation_outlives_its_slot(market):
-    seller, client = await market.stall(paid(max_in_flight=1))
+async def test_a_paid_reservation_outlives_its_slot(nodes):
+    seller, client = await nodes.raw_pair(paid(max_in_flight=1))
     proof = await client.purchase(brief())
-    await market.skip(TTL - 5)
+    await nodes.skip(TTL - 5)
     assert (await client.prepare(OTHER), seller.queue()) == (Busy(), [])
-    await market.skip(5)
+    await nodes.skip(5)
     assert seller.queue() == ["paid_not_submitted"]
 
     await client.run(brief(prompt="sleep:1", task_id="other"))
     assert await client.submit(brief(), proof) == Ack.refused(reasons.AT_CAPACITY)
-    await market.skip(KEPT - 2 * TTL)
+    await nodes.skip(KEPT - 2 * TTL)
     await trio.sleep(0.1)
     assert await client.submit(brief(), proof) == ACCEPTED
     assert (await client.state(), seller.queue(), seller.settler.refunds) == (DONE, [], [])
@@ -95,22 +95,22 @@ async def test_a_paid_reservation_outlives_its_slot(market):
 
 @pytest.mark.behaviour(68)
 @trading
-async def test_resolve_bars_the_launch_and_never_refunds(market):
-    seller, client = await market.stall()
+async def test_resolve_bars_the_launch_and_never_refunds(nodes):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     await seller.node.operator.resolve(seller.key(client), FAILED)
     assert await client.state() == FAILED
     assert await client.prepare(brief()) == Reconciliation("t")
     for _ in range(2):  # Before its result is retired, and after.
         assert (await client.submit(brief(), proof)).reason == "admission_revoked"
-        await market.skip(KEPT)
+        await nodes.skip(KEPT)
     assert (seller.runs(), seller.settler.refunds, seller.queue()) == ({}, [], [])
 
 
 @pytest.mark.behaviour(10)
 @trading
-async def test_what_resolve_refuses(market):
-    seller, client = await market.stall()
+async def test_what_resolve_refuses(nodes):
+    seller, client = await nodes.raw_pair()
     await client.prepare(brief(task_id="reserved"))
     for prompt in ("sleep:9", "hi", "lost"):
         await client.run(brief(prompt=prompt, task_id=prompt))
@@ -132,8 +132,8 @@ async def test_what_resolve_refuses(market):
 @pytest.mark.behaviour(56)
 @pytest.mark.parametrize("name", ["free", "paid"])
 @trading
-async def test_a_claim_that_cannot_be_written_starts_nothing(market, name):
-    seller, client = await market.stall()
+async def test_a_claim_that_cannot_be_written_starts_nothing(nodes, name):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief()) if name == "paid" else None
     seller.disk = "full"
     refusal = await client.submit(brief(name), proof)
@@ -146,8 +146,8 @@ async def test_a_claim_that_cannot_be_written_starts_nothing(market, name):
 
 @pytest.mark.behaviour(56)
 @trading
-async def test_a_claim_that_landed_although_its_write_failed_runs_once(market):
-    seller, client = await market.stall()
+async def test_a_claim_that_landed_although_its_write_failed_runs_once(nodes):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     seller.disk = "lying"
     assert (await client.submit(brief(), proof)).reason == "journal_unavailable"
@@ -158,8 +158,8 @@ async def test_a_claim_that_landed_although_its_write_failed_runs_once(market):
 
 @pytest.mark.behaviour(65)
 @trading
-async def test_a_failed_final_write_frees_the_slot_and_lands_later(market):
-    seller, client = await market.stall(free(max_in_flight=1))
+async def test_a_failed_final_write_frees_the_slot_and_lands_later(nodes):
+    seller, client = await nodes.raw_pair(free(max_in_flight=1))
     await client.run(brief("free", "sleep:1"))
     seller.disk = "full"
     await trio.sleep(9)  # Into one of the longest pauses between attempts.
@@ -175,14 +175,14 @@ async def test_a_failed_final_write_frees_the_slot_and_lands_later(market):
 
 
 @trading
-async def test_after_a_restore_nothing_launches_or_is_refunded_until_it_is_resolved(market):
-    seller, client = await market.stall()
+async def test_after_a_restore_nothing_launches_or_is_refunded_until_it_is_resolved(nodes):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     signed = await client.quote(await client.prepare(OTHER))
-    await market.restore(seller)
+    await nodes.restore(seller)
     assert (await client.submit(brief(), proof)).reason == "admission_revoked"
     assert await client.pay(signed) == InProgress()
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     with pytest.raises(Refused, match="backup"):
         await seller.node.operator.refund(seller.key(client))
     assert (seller.queue(), seller.settler.refunds) == (["restored"] * 2, [])
@@ -193,11 +193,11 @@ async def test_after_a_restore_nothing_launches_or_is_refunded_until_it_is_resol
 
 
 @trading
-async def test_money_that_moves_after_a_task_was_resolved_as_failed_is_accounted_for(market):
-    seller, client = await market.stall()
+async def test_money_that_moves_after_a_task_was_resolved_as_failed_is_accounted_for(nodes):
+    seller, client = await nodes.raw_pair()
     seller.settler.fault = Undecided()
     assert await client.pay(await client.quote(await client.prepare(brief()))) == InProgress()
-    await market.restore(seller)
+    await nodes.restore(seller)
     seller.settler.fault = None
     await seller.node.operator.resolve(seller.key(client), FAILED)
     await trio.sleep(1)

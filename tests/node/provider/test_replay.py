@@ -8,9 +8,9 @@ from tallynode.config.model import Price
 from tallynode.node.executors.launcher import Answer
 from tallynode.wire.a2a.bodies import unwrap
 from tallynode.wire.identity import Identity
+from tests.support.external import vector
 from tests.support.memory import service
-from tests.support.shared import vector
-from tests.support.trading import Trader, trading
+from tests.support.trading import TradingHost, trading
 
 # Replies with nothing in them that depends on the time, chance, the program or the JSON parser.
 SAME = """
@@ -34,7 +34,7 @@ def offered(name, slots, priced=False, **keys):
 
 @pytest.mark.behaviour(24, 32, 34, 36, 46, 47)
 @trading
-async def test_our_replies_are_nets_byte_for_byte(market):
+async def test_our_replies_are_nets_byte_for_byte(nodes):
     captured = vector("a2a/captured-0.45.1.json")
     services = (
         offered("echo", 4),
@@ -42,7 +42,7 @@ async def test_our_replies_are_nets_byte_for_byte(market):
         offered("other", 4, priced=True),
         offered("summarize", 16, priced=True, description="summarize a text"),
     )
-    seller = market.cluster.host("seller", services, kind=Trader)
+    seller = nodes.cluster.host("seller", services, kind=TradingHost)
     seller.identity = Identity.from_seed(bytes.fromhex(captured["nodes"]["configured"]["seed_hex"]))
     seller.node_id = seller.identity.node_id
     seller.configure(identity=seller.identity)
@@ -51,7 +51,7 @@ async def test_our_replies_are_nets_byte_for_byte(market):
         evolve(job, prompt=job.prompt.replace("hang", "sleep:99")), cancel
     )
     await seller.start()
-    clients = {name: await market.client(seller) for name in "ab"}
+    clients = {name: await nodes.client(seller) for name in "ab"}
 
     ours, nets = {}, {}
     for call in captured["exchanges"]:

@@ -13,7 +13,7 @@ from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES, MAX_REPLY_BYTES, wrap
 from tallynode.wire.a2a.documents import Brief, Record, Reservation
 from tallynode.wire.json_codec import encode
 from tests.support.memory import service
-from tests.support.trading import RECIPE, brief, trading
+from tests.support.trading import EXECUTOR_SPEC, brief, trading
 
 # They differ in how much escaping and wrapping swell them.
 CHARACTERS = st.sampled_from('z0"\1\n😀')
@@ -26,17 +26,17 @@ def test_every_ending_fits_a_status_reply(character, spare, text, tail):
     work = Brief("t", character * (room // (len(encode(character)) - 2)))
     assert reasons.unfit(work) is None
     for kind in ("completed", "failed", "not_started", "cancelled", "lost"):
-        state = event_for(Outcome(kind, text.encode() + tail, text), work, RECIPE).outcome
+        state = event_for(Outcome(kind, text.encode() + tail, text), work, EXECUTOR_SPEC).outcome
         assert len(wrap(Record(work, state, 9_999_999_999))) <= MAX_REPLY_BYTES
         if kind == "completed" and not state.result_ref.startswith("blob:"):
             assert state.result_ref.encode() == (text.encode() + tail).removesuffix(b"\n")
 
 
 @trading
-async def test_a_reservation_fits_its_reply_with_the_longest_names_and_task_id(market):
+async def test_a_reservation_fits_its_reply_with_the_longest_names_and_task_id(nodes):
     name = "z" * MAX_NAME_BYTES
     price = Price("mock:net", "musd", 2**128 - 1, "z" * 128)
-    _, client = await market.stall(evolve(service(name), price=price))
+    _, client = await nodes.raw_pair(evolve(service(name), price=price))
     for escaped in (0, 40, 85, 130, 160):
         lengths = range(512 - escaped, -1, -1)
         works = (brief(name, "", "\1" * escaped + "z" * length) for length in lengths)

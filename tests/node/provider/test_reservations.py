@@ -29,8 +29,8 @@ OTHER = brief(task_id="other")
 
 @pytest.mark.behaviour(34)
 @trading
-async def test_a_brief_that_is_turned_down_reserves_nothing(market):
-    seller, client = await market.stall(paid(preflight=("ask",), max_tags=0))
+async def test_a_brief_that_is_turned_down_reserves_nothing(nodes):
+    seller, client = await nodes.raw_pair(paid(preflight=("ask",), max_tags=0))
     seller.launcher.answer = NO
     for work in (brief(), brief(tags=("x",)), brief("none"), {"task_id": "t"}, [[[]]]):
         assert isinstance(await client.prepare(work), Rejected)
@@ -39,14 +39,14 @@ async def test_a_brief_that_is_turned_down_reserves_nothing(market):
 
 @pytest.mark.behaviour(35, 36)
 @trading
-async def test_a_reservation_keeps_its_admission_id(market):
-    _, client = await market.stall()
+async def test_a_reservation_keeps_its_admission_id(nodes):
+    _, client = await nodes.raw_pair()
     first, *others = await together(*[partial(client.prepare, brief())] * 5)
-    await market.skip(10)
+    await nodes.skip(10)
     assert [*others, await client.prepare(brief())] == [first] * 5
     assert await client.prepare(brief(prompt="other")) == Rejected(reasons.id_reused("t"))
 
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     renewed = await client.prepare(brief())
     assert renewed.purchase_hash == first.purchase_hash
     assert renewed.expires_at >= first.expires_at + TTL
@@ -56,12 +56,12 @@ async def test_a_reservation_keeps_its_admission_id(market):
 
 @pytest.mark.behaviour(37)
 @trading
-async def test_a_lapsed_reservation_frees_its_slot_and_must_win_one_again(market):
-    _, client = await market.stall(paid(max_in_flight=1))
+async def test_a_lapsed_reservation_frees_its_slot_and_must_win_one_again(nodes):
+    _, client = await nodes.raw_pair(paid(max_in_flight=1))
     await client.prepare(brief())
-    await market.skip(TTL - 5)
+    await nodes.skip(TTL - 5)
     assert await client.prepare(OTHER) == Busy()
-    await market.skip(5)
+    await nodes.skip(5)
     assert isinstance(await client.prepare(OTHER), Reservation)
     assert await client.prepare(brief()) == Busy()
 
@@ -69,8 +69,8 @@ async def test_a_lapsed_reservation_frees_its_slot_and_must_win_one_again(market
 @pytest.mark.behaviour(38, 41)
 @pytest.mark.parametrize("call", ["prepare", "submit"])
 @trading
-async def test_one_of_many_gets_the_last_slot(market, call):
-    seller, client = await market.stall(free(max_in_flight=2, preflight=("ask",)))
+async def test_one_of_many_gets_the_last_slot(nodes, call):
+    seller, client = await nodes.raw_pair(free(max_in_flight=2, preflight=("ask",)))
     await client.prepare(brief("free"))
     racers = [partial(getattr(client, call), brief("free", "sleep:9", str(n))) for n in range(8)]
     replies = await together(*racers)
@@ -81,8 +81,8 @@ async def test_one_of_many_gets_the_last_slot(market, call):
 
 @pytest.mark.behaviour(39)
 @trading
-async def test_what_holds_a_slot(market):
-    seller, client = await market.stall(paid(max_in_flight=1), free())
+async def test_what_holds_a_slot(nodes):
+    seller, client = await nodes.raw_pair(paid(max_in_flight=1), free())
 
     async def is_free():
         await trio.sleep(0.05)
@@ -108,8 +108,8 @@ async def test_what_holds_a_slot(market):
 
 @pytest.mark.behaviour(40)
 @trading
-async def test_a_reservation_that_lapses_during_its_preflight_waits_for_a_slot(market):
-    seller, client = await market.stall(
+async def test_a_reservation_that_lapses_during_its_preflight_waits_for_a_slot(nodes):
+    seller, client = await nodes.raw_pair(
         paid(max_in_flight=1, reservation_ttl_secs=1, preflight=("ask",))
     )
     proof = await client.purchase(brief())
@@ -127,19 +127,19 @@ async def test_a_reservation_that_lapses_during_its_preflight_waits_for_a_slot(m
 
 
 @trading
-async def test_a_clock_set_back_does_not_overfill_a_service(market):
-    seller, client = await market.stall(free(max_in_flight=1))
+async def test_a_clock_set_back_does_not_overfill_a_service(nodes):
+    seller, client = await nodes.raw_pair(free(max_in_flight=1))
     await client.prepare(brief("free"))
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     await client.run(brief("free", "sleep:99", "other"))
-    await market.skip(-TTL)
+    await nodes.skip(-TTL)
     assert (await client.submit(brief("free")), seller.runs()) == (AT_CAPACITY, {"other": 1})
 
 
 @trading
-async def test_one_peer_that_never_pays_cannot_hold_a_service(market):
-    seller, idler = await market.stall(paid(max_in_flight=4, max_reservations_per_peer=2))
-    customer = await market.client(seller)
+async def test_one_peer_that_never_pays_cannot_hold_a_service(nodes):
+    seller, idler = await nodes.raw_pair(paid(max_in_flight=4, max_reservations_per_peer=2))
+    customer = await nodes.client(seller)
     replies = await together(*(partial(idler.prepare, brief(task_id=it)) for it in "abcde"))
     held = [it.task_id for it in replies if it != Busy()]
     assert len(held) == 2
@@ -152,9 +152,9 @@ async def test_one_peer_that_never_pays_cannot_hold_a_service(market):
 
 @pytest.mark.behaviour(5)
 @trading
-async def test_cancel_releases_a_reservation_only_for_its_owner_and_only_unpaid(market):
-    seller, client = await market.stall()
-    stranger = await market.client(seller)
+async def test_cancel_releases_a_reservation_only_for_its_owner_and_only_unpaid(nodes):
+    seller, client = await nodes.raw_pair()
+    stranger = await nodes.client(seller)
     await client.prepare(brief())
     assert (await stranger.cancel(), await client.cancel(), seller.tasks()) == (False, True, [])
     proof = await client.purchase(brief())
@@ -164,10 +164,10 @@ async def test_cancel_releases_a_reservation_only_for_its_owner_and_only_unpaid(
 
 @pytest.mark.behaviour(69, 70)
 @trading
-async def test_an_id_reserved_again_after_the_sweep_is_another_purchase(market):
-    seller, client = await market.stall()
+async def test_an_id_reserved_again_after_the_sweep_is_another_purchase(nodes):
+    seller, client = await nodes.raw_pair()
     first = await client.prepare(brief())
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     await seller.restart()
     second = await client.prepare(brief())
     assert first.commitment == second.commitment
@@ -175,8 +175,8 @@ async def test_an_id_reserved_again_after_the_sweep_is_another_purchase(market):
 
 
 @trading
-async def test_a_preflight_without_an_answer_means_busy_and_costs_no_admission(market):
-    seller, client = await market.stall(paid(preflight=("ask",)))
+async def test_a_preflight_without_an_answer_means_busy_and_costs_no_admission(nodes):
+    seller, client = await nodes.raw_pair(paid(preflight=("ask",)))
     proof = await client.purchase(brief())
     seller.launcher.answer = NoAnswer("timed out")
     assert await client.prepare(OTHER) == Busy()

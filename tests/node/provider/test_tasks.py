@@ -43,8 +43,8 @@ SLOW = brief("free", "sleep:5")
     ],
 )
 @trading
-async def test_a_task_ends_once_and_for_good(market, prompt, end):
-    seller, client = await market.stall(free())
+async def test_a_task_ends_once_and_for_good(nodes, prompt, end):
+    seller, client = await nodes.raw_pair(free())
     assert (await client.status(), await client.cancel()) == (None, False)
     work = brief("free", prompt)
     await client.run(work)
@@ -63,8 +63,8 @@ async def test_a_task_ends_once_and_for_good(market, prompt, end):
 
 @pytest.mark.behaviour(3, 6)
 @trading
-async def test_many_identical_submits_are_one_task_that_can_be_cancelled(market):
-    seller, client = await market.stall()
+async def test_many_identical_submits_are_one_task_that_can_be_cancelled(nodes):
+    seller, client = await nodes.raw_pair()
     assert await together(*[partial(client.submit, SLOW)] * 10) == [ACCEPTED] * 10
     assert await client.state() == State("running")
     assert await client.cancel() is True
@@ -73,8 +73,8 @@ async def test_many_identical_submits_are_one_task_that_can_be_cancelled(market)
 
 @pytest.mark.behaviour(4)
 @trading
-async def test_an_accepted_cancel_wins_over_a_result(market):
-    seller, client = await market.stall()
+async def test_an_accepted_cancel_wins_over_a_result(nodes):
+    seller, client = await nodes.raw_pair()
     run = seller.launcher.run
     seller.launcher.run = lambda job, cancel: run(job, trio.Event())
     await client.run(SLOW)
@@ -85,8 +85,8 @@ async def test_an_accepted_cancel_wins_over_a_result(market):
 
 @pytest.mark.behaviour(4)
 @trading
-async def test_a_cancel_that_overtakes_its_submit_stops_the_task(market):
-    seller, client = await market.stall(free(preflight=("ask",)))
+async def test_a_cancel_that_overtakes_its_submit_stops_the_task(nodes):
+    seller, client = await nodes.raw_pair(free(preflight=("ask",)))
     await client.prepare(SLOW)
     seller.launcher.delay = 0.5
     ack, stopped = await together(partial(client.submit, SLOW), partial(after, 0.2, client.cancel))
@@ -96,9 +96,9 @@ async def test_a_cancel_that_overtakes_its_submit_stops_the_task(market):
 @pytest.mark.behaviour(7, 8, 9)
 @pytest.mark.parametrize("name", ["free", "paid"])
 @trading
-async def test_a_task_id_belongs_to_one_owner_and_one_brief(market, name):
-    seller, alice = await market.stall()
-    bob = await market.client(seller)
+async def test_a_task_id_belongs_to_one_owner_and_one_brief(nodes, name):
+    seller, alice = await nodes.raw_pair()
+    bob = await nodes.client(seller)
     await alice.run(brief(name, "sleep:1"))
     assert await alice.submit(brief(name, "other")) == Ack.refused(reasons.id_reused("t"))
     assert (await bob.status(), await bob.cancel()) == (None, False)
@@ -110,15 +110,15 @@ async def test_a_task_id_belongs_to_one_owner_and_one_brief(market, name):
 
 @pytest.mark.behaviour(11, 57)
 @trading
-async def test_a_result_is_retired_on_its_offers_terms_and_its_id_stays_spent(market):
-    seller, client = await market.stall(free(retention_secs=10), paid())
+async def test_a_result_is_retired_on_its_offers_terms_and_its_id_stays_spent(nodes):
+    seller, client = await nodes.raw_pair(free(retention_secs=10), paid())
     await client.run(brief("free", task_id="f"))
     await client.run(brief("free", "sleep:100", "running"))
     proof = await client.run(brief())
-    await market.skip(10)
+    await nodes.skip(10)
     assert await client.state("f") is None
     assert await client.state() == State("completed", result_ref="hi")
-    await market.skip(RETENTION)
+    await nodes.skip(RETENTION)
     assert (await client.state(), await client.state("running")) == (None, State("running"))
     assert seller.node.journal.read(lambda db: admissions.output(db, seller.key(client))) is None
 
@@ -131,8 +131,8 @@ async def test_a_result_is_retired_on_its_offers_terms_and_its_id_stays_spent(ma
 
 @pytest.mark.behaviour(11)
 @trading
-async def test_forget_takes_only_what_has_ended_and_is_settled(market):
-    seller, client = await market.stall()
+async def test_forget_takes_only_what_has_ended_and_is_settled(nodes):
+    seller, client = await nodes.raw_pair()
     for prompt in ("hi", "sleep:9", "lost"):
         await client.run(brief("free", prompt, prompt))
     await trio.sleep(0.1)
@@ -145,8 +145,8 @@ async def test_forget_takes_only_what_has_ended_and_is_settled(market):
 
 @pytest.mark.behaviour(69)
 @trading
-async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(market):
-    seller, client = await market.stall(free(max_in_flight=200), paid())
+async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(nodes):
+    seller, client = await nodes.raw_pair(free(max_in_flight=200), paid())
     count = 2 * SWEEP_BATCH + 1
     await together(*(partial(client.run, brief("free", task_id=str(n))) for n in range(count)))
     await client.run(brief(prompt="lost"))
@@ -154,11 +154,11 @@ async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(mar
     await trio.sleep(0.1)
     commits = seller.node.journal.commits
 
-    await market.skip(RETENTION)
+    await nodes.skip(RETENTION)
     assert seller.node.journal.commits - commits == 3
     assert [it.phase for it in seller.tasks()].count(Phase.RETIRED) == count
     assert seller.task(client, "unpaid").phase is Phase.RESERVED
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     assert seller.task(client, "unpaid") is None
     assert (await client.state(), seller.queue()) == (
         interrupted("outcome_unknown"),
@@ -169,8 +169,8 @@ async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(mar
 @pytest.mark.behaviour(12, 34, 41, 42)
 @pytest.mark.parametrize("prepared", [False, True])
 @trading
-async def test_a_refused_free_submit_leaves_nothing(market, prepared):
-    seller, client = await market.stall(free(preflight=("ask",)))
+async def test_a_refused_free_submit_leaves_nothing(nodes, prepared):
+    seller, client = await nodes.raw_pair(free(preflight=("ask",)))
     if prepared:
         assert isinstance(await client.prepare(SLOW), Reservation)
     seller.launcher.answer = NO
@@ -185,8 +185,8 @@ async def test_a_refused_free_submit_leaves_nothing(market, prepared):
 
 @pytest.mark.behaviour(13)
 @trading
-async def test_only_a_brief_that_names_no_service_goes_to_the_default(market):
-    seller, client = await market.stall(free())
+async def test_only_a_brief_that_names_no_service_goes_to_the_default(nodes):
+    seller, client = await nodes.raw_pair(free())
     plain = Brief("t", "hi")
     assert await client.submit(plain) == Ack.refused(reasons.no_service(None))
     seller.sell(free(default=True))
@@ -199,9 +199,9 @@ async def test_only_a_brief_that_names_no_service_goes_to_the_default(market):
 
 @pytest.mark.behaviour(28, 29)
 @trading
-async def test_a_brief_at_the_limit_is_read_back_and_one_over_it_is_refused(market):
+async def test_a_brief_at_the_limit_is_read_back_and_one_over_it_is_refused(nodes):
     ceiling = 1178 - len("paid") - len("r1")
-    seller, client = await market.stall(paid(max_prompt_bytes=ceiling))
+    seller, client = await nodes.raw_pair(paid(max_prompt_bytes=ceiling))
 
     def padded(size):
         spare = size - len(encode(brief(prompt="z" * ceiling, context_refs=("",))))
@@ -216,8 +216,8 @@ async def test_a_brief_at_the_limit_is_read_back_and_one_over_it_is_refused(mark
 
 @pytest.mark.behaviour(30)
 @trading
-async def test_a_large_result_is_stored_whole_and_named_by_its_hash(market):
-    seller, client = await market.stall()
+async def test_a_large_result_is_stored_whole_and_named_by_its_hash(nodes):
+    seller, client = await nodes.raw_pair()
     await client.run(brief("free", "big:100000"))
     output = b"x" * 100000
     assert (await client.state()).result_ref == f"blob:{blake3(output).hexdigest()}"
@@ -228,8 +228,8 @@ async def test_a_large_result_is_stored_whole_and_named_by_its_hash(market):
     "task_id", ["", "a\0b", "x" * 513, "\1" * 86, "market:1"], ids=lambda it: ascii(it[:8])
 )
 @trading
-async def test_task_ids_that_are_refused(market, task_id):
-    seller, client = await market.stall()
+async def test_task_ids_that_are_refused(nodes, task_id):
+    seller, client = await nodes.raw_pair()
     work = brief("free", task_id=task_id)
     assert "task id" in (await client.submit(work)).reason
     assert "task id" in (await client.prepare(work)).reason
@@ -237,8 +237,8 @@ async def test_task_ids_that_are_refused(market, task_id):
 
 
 @trading
-async def test_a_paid_task_takes_at_most_five_syncs(market):
-    seller, client = await market.stall()
+async def test_a_paid_task_takes_at_most_five_syncs(nodes):
+    seller, client = await nodes.raw_pair()
     commits = seller.node.journal.commits
     await client.run(brief())
     assert (await client.state()).state == "completed"

@@ -9,8 +9,8 @@ from tests.support.trading import brief, paid, trading, until
 
 
 @trading
-async def test_one_peer_cannot_pile_up_lapsed_reservations(market):
-    seller, client = await market.stall(paid(reservation_ttl_secs=1))
+async def test_one_peer_cannot_pile_up_lapsed_reservations(nodes):
+    seller, client = await nodes.raw_pair(paid(reservation_ttl_secs=1))
     for number in range(MAX_LAPSED + 10):
         await client.prepare(brief(task_id=f"t{number}"))
         await trio.sleep(1.1)
@@ -18,9 +18,9 @@ async def test_one_peer_cannot_pile_up_lapsed_reservations(market):
 
 
 @trading
-async def test_renewing_does_not_keep_an_old_price_for_ever(market):
+async def test_renewing_does_not_keep_an_old_price_for_ever(nodes):
     times = {"reservation_ttl_secs": 2, "reservation_retention_secs": 10}
-    seller, client = await market.stall(paid(25, **times))
+    seller, client = await nodes.raw_pair(paid(25, **times))
     await client.prepare(brief())
     seller.sell(paid(99, **times))
     prices = []
@@ -32,8 +32,8 @@ async def test_renewing_does_not_keep_an_old_price_for_ever(market):
 
 
 @trading
-async def test_no_money_is_exposed_for_a_reservation_that_is_gone(market):
-    seller, buyer = await market.pair(paid(reservation_retention_secs=3))
+async def test_no_money_is_exposed_for_a_reservation_that_is_gone(nodes):
+    seller, buyer = await nodes.pair(paid(reservation_retention_secs=3))
     assert (await buyer.prepare(seller)).phase is Phase.PREPARED
     await trio.sleep(4)
     order = await buyer.step("purchase", seller)
@@ -41,8 +41,8 @@ async def test_no_money_is_exposed_for_a_reservation_that_is_gone(market):
 
 
 @trading
-async def test_a_task_cancelled_before_any_program_saw_it_is_refunded(market):
-    seller, client = await market.stall()
+async def test_a_task_cancelled_before_any_program_saw_it_is_refunded(nodes):
+    seller, client = await nodes.raw_pair()
 
     async def never_start(job, cancel):
         await cancel.wait()
@@ -56,8 +56,8 @@ async def test_a_task_cancelled_before_any_program_saw_it_is_refunded(market):
 
 
 @trading
-async def test_a_damaged_row_does_not_hold_up_the_refund_of_another(market):
-    seller, client = await market.stall(paid(reservation_retention_secs=5))
+async def test_a_damaged_row_does_not_hold_up_the_refund_of_another(nodes):
+    seller, client = await nodes.raw_pair(paid(reservation_retention_secs=5))
     await client.prepare(brief(task_id="damaged"))
     await client.purchase(brief())
     write, row = seller.node.journal.write, "task_id = 'damaged'"

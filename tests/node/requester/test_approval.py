@@ -23,15 +23,15 @@ def waiting(buyer):
 
 @pytest.mark.parametrize("later", [0, TTL + 60, KEPT + 60], ids=["now", "lapsed", "forgotten"])
 @trading
-async def test_an_approval_outlives_the_quote_and_a_restart(market, later):
-    seller, buyer = await market.pair(spend=CAREFUL)
+async def test_an_approval_outlives_the_quote_and_a_restart(nodes, later):
+    seller, buyer = await nodes.pair(spend=CAREFUL)
     for _ in range(2):
         order = await buyer.buy(seller, "paid", "hi")
         assert (order.phase, order.refusal.reason) == (Phase.AWAITING, "needs_approval")
     assert (await buyer.step("purchase", seller)).phase is Phase.AWAITING
     assert not (await buyer.step("submit", seller)).accepted
     await buyer.restart()
-    await market.skip(later)
+    await nodes.skip(later)
     assert (waiting(buyer), buyer.spent(), buyer.queue(), seller.settler.charges) == (1, 0, [], [])
 
     await together(*[partial(buyer.step, "resolve", seller, Approve("worth it"))] * 2)
@@ -45,17 +45,17 @@ async def test_an_approval_outlives_the_quote_and_a_restart(market, later):
 
 
 @trading
-async def test_the_threshold_itself_needs_no_approval(market):
-    seller, buyer = await market.pair(spend=(evolve(SPEND, approve_above=PRICE),))
+async def test_the_threshold_itself_needs_no_approval(nodes):
+    seller, buyer = await nodes.pair(spend=(evolve(SPEND, approve_above=PRICE),))
     assert (await buyer.buy(seller, "paid", "hi")).phase is Phase.FINISHED
 
 
 @trading
-async def test_a_price_that_rose_needs_a_new_approval(market):
-    seller, buyer = await market.pair(spend=CAREFUL)
+async def test_a_price_that_rose_needs_a_new_approval(nodes):
+    seller, buyer = await nodes.pair(spend=CAREFUL)
     await buyer.buy(seller, "paid", "hi")
     seller.sell(paid(PRICE + 1))
-    await market.skip(KEPT + 120)
+    await nodes.skip(KEPT + 120)
     await buyer.step("resolve", seller, Approve())
     order = await buyer.buy(seller, "paid", "hi")
     assert (order.phase, order.quoted.price.units, buyer.spent()) == (Phase.AWAITING, PRICE + 1, 0)
@@ -65,18 +65,18 @@ async def test_a_price_that_rose_needs_a_new_approval(market):
 
 
 @trading
-async def test_an_order_taken_step_by_step_is_paid_only_by_its_own_step(market):
-    seller, buyer = await market.pair(spend=CAREFUL)
+async def test_an_order_taken_step_by_step_is_paid_only_by_its_own_step(nodes):
+    seller, buyer = await nodes.pair(spend=CAREFUL)
     assert (await buyer.pay_for(seller)).phase is Phase.AWAITING
     await buyer.step("resolve", seller, Approve())
-    await market.skip(TTL + 60)
+    await nodes.skip(TTL + 60)
     assert (buyer.order(seller).phase, buyer.spent()) == (Phase.PREPARED, 0)
     assert (await buyer.node.follower.purchase(buyer.order(seller).key)).phase is Phase.PAID
 
 
 @trading
-async def test_approval_lifts_no_limit(market):
-    seller, buyer = await market.pair(spend=(evolve(CAREFUL[0], max_per_day=PRICE),))
+async def test_approval_lifts_no_limit(nodes):
+    seller, buyer = await nodes.pair(spend=(evolve(CAREFUL[0], max_per_day=PRICE),))
     for task_id in "ab":
         await buyer.buy(seller, "paid", "hi", task_id)
     await together(*(partial(buyer.step, "resolve", seller, Approve(), task_id=t) for t in "ab"))
@@ -86,8 +86,8 @@ async def test_approval_lifts_no_limit(market):
 
 
 @trading
-async def test_a_denial_is_for_good(market):
-    seller, buyer = await market.pair(spend=CAREFUL)
+async def test_a_denial_is_for_good(nodes):
+    seller, buyer = await nodes.pair(spend=CAREFUL)
     await buyer.buy(seller, "paid", "hi")
     denied = await buyer.step("resolve", seller, Deny("too dear"))
     assert denied.history[-1][1] == "operator: denied 25 musd: too dear"
@@ -105,9 +105,9 @@ async def test_a_denial_is_for_good(market):
 
 
 @trading
-async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(market):
-    one, other = await market.seller(), await market.seller()
-    buyer = await market.buyer(one, other)
+async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(nodes):
+    one, other = await nodes.seller(), await nodes.seller()
+    buyer = await nodes.buyer(one, other)
 
     async def buy_many(seller, batch):
         buys = (partial(buyer.buy, seller, "paid", "hi", f"{batch}{n}") for n in range(5))
@@ -121,7 +121,7 @@ async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(m
     await one.node.operator.refund(one.key(buyer))
     await until(lambda: buyer.order(one).phase is Phase.REFUNDED)
     assert (await buy_many(one, "c"), await buy_many(other, "c")) == (1, 0)
-    await market.skip(86400)
+    await nodes.skip(86400)
     assert await buy_many(other, "d") == 3
 
     await buyer.node.journal.write(lambda db: db.execute("DELETE FROM provider_spend").close())

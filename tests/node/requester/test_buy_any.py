@@ -19,8 +19,8 @@ from tests.support.memory import SPEND, service
 from tests.support.trading import (
     NO,
     SILENCE,
-    Scripted,
-    Trader,
+    ScriptedProvider,
+    TradingHost,
     brief,
     paid,
     together,
@@ -31,9 +31,9 @@ from tests.support.trading import (
 WORK = Brief("t", "hi", service="paid")
 
 
-async def bazaar(market, *services, **settings):
-    sellers = [await market.seller(it) for it in services]
-    buyer = await market.buyer(*sellers, **settings)
+async def bazaar(nodes, *services, **settings):
+    sellers = [await nodes.seller(it) for it in services]
+    buyer = await nodes.buyer(*sellers, **settings)
     await trio.sleep(2)
     return buyer, *sellers
 
@@ -51,8 +51,8 @@ def charged(*sellers):
 
 
 @trading
-async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(market):
-    buyer, *sellers = await bazaar(market, paid(30), paid(10), paid(20), service("other"))
+async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(nodes):
+    buyer, *sellers = await bazaar(nodes, paid(30), paid(10), paid(20), service("other"))
     orders = await together(*[partial(buy_any, buyer)] * 3)
     sellers[0].sell(paid(1))
     await buyer.restart()
@@ -73,18 +73,18 @@ def test_assets_compare_by_the_order_of_the_spend_entries():
 
 
 @trading
-async def test_equal_prices_share_the_work(market):
-    buyer, *sellers = await bazaar(market, paid(), paid())
+async def test_equal_prices_share_the_work(nodes):
+    buyer, *sellers = await bazaar(nodes, paid(), paid())
     for number in range(12):
         await buy_any(buyer, Brief(f"t{number}", "hi", service="paid"))
     assert sum(ran(*sellers)) == 12 and min(ran(*sellers)) > 0
 
 
 @trading
-async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(market):
+async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(nodes):
     closed = paid(3, audience=Audience(frozenset()))
     buyer, *sellers = await bazaar(
-        market, paid(1), paid(2, max_in_flight=0), closed, paid(4, preflight=("ask",)), paid(5)
+        nodes, paid(1), paid(2, max_in_flight=0), closed, paid(4, preflight=("ask",)), paid(5)
     )
     await sellers[0].crash()
     sellers[3].launcher.answer = NO
@@ -97,8 +97,8 @@ async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(mark
 
 
 @trading
-async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(market):
-    buyer, dear, capped = await bazaar(market, paid(5001), paid(6000))
+async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(nodes):
+    buyer, dear, capped = await bazaar(nodes, paid(5001), paid(6000))
     with pytest.raises(Refused, match=r"(?s)(?=.*max_per_task)(?=.*cap of 5500)") as refusal:
         await buy_any(buyer, max_price="5500")
     assert refusal.value.code == "no_provider"
@@ -113,23 +113,23 @@ async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(market):
 
 
 @trading
-async def test_when_all_are_busy_it_waits_for_a_slot(market):
-    buyer, seller = await bazaar(market, paid(max_in_flight=1))
+async def test_when_all_are_busy_it_waits_for_a_slot(nodes):
+    buyer, seller = await bazaar(nodes, paid(max_in_flight=1))
     await buyer.buy(seller, "paid", "sleep:10", "first", wait=False)
     assert (await buy_any(buyer)).state.state == "completed"
 
 
 @trading
-async def test_an_announced_price_is_not_taken_on_trust(market):
-    buyer, bait, honest = await bazaar(market, paid(1), paid(20))
+async def test_an_announced_price_is_not_taken_on_trust(nodes):
+    buyer, bait, honest = await bazaar(nodes, paid(1), paid(20))
     bait.node.mesh.set_metadata = lambda metadata: []
     bait.sell(paid(4000))
     assert (await buy_any(buyer)).provider == honest.node_id
 
 
 @trading
-async def test_nor_is_a_described_one(market):
-    buyer, bait, honest = await bazaar(market, paid(1), paid(20))
+async def test_nor_is_a_described_one(nodes):
+    buyer, bait, honest = await bazaar(nodes, paid(1), paid(20))
     describe = buyer.node.finder.offer
 
     async def then_switch(*arguments):
@@ -144,8 +144,8 @@ async def test_nor_is_a_described_one(market):
 
 
 @trading
-async def test_an_abandoned_order_cannot_be_carried_forward(market):
-    buyer, first, second = await bazaar(market, paid(10), paid(20))
+async def test_an_abandoned_order_cannot_be_carried_forward(nodes):
+    buyer, first, second = await bazaar(nodes, paid(10), paid(20))
     assert (await buyer.node.chooser.prepare(WORK)).provider == first.node_id
     await first.crash()
     assert (await buy_any(buyer)).provider == second.node_id
@@ -161,8 +161,8 @@ async def test_an_abandoned_order_cannot_be_carried_forward(market):
 
 
 @trading
-async def test_a_provider_that_has_gone_is_sent_no_money(market):
-    buyer, only = await bazaar(market, paid())
+async def test_a_provider_that_has_gone_is_sent_no_money(nodes):
+    buyer, only = await bazaar(nodes, paid())
     await buyer.node.chooser.prepare(WORK)
     await only.crash()
     with pytest.raises(Refused, match="no answer"):
@@ -174,9 +174,9 @@ async def test_a_provider_that_has_gone_is_sent_no_money(market):
     ("step", "answer"), [("pay", SILENCE), ("pay", Response(0x8001, b"no")), ("submit", SILENCE)]
 )
 @trading
-async def test_it_stays_once_money_is_exposed(market, step, answer):
-    cheap, other = await market._start(Scripted), await market.seller(paid(100))
-    buyer = await market.buyer(cheap, other)
+async def test_it_stays_once_money_is_exposed(nodes, step, answer):
+    cheap, other = await nodes.start(ScriptedProvider), await nodes.seller(paid(100))
+    buyer = await nodes.buyer(cheap, other)
     cheap.script[step] = answer
     for _ in range(2):
         assert (await buy_any(buyer)).provider == cheap.node_id
@@ -184,8 +184,8 @@ async def test_it_stays_once_money_is_exposed(market, step, answer):
 
 
 @trading
-async def test_it_stays_once_free_work_may_have_started(market):
-    buyer, free, other = await bazaar(market, paid(None), paid(1))
+async def test_it_stays_once_free_work_may_have_started(nodes):
+    buyer, free, other = await bazaar(nodes, paid(None), paid(1))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(buy_any, buyer)
         while not free.runs():  # noqa: ASYNC110 - on the mock clock.
@@ -199,9 +199,9 @@ async def test_it_stays_once_free_work_may_have_started(market):
 
 
 @trading
-async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(market):
+async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(nodes):
     """As it would to a buyer whose journal has been restored from an earlier backup."""
-    buyer, first, other = await bazaar(market, paid(None), paid(1))
+    buyer, first, other = await bazaar(nodes, paid(None), paid(1))
     await buyer.node.remote.submit(first.node_id, brief(), Proof(None, None), durable=True)
     for _ in range(2):
         order = await buy_any(buyer)
@@ -210,8 +210,8 @@ async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(market):
 
 
 @trading
-async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(market):
-    buyer, cheap, dear = await bazaar(market, paid(10), paid(20))
+async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(nodes):
+    buyer, cheap, dear = await bazaar(nodes, paid(10), paid(20))
     await buyer.buy(dear, "paid", "hi")
     assert (await buy_any(buyer)).provider == dear.node_id
 
@@ -222,9 +222,9 @@ async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(m
 
 
 @trading
-async def test_an_order_that_waits_for_approval_stays_with_its_provider(market):
+async def test_an_order_that_waits_for_approval_stays_with_its_provider(nodes):
     limit = evolve(SPEND, approve_above=5)
-    buyer, cheap, dear = await bazaar(market, paid(10), paid(20), spend=(limit,))
+    buyer, cheap, dear = await bazaar(nodes, paid(10), paid(20), spend=(limit,))
     assert (await buy_any(buyer)).phase == "awaiting_approval"
     await cheap.crash()
     order = await buy_any(buyer)
@@ -232,24 +232,24 @@ async def test_an_order_that_waits_for_approval_stays_with_its_provider(market):
 
 
 @trading
-async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(market):
+async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(nodes):
     limit = evolve(SPEND, max_per_provider_per_day=25)
-    buyer, *sellers = await bazaar(market, paid(10), paid(20), spend=(limit,))
+    buyer, *sellers = await bazaar(nodes, paid(10), paid(20), spend=(limit,))
     for task_id in "abc":
         await buy_any(buyer, Brief(task_id, "hi", service="paid"))
     assert charged(*sellers) == [20, 20]
 
 
 @trading
-async def test_verify_finds_a_live_order_that_was_left(market):
-    buyer, _ = await bazaar(market, paid())
+async def test_verify_finds_a_live_order_that_was_left(nodes):
+    buyer, _ = await bazaar(nodes, paid())
     await buyer.node.chooser.prepare(WORK)
     await buyer.node.journal.write(lambda db: choices.abandon(db, "t"))
     assert "is not withdrawn" in buyer.node.journal.read(audit).problems[0]
     await buyer.crash()
 
 
-class Fragile(Trader):
+class Fragile(TradingHost):
     """Dies just before or just after the sync at which `fuse` burns down."""
 
     fuse = None
@@ -270,10 +270,10 @@ class Fragile(Trader):
 
 @pytest.mark.parametrize("prices", [(10, 20, 30), (10, None, 30)], ids=["paid", "free"])
 @trading
-async def test_a_crash_at_any_sync_of_a_move_buys_once(market, prices):
+async def test_a_crash_at_any_sync_of_a_move_buys_once(nodes, prices):
     """The first choice is away, and is back as the cheapest of all when the buyer tries again."""
-    sellers = first, second, _ = [await market.seller(paid(price)) for price in prices]
-    buyer = await market._start(Fragile, dials=sellers)
+    sellers = first, second, _ = [await nodes.seller(paid(price)) for price in prices]
+    buyer = await nodes.start(Fragile, dials=sellers)
     winners = set()
     for fuse in range(1, 100):
         work = Brief(f"t{fuse}", "hi", service="paid")
@@ -304,9 +304,9 @@ async def test_a_crash_at_any_sync_of_a_move_buys_once(market, prices):
 
 
 @trading
-async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now_cheaper(market):
-    first, second = await market.seller(paid(10)), await market.seller(paid(20))
-    buyer = await market._start(Fragile, dials=[first, second])
+async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now_cheaper(nodes):
+    first, second = await nodes.seller(paid(10)), await nodes.seller(paid(20))
+    buyer = await nodes.start(Fragile, dials=[first, second])
     await trio.sleep(2)
     buyer.fuse = 2
     buyer.node.nursery.start_soon(buy_any, buyer)
@@ -320,8 +320,8 @@ async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now
 
 @pytest.mark.parametrize(("paid_only", "reason"), [(False, "existing"), (True, "already_paid")])
 @trading
-async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(market, paid_only, reason):
-    buyer, first, other = await bazaar(market, paid(10), paid(20))
+async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(nodes, paid_only, reason):
+    buyer, first, other = await bazaar(nodes, paid(10), paid(20))
     await (buyer.pay_for(first) if paid_only else buy_any(buyer))
     await buyer.crash()
     for file in buyer.directory.glob("journal.db*"):
@@ -340,8 +340,8 @@ async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(market, pa
 
 
 @trading
-async def test_an_order_placed_by_name_counts_though_its_provider_is_no_longer_listed(market):
-    buyer, *sellers = await bazaar(market, paid(10), paid(20), paid(30))
+async def test_an_order_placed_by_name_counts_though_its_provider_is_no_longer_listed(nodes):
+    buyer, *sellers = await bazaar(nodes, paid(10), paid(20), paid(30))
     quoted, gone, _ = sorted(sellers, key=lambda it: it.node_id)
     await buyer.prepare(quoted)
     await buyer.buy(gone, "paid", "hi")

@@ -34,8 +34,8 @@ def count_calls(host, drop=()):
 
 
 @trading
-async def test_a_second_purchase_is_two_calls_and_two_commits(market):
-    seller, buyer = await market.pair()
+async def test_a_second_purchase_is_two_calls_and_two_commits(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.buy(seller, "paid", "hi", "first")
     await trio.sleep(30)
     calls, told, commits = count_calls(buyer), count_calls(seller), buyer.node.journal.commits
@@ -48,8 +48,8 @@ async def test_a_second_purchase_is_two_calls_and_two_commits(market):
 
 @pytest.mark.parametrize("dearer", [{}, {"revision": "r2"}])
 @trading
-async def test_an_offer_that_has_changed_is_read_again_before_anything_is_reserved(market, dearer):
-    seller, buyer = await market.pair(paid())
+async def test_an_offer_that_has_changed_is_read_again_before_anything_is_reserved(nodes, dearer):
+    seller, buyer = await nodes.pair(paid())
     await buyer.buy(seller, "paid", "hi", "first")
     seller.sell(*([paid()] if dearer else []), paid(price=PRICE + 1, **dearer))
     order = await buyer.buy(seller, "paid", "hi")
@@ -58,8 +58,8 @@ async def test_an_offer_that_has_changed_is_read_again_before_anything_is_reserv
 
 
 @trading
-async def test_a_remembered_price_refuses_nothing(market):
-    seller, buyer = await market.pair(paid(price=PRICE + 1))
+async def test_a_remembered_price_refuses_nothing(nodes):
+    seller, buyer = await nodes.pair(paid(price=PRICE + 1))
     await buyer.buy(seller, "paid", "hi", "first")
     seller.sell(paid())
     wanted = brief(revision=None)
@@ -69,8 +69,8 @@ async def test_a_remembered_price_refuses_nothing(market):
 
 @pytest.mark.parametrize(("lost", "late_secs"), [((), 0.05), ((endings.ENDED,), 5.05)])
 @trading
-async def test_the_end_of_a_long_task_is_told_or_else_found(market, lost, late_secs):
-    seller, buyer = await market.pair()
+async def test_the_end_of_a_long_task_is_told_or_else_found(nodes, lost, late_secs):
+    seller, buyer = await nodes.pair()
     calls, _, began = count_calls(buyer), count_calls(seller, lost), trio.current_time()
     assert (await buyer.buy(seller, "paid", "sleep:101.3")).state.state == "completed"
     assert 0 < trio.current_time() - began - 101.3 < late_secs + 0.1
@@ -78,8 +78,8 @@ async def test_the_end_of_a_long_task_is_told_or_else_found(market, lost, late_s
 
 
 @trading
-async def test_a_buy_that_does_not_wait_is_not_kept_for_the_end(market):
-    seller, buyer = await market.pair()
+async def test_a_buy_that_does_not_wait_is_not_kept_for_the_end(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.buy(seller, "paid", "hi", "first")
     began = trio.current_time()
     assert (await buyer.buy(seller, "paid", "sleep:9", wait=False)).accepted
@@ -87,8 +87,8 @@ async def test_a_buy_that_does_not_wait_is_not_kept_for_the_end(market):
 
 
 @trading
-async def test_a_slow_preflight_does_not_keep_the_receipt_back(market):
-    seller, buyer = await market.pair(paid(preflight=("ask",)))
+async def test_a_slow_preflight_does_not_keep_the_receipt_back(nodes):
+    seller, buyer = await nodes.pair(paid(preflight=("ask",)))
     await buyer.prepare(seller)
     seller.launcher.delay = 9
     buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi")
@@ -99,8 +99,8 @@ async def test_a_slow_preflight_does_not_keep_the_receipt_back(market):
 
 
 @trading
-async def test_a_status_that_overtakes_the_receipt_does_not_lose_it(market):
-    seller, buyer = await market.pair()
+async def test_a_status_that_overtakes_the_receipt_does_not_lose_it(nodes):
+    seller, buyer = await nodes.pair()
     real = buyer.node.mesh.call
 
     async def lose_the_reply(node_id, service, *arguments, **options):
@@ -117,9 +117,9 @@ async def test_a_status_that_overtakes_the_receipt_does_not_lose_it(market):
 
 
 @trading
-async def test_a_quote_by_task_id_is_only_for_that_owner_and_commitment(market):
-    seller, client = await market.stall()
-    other = await market.client(seller)
+async def test_a_quote_by_task_id_is_only_for_that_owner_and_commitment(nodes):
+    seller, client = await nodes.raw_pair()
+    other = await nodes.client(seller)
     reservation = await client.prepare(brief())
     by_task = ((shortcut.TASK_HEADER, b"t"),)
 
@@ -142,8 +142,8 @@ async def test_a_quote_by_task_id_is_only_for_that_owner_and_commitment(market):
     ],
 )
 @trading
-async def test_a_series_is_short_and_flat(market, body, status):
-    seller, client = await market.stall()
+async def test_a_series_is_short_and_flat(nodes, body, status):
+    seller, client = await nodes.raw_pair()
     call = series.SERVICE, body
     if status == NOT_FOUND:
         with pytest.raises(NoSuchService):
@@ -153,8 +153,8 @@ async def test_a_series_is_short_and_flat(market, body, status):
 
 
 @trading
-async def test_a_series_stops_at_the_first_refusal(market):
-    seller, client = await market.stall()
+async def test_a_series_stops_at_the_first_refusal(nodes):
+    seller, client = await nodes.raw_pair()
     calls = [
         Part(documents.DESCRIBE, encode({})),
         Part(documents.DESCRIBE, b"not JSON"),
@@ -166,8 +166,8 @@ async def test_a_series_stops_at_the_first_refusal(market):
 
 
 @trading
-async def test_purchases_that_overlap_share_one_reading_of_the_catalog(market):
-    seller, buyer = await market.pair()
+async def test_purchases_that_overlap_share_one_reading_of_the_catalog(nodes):
+    seller, buyer = await nodes.pair()
     calls = count_calls(buyer)
     async with trio.open_nursery() as nursery:
         for task_id in "abc":
@@ -178,8 +178,8 @@ async def test_purchases_that_overlap_share_one_reading_of_the_catalog(market):
 
 
 @trading
-async def test_a_shared_reading_outlives_its_first_reader_and_fails_for_all(market):
-    seller, buyer = await market.pair()
+async def test_a_shared_reading_outlives_its_first_reader_and_fails_for_all(nodes):
+    seller, buyer = await nodes.pair()
     catalogs, failures = Catalogs(buyer.node.remote), []
 
     async def give_up():

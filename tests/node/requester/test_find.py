@@ -9,17 +9,17 @@ from tallynode.node.requester.finder import Listing
 from tallynode.wire.a2a import advert
 from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import service
-from tests.support.trading import Plain, Scripted, paid, trading
+from tests.support.trading import PlainProvider, ScriptedProvider, paid, trading
 
 
 def musd(amount):
     return (Money("mock:net", "musd", str(amount)),)
 
 
-async def around_a_hub(market, *catalogs):
-    hub = await market.seller(service("hub"))
-    sellers = [await market.buyer(hub, services=catalog) for catalog in catalogs]
-    buyer = await market.buyer(hub)
+async def around_a_hub(nodes, *catalogs):
+    hub = await nodes.seller(service("hub"))
+    sellers = [await nodes.buyer(hub, services=catalog) for catalog in catalogs]
+    buyer = await nodes.buyer(hub)
     await trio.sleep(15)
     return buyer, *sellers
 
@@ -29,8 +29,8 @@ def linked(host):
 
 
 @trading
-async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(market):
-    buyer, ann, bob, _ = await around_a_hub(market, [paid(7)], [paid(None)], [service("other")])
+async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(nodes):
+    buyer, ann, bob, _ = await around_a_hub(nodes, [paid(7)], [paid(None)], [service("other")])
     assert set(await buyer.node.finder.find("paid")) == {
         Listing(ann.node_id, True, "r1", musd(7)),
         Listing(bob.node_id, True, "r1"),
@@ -50,8 +50,8 @@ async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(m
 
 
 @trading
-async def test_a_catalog_too_large_to_announce_is_asked_for(market):
-    buyer, seller = await around_a_hub(market, [service(f"s{n:03}", n + 1) for n in range(120)])
+async def test_a_catalog_too_large_to_announce_is_asked_for(nodes):
+    buyer, seller = await around_a_hub(nodes, [service(f"s{n:03}", n + 1) for n in range(120)])
     assert await buyer.node.finder.find("s000") == [Listing(seller.node_id, True, "r1", musd(1))]
     assert seller.node_id not in linked(buyer)
     assert await buyer.node.finder.find("s119") == [Listing(seller.node_id, True, "r1", musd(120))]
@@ -63,29 +63,29 @@ async def test_a_catalog_too_large_to_announce_is_asked_for(market):
 
 @pytest.mark.parametrize("text", ["", "[]", '["r",[["n","a","-1"]]]', "[" * 2000], ids=len)
 @trading
-async def test_an_unreadable_entry_is_asked_about(market, text):
-    provider, buyer = await market.scripted(Scripted)
+async def test_an_unreadable_entry_is_asked_about(nodes, text):
+    provider, buyer = await nodes.scripted(ScriptedProvider)
     provider.mesh.set_metadata({advert.CATALOG_KEY: "1", "tally.offer.paid": text})
     await trio.sleep(15)
     assert await buyer.node.finder.find("paid") == [Listing(provider.node_id, True, "r1", musd(25))]
 
 
 @trading
-async def test_a_provider_with_no_catalog_is_not_listed(market):
-    _, buyer = await market.scripted(Plain)
+async def test_a_provider_with_no_catalog_is_not_listed(nodes):
+    _, buyer = await nodes.scripted(PlainProvider)
     assert await buyer.node.finder.find("paid") == []
 
 
 @trading
-async def test_a_node_that_has_just_started_finds_beyond_its_peer(market):
-    buyer, seller = await around_a_hub(market, [paid()])
+async def test_a_node_that_has_just_started_finds_beyond_its_peer(nodes):
+    buyer, seller = await around_a_hub(nodes, [paid()])
     await buyer.restart()
     assert [it.node_id for it in await buyer.node.finder.find("paid")] == [seller.node_id]
 
 
 @trading
-async def test_a_node_that_has_just_started_waits_for_the_batches_of_its_peer(market, monkeypatch):
-    buyer, *sellers = await around_a_hub(market, *[[paid()]] * 4)
+async def test_a_node_that_has_just_started_waits_for_the_batches_of_its_peer(nodes, monkeypatch):
+    buyer, *sellers = await around_a_hub(nodes, *[[paid()]] * 4)
     monkeypatch.setattr(gossip, "BATCH", 1)
     await buyer.restart()
     assert len(await buyer.node.finder.find("paid")) == len(sellers)
@@ -93,12 +93,12 @@ async def test_a_node_that_has_just_started_waits_for_the_batches_of_its_peer(ma
 
 @pytest.mark.parametrize("by_id", [False, True])
 @trading
-async def test_nodes_that_start_together_find_each_other(market, by_id):
-    hub = await market.seller(service("hub"))
+async def test_nodes_that_start_together_find_each_other(nodes, by_id):
+    hub = await nodes.seller(service("hub"))
     await hub.crash()
-    seller = await market.buyer(hub, services=[paid()])
+    seller = await nodes.buyer(hub, services=[paid()])
     await hub.start()  # The seller's first dial is lost.
-    finder = (await market.buyer(hub)).node.finder
+    finder = (await nodes.buyer(hub)).node.finder
     assert await (finder.knows(seller.node_id) if by_id else finder.find("paid"))
     assert not await finder.knows(1)
     began = trio.current_time()

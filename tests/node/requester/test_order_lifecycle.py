@@ -14,7 +14,7 @@ from tallynode.node.requester import events as on
 from tallynode.node.requester import lifecycle
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
-from tests.support.shared import program
+from tests.support.external import program
 from tests.support.trading import brief, interrupted
 
 NOW = 10**18

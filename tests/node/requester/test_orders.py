@@ -17,7 +17,7 @@ from tests.support.trading import (
     PRICE,
     SILENCE,
     TTL,
-    Plain,
+    PlainProvider,
     brief,
     denial,
     free,
@@ -49,8 +49,8 @@ def finished(buyer, seller, task_id="t"):
     ids=["lost", "journal", "not settled", "capacity", "bare"],
 )
 @trading
-async def test_a_passing_refusal_is_retried_with_the_same_proof(market, answer):
-    provider, buyer = await market.scripted()
+async def test_a_passing_refusal_is_retried_with_the_same_proof(nodes, answer):
+    provider, buyer = await nodes.scripted()
     provider.script["submit"] = answer
     await buyer.pay_for(provider)
     order = await buyer.step("submit", provider)
@@ -81,14 +81,14 @@ async def test_a_passing_refusal_is_retried_with_the_same_proof(market, answer):
     ],
 )
 @trading
-async def test_a_refusal_that_no_retry_cures_is_queued_with_its_evidence(market, reason):
-    provider, buyer = await market.scripted()
+async def test_a_refusal_that_no_retry_cures_is_queued_with_its_evidence(nodes, reason):
+    provider, buyer = await nodes.scripted()
     in_body = reason == "rejected"
     provider.script["submit"] = reply(Ack.refused("not allowed")) if in_body else denial(reason)
     order = await buyer.buy(provider, "paid", "hi")
     assert (order.phase, buyer.spent()) == (Phase.UNEXECUTABLE, PRICE)
     await buyer.restart()
-    await market.skip(100 * KEPT)
+    await nodes.skip(100 * KEPT)
     assert [len(provider.requests[step]) for step in ("quote", "pay", "submit")] == [1, 1, 1]
 
     (entry,) = buyer.entries()
@@ -103,8 +103,8 @@ async def test_a_refusal_that_no_retry_cures_is_queued_with_its_evidence(market,
 
 @pytest.mark.behaviour(97)
 @trading
-async def test_a_revoked_task_is_queued_on_both_sides_until_its_refund_settles_both(market):
-    seller, buyer = await market.pair(paid(preflight=("ask",)))
+async def test_a_revoked_task_is_queued_on_both_sides_until_its_refund_settles_both(nodes):
+    seller, buyer = await nodes.pair(paid(preflight=("ask",)))
     await buyer.pay_for(seller)
     seller.launcher.answer, seller.settler.delay = NO, 5
     await buyer.step("submit", seller)
@@ -116,8 +116,8 @@ async def test_a_revoked_task_is_queued_on_both_sides_until_its_refund_settles_b
 @pytest.mark.behaviour(87, 94)
 @pytest.mark.parametrize("victim", ["buyer", "seller"])
 @trading
-async def test_buy_is_carried_on_after_a_crash_at_any_write(market, victim):
-    seller, buyer = await market.pair()
+async def test_buy_is_carried_on_after_a_crash_at_any_write(nodes, victim):
+    seller, buyer = await nodes.pair()
     host = buyer if victim == "buyer" else seller
     crashed_in = set()
     # The buyer writes `paying`, `submitted` and `finished`; the seller's fourth write is its claim.
@@ -150,15 +150,15 @@ async def test_buy_is_carried_on_after_a_crash_at_any_write(market, victim):
 
 
 @trading
-async def test_orders_made_step_by_step_are_left_alone(market):
-    seller, buyer = await market.pair()
+async def test_orders_made_step_by_step_are_left_alone(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.prepare(seller, task_id="quoted")
     await buyer.prepare(seller, "free", task_id="free")
     await buyer.pay_for(seller)
     await buyer.restart()
     await trio.sleep(30)
     assert (seller.runs(), len(seller.settler.charges), buyer.queue()) == ({}, 1, [])
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     assert buyer.queue() == ["paid_not_submitted"]
 
     for task_id, name in (("t", "paid"), ("quoted", "paid"), ("free", "free")):
@@ -167,8 +167,8 @@ async def test_orders_made_step_by_step_are_left_alone(market):
 
 
 @trading
-async def test_an_order_keeps_its_receipt_and_is_followed_to_its_end(market):
-    seller, buyer = await market.pair()
+async def test_an_order_keeps_its_receipt_and_is_followed_to_its_end(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.pay_for(seller, "sleep:5")
     await buyer.step("submit", seller)
     await buyer.restart()
@@ -179,16 +179,16 @@ async def test_an_order_keeps_its_receipt_and_is_followed_to_its_end(market):
 
 
 @trading
-async def test_many_buys_of_one_id_are_one_purchase(market):
-    seller, buyer = await market.pair()
+async def test_many_buys_of_one_id_are_one_purchase(nodes):
+    seller, buyer = await nodes.pair()
     results = await together(*[partial(buyer.buy, seller, "paid", "hi")] * 8)
     assert {order.state for order in results} == {DONE}
     assert (seller.runs(), len(seller.settler.charges), buyer.spent()) == ({"t": 1}, 1, PRICE)
 
 
 @trading
-async def test_an_interrupted_order_is_queued_until_the_provider_says_how_it_ended(market):
-    seller, buyer = await market.pair()
+async def test_an_interrupted_order_is_queued_until_the_provider_says_how_it_ended(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.buy(seller, "free", "lost", "free")
     assert (await buyer.buy(seller, "paid", "lost")).state == interrupted("outcome_unknown")
     assert buyer.queue() == ["interrupted"]
@@ -203,19 +203,19 @@ async def test_an_interrupted_order_is_queued_until_the_provider_says_how_it_end
     [(reply(None), "forgotten"), (Response(0x8008, b"10616 bytes, over 7084"), "reply_too_large")],
 )
 @trading
-async def test_a_paid_task_whose_end_cannot_be_read_is_queued(market, answer, reason):
-    provider, buyer = await market.scripted()
+async def test_a_paid_task_whose_end_cannot_be_read_is_queued(nodes, answer, reason):
+    provider, buyer = await nodes.scripted()
     provider.script["status"] = answer
     order = await buyer.buy(provider, "paid", "hi")
     assert (order.refusal.reason, buyer.queue()) == (reason, ["interrupted"])
 
 
 @trading
-async def test_a_provider_that_falls_silent_is_queued_until_it_answers(market):
-    provider, buyer = await market.scripted()
+async def test_a_provider_that_falls_silent_is_queued_until_it_answers(nodes):
+    provider, buyer = await nodes.scripted()
     provider.script["status"] = SILENCE
     assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.SUBMITTED
-    await market.skip(300)
+    await nodes.skip(300)
     assert buyer.queue() == ["provider_silent"]
     provider.script.clear()
     await until(partial(finished, buyer, provider))
@@ -224,8 +224,8 @@ async def test_a_provider_that_falls_silent_is_queued_until_it_answers(market):
 
 @pytest.mark.parametrize("make", [free, paid])
 @trading
-async def test_buy_waits_a_while_for_a_busy_provider(market, make):
-    seller, buyer = await market.pair(make(max_in_flight=1))
+async def test_buy_waits_a_while_for_a_busy_provider(nodes, make):
+    seller, buyer = await nodes.pair(make(max_in_flight=1))
     name = make.__name__
     await buyer.buy(seller, name, "sleep:30", "first", wait=False)
     assert (await buyer.buy(seller, name, "hi", "gave up")).refusal.reason == "busy"
@@ -235,8 +235,8 @@ async def test_buy_waits_a_while_for_a_busy_provider(market, make):
 
 
 @trading
-async def test_cancel_withdraws_an_unpaid_order_and_stops_a_running_one(market):
-    seller, buyer = await market.pair()
+async def test_cancel_withdraws_an_unpaid_order_and_stops_a_running_one(nodes):
+    seller, buyer = await nodes.pair()
     for name in ("free", "paid"):
         await buyer.prepare(seller, name, task_id=name)
         order, stopped = await buyer.step("cancel", seller, task_id=name)
@@ -249,8 +249,8 @@ async def test_cancel_withdraws_an_unpaid_order_and_stops_a_running_one(market):
 
 
 @trading
-async def test_a_provider_with_no_journal_is_never_asked_again_once_it_may_have_forgotten(market):
-    provider, buyer = await market.scripted(Plain)
+async def test_a_provider_with_no_journal_is_never_asked_again_once_it_may_have_forgotten(nodes):
+    provider, buyer = await nodes.scripted(PlainProvider)
     provider.script = {"submit": SILENCE, "status": reply(None)}
     order = await buyer.buy(provider, "any", "hi")
     assert order.state == interrupted("outcome_unknown")
@@ -261,8 +261,8 @@ async def test_a_provider_with_no_journal_is_never_asked_again_once_it_may_have_
 
 
 @trading
-async def test_a_task_that_is_still_being_decided_is_polled_at_a_gentle_pace(market):
-    provider, buyer = await market.scripted(Plain)
+async def test_a_task_that_is_still_being_decided_is_polled_at_a_gentle_pace(nodes):
+    provider, buyer = await nodes.scripted(PlainProvider)
     provider.script["submit"], provider.state = SILENCE, State("requested")
     with trio.move_on_after(2):
         await buyer.buy(provider, "any", "hi")
@@ -273,9 +273,9 @@ async def test_a_task_that_is_still_being_decided_is_polled_at_a_gentle_pace(mar
 
 @pytest.mark.behaviour(92, 100)
 @trading
-async def test_an_order_is_named_by_its_provider_and_its_exact_task_id(market):
-    one, two = await market.seller(), await market.seller()
-    buyer = await market.buyer(one, two)
+async def test_an_order_is_named_by_its_provider_and_its_exact_task_id(nodes):
+    one, two = await nodes.seller(), await nodes.seller()
+    buyer = await nodes.buyer(one, two)
     lookalike = "t#superseded/1-0"
     for seller, task_id in ((one, "t"), (two, "t"), (one, lookalike)):
         await buyer.buy(seller, "paid", "lost", task_id)
@@ -288,8 +288,8 @@ async def test_an_order_is_named_by_its_provider_and_its_exact_task_id(market):
 
 @pytest.mark.behaviour(101)
 @trading
-async def test_a_journal_with_orders_refuses_another_identity(market):
-    seller, buyer = await market.pair()
+async def test_a_journal_with_orders_refuses_another_identity(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.prepare(seller)
     await buyer.crash()
     buyer.configure(identity=seller.identity)
@@ -298,15 +298,15 @@ async def test_a_journal_with_orders_refuses_another_identity(market):
 
 
 @trading
-async def test_after_a_restore_nothing_is_paid_or_submitted_until_it_is_resolved(market):
-    seller, client = await market.stall(paid(max_in_flight=1, reservation_ttl_secs=70))
-    buyer = await market.buyer(seller)
+async def test_after_a_restore_nothing_is_paid_or_submitted_until_it_is_resolved(nodes):
+    seller, client = await nodes.raw_pair(paid(max_in_flight=1, reservation_ttl_secs=70))
+    buyer = await nodes.buyer(seller)
     await buyer.pay_for(seller)
-    await market.skip(70)
+    await nodes.skip(70)
     await client.run(brief(prompt="sleep:2"))
     with trio.move_on_after(1):
         await buyer.buy(seller, "paid", "hi")
-    await market.restore(buyer)
+    await nodes.restore(buyer)
     await trio.sleep(15)
     for step in ("purchase", "submit", "cancel"):
         with pytest.raises(Refused, match="backup"):

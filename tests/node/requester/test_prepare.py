@@ -19,7 +19,7 @@ from tests.support.trading import (
     PRICE,
     SILENCE,
     TTL,
-    Plain,
+    PlainProvider,
     paid,
     reply,
     template,
@@ -33,8 +33,8 @@ STRANGER = Identity.from_seed(bytes(32))
 
 @pytest.mark.behaviour(73, 74, 75)
 @trading
-async def test_prepares_converge_on_one_quote_and_move_no_money(market):
-    provider, buyer = await market.scripted()
+async def test_prepares_converge_on_one_quote_and_move_no_money(nodes):
+    provider, buyer = await nodes.scripted()
     order, *others = await together(*[partial(buyer.prepare, provider)] * 5)
     await buyer.restart()
     assert [*others, await buyer.prepare(provider)] == [order] * 5
@@ -60,9 +60,9 @@ async def test_prepares_converge_on_one_quote_and_move_no_money(market):
 )
 @trading
 async def test_what_can_never_be_bought_is_refused_before_it_is_sent(
-    market, name, prompt, reason, words
+    nodes, name, prompt, reason, words
 ):
-    provider, buyer = await market.scripted()
+    provider, buyer = await nodes.scripted()
     refusal = (await buyer.buy(provider, name, prompt)).refusal
     assert (refusal.reason, refusal.retryable) == (reason, False)
     assert words in refusal.message
@@ -71,8 +71,8 @@ async def test_what_can_never_be_bought_is_refused_before_it_is_sent(
 
 @pytest.mark.behaviour(76)
 @trading
-async def test_each_answer_to_prepare_is_classed(market):
-    provider, buyer = await market.scripted()
+async def test_each_answer_to_prepare_is_classed(nodes):
+    provider, buyer = await nodes.scripted()
     for answer, reason, retryable in (
         (reply(documents.Busy()), "busy", True),
         (reply(documents.Rejected("not allowed")), "rejected", False),
@@ -92,8 +92,8 @@ async def test_each_answer_to_prepare_is_classed(market):
 
 @pytest.mark.behaviour(33)
 @trading
-async def test_a_silent_provider_is_told_from_an_absent_one(market):
-    provider, buyer = await market.scripted()
+async def test_a_silent_provider_is_told_from_an_absent_one(nodes):
+    provider, buyer = await nodes.scripted()
     provider.script["prepare"] = SILENCE
     started = trio.current_time()
     silent = (await buyer.prepare(provider)).refusal
@@ -105,8 +105,8 @@ async def test_a_silent_provider_is_told_from_an_absent_one(market):
 
 @pytest.mark.behaviour(77)
 @trading
-async def test_a_prepare_cut_short_by_a_crash_leaves_nothing_to_wait_for(market):
-    provider, buyer = await market.scripted()
+async def test_a_prepare_cut_short_by_a_crash_leaves_nothing_to_wait_for(nodes):
+    provider, buyer = await nodes.scripted()
     provider.script["quote"] = SILENCE
     with trio.move_on_after(2):
         await buyer.prepare(provider)
@@ -118,8 +118,8 @@ async def test_a_prepare_cut_short_by_a_crash_leaves_nothing_to_wait_for(market)
 
 @pytest.mark.behaviour(78)
 @trading
-async def test_a_quote_for_anything_else_is_not_paid(market):
-    provider, buyer = await market.scripted()
+async def test_a_quote_for_anything_else_is_not_paid(nodes):
+    provider, buyer = await nodes.scripted()
     for change in (
         {"input_hash": "0" * 64},
         {"input_hash": None},
@@ -136,8 +136,8 @@ async def test_a_quote_for_anything_else_is_not_paid(market):
 
 
 @trading
-async def test_an_offer_or_reservation_that_does_not_hold_gets_no_quote_request(market):
-    provider, buyer = await market.scripted()
+async def test_an_offer_or_reservation_that_does_not_hold_gets_no_quote_request(nodes):
+    provider, buyer = await nodes.scripted()
     own, capability = provider.identity.entity_id, provider.capability
     for changes, reason in (
         ({"retention_secs": 1}, "offer_changed"),
@@ -159,11 +159,11 @@ async def test_an_offer_or_reservation_that_does_not_hold_gets_no_quote_request(
 
 @pytest.mark.behaviour(79)
 @trading
-async def test_only_prepare_replaces_an_expired_quote(market):
-    seller, buyer = await market.pair()
+async def test_only_prepare_replaces_an_expired_quote(nodes):
+    seller, buyer = await nodes.pair()
     first = (await buyer.prepare(seller)).quoted
     seller.sell(paid(99))
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     refused = await buyer.step("purchase", seller)
     assert (refused.phase, refused.refusal.reason) == (Phase.REFUSED, "quote_expired")
     assert (refused.quoted, buyer.spent(), seller.settler.charges) == (first, 0, [])
@@ -175,11 +175,11 @@ async def test_only_prepare_replaces_an_expired_quote(market):
 
 @pytest.mark.behaviour(25)
 @trading
-async def test_the_catalog_is_read_to_its_end(market):
-    seller, buyer = await market.pair(*(service(f"s{n:02}", 1) for n in range(30)))
+async def test_the_catalog_is_read_to_its_end(nodes):
+    seller, buyer = await nodes.pair(*(service(f"s{n:02}", 1) for n in range(30)))
     assert (await buyer.buy(seller, "s29", "hi")).state.result_ref == "hi"
 
-    provider, buyer = await market.scripted()
+    provider, buyer = await nodes.scripted()
     for page, reason in (
         (Page(offers=(provider.offer,), next="paid", services=2), "bad_reply"),
         (Page(offers=(provider.offer,), services=2), "catalog_changed"),
@@ -190,8 +190,8 @@ async def test_the_catalog_is_read_to_its_end(market):
 
 @pytest.mark.behaviour(13, 14)
 @trading
-async def test_a_provider_with_no_catalog_is_found_out_at_once_and_bought_from(market):
-    provider, buyer = await market.scripted(Plain)
+async def test_a_provider_with_no_catalog_is_found_out_at_once_and_bought_from(nodes):
+    provider, buyer = await nodes.scripted(PlainProvider)
     with trio.fail_after(2):
         order = await buyer.buy(provider, "anything", "hi")
     assert (order.offer, order.state.result_ref) == (None, "done")

@@ -36,8 +36,8 @@ def limit(**changes):
 
 @pytest.mark.behaviour(83, 89)
 @trading
-async def test_concurrent_purchases_send_the_stored_payload_once(market):
-    provider, buyer = await market.scripted()
+async def test_concurrent_purchases_send_the_stored_payload_once(nodes):
+    provider, buyer = await nodes.scripted()
     quoted = (await buyer.prepare(provider)).quoted
     results = await together(*[partial(buyer.step, "purchase", provider)] * 5)
     assert {order.phase for order in results} == {Phase.PAID}
@@ -49,8 +49,8 @@ async def test_concurrent_purchases_send_the_stored_payload_once(market):
 
 
 @trading
-async def test_no_payment_leaves_before_it_is_on_disk(market):
-    provider, buyer = await market.scripted()
+async def test_no_payment_leaves_before_it_is_on_disk(nodes):
+    provider, buyer = await nodes.scripted()
     await buyer.prepare(provider)
     buyer.disk = "full"
     with pytest.raises(JournalUnavailable):
@@ -72,12 +72,12 @@ async def test_no_payment_leaves_before_it_is_on_disk(market):
     ids=["lost", "in progress", "pending", "failure", "backpressure"],
 )
 @trading
-async def test_a_payment_without_a_verdict_is_only_ever_sent_again(market, answer):
-    provider, buyer = await market.scripted()
+async def test_a_payment_without_a_verdict_is_only_ever_sent_again(nodes, answer):
+    provider, buyer = await nodes.scripted()
     provider.script["pay"] = answer
     assert (await buyer.pay_for(provider)).phase is Phase.PAYING
     assert (buyer.queue(), buyer.spent()) == (["payment_unknown"], PRICE)
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     await buyer.restart()
     buyer.configure(spend=())  # The money may be gone already, so no limit stands in the way.
     assert (await buyer.prepare(provider)).phase is Phase.PAYING
@@ -103,12 +103,12 @@ async def test_a_payment_without_a_verdict_is_only_ever_sent_again(market, answe
     ids=["rejected", "failure", "invalidated", "exception", "unknown", "rpc error"],
 )
 @trading
-async def test_a_refusal_after_the_payload_left_keeps_the_spend(market, answer):
-    provider, buyer = await market.scripted()
+async def test_a_refusal_after_the_payload_left_keeps_the_spend(nodes, answer):
+    provider, buyer = await nodes.scripted()
     provider.script["pay"] = answer
     assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.AMBIGUOUS
     provider.script.clear()
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     await buyer.restart()
     assert (await buyer.pay_for(provider)).phase is Phase.AMBIGUOUS
     assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.AMBIGUOUS
@@ -118,8 +118,8 @@ async def test_a_refusal_after_the_payload_left_keeps_the_spend(market, answer):
 
 @pytest.mark.parametrize("billing", [{"amount": 1}, {"quote_id": "other"}, None])
 @trading
-async def test_a_receipt_that_does_not_hold_is_noted(market, billing):
-    provider, buyer = await market.scripted()
+async def test_a_receipt_that_does_not_hold_is_noted(nodes, billing):
+    provider, buyer = await nodes.scripted()
     provider.billing = billing
     if billing is None:
         provider.script["pay"] = verdict(pay.Served("forged", "mock:1"))
@@ -130,8 +130,8 @@ async def test_a_receipt_that_does_not_hold_is_noted(market, billing):
 
 @pytest.mark.behaviour(90, 91)
 @trading
-async def test_the_operators_decision_waits_for_a_payment_that_is_on_its_way(market):
-    seller, buyer = await market.pair()
+async def test_the_operators_decision_waits_for_a_payment_that_is_on_its_way(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.prepare(seller)
     seller.settler.delay = 0.5
     close = partial(after, 0.1, buyer.step, "resolve", seller, Resolve("closed", "gave up"))
@@ -147,8 +147,8 @@ async def test_the_operators_decision_waits_for_a_payment_that_is_on_its_way(mar
     [("paid", Phase.PAID, PRICE), ("not_paid", Phase.REFUSED, 0), ("closed", Phase.CLOSED, PRICE)],
 )
 @trading
-async def test_the_operator_decides_an_ambiguous_payment(market, resolution, phase, spent):
-    provider, buyer = await market.scripted()
+async def test_the_operator_decides_an_ambiguous_payment(nodes, resolution, phase, spent):
+    provider, buyer = await nodes.scripted()
     provider.script["pay"] = REJECTED
     await buyer.pay_for(provider)
     order = await buyer.step("resolve", provider, Resolve(resolution, "asked them"))
@@ -167,8 +167,8 @@ async def test_the_operator_decides_an_ambiguous_payment(market, resolution, pha
     ids=["none", "other asset", "per task", "per day"],
 )
 @trading
-async def test_a_purchase_outside_the_limits_exposes_nothing(market, spend):
-    seller, buyer = await market.pair(spend=spend)
+async def test_a_purchase_outside_the_limits_exposes_nothing(nodes, spend):
+    seller, buyer = await nodes.pair(spend=spend)
     assert (await buyer.buy(seller, "paid", "hi")).refusal.reason == "spend_limit"
     assert seller.tasks() == []
     order = await buyer.pay_for(seller)
@@ -180,8 +180,8 @@ async def test_a_purchase_outside_the_limits_exposes_nothing(market, spend):
 
 
 @trading
-async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnight(market):
-    seller, buyer = await market.pair(spend=limit(max_per_day=4 * PRICE - 1))
+async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnight(nodes):
+    seller, buyer = await nodes.pair(spend=limit(max_per_day=4 * PRICE - 1))
 
     async def buy_many(batch):
         buys = (partial(buyer.buy, seller, "paid", "hi", f"{batch}{n}") for n in range(8))
@@ -189,9 +189,9 @@ async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnigh
 
     assert await buy_many("a") == 3
     await buyer.restart()
-    await market.skip(86400 - buyer.now_ns() // SECOND % 86400 - 5)
+    await nodes.skip(86400 - buyer.now_ns() // SECOND % 86400 - 5)
     assert (await buy_many("b"), buyer.spent()) == (0, 3 * PRICE)
-    await market.skip(5)
+    await nodes.skip(5)
     assert (await buy_many("c"), len(seller.settler.charges)) == (3, 6)
 
     await seller.node.operator.refund(next(it.key for it in seller.tasks() if it.payment))
@@ -200,18 +200,18 @@ async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnigh
 
 
 @trading
-async def test_amounts_beyond_64_bits_stay_exact(market):
+async def test_amounts_beyond_64_bits_stay_exact(nodes):
     price = 2**127 + 1
     spend = limit(max_per_task=price, max_per_day=2**128 - 1)
-    seller, buyer = await market.pair(paid(price), spend=spend)
+    seller, buyer = await nodes.pair(paid(price), spend=spend)
     assert (await buyer.buy(seller, "paid", "hi")).phase is Phase.FINISHED
     assert (await buyer.buy(seller, "paid", "hi", "next")).refusal.reason == "spend_limit"
     assert buyer.spent() == price
 
 
 @trading
-async def test_a_cap_on_the_price_also_holds_for_a_stored_quote(market):
-    seller, buyer = await market.pair()
+async def test_a_cap_on_the_price_also_holds_for_a_stored_quote(nodes):
+    seller, buyer = await nodes.pair()
     wanted = (await buyer.prepare(seller)).brief
     buy = partial(buyer.node.follower.buy, seller.node_id, wanted, wait=True)
     assert (await buy(max_price=str(PRICE - 1))).refusal.reason == "max_price"

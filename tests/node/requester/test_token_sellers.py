@@ -10,7 +10,7 @@ from tallynode.node.requester.events import Approve, Resolve
 from tallynode.wire.a2a.documents import Brief
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
-from tests.support.ledger import MemoryChain
+from tests.support.memory_chain import MemoryChain
 from tests.support.trading import PRICE, paid, trading, until
 
 PAYER, PAYEE = map(Wallet.named, ("buyer", "seller"))
@@ -19,100 +19,100 @@ BLIND = {"rpc_url": None}
 WORK = Brief("t", "hi", service="paid")
 
 
-async def bazaar(market, selling, buying, prices=(PRICE,), limit=LIMIT):
-    chain = market.cluster.chain = MemoryChain(TOKEN)
-    market.cluster.facilitator = settling.MemoryFacilitator(chain)
+async def bazaar(nodes, selling, buying, prices=(PRICE,), limit=LIMIT):
+    chain = nodes.cluster.chain = MemoryChain(TOKEN)
+    nodes.cluster.facilitator = settling.MemoryFacilitator(chain)
     chain.mint(ASSET, PAYER.address, 100)
     works = [evolve(paid(), price=settling.price(it, PAYEE.address)) for it in prices]
-    sellers = [await market.seller(it, spend=(), **settling.settings(**selling)) for it in works]
+    sellers = [await nodes.seller(it, spend=(), **settling.settings(**selling)) for it in works]
     wallet = settling.settings(PAYER, **buying) | {"facilitator": None}
-    buyer = await market.buyer(*sellers, spend=(limit,), **wallet)
+    buyer = await nodes.buyer(*sellers, spend=(limit,), **wallet)
     await trio.sleep(2)
     return buyer, *sellers
 
 
-def earned(market):
-    return market.cluster.chain.held(ASSET, PAYEE.address)
+def earned(nodes):
+    return nodes.cluster.chain.held(ASSET, PAYEE.address)
 
 
 @pytest.mark.parametrize("buying", [{}, BLIND], ids=["with a chain", "blind"])
 @pytest.mark.parametrize("confirmations", [8, 9, 45], ids=["14 s", "16 s", "past its end"])
 @trading
-async def test_one_call_for_pay_and_submit_waits_for_confirmations(market, confirmations, buying):
-    buyer, seller = await bazaar(market, {"confirmations": confirmations}, buying)
+async def test_one_call_for_pay_and_submit_waits_for_confirmations(nodes, confirmations, buying):
+    buyer, seller = await bazaar(nodes, {"confirmations": confirmations}, buying)
     order = await buyer.buy(seller, "paid", "hi", "t")
-    (moved,) = market.cluster.chain.uses.values()
-    assert market.cluster.chain.head.number - moved.block + 1 >= confirmations
+    (moved,) = nodes.cluster.chain.uses.values()
+    assert nodes.cluster.chain.head.number - moved.block + 1 >= confirmations
     assert (order.state.result_ref, order.transaction) == ("hi", moved.transaction)
     assert buyer.order(seller).billing_event and seller.runs() == {"t": 1}
-    assert (earned(market), buyer.queue(), seller.queue()) == (PRICE, [], [])
+    assert (earned(nodes), buyer.queue(), seller.queue()) == (PRICE, [], [])
 
 
 @pytest.mark.parametrize("buying", [{}, BLIND], ids=["with a chain", "blind"])
 @trading
-async def test_buy_stops_watching_a_seller_that_waits_for_its_operator(market, buying):
-    buyer, seller = await bazaar(market, BLIND, buying)
-    market.cluster.facilitator.faults["settled"].append("drop")
+async def test_buy_stops_watching_a_seller_that_waits_for_its_operator(nodes, buying):
+    buyer, seller = await bazaar(nodes, BLIND, buying)
+    nodes.cluster.facilitator.faults["settled"].append("drop")
     with trio.fail_after(600):
         order = await buyer.buy(seller, "paid", "hi", "t")
     assert order.refusal.retryable and buyer.queue() and seller.queue() == ["settling"]
     seller.configure(**settling.settings())
     await until(lambda: buyer.order(seller).phase is Phase.FINISHED)
-    assert (earned(market), seller.runs()) == (PRICE, {"t": 1})
+    assert (earned(nodes), seller.runs()) == (PRICE, {"t": 1})
 
 
 @pytest.mark.parametrize("fault", ["hang", 503])
 @trading
-async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(market, fault):
-    buyer, seller = await bazaar(market, {}, {})
-    market.cluster.facilitator.lasting["settle"] = fault
+async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(nodes, fault):
+    buyer, seller = await bazaar(nodes, {}, {})
+    nodes.cluster.facilitator.lasting["settle"] = fault
     assert (await buyer.buy(seller, "paid", "hi", "t")).refusal.reason == "not_paid"
-    market.cluster.facilitator.lasting.clear()
+    nodes.cluster.facilitator.lasting.clear()
     order = await buyer.buy(seller, "paid", "hi", "t")
-    assert (order.refusal, order.phase, earned(market)) == (None, Phase.FINISHED, PRICE)
+    assert (order.refusal, order.phase, earned(nodes)) == (None, Phase.FINISHED, PRICE)
 
 
 @trading
-async def test_buy_any_waits_for_approval_with_the_cheapest(market):
-    buyer, dear, cheap = await bazaar(market, {}, {}, (30, 20), evolve(LIMIT, approve_above=10))
+async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
+    buyer, dear, cheap = await bazaar(nodes, {}, {}, (30, 20), evolve(LIMIT, approve_above=10))
     for _ in range(2):
         order = await buyer.node.chooser.buy(WORK, wait=True)
-        assert (order.phase, order.provider, earned(market)) == (Phase.AWAITING, cheap.node_id, 0)
+        assert (order.phase, order.provider, earned(nodes)) == (Phase.AWAITING, cheap.node_id, 0)
     await trio.sleep(400)
     await buyer.step("resolve", cheap, Approve())
     assert (await buyer.node.chooser.buy(WORK, wait=True)).state.result_ref == "hi"
-    assert (earned(market), dear.runs(), cheap.runs()) == (20, {}, {"t": 1})
+    assert (earned(nodes), dear.runs(), cheap.runs()) == (20, {}, {"t": 1})
 
 
 @trading
-async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(market):
-    buyer, dear, cheap = await bazaar(market, {}, BLIND, (30, 20))
-    market.cluster.facilitator.faults["verify"].append({"isValid": False})
+async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(nodes):
+    buyer, dear, cheap = await bazaar(nodes, {}, BLIND, (30, 20))
+    nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     order = await buyer.node.chooser.buy(WORK, wait=True)
     assert order.phase is Phase.AMBIGUOUS
     await buyer.step("resolve", cheap, Resolve("not_paid"))
     await cheap.crash()
-    market.cluster.nursery.start_soon(lambda: buyer.node.chooser.buy(WORK, wait=True))
+    nodes.cluster.nursery.start_soon(lambda: buyer.node.chooser.buy(WORK, wait=True))
     await trio.sleep(50)
-    assert (earned(market), dear.runs()) == (0, {})
+    assert (earned(nodes), dear.runs()) == (0, {})
     await cheap.start()
     await until(lambda: buyer.order(cheap).phase is Phase.FINISHED)
-    assert earned(market) == 20
+    assert earned(nodes) == 20
 
 
 @pytest.mark.parametrize("away", [0, 100, 4000], ids=["present", "past its end", "past the quote"])
 @trading
-async def test_a_payment_that_was_refused_and_then_settled_buys_its_task(market, away):
-    buyer, seller = await bazaar(market, {}, {})
-    market.cluster.facilitator.faults["verify"].append({"isValid": False})
+async def test_a_payment_that_was_refused_and_then_settled_buys_its_task(nodes, away):
+    buyer, seller = await bazaar(nodes, {}, {})
+    nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi", "t")
     await trio.sleep(10)
     assert buyer.order(seller).phase is Phase.AMBIGUOUS
-    market.cluster.chain.settle(buyer.order(seller).quoted.payload)
+    nodes.cluster.chain.settle(buyer.order(seller).quoted.payload)
     if away:
         await buyer.crash()
-        await market.skip(away)
+        await nodes.skip(away)
         await buyer.start()
     await trio.sleep(30)
     assert (buyer.order(seller).phase, seller.runs()) == (Phase.FINISHED, {"t": 1})
-    assert (earned(market), buyer.queue(), seller.queue()) == (PRICE, [], [])
+    assert (earned(nodes), buyer.queue(), seller.queue()) == (PRICE, [], [])

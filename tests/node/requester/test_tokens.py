@@ -23,11 +23,11 @@ from tallynode.wire.payments.x402 import Requirements
 from tallynode.wire.rpc.frames import OK
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
-from tests.support.ledger import MemoryChain, opened
+from tests.support.memory_chain import MemoryChain, opened
 from tests.support.trading import (
     PRICE,
     SILENCE,
-    Scripted,
+    ScriptedProvider,
     denial,
     paid,
     together,
@@ -70,13 +70,13 @@ class Shop:
 
         monkeypatch.setattr(KeySigner, "sign", watched)
 
-    async def open(self, market, *prices, spend=(LIMIT,), **asset):
-        self.chain = market.cluster.chain = MemoryChain(TOKEN)
+    async def open(self, nodes, *prices, spend=(LIMIT,), **asset):
+        self.chain = nodes.cluster.chain = MemoryChain(TOKEN)
         self.chain.mint(ASSET, PAYER.address, 100)
-        self.provider = provider = await market._start(Scripted)
+        self.provider = provider = await nodes.start(ScriptedProvider)
         provider.billing = {"network": NETWORK, "asset": ASSET, "transaction": "0xbilled"}
         self.offer(*prices or [TERMS])
-        self.buyer = await market.buyer(provider, spend=spend, **settings(PAYER, **asset))
+        self.buyer = await nodes.buyer(provider, spend=spend, **settings(PAYER, **asset))
         return provider, self.buyer
 
     def offer(self, *prices):
@@ -123,8 +123,8 @@ def shop(monkeypatch):
 
 
 @trading
-async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(market, shop):
-    provider, buyer = await shop.open(market)
+async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(nodes, shop):
+    provider, buyer = await shop.open(nodes)
     provider.quoting = {"expires_at_ns": buyer.now_ns() + 86400 * SECOND}
     quoted = (await buyer.prepare(provider)).quoted
     assert (quoted.payload, shop.signed) == (b"", [])
@@ -163,8 +163,8 @@ async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(market, sh
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @trading
-async def test_what_may_not_be_paid_is_not_signed(market, shop, terms, spend, reason, cause):
-    provider, buyer = await shop.open(market, terms, spend=spend)
+async def test_what_may_not_be_paid_is_not_signed(nodes, shop, terms, spend, reason, cause):
+    provider, buyer = await shop.open(nodes, terms, spend=spend)
     refusal = (await shop.buy()).refusal
     assert refusal.reason == reason and cause in refusal.message
     if (await buyer.prepare(provider, task_id="by steps")).quoted:
@@ -176,18 +176,18 @@ async def test_what_may_not_be_paid_is_not_signed(market, shop, terms, spend, re
     "change", [{"amount": "26"}, {"pay_to": STRANGER.address}, {"asset": SEPOLIA.asset}], ids=str
 )
 @trading
-async def test_a_quote_that_differs_from_the_offer_is_not_signed(market, shop, change):
-    provider, _ = await shop.open(market)
+async def test_a_quote_that_differs_from_the_offer_is_not_signed(nodes, shop, change):
+    provider, _ = await shop.open(nodes)
     provider.quoting = {"requirements": encode(replace(TERMS, **change))}
     assert ((await shop.buy()).refusal.reason, shop.signed) == ("bad_quote", [])
 
 
 @trading
-async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(market, shop):
+async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(nodes, shop):
     other = SpendLimit(SEPOLIA.network, SEPOLIA.asset, 50, 1000)
     solana = replace(TERMS, network=settling.SOLANA.network, asset=settling.SOLANA.asset)
     prices = solana, replace(ON_SEPOLIA, amount="20"), replace(TERMS, amount="30"), TERMS
-    await shop.open(market, *prices, spend=(evolve(LIMIT, max_per_day=60), other))
+    await shop.open(nodes, *prices, spend=(evolve(LIMIT, max_per_day=60), other))
     caps = None, "0.00002 usdc", "25", None
     bought = [(await shop.buy(f"t{n}", cap)).quoted.price for n, cap in enumerate(caps)]
     base, sepolia = Money(NETWORK, ASSET, "25"), Money(SEPOLIA.network, SEPOLIA.asset, "20")
@@ -201,8 +201,8 @@ async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(m
 
 
 @trading
-async def test_racing_purchases_sign_only_what_fits_however_the_asset_is_spelled(market, shop):
-    _, buyer = await shop.open(market, spend=(evolve(LIMIT, max_per_day=99),))
+async def test_racing_purchases_sign_only_what_fits_however_the_asset_is_spelled(nodes, shop):
+    _, buyer = await shop.open(nodes, spend=(evolve(LIMIT, max_per_day=99),))
     await shop.buy()
     shop.offer(replace(TERMS, asset=ASSET.lower(), pay_to=PAYEE.address.lower()))
     await together(*(partial(shop.buy, f"t{n}") for n in range(6)))
@@ -212,8 +212,8 @@ async def test_racing_purchases_sign_only_what_fits_however_the_asset_is_spelled
 
 
 @trading
-async def test_a_signature_that_cannot_be_stored_never_leaves(market, shop):
-    provider, buyer = await shop.open(market, rpc_url=None)
+async def test_a_signature_that_cannot_be_stored_never_leaves(nodes, shop):
+    provider, buyer = await shop.open(nodes, rpc_url=None)
 
     async def fill_the_disk():
         buyer.disk = "full"
@@ -228,8 +228,8 @@ async def test_a_signature_that_cannot_be_stored_never_leaves(market, shop):
 
 
 @trading
-async def test_a_signer_that_fails_or_outlasts_the_quote_costs_nothing(market, shop):
-    await shop.open(market)
+async def test_a_signer_that_fails_or_outlasts_the_quote_costs_nothing(nodes, shop):
+    await shop.open(nodes)
 
     async def refuse():
         raise CannotSign("the signer refused")
@@ -242,10 +242,10 @@ async def test_a_signer_that_fails_or_outlasts_the_quote_costs_nothing(market, s
 
 @each_doubt
 @trading
-async def test_a_payment_that_the_chain_shows_is_carried_on(market, shop, answer):
-    provider, buyer = await shop.open(market, confirmations=5)
+async def test_a_payment_that_the_chain_shows_is_carried_on(nodes, shop, answer):
+    provider, buyer = await shop.open(nodes, confirmations=5)
     provider.script["pay"] = answer
-    market.cluster.nursery.start_soon(shop.buy)
+    nodes.cluster.nursery.start_soon(shop.buy)
     await until(shop.sent)
     await trio.sleep(21)
     transaction = shop.chain.settle(*shop.sent())
@@ -260,10 +260,10 @@ async def test_a_payment_that_the_chain_shows_is_carried_on(market, shop, answer
 @each_doubt
 @pytest.mark.parametrize("by_steps", [False, True])
 @trading
-async def test_a_payment_that_expired_unused_is_released(market, shop, answer, by_steps):
-    provider, buyer = await shop.open(market)
+async def test_a_payment_that_expired_unused_is_released(nodes, shop, answer, by_steps):
+    provider, buyer = await shop.open(nodes)
     provider.script["pay"] = answer
-    market.cluster.nursery.start_soon(partial(buyer.pay_for, provider) if by_steps else shop.buy)
+    nodes.cluster.nursery.start_soon(partial(buyer.pay_for, provider) if by_steps else shop.buy)
     await until(shop.sent)
     await trio.sleep(25)
     while shop.chain.head.time < shop.signed[0].valid_before:
@@ -280,10 +280,8 @@ async def test_a_payment_that_expired_unused_is_released(market, shop, answer, b
 @pytest.mark.parametrize("trouble", ["down", "halted", "unnamed"])
 @pytest.mark.parametrize("was_paid", [False, True])
 @trading
-async def test_only_what_the_chain_cannot_tell_reaches_the_operator(
-    market, shop, trouble, was_paid
-):
-    provider, buyer = await shop.open(market, **({"rpc_url": None} if trouble == "unnamed" else {}))
+async def test_only_what_the_chain_cannot_tell_reaches_the_operator(nodes, shop, trouble, was_paid):
+    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if trouble == "unnamed" else {}))
     provider.script["pay"] = REJECTED
     shop.chain.down, shop.chain.halted_at = trouble == "down", 0 if trouble == "halted" else None
     assert (await shop.buy()).phase is Phase.AMBIGUOUS
@@ -303,10 +301,10 @@ async def test_only_what_the_chain_cannot_tell_reaches_the_operator(
 
 
 @trading
-async def test_a_provider_that_bills_late_is_asked_for_its_receipt(market, shop):
-    provider, _ = await shop.open(market)
+async def test_a_provider_that_bills_late_is_asked_for_its_receipt(nodes, shop):
+    provider, _ = await shop.open(nodes)
     provider.script = {"pay": DOUBTS["in progress"], "submit": denial("not_settled")}
-    market.cluster.nursery.start_soon(shop.buy)
+    nodes.cluster.nursery.start_soon(shop.buy)
     await until(shop.sent)
     transaction = shop.chain.settle(*shop.sent())
     await until(lambda: shop.order().phase is Phase.PAID)
@@ -316,8 +314,8 @@ async def test_a_provider_that_bills_late_is_asked_for_its_receipt(market, shop)
 
 
 @trading
-async def test_a_refund_frees_the_spend_once_it_is_deep_enough(market, shop):
-    _, buyer = await shop.open(market, confirmations=3)
+async def test_a_refund_frees_the_spend_once_it_is_deep_enough(nodes, shop):
+    _, buyer = await shop.open(nodes, confirmations=3)
     await shop.buy()
     transaction = await shop.send_back()
     shop.chain.halted_at = shop.chain.head.number + 1
@@ -332,8 +330,8 @@ async def test_a_refund_frees_the_spend_once_it_is_deep_enough(market, shop):
 
 @pytest.mark.parametrize("lie", ["absent", "short", "elsewhere", "another's", "no rpc_url"])
 @trading
-async def test_a_note_that_the_chain_does_not_bear_out_frees_nothing(market, shop, lie):
-    provider, buyer = await shop.open(market, **({"rpc_url": None} if " " in lie else {}))
+async def test_a_note_that_the_chain_does_not_bear_out_frees_nothing(nodes, shop, lie):
+    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if " " in lie else {}))
     for task_id in ("t", "other"):
         await shop.buy(task_id)
     changes = {"short": {"value": PRICE - 1}, "elsewhere": {"payee": STRANGER.address}}
@@ -353,13 +351,13 @@ async def test_a_note_that_the_chain_does_not_bear_out_frees_nothing(market, sho
 
 @pytest.mark.parametrize("pause", [0, 65])
 @trading
-async def test_a_crash_at_any_write_pays_a_real_seller_exactly_once(market, pause):
-    chain = market.cluster.chain = MemoryChain(TOKEN)
-    market.cluster.facilitator = settling.MemoryFacilitator(chain)
+async def test_a_crash_at_any_write_pays_a_real_seller_exactly_once(nodes, pause):
+    chain = nodes.cluster.chain = MemoryChain(TOKEN)
+    nodes.cluster.facilitator = settling.MemoryFacilitator(chain)
     chain.mint(ASSET, PAYER.address, 1000)
     work = evolve(paid(), price=settling.price(PRICE, PAYEE.address))
-    seller = await market.seller(work, spend=(), **settling.settings())
-    buyer = await market.buyer(seller, spend=(LIMIT,), **settings(PAYER))
+    seller = await nodes.seller(work, spend=(), **settling.settings())
+    buyer = await nodes.buyer(seller, spend=(LIMIT,), **settings(PAYER))
     commit = buyer.run_blocking
     for point in count():
         task_id, writes = f"t{point}", count()
@@ -392,11 +390,9 @@ async def test_a_crash_at_any_write_pays_a_real_seller_exactly_once(market, paus
 @pytest.mark.parametrize("was_taken", [False, True])
 @trading
 async def test_not_paid_signs_no_second_payment_while_the_first_lives(
-    market, shop, witness, was_taken
+    nodes, shop, witness, was_taken
 ):
-    provider, buyer = await shop.open(
-        market, **({"rpc_url": None} if witness == "provider" else {})
-    )
+    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if witness == "provider" else {}))
     shop.chain.down = "down" in witness
     provider.script["pay"] = REJECTED
     await buyer.pay_for(provider)
@@ -408,7 +404,7 @@ async def test_not_paid_signs_no_second_payment_while_the_first_lives(
             await step(provider)
 
     await buyer.restart()
-    market.cluster.nursery.start_soon(shop.buy)
+    nodes.cluster.nursery.start_soon(shop.buy)
     await trio.sleep(40)
     assert len(shop.signed) == 1
     if was_taken:
@@ -423,8 +419,8 @@ async def test_not_paid_signs_no_second_payment_while_the_first_lives(
 
 
 @trading
-async def test_a_payment_that_lands_after_not_paid_is_not_lost_track_of(market, shop):
-    provider, buyer = await shop.open(market)
+async def test_a_payment_that_lands_after_not_paid_is_not_lost_track_of(nodes, shop):
+    provider, buyer = await shop.open(nodes)
     provider.script["pay"] = REJECTED
     await buyer.pay_for(provider)
     await buyer.step("resolve", provider, Resolve("not_paid"))
@@ -434,10 +430,10 @@ async def test_a_payment_that_lands_after_not_paid_is_not_lost_track_of(market, 
 
 
 @trading
-async def test_a_submit_is_not_refused_for_good_before_the_provider_has_the_payment(market, shop):
-    provider, _ = await shop.open(market)
+async def test_a_submit_is_not_refused_for_good_before_the_provider_has_the_payment(nodes, shop):
+    provider, _ = await shop.open(nodes)
     provider.script = {"pay": SILENCE, "submit": denial("unknown_quote")}
-    market.cluster.nursery.start_soon(shop.buy)
+    nodes.cluster.nursery.start_soon(shop.buy)
     await until(shop.sent)
     shop.chain.settle(*shop.sent())
     await until(lambda: provider.requests["submit"])

@@ -9,7 +9,7 @@ from tallynode.wire.payments.quote import read_quote
 from tallynode.wire.payments.x402 import read_requirements
 from tests.support import settling
 from tests.support.chain import ASSET, TOKEN, Wallet
-from tests.support.ledger import MemoryChain
+from tests.support.memory_chain import MemoryChain
 from tests.support.trading import PRICE, brief, free, paid
 
 
@@ -18,13 +18,13 @@ class Stall:
 
     payer, payee, float = map(Wallet.named, ("buyer", "seller", "float"))
 
-    async def open(self, market, *, wallet=payee, prices=(), keys=(), **asset):
-        self.chain = market.cluster.chain = MemoryChain(TOKEN)
-        self.facilitator = market.cluster.facilitator = settling.MemoryFacilitator(self.chain)
+    async def open(self, nodes, *, wallet=payee, prices=(), keys=(), **asset):
+        self.chain = nodes.cluster.chain = MemoryChain(TOKEN)
+        self.facilitator = nodes.cluster.facilitator = settling.MemoryFacilitator(self.chain)
         self.chain.mint(ASSET, self.payer.address, 100)
         self.work = evolve(paid(**dict(keys)), price=settling.price(PRICE, self.payee.address))
         self.facilitator.kinds += [self.facilitator.kinds[0] | {"network": settling.SOLANA.network}]
-        self.seller, self.client = await market.stall(
+        self.seller, self.client = await nodes.raw_pair(
             free(),
             evolve(self.work, other_prices=prices),
             spend=(),

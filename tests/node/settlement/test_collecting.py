@@ -37,8 +37,8 @@ OTHER = "0x" + "12" * 20
     ],
 )
 @trading
-async def test_whatever_the_facilitator_does_the_sale_is_paid_once(market, stall, step, fault):
-    _, client = await stall.open(market)
+async def test_whatever_the_facilitator_does_the_sale_is_paid_once(nodes, stall, step, fault):
+    _, client = await stall.open(nodes)
     stall.facilitator.faults[step] = [fault]
     signed, payload = await stall.order()
     assert isinstance(await client.pay(signed, payload), Served | InProgress)
@@ -52,8 +52,8 @@ async def test_whatever_the_facilitator_does_the_sale_is_paid_once(market, stall
 
 @pytest.mark.parametrize("fault", ["lie", FAILURE, 500])
 @trading
-async def test_what_never_moves_is_released_by_the_chain_and_troubles_nobody(market, stall, fault):
-    seller, client = await stall.open(market)
+async def test_what_never_moves_is_released_by_the_chain_and_troubles_nobody(nodes, stall, fault):
+    seller, client = await stall.open(nodes)
     stall.facilitator.lasting["settle"] = fault
     signed, payload = await stall.order()
     assert await client.pay(signed, payload) == InProgress()
@@ -65,8 +65,8 @@ async def test_what_never_moves_is_released_by_the_chain_and_troubles_nobody(mar
 
 
 @trading
-async def test_a_refused_settle_that_is_mined_late_still_pays(market, stall):
-    seller, client = await stall.open(market)
+async def test_a_refused_settle_that_is_mined_late_still_pays(nodes, stall):
+    seller, client = await stall.open(nodes)
     stall.facilitator.lasting["settle"] = FAILURE
     signed, payload = await stall.order()
     await client.pay(signed, payload)
@@ -80,8 +80,8 @@ async def test_a_refused_settle_that_is_mined_late_still_pays(market, stall):
 
 @pytest.mark.parametrize("status", [200, 400])
 @trading
-async def test_what_verify_refuses_is_never_sent_for_settling(market, stall, status):
-    _, client = await stall.open(market)
+async def test_what_verify_refuses_is_never_sent_for_settling(nodes, stall, status):
+    _, client = await stall.open(nodes)
     refusal = {"isValid": False, "invalidReason": "insufficient_funds"}
     stall.facilitator.faults["verify"] = [Reply(status, json.dumps(refusal).encode())]
     signed, payload = await stall.order()
@@ -102,15 +102,15 @@ async def test_what_verify_refuses_is_never_sent_for_settling(market, stall, sta
     ],
 )
 @trading
-async def test_we_check_the_authorization_before_anyone_sees_it(market, stall, changes, why):
-    _, client = await stall.open(market)
+async def test_we_check_the_authorization_before_anyone_sees_it(nodes, stall, changes, why):
+    _, client = await stall.open(nodes)
     assert why in (await client.pay(*await stall.order(**changes))).reason
     assert stall.facilitator.calls.keys() == {"supported"}
 
 
 @trading
-async def test_payloads_of_another_shape_are_rejected(market, stall):
-    _, client = await stall.open(market)
+async def test_payloads_of_another_shape_are_rejected(nodes, stall):
+    _, client = await stall.open(nodes)
     signed, payload = await stall.order()
     for change in ({"permit2Authorization": {}}, {"authorization": None}):
         document = json.loads(payload)
@@ -120,8 +120,8 @@ async def test_payloads_of_another_shape_are_rejected(market, stall):
 
 
 @trading
-async def test_a_nonce_spent_on_something_else_does_not_pay(market, stall):
-    seller, client = await stall.open(market)
+async def test_a_nonce_spent_on_something_else_does_not_pay(nodes, stall):
+    seller, client = await stall.open(nodes)
     signed, payload = await stall.order("elsewhere")
     stall.chain.settle(await stall.sign(signed, payee=OTHER))
     assert "on something else" in (await client.pay(signed, payload)).reason
@@ -134,8 +134,8 @@ async def test_a_nonce_spent_on_something_else_does_not_pay(market, stall):
 
 
 @trading
-async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_too(market, stall):
-    seller, client = await stall.open(market)
+async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_too(nodes, stall):
+    seller, client = await stall.open(nodes)
     signed, payload = await stall.order("old", nonce=FOREIGN)
     stall.chain.settle(payload)
     assert "used before" in (await client.pay(signed, payload)).reason
@@ -148,8 +148,8 @@ async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_to
 
 
 @trading
-async def test_work_waits_for_confirmations_and_outlasts_a_reorg(market, stall):
-    seller, client = await stall.open(market, confirmations=20)
+async def test_work_waits_for_confirmations_and_outlasts_a_reorg(nodes, stall):
+    seller, client = await stall.open(nodes, confirmations=20)
     signed, payload = await stall.order()
     assert await client.pay(signed, payload) == InProgress()
     [first] = stall.chain.uses.values()
@@ -162,8 +162,8 @@ async def test_work_waits_for_confirmations_and_outlasts_a_reorg(market, stall):
 
 
 @trading
-async def test_nothing_is_settled_or_released_while_the_chain_cannot_be_read(market, stall):
-    seller, client = await stall.open(market)
+async def test_nothing_is_settled_or_released_while_the_chain_cannot_be_read(nodes, stall):
+    seller, client = await stall.open(nodes)
     stall.chain.down = True
     assert await client.pay(*await stall.order()) == InProgress()
     await trio.sleep(TTL + 100)
@@ -175,8 +175,8 @@ async def test_nothing_is_settled_or_released_while_the_chain_cannot_be_read(mar
 
 @pytest.mark.parametrize("step", ["settle", "settled"])
 @trading
-async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(market, stall, step):
-    seller, client = await stall.open(market, rpc_url=None)
+async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, stall, step):
+    seller, client = await stall.open(nodes, rpc_url=None)
     stall.facilitator.lasting[step] = 502
     signed, payload = await stall.order()
     assert await client.pay(signed, payload) == InProgress()
@@ -200,20 +200,20 @@ async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(market, sta
 
 @pytest.mark.parametrize("claim", [{"network": "eip155:1"}, {"amount": "24"}, {"transaction": ""}])
 @trading
-async def test_with_no_chain_a_success_must_at_least_be_this_payments(market, stall, claim):
-    _, client = await stall.open(market, rpc_url=None)
+async def test_with_no_chain_a_success_must_at_least_be_this_payments(nodes, stall, claim):
+    _, client = await stall.open(nodes, rpc_url=None)
     success = {"success": True, "transaction": "0xab", "network": NETWORK}
     stall.facilitator.lasting["settle"] = success | claim
     assert await client.pay(*await stall.order()) == InProgress()
 
 
 @trading
-async def test_a_backup_cannot_know_that_a_payment_was_never_sent(market, stall):
-    seller, client = await stall.open(market, rpc_url=None)
+async def test_a_backup_cannot_know_that_a_payment_was_never_sent(nodes, stall):
+    seller, client = await stall.open(nodes, rpc_url=None)
     stall.facilitator.lasting["verify"] = 500
     signed, payload = await stall.order()
     await client.pay(signed, payload)
-    await market.restore(seller)
+    await nodes.restore(seller)
     stall.chain.settle(payload)  # As the daemon did, after the backup was made.
     stall.facilitator.lasting.clear()
     await seller.node.operator.resolve(seller.key(client), State("failed", error="lost"))
@@ -222,9 +222,9 @@ async def test_a_backup_cannot_know_that_a_payment_was_never_sent(market, stall)
 
 
 @trading
-async def test_any_of_several_prices_pays_and_a_transaction_pays_once(market, stall):
+async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, stall):
     other = settling.price(7, "SolanaPayee", settling.SOLANA)
-    seller, client = await stall.open(market, prices=(other,))
+    seller, client = await stall.open(nodes, prices=(other,))
 
     async def pay_on_solana(task_id, transaction):
         reservation = await client.prepare(brief(task_id=task_id))
@@ -250,8 +250,8 @@ async def test_any_of_several_prices_pays_and_a_transaction_pays_once(market, st
 
 
 @trading
-async def test_a_facilitator_that_is_down_stops_only_new_quotes(market, stall):
-    seller, client = await stall.open(market)
+async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, stall):
+    seller, client = await stall.open(nodes)
     signed, payload = await stall.order()
     await client.pay(signed, payload)
     stall.facilitator.lasting = dict.fromkeys(("supported", "verify", "settle"), "drop")
@@ -271,8 +271,8 @@ async def test_a_facilitator_that_is_down_stops_only_new_quotes(market, stall):
 
 
 @trading
-async def test_retry_after_is_obeyed(market, stall):
-    _, client = await stall.open(market)
+async def test_retry_after_is_obeyed(nodes, stall):
+    _, client = await stall.open(nodes)
     stall.facilitator.faults["settle"] = [Reply(429, b"", "40")]
     await client.pay(*await stall.order())
     await trio.sleep(20)
@@ -281,8 +281,8 @@ async def test_retry_after_is_obeyed(market, stall):
 
 
 @trading
-async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(market, stall):
-    seller, _ = await stall.open(market, prices=(settling.price(7, "p", settling.SOLANA),))
+async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(nodes, stall):
+    seller, _ = await stall.open(nodes, prices=(settling.price(7, "p", settling.SOLANA),))
     check, (base, solana) = seller.node.cashier.readiness.check, stall.facilitator.kinds
     for kinds, why in (
         ([solana], "does not settle"),
@@ -301,8 +301,8 @@ async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(mar
 
 
 @trading
-async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(market, stall):
-    seller, client = await stall.open(market)
+async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(nodes, stall):
+    seller, client = await stall.open(nodes)
     real = seller.config
     seller.configure(settlement="mock", facilitator=None, services=(paid(),))
     reservation = await client.prepare(brief())
@@ -313,8 +313,8 @@ async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(market
 
 
 @trading
-async def test_a_real_payment_never_falls_back_to_mock(market, stall):
-    seller, client = await stall.open(market)
+async def test_a_real_payment_never_falls_back_to_mock(nodes, stall):
+    seller, client = await stall.open(nodes)
     stall.facilitator.lasting["settle"] = 500
     await client.pay(*await stall.order())
     seller.configure(**dict.fromkeys(("facilitator", "wallet")), settlement="mock", services=())

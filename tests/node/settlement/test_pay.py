@@ -28,8 +28,8 @@ from tests.support.trading import (
 )
 
 
-async def quoted(market, *services):
-    seller, client = await market.stall(*services)
+async def quoted(nodes, *services):
+    seller, client = await nodes.raw_pair(*services)
     return seller, client, await client.quote(await client.prepare(brief()))
 
 
@@ -42,8 +42,8 @@ def reissued(signed, signer, **changes):
 
 @pytest.mark.behaviour(51, 83, 84)
 @trading
-async def test_a_repeated_pay_gets_the_same_receipt_for_ever(market):
-    seller, client, signed = await quoted(market)
+async def test_a_repeated_pay_gets_the_same_receipt_for_ever(nodes):
+    seller, client, signed = await quoted(nodes)
     served, *repeats = await together(*[partial(client.pay, signed)] * 5)
     bill = read_billing(served.billing_event)
     assert (bill.quote_id, bill.amount) == (read_quote(signed).quote_id, str(PRICE))
@@ -52,7 +52,7 @@ async def test_a_repeated_pay_gets_the_same_receipt_for_ever(market):
     await client.submit(brief(), client.proof(signed))
     await client.state()
     await seller.restart()
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     assert seller.task(client).phase is Phase.RETIRED
     assert [*repeats, await client.pay(signed)] == [served] * 5
     assert len(seller.settler.charges) == 1
@@ -60,8 +60,8 @@ async def test_a_repeated_pay_gets_the_same_receipt_for_ever(market):
 
 @pytest.mark.behaviour(72)
 @trading
-async def test_of_competing_pays_one_is_taken(market):
-    seller, client = await market.stall()
+async def test_of_competing_pays_one_is_taken(nodes):
+    seller, client = await nodes.raw_pair()
     reservation = await client.prepare(brief())
     quotes = [await client.quote(reservation) for _ in range(4)]
     seller.settler.delay = 0.5
@@ -75,9 +75,9 @@ async def test_of_competing_pays_one_is_taken(market):
 @pytest.mark.behaviour(71)
 @pytest.mark.parametrize("how", ["cancelled", "replaced", "swept"])
 @trading
-async def test_a_pay_for_a_released_reservation_moves_nothing(market, how):
-    seller, client, signed = await quoted(market, paid(reservation_retention_secs=5))
-    await (market.skip(5) if how == "swept" else client.cancel())
+async def test_a_pay_for_a_released_reservation_moves_nothing(nodes, how):
+    seller, client, signed = await quoted(nodes, paid(reservation_retention_secs=5))
+    await (nodes.skip(5) if how == "swept" else client.cancel())
     if how == "replaced":
         await client.prepare(brief())
     # No quote outlives the retention of its reservation.
@@ -86,8 +86,8 @@ async def test_a_pay_for_a_released_reservation_moves_nothing(market, how):
 
 
 @trading
-async def test_a_pay_that_races_a_cancel_is_either_kept_or_refused(market):
-    seller, client = await market.stall()
+async def test_a_pay_that_races_a_cancel_is_either_kept_or_refused(nodes):
+    seller, client = await nodes.raw_pair()
     outcomes = set()
     for n, lag in enumerate((-0.01, -0.0001, 0, 0.0001, 0.0003, 0.01)):
         signed = await client.quote(await client.prepare(brief(task_id=str(n))))
@@ -101,8 +101,8 @@ async def test_a_pay_that_races_a_cancel_is_either_kept_or_refused(market):
 
 
 @trading
-async def test_pays_that_are_rejected_before_settling(market):
-    seller, client, signed = await quoted(market)
+async def test_pays_that_are_rejected_before_settling(nodes):
+    seller, client, signed = await quoted(nodes)
     first = await client.quote(await client.prepare(brief(task_id="first")))
     await client.pay(first)
     cheaper = mock.payload(read_requirements(template(1)), "id", b"")
@@ -114,14 +114,14 @@ async def test_pays_that_are_rejected_before_settling(market):
     # Net, under the same key, would have signed this.
     underpriced = reissued(signed, seller.identity, requirements=template(1))
     assert "not for the price" in (await client.pay(underpriced)).reason
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     assert await client.pay(signed) == Rejected(pay.QUOTE_EXPIRED)
     assert len(seller.settler.charges) == 1
 
 
 @trading
-async def test_a_pay_that_cannot_be_read_is_an_rpc_error(market):
-    _, client, signed = await quoted(market)
+async def test_a_pay_that_cannot_be_read_is_an_rpc_error(nodes):
+    _, client, signed = await quoted(nodes)
     altered = signed.replace(b'"expires_at_ns":1', b'"expires_at_ns":2')
     for body, status in (
         (b"[]", 0x8000),
@@ -132,8 +132,8 @@ async def test_a_pay_that_cannot_be_read_is_an_rpc_error(market):
 
 
 @trading
-async def test_a_declined_payment_leaves_the_reservation_open(market):
-    seller, client, signed = await quoted(market)
+async def test_a_declined_payment_leaves_the_reservation_open(nodes):
+    seller, client, signed = await quoted(nodes)
     seller.settler.fault = Declined("insufficient_funds")
     assert await client.pay(signed) == Rejected("facilitator settle failed: insufficient_funds")
     assert (await client.submit(brief(), client.proof(signed))).reason == "unknown_quote"
@@ -143,11 +143,11 @@ async def test_a_declined_payment_leaves_the_reservation_open(market):
 
 @pytest.mark.behaviour(85)
 @trading
-async def test_a_payment_without_a_verdict_is_queued_and_pursued_across_a_restart(market):
-    seller, client, signed = await quoted(market)
+async def test_a_payment_without_a_verdict_is_queued_and_pursued_across_a_restart(nodes):
+    seller, client, signed = await quoted(nodes)
     seller.settler.fault = Undecided()
     assert (await client.pay(signed), seller.queue()) == (InProgress(), [])
-    await market.skip(KEPT)
+    await nodes.skip(KEPT)
     await seller.restart()
     assert seller.queue() == ["settling"]
 
@@ -161,8 +161,8 @@ async def test_a_payment_without_a_verdict_is_queued_and_pursued_across_a_restar
 
 @pytest.mark.parametrize("disk", ["full", "lying"])
 @trading
-async def test_a_journal_fault_is_in_progress_and_charges_once(market, disk):
-    seller, client, signed = await quoted(market)
+async def test_a_journal_fault_is_in_progress_and_charges_once(nodes, disk):
+    seller, client, signed = await quoted(nodes)
     seller.disk = disk
     assert await client.pay(signed) == InProgress()
     if disk == "full":

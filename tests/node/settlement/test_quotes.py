@@ -13,8 +13,8 @@ from tests.support.trading import TTL, brief, template, trading
 
 @pytest.mark.behaviour(53)
 @trading
-async def test_a_quote_binds_the_reservation_and_writes_nothing(market):
-    seller, client = await market.stall()
+async def test_a_quote_binds_the_reservation_and_writes_nothing(nodes):
+    seller, client = await nodes.raw_pair()
     reservations = [await client.prepare(brief(task_id=it)) for it in "ab"]
     commits = seller.node.journal.commits
     for reservation in reservations:
@@ -27,8 +27,8 @@ async def test_a_quote_binds_the_reservation_and_writes_nothing(market):
 
 
 @trading
-async def test_nothing_else_than_the_offer_is_quoted(market):
-    seller, client = await market.stall()
+async def test_nothing_else_than_the_offer_is_quoted(nodes):
+    seller, client = await nodes.raw_pair()
     reservation = await client.prepare(brief())
     of_free_work = await client.prepare(brief("free", task_id="free"))
     for changes, why in (
@@ -46,10 +46,10 @@ async def test_nothing_else_than_the_offer_is_quoted(market):
 
 
 @trading
-async def test_a_reservation_that_is_lapsed_released_or_paid_gets_no_quote(market):
-    _, client = await market.stall()
+async def test_a_reservation_that_is_lapsed_released_or_paid_gets_no_quote(nodes):
+    _, client = await nodes.raw_pair()
     reservation = await client.prepare(brief())
-    await market.skip(TTL)
+    await nodes.skip(TTL)
     assert await client.quote(reservation) == quote.LAPSED
     await client.cancel()
     assert "no reservation" in await client.quote(reservation)
@@ -59,8 +59,8 @@ async def test_a_reservation_that_is_lapsed_released_or_paid_gets_no_quote(marke
 
 
 @trading
-async def test_a_request_is_good_once_and_quotes_are_capped(market):
-    _, client = await market.stall()
+async def test_a_request_is_good_once_and_quotes_are_capped(nodes):
+    _, client = await nodes.raw_pair()
     reservation = await client.prepare(brief())
     assert isinstance(await client.quote(reservation, nonce="once"), bytes)
     assert "already used" in await client.quote(reservation, nonce="once")

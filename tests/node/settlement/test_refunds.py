@@ -50,8 +50,8 @@ async def settled_both_ways(seller, buyer):
     ],
 )
 @trading
-async def test_which_endings_are_refunded(market, prompt, on_failure, refunded):
-    seller, buyer = await market.pair(paid(refund_on_failure=on_failure))
+async def test_which_endings_are_refunded(nodes, prompt, on_failure, refunded):
+    seller, buyer = await nodes.pair(paid(refund_on_failure=on_failure))
     await buyer.buy(seller, "paid", prompt)
     if refunded:
         await settled_both_ways(seller, buyer)
@@ -63,14 +63,14 @@ async def test_which_endings_are_refunded(market, prompt, on_failure, refunded):
 
 @pytest.mark.parametrize("restart", [False, True])
 @trading
-async def test_work_that_is_never_submitted_is_refunded_in_the_end(market, restart):
-    seller, buyer = await market.pair()
+async def test_work_that_is_never_submitted_is_refunded_in_the_end(nodes, restart):
+    seller, buyer = await nodes.pair()
     await buyer.pay_for(seller)
     if restart:
         await seller.restart()
-    await market.skip(KEPT - 10)
+    await nodes.skip(KEPT - 10)
     assert seller.settler.refunds == []
-    await market.skip(10)
+    await nodes.skip(10)
     await settled_both_ways(seller, buyer)
     await buyer.step("submit", seller)
     assert seller.runs() == {}
@@ -78,10 +78,10 @@ async def test_work_that_is_never_submitted_is_refunded_in_the_end(market, resta
 
 @pytest.mark.parametrize(("prompt", "wait"), [("hi", 0), ("lost", 0), ("hi", RETENTION)])
 @trading
-async def test_the_operator_refunds_once(market, prompt, wait):
-    seller, buyer = await market.pair()
+async def test_the_operator_refunds_once(nodes, prompt, wait):
+    seller, buyer = await nodes.pair()
     await buyer.buy(seller, "paid", prompt)
-    await market.skip(wait)
+    await nodes.skip(wait)
 
     async def attempt():
         with suppress(Refused):
@@ -95,8 +95,8 @@ async def test_the_operator_refunds_once(market, prompt, wait):
 
 
 @trading
-async def test_what_cannot_be_refunded(market):
-    seller, client = await market.stall()
+async def test_what_cannot_be_refunded(nodes):
+    seller, client = await nodes.raw_pair()
     await client.run(brief(prompt="sleep:9", task_id="running"))
     await client.run(brief("free", task_id="free"))
     await client.prepare(brief(task_id="unpaid"))
@@ -110,8 +110,8 @@ async def test_what_cannot_be_refunded(market):
 
 
 @trading
-async def test_launch_and_refund_exclude_each_other(market):
-    seller, client = await market.stall()
+async def test_launch_and_refund_exclude_each_other(nodes):
+    seller, client = await nodes.raw_pair()
     outcomes = set()
     for n, lag in enumerate((0, 0.0009, 0.001, 0.0011, 0.01)):
         work = brief(prompt="sleep:9", task_id=str(n))
@@ -130,14 +130,14 @@ async def test_launch_and_refund_exclude_each_other(market):
 
 @pytest.mark.parametrize("fault", [Undecided("no answer"), Declined("empty wallet")], ids=repr)
 @trading
-async def test_an_unconfirmed_refund_bars_the_launch_and_stays_queued(market, fault):
-    seller, client = await market.stall()
+async def test_an_unconfirmed_refund_bars_the_launch_and_stays_queued(nodes, fault):
+    seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     seller.settler.fault = fault
     owed = await seller.node.operator.refund(seller.key(client))
     assert owed.payment.state == "refund_owed"
     await seller.restart()
-    await market.skip(2 * KEPT)
+    await nodes.skip(2 * KEPT)
     assert await client.submit(brief(), proof) != ACCEPTED
     assert (await client.state(), seller.queue()) == (
         interrupted("admission_revoked"),
@@ -150,8 +150,8 @@ async def test_an_unconfirmed_refund_bars_the_launch_and_stays_queued(market, fa
 
 
 @trading
-async def test_a_refund_that_was_sent_and_not_recorded_is_the_same_refund_after_a_crash(market):
-    seller, buyer = await market.pair()
+async def test_a_refund_that_was_sent_and_not_recorded_is_the_same_refund_after_a_crash(nodes):
+    seller, buyer = await nodes.pair()
     await buyer.pay_for(seller)
     seller.settler.delay = 1
     with trio.move_on_after(0.5):
@@ -171,8 +171,8 @@ async def test_a_refund_that_was_sent_and_not_recorded_is_the_same_refund_after_
 
 @pytest.mark.parametrize("obstacle", ["down", "full disk"])
 @trading
-async def test_the_note_waits_until_its_buyer_has_it_on_disk(market, obstacle):
-    seller, buyer = await market.pair()
+async def test_the_note_waits_until_its_buyer_has_it_on_disk(nodes, obstacle):
+    seller, buyer = await nodes.pair()
     await buyer.pay_for(seller)
     if obstacle == "down":
         await buyer.crash()
@@ -188,11 +188,11 @@ async def test_the_note_waits_until_its_buyer_has_it_on_disk(market, obstacle):
 
 
 @trading
-async def test_the_note_reaches_a_buyer_that_has_dropped_its_idle_link(market, monkeypatch):
+async def test_the_note_reaches_a_buyer_that_has_dropped_its_idle_link(nodes, monkeypatch):
     monkeypatch.setattr(link, "KEPT_NEIGHBOURS", 0)
     monkeypatch.setattr(link, "IDLE_SECS", 20)
-    hub = await market.seller()
-    seller, buyer = await market.seller(dials=[hub]), await market.buyer(hub)
+    hub = await nodes.seller()
+    seller, buyer = await nodes.seller(dials=[hub]), await nodes.buyer(hub)
     await until(lambda: buyer.node.mesh.knows(seller.node_id))
     await buyer.pay_for(seller)
     await trio.sleep(90)
@@ -202,9 +202,9 @@ async def test_the_note_reaches_a_buyer_that_has_dropped_its_idle_link(market, m
 
 
 @trading
-async def test_only_the_payees_note_for_the_whole_payment_settles_an_order(market):
-    provider, buyer = await market.scripted()
-    stranger = await market.client(buyer)
+async def test_only_the_payees_note_for_the_whole_payment_settles_an_order(nodes):
+    provider, buyer = await nodes.scripted()
+    stranger = await nodes.client(buyer)
     order = await buyer.pay_for(provider)
     note = refund.RefundNote(
         object="tally.refund.note@1",

@@ -12,10 +12,10 @@ from tests.support.trading import trading
 
 
 @trading
-async def test_members_withdraw_again_only_once_the_operator_says_so(market, stall):
-    seller, ann = await open_market(market, stall), Owner("local", b"ann")
+async def test_members_withdraw_again_only_once_the_operator_says_so(nodes, stall):
+    seller, ann = await open_market(nodes, stall), Owner("local", b"ann")
     stall.chain.mint(ASSET, stall.payee.address, 1000)
-    await market.restore(seller)
+    await nodes.restore(seller)
     await seller.restart()
 
     def as_ann(operation, **fields):

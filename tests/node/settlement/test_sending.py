@@ -31,8 +31,8 @@ async def fail_a_task(stall, task_id="t", before=lambda: None):
     [("verify", 500), ("settle", "lie"), ("settle", "hang"), ("settled", "hang"), ("settled", 502)],
 )
 @trading
-async def test_a_refund_is_sent_once_and_names_its_transfer(market, stall, step, fault, crash):
-    seller, _ = await stall.open(market, keys=REFUNDING)
+async def test_a_refund_is_sent_once_and_names_its_transfer(nodes, stall, step, fault, crash):
+    seller, _ = await stall.open(nodes, keys=REFUNDING)
     stall.chain.mint(ASSET, stall.payee.address, 1000)  # Enough to send it twice.
     await fail_a_task(stall, before=lambda: stall.facilitator.faults[step].append(fault))
     if crash:
@@ -45,9 +45,9 @@ async def test_a_refund_is_sent_once_and_names_its_transfer(market, stall, step,
 
 
 @trading
-async def test_another_payees_refunds_stay_within_the_budget_unless_asked(market, stall):
+async def test_another_payees_refunds_stay_within_the_budget_unless_asked(nodes, stall):
     seller, client = await stall.open(
-        market, wallet=stall.float, keys=REFUNDING, max_refunds_per_day=49
+        nodes, wallet=stall.float, keys=REFUNDING, max_refunds_per_day=49
     )
     stall.chain.mint(ASSET, stall.float.address, 1000)
     await fail_a_task(stall, "first")
@@ -66,8 +66,8 @@ async def test_another_payees_refunds_stay_within_the_budget_unless_asked(market
 
 
 @trading
-async def test_with_no_budget_nothing_leaves_a_wallet_that_was_not_paid(market, stall):
-    seller, _ = await stall.open(market, wallet=stall.float, keys=REFUNDING)
+async def test_with_no_budget_nothing_leaves_a_wallet_that_was_not_paid(nodes, stall):
+    seller, _ = await stall.open(nodes, wallet=stall.float, keys=REFUNDING)
     stall.chain.mint(ASSET, stall.float.address, 1000)
     await fail_a_task(stall)
     await trio.sleep(200)
@@ -75,8 +75,8 @@ async def test_with_no_budget_nothing_leaves_a_wallet_that_was_not_paid(market, 
 
 
 @trading
-async def test_a_refund_that_one_wallet_began_is_not_sent_by_the_next(market, stall):
-    seller, _ = await stall.open(market, keys=REFUNDING, max_refunds_per_day=1000)
+async def test_a_refund_that_one_wallet_began_is_not_sent_by_the_next(nodes, stall):
+    seller, _ = await stall.open(nodes, keys=REFUNDING, max_refunds_per_day=1000)
     stall.chain.mint(ASSET, stall.float.address, 1000)
     await fail_a_task(stall, before=lambda: stall.facilitator.lasting.update(settle=500))
     stall.facilitator.lasting.clear()
@@ -90,8 +90,8 @@ async def test_a_refund_that_one_wallet_began_is_not_sent_by_the_next(market, st
 
 
 @trading
-async def test_with_no_wallet_the_operator_records_a_refund_made_by_hand(market, stall):
-    seller, client = await stall.open(market, wallet=None, keys=REFUNDING)
+async def test_with_no_wallet_the_operator_records_a_refund_made_by_hand(nodes, stall):
+    seller, client = await stall.open(nodes, wallet=None, keys=REFUNDING)
     await fail_a_task(stall)
     assert "no wallet" in seller.entries()[0].known
     await seller.node.operator.decide_payment(seller.key(client), "refunded", "0xabc")
@@ -102,8 +102,8 @@ async def ask(seller, operation, key=None, **fields):
     return await seller.node.market.perform(operation, operation.params(**fields), None, key)
 
 
-async def open_market(market, stall):
-    seller, _ = await stall.open(market)
+async def open_market(nodes, stall):
+    seller, _ = await stall.open(nodes)
     await seller.crash()
     seller.configure(market=MarketSettings(network=NETWORK, asset=ASSET))
     await seller.start()
@@ -113,8 +113,8 @@ async def open_market(market, stall):
 
 
 @trading
-async def test_a_payout_is_sent_once_and_is_queued_while_the_wallet_is_short(market, stall):
-    seller = await open_market(market, stall)
+async def test_a_payout_is_sent_once_and_is_queued_while_the_wallet_is_short(nodes, stall):
+    seller = await open_market(nodes, stall)
     for _ in range(2):
         await ask(seller, op.WITHDRAW, "k", actor="ann", amount="40", to=stall.float.address)
     await trio.sleep(130)
@@ -132,8 +132,8 @@ async def test_a_payout_is_sent_once_and_is_queued_while_the_wallet_is_short(mar
 
 
 @trading
-async def test_a_payout_needs_an_address_that_someone_owns(market, stall):
-    seller = await open_market(market, stall)
+async def test_a_payout_needs_an_address_that_someone_owns(nodes, stall):
+    seller = await open_market(nodes, stall)
     mistyped = stall.float.address[:-1] + ("0" if stall.float.address[-1] != "0" else "1")
     for to in (None, "ann", mistyped, ASSET, "0x" + "0" * 40):
         with pytest.raises(Refused, match="`to`"):
@@ -142,8 +142,8 @@ async def test_a_payout_needs_an_address_that_someone_owns(market, stall):
 
 
 @trading
-async def test_the_audit_holds_payouts_against_withdrawals(market, stall):
-    seller = await open_market(market, stall)
+async def test_the_audit_holds_payouts_against_withdrawals(nodes, stall):
+    seller = await open_market(nodes, stall)
     await ask(seller, op.WITHDRAW, actor="ann", amount="1", to=stall.float.address)
     journal = seller.node.journal
     [owed] = journal.read(payouts.owed_payouts)

@@ -13,7 +13,7 @@ from tallynode.wire.a2a.documents import Ack, Brief, Offer, Page, PageRequest
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments.proof import Proof
-from tests.support.shared import vector
+from tests.support.external import vector
 
 CAPTURED = "a2a/captured-0.45.1.json"
 KINDS = {

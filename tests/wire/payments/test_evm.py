@@ -11,7 +11,7 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.x402 import Payload
 from tests.support.chain import TOKEN
-from tests.support.shared import vector
+from tests.support.external import vector
 
 ADDRESSES = st.binary(min_size=20, max_size=20).map(lambda raw: "0x" + raw.hex())
 WORDS = st.integers(0, 2**256 - 1)

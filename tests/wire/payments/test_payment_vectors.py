@@ -14,7 +14,7 @@ from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.signing import unseal
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Amount, Network, Payload, read_requirements
-from tests.support.shared import shared, vector
+from tests.support.external import shared, vector
 
 VECTORS, CAPTURED = "payments/payment_vectors.json", "payments/captured/mock.json"
 PROVIDER, CALLER = (

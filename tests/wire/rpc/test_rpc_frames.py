@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc import channels, fragments, frames
 from tallynode.wire.rpc.frames import OK, RequestFrame, Response
-from tests.support.shared import vector
+from tests.support.external import vector
 
 HEADERS = st.lists(
     st.tuples(st.text(min_size=1, max_size=16), st.binary(max_size=20)), max_size=3

@@ -12,7 +12,7 @@ from tallynode.wire.transport import announcement, membership, noise, packet, st
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.cipher import Cipher
 from tallynode.wire.transport.session import Session
-from tests.support.shared import vector
+from tests.support.external import vector
 
 unhex = bytes.fromhex
 

@@ -11,10 +11,10 @@ import pytest
 from blake3 import blake3
 
 from tests.support.daemon import eventually
+from tests.support.external import NET_VERSIONS
 from tests.support.manual import documented_service
-from tests.support.netnode import Customer, NetError, Rig, completed, get, link
+from tests.support.netnode import NetBuyer, NetError, Rig, completed, get, link
 from tests.support.servers import free_tcp_port, kill_workers, running
-from tests.support.shared import NET_VERSIONS
 
 TOKEN = "a-token-for-the-agent"
 
@@ -29,8 +29,8 @@ class Shop(ExitStack):
         (self.daemon.directory / "agent.key").write_text(f"{TOKEN}\r\n")
         self.daemon.node["log_level"] = "debug"
         self.net = rig.net(NET_VERSIONS[-1])
-        link(self.daemon, self.net, "we dial it started")
-        self.customer = Customer(self.net, self.daemon)
+        link(self.daemon, self.net, "we dial a started Net")
+        self.customer = NetBuyer(self.net, self.daemon)
         eventually(lambda: self.takes("warm"), 90)
 
     def start_agent(self):

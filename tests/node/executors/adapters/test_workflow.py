@@ -15,10 +15,10 @@ import pytest
 
 from tallynode.client.failure import Failure
 from tests.support.daemon import eventually
+from tests.support.external import program
 from tests.support.manual import blocks, documented_service
 from tests.support.netnode import Rig, get, post, state_of
 from tests.support.servers import free_tcp_port, kill_workers, running
-from tests.support.shared import program
 from tests.support.tls import tls_front
 
 TASKS = 200

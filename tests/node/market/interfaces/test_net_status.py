@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from tallynode.client.failure import Failure
+from tests.support.external import NET_VERSIONS
 from tests.support.netnode import Rig, get, link, post
-from tests.support.shared import NET_VERSIONS
 
 
 @pytest.mark.parametrize("version", NET_VERSIONS)

@@ -19,10 +19,11 @@ from pathlib import Path
 import trio
 from attrs import evolve
 
-from tallynode.node.executors import frames, outcomes
+from tallynode.node.executors import outcomes
 from tallynode.node.executors.dumpable import close_to_tasks
 from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
 from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
 from tallynode.node.support import watchdog
 from tallynode.node.support.errors import Refused
@@ -46,39 +47,39 @@ class _Session:
         self._cancels: dict[int, trio.Event] = {}
 
     async def serve(self) -> None:
-        await self._send(frames.Hello(frames.VERSION))
+        await self._send(protocol.Hello(protocol.VERSION))
         async with trio.open_nursery() as nursery:
             try:
-                async for request in frames.Reader(self._stream, frames.REQUESTS):
+                async for request in protocol.Reader(self._stream, protocol.REQUESTS):
                     self._take(request, nursery)
-            except frames.BadFrame as error:
+            except protocol.BadFrame as error:
                 log.error("hanging up on the daemon: %s", error)
             finally:
                 # At once, so that no job is sent here, and lost, while the programs are ended.
                 self._stream.socket.close()
             nursery.cancel_scope.cancel()
 
-    def _take(self, request: frames.Request, nursery: trio.Nursery) -> None:
+    def _take(self, request: protocol.Request, nursery: trio.Nursery) -> None:
         match request:
-            case frames.Run():
+            case protocol.Run():
                 self._cancels[request.call] = trio.Event()
                 nursery.start_soon(self._run, request)
-            case frames.Ask():
+            case protocol.Ask():
                 nursery.start_soon(self._ask, request)
-            case frames.Cancel() if request.call in self._cancels:
+            case protocol.Cancel() if request.call in self._cancels:
                 self._cancels[request.call].set()
-            case frames.Keep():
-                logging.getLogger(__package__).setLevel(request.log_level)
+            case protocol.Keep():
+                logging.getLogger("tallynode.node.executors").setLevel(request.log_level)
                 self._launcher.keep(request.programs)
 
-    async def _run(self, request: frames.Run) -> None:
+    async def _run(self, request: protocol.Run) -> None:
         job, cancel = request.job, self._cancels[request.call]
         if job.result_file is None:
             ending = await self._launcher.run(job, cancel)
         else:
             ending = await self._run_with_file(request.call, job, cancel)
         del self._cancels[request.call]
-        await self._send(frames.Reply(request.call, ending=ending))
+        await self._send(protocol.Reply(request.call, ending=ending))
 
     async def _run_with_file(self, call: int, job: Job, cancel: trio.Event) -> Outcome:
         """Tasks cannot write where the daemon wants the result, so it goes there in pieces."""
@@ -109,7 +110,7 @@ class _Session:
                 data = await trio.to_thread.run_sync(os.read, descriptor, _PIECE_BYTES)
                 if (size := size + len(data)) > job.max_output_bytes:
                     return outcomes.too_much_output(job)
-                await self._send(frames.Piece(call, data))  # An empty one makes an empty file.
+                await self._send(protocol.Piece(call, data))  # An empty one makes an empty file.
                 if not data:
                     return None
             return outcomes.CANCELLED
@@ -118,8 +119,8 @@ class _Session:
         finally:
             os.close(descriptor)
 
-    async def _ask(self, request: frames.Ask) -> None:
-        reply = frames.Reply(request.call)
+    async def _ask(self, request: protocol.Ask) -> None:
+        reply = protocol.Reply(request.call)
         try:
             reply.answer = await self._launcher.ask(
                 request.argv, request.directory, request.document
@@ -128,10 +129,10 @@ class _Session:
             reply.why_no_answer = str(error)
         await self._send(reply)
 
-    async def _send(self, message: frames.Said) -> None:
+    async def _send(self, message: protocol.Said) -> None:
         async with self._sending:
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):  # The reader knows.
-                await self._stream.send_all(frames.pack(message))
+                await self._stream.send_all(protocol.pack(message))
 
 
 async def _accept_daemon(listener: trio.SocketListener) -> trio.SocketStream:

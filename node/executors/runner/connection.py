@@ -9,8 +9,8 @@ from typing import NoReturn
 import trio
 from attrs import define, field
 
-from tallynode.node.executors import frames
 from tallynode.node.executors.launcher import Program
+from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Call:
     frame: bytes
     sent: bool = False  # Its last byte was written, so the runner may have acted on it.
     withdrawn: bool = False  # It is not to be offered to another runner.
-    reply: frames.Reply | None = None
+    reply: protocol.Reply | None = None
     spool: Spool | None = None
     left: trio.Event = field(factory=trio.Event)  # Sent or done.
     done: trio.Event = field(factory=trio.Event)
@@ -53,8 +53,8 @@ class RunnerLink:
         self._programs = programs
         self._work.set()
 
-    def enqueue(self, request: frames.Run | frames.Ask) -> Call:
-        call = self._unsent[request.call] = Call(request.call, frames.pack(request))
+    def enqueue(self, request: protocol.Run | protocol.Ask) -> Call:
+        call = self._unsent[request.call] = Call(request.call, protocol.pack(request))
         self._work.set()
         return call
 
@@ -85,7 +85,7 @@ class RunnerLink:
             try:
                 async with await trio.open_unix_socket(self._address) as stream:
                     await self._converse(stream)
-            except (OSError, frames.BadFrame) as error:
+            except (OSError, protocol.BadFrame) as error:
                 self.trouble = str(error)
             if self.connected or self.trouble != logged:
                 log.error("no runner at %s, so tasks wait: %s", self._address, self.trouble)
@@ -93,14 +93,14 @@ class RunnerLink:
             await trio.sleep(RECONNECT_SECS)
 
     async def _converse(self, stream: trio.SocketStream) -> None:
-        replies = frames.Reader(stream, frames.REPLIES)
+        replies = protocol.Reader(stream, protocol.REPLIES)
         hello = None
         with trio.move_on_after(HELLO_SECS):
             hello = await anext(replies, None)
         if hello is None:
-            raise frames.BadFrame("it does not answer")
-        if hello != frames.Hello(frames.VERSION):
-            raise frames.BadFrame("it is of another release; restart the daemon")
+            raise protocol.BadFrame("it does not answer")
+        if hello != protocol.Hello(protocol.VERSION):
+            raise protocol.BadFrame("it is of another release; restart the daemon")
         if self.met.is_set():
             log.info("a runner is back")
         self.connected, self.trouble = True, "it went away"
@@ -114,18 +114,18 @@ class RunnerLink:
         finally:
             self._give_up_taken()
 
-    async def _read(self, replies: frames.Reader[frames.Said]) -> None:
+    async def _read(self, replies: protocol.Reader[protocol.Said]) -> None:
         try:
             async for reply in replies:
-                if isinstance(reply, frames.Hello) or not (call := self._taken.get(reply.call)):
+                if isinstance(reply, protocol.Hello) or not (call := self._taken.get(reply.call)):
                     continue
-                if isinstance(reply, frames.Reply):
+                if isinstance(reply, protocol.Reply):
                     del self._taken[reply.call]
                     call.reply, call.sent = reply, True
                     call.settle()
                 elif call.spool:
                     await call.spool.write(reply.data)
-        except frames.BadFrame as error:
+        except protocol.BadFrame as error:
             self.trouble = str(error)
 
     async def _write(self, stream: trio.SocketStream) -> None:
@@ -135,9 +135,11 @@ class RunnerLink:
             while True:
                 if self._programs is not None and self._programs is not told:
                     told = self._programs
-                    await stream.send_all(frames.pack(frames.Keep(told, log.getEffectiveLevel())))
+                    await stream.send_all(
+                        protocol.pack(protocol.Keep(told, log.getEffectiveLevel()))
+                    )
                 elif self._cancels:
-                    await stream.send_all(frames.pack(frames.Cancel(self._cancels.pop())))
+                    await stream.send_all(protocol.pack(protocol.Cancel(self._cancels.pop())))
                 elif self._unsent:
                     number, call = self._unsent.popitem(last=False)
                     self._taken[number] = call

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 import trio
 from attrs import evolve
 
-from tallynode.node.executors import frames, outcomes
+from tallynode.node.executors import outcomes
 from tallynode.node.executors.hooks import ASK_SECS
 from tallynode.node.executors.launcher import Answer, Job, Launcher, NoAnswer, Outcome, Program
-from tallynode.node.executors.runner_link import Call, RunnerLink
+from tallynode.node.executors.runner import protocol
+from tallynode.node.executors.runner.connection import Call, RunnerLink
 from tallynode.node.executors.spool import Spool, unstored
 from tallynode.node.support.aio import move_on_when
 from tallynode.node.support.errors import Refused
@@ -30,7 +31,7 @@ class RemoteLauncher:
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
             return outcomes.WITHDRAWN
-        call = self._link.enqueue(frames.Run(next(self._numbers), job))
+        call = self._link.enqueue(protocol.Run(next(self._numbers), job))
         call.spool = spool = Spool(job.result_file) if job.result_file else None
         try:
             async with move_on_when(cancel):
@@ -51,7 +52,7 @@ class RemoteLauncher:
         return outcomes.not_started(f"no runner took it: {self._link.trouble}")
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        call = self._link.enqueue(frames.Ask(next(self._numbers), argv, directory, document))
+        call = self._link.enqueue(protocol.Ask(next(self._numbers), argv, directory, document))
         try:
             await self._wait(call, ASK_SECS, ASK_SECS)
         finally:

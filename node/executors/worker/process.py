@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import trio
 from attrs import define, field
 
-from tallynode.node.executors import outcomes, worker_lines
+from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import Job, Outcome, Program
 from tallynode.node.executors.process import (
     LINGER_SECS,
@@ -18,7 +18,8 @@ from tallynode.node.executors.process import (
     wait_for_exit,
 )
 from tallynode.node.executors.throttle import BURST_LINES, ThrottledLog
-from tallynode.node.executors.worker_lines import LineSplitter, Overlong
+from tallynode.node.executors.worker import protocol
+from tallynode.node.executors.worker.protocol import LineSplitter, Overlong
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +53,14 @@ class Worker:
         self._on_ready = on_ready
         self._sent: dict[str, Ticket] = {}
         # The secrets, or the rest of one job; and at most one cancel for each.
-        self._backlog = bytearray(worker_lines.secrets_line(program))
+        self._backlog = bytearray(protocol.secrets_line(program))
         self._blocked = trio.Event()
         self._blocked.set()
         self._last_error = ""
         self._saw_work = False
         self._running = trio.CancelScope()
         self._output_closed = trio.Event()
-        self._replies = LineSplitter(worker_lines.line_limit(0))
+        self._replies = LineSplitter(protocol.line_limit(0))
         self._errors = LineSplitter(MAX_STDERR_LINE_BYTES)
         self._protocol_log = ThrottledLog(log, logging.WARNING)
         self._stderr_log = ThrottledLog(log, logging.DEBUG)  # It may quote a prompt.
@@ -92,12 +93,12 @@ class Worker:
         self._sent[ticket.job.id] = ticket
         self._saw_work |= ticket.job.verb != "health"
         ticket.worker, ticket.line = self, b""
-        limit = worker_lines.line_limit(ticket.job.max_output_bytes)
+        limit = protocol.line_limit(ticket.job.max_output_bytes)
         self._replies.limit = max(self._replies.limit, limit)
         return True
 
     def cancel(self, ticket: Ticket) -> None:
-        self._backlog += worker_lines.cancel_line(ticket.job)
+        self._backlog += protocol.cancel_line(ticket.job)
         self._blocked.set()
 
     def forget(self, ticket: Ticket) -> None:
@@ -203,11 +204,11 @@ class Worker:
     def _take_reply(self, line: bytes | Overlong) -> None:
         if isinstance(line, Overlong):
             if ticket := self._sent.get(line.id or ""):
-                self._settle(ticket, worker_lines.too_long(ticket.job))
+                self._settle(ticket, protocol.too_long(ticket.job))
             else:
                 self._skip(f'is over {self._replies.limit} bytes, with no known "id" at either end')
         elif line and not line.isspace():
-            reply = worker_lines.parse_reply(line)
+            reply = protocol.parse_reply(line)
             if isinstance(reply, str):
                 self._skip(reply)
             elif ticket := self._sent.get(reply.id):

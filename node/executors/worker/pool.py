@@ -5,10 +5,11 @@ from collections import OrderedDict
 
 import trio
 
-from tallynode.node.executors import outcomes, worker_lines
+from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import Job, Outcome, Program
 from tallynode.node.executors.process import Spawner, SpawnFailed
-from tallynode.node.executors.worker import Ticket, Worker
+from tallynode.node.executors.worker import protocol
+from tallynode.node.executors.worker.process import Ticket, Worker
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Pool:
     async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         if job.id in self._open:
             raise RuntimeError(f"job {job.id} is running already")
-        ticket = Ticket(job, worker_lines.request_line(job))
+        ticket = Ticket(job, protocol.request_line(job))
         self._open.add(job.id)
         self._queue[job.id] = ticket
         self._deal()
