@@ -14,6 +14,65 @@ from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
 
+TABLES = """
+CREATE TABLE admission (
+    id INTEGER PRIMARY KEY,
+    owner_kind TEXT NOT NULL,
+    owner_id BLOB NOT NULL,
+    task_id TEXT NOT NULL,
+    service TEXT NOT NULL,
+    price TEXT,
+    entity BLOB,
+    entity_proof TEXT,
+    phase TEXT NOT NULL,
+    purchase_hash TEXT,
+    holds_until INTEGER,
+    due_at INTEGER,
+    queue_from INTEGER,
+    body BLOB NOT NULL,
+    UNIQUE (owner_kind, owner_id, task_id)
+);
+CREATE UNIQUE INDEX admission_purchase ON admission (purchase_hash)
+    WHERE purchase_hash IS NOT NULL;
+CREATE INDEX admission_slot ON admission (service, holds_until, phase, owner_kind, owner_id)
+    WHERE holds_until IS NOT NULL;
+CREATE INDEX admission_due ON admission (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX admission_queue ON admission (queue_from) WHERE queue_from IS NOT NULL;
+
+CREATE TABLE payment (
+    admission INTEGER PRIMARY KEY REFERENCES admission,
+    quote_id TEXT NOT NULL UNIQUE,
+    replay_key TEXT UNIQUE,
+    network TEXT NOT NULL,
+    asset TEXT NOT NULL,
+    amount TEXT NOT NULL,
+    paid_at INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    note_for BLOB,
+    body BLOB NOT NULL
+);
+CREATE INDEX payment_note ON payment (note_for) WHERE note_for IS NOT NULL;
+CREATE TRIGGER payment_is_kept BEFORE DELETE ON payment WHEN old.state != 'settling'
+BEGIN SELECT RAISE(ABORT, 'a settled payment is never deleted'); END;
+
+CREATE TABLE launch (
+    admission INTEGER PRIMARY KEY REFERENCES admission,
+    launched_at INTEGER NOT NULL
+);
+CREATE TRIGGER launch_is_paid BEFORE INSERT ON launch
+WHEN (SELECT price FROM admission WHERE id = new.admission) IS NOT NULL AND NOT EXISTS (
+    SELECT 1 FROM payment JOIN admission ON id = admission
+    WHERE id = new.admission AND state = 'settled' AND amount = price
+)
+BEGIN SELECT RAISE(ABORT, 'a priced task is launched only once its price is settled'); END;
+CREATE TRIGGER launch_is_kept BEFORE DELETE ON launch
+BEGIN SELECT RAISE(ABORT, 'the launch ledger only grows'); END;
+CREATE TRIGGER launch_is_fixed BEFORE UPDATE ON launch
+BEGIN SELECT RAISE(ABORT, 'the launch ledger only grows'); END;
+
+CREATE TABLE output (admission INTEGER PRIMARY KEY REFERENCES admission, data BLOB NOT NULL);
+"""
+
 _SELECT = "SELECT id, a.body, p.body FROM admission a LEFT JOIN payment p ON p.admission = id"
 _KEY = "owner_kind = ? AND owner_id = ? AND task_id = ?"
 _ID = f"(SELECT id FROM admission WHERE {_KEY})"
@@ -102,10 +161,6 @@ def lapsed(db: Connection, service: str, owner: Owner, now: int, but_newest: int
 
 def queued(db: Connection, now: int) -> list[Admission]:
     return _where(db, "queue_from <= ? ORDER BY queue_from", now)
-
-
-def queued_keys(db: Connection, now: int) -> list[Key]:
-    return _keys(db, "queue_from <= ?", now)
 
 
 def at_stake(db: Connection) -> list[Admission]:

@@ -124,6 +124,13 @@ def check_format(db: Db, path: Path) -> None:
         )
     if found < 1:
         raise damaged(path, "it has no format version")
+    if found < schema.OLDEST_FORMAT:
+        raise JournalUnusable(
+            f"journal {path} has format {found}, which no released version of tallynode wrote\n"
+            f"The file was not changed. The oldest format that can be opened is "
+            f"{schema.OLDEST_FORMAT}.\n"
+            "Run tallynode 0.1.0 on this journal once to upgrade it."
+        )
     if missing := schema.missing_parts(db):
         raise damaged(path, f"its schema lacks {', '.join(missing)}")
 

@@ -7,6 +7,20 @@ from attrs import frozen
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import day_of
 
+TABLES = """
+CREATE TABLE earning (
+    day INTEGER NOT NULL,
+    service TEXT NOT NULL,
+    network TEXT NOT NULL,
+    asset TEXT NOT NULL,
+    sales INTEGER NOT NULL,
+    paid TEXT NOT NULL,
+    refunds INTEGER NOT NULL,
+    refunded TEXT NOT NULL,
+    PRIMARY KEY (day, service, network, asset)
+) WITHOUT ROWID;
+"""
+
 
 @frozen
 class Earning:

@@ -1,13 +1,24 @@
-"""Single facts about the journal itself."""
+"""The `meta` table: single named values that belong to the journal as a whole."""
 
 import sqlite3
 
-ENTITY = "entity"  # The identity that the journal's payments and proofs belong to.
-MARKET_UNIT = "market_unit"  # What the market's balances are in.
-MARKET_QUOTA = "market_quota"  # The day, and what the market's users have stored in it.
-PAYOUTS_HELD = "payouts_held"  # Since a restore, which may have undone withdrawals that were paid.
-BACKUP_AT = "backup_at"  # Marks a copy, which must not be run as if it were current.
-PROBE = "probe"  # Written and dropped at once, to see whether a failed disk works again.
+TABLES = """
+CREATE TABLE meta (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
+"""
+
+# The public key of the identity under which the journal's payments and proofs were made.
+ENTITY = "entity"
+# The unit of the market's balances: `credits`, or a network and an asset with a space between.
+MARKET_UNIT = "market_unit"
+# The current day, and the number of bytes that the market's users have stored during that day.
+MARKET_QUOTA = "market_quota"
+# Set by a restore, which may have undone withdrawals that were already paid out. While this value
+# is set, only the operator can withdraw.
+PAYOUTS_HELD = "payouts_held"
+# The time at which a backup was made. A daemon refuses to run from a file that has this value.
+BACKUP_AT = "backup_at"
+# Written and deleted in one transaction, to find out whether a disk that failed works again.
+PROBE = "probe"
 
 
 def get(db: sqlite3.Connection, name: str) -> bytes | int | None:

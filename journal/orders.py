@@ -8,6 +8,28 @@ from tallynode.journal.values import Money, node_bytes
 from tallynode.wire.msgpack_codec import dump, load
 
 TABLES = """
+CREATE TABLE purchase (
+    id INTEGER PRIMARY KEY,
+    provider BLOB NOT NULL,
+    task_id TEXT NOT NULL,
+    phase TEXT NOT NULL,
+    unfinished INTEGER NOT NULL,
+    queue_from INTEGER,
+    body BLOB NOT NULL,
+    UNIQUE (provider, task_id)
+);
+CREATE INDEX purchase_unfinished ON purchase (id) WHERE unfinished;
+CREATE INDEX purchase_queue ON purchase (queue_from) WHERE queue_from IS NOT NULL;
+
+CREATE TABLE spend (
+    day INTEGER NOT NULL,
+    network TEXT NOT NULL,
+    asset TEXT NOT NULL,
+    total TEXT NOT NULL CHECK (total NOT LIKE '-%'),
+    carried TEXT NOT NULL DEFAULT '0',
+    PRIMARY KEY (day, network, asset)
+) WITHOUT ROWID;
+
 CREATE TABLE provider_spend (
     day INTEGER NOT NULL,
     provider BLOB NOT NULL,
@@ -49,11 +71,6 @@ def awaiting_approval(db: Connection) -> int:
 
 def queued(db: Connection, now: int) -> list[Order]:
     return _where(db, "queue_from <= ? ORDER BY queue_from", now)
-
-
-def queued_keys(db: Connection, now: int) -> list[Key]:
-    rows = db.execute("SELECT provider, task_id FROM purchase WHERE queue_from <= ?", (now,))
-    return [(int.from_bytes(provider, "big"), task_id) for provider, task_id in rows]
 
 
 def page(db: Connection, after: int, limit: int) -> list[tuple[int, Order]]:

@@ -1,14 +1,23 @@
 """What the mesh keeps across restarts: how well each peer has proved itself, and our last links."""
 
 from contextlib import suppress
+from sqlite3 import Connection
 
 from attrs import field, frozen
 
 from tallynode.journal import meta
-from tallynode.journal.database import Db
 from tallynode.journal.values import SECOND, node_bytes
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
+
+TABLES = """
+CREATE TABLE peer_pin (
+    node_id BLOB PRIMARY KEY,
+    trust INTEGER NOT NULL CHECK (trust IN (2, 3))
+) WITHOUT ROWID;
+
+CREATE TABLE peer_contact (node_id BLOB PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
+"""
 
 _EPOCH = "mesh_epoch"
 _LATEST_SECS = 2**32 - 2**24  # An epoch has 32 bits, however wrong the clock.
@@ -28,7 +37,7 @@ class Contact:
     trust: int = 0
 
 
-def next_epoch(db: Db, now_ns: int) -> int:
+def next_epoch(db: Connection, now_ns: int) -> int:
     """A number that rises with each start: even with the clock set back."""
     last = meta.get(db, _EPOCH)
     epoch = max(last if isinstance(last, int) else 0, min(now_ns // SECOND, _LATEST_SECS)) + 1
@@ -36,12 +45,12 @@ def next_epoch(db: Db, now_ns: int) -> int:
     return epoch
 
 
-def pins(db: Db) -> dict[int, int]:
+def pins(db: Connection) -> dict[int, int]:
     rows = db.execute("SELECT node_id, trust FROM peer_pin")
     return {int.from_bytes(node_id, "big"): trust for node_id, trust in rows}
 
 
-def contacts(db: Db) -> dict[int, Contact]:
+def contacts(db: Connection) -> dict[int, Contact]:
     found = {}
     for key, body in db.execute("SELECT node_id, body FROM peer_contact"):
         with suppress(Malformed):  # Without it the link only comes back later.
@@ -49,12 +58,12 @@ def contacts(db: Db) -> dict[int, Contact]:
     return found
 
 
-def drop_contacts(db: Db) -> None:
+def drop_contacts(db: Connection) -> None:
     """For a restored copy, which does not know what packet counters have been used since."""
     db.execute("DELETE FROM peer_contact")
 
 
-def save(db: Db, node_id: int, pin: int | None, contact: Contact | None) -> None:
+def save(db: Connection, node_id: int, pin: int | None, contact: Contact | None) -> None:
     key = node_bytes(node_id)
     if pin is None:
         db.execute("DELETE FROM peer_pin WHERE node_id = ?", (key,))

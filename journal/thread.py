@@ -1,4 +1,4 @@
-"""Where the journal's blocking calls run."""
+"""Runs the journal's blocking calls without stalling the event loop."""
 
 import math
 import time
@@ -13,7 +13,12 @@ BURST_SECS = 0.02
 
 
 async def in_thread(call: Callable[[], Any]) -> Any:
-    """As `trio.to_thread`, at half the cost. The journal runs one commit and one scan at most."""
+    """Run `call` in a thread and wait for its result. The wait cannot be cancelled.
+
+    This takes 62 microseconds of CPU where `trio.to_thread.run_sync` takes 103, measured with an
+    empty call. It also bypasses trio's thread limiter, so a commit never waits behind file I/O.
+    No limiter is needed, because the journal runs at most one commit and one scan at a time.
+    """
     task, token = lowlevel.current_task(), lowlevel.current_trio_token()
     lowlevel.start_thread_soon(
         call, lambda result: token.run_sync_soon(lowlevel.reschedule, task, result)
@@ -21,11 +26,13 @@ async def in_thread(call: Callable[[], Any]) -> Any:
     return await lowlevel.wait_task_rescheduled(lambda _: lowlevel.Abort.FAILED)
 
 
-class Syncs:
-    """Runs commits in a thread, unless the disk has just shown that it is quicker than that.
+class AdaptiveCommitter:
+    """Runs commits in a thread, or on the event loop while the disk is known to be quick.
 
-    The first commit after a pause always takes the thread. So only a stall that begins in the
-    middle of a burst holds up the event loop, and only for that one commit.
+    On a quick disk, the handover to a thread costs more than the sync. A commit therefore runs on
+    the event loop if the previous commit took less than `QUICK_SYNC_SECS` and ended less than
+    `BURST_SECS` ago. The first commit after a pause always runs in a thread. A disk stall can block
+    the event loop only if it begins in the middle of a burst, and then only for one commit.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Runs a blocking call, and does not return before it has: in a thread, or inline in a simulation.
-ThreadRunner = Callable[[Callable[[], Any]], Awaitable[Any]]
+RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 MAX_QUEUED = 20_000
 MAX_BATCH = 256  # Transactions run on the event loop, which one batch must not hold for long.
@@ -45,14 +45,15 @@ def _probe(db: Db) -> None:
 
 
 class Journal:
-    def __init__(self, path: Path, runner: ThreadRunner) -> None:
+    def __init__(self, path: Path, run_scan: RunBlocking, run_commit: RunBlocking) -> None:
         self.path = path
         self.commits = 0
         self.failure: str | None = None  # Why the last batch failed; None once one succeeds.
         # Called after a failed batch, between batches: it may have landed without its effects.
         self.on_reopen: Callable[[], None] = lambda: None
         self.on_commit: Callable[[float], None] = lambda secs: None  # How long its sync took.
-        self.run_commit = self._runner = runner
+        self._run_scan = run_scan
+        self._run_commit = run_commit
         self._queue: list[_Write[Any]] = []
         self._queued = trio.Event()
         self._scanning = trio.Lock()
@@ -79,7 +80,7 @@ class Journal:
                 return query(db)
 
         async with self._scanning:  # One at a time, so that the writer always has a thread.
-            result: T = await self._runner(on_snapshot)
+            result: T = await self._run_scan(on_snapshot)
         return result
 
     async def write(
@@ -168,7 +169,7 @@ class Journal:
             await trio.lowlevel.checkpoint()
             return
         began = trio.current_time()
-        await self.run_commit(db.commit)
+        await self._run_commit(db.commit)
         self.on_commit(trio.current_time() - began)
         self.commits += 1
         if self.failure is not None:
@@ -221,10 +222,14 @@ class Journal:
 
 @contextmanager
 def open_journal(
-    path: Path, runner: ThreadRunner, inspect: Callable[[Db], object] = lambda db: None
+    path: Path,
+    run_blocking: RunBlocking,
+    inspect: Callable[[Db], object] = lambda db: None,
+    run_commit: RunBlocking | None = None,
 ) -> Iterator[Journal]:
     """Take both locks. `inspect` reads what the start relies on, before anything is written."""
-    with lock.own(path), closing(Journal(path, runner)) as journal:
+    journal = Journal(path, run_blocking, run_commit or run_blocking)
+    with lock.own(path), closing(journal):
         database.require_whole_log(path)
         journal.open(inspect)
         yield journal

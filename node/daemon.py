@@ -14,7 +14,7 @@ from tallynode.config.model import Config
 from tallynode.config.reload import require_reloadable
 from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.writer import Journal, ThreadRunner, open_journal
+from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.download import Downloader
 from tallynode.node.artifacts.service import BlobService
@@ -46,8 +46,8 @@ from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
 from tallynode.node.provider.services import Services
 from tallynode.node.provider.store import AdmissionStore
-from tallynode.node.recovery.alerts import raise_alerts
 from tallynode.node.recovery.offline import claim_journal
+from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.chooser import Chooser
 from tallynode.node.requester.driver import OrderDriver
 from tallynode.node.requester.finder import Finder, adverts
@@ -196,7 +196,9 @@ class Node:
         self.remote_markets = RemoteMarkets(self.mesh, identity, world.now_ns, world.random)
 
     def _wire_observer(self) -> None:
-        self.observer = observer = Observer(self.journal, self.world.now_ns)
+        world = self.world
+        self.queues = QueueWatcher(self.journal, world.launcher, world.now_ns, self._current_config)
+        self.observer = observer = Observer(self.queues, world.now_ns)
         self.book.listeners.append(observer.task_changed)
         self.orders.on_step = observer.order_changed
         self.journal.on_commit = observer.tally.commits.observe
@@ -261,9 +263,7 @@ class Node:
         self.nursery.start_soon(self.cashier.readiness.watch)
         self.nursery.start_soon(recovery.sweep, self.book)
         self.nursery.start_soon(deliver_notes, self.book, self.mesh)
-        self.nursery.start_soon(
-            raise_alerts, self.journal, self.world.launcher, self.world.now_ns, self._current_config
-        )
+        self.nursery.start_soon(self.queues.run)
 
     async def drain(self, hurry: trio.Event) -> None:
         await drain(self.book, self.runner, self.config.stop_timeout_secs, hurry)
@@ -298,12 +298,15 @@ class Node:
         self.agents.wake()
 
 
-def own_journal(config: Config, runner: ThreadRunner) -> AbstractContextManager[Journal]:
+def own_journal(
+    config: Config, run_blocking: RunBlocking, run_commit: RunBlocking | None = None
+) -> AbstractContextManager[Journal]:
     """Lock the journal, and check that what the start relies on can be read."""
     return open_journal(
         config.directory / layout.JOURNAL,
-        runner,
+        run_blocking,
         inspect=lambda db: (admissions.at_stake(db), orders.unfinished(db)),
+        run_commit=run_commit,
     )
 
 

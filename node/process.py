@@ -17,7 +17,7 @@ from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
 from tallynode.config.model import Config
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.thread import Syncs, in_thread
+from tallynode.journal.thread import AdaptiveCommitter, in_thread
 from tallynode.node.admin.api import start_admin
 from tallynode.node.admin.http.server import AdminSocketError
 from tallynode.node.chain.http import Http
@@ -79,8 +79,7 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
             signal.signal(number, signal.SIG_IGN)
         signals = stack.enter_context(trio.open_signal_receiver(*_SIGNALS))
         notifier.starting("Opening the journal", _START_STEP_SECS)
-        journal = stack.enter_context(own_journal(config, in_thread))
-        journal.run_commit = Syncs().run
+        journal = stack.enter_context(own_journal(config, in_thread, AdaptiveCommitter().run))
         try:
             udp = await stack.enter_async_context(open_udp(config.listen, counters))
         except OSError as error:

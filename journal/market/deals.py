@@ -6,6 +6,39 @@ from sqlite3 import Connection
 from tallynode.journal.market.records import Deal, Entry
 from tallynode.wire.msgpack_codec import dump, load
 
+TABLES = """
+CREATE TABLE deal (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    client TEXT NOT NULL REFERENCES profile,
+    provider TEXT NOT NULL REFERENCES profile,
+    listing TEXT REFERENCES listing (id),
+    phase TEXT NOT NULL,
+    waiting_on TEXT,
+    review_by INTEGER,
+    body BLOB NOT NULL,
+    CHECK (client != provider)
+);
+CREATE INDEX deal_client ON deal (client, number);
+CREATE INDEX deal_provider ON deal (provider, number);
+CREATE INDEX deal_inbox ON deal (waiting_on, number) WHERE waiting_on IS NOT NULL;
+CREATE INDEX deal_review ON deal (review_by) WHERE review_by IS NOT NULL;
+CREATE INDEX deal_dispute ON deal (number) WHERE phase = 'disputed';
+CREATE INDEX deal_listing ON deal (listing, number) WHERE listing IS NOT NULL;
+CREATE UNIQUE INDEX deal_application ON deal (listing, provider)
+    WHERE listing IS NOT NULL AND phase = 'submitted';
+
+CREATE TABLE entry (
+    deal TEXT NOT NULL REFERENCES deal (id),
+    number INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    artifact BLOB,
+    PRIMARY KEY (deal, number)
+);
+
+CREATE TABLE held_result (deal TEXT PRIMARY KEY REFERENCES deal (id), data BLOB NOT NULL);
+"""
+
 Page = list[tuple[int, Deal]]
 
 _NEWEST = "number < ? ORDER BY number DESC LIMIT ?"

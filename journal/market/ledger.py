@@ -10,6 +10,37 @@ from tallynode.journal.market.records import OUTSIDE, Account, Profile, Transfer
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import Owner
 
+TABLES = """
+CREATE TABLE profile (
+    name TEXT PRIMARY KEY,
+    owner_kind TEXT NOT NULL,
+    owner_id BLOB NOT NULL,
+    available TEXT NOT NULL CHECK (available NOT LIKE '-%'),
+    held TEXT NOT NULL CHECK (held NOT LIKE '-%')
+) WITHOUT ROWID;
+CREATE INDEX profile_owner ON profile (owner_kind, owner_id, name);
+
+CREATE TABLE transfer (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    reference TEXT NOT NULL,
+    source TEXT REFERENCES profile,
+    source_pot TEXT NOT NULL,
+    target TEXT REFERENCES profile,
+    target_pot TEXT NOT NULL,
+    amount TEXT NOT NULL CHECK (amount GLOB '[1-9]*'),
+    UNIQUE (reference, kind)
+);
+CREATE INDEX transfer_source ON transfer (source, id);
+CREATE INDEX transfer_target ON transfer (target, id);
+CREATE INDEX transfer_payout ON transfer (id) WHERE kind = 'withdrawal';
+CREATE TRIGGER transfer_is_kept BEFORE DELETE ON transfer
+BEGIN SELECT RAISE(ABORT, 'the ledger only grows'); END;
+CREATE TRIGGER transfer_is_fixed BEFORE UPDATE ON transfer
+BEGIN SELECT RAISE(ABORT, 'the ledger only grows'); END;
+"""
+
 
 class Overdrawn(Exception):
     def __init__(self, account: Account, balance: int, amount: int) -> None:

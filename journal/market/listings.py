@@ -6,6 +6,19 @@ from sqlite3 import Connection
 from tallynode.journal.market.records import Listing
 from tallynode.wire.msgpack_codec import dump, load
 
+TABLES = """
+CREATE TABLE listing (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    client TEXT NOT NULL REFERENCES profile,
+    state TEXT NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE INDEX listing_open ON listing (number) WHERE state = 'open';
+CREATE INDEX listing_client ON listing (client, number);
+CREATE VIRTUAL TABLE listing_words USING fts5 (text, tokenize = 'porter unicode61');
+"""
+
 Page = list[tuple[int, Listing]]
 
 _NEWEST = "number < ? ORDER BY number DESC LIMIT ?"

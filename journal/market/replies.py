@@ -2,6 +2,16 @@
 
 from sqlite3 import Connection
 
+TABLES = """
+CREATE TABLE market_request (
+    caller TEXT NOT NULL,
+    key TEXT NOT NULL,
+    fingerprint BLOB NOT NULL,
+    reply BLOB NOT NULL,
+    PRIMARY KEY (caller, key)
+);
+"""
+
 
 def get(db: Connection, caller: str, key: str) -> tuple[bytes, bytes] | None:
     """The fingerprint of the request that used this key, and its reply."""

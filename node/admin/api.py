@@ -116,7 +116,6 @@ async def start_admin(node: Node, address: HostPort, reload: Callable[[], Awaita
     logs.set_level(config.log_level)
     node.on_reconfigure = lambda new: logs.set_level(new.log_level)
     nursery.start_soon(logs.tell_dropped)
-    nursery.start_soon(node.observer.watch_queues)
     if config.metrics_listen is not None:
         bound = await nursery.start(serve_metrics, config.metrics_listen, partial(scrape, node))
         log.info("metrics are at http://%s/metrics", bound)

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import trio
 from attrs import evolve
 
-from tallynode.config.tokens import Assets
 from tallynode.journal import meta, payouts
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
@@ -18,7 +17,6 @@ from tallynode.journal.payouts import Payout
 from tallynode.journal.values import SECOND, Money
 from tallynode.journal.writer import Journal
 from tallynode.node.market.context import Visit
-from tallynode.node.recovery.unresolved import Stake, stake
 from tallynode.node.settlement.settler import Confirming, Undecided
 from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS
 from tallynode.node.settlement.x402.send import Sending
@@ -63,29 +61,6 @@ def owe(visit: Visit, withdrawal: Transfer, to: str | None) -> None:
         id=withdrawal.reference, profile=profile, to=address, money=money, asked_at=visit.now
     )
     payouts.save_payout(visit.db, payout)
-
-
-class PayoutEntry(Stake, kw_only=True):
-    id: str
-    profile: str
-    to: str
-    known: str
-    age_secs: int
-
-
-def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:
-    """For the unresolved queue."""
-    return tuple(
-        PayoutEntry(
-            id=it.id,
-            profile=it.profile,
-            to=it.to,
-            known=f"It is owed, and the daemon keeps sending it. Last: {it.doubt or 'no answer'}.",
-            age_secs=(now - it.asked_at) // SECOND,
-            **stake(it.money, assets),
-        )
-        for it in overdue(db, now)
-    )
 
 
 def overdue(db: Db, now: int) -> list[Payout]:

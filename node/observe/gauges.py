@@ -9,7 +9,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import Money, Owner, day_of
 from tallynode.node.daemon import Node
 from tallynode.node.market import payouts
-from tallynode.node.observe.queues import Size
+from tallynode.node.recovery.queues import Size
 
 _ANYONE = Owner("local", b"")
 
@@ -53,8 +53,8 @@ def take_readings(node: Node) -> Readings:
     return Readings(
         now=now,
         journal_error=error,
-        sold=node.observer.sold.size(now),
-        bought=node.observer.bought.size(now),
+        sold=node.queues.tasks.size(now),
+        bought=node.queues.orders.size(now),
         in_flight=in_flight,
         spent_today=spent_today,
         awaiting_approval=awaiting,

@@ -6,9 +6,11 @@ from msgspec import Struct
 
 from tallynode.config.tokens import KNOWN, Assets
 from tallynode.journal import purchases, sales
+from tallynode.journal.database import Db
 from tallynode.journal.purchases import Order, Refusal
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND, Money
+from tallynode.node.market.payouts import overdue
 from tallynode.node.provider.lifecycle import awaits_approval
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.events import Resolve
@@ -60,6 +62,14 @@ class OrderEntry(Entry, kw_only=True):
     peer: str
     transaction: str | None
     refusal: RefusalView | None
+
+
+class PayoutEntry(Stake, kw_only=True):
+    id: str
+    profile: str
+    to: str
+    known: str
+    age_secs: int
 
 
 def stake(price: Money | None, assets: Assets) -> dict[str, str | None]:
@@ -239,4 +249,19 @@ def order_entry(it: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
         billing_event=it.billing_event,
         refusal=refusal_view(it.refusal),
         **stake(it.quoted.price if it.quoted else None, assets),
+    )
+
+
+def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:
+    """For the unresolved queue."""
+    return tuple(
+        PayoutEntry(
+            id=it.id,
+            profile=it.profile,
+            to=it.to,
+            known=f"It is owed, and the daemon keeps sending it. Last: {it.doubt or 'no answer'}.",
+            age_secs=(now - it.asked_at) // SECOND,
+            **stake(it.money, assets),
+        )
+        for it in overdue(db, now)
     )

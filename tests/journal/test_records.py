@@ -18,7 +18,7 @@ from tests.journal import stored
 
 @pytest.fixture
 def db(tmp_path):
-    with offline_snapshot(stored.load(tmp_path / "journal.db", 1)) as db:
+    with offline_snapshot(stored.load(tmp_path / "journal.db", 3)) as db:
         yield db
 
 
@@ -31,12 +31,12 @@ def row(task_id):
 
 
 def test_every_format_has_a_stored_journal_that_passes_verify(tmp_path):
-    for format_ in range(1, schema.FORMAT + 1):
+    for format_ in range(schema.OLDEST_FORMAT, schema.FORMAT + 1):
         with offline_snapshot(stored.load(tmp_path / f"{format_}.db", format_)) as db:
             assert (audit(db).problems, schema.format_of(db)) == ([], schema.FORMAT)
 
 
-def test_format_1_reads_as_it_was_written(db):
+def test_format_3_reads_as_it_was_written(db):
     sold = {it.task_id: it for it in admissions.everything(db)}
     bought = {it.brief.task_id: it for it in orders.everything(db)}
     assert {

@@ -74,6 +74,8 @@ HARMS = {
     "trigger": (sql("DROP TRIGGER launch_is_paid"), None, "lacks launch_is_paid"),
     "foreign": (foreign, None, "is not a tallynode journal"),
     "newer": (sql("PRAGMA user_version = 99"), None, "has format 99, newer"),
+    "format 1": (sql("PRAGMA user_version = 1"), None, "has format 1, which no released"),
+    "format 2": (sql("PRAGMA user_version = 2"), None, "has format 2, which no released"),
     "emptied": (None, lambda path: os.truncate(path, 0), "is empty"),
     "missing": (None, lambda path: path.unlink(), "is missing"),
 }

@@ -4,13 +4,13 @@ import threading
 
 import pytest
 
-from tallynode.journal.thread import BURST_SECS, QUICK_SYNC_SECS, Syncs
+from tallynode.journal.thread import BURST_SECS, QUICK_SYNC_SECS, AdaptiveCommitter
 
 
 class Disk:
     def __init__(self):
         self.now = 0.0
-        self.syncs = Syncs(lambda: self.now)
+        self.committer = AdaptiveCommitter(lambda: self.now)
 
     async def is_on_loop(self, takes=QUICK_SYNC_SECS / 2):
         threads = []
@@ -19,7 +19,7 @@ class Disk:
             threads.append(threading.current_thread())
             self.now += takes
 
-        await self.syncs.run(commit)
+        await self.committer.run(commit)
         return threads == [threading.current_thread()]
 
 
@@ -36,5 +36,5 @@ async def test_a_failed_commit_is_raised_and_sends_the_next_to_the_thread():
     disk = Disk()
     for _ in ("in the thread", "on the loop"):
         with pytest.raises(ZeroDivisionError):
-            await disk.syncs.run(lambda: 1 / 0)
+            await disk.committer.run(lambda: 1 / 0)
         assert not await disk.is_on_loop()

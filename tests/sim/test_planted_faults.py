@@ -31,8 +31,7 @@ MOST_SEEDS = 200  # Each stops at the first seed that shows its fault, usually o
 
 def without_the_paid_launch_trigger(patch):
     """The journal itself refuses an unpaid launch, which would hide the fault from the checker."""
-    steps = (schema._STEPS[0] + "DROP TRIGGER launch_is_paid;", *schema._STEPS[1:])
-    patch.setattr(schema, "_STEPS", steps)
+    patch.setitem(schema._STEPS, 3, schema._STEPS[3] + "DROP TRIGGER launch_is_paid;")
     patch.setattr(simulation, "blank_journal", simulation.blank_journal.__wrapped__)
 
 

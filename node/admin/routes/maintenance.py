@@ -14,11 +14,10 @@ from tallynode.node.admin.http.routing import NoParams, Problem, Route
 from tallynode.node.admin.params import Params, Text
 from tallynode.node.admin.views import without_text
 from tallynode.node.daemon import Node
-from tallynode.node.market.payouts import PayoutEntry, payout_entries
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import Audit, audit
 from tallynode.node.recovery.offline import require_new
-from tallynode.node.recovery.unresolved import OrderEntry, TaskEntry
+from tallynode.node.recovery.unresolved import OrderEntry, PayoutEntry, TaskEntry, payout_entries
 
 
 class Queues(Struct, omit_defaults=True):

@@ -84,7 +84,6 @@ async def test_the_queue_s_size_follows_time_restarts_and_the_operator(
     pair, autojump_clock, caplog
 ):
     seller, buyer = pair
-    buyer.node.nursery.start_soon(buyer.node.observer.watch_queues)
     order = await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", service="paid"))
     await buyer.node.steps.purchase(order.key)
     empty = {"tasks": 0, "orders": 0, "oldest_secs": None}

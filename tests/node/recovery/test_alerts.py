@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tallynode.node.executors.launcher import NoAnswer
-from tallynode.node.recovery.alerts import RETRY_SECS
+from tallynode.node.recovery.queues import RETRY_SECS
 from tests.support.trading import NO, PRICE, TTL, YES, brief, trading
 
 COMMAND = ("page", "me")
