@@ -16,12 +16,9 @@ from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
-from tallynode.node.artifacts.download import Downloader
 from tallynode.node.artifacts.service import BlobService
 from tallynode.node.artifacts.store import ArtifactStore, Offload
 from tallynode.node.artifacts.tasks import TaskFiles
-from tallynode.node.artifacts.transfer import BlobClient
-from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
@@ -48,16 +45,8 @@ from tallynode.node.provider.services import Services
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
-from tallynode.node.requester.chooser import Chooser
-from tallynode.node.requester.driver import OrderDriver
-from tallynode.node.requester.finder import Finder, adverts
-from tallynode.node.requester.payer import Payer
-from tallynode.node.requester.prepare import Preparer
-from tallynode.node.requester.provider_client import Remote
-from tallynode.node.requester.reconcile import Reconciler
-from tallynode.node.requester.refund_notes import note_receiver
-from tallynode.node.requester.steps import Steps
-from tallynode.node.requester.store import OrderStore
+from tallynode.node.requester.finder import adverts
+from tallynode.node.requester.requester import Requester
 from tallynode.node.settlement.pay import PayService
 from tallynode.node.settlement.quotes import Quotes
 from tallynode.node.settlement.refund_notes import deliver_notes
@@ -67,7 +56,7 @@ from tallynode.node.settlement.x402.facilitator import Web, no_web
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import artifacts
 from tallynode.wire.a2a import endings
-from tallynode.wire.payments import funding, pay, quote, refund
+from tallynode.wire.payments import funding, pay, quote
 
 
 @frozen(kw_only=True)
@@ -95,11 +84,10 @@ class Node:
         self._wire_mesh()
         self._wire_artifacts()
         self._wire_selling()
-        self._wire_buying()
         self._wire_market()
         self._wire_observer()
+        self._wire_buying()
         self._serve_sales()
-        self._serve_purchases()
         if config.market is not None:
             self._serve_market()
         self.mesh.serve_series()
@@ -133,8 +121,6 @@ class Node:
             offload=self.world.offload,
         )
         self.task_files = TaskFiles(store)
-        self.courier = courier = BlobClient(self.mesh)
-        self.sender, self.fetcher = Uploader(store, courier), Downloader(store, courier)
 
     def _wire_selling(self) -> None:
         config, world, identity = self._current_config, self.world, self.config.identity
@@ -165,25 +151,18 @@ class Node:
         )
 
     def _wire_buying(self) -> None:
-        config, world, identity = self._current_config, self.world, self.config.identity
-        self.orders = book = OrderStore(self.journal, world.now_ns)
-        self.remote = remote = Remote(self.mesh)
-        self.preparer = Preparer(identity, book, remote, config, world.random, self.sender)
-        payer = Payer(config, self.purse, world.now_ns)
-        referee = Reconciler(self.nursery, book, remote, config, self.purse)
-        self.steps = Steps(identity, book, remote, config, payer, referee)
-        self.follower = OrderDriver(self.nursery, book, self.preparer, self.steps, referee)
-        book.on_change = self.follower.notice
-        self.finder = Finder(self.mesh, remote)
-        self.chooser = Chooser(
+        self.requester = Requester(
             nursery=self.nursery,
+            config=self._current_config,
             journal=self.journal,
-            book=book,
-            finder=self.finder,
-            remote=remote,
-            preparer=self.preparer,
-            follower=self.follower,
-            config=config,
+            mesh=self.mesh,
+            access=self.access,
+            artifacts=self.store,
+            chains=self.purse,
+            now_ns=self.world.now_ns,
+            random=self.world.random,
+            on_order_change=self.observer.order_changed,
+            on_unstored_refusal=partial(self.observer.order_ended, outcome="refused"),
         )
 
     def _wire_market(self) -> None:
@@ -200,7 +179,6 @@ class Node:
         self.queues = QueueWatcher(self.journal, world.launcher, world.now_ns, self._current_config)
         self.observer = observer = Observer(self.queues, world.now_ns)
         self.book.listeners.append(observer.task_changed)
-        self.orders.on_step = observer.order_changed
         self.journal.on_commit = observer.tally.commits.observe
 
     def _serve_sales(self) -> None:
@@ -216,11 +194,6 @@ class Node:
         self.mesh.serve(pay.SERVICE, till.handle)
         self.mesh.serve(artifacts.SERVICE, access.answering(blobs.handle))
         self.mesh.serve(endings.AWAIT, access.guarding(tidings.handle_await))
-
-    def _serve_purchases(self) -> None:
-        receive_note = note_receiver(self.config.identity, self.orders, self._current_config)
-        self.mesh.serve(endings.ENDED, self.access.guarding(self.follower.handle_ended))
-        self.mesh.serve(refund.SERVICE, receive_note)
 
     def _serve_market(self) -> None:
         world, identity, access = self.world, self.config.identity, self.access
@@ -252,7 +225,7 @@ class Node:
         self.world.launcher.keep(self.catalog.programs)
         await self.mesh.memory.load(self.journal, self.world.now_ns())
         await self.nursery.start(self.mesh.run)
-        self.finder.begin()
+        self.requester.mesh_started()
         self.nursery.start_soon(self.mesh.memory.keep_saved, self.journal)
         self._resume()
         self.journal.on_reopen = self._resume
@@ -283,7 +256,7 @@ class Node:
         self._transfers.wake()
         if config.assets != old.assets:  # An order in doubt may now have a chain to ask.
             with suppress(JournalUnavailable):
-                self.follower.resume()
+                self.requester.resume()
         self.on_reconfigure(config)
 
     def _configure_mesh(self) -> None:
@@ -294,7 +267,7 @@ class Node:
     def _resume(self) -> None:
         self.observer.resume()
         recovery.resume(self.book, self.runner)
-        self.follower.resume()
+        self.requester.resume()
         self.agents.wake()
 
 

@@ -10,7 +10,7 @@ from tallynode.config.model import Config
 from tallynode.journal.purchases import Key
 from tallynode.journal.values import Owner
 from tallynode.node.daemon import Node
-from tallynode.node.requester.chooser import ANY
+from tallynode.node.requester.requester import ANY
 from tallynode.node.support.errors import Refused
 from tallynode.wire.json_codec import MAX_U64
 
@@ -44,7 +44,7 @@ def peer_id(config: Config, name: str) -> int:
 
 def order_key(node: Node, peer: str, task_id: str) -> Key:
     if peer == ANY:
-        return node.chooser.key_of(task_id)
+        return node.requester.chosen_key(task_id)
     return peer_id(node.config, peer), task_id
 
 

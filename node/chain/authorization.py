@@ -2,8 +2,20 @@
 
 from attrs import frozen
 
+from tallynode.config.tokens import Asset
 from tallynode.node.chain.reader import Chain, ChainUnavailable, Transfer
 from tallynode.wire.payments.evm import Authorization
+
+_SLOWEST_BLOCK_SECS = 15  # This is above the block time of the slowest well-known chain.
+_LAG_SECS = 60  # This covers an RPC server that is behind its chain, and our pauses between polls.
+
+
+def confirmation_timeout_secs(asset: Asset) -> int:
+    """Return how long the chain may take to confirm a transfer, or that none took place.
+
+    The provider and the requester both wait this long before they tell their operators.
+    """
+    return _LAG_SECS + asset.confirmations * _SLOWEST_BLOCK_SECS
 
 
 @frozen

@@ -28,7 +28,6 @@ from tallynode.wire.a2a.documents import Brief
 
 log = logging.getLogger(__name__)
 
-ANY = "any"  # In place of a peer.
 CHOOSING_SECS = 120.0  # After so long, no further provider is tried.
 MAX_CHOOSING = 1024
 MAX_REASONS_SHOWN = 5

@@ -7,6 +7,8 @@ from attrs import field, frozen
 from tallynode.journal.purchases import Quoted, RefundClaim, Refusal
 from tallynode.wire.a2a.documents import Brief, Offer, State
 
+Resolution = Literal["paid", "not_paid", "closed"]
+
 
 @frozen
 class Prepared:
@@ -124,7 +126,7 @@ class Refunded:
 
 @frozen
 class Resolve:
-    resolution: Literal["paid", "not_paid", "closed"]
+    resolution: Resolution
     note: str = ""
 
 

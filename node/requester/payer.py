@@ -9,6 +9,7 @@ from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal.purchases import Order, Quoted, Refusal
 from tallynode.journal.values import SECOND
+from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients, token_of
 from tallynode.node.chain.reader import ChainUnavailable
 from tallynode.node.chain.wallet import CannotSign
@@ -27,13 +28,6 @@ SHORTEST_LIFE_SECS = 60
 LONGEST_LIFE_SECS = 600
 
 EXPIRED = Refusal("quote_expired", "the quote expired unpaid; prepare the order again", True)
-_CHAIN_GRACE_SECS = 60
-_SLOWEST_BLOCK_SECS = 12
-
-
-def chain_grace_ns(asset: Asset) -> int:
-    """How long the chain may take to decide something, before the operator is told."""
-    return (_CHAIN_GRACE_SECS + _SLOWEST_BLOCK_SECS * asset.confirmations) * SECOND
 
 
 def authorization(quote: Quote, terms: Requirements, payer: str, now: int) -> evm.Authorization:
@@ -80,7 +74,11 @@ class Payer:
             if 2 * (now - began) > quote.expires_at_ns - quote.issued_at_ns:
                 raise CannotSign("the signer takes too long for this provider's quotes")
             raise StepError(EXPIRED)
-        decided_by = it.valid_before * SECOND + chain_grace_ns(asset) if asset.rpc_url else None
+        decided_by = (
+            it.valid_before * SECOND + confirmation_timeout_secs(asset) * SECOND
+            if asset.rpc_url
+            else None
+        )
         return on.Signed(evm.write_payload(terms, it, signature), decided_by)
 
     async def _require_funds(self, asset: Asset, address: str, amount: int) -> None:

@@ -12,12 +12,18 @@ from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.purchases import Key, Order, Quoted, Refusal
 from tallynode.journal.values import SECOND
-from tallynode.node.chain.authorization import Expired, Fate, Pending, Used, fate_of
+from tallynode.node.chain.authorization import (
+    Expired,
+    Fate,
+    Pending,
+    Used,
+    confirmation_timeout_secs,
+    fate_of,
+)
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import Chain, ChainUnavailable
 from tallynode.node.requester import checks, lifecycle
 from tallynode.node.requester import events as on
-from tallynode.node.requester.payer import chain_grace_ns
 from tallynode.node.requester.provider_client import Remote
 from tallynode.node.requester.refusals import PENDING, StepError
 from tallynode.node.requester.store import OrderStore
@@ -92,7 +98,10 @@ class Reconciler:
             asset, chain = place
             async with self._asking(asset):
                 fate = await fate_of(chain, asset.asset, it, asset.confirmations)
-            event, grace = _verdict(order, it, fate, asset.confirmations), chain_grace_ns(asset)
+            event, grace = (
+                _verdict(order, it, fate, asset.confirmations),
+                confirmation_timeout_secs(asset) * SECOND,
+            )
         is_over = order.live_until is not None and self._book.now() >= order.live_until + grace
         if event is None and is_over and isinstance(fate, Pending):
             event = await self._providers_word(order.provider, quoted)

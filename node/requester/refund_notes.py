@@ -7,11 +7,11 @@ from tallynode.config.model import Config
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.purchases import Order, RefundClaim
-from tallynode.journal.values import AT_ONCE
+from tallynode.journal.values import AT_ONCE, SECOND
+from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.mesh.dispatch import Handler, Request
 from tallynode.node.requester import checks, lifecycle
 from tallynode.node.requester import events as on
-from tallynode.node.requester.payer import chain_grace_ns
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST
@@ -40,7 +40,11 @@ def note_receiver(identity: Identity, book: OrderStore, config: Callable[[], Con
             if price.network == mock.NETWORK:  # There the note is the only proof.
                 return lifecycle.step(it, on.Refunded(delivery.note), now)
             asset = config().assets.find(price.network, price.asset)
-            decided_by = now + chain_grace_ns(asset) if asset and asset.rpc_url else AT_ONCE
+            decided_by = (
+                now + confirmation_timeout_secs(asset) * SECOND
+                if asset and asset.rpc_url
+                else AT_ONCE
+            )
             transaction = read_note(delivery.note).transaction[:_MAX_TRANSACTION_LENGTH]
             claim = RefundClaim(delivery.note, transaction, decided_by)
             return lifecycle.step(it, on.RefundClaimed(claim), now)

@@ -26,11 +26,15 @@ def no_such_order(key: Key) -> Refused:
 
 
 class OrderStore:
-    def __init__(self, journal: Journal, now_ns: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        now_ns: Callable[[], int],
+        on_commit: Callable[[list[tuple[Order | None, Order]]], None],
+    ) -> None:
         self.read = journal.read
         self.now = now_ns
-        self.on_change: Callable[[Order], None] = lambda order: None
-        self.on_step: Callable[[Order | None, Order], None] = lambda old, new: None
+        self._on_commit = on_commit
         self._journal = journal
         self._turns: dict[Key, trio.lowlevel.ParkingLot] = {}
 
@@ -62,9 +66,7 @@ class OrderStore:
 
         def tell() -> None:
             if steps:
-                self.on_change(steps[-1][1])
-            for old, new in steps:
-                self.on_step(old, new)
+                self._on_commit(steps)
 
         return await self._journal.write(transaction, tell)
 

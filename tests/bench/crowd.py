@@ -91,7 +91,7 @@ async def _buy_all(paths):
 
     async def buy(node):
         wanted = Brief(os.urandom(16).hex(), f"sleep:{TASK_SECS}", service="paid")
-        order = await node.follower.buy(node.config.peers[0].node_id, wanted, wait=True)
+        order = await node.requester.buy(node.config.peers[0].node_id, wanted, wait=True)
         endings[order.state.state if order.state else order.phase] += 1
 
     async with AsyncExitStack() as stack:

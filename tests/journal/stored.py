@@ -50,9 +50,11 @@ async def trade(cluster, **settings):
     await trio.sleep(5)
 
     async def pay(buyer, seller, task_id):
-        await buyer.node.preparer.prepare(seller.node_id, Brief(task_id, "x", service="paid"))
+        await buyer.node.requester.preparer.prepare(
+            seller.node_id, Brief(task_id, "x", service="paid")
+        )
         with trio.move_on_after(1):
-            await buyer.node.steps.purchase((seller.node_id, task_id))
+            await buyer.node.requester.steps.purchase((seller.node_id, task_id))
 
     for buyer, seller in pairs:
         operator, owner = seller.node.operator, Owner.peer(buyer.node_id)
@@ -63,7 +65,9 @@ async def trade(cluster, **settings):
         await operator.refund((owner, "refunded"))
         await buyer.buy(seller, "paid", "lost", "interrupted")
         await buyer.buy(seller, "paid", "sleep:9999", "running", wait=False)
-        await buyer.node.preparer.prepare(seller.node_id, Brief("reserved", "x", service="paid"))
+        await buyer.node.requester.preparer.prepare(
+            seller.node_id, Brief("reserved", "x", service="paid")
+        )
         await pay(buyer, seller, "paid")
         await pay(buyer, seller, "owed")
         seller.settler.__class__ = _Stuck

@@ -128,11 +128,11 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
         await trio.sleep(5)
         for task_id in sorted(UNFINISHED):
             with trio.move_on_after(10):
-                prompt = other.node.orders.require((host.node_id, task_id)).brief.prompt
+                prompt = other.node.requester.orders.require((host.node_id, task_id)).brief.prompt
                 await other.buy(host, "paid", prompt, task_id)
             for attempt in (
-                lambda key=(other.node_id, task_id): host.node.steps.purchase(key),
-                lambda key=(other.node_id, task_id): host.node.steps.submit(key),
+                lambda key=(other.node_id, task_id): host.node.requester.steps.purchase(key),
+                lambda key=(other.node_id, task_id): host.node.requester.steps.submit(key),
                 lambda key=(owner, task_id): host.node.operator.refund(key),
             ):
                 with pytest.raises(Refused, match="comes from a backup"):
@@ -144,7 +144,9 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
 
         for task_id in sorted(UNFINISHED):
             await host.node.operator.resolve((owner, task_id), State("failed", error="checked"))
-            await host.node.steps.resolve((other.node_id, task_id), Resolve("closed", "checked"))
+            await host.node.requester.steps.resolve(
+                (other.node_id, task_id), Resolve("closed", "checked")
+            )
         await trio.sleep(15)
         assert queued(NEVER) == (set(), set())
         assert host.runs() == runs[0]

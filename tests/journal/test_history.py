@@ -49,8 +49,10 @@ async def exercise(directory, copies, steps):
             await host.start()
         assert (await buyer.buy(seller, "brief", "x", "new")).state.state == "completed"
         for task_id in ("dropped", "refunded"):
-            await buyer.node.preparer.prepare(seller.node_id, Brief(task_id, "x", service="brief"))
-        await buyer.node.steps.purchase((seller.node_id, "refunded"))
+            await buyer.node.requester.preparer.prepare(
+                seller.node_id, Brief(task_id, "x", service="brief")
+            )
+        await buyer.node.requester.steps.purchase((seller.node_id, "refunded"))
         for host in (seller, buyer):
             for route in routes(host.node, host.config.listen, None):
                 if route.path in ("/v1/status", "/v1/unresolved", "/metrics"):
@@ -58,7 +60,7 @@ async def exercise(directory, copies, steps):
         await trio.sleep(15)
         assert seller.node.book.get((owner, "new")).phase == "retired"
         assert seller.node.book.get((owner, "dropped")) is None
-        assert buyer.node.orders.find((seller.node_id, "refunded")).phase == "refunded"
+        assert buyer.node.requester.orders.find((seller.node_id, "refunded")).phase == "refunded"
         return len(steps)
 
 

@@ -145,7 +145,7 @@ class ChainSimulation(Simulation):
         brief = Brief(task_id, f"completed 0.02 {buyer.name} 0", service="paid")
         trade = self.checker.trade(seller.name, buyer.name, task_id)
         await buyer.do(
-            f"buy: {trade}", lambda it: it.follower.buy(seller.node_id, brief, wait=True)
+            f"buy: {trade}", lambda it: it.requester.buy(seller.node_id, brief, wait=True)
         )
         if self.checker.sale(trade) and self.rng.random() < 0.5:
             await people.tend_sale(self, trade, "refund")

@@ -34,13 +34,13 @@ async def shop_around(sim, buyer):
     async def push(node):
         """By hand, every order under this id, abandoned or not."""
         for seller in sellers:
-            if node.orders.find(key := (seller.node_id, task_id)):
-                await node.steps.purchase(key)
-                await node.steps.submit(key)
+            if node.requester.orders.find(key := (seller.node_id, task_id)):
+                await node.requester.steps.purchase(key)
+                await node.requester.steps.submit(key)
 
     async def close(node):
         """The quote expires, and the chosen seller gives no other."""
-        _open_to(sim.hosts[sim.names[node.chooser.key_of(task_id)[0]]], Audience(frozenset()))
+        _open_to(sim.hosts[sim.names[node.requester.chosen_key(task_id)[0]]], Audience(frozenset()))
         sim.epoch_ns += 70 * 10**9
 
     async def reopen(node):
@@ -48,9 +48,9 @@ async def shop_around(sim, buyer):
             _open_to(seller, Audience())
 
     steps = {
-        "buy": lambda node: node.chooser.buy(brief, wait=True),
-        "prepare": lambda node: node.chooser.prepare(brief),
-        "cancel": lambda node: node.steps.cancel(node.chooser.key_of(task_id)),
+        "buy": lambda node: node.requester.buy_any(brief, wait=True),
+        "prepare": lambda node: node.requester.prepare_any(brief),
+        "cancel": lambda node: node.requester.steps.cancel(node.requester.chosen_key(task_id)),
         "push": push,
         "close": close,
         "reopen": reopen,

@@ -51,24 +51,24 @@ async def shop(sim, buyer, seller, task_id):
 
     async def submit_raw(node, proved):
         """As a requester that keeps no record of what it has submitted."""
-        order = node.orders.require(key)
+        order = node.requester.orders.require(key)
         proof = Proof(None, None)
         if proved and order.quoted:
             tool = f"net.a2a.task/{order.brief.service}"
             proof = Proof.sign(buyer.config.identity, order.quoted.quote_id, tool)
-        await node.remote.submit(key[0], order.brief, proof, durable=True)
+        await node.requester.remote.submit(key[0], order.brief, proof, durable=True)
 
     cap = rng.choice((None,) * 5 + ("1050",))
     other = Brief(task_id, prompt + "0", service=brief.service)
     steps = {
-        "buy": lambda node: node.follower.buy(key[0], brief, wait=True, max_price=cap),
-        "start": lambda node: node.follower.buy(key[0], brief, wait=False),
-        "other": lambda node: node.follower.buy(key[0], other, wait=False),
-        "prepare": lambda node: node.preparer.prepare(key[0], brief),
-        "purchase": lambda node: node.steps.purchase(key),
-        "submit": lambda node: node.steps.submit(key),
-        "status": lambda node: node.steps.status(key),
-        "cancel": lambda node: node.steps.cancel(key),
+        "buy": lambda node: node.requester.buy(key[0], brief, wait=True, max_price=cap),
+        "start": lambda node: node.requester.buy(key[0], brief, wait=False),
+        "other": lambda node: node.requester.buy(key[0], other, wait=False),
+        "prepare": lambda node: node.requester.preparer.prepare(key[0], brief),
+        "purchase": lambda node: node.requester.steps.purchase(key),
+        "submit": lambda node: node.requester.steps.submit(key),
+        "status": lambda node: node.requester.steps.status(key),
+        "cancel": lambda node: node.requester.steps.cancel(key),
         "resubmit": lambda node: submit_raw(node, True),
         "unpaid": lambda node: submit_raw(node, rng.random() < 0.7),
     }
@@ -96,8 +96,12 @@ async def pry(sim, host, seller):
     """Look up and cancel a task id that someone else may be using."""
     task_id = sim.rng.choice([task_id for _, task_id in seller.rows.sales] or _TASK_IDS)
     what = f"{task_id} at {seller.name}"
-    await host.do(f"raw status: {what}", lambda node: node.remote.status(seller.node_id, task_id))
-    await host.do(f"raw cancel: {what}", lambda node: node.remote.cancel(seller.node_id, task_id))
+    await host.do(
+        f"raw status: {what}", lambda node: node.requester.remote.status(seller.node_id, task_id)
+    )
+    await host.do(
+        f"raw cancel: {what}", lambda node: node.requester.remote.cancel(seller.node_id, task_id)
+    )
 
 
 def errand(sim):
@@ -148,7 +152,7 @@ async def tend_order(sim, trade):
             resolution = "closed"
             trade.by_operator.add(resolution)
         sim.note(sim.hosts[trade.buyer], "order resolved", resolution, trade)
-        await node.steps.resolve(key, Resolve(resolution))
+        await node.requester.steps.resolve(key, Resolve(resolution))
 
     if trade not in sim.being_resolved:
         sim.being_resolved.add(trade)

@@ -40,7 +40,9 @@ async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, au
     seller.settler = Declining()
     buyer = cluster.host("buyer", dials=[await seller.start()])
     await buyer.start()
-    order = await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", service="paid"))
+    order = await buyer.node.requester.preparer.prepare(
+        seller.node_id, Brief("t", "hi", service="paid")
+    )
     body = json_codec.encode(pay.PayCall(order.quoted.quote, order.quoted.payload))
     call = handlers_of(seller)[pay.SERVICE], Request(buyer.node_id, None, body, ())
 
@@ -50,7 +52,7 @@ async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, au
         # Another sale keeps the writer busy while the decline, and then the repeat, queue up.
         seller.run_blocking = slow_sync
         other = Brief("other", "hi", service="paid")
-        nursery.start_soon(buyer.node.preparer.prepare, seller.node_id, other)
+        nursery.start_soon(buyer.node.requester.preparer.prepare, seller.node_id, other)
         await trio.sleep(0.2)
         nursery.start_soon(*call)
     await trio.sleep(10)
@@ -80,7 +82,7 @@ async def test_a_task_that_stays_requested_is_polled_with_pauses(cluster, autoju
     await buyer.restart()
     await trio.sleep(5)
 
-    assert buyer.node.orders.require((seller.node_id, "t")).phase is Phase.SUBMITTING
+    assert buyer.node.requester.orders.require((seller.node_id, "t")).phase is Phase.SUBMITTING
     assert 3 < len(polls) < 20
 
 
@@ -94,7 +96,7 @@ async def test_a_refund_that_overtakes_the_ending_leaves_no_task_accepted(
     asked_when_refunded = []
 
     async def status(request):
-        if buyer.node.orders.require((seller.node_id, "t")).phase is Phase.REFUNDED:
+        if buyer.node.requester.orders.require((seller.node_id, "t")).phase is Phase.REFUNDED:
             asked_when_refunded.append(request)
             if answers_later:
                 return await real_status(request)
@@ -114,7 +116,9 @@ async def test_a_refund_that_overtakes_the_ending_leaves_no_task_accepted(
 async def test_an_order_keeps_its_references_and_tags_on_a_new_revision(cluster, autojump_clock):
     seller = await cluster.host("seller", [service("paid", 100)]).start()
     buyer = await cluster.host("buyer", dials=[seller]).start()
-    await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", ("ref",), ("tag",), "paid"))
+    await buyer.node.requester.preparer.prepare(
+        seller.node_id, Brief("t", "hi", ("ref",), ("tag",), "paid")
+    )
     seller.configure(services=(service("paid", 100, revision="r2"),))
     seller.clock_offset_ns = buyer.clock_offset_ns = 30 * 86_400 * 10**9
     await trio.sleep(1)

@@ -50,17 +50,17 @@ async def attached(buyer, files, prompt="cat", service="paid", task_id="t"):
     """The brief of a task with these files, once the buyer's node has them."""
     refs = [f"blob:{await buyer.node.store.keep(data)}" for data in files.values()]
     brief = Brief(task_id, prompt, tuple(refs), service=service)
-    await buyer.node.sender.attach(brief, list(files))
+    await buyer.node.requester.uploader.attach(brief, list(files))
     return brief
 
 
 async def buy(buyer, seller, files, *arguments, **fields):
     brief = await attached(buyer, files, *arguments, **fields)
-    return await buyer.node.follower.buy(seller.node_id, brief, wait=True)
+    return await buyer.node.requester.buy(seller.node_id, brief, wait=True)
 
 
 async def fetch(buyer, order):
-    content = await buyer.node.fetcher.fetch(order, recheck=True)
+    content = await buyer.node.requester.fetch_result(order, recheck=True)
     return await content.read(0, content.size)
 
 

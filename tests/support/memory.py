@@ -125,7 +125,7 @@ class Host:
 
     async def buy(self, seller, service, prompt, task_id="t", wait=True):
         wanted = Brief(task_id, prompt, service=service)
-        return await self.node.follower.buy(seller.node_id, wanted, wait=wait)
+        return await self.node.requester.buy(seller.node_id, wanted, wait=wait)
 
     async def _run(self, task_status):
         world = World(

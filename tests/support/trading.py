@@ -153,7 +153,7 @@ class TradingHost(Host):
         return self.node.journal.read(lambda db: list(admissions.everything(db)))
 
     def order(self, provider, task_id="t"):
-        return self.node.orders.find((provider.node_id, task_id))
+        return self.node.requester.orders.find((provider.node_id, task_id))
 
     def spent(self, network=mock.NETWORK, asset=mock.ASSET):
         today, unit = day_of(self.now_ns()), Money(network, asset, "0")
@@ -171,10 +171,12 @@ class TradingHost(Host):
 
     async def prepare(self, provider, name="paid", prompt="hi", task_id="t"):
         wanted = Brief(task_id, prompt, service=name)
-        return await self.node.preparer.prepare(provider.node_id, wanted)
+        return await self.node.requester.preparer.prepare(provider.node_id, wanted)
 
     async def step(self, name, provider, *arguments, task_id="t"):
-        return await getattr(self.node.steps, name)((provider.node_id, task_id), *arguments)
+        return await getattr(self.node.requester.steps, name)(
+            (provider.node_id, task_id), *arguments
+        )
 
     async def pay_for(self, provider, prompt="hi", task_id="t"):
         await self.prepare(provider, prompt=prompt, task_id=task_id)

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from tallynode.journal.purchases import Key, Order
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Text, order_key
 from tallynode.node.admin.routes.buying import OrderKey
 from tallynode.node.admin.views import OrderView, order_fields
 from tallynode.node.daemon import Node
-from tallynode.node.requester.events import Approve, Deny
 from tallynode.node.support import logs
 from tallynode.node.support.aio import detached
 
@@ -22,24 +22,28 @@ class Decision(OrderKey):
 
 
 def routes(node: Node) -> list[Route[Any, Any]]:
-    def handler(event: type[Approve | Deny]) -> Callable[[Decision], Awaitable[OrderView]]:
+    def handler(
+        verb: str, act: Callable[[Key, str], Awaitable[Order]]
+    ) -> Callable[[Decision], Awaitable[OrderView]]:
         async def decide(params: Decision) -> OrderView:
             key = order_key(node, params.peer, params.task_id)
-            order = await node.steps.resolve(key, event(params.note))
+            order = await act(key, params.note)
             view = OrderView(**order_fields(node.config, order))
             about = logs.fields(peer=view.peer, task_id=view.task_id, price=view.price)
-            verb = "denied" if event is Deny else "approved"
             log.info("the operator %s an order", verb, extra=about)
-            if event is Deny:
-                node.nursery.start_soon(node.remote.release, *key)
             return view
 
         return lambda params: detached(node.nursery, partial(decide, params))
 
     return [
-        Route("POST", f"/v1/orders/{name}", summary, Decision, OrderView, handler(event))
-        for name, summary, event in (
-            ("approve", "Allow an order's purchase, at its price.", Approve),
-            ("deny", "Refuse an order's purchase, for good.", Deny),
+        Route("POST", f"/v1/orders/{name}", summary, Decision, OrderView, handler(verb, act))
+        for name, summary, verb, act in (
+            (
+                "approve",
+                "Allow an order's purchase, at its price.",
+                "approved",
+                node.requester.approve,
+            ),
+            ("deny", "Refuse an order's purchase, for good.", "denied", node.requester.deny),
         )
     ]

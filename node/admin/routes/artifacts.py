@@ -11,17 +11,12 @@ from tallynode.node.admin.params import Params, Text, order_key
 from tallynode.node.artifacts.store import LOCAL, Content
 from tallynode.node.daemon import Node
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.artifacts import (
     MAX_NAME_BYTES,
-    MAX_PROMPT_BYTES,
     Offset,
     Progress,
     Ref,
     digest_of,
-    fitted,
-    inputs_of,
-    same_inputs,
 )
 
 MAX_READ_BYTES = 4 << 20  # Of a reply that is a result, or holds one.
@@ -95,37 +90,8 @@ async def read_range(content: Content, asked: Range) -> Raw:
     return Raw(await content.read(asked.offset, length), "application/octet-stream")
 
 
-async def with_inputs(
-    node: Node,
-    provider: int | None,
-    brief: Brief,
-    attached: tuple[Attached, ...],
-    prompt: str | None,
-) -> Brief:
-    """`brief` with these attachments, and with the artifact `prompt` as its prompt."""
-    if prompt is not None:
-        found = node.store.find(LOCAL, _digest(prompt))
-        if found is None or not found.is_text or brief.prompt:
-            what = f"a sealed artifact of at most {MAX_PROMPT_BYTES} bytes of UTF-8"
-            raise Refused("bad_prompt", f"`prompt_ref` must name {what}, with `prompt` empty")
-        text = (await node.store.content(found).read(0, found.size)).decode(errors="replace")
-    else:
-        text = brief.prompt
-    brief = Brief(brief.task_id, text, tuple(it.ref for it in attached), service=brief.service)
-    is_long = bool(text) and fitted(brief, None) is not brief
-    if not attached and not is_long:
-        return brief
-    known = None if provider is None else node.orders.find((provider, brief.task_id))
-    if known is None or (same_inputs(known.brief, brief) and not known.accepted):
-        if known is not None and any(it.is_prompt for it in inputs_of(known.brief)):
-            await node.store.keep(text.encode())  # It may have expired since the last attempt.
-        if attached:
-            await node.sender.attach(brief, [it.name for it in attached])
-    return brief
-
-
 async def fetched(node: Node, order: Order) -> Fetched:
-    content, text = await node.fetcher.fetch(order, recheck=True), None
+    content, text = await node.requester.fetch_result(order, recheck=True), None
     if content.size <= MAX_READ_BYTES:
         try:
             text = (await content.read(0, content.size)).decode()
@@ -154,16 +120,16 @@ def routes(node: Node) -> list[Route[Any, Any]]:
 
     async def order(params: ResultKey | ResultRange) -> Order:
         key = order_key(node, params.peer, params.task_id)
-        known = node.orders.require(key)
+        known = node.requester.orders.require(key)
         if known.state is not None and known.state.state == "completed":
             return known
-        return await node.steps.status(key)
+        return await node.requester.status(key)
 
     async def stock(_: NoParams) -> Stock:
         used = node.journal.read(artifacts.usage)
         transfers = [
             TransferView(str(it.peer), it.task_id, it.direction, it.done, it.size)
-            for it in node.courier.transfers
+            for it in node.requester.transfers
         ]
         return Stock(used.files, used.bytes, node.config.artifacts.max_bytes, transfers)
 
@@ -180,7 +146,7 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         return await fetched(node, await order(params))
 
     async def result(params: ResultRange) -> Raw:
-        return await read_range(await node.fetcher.fetch(await order(params)), params)
+        return await read_range(await node.requester.fetch_result(await order(params)), params)
 
     at = "/v1/artifacts"
     return [

@@ -1,11 +1,9 @@
 """Routes for buying. A step, once begun, is finished even if its client goes away."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import trio
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -14,23 +12,18 @@ from tallynode.journal import orders
 from tallynode.journal.purchases import Key, Order, Phase
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import PageParams, Params, Text, cursor, order_key, peer_id
-from tallynode.node.admin.routes.artifacts import Attached, result_fields, with_inputs
+from tallynode.node.admin.routes.artifacts import Attached, result_fields
 from tallynode.node.admin.views import OrderDetail, OrderView, moments, order_fields, without_text
 from tallynode.node.daemon import Node
 from tallynode.node.recovery.unresolved import Stake, stake
 from tallynode.node.requester import checks, lifecycle
-from tallynode.node.requester.chooser import ANY
-from tallynode.node.requester.events import Resolve
-from tallynode.node.requester.refusals import StepError
+from tallynode.node.requester.requester import ANY
 from tallynode.node.requester.spend import Cap
-from tallynode.node.support.aio import detached
-from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.artifacts import MAX_INPUTS, Ref
 
 log = logging.getLogger(__name__)
 
-CANCEL_WAIT_SECS = 5.0
 _UNPREPARED = (Phase.REFUSED, Phase.DENIED, Phase.AMBIGUOUS)
 
 
@@ -112,15 +105,6 @@ def _is_paid(it: Order) -> bool:
     return it.spent_on is not None and it.phase not in (Phase.PAYING, Phase.AMBIGUOUS, Phase.CLOSED)
 
 
-async def known_peer(node: Node, params: PeerParams) -> int:
-    provider = peer_id(node.config, params.peer)
-    if not await node.finder.knows(provider):
-        raise Refused(
-            "unknown_peer", f"node {provider} is not in [[peers]], connected or announced"
-        )
-    return provider
-
-
 def bought(node: Node, order: Order) -> Bought:
     fields = order_fields(node.config, order, of_task=True)
     if order.refusal and order.refusal.retryable and lifecycle.next_step(order):
@@ -139,13 +123,13 @@ class _Handlers:
         task_id = self._node.world.random(16).hex() if params.task_id is None else params.task_id
         brief = Brief(task_id, params.prompt, service=params.service)
         provider = None if params.peer == ANY else peer_id(self._node.config, params.peer)
-        return await with_inputs(self._node, provider, brief, params.attachments, params.prompt_ref)
+        attachments = [(attached.ref, attached.name) for attached in params.attachments]
+        return await self._node.requester.with_inputs(
+            provider, brief, attachments, params.prompt_ref
+        )
 
     async def _wanted(self, params: Work) -> tuple[int, Brief]:
-        provider, brief = peer_id(self._node.config, params.peer), await self._brief(params)
-        if self._node.orders.find((provider, brief.task_id)) is None:
-            await known_peer(self._node, params)
-        return provider, brief
+        return peer_id(self._node.config, params.peer), await self._brief(params)
 
     def _stepped(self, order: Order, ok: bool, step: str) -> Stepped:
         fields = order_fields(self._node.config, order, of_task=True)
@@ -153,68 +137,46 @@ class _Handlers:
             fields["error"] = f"cannot {step} an order that is {order.phase}"
         return Stepped(**fields, ok=ok)
 
-    def _count_if_unstored(self, order: Order) -> None:
-        """A first prepare that is refused writes nothing, so the observer has not heard of it."""
-        if order.phase is Phase.REFUSED and self._node.orders.find(order.key) is None:
-            self._node.observer.order_ended(order, "refused")
-
-    async def _step(self, step: Callable[[Key], Awaitable[Order]], params: OrderKey) -> Order:
-        return await detached(self._node.nursery, partial(step, self._key(params)))
-
     async def describe(self, params: PeerParams) -> Offers:
-        try:
-            offers = await self._node.remote.describe(await known_peer(self._node, params))
-        except StepError as setback:
-            raise Refused(setback.refusal.reason, setback.refusal.message) from None
-        if offers is None:
-            why = "the peer has no catalog; if it serves plain tasks, `buy` takes any service name"
-            raise Refused("no_catalog", why)
+        offers = await self._node.requester.describe(peer_id(self._node.config, params.peer))
         return Offers([_offer_view(offer, self._node.config.assets) for offer in offers])
 
     async def buy(self, params: Purchase) -> Bought:
         if params.peer == ANY:
-            work = partial(self._node.chooser.buy, await self._brief(params))
+            work = partial(self._node.requester.buy_any, await self._brief(params))
         else:
-            work = partial(self._node.follower.buy, *await self._wanted(params))
+            work = partial(self._node.requester.buy, *await self._wanted(params))
         order = await work(wait=params.wait, max_price=params.max_price)
-        self._count_if_unstored(order)
         result = await result_fields(self._node, order) if params.wait else {}
         return replace(bought(self._node, order), **result)
 
     async def prepare(self, params: Work) -> Stepped:
         if params.peer == ANY:
-            order = await self._node.chooser.prepare(await self._brief(params))
+            order = await self._node.requester.prepare_any(await self._brief(params))
         else:
-            work = partial(self._node.preparer.prepare, *await self._wanted(params))
-            order = await detached(self._node.nursery, work)
-        self._count_if_unstored(order)
+            order = await self._node.requester.prepare(*await self._wanted(params))
         return self._stepped(order, order.phase not in _UNPREPARED, "prepare")
 
     async def purchase(self, params: OrderKey) -> Stepped:
-        order = await self._step(self._node.follower.purchase, params)
+        order = await self._node.requester.purchase(self._key(params))
         return self._stepped(order, _is_paid(order), "purchase")
 
     async def submit(self, params: OrderKey) -> Stepped:
-        order = await self._step(self._node.steps.submit, params)
+        order = await self._node.requester.submit(self._key(params))
         return self._stepped(order, order.accepted, "submit")
 
     async def status(self, params: OrderKey) -> Stepped:
-        order = await self._step(self._node.steps.status, params)
+        order = await self._node.requester.status(self._key(params))
         stale = order.refusal is not None and order.refusal.reason in ("unreachable", "not_served")
         return self._stepped(order, not stale, "look up")
 
     async def cancel(self, params: OrderKey) -> Stepped:
-        key, node = self._key(params), self._node
-        order, stopped = await detached(node.nursery, partial(node.steps.cancel, key))
-        with trio.move_on_after(CANCEL_WAIT_SECS):
-            while stopped and order.phase is Phase.SUBMITTED:
-                await trio.sleep(0.05)
-                order = node.orders.require(key)
+        order, stopped = await self._node.requester.cancel(self._key(params))
         return self._stepped(order, stopped, "cancel")
 
     async def resolve(self, params: OrderResolution) -> OrderView:
         key = self._key(params)
-        order = await self._node.steps.resolve(key, Resolve(params.resolution, params.note))
+        order = await self._node.requester.resolve(key, params.resolution, params.note)
         log.info("order %r with %d: the operator resolved it", key[1], key[0])
         return OrderView(**order_fields(self._node.config, order))
 
@@ -228,7 +190,7 @@ class _Handlers:
         return OrderPage([without_text(it) for it in page.items], page.next)
 
     async def show(self, params: OrderKey) -> OrderDetail:
-        it = self._node.orders.require(self._key(params))
+        it = self._node.requester.orders.require(self._key(params))
         return OrderDetail(
             **order_fields(self._node.config, it),
             prompt=it.brief.prompt,

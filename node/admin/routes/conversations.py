@@ -14,7 +14,7 @@ from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text, peer_id
 from tallynode.node.admin.views import OrderView, order_fields
 from tallynode.node.daemon import Node
-from tallynode.node.requester.chooser import ANY
+from tallynode.node.requester.requester import ANY
 from tallynode.node.support.errors import Refused
 
 MAX_TURNS = 32

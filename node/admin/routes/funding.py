@@ -7,7 +7,7 @@ from msgspec import Meta, field
 
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text, peer_id
-from tallynode.node.admin.routes.buying import Bought, PeerParams, bought, known_peer
+from tallynode.node.admin.routes.buying import Bought, bought
 from tallynode.node.daemon import Node
 from tallynode.node.market.requests import Name
 from tallynode.wire.market import MAX_KEY_LENGTH
@@ -29,10 +29,8 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         key = params.key or node.world.random(16).hex()
         task_id = "fund:" + blake3(pack([wanted.profile, key])).hexdigest()[:32]
         market = peer_id(node.config, params.at)
-        if node.orders.find((market, task_id)) is None:
-            await known_peer(node, PeerParams(params.at))
         brief = funding.brief(task_id, wanted)
-        return bought(node, await node.follower.buy(market, brief, wait=True))
+        return bought(node, await node.requester.buy(market, brief, wait=True))
 
     summary = "Pay into a profile's balance at a peer's market. The same key pays once."
     return [Route("POST", "/v1/market/fund", summary, Fund, Bought, fund)]

@@ -8,7 +8,6 @@ from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text
 from tallynode.node.daemon import Node
 from tallynode.node.recovery.unresolved import Stake, stake
-from tallynode.node.requester import ranking
 from tallynode.node.requester.finder import Listing
 
 
@@ -32,7 +31,7 @@ class Providers(Struct):
 
 
 def _provider(node: Node, service: str, it: Listing) -> Provider:
-    prices = sorted(it.prices, key=lambda price: ranking.rank(price, node.config.spend))
+    prices = it.prices
     return Provider(
         node_id=str(it.node_id),
         peer_name=next((p.name for p in node.config.peers if p.node_id == it.node_id), None),
@@ -47,12 +46,8 @@ def _provider(node: Node, service: str, it: Listing) -> Provider:
 
 
 def routes(node: Node) -> list[Route[Any, Any]]:
-    def order(it: Listing) -> tuple[bool, bool, ranking.Rank, int]:
-        best = ranking.best(it.prices, node.config.spend)
-        return not it.dialable, it.revision is None, best, it.node_id
-
     async def find(params: Search) -> Providers:
-        found = sorted(await node.finder.find(params.service), key=order)
+        found = await node.requester.find(params.service)
         return Providers([_provider(node, params.service, it) for it in found])
 
     summary = "The providers of a service across the mesh, cheapest first."

@@ -17,14 +17,6 @@ from tallynode.wire.payments.facilitator import Settlement
 LOOK_EVERY_SECS = 2.0
 MAX_TRANSACTION_BYTES = 128
 
-_BLOCK_SECS = 15  # Above the block time of the slowest well-known chain.
-_LAG_SECS = 60  # Of an RPC server behind its chain, and of our pauses between looks.
-
-
-def patience_secs(asset: Asset) -> int:
-    """How long after an authorization's end the chain may need to say what became of it."""
-    return _LAG_SECS + asset.confirmations * _BLOCK_SECS
-
 
 def is_transaction(text: str) -> bool:
     return 0 < len(text) <= MAX_TRANSACTION_BYTES and text.isascii() and text.isalnum()

@@ -13,13 +13,13 @@ from tallynode.config.tokens import Asset
 from tallynode.journal import payouts
 from tallynode.journal.sales import Payment
 from tallynode.journal.values import SECOND, Money, day_of
-from tallynode.node.chain.authorization import Used
+from tallynode.node.chain.authorization import Used, confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.provider.lifecycle import SETTLING_GRACE_NS
 from tallynode.node.provider.store import Transaction
 from tallynode.node.settlement.settler import Stuck, Undecided
 from tallynode.node.settlement.x402 import collect, send
-from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS, Watch, patience_secs
+from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS, Watch
 from tallynode.node.settlement.x402.facilitator import Facilitator, Web
 from tallynode.node.settlement.x402.progress import Case
 from tallynode.node.settlement.x402.readiness import Readiness
@@ -72,7 +72,7 @@ class X402Settler:
         patient_until = now + SETTLING_GRACE_NS
         if watch := self._watch(payment):
             end = max(watch.it.valid_before, now // SECOND)
-            patient_until = (end + patience_secs(watch.asset)) * SECOND
+            patient_until = (end + confirmation_timeout_secs(watch.asset)) * SECOND
         return replace(payment, patient_until=patient_until)
 
     async def has_arrived(self, payment: Payment) -> bool:
@@ -133,7 +133,7 @@ class X402Settler:
             budget = asset.max_refunds_per_day or 0
             return payouts.draw_refund(draft.db, day_of(draft.now), price, budget)
 
-        patient_until = self._now() + patience_secs(asset) * SECOND
+        patient_until = self._now() + confirmation_timeout_secs(asset) * SECOND
         fields = {"refund_from": wallet, "patient_until": patient_until, "doubt": None}
         if not await case.keep(f"refunding from {wallet}", is_allowed, **fields):
             raise Stuck(

@@ -121,7 +121,7 @@ async def test_it_gets_nothing_and_the_owner_loses_nothing(nodes, when, seals):
 
     if victim.node is None:
         await victim.start()
-    assert (await victim.node.remote.status(seller.node_id, "t")).brief == work
+    assert (await victim.node.requester.remote.status(seller.node_id, "t")).brief == work
     reply = await victim.node.mesh.call(seller.node_id, SHOW, signed.encode(copied))
     assert signed.read_answer(reply.body).reply["id"] == deal
 

@@ -58,7 +58,7 @@ async def code_of(call):
 
 
 def ask(buyer, seller, call, kind=Progress):
-    return buyer.node.courier.call(seller.node_id, call, kind)
+    return buyer.node.requester.blob_client.call(seller.node_id, call, kind)
 
 
 def stage(size=SIZE, **fields):
@@ -181,7 +181,7 @@ async def test_a_hash_gives_another_owner_nothing(nodes):
     await buy(buyer, seller, {"a": DOC})
     work = stage().brief
     with pytest.raises(Exception, match="has not been sent for this task"):
-        await other.node.remote.prepare(seller.node_id, work)
+        await other.node.requester.remote.prepare(seller.node_id, work)
     assert await code_of(ask(other, seller, Get("t", 0, 10), Piece)) == "no_result"
     assert await code_of(ask(other, seller, Done("t"))) == "no_result"
     assert await code_of(ask(other, seller, Seal(DIGEST))) == "resync"
@@ -197,7 +197,7 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
 
     async def objection(work):
         try:
-            await buyer.node.remote.prepare(seller.node_id, work)
+            await buyer.node.requester.remote.prepare(seller.node_id, work)
         except StepError as setback:
             return str(setback)
 
@@ -246,7 +246,7 @@ async def test_bad_calls_are_refused(nodes):
 async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(nodes, harm):
     seller, buyer = await pair(nodes)
     work = await attached(buyer, {"a": DOC})
-    await buyer.node.preparer.prepare(seller.node_id, work)
+    await buyer.node.requester.preparer.prepare(seller.node_id, work)
     await buyer.step("purchase", seller)
     (path,) = files_of(seller)
     if harm == "flip":
@@ -255,7 +255,7 @@ async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(no
         path.unlink()
         await seller.restart()
         assert "is gone" in seller.node.journal.read(audit).problems[0]
-    await buyer.node.follower.buy(seller.node_id, work, wait=True)
+    await buyer.node.requester.buy(seller.node_id, work, wait=True)
     await until(lambda: buyer.order(seller).phase is Phase.REFUNDED)
     assert (seller.launcher.seen, seller.settler.refunds[0][1]) == ([], PRICE)
     assert await fetch(buyer, await buy(buyer, seller, {"a": DOC}, task_id="2")) == DOC
@@ -343,7 +343,7 @@ async def test_a_transfer_to_a_provider_that_stays_away_ends(nodes):
 
     nodes.cluster.nursery.start_soon(vanish)
     with trio.fail_after(600):
-        order = await buyer.node.follower.buy(seller.node_id, work, wait=True)
+        order = await buyer.node.requester.buy(seller.node_id, work, wait=True)
     assert (order.refusal.reason, buyer.spent()) == ("unreachable", 0)
     assert "can resume" in order.refusal.message
 
@@ -353,7 +353,7 @@ async def test_only_what_no_task_needs_makes_way_or_expires(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=2500, retention_secs=100)
     seller, buyer = await pair(nodes, artifacts=limits)
     waiting = await attached(buyer, {"a": noise(1000, 1)}, task_id="waiting")
-    await buyer.node.preparer.prepare(seller.node_id, waiting)
+    await buyer.node.requester.preparer.prepare(seller.node_id, waiting)
     await buyer.step("purchase", seller, task_id="waiting")
     for seed in (2, 3, 4):
         order = await buy(buyer, seller, {"a": noise(1000, seed)}, "hi", task_id=str(seed))
@@ -366,7 +366,7 @@ async def test_only_what_no_task_needs_makes_way_or_expires(nodes):
     await trio.sleep(10)
     for host in (seller, buyer):
         assert [path.read_bytes() for path in files_of(host)] == [noise(1000, 1)]
-    order = await buyer.node.follower.buy(seller.node_id, waiting, wait=True)
+    order = await buyer.node.requester.buy(seller.node_id, waiting, wait=True)
     assert await fetch(buyer, order) == noise(1000, 1)
     await nodes.skip(2 * RETENTION)
     await trio.sleep(10)
@@ -396,7 +396,7 @@ async def test_buy_any_passes_over_a_provider_that_has_no_room(nodes):
     buyer = await nodes.buyer(cheap, dear)
     await trio.sleep(5)
     work = await attached(buyer, {"a": DOC}, "x" * 5000)
-    order = await buyer.node.chooser.buy(work, wait=True)
+    order = await buyer.node.requester.buy_any(work, wait=True)
     assert (order.provider, await fetch(buyer, order)) == (dear.node_id, b"x" * 5000)
     assert (dear.launcher.seen, cheap.settler.charges) == ([[("a", DOC)]], [])
 
@@ -450,17 +450,17 @@ async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(nodes, se
     }
     seller, buyer = await pair(nodes, paid(**keys), free(**keys), artifacts=limits)
     first = await attached(buyer, {"a": noise(1000)}, service=service)
-    await buyer.node.preparer.prepare(seller.node_id, first)
+    await buyer.node.requester.preparer.prepare(seller.node_id, first)
     await nodes.skip(1000)
     second = await attached(buyer, {"a": noise(1000, 1)}, task_id="2")
-    assert (await buyer.node.preparer.prepare(seller.node_id, second)).refusal is None
+    assert (await buyer.node.requester.preparer.prepare(seller.node_id, second)).refusal is None
     assert seller.node.journal.read(audit).problems == []
 
     with pytest.raises(StepError, match="has not been sent"):
-        await buyer.node.remote.prepare(seller.node_id, buyer.order(seller).brief)
+        await buyer.node.requester.remote.prepare(seller.node_id, buyer.order(seller).brief)
     if service == "free":
         assert "has not been sent" in (await buyer.step("submit", seller)).refusal.message
     assert (seller.launcher.seen, seller.settler.charges) == ([], [])
     await buyer.step("cancel", seller, task_id="2")
-    order = await buyer.node.follower.buy(seller.node_id, first, wait=True)
+    order = await buyer.node.requester.buy(seller.node_id, first, wait=True)
     assert await fetch(buyer, order) == noise(1000)

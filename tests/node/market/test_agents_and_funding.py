@@ -107,7 +107,7 @@ def test_funding_is_credited_once_and_paid_out_once(play):
 
         async def fund(task_id, name, amount):
             brief = funding.brief(task_id, funding.Wanted(name, amount))
-            return await buyer.node.follower.buy(host.node_id, brief, wait=True)
+            return await buyer.node.requester.buy(host.node_id, brief, wait=True)
 
         for _ in range(2):
             assert (await fund("a", "bea", "70")).state.state == "completed"
@@ -176,11 +176,11 @@ def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series
         for number in range(24):  # A millisecond is one trip across this network.
             brief = funding.brief(f"f{number}", funding.Wanted("bea", "5"))
             with trio.move_on_after(number * 0.001):
-                await buyer.node.follower.buy(host.node_id, brief, wait=True)
+                await buyer.node.requester.buy(host.node_id, brief, wait=True)
             sale = host.node.book.get((Owner.peer(buyer.node_id), brief.task_id))
             phases.add(sale and sale.phase)
             await (host if victim == "market" else buyer).restart()
-            order = await buyer.node.follower.buy(host.node_id, brief, wait=True)
+            order = await buyer.node.requester.buy(host.node_id, brief, wait=True)
             assert order.state.state == "completed"
             assert (await ask(host, op.BALANCE, actor="bea")).available == str(5 * (number + 1))
         assert phases >= {None, "reserved", "finished"} and (in_series or "paid" in phases)
@@ -192,11 +192,11 @@ def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play)
     async def scene(host):
         buyer = await funder(host)
         brief = funding.brief("f", funding.Wanted("bea", "5"))
-        await buyer.node.preparer.prepare(host.node_id, brief)
-        await buyer.node.steps.purchase((host.node_id, "f"))
+        await buyer.node.requester.preparer.prepare(host.node_id, brief)
+        await buyer.node.requester.steps.purchase((host.node_id, "f"))
         key = Owner.peer(buyer.node_id), "f"
         await host.node.operator.resolve(key, State("completed", result_ref="credited"))
-        await buyer.node.steps.submit((host.node_id, "f"))
+        await buyer.node.requester.steps.submit((host.node_id, "f"))
         assert (await ask(host, op.BALANCE, actor="bea")).available == "5"
 
     play(scene)

@@ -165,9 +165,12 @@ async def test_an_old_proof_runs_once_and_an_old_payment_is_answered(move, autoj
     async with memory.open_cluster(move.stores.parent) as cluster:
         seller, buyer = await both_sides(cluster, move)
         assert not seller.runs()
-        steps, order = buyer.node.steps, buyer.node.orders.require((seller.node_id, PAID))
+        steps, order = (
+            buyer.node.requester.steps,
+            buyer.node.requester.orders.require((seller.node_id, PAID)),
+        )
         assert order.phase == "paid"
-        served = await buyer.node.remote.pay(seller.node_id, order.quoted)
+        served = await buyer.node.requester.remote.pay(seller.node_id, order.quoted)
         assert served.billing_event == order.billing_event
         for _ in range(2):
             await steps.submit(order.key)
@@ -205,7 +208,7 @@ async def test_money_that_cannot_be_honoured_waits_for_the_operator(move, autoju
     terms = UNHONOURED[why](move) or {}
     async with memory.open_cluster(move.stores.parent) as cluster:
         seller, buyer = await both_sides(cluster, move, **terms)
-        await buyer.node.steps.submit((seller.node_id, PAID))
+        await buyer.node.requester.steps.submit((seller.node_id, PAID))
         seller.clock_offset_ns += 30 * 86400 * 10**9  # Past every deadline.
         await trio.sleep(5)
         still_paid_for = why in ("further", "froze its payment (late)")

@@ -84,8 +84,10 @@ async def test_the_queue_s_size_follows_time_restarts_and_the_operator(
     pair, autojump_clock, caplog
 ):
     seller, buyer = pair
-    order = await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", service="paid"))
-    await buyer.node.steps.purchase(order.key)
+    order = await buyer.node.requester.preparer.prepare(
+        seller.node_id, Brief("t", "hi", service="paid")
+    )
+    await buyer.node.requester.steps.purchase(order.key)
     empty = {"tasks": 0, "orders": 0, "oldest_secs": None}
     assert (await get(seller, "/v1/status"))["unresolved"] == empty
     await trio.sleep(700)
@@ -116,16 +118,20 @@ async def test_status_and_metrics_answer_while_the_journal_cannot_be_read(pair, 
 async def test_an_order_that_is_closed_before_its_task_ended_says_so(pair, autojump_clock):
     seller, buyer = pair
     order = await buyer.buy(seller, "paid", "sleep:100", wait=False)
-    order = await buyer.node.steps.resolve(order.key, Resolve("closed", ""))
+    order = await buyer.node.requester.steps.resolve(order.key, Resolve("closed", ""))
     assert views.order_fields(buyer.config, order, of_task=True)["state"] == "closed"
     assert buyer.node.observer.tally.orders == {"closed": 1}
 
 
 async def test_a_reader_gets_an_unresolved_order_without_the_provider_s_words(pair, autojump_clock):
     seller, buyer = pair
-    order = await buyer.node.preparer.prepare(seller.node_id, Brief("t", "hi", service="paid"))
-    await buyer.node.steps.purchase(order.key)
-    await buyer.node.orders.apply(order.key, TurnedDown(Refusal("no", "a quoted prompt", False)))
+    order = await buyer.node.requester.preparer.prepare(
+        seller.node_id, Brief("t", "hi", service="paid")
+    )
+    await buyer.node.requester.steps.purchase(order.key)
+    await buyer.node.requester.orders.apply(
+        order.key, TurnedDown(Refusal("no", "a quoted prompt", False))
+    )
     for access, message in ((Access.FULL, "a quoted prompt"), (Access.READ, "")):
         response = await router(buyer).respond("GET", b"/v1/unresolved", b"", access)
         [entry] = json.loads(response.body)["orders"]

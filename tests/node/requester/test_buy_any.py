@@ -39,7 +39,7 @@ async def bazaar(nodes, *services, **settings):
 
 
 def buy_any(buyer, wanted=WORK, **terms):
-    return buyer.node.chooser.buy(wanted, **{"wait": True} | terms)
+    return buyer.node.requester.buy_any(wanted, **{"wait": True} | terms)
 
 
 def ran(*sellers):
@@ -60,7 +60,7 @@ async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(node
 
     assert {(it.provider, it.state.result_ref) for it in orders} == {(sellers[1].node_id, "hi")}
     assert (ran(*sellers), charged(*sellers)) == ([0, 1, 0, 0], [0, 10, 0, 0])
-    assert buyer.node.chooser.key_of("t") == (sellers[1].node_id, "t")
+    assert buyer.node.requester.chosen_key("t") == (sellers[1].node_id, "t")
     with pytest.raises(Refused, match="other work"):
         await buy_any(buyer, Brief("t", "ho", service="paid"))
 
@@ -105,7 +105,7 @@ async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(nodes):
     with pytest.raises(Refused, match="no node on the mesh offers 'absent'"):
         await buy_any(buyer, Brief("t", "hi", service="absent"))
     with pytest.raises(Refused, match="no provider has been chosen"):
-        buyer.node.chooser.key_of("t")
+        buyer.node.requester.chosen_key("t")
     assert (dear.tasks(), capped.tasks()) == ([], [])
     capped.sell(paid(20))
     await trio.sleep(15)
@@ -130,14 +130,14 @@ async def test_an_announced_price_is_not_taken_on_trust(nodes):
 @trading
 async def test_nor_is_a_described_one(nodes):
     buyer, bait, honest = await bazaar(nodes, paid(1), paid(20))
-    describe = buyer.node.finder.offer
+    describe = buyer.node.requester.finder.offer
 
     async def then_switch(*arguments):
         offer = await describe(*arguments)
         bait.sell(paid(4000))
         return offer
 
-    buyer.node.finder.offer = then_switch
+    buyer.node.requester.finder.offer = then_switch
     assert (await buy_any(buyer)).provider == honest.node_id
     await until(lambda: not bait.tasks())  # Its slot is given back.
     assert charged(bait, honest) == [0, 20]
@@ -146,7 +146,7 @@ async def test_nor_is_a_described_one(nodes):
 @trading
 async def test_an_abandoned_order_cannot_be_carried_forward(nodes):
     buyer, first, second = await bazaar(nodes, paid(10), paid(20))
-    assert (await buyer.node.chooser.prepare(WORK)).provider == first.node_id
+    assert (await buyer.node.requester.prepare_any(WORK)).provider == first.node_id
     await first.crash()
     assert (await buy_any(buyer)).provider == second.node_id
     await first.start()
@@ -163,7 +163,7 @@ async def test_an_abandoned_order_cannot_be_carried_forward(nodes):
 @trading
 async def test_a_provider_that_has_gone_is_sent_no_money(nodes):
     buyer, only = await bazaar(nodes, paid())
-    await buyer.node.chooser.prepare(WORK)
+    await buyer.node.requester.prepare_any(WORK)
     await only.crash()
     with pytest.raises(Refused, match="no answer"):
         await buy_any(buyer)
@@ -202,7 +202,9 @@ async def test_it_stays_once_free_work_may_have_started(nodes):
 async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(nodes):
     """As it would to a buyer whose journal has been restored from an earlier backup."""
     buyer, first, other = await bazaar(nodes, paid(None), paid(1))
-    await buyer.node.remote.submit(first.node_id, brief(), Proof(None, None), durable=True)
+    await buyer.node.requester.remote.submit(
+        first.node_id, brief(), Proof(None, None), durable=True
+    )
     for _ in range(2):
         order = await buy_any(buyer)
         assert (order.provider, order.refusal.reason) == (first.node_id, "existing")
@@ -215,8 +217,8 @@ async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(n
     await buyer.buy(dear, "paid", "hi")
     assert (await buy_any(buyer)).provider == dear.node_id
 
-    await buyer.node.chooser.prepare(other := Brief("u", "hi", service="paid"))
-    await buyer.node.steps.cancel(buyer.node.chooser.key_of("u"))
+    await buyer.node.requester.prepare_any(other := Brief("u", "hi", service="paid"))
+    await buyer.node.requester.steps.cancel(buyer.node.requester.chosen_key("u"))
     assert (await buy_any(buyer, other)).state.state == "cancelled"
     assert ran(cheap, dear) == [0, 1]
 
@@ -243,7 +245,7 @@ async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(nodes):
 @trading
 async def test_verify_finds_a_live_order_that_was_left(nodes):
     buyer, _ = await bazaar(nodes, paid())
-    await buyer.node.chooser.prepare(WORK)
+    await buyer.node.requester.prepare_any(WORK)
     await buyer.node.journal.write(lambda db: choices.abandon(db, "t"))
     assert "is not withdrawn" in buyer.node.journal.read(audit).problems[0]
     await buyer.crash()
@@ -279,7 +281,7 @@ async def test_a_crash_at_any_sync_of_a_move_buys_once(nodes, prices):
         work = Brief(f"t{fuse}", "hi", service="paid")
         second.sell(paid(25))
         await trio.sleep(15)
-        assert (await buyer.node.chooser.prepare(work)).provider == first.node_id
+        assert (await buyer.node.requester.prepare_any(work)).provider == first.node_id
         second.sell(paid(prices[1]))
         await first.crash()
         await trio.sleep(11)
@@ -314,7 +316,7 @@ async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now
     assert first.tasks() == []  # The choice is on disk before the provider hears of it.
     second.sell(paid(1))
     await buyer.start()
-    assert buyer.node.chooser.key_of("t") == (first.node_id, "t")
+    assert buyer.node.requester.chosen_key("t") == (first.node_id, "t")
     assert (await buy_any(buyer)).provider == first.node_id
 
 

@@ -63,7 +63,7 @@ async def test_a_remembered_price_refuses_nothing(nodes):
     await buyer.buy(seller, "paid", "hi", "first")
     seller.sell(paid())
     wanted = brief(revision=None)
-    order = await buyer.node.follower.buy(seller.node_id, wanted, wait=True, max_price=str(PRICE))
+    order = await buyer.node.requester.buy(seller.node_id, wanted, wait=True, max_price=str(PRICE))
     assert order.state.result_ref == "hi"
 
 
@@ -180,7 +180,7 @@ async def test_purchases_that_overlap_share_one_reading_of_the_catalog(nodes):
 @trading
 async def test_a_shared_reading_outlives_its_first_reader_and_fails_for_all(nodes):
     seller, buyer = await nodes.pair()
-    catalogs, failures = Catalogs(buyer.node.remote), []
+    catalogs, failures = Catalogs(buyer.node.requester.remote), []
 
     async def give_up():
         with trio.move_on_after(0.0001):

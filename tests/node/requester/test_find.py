@@ -31,7 +31,7 @@ def linked(host):
 @trading
 async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(nodes):
     buyer, ann, bob, _ = await around_a_hub(nodes, [paid(7)], [paid(None)], [service("other")])
-    assert set(await buyer.node.finder.find("paid")) == {
+    assert set(await buyer.node.requester.finder.find("paid")) == {
         Listing(ann.node_id, True, "r1", musd(7)),
         Listing(bob.node_id, True, "r1"),
     }
@@ -40,25 +40,33 @@ async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(n
     ann.sell(paid(7), paid(9, revision="r2"))
     bob.sell()
     await trio.sleep(15)
-    assert await buyer.node.finder.find("paid") == [Listing(ann.node_id, True, "r2", musd(9))]
-    order = await buyer.node.chooser.buy(Brief("t", "hi", service="paid"), wait=True)
+    assert await buyer.node.requester.finder.find("paid") == [
+        Listing(ann.node_id, True, "r2", musd(9))
+    ]
+    order = await buyer.node.requester.buy_any(Brief("t", "hi", service="paid"), wait=True)
     assert (order.state.result_ref, order.quoted.price.amount) == ("hi", "9")
 
     await ann.crash()
     await trio.sleep(400)
-    assert await buyer.node.finder.find("paid") == []
+    assert await buyer.node.requester.finder.find("paid") == []
 
 
 @trading
 async def test_a_catalog_too_large_to_announce_is_asked_for(nodes):
     buyer, seller = await around_a_hub(nodes, [service(f"s{n:03}", n + 1) for n in range(120)])
-    assert await buyer.node.finder.find("s000") == [Listing(seller.node_id, True, "r1", musd(1))]
+    assert await buyer.node.requester.finder.find("s000") == [
+        Listing(seller.node_id, True, "r1", musd(1))
+    ]
     assert seller.node_id not in linked(buyer)
-    assert await buyer.node.finder.find("s119") == [Listing(seller.node_id, True, "r1", musd(120))]
-    assert await buyer.node.finder.find("absent") == []
+    assert await buyer.node.requester.finder.find("s119") == [
+        Listing(seller.node_id, True, "r1", musd(120))
+    ]
+    assert await buyer.node.requester.finder.find("absent") == []
 
     await seller.crash()
-    assert await buyer.node.finder.find("s119") == [Listing(seller.node_id, dialable=False)]
+    assert await buyer.node.requester.finder.find("s119") == [
+        Listing(seller.node_id, dialable=False)
+    ]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '["r",[["n","a","-1"]]]', "[" * 2000], ids=len)
@@ -67,20 +75,22 @@ async def test_an_unreadable_entry_is_asked_about(nodes, text):
     provider, buyer = await nodes.scripted(ScriptedProvider)
     provider.mesh.set_metadata({advert.CATALOG_KEY: "1", "tally.offer.paid": text})
     await trio.sleep(15)
-    assert await buyer.node.finder.find("paid") == [Listing(provider.node_id, True, "r1", musd(25))]
+    assert await buyer.node.requester.finder.find("paid") == [
+        Listing(provider.node_id, True, "r1", musd(25))
+    ]
 
 
 @trading
 async def test_a_provider_with_no_catalog_is_not_listed(nodes):
     _, buyer = await nodes.scripted(PlainProvider)
-    assert await buyer.node.finder.find("paid") == []
+    assert await buyer.node.requester.finder.find("paid") == []
 
 
 @trading
 async def test_a_node_that_has_just_started_finds_beyond_its_peer(nodes):
     buyer, seller = await around_a_hub(nodes, [paid()])
     await buyer.restart()
-    assert [it.node_id for it in await buyer.node.finder.find("paid")] == [seller.node_id]
+    assert [it.node_id for it in await buyer.node.requester.finder.find("paid")] == [seller.node_id]
 
 
 @trading
@@ -88,7 +98,7 @@ async def test_a_node_that_has_just_started_waits_for_the_batches_of_its_peer(no
     buyer, *sellers = await around_a_hub(nodes, *[[paid()]] * 4)
     monkeypatch.setattr(gossip, "BATCH", 1)
     await buyer.restart()
-    assert len(await buyer.node.finder.find("paid")) == len(sellers)
+    assert len(await buyer.node.requester.finder.find("paid")) == len(sellers)
 
 
 @pytest.mark.parametrize("by_id", [False, True])
@@ -98,7 +108,7 @@ async def test_nodes_that_start_together_find_each_other(nodes, by_id):
     await hub.crash()
     seller = await nodes.buyer(hub, services=[paid()])
     await hub.start()  # The seller's first dial is lost.
-    finder = (await nodes.buyer(hub)).node.finder
+    finder = (await nodes.buyer(hub)).node.requester.finder
     assert await (finder.knows(seller.node_id) if by_id else finder.find("paid"))
     assert not await finder.knows(1)
     began = trio.current_time()

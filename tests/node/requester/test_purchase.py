@@ -213,7 +213,7 @@ async def test_amounts_beyond_64_bits_stay_exact(nodes):
 async def test_a_cap_on_the_price_also_holds_for_a_stored_quote(nodes):
     seller, buyer = await nodes.pair()
     wanted = (await buyer.prepare(seller)).brief
-    buy = partial(buyer.node.follower.buy, seller.node_id, wanted, wait=True)
+    buy = partial(buyer.node.requester.buy, seller.node_id, wanted, wait=True)
     assert (await buy(max_price=str(PRICE - 1))).refusal.reason == "max_price"
     assert seller.settler.charges == []
     assert (await buy(max_price=str(PRICE))).phase is Phase.FINISHED

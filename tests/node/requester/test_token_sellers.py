@@ -76,11 +76,11 @@ async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(nodes, fault
 async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
     buyer, dear, cheap = await bazaar(nodes, {}, {}, (30, 20), evolve(LIMIT, approve_above=10))
     for _ in range(2):
-        order = await buyer.node.chooser.buy(WORK, wait=True)
+        order = await buyer.node.requester.buy_any(WORK, wait=True)
         assert (order.phase, order.provider, earned(nodes)) == (Phase.AWAITING, cheap.node_id, 0)
     await trio.sleep(400)
     await buyer.step("resolve", cheap, Approve())
-    assert (await buyer.node.chooser.buy(WORK, wait=True)).state.result_ref == "hi"
+    assert (await buyer.node.requester.buy_any(WORK, wait=True)).state.result_ref == "hi"
     assert (earned(nodes), dear.runs(), cheap.runs()) == (20, {}, {"t": 1})
 
 
@@ -88,11 +88,11 @@ async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
 async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(nodes):
     buyer, dear, cheap = await bazaar(nodes, {}, BLIND, (30, 20))
     nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
-    order = await buyer.node.chooser.buy(WORK, wait=True)
+    order = await buyer.node.requester.buy_any(WORK, wait=True)
     assert order.phase is Phase.AMBIGUOUS
     await buyer.step("resolve", cheap, Resolve("not_paid"))
     await cheap.crash()
-    nodes.cluster.nursery.start_soon(lambda: buyer.node.chooser.buy(WORK, wait=True))
+    nodes.cluster.nursery.start_soon(lambda: buyer.node.requester.buy_any(WORK, wait=True))
     await trio.sleep(50)
     assert (earned(nodes), dear.runs()) == (0, {})
     await cheap.start()

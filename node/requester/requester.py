@@ -1,0 +1,288 @@
+"""The buying side of a node. The daemon, the admin routes and the console use only `Requester`.
+
+A purchase is an order, which goes through the steps prepare, purchase and submit, and then waits
+for its task to end. The parts that do this work are in the files beside this one:
+
+- `lifecycle.py` has the rules for how an order changes, and `store.py` commits each change.
+- `steps.py` performs one step, and `driver.py` performs each next step without being asked.
+- `provider_client.py` makes the calls to a provider, and `checks.py` checks what comes back.
+- `task_end.py` has the three ways in which the requester learns that a task has ended.
+- `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
+- `reconcile.py` asks the chain about doubtful payments and about refunds.
+- `selection/` searches the mesh, and chooses the provider for `buy any`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import trio
+
+from tallynode.config.model import Config
+from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.writer import Journal
+from tallynode.node.access.guard import Access
+from tallynode.node.artifacts.download import Downloader
+from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
+from tallynode.node.artifacts.transfer import BlobClient, Transfer
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.chain.clients import ChainClients
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.requester import events, ranking
+from tallynode.node.requester.chooser import Chooser
+from tallynode.node.requester.driver import OrderDriver
+from tallynode.node.requester.finder import Finder, Listing
+from tallynode.node.requester.payer import Payer
+from tallynode.node.requester.prepare import Preparer
+from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.reconcile import Reconciler
+from tallynode.node.requester.refund_notes import note_receiver
+from tallynode.node.requester.refusals import StepError
+from tallynode.node.requester.steps import Steps
+from tallynode.node.requester.store import OrderStore
+from tallynode.node.support.aio import detached
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import endings
+from tallynode.wire.a2a.documents import Brief, Offer
+from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fitted, inputs_of, same_inputs
+from tallynode.wire.payments import refund
+
+ANY = "any"  # Users give this name in place of a peer, to have the node choose the provider.
+CANCEL_WAIT_SECS = 5.0
+_CANCEL_POLL_SECS = 0.05
+
+
+class Requester:
+    """Buys tasks from other nodes.
+
+    A step runs in the node's nursery, so the step is finished even if its caller is cancelled.
+    When a provider refuses a step, the method returns the order with the cause in `refusal`. When
+    this node itself refuses a request, the method raises Refused.
+
+    `on_order_change` is called with the old and the new order after each change is on disk.
+    `on_unstored_refusal` is called when the first prepare of an order is refused, because that
+    writes nothing to the journal.
+    """
+
+    def __init__(
+        self,
+        *,
+        nursery: trio.Nursery,
+        config: Callable[[], Config],
+        journal: Journal,
+        mesh: Mesh,
+        access: Access,
+        artifacts: ArtifactStore,
+        chains: ChainClients,
+        now_ns: Callable[[], int],
+        random: Callable[[int], bytes],
+        on_order_change: Callable[[Order | None, Order], None],
+        on_unstored_refusal: Callable[[Order], None],
+    ) -> None:
+        self._nursery = nursery
+        self._config = config
+        self._artifacts = artifacts
+        self._on_order_change = on_order_change
+        self._on_unstored_refusal = on_unstored_refusal
+        identity = config().identity
+
+        self.orders = orders = OrderStore(journal, now_ns, self._order_changed)
+        self.remote = remote = Remote(mesh)
+        self.blob_client = BlobClient(mesh)
+        self.uploader = Uploader(artifacts, self.blob_client)
+        self._downloader = Downloader(artifacts, self.blob_client)
+        self.preparer = Preparer(identity, orders, remote, config, random, self.uploader)
+        reconciler = Reconciler(nursery, orders, remote, config, chains)
+        payer = Payer(config, chains, now_ns)
+        self.steps = Steps(identity, orders, remote, config, payer, reconciler)
+        self.driver = OrderDriver(nursery, orders, self.preparer, self.steps, reconciler)
+        self.finder = Finder(mesh, remote)
+        self.selector = Chooser(
+            nursery=nursery,
+            journal=journal,
+            book=orders,
+            finder=self.finder,
+            remote=remote,
+            preparer=self.preparer,
+            follower=self.driver,
+            config=config,
+        )
+        mesh.serve(endings.ENDED, access.guarding(self.driver.handle_ended))
+        mesh.serve(refund.SERVICE, note_receiver(identity, orders, config))
+
+    def _order_changed(self, changes: list[tuple[Order | None, Order]]) -> None:
+        self.driver.notice(changes[-1][1])
+        for old, new in changes:
+            self._on_order_change(old, new)
+
+    def mesh_started(self) -> None:
+        """Note that the mesh has just started, so that early searches wait for announcements."""
+        self.finder.begin()
+
+    def resume(self) -> None:
+        """Continue every unfinished order in the journal. Raises JournalUnavailable."""
+        self.driver.resume()
+
+    # Finding providers.
+
+    async def describe(self, provider: int) -> list[Offer]:
+        """Ask a provider for its offers."""
+        await self._require_known(provider)
+        try:
+            offers = await self.remote.describe(provider)
+        except StepError as error:
+            raise Refused(error.refusal.reason, error.refusal.message) from None
+        if offers is None:
+            why = "the peer has no catalog; if it serves plain tasks, `buy` takes any service name"
+            raise Refused("no_catalog", why)
+        return offers
+
+    async def find(self, service: str) -> list[Listing]:
+        """List the providers of a service. The listings and their prices are cheapest first."""
+        found = await self.finder.find(service)
+        limits = self._config().spend
+
+        def sort_key(listing: Listing) -> tuple[bool, bool, ranking.Rank, int]:
+            best = ranking.best(listing.prices, limits)
+            return not listing.dialable, listing.revision is None, best, listing.node_id
+
+        rank = partial(ranking.rank, limits=limits)
+        return [
+            Listing(x.node_id, x.dialable, x.revision, tuple(sorted(x.prices, key=rank)))
+            for x in sorted(found, key=sort_key)
+        ]
+
+    def chosen_key(self, task_id: str) -> Key:
+        """Return the key of the order that `buy any` placed for this task id."""
+        return self.selector.key_of(task_id)
+
+    # Buying in one call.
+
+    async def buy(
+        self, provider: int, wanted: Brief, *, wait: bool, max_price: str | None = None
+    ) -> Order:
+        """Begin or resume an order, and wait until its task ends or, without `wait`, is accepted.
+
+        Cancelling this call ends only the waiting. The daemon continues the order.
+        """
+        await self._require_known(provider, wanted.task_id)
+        order = await self.driver.buy(provider, wanted, wait=wait, max_price=max_price)
+        return self._report_if_unstored(order)
+
+    async def buy_any(self, wanted: Brief, *, wait: bool, max_price: str | None = None) -> Order:
+        """Do what `buy` does, with the cheapest provider that takes the task."""
+        order = await self.selector.buy(wanted, wait=wait, max_price=max_price)
+        return self._report_if_unstored(order)
+
+    # Buying one step at a time.
+
+    async def prepare(self, provider: int, wanted: Brief) -> Order:
+        """Reserve a slot at the provider and get a quote. No money moves."""
+        await self._require_known(provider, wanted.task_id)
+        order = await detached(self._nursery, partial(self.preparer.prepare, provider, wanted))
+        return self._report_if_unstored(order)
+
+    async def prepare_any(self, wanted: Brief) -> Order:
+        """Do what `prepare` does, with the cheapest provider that takes the task."""
+        return self._report_if_unstored(await self.selector.prepare(wanted))
+
+    async def purchase(self, key: Key) -> Order:
+        """Pay the order's quote, or send the same payment again."""
+        return await detached(self._nursery, partial(self.driver.purchase, key))
+
+    async def submit(self, key: Key) -> Order:
+        """Ask the provider to start a task that is free or paid for."""
+        return await detached(self._nursery, partial(self.steps.submit, key))
+
+    async def status(self, key: Key) -> Order:
+        """Ask the provider for the state of the order's task."""
+        return await detached(self._nursery, partial(self.steps.status, key))
+
+    async def cancel(self, key: Key) -> tuple[Order, bool]:
+        """Stop a task or withdraw an unpaid order, and say whether this call is what stopped it."""
+        order, stopped = await detached(self._nursery, partial(self.steps.cancel, key))
+        with trio.move_on_after(CANCEL_WAIT_SECS):
+            while stopped and order.phase is Phase.SUBMITTED:
+                await trio.sleep(_CANCEL_POLL_SECS)
+                order = self.orders.require(key)
+        return order, stopped
+
+    # The operator's decisions.
+
+    async def approve(self, key: Key, note: str = "") -> Order:
+        """Allow the purchase of an order at its quoted price."""
+        return await detached(self._nursery, partial(self.steps.resolve, key, events.Approve(note)))
+
+    async def deny(self, key: Key, note: str = "") -> Order:
+        """Refuse the purchase of an order permanently, and release its slot at the provider."""
+
+        async def deny_and_release() -> Order:
+            order = await self.steps.resolve(key, events.Deny(note))
+            self._nursery.start_soon(self.remote.release, *key)
+            return order
+
+        return await detached(self._nursery, deny_and_release)
+
+    async def resolve(self, key: Key, resolution: events.Resolution, note: str = "") -> Order:
+        """Record what the operator has established about an unresolved order."""
+        return await self.steps.resolve(key, events.Resolve(resolution, note))
+
+    # Inputs and results.
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        """The uploads and downloads that are in progress."""
+        return self.blob_client.transfers
+
+    async def with_inputs(
+        self,
+        provider: int | None,
+        brief: Brief,
+        attachments: Sequence[tuple[str, str]],
+        prompt_ref: str | None,
+    ) -> Brief:
+        """Return the brief with its attachments, and keep their files until the order finishes.
+
+        Each attachment is an artifact's reference and a file name. If `prompt_ref` is given, the
+        content of that artifact is the prompt. `provider` is None for `buy any`.
+        """
+        prompt = brief.prompt
+        if prompt_ref is not None:
+            found = self._artifacts.find(LOCAL, prompt_ref.removeprefix("blob:"))
+            if found is None or not found.is_text or brief.prompt:
+                what = f"a sealed artifact of at most {MAX_PROMPT_BYTES} bytes of UTF-8"
+                raise Refused("bad_prompt", f"`prompt_ref` must name {what}, with `prompt` empty")
+            data = await self._artifacts.content(found).read(0, found.size)
+            prompt = data.decode(errors="replace")
+        refs = tuple(ref for ref, _ in attachments)
+        brief = Brief(brief.task_id, prompt, refs, service=brief.service)
+        is_long = bool(prompt) and fitted(brief, None) is not brief
+        if not attachments and not is_long:
+            return brief
+        known = None if provider is None else self.orders.find((provider, brief.task_id))
+        if known is None or (same_inputs(known.brief, brief) and not known.accepted):
+            if known is not None and any(item.is_prompt for item in inputs_of(known.brief)):
+                # The stored prompt may have expired since the last attempt.
+                await self._artifacts.keep(prompt.encode())
+            if attachments:
+                await self.uploader.attach(brief, [name for _, name in attachments])
+        return brief
+
+    async def fetch_result(self, order: Order, *, recheck: bool = False) -> Content:
+        """Return the result of a completed order, and download it first if necessary.
+
+        With `recheck`, a copy that was downloaded earlier is hashed again and replaced if damaged.
+        """
+        return await self._downloader.fetch(order, recheck=recheck)
+
+    async def _require_known(self, provider: int, task_id: str | None = None) -> None:
+        """Refuse a provider that we have never heard of, unless the order already exists."""
+        if task_id is not None and self.orders.find((provider, task_id)) is not None:
+            return
+        if not await self.finder.knows(provider):
+            why = f"node {provider} is not in [[peers]], connected or announced"
+            raise Refused("unknown_peer", why)
+
+    def _report_if_unstored(self, order: Order) -> Order:
+        if order.phase is Phase.REFUSED and self.orders.find(order.key) is None:
+            self._on_unstored_refusal(order)
+        return order
