@@ -2,7 +2,7 @@
 
 from sqlite3 import Connection
 
-from tallynode.journal.purchases import Key
+from tallynode.journal.orders import Key
 from tallynode.journal.values import node_bytes
 
 TABLES = """

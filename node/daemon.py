@@ -45,8 +45,8 @@ from tallynode.node.provider.services import Services
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
-from tallynode.node.requester.finder import adverts
 from tallynode.node.requester.requester import Requester
+from tallynode.node.requester.selection.finder import adverts
 from tallynode.node.settlement.pay import PayService
 from tallynode.node.settlement.quotes import Quotes
 from tallynode.node.settlement.refund_notes import deliver_notes

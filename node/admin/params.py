@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from tallynode.config.model import Config
-from tallynode.journal.purchases import Key
+from tallynode.journal.orders import Key
 from tallynode.journal.values import Owner
 from tallynode.node.daemon import Node
 from tallynode.node.requester.requester import ANY

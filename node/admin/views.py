@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tallynode.config.model import Config
-from tallynode.journal import purchases, sales
-from tallynode.journal.purchases import Order
+from tallynode.journal import orders, sales
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND, History
 from tallynode.node.provider.services import wire_state
@@ -110,7 +110,10 @@ def order_fields(config: Config, it: Order, *, of_task: bool = False) -> dict[st
     """`of_task` asks how the work ended, if known, even of an order that is refunded or closed."""
     state = _state(it.state, it.phase.value)
     ended = it.state is not None and it.state.ended
-    if not (of_task and ended) and it.phase in (purchases.Phase.REFUNDED, purchases.Phase.CLOSED):
+    if not (of_task and ended) and it.phase in (
+        orders.OrderPhase.REFUNDED,
+        orders.OrderPhase.CLOSED,
+    ):
         state["state"] = it.phase.value
     if state["error"] is None and it.refusal is not None:
         state["error"] = it.refusal.message

@@ -7,9 +7,9 @@ from types import NoneType
 import trio
 
 from tallynode.journal.artifacts import Artifact
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
-from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, Transfer, persist
+from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, BlobTransfer, persist
 from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.support.errors import Refused
 from tallynode.wire.artifacts import NOT_A_BLOB, SERVICE, Done, Get, Piece, digest_of
@@ -74,7 +74,7 @@ class Downloader:
         except CallFailed as error:
             raise Refused(UNREACHABLE, str(error)) from None
         try:
-            with self._courier.under_way(Transfer(peer, task_id, "fetch")) as transfer:
+            with self._courier.under_way(BlobTransfer(peer, task_id, "fetch")) as transfer:
                 await persist(transfer, partial(self._attempt, transfer, digest))
         except Refused as error:
             if error.code == NOT_A_BLOB:
@@ -87,7 +87,7 @@ class Downloader:
             await self._courier.call(peer, Done(task_id), NoneType, DONE_SECS)
         return found
 
-    async def _attempt(self, transfer: Transfer, digest: str) -> bool:
+    async def _attempt(self, transfer: BlobTransfer, digest: str) -> bool:
         store, call, peer = self._store, self._courier.call, transfer.peer
 
         async def get(offset: int, length: int) -> int:

@@ -33,7 +33,7 @@ UNREACHABLE = "unreachable"
 
 
 @define(eq=False)
-class Transfer:
+class BlobTransfer:
     peer: int
     task_id: str
     direction: Literal["send", "fetch"]
@@ -50,11 +50,11 @@ class Transfer:
 class BlobClient:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.transfers: list[Transfer] = []
+        self.transfers: list[BlobTransfer] = []
         self._lanes: dict[int, trio.Semaphore] = {}
 
     @contextmanager
-    def under_way(self, transfer: Transfer) -> Iterator[Transfer]:
+    def under_way(self, transfer: BlobTransfer) -> Iterator[BlobTransfer]:
         self.transfers.append(transfer)
         self._lanes.setdefault(transfer.peer, trio.Semaphore(LANES_PER_PEER))
         try:
@@ -82,7 +82,11 @@ class BlobClient:
         raise Refused(code, f"the provider answered {response.status:#x}: {text}")
 
     async def pump(
-        self, transfer: Transfer, have: int, size: int, move: Callable[[int, int], Awaitable[int]]
+        self,
+        transfer: BlobTransfer,
+        have: int,
+        size: int,
+        move: Callable[[int, int], Awaitable[int]],
     ) -> None:
         """`move` takes an offset and a length, and returns how much has come without a gap."""
         base, cursor = transfer.done - have, have
@@ -113,7 +117,7 @@ class BlobClient:
             raise errors[0]
 
 
-async def persist(transfer: Transfer, attempt: Callable[[], Awaitable[bool]]) -> None:
+async def persist(transfer: BlobTransfer, attempt: Callable[[], Awaitable[bool]]) -> None:
     """Repeat `attempt` until it says that all is there, for as long as bytes are gained."""
     best, gained_at, pauses = 0, trio.current_time(), backoff(0.05, 2.0)
     while True:

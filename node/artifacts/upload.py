@@ -10,10 +10,10 @@ from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.store import LOCAL, SPARE_HOLDS, ArtifactStore
-from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, Transfer, persist
+from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, BlobTransfer, persist
 from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.requester import checks
-from tallynode.node.requester.refusals import BUSY, final, passing
+from tallynode.node.requester.refusals import BUSY, permanent_error, retryable_error
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer
@@ -65,12 +65,12 @@ class Uploader:
             try:
                 able = offer and await self._courier.mesh.supports(provider, SERVICE, ASK_SECS)
             except CallFailed as error:
-                raise passing(UNREACHABLE, str(error)) from None
+                raise retryable_error(UNREACHABLE, str(error)) from None
             if not able:
                 why = reasons.unfit(replace(wanted, revision=None)) or reasons.unfit(wanted)
                 why = why or (reasons.out_of_bounds(wanted, offer.bounds) if offer else None)
                 cause = "the provider is not a tallynode, and takes no attachment or long prompt"
-                raise final("brief_unfit", f"{why}; {cause}" if why else cause)
+                raise permanent_error("brief_unfit", f"{why}; {cause}" if why else cause)
         checks.require_fit(brief, offer)
         return brief
 
@@ -82,12 +82,14 @@ class Uploader:
             if prompt != brief.prompt:
                 await self._store.keep(prompt.encode())
             await self.attach(brief)
-            with self._courier.under_way(Transfer(provider, brief.task_id, "send")) as transfer:
+            with self._courier.under_way(BlobTransfer(provider, brief.task_id, "send")) as transfer:
                 await persist(transfer, partial(self._attempt, transfer, brief))
         except Refused as error:
             if error.code in (UNREACHABLE, CROWDED):
-                raise passing(BUSY if error.code == CROWDED else UNREACHABLE, str(error)) from None
-            raise final(error.code, str(error)) from None
+                raise retryable_error(
+                    BUSY if error.code == CROWDED else UNREACHABLE, str(error)
+                ) from None
+            raise permanent_error(error.code, str(error)) from None
 
     def _items(self, db: Db, brief: Brief) -> list[tuple[Item, Artifact]]:
         items = []
@@ -97,7 +99,7 @@ class Uploader:
             items.append((Item(it.slot, it.digest, held[0].size, held[1]), held[0]))
         return items
 
-    async def _attempt(self, transfer: Transfer, brief: Brief) -> bool:
+    async def _attempt(self, transfer: BlobTransfer, brief: Brief) -> bool:
         call, peer = self._courier.call, transfer.peer
         items = self._store.journal.read(lambda db: self._items(db, brief))
         staged = await call(peer, Stage(brief, tuple(item for item, _ in items)), Staged)

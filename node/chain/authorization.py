@@ -3,7 +3,7 @@
 from attrs import frozen
 
 from tallynode.config.tokens import Asset
-from tallynode.node.chain.reader import Chain, ChainUnavailable, Transfer
+from tallynode.node.chain.reader import Chain, ChainUnavailable, TokenTransfer
 from tallynode.wire.payments.evm import Authorization
 
 _SLOWEST_BLOCK_SECS = 15  # This is above the block time of the slowest well-known chain.
@@ -22,7 +22,7 @@ def confirmation_timeout_secs(asset: Asset) -> int:
 class Used:
     """Its nonce moved money. Whether that is the right amount and payee, the caller checks."""
 
-    transfer: Transfer
+    transfer: TokenTransfer
     depth: int  # 1 in the newest block.
 
 
@@ -38,10 +38,10 @@ class Expired:
     why: str
 
 
-Fate = Used | Pending | Expired
+AuthorizationStatus = Used | Pending | Expired
 
 
-async def fate_of(
+async def authorization_status(
     chain: Chain,
     asset: str,
     it: Authorization,
@@ -49,7 +49,7 @@ async def fate_of(
     *,
     since: int = 0,
     hint: str | None = None,
-) -> Fate:
+) -> AuthorizationStatus:
     """`Expired` rests on a block `confirmations` deep. Raises ChainUnavailable.
 
     `since` is a time before which it cannot have been used, and `hint` a transaction that is said

@@ -23,7 +23,7 @@ class NoReply(Exception):
 
 
 @frozen
-class Reply:
+class HttpReply:
     status: int
     body: bytes
     retry_after: str | None = None
@@ -43,7 +43,7 @@ class Http(trio.abc.AsyncResource):
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = TIMEOUT_SECS,
-    ) -> Reply:
+    ) -> HttpReply:
         import httpx
 
         sending = {"accept-encoding": "identity", **(headers or {})}
@@ -63,7 +63,7 @@ class Http(trio.abc.AsyncResource):
                         if len(data) > MAX_REPLY_BYTES:
                             raise NoReply(f"its reply is longer than {MAX_REPLY_BYTES} bytes")
                     wait = response.headers.get("retry-after")
-                    return Reply(response.status_code, bytes(data), wait)
+                    return HttpReply(response.status_code, bytes(data), wait)
         except (httpx.InvalidURL, UnicodeError):
             raise NoReply("its URL is not valid", sent=False) from None
         except httpx.ConnectError as error:  # The system's words, or those of TLS: no URL.

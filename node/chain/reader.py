@@ -23,7 +23,7 @@ class Block:
 
 
 @frozen
-class Transfer:
+class TokenTransfer:
     """What one authorization moved."""
 
     transaction: str
@@ -58,7 +58,7 @@ class Chain(Protocol):
 
     async def transfer(
         self, asset: str, transaction: str, nonce: str, payer: str | None = None
-    ) -> Transfer | None:
+    ) -> TokenTransfer | None:
         """What that transaction moved under this nonce. None if it is not mined, or nothing."""
 
 

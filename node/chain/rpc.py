@@ -11,7 +11,7 @@ import trio
 from msgspec import Meta, Struct
 
 from tallynode.node.chain.http import Http, NoReply
-from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, Transfer, WrongChain
+from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, TokenTransfer, WrongChain
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.evm import Address, Authorization, Word
 
@@ -126,7 +126,7 @@ class RpcChain:
 
     async def transfer(
         self, asset: str, transaction: str, nonce: str, payer: str | None = None
-    ) -> Transfer | None:
+    ) -> TokenTransfer | None:
         if not _HASH.fullmatch(transaction):
             return None
         receipt = await self._call(_RECEIPT_OR_NULL, "eth_getTransactionReceipt", transaction)
@@ -143,7 +143,7 @@ class RpcChain:
             if is_it and (payer is None or signer == _topic(payer)) and _HASH.fullmatch(amount):
                 parties = _address(signer), _address(payee)
                 block = int(receipt.block_number, 16)
-                return Transfer(transaction.lower(), *parties, int(amount, 16), block)
+                return TokenTransfer(transaction.lower(), *parties, int(amount, 16), block)
         return None
 
     async def _block_from(self, time: int) -> int:

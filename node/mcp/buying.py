@@ -16,7 +16,7 @@ from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
 from tallynode.node.cli.format import Record
 from tallynode.node.mcp.tool import Arguments, Name, Peer, Progress, Tool, Unsuccessful
-from tallynode.node.requester.spend import Cap
+from tallynode.node.requester.spend_policy import Cap
 from tallynode.node.support.aio import backoff
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from tallynode.config import layout
 from tallynode.config.model import Config
 from tallynode.journal import admissions, orders
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission, Phase
 from tallynode.journal.values import day_of
 from tallynode.journal.writer import offline_snapshot, offline_transaction

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from attrs import Factory, define
 
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission, Terms
 from tallynode.journal.values import Money, Owner, day_of
 from tallynode.node.net_import.formats import Attempt, Hold, Launch, Row

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tallynode.journal.orders import hold_of
-from tallynode.journal.purchases import Order, Phase, Quoted, Refusal
+from tallynode.journal.orders import Order, OrderPhase, Quoted, Refusal, hold_of
 from tallynode.journal.values import NEVER, SECOND, Money, day_of
 from tallynode.node.net_import.formats import Attempt, AttemptState, Hold, Prepared
 from tallynode.node.net_import.sales import fingerprint
@@ -66,21 +65,24 @@ def _standing(state: AttemptState, age: int) -> dict[str, Any]:
     match state.state:
         case "paying" | "unknown":
             why = state.last_error or "Net stopped while it was paying"
-            return {"phase": Phase.PAYING, "refusal": Refusal("unreachable", why, True)}
+            return {"phase": OrderPhase.PAYING, "refusal": Refusal("unreachable", why, True)}
         case "refused_exposed":
-            return {"phase": Phase.AMBIGUOUS, "refusal": Refusal("rejected", state.reason, False)}
+            return {
+                "phase": OrderPhase.AMBIGUOUS,
+                "refusal": Refusal("rejected", state.reason, False),
+            }
         case "paid":
-            return {"phase": Phase.PAID}
+            return {"phase": OrderPhase.PAID}
         case "paid_unexecutable":
             said = state.refusal
             refusal = said and Refusal(said.reason or "rejected", said.message, False)
-            return {"phase": Phase.UNEXECUTABLE, "refusal": refusal}
+            return {"phase": OrderPhase.UNEXECUTABLE, "refusal": refusal}
         case "submitted":
-            phase = Phase.SUBMITTED if age < FOLLOWED_FOR_NS else Phase.CLOSED
+            phase = OrderPhase.SUBMITTED if age < FOLLOWED_FOR_NS else OrderPhase.CLOSED
             return {"phase": phase, "accepted": True, "state": State("accepted")}
         case "resolved":
-            return {"phase": Phase.CLOSED}
-    return {"phase": Phase.PREPARED}
+            return {"phase": OrderPhase.CLOSED}
+    return {"phase": OrderPhase.PREPARED}
 
 
 def _receipt(billing: Any, quote_id: str) -> dict[str, Any]:
@@ -109,13 +111,12 @@ def order_of(it: Attempt, superseded: bool, holds: Mapping[str, Hold], now: int)
     if superseded:  # Evidence of money that is out. Its task id belongs to a later attempt.
         name = f"{brief.task_id}#superseded/{it.generation.seq}-{it.generation.incarnation}"
         brief = replace(brief, task_id=name)
-        if fields["phase"] in (Phase.PAYING, Phase.PAID):
-            paid = fields["phase"] is Phase.PAID
-            fields["phase"] = Phase.UNEXECUTABLE if paid else Phase.AMBIGUOUS
+        if fields["phase"] in (OrderPhase.PAYING, OrderPhase.PAID):
+            paid = fields["phase"] is OrderPhase.PAID
+            fields["phase"] = OrderPhase.UNEXECUTABLE if paid else OrderPhase.AMBIGUOUS
     if exposed:
         hold = holds.get(quoted.quote_id)
         fields["spent_on"] = hold.day if hold else day_of(quote.issued_at_ns)
-        fields["itemized"] = True
     was = f"{state.state} under Net" + (f": {state.outcome}" if state.outcome else "")
     return indexed(
         Order(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import trio
 from attrs import frozen
 
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission
 
 MAX_UNREAD = 4096

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission
 from tallynode.node.observe import outcomes
 from tallynode.node.observe.counters import Counters

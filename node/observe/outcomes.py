@@ -1,7 +1,7 @@
 """What one change of a task or an order amounts to. Pure."""
 
-from tallynode.journal import purchases, sales
-from tallynode.journal.purchases import Order
+from tallynode.journal import orders, sales
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission
 
 TASK_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "revoked")
@@ -9,11 +9,11 @@ ORDER_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "refused", 
 
 _TASK_ENDS = (sales.Phase.FINISHED, sales.Phase.INTERRUPTED, sales.Phase.REVOKED)
 _ORDER_ENDS = {
-    purchases.Phase.INTERRUPTED: "interrupted",
-    purchases.Phase.DENIED: "refused",
-    purchases.Phase.AMBIGUOUS: "refused",
-    purchases.Phase.UNEXECUTABLE: "refused",
-    purchases.Phase.CLOSED: "closed",
+    orders.OrderPhase.INTERRUPTED: "interrupted",
+    orders.OrderPhase.DENIED: "refused",
+    orders.OrderPhase.AMBIGUOUS: "refused",
+    orders.OrderPhase.UNEXECUTABLE: "refused",
+    orders.OrderPhase.CLOSED: "closed",
 }
 
 
@@ -37,13 +37,13 @@ def is_refunded(it: Admission | None) -> bool:
 def _order_end(it: Order | None) -> str | None:
     if it is None:
         return None
-    if it.phase is purchases.Phase.FINISHED and it.state is not None:
+    if it.phase is orders.OrderPhase.FINISHED and it.state is not None:
         return it.state.state
-    if it.phase is purchases.Phase.REFUSED and not it.driven:  # A driven one is tried again.
+    if it.phase is orders.OrderPhase.REFUSED and not it.driven:  # A driven one is tried again.
         return "refused"
-    if it.phase is purchases.Phase.REFUNDED:  # The note may overtake the news of how it ended.
+    if it.phase is orders.OrderPhase.REFUNDED:  # The note may overtake the news of how it ended.
         return it.state.state if it.state is not None and it.state.ended else None
-    if it.phase is purchases.Phase.AMBIGUOUS and it.quoted and it.quoted.decided_by:
+    if it.phase is orders.OrderPhase.AMBIGUOUS and it.quoted and it.quoted.decided_by:
         return None  # The chain will say how it goes on.
     return _ORDER_ENDS.get(it.phase)
 

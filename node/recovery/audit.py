@@ -6,16 +6,17 @@ from itertools import islice
 
 from msgspec import Struct
 
-from tallynode.journal import admissions, backup, earnings, orders, purchases
+from tallynode.journal import admissions, backup, earnings, orders
+from tallynode.journal import orders as purchases
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission, Payment, Phase
 from tallynode.journal.values import NEVER
 from tallynode.node.artifacts import tasks as files
 from tallynode.node.market import audit as market
 from tallynode.node.provider import lifecycle as selling
-from tallynode.node.requester import choice
 from tallynode.node.requester import lifecycle as buying
+from tallynode.node.requester.selection import choice
 from tallynode.wire.a2a import hashes
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.billing import read_billing
@@ -26,8 +27,8 @@ MAX_PROBLEMS = 100
 
 _SPENDING = tuple(
     phase
-    for phase in purchases.Phase
-    if phase not in (*buying.UNEXPOSED, *buying.SETTLED, purchases.Phase.SUBMITTING)
+    for phase in purchases.OrderPhase
+    if phase not in (*buying.UNPAID, *buying.SETTLED, purchases.OrderPhase.SUBMITTING)
 )
 
 
@@ -93,7 +94,7 @@ def _order_problems(db: Db, it: Order) -> Iterator[str]:
                 yield "its stored quote is not the one that it names"
         except Malformed as error:
             yield f"its stored quote does not hold: {error}"
-    if it.phase is purchases.Phase.REFUNDED and it.refund_note is None:
+    if it.phase is purchases.OrderPhase.REFUNDED and it.refund_note is None:
         yield "it is refunded without a note"
     if stale := orders.stale_columns(db, it):
         yield f"it is filed under another {', '.join(stale)} than its record has"
@@ -143,8 +144,7 @@ def audit(db: Db) -> Audit:
             if (hold := orders.hold_of(order)) is not None:
                 day, price = hold
                 held[day, price.network, price.asset] += price.units
-                if order.itemized:
-                    itemized[day, order.provider, price.network, price.asset] += price.units
+                itemized[day, order.provider, price.network, price.asset] += price.units
         report("buy any", islice(choice.problems(db), MAX_PROBLEMS))
         report("market", islice(market.problems(db), MAX_PROBLEMS))
     except Malformed as error:

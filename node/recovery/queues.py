@@ -17,7 +17,7 @@ from attrs import frozen
 from tallynode.config.model import Config
 from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal

@@ -5,9 +5,9 @@ import shlex
 from msgspec import Struct
 
 from tallynode.config.tokens import KNOWN, Assets
-from tallynode.journal import purchases, sales
+from tallynode.journal import orders, sales
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Order, Refusal
+from tallynode.journal.orders import Order, Refusal
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND, Money
 from tallynode.node.market.payouts import overdue
@@ -170,9 +170,9 @@ _TASK_REASONS = {
     sales.Phase.REVOKED: "admission_revoked",
 }
 _ORDER_REASONS = {
-    purchases.Phase.PAYING: "payment_unknown",
-    purchases.Phase.PAID: "paid_not_submitted",
-    purchases.Phase.SUBMITTED: "provider_silent",
+    orders.OrderPhase.PAYING: "payment_unknown",
+    orders.OrderPhase.PAID: "paid_not_submitted",
+    orders.OrderPhase.SUBMITTED: "provider_silent",
 }
 
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 from attrs import frozen
 
 from tallynode.config.model import Config
-from tallynode.journal.purchases import Order, Quoted
+from tallynode.journal.orders import Order, Quoted
 from tallynode.journal.values import NEVER, SECOND, Money
-from tallynode.node.requester import spend
-from tallynode.node.requester.events import Served
-from tallynode.node.requester.refusals import final
+from tallynode.node.requester import spend_policy
+from tallynode.node.requester.events import ReceiptReceived
+from tallynode.node.requester.refusals import permanent_error
 from tallynode.wire.a2a import hashes, reasons
 from tallynode.wire.a2a.documents import Brief, Offer, Reservation, capability
 from tallynode.wire.errors import Malformed
@@ -79,17 +79,21 @@ def payable(provider: int, pricing_terms: str, config: Config) -> list[Template]
     """The prices that this node has the means to pay: at least one."""
     judged = [(it, _obstacle(it.requirements, config)) for it in templates_of(pricing_terms)]
     found = [it for it, obstacle in judged if obstacle is None]
-    wanted = (why for it, why in judged if why and spend.limit_for(config.spend, it.price))
+    wanted = (why for it, why in judged if why and spend_policy.limit_for(config.spend, it.price))
     # A price that only our settings stand in the way of says more than one that we never pay.
     if (why := next(wanted, None)) and not any(
-        spend.limit_for(config.spend, it.price) for it in found
+        spend_policy.limit_for(config.spend, it.price) for it in found
     ):
         found = []
     if not found:
         why = why or (judged[0][1] if judged else "none can be read")
-        raise final("unpayable", f"the service has no price that this node can pay: {why}")
+        raise permanent_error(
+            "unpayable", f"the service has no price that this node can pay: {why}"
+        )
     if node_id_of(bytes.fromhex(found[0].payee)) != provider:
-        raise final("bad_offer", "the offer asks for payment to a key that is not the provider's")
+        raise permanent_error(
+            "bad_offer", "the offer asks for payment to a key that is not the provider's"
+        )
     return found
 
 
@@ -100,22 +104,22 @@ def offered(order: Order, quote: Quote, config: Config) -> Requirements:
     for it in templates_of(terms or ""):
         if (it.payee, it.data, it.price) == asked:
             if why := _obstacle(it.requirements, config):
-                raise final("unpayable", f"this node can no longer pay the price: {why}")
+                raise permanent_error("unpayable", f"this node can no longer pay the price: {why}")
             return it.requirements
-    raise final("bad_quote", "the quote names another price than the order's offer")
+    raise permanent_error("bad_quote", "the quote names another price than the order's offer")
 
 
 def require_fit(brief: Brief, offer: Offer | None) -> None:
     why = (offer and reasons.out_of_bounds(brief, offer.bounds)) or reasons.unfit(brief)
     if why is not None:
-        raise final("brief_unfit", why)
+        raise permanent_error("brief_unfit", why)
 
 
 def require_funds(offer: Offer, wanted: funding.Wanted) -> None:
     prices = {it.price.amount for it in templates_of(offer.pricing_terms or "")}
     named = offer.service_id, offer.revision
     if named != (funding.SERVICE_ID, wanted.amount) or prices != {wanted.amount}:
-        raise final("bad_offer", f"the market's offer is not for exactly {wanted.amount}")
+        raise permanent_error("bad_offer", f"the market's offer is not for exactly {wanted.amount}")
 
 
 def is_for(reservation: Reservation, provider: int, brief: Brief, offer: Offer) -> bool:
@@ -133,7 +137,7 @@ def quoted(data: bytes, config: Config, template: Template, reservation: Reserva
     try:
         quote = read_quote(data)
     except Malformed as error:
-        raise final("bad_quote", f"the quote is not valid: {error}") from None
+        raise permanent_error("bad_quote", f"the quote is not valid: {error}") from None
     for what, found, expected in (
         ("provider", quote.provider, template.payee),
         ("buyer", quote.caller, buyer.entity_id.hex()),
@@ -142,13 +146,16 @@ def quoted(data: bytes, config: Config, template: Template, reservation: Reserva
         ("reservation", quote.input_hash, reservation.purchase_hash),
     ):
         if found != expected:
-            raise final("bad_quote", f"the quote names another {what} than was asked for")
+            raise permanent_error("bad_quote", f"the quote names another {what} than was asked for")
     margin = min(QUOTE_MARGIN_NS, (quote.expires_at_ns - quote.issued_at_ns) // 10)
     payload, shown = b"", None
     if template.requirements.scheme == mock.SCHEME:
         payload = mock.payload(template.requirements, quote.quote_id, buyer.entity_id)
     else:
-        margin, shown = margin + SETTLING_MARGIN_NS, spend.shown(config.assets, template.price)
+        margin, shown = (
+            margin + SETTLING_MARGIN_NS,
+            spend_policy.shown(config.assets, template.price),
+        )
     return Quoted(
         quote_id=quote.quote_id,
         quote=data,
@@ -165,16 +172,18 @@ def _terms_of(it: Quoted, buyer: Identity) -> tuple[str, str, str, Money]:
     return it.quote_id, buyer.entity_id.hex(), it.payee.hex(), it.price
 
 
-def receipt(served: pay.Served, it: Quoted, buyer: Identity) -> Served:
+def receipt(served: pay.Served, it: Quoted, buyer: Identity) -> ReceiptReceived:
     """The provider says that it was paid, so it is. A receipt that does not hold is noted."""
     try:
         event = read_billing(served.billing_event)
     except Malformed as error:
-        return Served(None, None, reasons.shorten(f"its billing event is not valid: {error}"))
+        return ReceiptReceived(
+            None, None, reasons.shorten(f"its billing event is not valid: {error}")
+        )
     billed = Money(event.network, event.asset, event.amount)
     if (event.quote_id, event.payer, event.payee, billed) != _terms_of(it, buyer):
-        return Served(served.billing_event, None, "its billing event is for other terms")
-    return Served(served.billing_event, event.transaction)
+        return ReceiptReceived(served.billing_event, None, "its billing event is for other terms")
+    return ReceiptReceived(served.billing_event, event.transaction)
 
 
 def refunds(text: str, it: Quoted, buyer: Identity) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tallynode.journal import orders
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.node.mesh.dispatch import Request
 from tallynode.node.requester import events as on
@@ -115,7 +115,7 @@ class OrderDriver:
         key, leave_at = order.key, trio.current_time() + LONGEST_WATCH_SECS
         while (pursuit := self._pursuits.get(key)) is not None:
             order, until = pursuit.order, min(pursuit.answered_at + SILENCE_SECS, leave_at)
-            if order.phase is Phase.INTERRUPTED or (order.accepted and not wait):
+            if order.phase is OrderPhase.INTERRUPTED or (order.accepted and not wait):
                 return order
             if trio.current_time() >= until:
                 return order
@@ -126,7 +126,7 @@ class OrderDriver:
     async def purchase(self, key: Key) -> Order:
         """The one step, for an operator. An approval outlives its quote, so that is renewed."""
         order = self._book.require(key)
-        if order.approval is not None and order.phase in lifecycle.UNEXPOSED:
+        if order.approval is not None and order.phase in lifecycle.UNPAID:
             await self._preparer.prepare(order.provider, order.brief)
         return await self._steps.purchase(key)
 
@@ -162,14 +162,14 @@ class OrderDriver:
                     break
                 if order.phase is not phase:
                     phase, since = order.phase, trio.current_time()
-                    if phase not in (*lifecycle.UNEXPOSED, Phase.SUBMITTING):
+                    if phase not in (*lifecycle.UNPAID, OrderPhase.SUBMITTING):
                         pauses = backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS)
                 order = await self._take(step, order, trio.current_time() - since)
                 now, refusal = trio.current_time(), order.refusal
                 unheard = self._is_overdue(order) and (step == "decide" or self._is_stuck(order))
                 if not unheard and (refusal is None or refusal.reason != UNREACHABLE):
                     pursuit.answered_at = now
-                if refusal and refusal.reason in _BRIEF and order.phase in lifecycle.UNEXPOSED:
+                if refusal and refusal.reason in _BRIEF and order.phase in lifecycle.UNPAID:
                     busy_since = busy_since or now
                     if now - busy_since >= PATIENCE_SECS:
                         await self._book.apply(
@@ -232,5 +232,5 @@ class OrderDriver:
 
 def _longest_pause(order: Order) -> float:
     if order.refusal is None:
-        return _LONGEST_POLL_SECS if order.phase is Phase.SUBMITTED else _LONGEST_PAUSE_SECS
+        return _LONGEST_POLL_SECS if order.phase is OrderPhase.SUBMITTED else _LONGEST_PAUSE_SECS
     return _LONGEST_BUSY_PAUSE_SECS if order.refusal.reason in _BRIEF else _LONGEST_PAUSE_SECS

@@ -4,7 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from tallynode.journal.purchases import Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import Quoted, RefundClaim, Refusal
 from tallynode.wire.a2a.documents import Brief, Offer, State
 
 Resolution = Literal["paid", "not_paid", "closed"]
@@ -81,7 +81,7 @@ class Unpaid:
 
 
 @frozen
-class Served:
+class ReceiptReceived:
     billing_event: str | None
     transaction: str | None
     doubt: str | None = None  # What is wrong with the receipt that the provider sent.
@@ -147,7 +147,7 @@ Event = (
     | Signed
     | Transferred
     | Unpaid
-    | Served
+    | ReceiptReceived
     | Sending
     | NotSent
     | Observed

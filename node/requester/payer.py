@@ -7,15 +7,15 @@ import trio
 
 from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
-from tallynode.journal.purchases import Order, Quoted, Refusal
+from tallynode.journal.orders import Order, Quoted, Refusal
 from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients, token_of
 from tallynode.node.chain.reader import ChainUnavailable
 from tallynode.node.chain.wallet import CannotSign
-from tallynode.node.requester import checks, spend
+from tallynode.node.requester import checks, spend_policy
 from tallynode.node.requester import events as on
-from tallynode.node.requester.refusals import StepError, final
+from tallynode.node.requester.refusals import StepError, permanent_error
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.quote import Quote, read_quote
 from tallynode.wire.payments.x402 import Requirements
@@ -61,8 +61,10 @@ class Payer:
     async def _sign(self, order: Order, quoted: Quoted) -> on.Signed:
         config, price, began = self._config(), quoted.price, self._now()
         asset, signer = config.assets.find(price.network, price.asset), self._purse.signer()
-        if asset is None or signer is None or spend.limit_for(config.spend, price) is None:
-            raise final("spend_limit", f"no [[spend]] entry allows {price.asset!r} any more")
+        if asset is None or signer is None or spend_policy.limit_for(config.spend, price) is None:
+            raise permanent_error(
+                "spend_limit", f"no [[spend]] entry allows {price.asset!r} any more"
+            )
         quote = read_quote(quoted.quote)
         terms = checks.offered(order, quote, config)
         if began >= quoted.expires_at:
@@ -88,4 +90,6 @@ class Payer:
         with trio.move_on_after(BALANCE_SECS), suppress(ChainUnavailable):
             if (held := await chain.balance(asset.asset, address)) < amount:
                 has = f"the wallet {address} has {asset.show(held)} on {asset.network}"
-                raise final("insufficient_funds", f"{has}, and the price is {asset.show(amount)}")
+                raise permanent_error(
+                    "insufficient_funds", f"{has}, and the price is {asset.show(amount)}"
+                )

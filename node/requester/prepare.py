@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Approval, Order, Phase, Quoted, Refusal
+from tallynode.journal.orders import Approval, Order, OrderPhase, Quoted, Refusal
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.requester import budget, checks, lifecycle, refusals
 from tallynode.node.requester import events as on
 from tallynode.node.requester.catalogs import Catalogs
 from tallynode.node.requester.provider_client import Remote
-from tallynode.node.requester.refusals import StepError, final
+from tallynode.node.requester.refusals import StepError, permanent_error
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import hashes, reasons
@@ -38,7 +38,7 @@ def require_same_work(order: Order, wanted: Brief) -> None:
 def _require_terms(reservation: Reservation, provider: int, brief: Brief, offer: Offer) -> None:
     if not checks.is_for(reservation, provider, brief, offer):
         why = "the provider holds this task id on other terms than it offers; use a new id"
-        raise final("offer_changed", why)
+        raise permanent_error("offer_changed", why)
 
 
 class Preparer:
@@ -80,7 +80,7 @@ class Preparer:
                 return Order(
                     provider=provider,
                     brief=wanted,
-                    phase=Phase.REFUSED,
+                    phase=OrderPhase.REFUSED,
                     refusal=setback.refusal,
                     updated_at=self._book.now(),
                 )
@@ -101,7 +101,7 @@ class Preparer:
         if it.live_until is not None:
             raise lifecycle.still_live(it.live_until, self._book.now())
         stale = it.quoted is not None and not is_fresh(it.quoted, self._book.now())
-        return it.phase is Phase.REFUSED or (it.phase is Phase.PREPARED and stale)
+        return it.phase is OrderPhase.REFUSED or (it.phase is OrderPhase.PREPARED and stale)
 
     async def _ask(
         self, provider: int, wanted: Brief, known: Order | None, drive: on.Drive | None
@@ -133,7 +133,7 @@ class Preparer:
             return on.Prepared(wanted, None, None)
         offer = next((offer for offer in offers if offer.service_id == wanted.service), None)
         if offer is None:
-            raise final("no_such_service", reasons.no_service(wanted.service))
+            raise permanent_error("no_such_service", reasons.no_service(wanted.service))
         if offer.pricing_terms is not None and self._remote.pushes(provider):
             self._catalogs.remember(provider, offer)
         work = known.brief if known else wanted  # An imported order may have references and tags.
@@ -199,7 +199,9 @@ class Preparer:
             data = await self._remote.quote(provider, partial(request, reservation.purchase_hash))
         quoted = checks.quoted(data, self._config(), template, reservation)
         if not is_fresh(quoted, self._book.now()):
-            raise final("bad_quote", "the quote expires too soon; one of the two clocks is wrong")
+            raise permanent_error(
+                "bad_quote", "the quote expires too soon; one of the two clocks is wrong"
+            )
         return on.Prepared(brief, offer, quoted)
 
     def _choose(

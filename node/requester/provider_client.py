@@ -6,11 +6,11 @@ from enum import IntEnum
 
 import trio
 
-from tallynode.journal.purchases import Quoted, Refusal
+from tallynode.journal.orders import Quoted, Refusal
 from tallynode.node.mesh.calls import CallFailed, NoSuchService
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester import refusals, replies
-from tallynode.node.requester.refusals import StepError, final, passing
+from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
 from tallynode.node.requester.replies import Started
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import documents, endings, hashes, paging, shortcut
@@ -57,19 +57,21 @@ class Remote:
             offers += page.offers
             if page.next is None:
                 if len(offers) != page.services:
-                    raise passing("catalog_changed", "the catalog changed while it was read")
+                    raise retryable_error(
+                        "catalog_changed", "the catalog changed while it was read"
+                    )
                 return offers
             if after is not None and page.next <= after:
                 break
             after = page.next
-        raise final("bad_reply", "the provider's catalog never ends")
+        raise permanent_error("bad_reply", "the provider's catalog never ends")
 
     async def funding_offer(self, provider: int, wanted: funding.Wanted) -> Offer:
         try:
             body = await self._call(provider, funding.OFFER_SERVICE, pack(plain(wanted)))
         except StepError as setback:
             if setback.refusal.reason == _NOT_SERVED:
-                raise final("no_market", "the peer hosts no market") from None
+                raise permanent_error("no_market", "the peer hosts no market") from None
             raise
         return replies.read(lambda data, kind: typed(unpack(data), kind), body, Offer)
 
@@ -95,7 +97,7 @@ class Remote:
         prepared, *quoted = await self._series(provider, calls)
         reservation = replies.reservation(replies.body_of(prepared))
         if not quoted:
-            raise final("no_quote", "the provider's quote was slow to come")
+            raise permanent_error("no_quote", "the provider's quote was slow to come")
         return reservation, replies.signed_quote(replies.body_of(quoted[0]))
 
     async def pay(self, provider: int, quoted: Quoted) -> Served:

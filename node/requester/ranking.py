@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tallynode.config.model import SpendLimit
 from tallynode.journal.values import Money
-from tallynode.node.requester import spend
+from tallynode.node.requester import spend_policy
 
 Rank = tuple[int, int]
 
@@ -18,7 +18,7 @@ FREE: Rank = (-1, 0)
 def rank(price: Money | None, limits: Sequence[SpendLimit]) -> Rank:
     if price is None:
         return FREE
-    limit = spend.limit_for(limits, price)
+    limit = spend_policy.limit_for(limits, price)
     return len(limits) if limit is None else limits.index(limit), price.units
 
 

@@ -10,15 +10,15 @@ from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Key, Order, Quoted, Refusal
+from tallynode.journal.orders import Key, Order, Quoted, Refusal
 from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import (
+    AuthorizationStatus,
     Expired,
-    Fate,
     Pending,
     Used,
+    authorization_status,
     confirmation_timeout_secs,
-    fate_of,
 )
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import Chain, ChainUnavailable
@@ -41,7 +41,9 @@ _UNSIGNED = Refusal("not_signed", "the daemon stopped before it signed; prepare 
 _AS_RESOLVED = Refusal("not_paid", "the operator established that nothing was paid", False)
 
 
-def _verdict(order: Order, it: evm.Authorization, fate: Fate, depth: int) -> on.Event | None:
+def _verdict(
+    order: Order, it: evm.Authorization, fate: AuthorizationStatus, depth: int
+) -> on.Event | None:
     match fate:
         case Used(moved, deep) if deep >= depth:
             if moved.amount == it.value and evm.same(moved.payee, it.payee):
@@ -93,11 +95,11 @@ class Reconciler:
             return order  # The provider is at work on it, and will have a receipt.
 
         event, grace = None, _LAST_BLOCK_NS
-        fate: Fate = Pending()
+        fate: AuthorizationStatus = Pending()
         if place := self._place(order):
             asset, chain = place
             async with self._asking(asset):
-                fate = await fate_of(chain, asset.asset, it, asset.confirmations)
+                fate = await authorization_status(chain, asset.asset, it, asset.confirmations)
             event, grace = (
                 _verdict(order, it, fate, asset.confirmations),
                 confirmation_timeout_secs(asset) * SECOND,

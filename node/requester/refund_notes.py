@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Order, RefundClaim
+from tallynode.journal.orders import Order, RefundClaim
 from tallynode.journal.values import AT_ONCE, SECOND
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.mesh.dispatch import Handler, Request

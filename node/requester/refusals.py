@@ -1,6 +1,6 @@
 """What a provider's answers mean to a buyer. Pure."""
 
-from tallynode.journal.purchases import Refusal
+from tallynode.journal.orders import Refusal
 from tallynode.wire.a2a import reasons, schematic
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED
 from tallynode.wire.a2a.documents import Busy, Existing, Reconciliation, Rejected, Retired
@@ -27,11 +27,11 @@ class StepError(Exception):
         self.sent = sent
 
 
-def final(reason: str, message: str) -> StepError:
+def permanent_error(reason: str, message: str) -> StepError:
     return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=False))
 
 
-def passing(reason: str, message: str) -> StepError:
+def retryable_error(reason: str, message: str) -> StepError:
     return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=True))
 
 
@@ -43,47 +43,59 @@ def of_status(response: Response) -> StepError:
         again = found.retryable or found.recovery.safe_to_retry
         return StepError(Refusal(found.reason, text or found.message, again, found))
     if response.status == _STATUS_REPLY_TOO_LARGE:
-        return final("reply_too_large", text)
+        return permanent_error("reply_too_large", text)
     if response.status in (STATUS_BAD_REQUEST, STATUS_REFUSED):
         if text == quote.PAID:
-            return final("already_paid", f"the provider has been paid for this task id{_EARLIER}")
+            return permanent_error(
+                "already_paid", f"the provider has been paid for this task id{_EARLIER}"
+            )
         if text == quote.SETTLING:
-            return passing(STILL_SETTLING, text)
+            return retryable_error(STILL_SETTLING, text)
         lapsed = text in (quote.LAPSED, quote.TOO_MANY)
-        return passing(BUSY, text) if lapsed else final("rejected", text)
-    return passing("provider_error", f"the provider answered {response.status:#x}: {text}")
+        return retryable_error(BUSY, text) if lapsed else permanent_error("rejected", text)
+    return retryable_error("provider_error", f"the provider answered {response.status:#x}: {text}")
 
 
 def of_reason(reason: str) -> StepError:
     """For a refusal in an ack or a prepare reply, of which the words are all we have."""
-    return passing(BUSY, reason) if reasons.is_passing(reason) else final("rejected", reason)
+    return (
+        retryable_error(BUSY, reason)
+        if reasons.is_passing(reason)
+        else permanent_error("rejected", reason)
+    )
 
 
 def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> StepError:
     match reply:
         case Busy():
-            return passing(BUSY, "the provider is busy: it has no free slot for this service")
+            return retryable_error(
+                BUSY, "the provider is busy: it has no free slot for this service"
+            )
         case Rejected(reason):
             return of_reason(reason)
         case Existing():
-            return final("existing", f"the provider has already started this task{_EARLIER}")
+            return permanent_error(
+                "existing", f"the provider has already started this task{_EARLIER}"
+            )
         case Reconciliation():
-            return final("reconciliation", "the provider revoked the task with this id")
+            return permanent_error("reconciliation", "the provider revoked the task with this id")
         case Retired():
-            return final("retired", "a task with this id already ran, and its result is gone")
+            return permanent_error(
+                "retired", "a task with this id already ran, and its result is gone"
+            )
 
 
 def of_verdict(verdict: pay.Verdict) -> StepError:
     """For every verdict but `served`. None of them proves that no money moved."""
     match verdict:
         case pay.Failure(retryable, message):
-            return (passing if retryable else final)("payment_failed", message)
+            return (retryable_error if retryable else permanent_error)("payment_failed", message)
         case pay.Rejected(reason):
-            return final("payment_rejected", reason)
+            return permanent_error("payment_rejected", reason)
         case pay.Invalidated(reason):
-            return final("payment_invalidated", reason)
+            return permanent_error("payment_invalidated", reason)
         case pay.Irregular(kind):
-            return final("payment_exception", kind)
+            return permanent_error("payment_exception", kind)
         case pay.PendingTier(reached, required):
-            return passing(PENDING, f"the payment is {reached}, and must be {required}")
-    return passing(PENDING, "the provider is still settling the payment")
+            return retryable_error(PENDING, f"the payment is {reached}, and must be {required}")
+    return retryable_error(PENDING, "the provider is still settling the payment")

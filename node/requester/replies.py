@@ -8,7 +8,7 @@ from typing import TypeVar
 from attrs import frozen
 
 from tallynode.node.requester import refusals
-from tallynode.node.requester.refusals import StepError, final
+from tallynode.node.requester.refusals import StepError, permanent_error
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import unwrap
@@ -64,7 +64,7 @@ def require_accepted(body: bytes, brief: Brief) -> None:
     if not ack.accepted:
         raise refusals.of_reason(ack.reason or "the provider gave no reason")
     if ack.task_id != brief.task_id:
-        raise final("bad_reply", "the provider accepted a task with another id")
+        raise permanent_error("bad_reply", "the provider accepted a task with another id")
 
 
 def record(body: bytes) -> Record | None:
@@ -89,4 +89,6 @@ def read(decode: Callable[[bytes, type[T]], T], body: bytes, kind: type[T]) -> T
     try:
         return decode(body, kind)
     except Malformed as error:
-        raise final("bad_reply", f"the provider's reply cannot be read: {error}") from None
+        raise permanent_error(
+            "bad_reply", f"the provider's reply cannot be read: {error}"
+        ) from None

@@ -18,25 +18,25 @@ from functools import partial
 import trio
 
 from tallynode.config.model import Config
-from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.download import Downloader
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
-from tallynode.node.artifacts.transfer import BlobClient, Transfer
+from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester import events, ranking
-from tallynode.node.requester.chooser import Chooser
 from tallynode.node.requester.driver import OrderDriver
-from tallynode.node.requester.finder import Finder, Listing
 from tallynode.node.requester.payer import Payer
 from tallynode.node.requester.prepare import Preparer
 from tallynode.node.requester.provider_client import Remote
 from tallynode.node.requester.reconcile import Reconciler
 from tallynode.node.requester.refund_notes import note_receiver
 from tallynode.node.requester.refusals import StepError
+from tallynode.node.requester.selection.finder import Finder, ProviderListing
+from tallynode.node.requester.selection.selector import ProviderSelector
 from tallynode.node.requester.steps import Steps
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import detached
@@ -96,7 +96,7 @@ class Requester:
         self.steps = Steps(identity, orders, remote, config, payer, reconciler)
         self.driver = OrderDriver(nursery, orders, self.preparer, self.steps, reconciler)
         self.finder = Finder(mesh, remote)
-        self.selector = Chooser(
+        self.selector = ProviderSelector(
             nursery=nursery,
             journal=journal,
             book=orders,
@@ -136,18 +136,18 @@ class Requester:
             raise Refused("no_catalog", why)
         return offers
 
-    async def find(self, service: str) -> list[Listing]:
+    async def find(self, service: str) -> list[ProviderListing]:
         """List the providers of a service. The listings and their prices are cheapest first."""
         found = await self.finder.find(service)
         limits = self._config().spend
 
-        def sort_key(listing: Listing) -> tuple[bool, bool, ranking.Rank, int]:
+        def sort_key(listing: ProviderListing) -> tuple[bool, bool, ranking.Rank, int]:
             best = ranking.best(listing.prices, limits)
             return not listing.dialable, listing.revision is None, best, listing.node_id
 
         rank = partial(ranking.rank, limits=limits)
         return [
-            Listing(x.node_id, x.dialable, x.revision, tuple(sorted(x.prices, key=rank)))
+            ProviderListing(x.node_id, x.dialable, x.revision, tuple(sorted(x.prices, key=rank)))
             for x in sorted(found, key=sort_key)
         ]
 
@@ -201,7 +201,7 @@ class Requester:
         """Stop a task or withdraw an unpaid order, and say whether this call is what stopped it."""
         order, stopped = await detached(self._nursery, partial(self.steps.cancel, key))
         with trio.move_on_after(CANCEL_WAIT_SECS):
-            while stopped and order.phase is Phase.SUBMITTED:
+            while stopped and order.phase is OrderPhase.SUBMITTED:
                 await trio.sleep(_CANCEL_POLL_SECS)
                 order = self.orders.require(key)
         return order, stopped
@@ -229,7 +229,7 @@ class Requester:
     # Inputs and results.
 
     @property
-    def transfers(self) -> list[Transfer]:
+    def transfers(self) -> list[BlobTransfer]:
         """The uploads and downloads that are in progress."""
         return self.blob_client.transfers
 
@@ -283,6 +283,6 @@ class Requester:
             raise Refused("unknown_peer", why)
 
     def _report_if_unstored(self, order: Order) -> Order:
-        if order.phase is Phase.REFUSED and self.orders.find(order.key) is None:
+        if order.phase is OrderPhase.REFUSED and self.orders.find(order.key) is None:
             self._on_unstored_refusal(order)
         return order

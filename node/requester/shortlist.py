@@ -8,12 +8,12 @@ import trio
 from blake3 import blake3
 
 from tallynode.config.model import Config
-from tallynode.journal.purchases import Refusal
+from tallynode.journal.orders import Refusal
 from tallynode.journal.values import Money, node_bytes
 from tallynode.node.requester import budget, ranking
-from tallynode.node.requester.finder import Finder, Listing
 from tallynode.node.requester.ranking import Rank
-from tallynode.node.requester.refusals import UNREACHABLE, StepError, final
+from tallynode.node.requester.refusals import UNREACHABLE, StepError, permanent_error
+from tallynode.node.requester.selection.finder import Finder, ProviderListing
 from tallynode.node.requester.store import OrderStore
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief
@@ -49,7 +49,7 @@ class Shortlist:
         self._refusals = refusals
         self._heap: list[Candidate] = []
 
-    def add(self, listings: Iterable[Listing]) -> None:
+    def add(self, listings: Iterable[ProviderListing]) -> None:
         for it in listings:
             objections = {price: self._objection(it.node_id, price) for price in it.prices}
             allowed = [price for price, why in objections.items() if why is None]
@@ -79,7 +79,7 @@ class Shortlist:
     async def _confirm(self, node_id: int) -> Rank:
         service = self._wanted.service or ""
         if (offer := await self._finder.offer(node_id, service)) is None:
-            raise final("no_such_service", reasons.no_service(service))
+            raise permanent_error("no_such_service", reasons.no_service(service))
         if offer.pricing_terms is None:
             return ranking.FREE
         terms, config, now = offer.pricing_terms, self._config, self._book.now()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Key, Order, Phase, Refusal
+from tallynode.journal.orders import Key, Order, OrderPhase, Refusal
 from tallynode.node.requester import budget, checks, lifecycle
 from tallynode.node.requester import events as on
 from tallynode.node.requester.payer import Payer
@@ -64,13 +64,13 @@ class Steps:
 
     async def _pay(self, key: Key, onward: Onward) -> Order:
         order = self._book.require(key)
-        if order.phase is Phase.PREPARED and not order.restored:
+        if order.phase is OrderPhase.PREPARED and not order.restored:
             order = await self._book.update(key, self._expose)
         if order.restored:
             raise lifecycle.from_backup()
         if order.quoted is not None and lifecycle.is_unsigned(order):
             order = await self._book.apply(key, await self._payer.sign(order, order.quoted))
-        if order.phase is not Phase.PAYING or order.quoted is None:
+        if order.phase is not OrderPhase.PAYING or order.quoted is None:
             return order
         events: list[on.Event] = []
         try:
@@ -96,7 +96,7 @@ class Steps:
                 absence = await self._collect_receipt(order)
                 order = self._book.require(key)
             order = await self._submit(order, onward, absence)
-            if order.lacks_receipt and order.phase is Phase.SUBMITTED:
+            if order.lacks_receipt and order.phase is OrderPhase.SUBMITTED:
                 await self._collect_receipt(order)
                 return self._book.require(key)
             return order
@@ -108,7 +108,7 @@ class Steps:
             raise lifecycle.from_backup()
         if not lifecycle.may_submit(order):
             return order
-        if order.phase is Phase.SUBMITTING:
+        if order.phase is OrderPhase.SUBMITTING:
             return await self.status(key, sent=True)
         durable = order.offer is not None
         if not durable:
@@ -153,12 +153,12 @@ class Steps:
     async def status(self, key: Key, *, sent: bool = False, note_running: bool = True) -> Order:
         """Ask the provider. `sent` says that no submit of ours can still be on its way."""
         order = self._book.require(key)
-        if order.phase in (Phase.FINISHED, Phase.DENIED):
+        if order.phase in (OrderPhase.FINISHED, OrderPhase.DENIED):
             return order
         if lifecycle.lacks_ending(order):
             return await self._book.apply(key, await self._last_word(order))
         # Silence about a task means something only if the provider had it before we asked.
-        expected = order.phase is Phase.SUBMITTED or sent
+        expected = order.phase is OrderPhase.SUBMITTED or sent
         event: on.Event | None
         try:
             record = await self._remote.status(*key)
@@ -170,7 +170,7 @@ class Steps:
         else:
             if record is None or record.brief != order.brief:
                 event = on.Lost(_FORGOTTEN) if expected and not order.restored else None
-            elif order.restored or (order.driven and order.phase is Phase.PAYING):
+            elif order.restored or (order.driven and order.phase is OrderPhase.PAYING):
                 # A task that began with its payment is not followed before its receipt is stored.
                 return replace(order, state=record.state)
             elif record.state.ended or note_running or order.refusal or not order.accepted:
@@ -195,12 +195,12 @@ class Steps:
                 return order, False
             if order.restored:
                 raise lifecycle.from_backup()
-            unpaid = order.quoted is not None and order.phase in lifecycle.UNEXPOSED
+            unpaid = order.quoted is not None and order.phase in lifecycle.UNPAID
             if unpaid:  # Nothing can have started, so this holds whatever the provider says.
                 order = await self._book.apply(key, on.Withdraw())
             try:
                 stopped = await self._remote.cancel(*key)
-                if order.phase in lifecycle.UNEXPOSED and not await self._remote.status(*key):
+                if order.phase in lifecycle.UNPAID and not await self._remote.status(*key):
                     return await self._book.apply(key, on.Withdraw()), True
             except StepError as setback:
                 return (order, True) if unpaid else (replace(order, refusal=setback.refusal), False)

@@ -8,7 +8,7 @@ import trio
 
 from tallynode.journal import orders
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Key, Order
+from tallynode.journal.orders import Key, Order
 from tallynode.journal.writer import Journal
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.events import Event

@@ -6,7 +6,8 @@ import sqlite3
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal import admissions, orders, purchases, schema
+from tallynode.journal import admissions, orders, schema
+from tallynode.journal import orders as purchases
 from tallynode.journal.sales import Phase
 from tallynode.journal.values import Money
 from tallynode.journal.writer import offline_snapshot
@@ -157,7 +158,7 @@ CORRUPTIONS = [
     (edit("paid", lambda db: {"state": "refund_owed"}), "'paid'.*can still run"),
     (edit("refunded", lambda db: {"refund_note": "{}"}), "'refunded'.*does not hold"),
     (edit_order("paid", spent_on=None), "order 'paid'.*no spend limit"),
-    (edit_order("paid", phase=purchases.Phase.REFUNDED), "order 'paid'.*without a note"),
+    (edit_order("paid", phase=purchases.OrderPhase.REFUNDED), "order 'paid'.*without a note"),
 ]
 
 

@@ -9,7 +9,7 @@ import trio
 from attrs import evolve
 
 from tallynode.journal.values import SECOND
-from tallynode.node.chain.reader import Block, Transfer
+from tallynode.node.chain.reader import Block, TokenTransfer
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments import evm
 from tests.sim import people
@@ -202,7 +202,11 @@ class ChainSimulation(Simulation):
                     self.note(None, "ledger", "late transaction reverted")
             for (_, _, nonce), use in list(self.chain.uses.items()):
                 is_shallow = self.chain.head.number - use.block + 1 < self.confirmations
-                if isinstance(use, Transfer) and is_shallow and self.strikes("chain reorganizes"):
+                if (
+                    isinstance(use, TokenTransfer)
+                    and is_shallow
+                    and self.strikes("chain reorganizes")
+                ):
                     self._take_back(nonce, use)
 
     def authorizations(self):

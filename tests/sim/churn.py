@@ -15,7 +15,7 @@ from pathlib import Path
 import trio
 
 from tallynode.config.model import HostPort
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.a2a import documents
 from tests.support.memory import open_cluster, run_seeded, service
@@ -104,8 +104,8 @@ class Churn:
         for buyer, seller, task_id in self.bought:
             await buyer.buy(seller, "paid", "hi", task_id)
             order = buyer.order(seller, task_id)
-            assert order.phase in (Phase.FINISHED, Phase.INTERRUPTED), order
-            assert (order.phase is Phase.FINISHED) <= seller.runs()[task_id] <= 1, task_id
+            assert order.phase in (OrderPhase.FINISHED, OrderPhase.INTERRUPTED), order
+            assert (order.phase is OrderPhase.FINISHED) <= seller.runs()[task_id] <= 1, task_id
             charges[seller] += 1
             self.seen[order.phase.name.lower()] += 1
         for host in hosts:

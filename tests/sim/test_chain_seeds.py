@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tallynode.node.chain.authorization import Used
-from tallynode.node.chain.reader import Transfer
+from tallynode.node.chain.reader import TokenTransfer
 from tallynode.node.settlement.settler import Declined
 from tallynode.node.settlement.x402 import collect
 from tallynode.node.settlement.x402.authorization import Watch, reported
@@ -36,7 +36,7 @@ def believe_success(patch):
         transaction = reported(reply, watch.asset.network, it.value)
         if isinstance(fate := await watch.fate(), Used):
             return fate
-        return Used(Transfer(transaction, it.payer, it.payee, it.value, 0), 100)
+        return Used(TokenTransfer(transaction, it.payer, it.payee, it.value, 0), 100)
 
     patch.setattr(Watch, "settle", settle)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from tallynode.journal import admissions, schema
-from tallynode.journal.purchases import Phase as OrderPhase
+from tallynode.journal.orders import OrderPhase
 from tallynode.journal.sales import ExternalRun, Phase
 from tallynode.journal.values import Owner
 from tallynode.node.artifacts.upload import Uploader
@@ -18,7 +18,7 @@ from tallynode.node.provider.reattach import Tracker
 from tallynode.node.provider.services import Services
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.requester import lifecycle as buying
-from tallynode.node.requester import spend
+from tallynode.node.requester import spend_policy
 from tallynode.node.requester.prepare import Preparer
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.requester.steps import Steps
@@ -149,9 +149,11 @@ def ignore_capacity(patch):
 
 
 def ignore_the_daily_limit(patch):
-    objection = spend.objection
+    objection = spend_policy.objection
     patch.setattr(
-        spend, "objection", lambda limits, price, _, *rest: objection(limits, price, 0, *rest)
+        spend_policy,
+        "objection",
+        lambda limits, price, _, *rest: objection(limits, price, 0, *rest),
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.dispatch import Request
 from tallynode.node.settlement.settler import Declined, MockSettler
 from tallynode.wire import json_codec
@@ -82,7 +82,7 @@ async def test_a_task_that_stays_requested_is_polled_with_pauses(cluster, autoju
     await buyer.restart()
     await trio.sleep(5)
 
-    assert buyer.node.requester.orders.require((seller.node_id, "t")).phase is Phase.SUBMITTING
+    assert buyer.node.requester.orders.require((seller.node_id, "t")).phase is OrderPhase.SUBMITTING
     assert 3 < len(polls) < 20
 
 
@@ -96,7 +96,7 @@ async def test_a_refund_that_overtakes_the_ending_leaves_no_task_accepted(
     asked_when_refunded = []
 
     async def status(request):
-        if buyer.node.requester.orders.require((seller.node_id, "t")).phase is Phase.REFUNDED:
+        if buyer.node.requester.orders.require((seller.node_id, "t")).phase is OrderPhase.REFUNDED:
             asked_when_refunded.append(request)
             if answers_later:
                 return await real_status(request)
@@ -107,7 +107,7 @@ async def test_a_refund_that_overtakes_the_ending_leaves_no_task_accepted(
         order = await buyer.buy(seller, "paid", "fail")
     await trio.sleep(30)
 
-    assert order.phase is Phase.REFUNDED
+    assert order.phase is OrderPhase.REFUNDED
     assert order.state == (State("failed", error="asked to") if answers_later else None)
     assert len(asked_when_refunded) == 1
     assert not order.unfinished

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import trio
 
-from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, Transfer
+from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, TokenTransfer
 from tallynode.node.chain.wallet import signer_of
 from tallynode.wire import json_codec
 from tallynode.wire.payments import evm
@@ -68,7 +68,7 @@ class MemoryChain:
         """`transferWithAuthorization`. Returns the transaction."""
         self.check(asset, it, signature)
         parties = evm.checksummed(it.payer), evm.checksummed(it.payee)
-        transfer = Transfer(self._hash(), *parties, it.value, self.head.number)
+        transfer = TokenTransfer(self._hash(), *parties, it.value, self.head.number)
         self.uses[_key(asset, it.payer, it.nonce)] = transfer
         self.mint(asset, it.payer, -it.value)
         self.mint(asset, it.payee, it.value)
@@ -105,12 +105,12 @@ class MemoryChain:
     async def search(self, asset, it, since):
         await self._read()
         use = self.uses.get(_key(asset, it.payer, it.nonce))
-        return Consumed(use.transaction, use.block) if isinstance(use, Transfer) else use
+        return Consumed(use.transaction, use.block) if isinstance(use, TokenTransfer) else use
 
     async def transfer(self, asset, transaction, nonce, payer=None):
         await self._read()
         for key, use in self.uses.items():
-            if isinstance(use, Transfer) and use.transaction == transaction:
+            if isinstance(use, TokenTransfer) and use.transaction == transaction:
                 return use if key == _key(asset, payer or use.payer, nonce) else None
         return None
 

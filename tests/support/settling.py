@@ -9,7 +9,7 @@ from attrs import evolve
 
 from tallynode.config.model import FacilitatorSettings, Price, WalletSettings
 from tallynode.config.tokens import KNOWN
-from tallynode.node.chain.http import NoReply, Reply
+from tallynode.node.chain.http import HttpReply, NoReply
 from tests.support.chain import ASSET, NETWORK
 from tests.support.memory_chain import Reverted, opened
 
@@ -60,8 +60,8 @@ class MemoryFacilitator:
         if outcome == "lie":
             outcome = {"success": True, "transaction": "0x" + "5e" * 32, "network": NETWORK}
         if isinstance(outcome, dict):
-            return Reply(200, json.dumps(outcome).encode())
-        return outcome if isinstance(outcome, Reply) else Reply(outcome, b"{}")
+            return HttpReply(200, json.dumps(outcome).encode())
+        return outcome if isinstance(outcome, HttpReply) else HttpReply(outcome, b"{}")
 
     def work(self, route, body):
         if route == "supported":

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from tallynode.journal.purchases import Key, Order
+from tallynode.journal.orders import Key, Order
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Text, order_key
 from tallynode.node.admin.routes.buying import OrderKey

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tallynode.journal import artifacts
-from tallynode.journal.purchases import Order
+from tallynode.journal.orders import Order
 from tallynode.node.admin.http.routing import NoParams, Problem, Raw, Route
 from tallynode.node.admin.params import Params, Text, order_key
 from tallynode.node.artifacts.store import LOCAL, Content

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tallynode.config.tokens import Assets
 from tallynode.journal import orders
-from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import PageParams, Params, Text, cursor, order_key, peer_id
 from tallynode.node.admin.routes.artifacts import Attached, result_fields
@@ -18,13 +18,13 @@ from tallynode.node.daemon import Node
 from tallynode.node.recovery.unresolved import Stake, stake
 from tallynode.node.requester import checks, lifecycle
 from tallynode.node.requester.requester import ANY
-from tallynode.node.requester.spend import Cap
+from tallynode.node.requester.spend_policy import Cap
 from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.artifacts import MAX_INPUTS, Ref
 
 log = logging.getLogger(__name__)
 
-_UNPREPARED = (Phase.REFUSED, Phase.DENIED, Phase.AMBIGUOUS)
+_UNPREPARED = (OrderPhase.REFUSED, OrderPhase.DENIED, OrderPhase.AMBIGUOUS)
 
 
 class PeerParams(Params):
@@ -101,8 +101,12 @@ def _offer_view(offer: Offer, assets: Assets) -> OfferView:
 
 def _is_paid(it: Order) -> bool:
     if it.quoted is None:
-        return it.phase is not Phase.REFUSED
-    return it.spent_on is not None and it.phase not in (Phase.PAYING, Phase.AMBIGUOUS, Phase.CLOSED)
+        return it.phase is not OrderPhase.REFUSED
+    return it.spent_on is not None and it.phase not in (
+        OrderPhase.PAYING,
+        OrderPhase.AMBIGUOUS,
+        OrderPhase.CLOSED,
+    )
 
 
 def bought(node: Node, order: Order) -> Bought:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from tallynode.journal import choices, conversations, orders
 from tallynode.journal.conversations import Ending, Turn
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Order, Phase
+from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text, peer_id
@@ -76,7 +76,7 @@ def _order_of(db: Db, it: Turn) -> Order | None:
     chosen = choices.chosen(db, it.key)
     order = None if chosen is None else orders.get(db, (chosen, it.key))
     # One provider's refusal does not end the task: the next may take it.
-    return None if order and order.phase is Phase.REFUSED and not order.driven else order
+    return None if order and order.phase is OrderPhase.REFUSED and not order.driven else order
 
 
 class _Handlers:

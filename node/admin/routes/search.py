@@ -8,7 +8,7 @@ from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text
 from tallynode.node.daemon import Node
 from tallynode.node.recovery.unresolved import Stake, stake
-from tallynode.node.requester.finder import Listing
+from tallynode.node.requester.selection.finder import ProviderListing
 
 
 class Search(Params):
@@ -30,7 +30,7 @@ class Providers(Struct):
     items: list[Provider]
 
 
-def _provider(node: Node, service: str, it: Listing) -> Provider:
+def _provider(node: Node, service: str, it: ProviderListing) -> Provider:
     prices = it.prices
     return Provider(
         node_id=str(it.node_id),

@@ -6,7 +6,12 @@ import trio
 from attrs import frozen
 
 from tallynode.config.tokens import Asset
-from tallynode.node.chain.authorization import Fate, Pending, Used, fate_of
+from tallynode.node.chain.authorization import (
+    AuthorizationStatus,
+    Pending,
+    Used,
+    authorization_status,
+)
 from tallynode.node.chain.reader import Chain, ChainUnavailable, WrongChain
 from tallynode.node.settlement.settler import Confirming, Stuck, Undecided
 from tallynode.node.settlement.x402.facilitator import Facilitator, reason
@@ -40,10 +45,12 @@ class Watch:
     it: Authorization
     since: int  # Unix seconds, before which it cannot have been used.
 
-    async def fate(self, hint: str | None = None) -> Fate:
+    async def fate(self, hint: str | None = None) -> AuthorizationStatus:
         asset, depth = self.asset.asset, self.asset.confirmations
         try:
-            return await fate_of(self.chain, asset, self.it, depth, since=self.since, hint=hint)
+            return await authorization_status(
+                self.chain, asset, self.it, depth, since=self.since, hint=hint
+            )
         except WrongChain as error:
             raise Stuck(str(error)) from None
         except ChainUnavailable as error:

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from attrs import frozen
 
 from tallynode.config.model import FacilitatorSettings
-from tallynode.node.chain.http import NoReply, Reply
+from tallynode.node.chain.http import HttpReply, NoReply
 from tallynode.node.settlement.settler import Undecided
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
@@ -34,11 +34,11 @@ class Web(Protocol):
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = ...,
-    ) -> Reply:
+    ) -> HttpReply:
         """One HTTP request. Raises NoReply."""
 
 
-async def no_web(method: str, url: str, **request: object) -> Reply:
+async def no_web(method: str, url: str, **request: object) -> HttpReply:
     raise NoReply("this node has no way to reach it", sent=False)
 
 

@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from tallynode.config.model import ArtifactSettings, Audience
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.artifacts import store, transfer
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester.refusals import StepError
@@ -106,7 +106,7 @@ async def test_the_same_id_with_other_attachments_is_other_work(nodes):
 async def test_refusals_come_before_any_byte_or_money(nodes, keys, limits, reason, words):
     seller, buyer = await pair(nodes, paid(**keys), artifacts=ArtifactSettings(**limits))
     order = await buy(buyer, seller, {"a": DOC})
-    assert (order.phase, order.refusal.reason) == (Phase.REFUSED, reason)
+    assert (order.phase, order.refusal.reason) == (OrderPhase.REFUSED, reason)
     assert words in order.refusal.message
     assert nothing_happened(seller, buyer)
     assert (stored(seller), seller.node.world.counters["artifact_bytes_received"]) == ([], 0)
@@ -256,7 +256,7 @@ async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(no
         await seller.restart()
         assert "is gone" in seller.node.journal.read(audit).problems[0]
     await buyer.node.requester.buy(seller.node_id, work, wait=True)
-    await until(lambda: buyer.order(seller).phase is Phase.REFUNDED)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.REFUNDED)
     assert (seller.launcher.seen, seller.settler.refunds[0][1]) == ([], PRICE)
     assert await fetch(buyer, await buy(buyer, seller, {"a": DOC}, task_id="2")) == DOC
 

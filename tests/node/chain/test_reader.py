@@ -12,9 +12,9 @@ from attrs import evolve
 
 from tallynode.node.chain import http as http_module
 from tallynode.node.chain import rpc
-from tallynode.node.chain.authorization import Expired, Pending, Used, fate_of
+from tallynode.node.chain.authorization import Expired, Pending, Used, authorization_status
 from tallynode.node.chain.http import Http, NoReply
-from tallynode.node.chain.reader import ChainUnavailable, Transfer, WrongChain
+from tallynode.node.chain.reader import ChainUnavailable, TokenTransfer, WrongChain
 from tallynode.node.chain.rpc import RpcChain
 from tallynode.node.chain.wallet import KeySigner
 from tallynode.wire.payments import evm
@@ -66,7 +66,7 @@ async def authorize(chain, life=600):
 async def test_what_the_facilitator_settles_is_found_with_its_depth(chain, facilitator, http):
     reader = RpcChain(http, NETWORK, chain.url)
     _, it, signature = await authorize(chain)
-    assert await fate_of(reader, ASSET, it) == Pending()
+    assert await authorization_status(reader, ASSET, it) == Pending()
     terms = Requirements("exact", NETWORK, "250", ASSET, it.payee, 60)
     payload = json.loads(evm.write_payload(terms, it, signature))
     payload["accepted"]["extra"] = {"name": "USDC", "version": "2"}
@@ -77,8 +77,8 @@ async def test_what_the_facilitator_settles_is_found_with_its_depth(chain, facil
     chain.mine(5)
     other = chain.send("mint(address,uint256)", it.payer, 1)
     for hint in (None, sent, other, "0x" + "5e" * 32, "not a hash"):
-        fate = await fate_of(reader, ASSET, it, hint=hint)
-        assert fate.transfer == Transfer(sent, it.payer, it.payee, 250, block)
+        fate = await authorization_status(reader, ASSET, it, hint=hint)
+        assert fate.transfer == TokenTransfer(sent, it.payer, it.payee, 250, block)
         assert 7 <= fate.depth <= (await reader.block()).number - block + 1
     assert [await reader.balance(ASSET, who) for who in (it.payer, it.payee)] == [751, 250]
     assert await reader.transfer(ASSET, sent, "0x" + "00" * 32) is None
@@ -90,11 +90,11 @@ async def test_expiry_goes_by_the_time_of_a_block_that_is_deep_enough(chain, htt
     reader = RpcChain(http, NETWORK, chain.url)
     _, it, signature = await authorize(chain)
     with chain.ahead(700):
-        assert isinstance(await fate_of(reader, ASSET, it), Expired)
-        assert await fate_of(reader, ASSET, it, 50) == Pending()
+        assert isinstance(await authorization_status(reader, ASSET, it), Expired)
+        assert await authorization_status(reader, ASSET, it, 50) == Pending()
         chain.mine(50)
-        assert isinstance(await fate_of(reader, ASSET, it, 50), Expired)
-    assert await fate_of(reader, ASSET, it) == Pending()
+        assert isinstance(await authorization_status(reader, ASSET, it, 50), Expired)
+    assert await authorization_status(reader, ASSET, it) == Pending()
     chain.execute(it, signature)
 
 
@@ -112,8 +112,10 @@ async def test_a_cancelled_authorization_is_void(chain, http):
     function = "cancelAuthorization(address,bytes32,uint8,bytes32,bytes32)"
     chain.send(function, it.payer, it.nonce, signed.v, signed.r, signed.s)
     reader = RpcChain(http, NETWORK, chain.url)
-    assert await fate_of(reader, ASSET, it) == Expired("the authorization was cancelled")
-    assert await fate_of(reader, ASSET, it, 1000) == Pending()
+    assert await authorization_status(reader, ASSET, it) == Expired(
+        "the authorization was cancelled"
+    )
+    assert await authorization_status(reader, ASSET, it, 1000) == Pending()
 
 
 @pytest.mark.parametrize("status", [200, 400])
@@ -132,7 +134,9 @@ async def test_an_old_transfer_is_found_through_a_cap_on_log_queries(chain, host
     chain.mine(25)
     with chain.ahead(700):
         chain.mine(150)
-        fate = await fate_of(RpcChain(http, NETWORK, hosted.url), ASSET, evolve(it, valid_after=0))
+        fate = await authorization_status(
+            RpcChain(http, NETWORK, hosted.url), ASSET, evolve(it, valid_after=0)
+        )
     assert isinstance(fate, Used) and fate.transfer.transaction == sent
     assert 3 <= spans.count(10) < 10  # It began where the authorization ended, not at the head.
 
@@ -157,7 +161,7 @@ async def test_a_bad_answer_decides_nothing(hosted, http, caplog, method, answer
     hosted.answer = lambda called, params: called == method and answer
     expired = evm.Authorization(ASSET, ASSET, 1, 0, 1, "0x" + "00" * 32)
     with pytest.raises(ChainUnavailable, match=cause) as raised:
-        await fate_of(RpcChain(http, NETWORK, hosted.url), ASSET, expired)
+        await authorization_status(RpcChain(http, NETWORK, hosted.url), ASSET, expired)
     assert isinstance(raised.value, WrongChain) == (method == "eth_chainId")
     assert SECRET not in str(raised.value) + caplog.text
 

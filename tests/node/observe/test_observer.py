@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tallynode.config.model import HostPort
 from tallynode.journal import admissions, earnings
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Refusal
+from tallynode.journal.orders import Refusal
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.admin import api, views
 from tallynode.node.admin.http.access import Access

@@ -2,7 +2,7 @@
 
 import trio
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.executors.outcomes import WITHDRAWN
 from tallynode.node.provider.admission import MAX_LAPSED
 from tests.support.trading import brief, paid, trading, until
@@ -34,10 +34,14 @@ async def test_renewing_does_not_keep_an_old_price_for_ever(nodes):
 @trading
 async def test_no_money_is_exposed_for_a_reservation_that_is_gone(nodes):
     seller, buyer = await nodes.pair(paid(reservation_retention_secs=3))
-    assert (await buyer.prepare(seller)).phase is Phase.PREPARED
+    assert (await buyer.prepare(seller)).phase is OrderPhase.PREPARED
     await trio.sleep(4)
     order = await buyer.step("purchase", seller)
-    assert (order.phase, order.refusal.reason, buyer.spent()) == (Phase.REFUSED, "quote_expired", 0)
+    assert (order.phase, order.refusal.reason, buyer.spent()) == (
+        OrderPhase.REFUSED,
+        "quote_expired",
+        0,
+    )
 
 
 @trading

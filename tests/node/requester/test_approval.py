@@ -7,7 +7,7 @@ import trio
 from attrs import evolve
 
 from tallynode.journal import orders
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester.events import Approve, Deny
 from tallynode.node.support.errors import Refused
@@ -27,8 +27,8 @@ async def test_an_approval_outlives_the_quote_and_a_restart(nodes, later):
     seller, buyer = await nodes.pair(spend=CAREFUL)
     for _ in range(2):
         order = await buyer.buy(seller, "paid", "hi")
-        assert (order.phase, order.refusal.reason) == (Phase.AWAITING, "needs_approval")
-    assert (await buyer.step("purchase", seller)).phase is Phase.AWAITING
+        assert (order.phase, order.refusal.reason) == (OrderPhase.AWAITING, "needs_approval")
+    assert (await buyer.step("purchase", seller)).phase is OrderPhase.AWAITING
     assert not (await buyer.step("submit", seller)).accepted
     await buyer.restart()
     await nodes.skip(later)
@@ -36,7 +36,7 @@ async def test_an_approval_outlives_the_quote_and_a_restart(nodes, later):
 
     await together(*[partial(buyer.step, "resolve", seller, Approve("worth it"))] * 2)
     await buyer.restart()
-    await until(lambda: buyer.order(seller).phase is Phase.FINISHED)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.FINISHED)
     done = buyer.order(seller)
     assert seller.settler.charges == [(done.quoted.quote_id, PRICE)]
     assert (done.quoted.quote_id == order.quoted.quote_id) == (later == 0)
@@ -47,7 +47,7 @@ async def test_an_approval_outlives_the_quote_and_a_restart(nodes, later):
 @trading
 async def test_the_threshold_itself_needs_no_approval(nodes):
     seller, buyer = await nodes.pair(spend=(evolve(SPEND, approve_above=PRICE),))
-    assert (await buyer.buy(seller, "paid", "hi")).phase is Phase.FINISHED
+    assert (await buyer.buy(seller, "paid", "hi")).phase is OrderPhase.FINISHED
 
 
 @trading
@@ -58,20 +58,29 @@ async def test_a_price_that_rose_needs_a_new_approval(nodes):
     await nodes.skip(KEPT + 120)
     await buyer.step("resolve", seller, Approve())
     order = await buyer.buy(seller, "paid", "hi")
-    assert (order.phase, order.quoted.price.units, buyer.spent()) == (Phase.AWAITING, PRICE + 1, 0)
+    assert (order.phase, order.quoted.price.units, buyer.spent()) == (
+        OrderPhase.AWAITING,
+        PRICE + 1,
+        0,
+    )
     assert "no longer the 25 musd that was approved" in order.refusal.message
     await buyer.step("resolve", seller, Approve())
-    assert ((await buyer.buy(seller, "paid", "hi")).phase, buyer.spent()) == (Phase.FINISHED, 26)
+    assert ((await buyer.buy(seller, "paid", "hi")).phase, buyer.spent()) == (
+        OrderPhase.FINISHED,
+        26,
+    )
 
 
 @trading
 async def test_an_order_taken_step_by_step_is_paid_only_by_its_own_step(nodes):
     seller, buyer = await nodes.pair(spend=CAREFUL)
-    assert (await buyer.pay_for(seller)).phase is Phase.AWAITING
+    assert (await buyer.pay_for(seller)).phase is OrderPhase.AWAITING
     await buyer.step("resolve", seller, Approve())
     await nodes.skip(TTL + 60)
-    assert (buyer.order(seller).phase, buyer.spent()) == (Phase.PREPARED, 0)
-    assert (await buyer.node.requester.driver.purchase(buyer.order(seller).key)).phase is Phase.PAID
+    assert (buyer.order(seller).phase, buyer.spent()) == (OrderPhase.PREPARED, 0)
+    assert (
+        await buyer.node.requester.driver.purchase(buyer.order(seller).key)
+    ).phase is OrderPhase.PAID
 
 
 @trading
@@ -81,7 +90,7 @@ async def test_approval_lifts_no_limit(nodes):
         await buyer.buy(seller, "paid", "hi", task_id)
     await together(*(partial(buyer.step, "resolve", seller, Approve(), task_id=t) for t in "ab"))
     await trio.sleep(5)
-    assert {buyer.order(seller, t).phase for t in "ab"} == {Phase.FINISHED, Phase.REFUSED}
+    assert {buyer.order(seller, t).phase for t in "ab"} == {OrderPhase.FINISHED, OrderPhase.REFUSED}
     assert (len(seller.settler.charges), buyer.spent()) == (1, PRICE)
 
 
@@ -94,7 +103,7 @@ async def test_a_denial_is_for_good(nodes):
     buyer.configure(spend=(SPEND,))
     assert await buyer.buy(seller, "paid", "hi") == await buyer.pay_for(seller) == denied
     assert await buyer.step("resolve", seller, Deny()) == denied
-    assert (denied.phase, waiting(buyer), seller.settler.charges) == (Phase.DENIED, 0, [])
+    assert (denied.phase, waiting(buyer), seller.settler.charges) == (OrderPhase.DENIED, 0, [])
 
     await buyer.buy(seller, "paid", "hi", "paid")
     await buyer.prepare(seller, "free", task_id="free")
@@ -111,7 +120,7 @@ async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(n
 
     async def buy_many(seller, batch):
         buys = (partial(buyer.buy, seller, "paid", "hi", f"{batch}{n}") for n in range(5))
-        return sum(order.phase is Phase.FINISHED for order in await together(*buys))
+        return sum(order.phase is OrderPhase.FINISHED for order in await together(*buys))
 
     await buyer.buy(one, "paid", "hi")  # What was spent before there was a limit counts too.
     buyer.configure(spend=(evolve(SPEND, max_per_provider_per_day=4 * PRICE - 1),))
@@ -119,7 +128,7 @@ async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(n
     await buyer.restart()
     assert "max_per_provider_per_day" in (await buyer.buy(one, "paid", "hi", "b")).refusal.message
     await one.node.operator.refund(one.key(buyer))
-    await until(lambda: buyer.order(one).phase is Phase.REFUNDED)
+    await until(lambda: buyer.order(one).phase is OrderPhase.REFUNDED)
     assert (await buy_many(one, "c"), await buy_many(other, "c")) == (1, 0)
     await nodes.skip(86400)
     assert await buy_many(other, "d") == 3

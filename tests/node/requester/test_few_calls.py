@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import trio
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.calls import CallFailed, NoSuchService
 from tallynode.node.requester.catalogs import Catalogs
 from tallynode.node.requester.provider_client import CALL_TIMEOUT_SECS
@@ -93,8 +93,8 @@ async def test_a_slow_preflight_does_not_keep_the_receipt_back(nodes):
     seller.launcher.delay = 9
     buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi")
     await trio.sleep(3)
-    assert (buyer.order(seller).phase, seller.runs()) == (Phase.PAID, {})
-    await until(lambda: buyer.order(seller).phase is Phase.FINISHED)
+    assert (buyer.order(seller).phase, seller.runs()) == (OrderPhase.PAID, {})
+    await until(lambda: buyer.order(seller).phase is OrderPhase.FINISHED)
     assert seller.runs() == {"t": 1}
 
 

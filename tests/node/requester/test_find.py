@@ -5,7 +5,7 @@ import trio
 
 from tallynode.journal.values import Money
 from tallynode.node.mesh import gossip
-from tallynode.node.requester.finder import Listing
+from tallynode.node.requester.selection.finder import ProviderListing
 from tallynode.wire.a2a import advert
 from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import service
@@ -32,8 +32,8 @@ def linked(host):
 async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(nodes):
     buyer, ann, bob, _ = await around_a_hub(nodes, [paid(7)], [paid(None)], [service("other")])
     assert set(await buyer.node.requester.finder.find("paid")) == {
-        Listing(ann.node_id, True, "r1", musd(7)),
-        Listing(bob.node_id, True, "r1"),
+        ProviderListing(ann.node_id, True, "r1", musd(7)),
+        ProviderListing(bob.node_id, True, "r1"),
     }
     assert len(linked(buyer)) == 1
 
@@ -41,7 +41,7 @@ async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(n
     bob.sell()
     await trio.sleep(15)
     assert await buyer.node.requester.finder.find("paid") == [
-        Listing(ann.node_id, True, "r2", musd(9))
+        ProviderListing(ann.node_id, True, "r2", musd(9))
     ]
     order = await buyer.node.requester.buy_any(Brief("t", "hi", service="paid"), wait=True)
     assert (order.state.result_ref, order.quoted.price.amount) == ("hi", "9")
@@ -55,17 +55,17 @@ async def test_announcements_alone_give_revision_and_price_and_follow_a_reload(n
 async def test_a_catalog_too_large_to_announce_is_asked_for(nodes):
     buyer, seller = await around_a_hub(nodes, [service(f"s{n:03}", n + 1) for n in range(120)])
     assert await buyer.node.requester.finder.find("s000") == [
-        Listing(seller.node_id, True, "r1", musd(1))
+        ProviderListing(seller.node_id, True, "r1", musd(1))
     ]
     assert seller.node_id not in linked(buyer)
     assert await buyer.node.requester.finder.find("s119") == [
-        Listing(seller.node_id, True, "r1", musd(120))
+        ProviderListing(seller.node_id, True, "r1", musd(120))
     ]
     assert await buyer.node.requester.finder.find("absent") == []
 
     await seller.crash()
     assert await buyer.node.requester.finder.find("s119") == [
-        Listing(seller.node_id, dialable=False)
+        ProviderListing(seller.node_id, dialable=False)
     ]
 
 
@@ -76,7 +76,7 @@ async def test_an_unreadable_entry_is_asked_about(nodes, text):
     provider.mesh.set_metadata({advert.CATALOG_KEY: "1", "tally.offer.paid": text})
     await trio.sleep(15)
     assert await buyer.node.requester.finder.find("paid") == [
-        Listing(provider.node_id, True, "r1", musd(25))
+        ProviderListing(provider.node_id, True, "r1", musd(25))
     ]
 
 

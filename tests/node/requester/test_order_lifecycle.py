@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal.purchases import Phase, Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import OrderPhase, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import Money
 from tallynode.node.recovery import unresolved
 from tallynode.node.requester import events as on
@@ -42,7 +42,7 @@ EVENTS = (
     on.Signed(b"bearer secret", 3 * NOW),
     on.Transferred("0x2"),
     on.Unpaid(PASSING),
-    on.Served(None, None),
+    on.ReceiptReceived(None, None),
     on.Sending(),
     on.NotSent(PASSING),
     *(on.Observed(it) for it in (State("running"), State("cancelled"), *map(interrupted, DETAILS))),
@@ -83,7 +83,7 @@ def moves():
 
 @pytest.mark.behaviour(99)
 def test_each_event_moves_or_is_refused_and_the_walk_misses_none():
-    assert {it.phase for it in graph()} == set(Phase)
+    assert {it.phase for it in graph()} == set(OrderPhase)
     assert {type(event) for _, event, _ in moves()} == set(get_args(on.Event))
     assert any(on.Resolve("closed") not in taken for taken in graph().values())
 
@@ -94,10 +94,10 @@ def test_only_the_operator_or_the_chain_makes_an_exposed_order_payable_again():
         if old.spent_on is not None:
             assert not isinstance(event, on.Prepared | on.Paying)
             if event not in (on.Resolve("not_paid"), on.Unpaid(PASSING)):
-                assert new.phase not in lifecycle.UNEXPOSED
+                assert new.phase not in lifecycle.UNPAID
                 assert (new.spent_on is None) == isinstance(event, on.Refunded)
     for it in graph():
-        if it.quoted and (lifecycle.may_submit(it) or it.phase is Phase.PAYING):
+        if it.quoted and (lifecycle.may_submit(it) or it.phase is OrderPhase.PAYING):
             assert it.spent_on is not None
 
 
@@ -105,12 +105,14 @@ def test_only_the_operator_or_the_chain_makes_an_exposed_order_payable_again():
 def test_late_news_does_not_undo_what_is_settled():
     for old, event, new in moves():
         if old.phase in lifecycle.SETTLED:
-            assert new.phase is (Phase.REFUNDED if isinstance(event, on.Refunded) else old.phase)
+            assert new.phase is (
+                OrderPhase.REFUNDED if isinstance(event, on.Refunded) else old.phase
+            )
         if old.state == State("cancelled"):
             assert new.state == old.state
         if old.accepted:
             assert new.accepted
-            assert new.phase not in (*lifecycle.UNEXPOSED, Phase.PAYING, Phase.AMBIGUOUS)
+            assert new.phase not in (*lifecycle.UNPAID, OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
 
 
 @pytest.mark.behaviour(98)
@@ -125,7 +127,7 @@ def test_the_daemon_pays_only_for_buy_and_does_nothing_for_a_restored_order():
     for it in graph():
         if it.restored:
             assert lifecycle.next_step(it) is None
-        if it.quoted and not it.driven and it.phase is not Phase.SUBMITTING:
+        if it.quoted and not it.driven and it.phase is not OrderPhase.SUBMITTING:
             assert lifecycle.next_step(it) in (None, "status", "decide")
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import trio
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.requester.events import Resolve
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
@@ -33,7 +33,7 @@ DONE = State("completed", result_ref="hi")
 
 
 def finished(buyer, seller, task_id="t"):
-    return buyer.order(seller, task_id).phase is Phase.FINISHED
+    return buyer.order(seller, task_id).phase is OrderPhase.FINISHED
 
 
 @pytest.mark.behaviour(94, 95)
@@ -54,7 +54,7 @@ async def test_a_passing_refusal_is_retried_with_the_same_proof(nodes, answer):
     provider.script["submit"] = answer
     await buyer.pay_for(provider)
     order = await buyer.step("submit", provider)
-    assert (order.phase, order.refusal.retryable) == (Phase.PAID, True)
+    assert (order.phase, order.refusal.retryable) == (OrderPhase.PAID, True)
 
     with trio.move_on_after(40):
         await buyer.buy(provider, "paid", "hi")
@@ -86,7 +86,7 @@ async def test_a_refusal_that_no_retry_cures_is_queued_with_its_evidence(nodes, 
     in_body = reason == "rejected"
     provider.script["submit"] = reply(Ack.refused("not allowed")) if in_body else denial(reason)
     order = await buyer.buy(provider, "paid", "hi")
-    assert (order.phase, buyer.spent()) == (Phase.UNEXECUTABLE, PRICE)
+    assert (order.phase, buyer.spent()) == (OrderPhase.UNEXECUTABLE, PRICE)
     await buyer.restart()
     await nodes.skip(100 * KEPT)
     assert [len(provider.requests[step]) for step in ("quote", "pay", "submit")] == [1, 1, 1]
@@ -138,7 +138,7 @@ async def test_buy_is_carried_on_after_a_crash_at_any_write(nodes, victim):
         await until(
             lambda it=task_id: (
                 (order := buyer.order(seller, it))
-                and order.phase in (Phase.FINISHED, Phase.INTERRUPTED)
+                and order.phase in (OrderPhase.FINISHED, OrderPhase.INTERRUPTED)
             )
         )
         assert seller.runs()[task_id] <= 1
@@ -214,7 +214,7 @@ async def test_a_paid_task_whose_end_cannot_be_read_is_queued(nodes, answer, rea
 async def test_a_provider_that_falls_silent_is_queued_until_it_answers(nodes):
     provider, buyer = await nodes.scripted()
     provider.script["status"] = SILENCE
-    assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.SUBMITTED
+    assert (await buyer.buy(provider, "paid", "hi")).phase is OrderPhase.SUBMITTED
     await nodes.skip(300)
     assert buyer.queue() == ["provider_silent"]
     provider.script.clear()

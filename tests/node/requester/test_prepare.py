@@ -6,7 +6,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.documents import Page
@@ -113,7 +113,7 @@ async def test_a_prepare_cut_short_by_a_crash_leaves_nothing_to_wait_for(nodes):
     await buyer.restart()
     provider.script.clear()
     with trio.fail_after(5):
-        assert (await buyer.prepare(provider)).phase is Phase.PREPARED
+        assert (await buyer.prepare(provider)).phase is OrderPhase.PREPARED
 
 
 @pytest.mark.behaviour(78)
@@ -165,7 +165,7 @@ async def test_only_prepare_replaces_an_expired_quote(nodes):
     seller.sell(paid(99))
     await nodes.skip(TTL)
     refused = await buyer.step("purchase", seller)
-    assert (refused.phase, refused.refusal.reason) == (Phase.REFUSED, "quote_expired")
+    assert (refused.phase, refused.refusal.reason) == (OrderPhase.REFUSED, "quote_expired")
     assert (refused.quoted, buyer.spent(), seller.settler.charges) == (first, 0, [])
 
     second = (await buyer.pay_for(seller)).quoted

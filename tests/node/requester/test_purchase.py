@@ -7,7 +7,7 @@ import trio
 from attrs import evolve
 
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.node.requester.events import Resolve
 from tallynode.node.support.errors import Refused
@@ -40,7 +40,7 @@ async def test_concurrent_purchases_send_the_stored_payload_once(nodes):
     provider, buyer = await nodes.scripted()
     quoted = (await buyer.prepare(provider)).quoted
     results = await together(*[partial(buyer.step, "purchase", provider)] * 5)
-    assert {order.phase for order in results} == {Phase.PAID}
+    assert {order.phase for order in results} == {OrderPhase.PAID}
     sent = [decode(request.body, pay.PayCall) for request in provider.requests["pay"]]
     assert (sent, buyer.spent()) == ([pay.PayCall(quoted.quote, quoted.payload)], PRICE)
 
@@ -75,16 +75,16 @@ async def test_no_payment_leaves_before_it_is_on_disk(nodes):
 async def test_a_payment_without_a_verdict_is_only_ever_sent_again(nodes, answer):
     provider, buyer = await nodes.scripted()
     provider.script["pay"] = answer
-    assert (await buyer.pay_for(provider)).phase is Phase.PAYING
+    assert (await buyer.pay_for(provider)).phase is OrderPhase.PAYING
     assert (buyer.queue(), buyer.spent()) == (["payment_unknown"], PRICE)
     await nodes.skip(TTL)
     await buyer.restart()
     buyer.configure(spend=())  # The money may be gone already, so no limit stands in the way.
-    assert (await buyer.prepare(provider)).phase is Phase.PAYING
-    assert (await buyer.step("submit", provider)).phase is Phase.PAYING
+    assert (await buyer.prepare(provider)).phase is OrderPhase.PAYING
+    assert (await buyer.step("submit", provider)).phase is OrderPhase.PAYING
 
     provider.script.clear()
-    assert (await buyer.step("purchase", provider)).phase is Phase.PAID
+    assert (await buyer.step("purchase", provider)).phase is OrderPhase.PAID
     assert (len(provider.requests["quote"]), provider.distinct("pay")) == (1, 1)
     assert (provider.requests["submit"], buyer.spent()) == ([], PRICE)
 
@@ -106,12 +106,12 @@ async def test_a_payment_without_a_verdict_is_only_ever_sent_again(nodes, answer
 async def test_a_refusal_after_the_payload_left_keeps_the_spend(nodes, answer):
     provider, buyer = await nodes.scripted()
     provider.script["pay"] = answer
-    assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.AMBIGUOUS
+    assert (await buyer.buy(provider, "paid", "hi")).phase is OrderPhase.AMBIGUOUS
     provider.script.clear()
     await nodes.skip(TTL)
     await buyer.restart()
-    assert (await buyer.pay_for(provider)).phase is Phase.AMBIGUOUS
-    assert (await buyer.buy(provider, "paid", "hi")).phase is Phase.AMBIGUOUS
+    assert (await buyer.pay_for(provider)).phase is OrderPhase.AMBIGUOUS
+    assert (await buyer.buy(provider, "paid", "hi")).phase is OrderPhase.AMBIGUOUS
     assert (buyer.queue(), buyer.spent()) == (["funds_ambiguous"], PRICE)
     assert [len(provider.requests[step]) for step in ("quote", "pay", "submit")] == [1, 1, 0]
 
@@ -124,7 +124,7 @@ async def test_a_receipt_that_does_not_hold_is_noted(nodes, billing):
     if billing is None:
         provider.script["pay"] = verdict(pay.Served("forged", "mock:1"))
     order = await buyer.pay_for(provider)
-    assert (order.phase, order.transaction) == (Phase.PAID, None)
+    assert (order.phase, order.transaction) == (OrderPhase.PAID, None)
     assert order.history[-1][1].startswith("paid, but its billing event")
 
 
@@ -137,14 +137,18 @@ async def test_the_operators_decision_waits_for_a_payment_that_is_on_its_way(nod
     close = partial(after, 0.1, buyer.step, "resolve", seller, Resolve("closed", "gave up"))
     await together(partial(buyer.step, "purchase", seller), close)
     order = buyer.order(seller)
-    assert (order.phase, buyer.spent()) == (Phase.CLOSED, PRICE)
+    assert (order.phase, buyer.spent()) == (OrderPhase.CLOSED, PRICE)
     assert order.billing_event == seller.task(buyer).payment.billing_event
 
 
 @pytest.mark.behaviour(99)
 @pytest.mark.parametrize(
     ("resolution", "phase", "spent"),
-    [("paid", Phase.PAID, PRICE), ("not_paid", Phase.REFUSED, 0), ("closed", Phase.CLOSED, PRICE)],
+    [
+        ("paid", OrderPhase.PAID, PRICE),
+        ("not_paid", OrderPhase.REFUSED, 0),
+        ("closed", OrderPhase.CLOSED, PRICE),
+    ],
 )
 @trading
 async def test_the_operator_decides_an_ambiguous_payment(nodes, resolution, phase, spent):
@@ -172,11 +176,11 @@ async def test_a_purchase_outside_the_limits_exposes_nothing(nodes, spend):
     assert (await buyer.buy(seller, "paid", "hi")).refusal.reason == "spend_limit"
     assert seller.tasks() == []
     order = await buyer.pay_for(seller)
-    assert (order.phase, order.refusal.reason) == (Phase.REFUSED, "spend_limit")
+    assert (order.phase, order.refusal.reason) == (OrderPhase.REFUSED, "spend_limit")
     assert (seller.settler.charges, buyer.spent(), buyer.queue()) == ([], 0, [])
 
     buyer.configure(spend=limit(max_per_task=PRICE, max_per_day=PRICE))
-    assert (await buyer.pay_for(seller)).phase is Phase.PAID
+    assert (await buyer.pay_for(seller)).phase is OrderPhase.PAID
 
 
 @trading
@@ -185,7 +189,7 @@ async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnigh
 
     async def buy_many(batch):
         buys = (partial(buyer.buy, seller, "paid", "hi", f"{batch}{n}") for n in range(8))
-        return sum(order.phase is Phase.FINISHED for order in await together(*buys))
+        return sum(order.phase is OrderPhase.FINISHED for order in await together(*buys))
 
     assert await buy_many("a") == 3
     await buyer.restart()
@@ -204,7 +208,7 @@ async def test_amounts_beyond_64_bits_stay_exact(nodes):
     price = 2**127 + 1
     spend = limit(max_per_task=price, max_per_day=2**128 - 1)
     seller, buyer = await nodes.pair(paid(price), spend=spend)
-    assert (await buyer.buy(seller, "paid", "hi")).phase is Phase.FINISHED
+    assert (await buyer.buy(seller, "paid", "hi")).phase is OrderPhase.FINISHED
     assert (await buyer.buy(seller, "paid", "hi", "next")).refusal.reason == "spend_limit"
     assert buyer.spent() == price
 
@@ -216,4 +220,4 @@ async def test_a_cap_on_the_price_also_holds_for_a_stored_quote(nodes):
     buy = partial(buyer.node.requester.buy, seller.node_id, wanted, wait=True)
     assert (await buy(max_price=str(PRICE - 1))).refusal.reason == "max_price"
     assert seller.settler.charges == []
-    assert (await buy(max_price=str(PRICE))).phase is Phase.FINISHED
+    assert (await buy(max_price=str(PRICE))).phase is OrderPhase.FINISHED

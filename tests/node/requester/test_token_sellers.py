@@ -5,7 +5,7 @@ import trio
 from attrs import evolve
 
 from tallynode.config.model import SpendLimit
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.requester.events import Approve, Resolve
 from tallynode.wire.a2a.documents import Brief
 from tests.support import settling
@@ -57,7 +57,7 @@ async def test_buy_stops_watching_a_seller_that_waits_for_its_operator(nodes, bu
         order = await buyer.buy(seller, "paid", "hi", "t")
     assert order.refusal.retryable and buyer.queue() and seller.queue() == ["settling"]
     seller.configure(**settling.settings())
-    await until(lambda: buyer.order(seller).phase is Phase.FINISHED)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.FINISHED)
     assert (earned(nodes), seller.runs()) == (PRICE, {"t": 1})
 
 
@@ -69,7 +69,7 @@ async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(nodes, fault
     assert (await buyer.buy(seller, "paid", "hi", "t")).refusal.reason == "not_paid"
     nodes.cluster.facilitator.lasting.clear()
     order = await buyer.buy(seller, "paid", "hi", "t")
-    assert (order.refusal, order.phase, earned(nodes)) == (None, Phase.FINISHED, PRICE)
+    assert (order.refusal, order.phase, earned(nodes)) == (None, OrderPhase.FINISHED, PRICE)
 
 
 @trading
@@ -77,7 +77,11 @@ async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
     buyer, dear, cheap = await bazaar(nodes, {}, {}, (30, 20), evolve(LIMIT, approve_above=10))
     for _ in range(2):
         order = await buyer.node.requester.buy_any(WORK, wait=True)
-        assert (order.phase, order.provider, earned(nodes)) == (Phase.AWAITING, cheap.node_id, 0)
+        assert (order.phase, order.provider, earned(nodes)) == (
+            OrderPhase.AWAITING,
+            cheap.node_id,
+            0,
+        )
     await trio.sleep(400)
     await buyer.step("resolve", cheap, Approve())
     assert (await buyer.node.requester.buy_any(WORK, wait=True)).state.result_ref == "hi"
@@ -89,14 +93,14 @@ async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(nodes):
     buyer, dear, cheap = await bazaar(nodes, {}, BLIND, (30, 20))
     nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     order = await buyer.node.requester.buy_any(WORK, wait=True)
-    assert order.phase is Phase.AMBIGUOUS
+    assert order.phase is OrderPhase.AMBIGUOUS
     await buyer.step("resolve", cheap, Resolve("not_paid"))
     await cheap.crash()
     nodes.cluster.nursery.start_soon(lambda: buyer.node.requester.buy_any(WORK, wait=True))
     await trio.sleep(50)
     assert (earned(nodes), dear.runs()) == (0, {})
     await cheap.start()
-    await until(lambda: buyer.order(cheap).phase is Phase.FINISHED)
+    await until(lambda: buyer.order(cheap).phase is OrderPhase.FINISHED)
     assert earned(nodes) == 20
 
 
@@ -107,12 +111,12 @@ async def test_a_payment_that_was_refused_and_then_settled_buys_its_task(nodes, 
     nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi", "t")
     await trio.sleep(10)
-    assert buyer.order(seller).phase is Phase.AMBIGUOUS
+    assert buyer.order(seller).phase is OrderPhase.AMBIGUOUS
     nodes.cluster.chain.settle(buyer.order(seller).quoted.payload)
     if away:
         await buyer.crash()
         await nodes.skip(away)
         await buyer.start()
     await trio.sleep(30)
-    assert (buyer.order(seller).phase, seller.runs()) == (Phase.FINISHED, {"t": 1})
+    assert (buyer.order(seller).phase, seller.runs()) == (OrderPhase.FINISHED, {"t": 1})
     assert (earned(nodes), buyer.queue(), seller.queue()) == (PRICE, [], [])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tallynode.config.model import SpendLimit
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import SECOND, Money
 from tallynode.node.chain.wallet import CannotSign, KeySigner
 from tallynode.node.requester.events import Resolve
@@ -224,7 +224,7 @@ async def test_a_signature_that_cannot_be_stored_never_leaves(nodes, shop):
     buyer.disk = "sound"
     await trio.sleep(30)
     assert (len(shop.signed), shop.sent(), shop.spent()) == (1, set(), 0)
-    assert (shop.order().phase, buyer.queue()) == (Phase.REFUSED, [])
+    assert (shop.order().phase, buyer.queue()) == (OrderPhase.REFUSED, [])
 
 
 @trading
@@ -253,7 +253,7 @@ async def test_a_payment_that_the_chain_shows_is_carried_on(nodes, shop, answer)
     await trio.sleep(80)
     assert (provider.requests["submit"], buyer.queue()) == ([], [])  # It is only four deep.
     shop.chain.halted_at = None
-    await until(lambda: shop.order().phase is Phase.FINISHED)
+    await until(lambda: shop.order().phase is OrderPhase.FINISHED)
     assert (shop.order().transaction, shop.spent(), len(shop.signed)) == (transaction, PRICE, 1)
 
 
@@ -269,11 +269,11 @@ async def test_a_payment_that_expired_unused_is_released(nodes, shop, answer, by
     while shop.chain.head.time < shop.signed[0].valid_before:
         assert (shop.spent(), buyer.queue()) == (PRICE, [])
         await trio.sleep(0.5)
-    await until(lambda: shop.order().phase is Phase.REFUSED, 40)
+    await until(lambda: shop.order().phase is OrderPhase.REFUSED, 40)
     assert (shop.order().refusal.reason, shop.spent(), buyer.queue()) == ("not_paid", 0, [])
 
     del provider.script["pay"]
-    assert (await shop.buy()).phase is Phase.FINISHED
+    assert (await shop.buy()).phase is OrderPhase.FINISHED
     assert len({it.nonce for it in shop.signed}) == 2 and shop.spent() == PRICE
 
 
@@ -284,7 +284,7 @@ async def test_only_what_the_chain_cannot_tell_reaches_the_operator(nodes, shop,
     provider, buyer = await shop.open(nodes, **({"rpc_url": None} if trouble == "unnamed" else {}))
     provider.script["pay"] = REJECTED
     shop.chain.down, shop.chain.halted_at = trouble == "down", 0 if trouble == "halted" else None
-    assert (await shop.buy()).phase is Phase.AMBIGUOUS
+    assert (await shop.buy()).phase is OrderPhase.AMBIGUOUS
     if was_paid:
         shop.chain.halted_at = 1
         shop.chain.settle(*shop.sent())
@@ -296,7 +296,7 @@ async def test_only_what_the_chain_cannot_tell_reaches_the_operator(nodes, shop,
     shop.chain.down, shop.chain.halted_at = False, None
     buyer.configure(**settings(PAYER))
     await trio.sleep(60)
-    expected = (Phase.FINISHED, PRICE) if was_paid else (Phase.REFUSED, 0)
+    expected = (OrderPhase.FINISHED, PRICE) if was_paid else (OrderPhase.REFUSED, 0)
     assert (shop.order().phase, shop.spent(), buyer.queue()) == (*expected, [])
 
 
@@ -307,9 +307,9 @@ async def test_a_provider_that_bills_late_is_asked_for_its_receipt(nodes, shop):
     nodes.cluster.nursery.start_soon(shop.buy)
     await until(shop.sent)
     transaction = shop.chain.settle(*shop.sent())
-    await until(lambda: shop.order().phase is Phase.PAID)
+    await until(lambda: shop.order().phase is OrderPhase.PAID)
     provider.script.clear()
-    await until(lambda: shop.order().phase is Phase.FINISHED)
+    await until(lambda: shop.order().phase is OrderPhase.FINISHED)
     assert shop.order().billing_event and shop.order().transaction == transaction
 
 
@@ -322,9 +322,9 @@ async def test_a_refund_frees_the_spend_once_it_is_deep_enough(nodes, shop):
     await shop.note(transaction)
     await buyer.restart()
     await trio.sleep(60)
-    assert (shop.order().phase, shop.spent(), buyer.queue()) == (Phase.FINISHED, PRICE, [])
+    assert (shop.order().phase, shop.spent(), buyer.queue()) == (OrderPhase.FINISHED, PRICE, [])
     shop.chain.halted_at = None
-    await until(lambda: shop.order().phase is Phase.REFUNDED)
+    await until(lambda: shop.order().phase is OrderPhase.REFUNDED)
     assert (shop.spent(), buyer.queue()) == (0, [])
 
 
@@ -344,9 +344,9 @@ async def test_a_note_that_the_chain_does_not_bear_out_frees_nothing(nodes, shop
     await trio.sleep(100)
     held = PRICE if lie == "another's" else 2 * PRICE
     assert (buyer.queue(), shop.spent()) == (["refund_unconfirmed"], held)
-    assert (await shop.buy()).phase is Phase.FINISHED
+    assert (await shop.buy()).phase is OrderPhase.FINISHED
     order = await buyer.step("resolve", provider, Resolve("closed", "asked them"))
-    assert (order.phase, buyer.queue(), shop.spent()) == (Phase.FINISHED, [], held)
+    assert (order.phase, buyer.queue(), shop.spent()) == (OrderPhase.FINISHED, [], held)
 
 
 @pytest.mark.parametrize("pause", [0, 65])
@@ -377,7 +377,7 @@ async def test_a_crash_at_any_write_pays_a_real_seller_exactly_once(nodes, pause
         if crashed:
             await trio.sleep(pause)
             await buyer.start()
-        if (await buyer.buy(seller, "paid", "hi", task_id)).phase is Phase.REFUSED:
+        if (await buyer.buy(seller, "paid", "hi", task_id)).phase is OrderPhase.REFUSED:
             assert pause and chain.held(ASSET, PAYEE.address) == PRICE * point
         assert (await buyer.buy(seller, "paid", "hi", task_id)).state.result_ref == "hi"
         assert (chain.held(ASSET, PAYEE.address), buyer.queue()) == (PRICE * (point + 1), [])
@@ -398,7 +398,7 @@ async def test_not_paid_signs_no_second_payment_while_the_first_lives(
     await buyer.pay_for(provider)
     (first,) = shop.sent()
     order = await buyer.step("resolve", provider, Resolve("not_paid"))
-    assert (order.phase, shop.spent(), buyer.queue()) == (Phase.REFUSED, 0, [])
+    assert (order.phase, shop.spent(), buyer.queue()) == (OrderPhase.REFUSED, 0, [])
     for step in (buyer.prepare, partial(buyer.step, "cancel")):
         with pytest.raises(Refused, match="can still be settled"):
             await step(provider)
@@ -410,7 +410,7 @@ async def test_not_paid_signs_no_second_payment_while_the_first_lives(
     if was_taken:
         shop.chain.settle(first)
         del provider.script["pay"]
-        await until(lambda: shop.order().phase is Phase.FINISHED)
+        await until(lambda: shop.order().phase is OrderPhase.FINISHED)
         assert shop.order().billing_event and shop.sent() == {first}
     else:
         await until(lambda: len(shop.signed) == 2)
@@ -439,4 +439,4 @@ async def test_a_submit_is_not_refused_for_good_before_the_provider_has_the_paym
     await until(lambda: provider.requests["submit"])
     await trio.sleep(1)
     provider.script.clear()
-    await until(lambda: shop.order().phase is Phase.FINISHED)
+    await until(lambda: shop.order().phase is OrderPhase.FINISHED)

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from tallynode.config.errors import ConfigError
-from tallynode.node.chain.http import Reply
+from tallynode.node.chain.http import HttpReply
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.json_codec import encode
@@ -30,7 +30,10 @@ OTHER = "0x" + "12" * 20
 @pytest.mark.parametrize(
     ("step", "fault"),
     [
-        *(("verify", it) for it in (500, 429, "hang", Reply(200, b"<html>"), Reply(400, b"{}"))),
+        *(
+            ("verify", it)
+            for it in (500, 429, "hang", HttpReply(200, b"<html>"), HttpReply(400, b"{}"))
+        ),
         ("verify", {"isValid": False, "invalidReason": "unexpected_verify_error"}),
         *(("settle", it) for it in (503, 429, "hang", "lie", FAILURE)),
         *(("settled", it) for it in (502, 404, "hang", "drop", "lie", FAILURE)),
@@ -83,7 +86,7 @@ async def test_a_refused_settle_that_is_mined_late_still_pays(nodes, stall):
 async def test_what_verify_refuses_is_never_sent_for_settling(nodes, stall, status):
     _, client = await stall.open(nodes)
     refusal = {"isValid": False, "invalidReason": "insufficient_funds"}
-    stall.facilitator.faults["verify"] = [Reply(status, json.dumps(refusal).encode())]
+    stall.facilitator.faults["verify"] = [HttpReply(status, json.dumps(refusal).encode())]
     signed, payload = await stall.order()
     verdict = await client.pay(signed, payload)
     assert verdict == Rejected("facilitator verify rejected: insufficient_funds")
@@ -273,7 +276,7 @@ async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, stall):
 @trading
 async def test_retry_after_is_obeyed(nodes, stall):
     _, client = await stall.open(nodes)
-    stall.facilitator.faults["settle"] = [Reply(429, b"", "40")]
+    stall.facilitator.faults["settle"] = [HttpReply(429, b"", "40")]
     await client.pay(*await stall.order())
     await trio.sleep(20)
     assert stall.facilitator.calls["settle"] == 1

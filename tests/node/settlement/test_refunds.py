@@ -7,7 +7,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from tallynode.journal.purchases import Phase
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh import link
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
@@ -29,7 +29,7 @@ from tests.support.trading import (
 
 
 async def settled_both_ways(seller, buyer):
-    await until(lambda: buyer.order(seller).phase is Phase.REFUNDED)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.REFUNDED)
     await trio.sleep(0.1)
     order, payment = buyer.order(seller), seller.task(buyer).payment
     assert seller.settler.refunds == seller.settler.charges == [(order.quoted.quote_id, PRICE)]
@@ -161,7 +161,7 @@ async def test_a_refund_that_was_sent_and_not_recorded_is_the_same_refund_after_
     await seller.crash()
     seller.disk = "sound"
     await seller.start()
-    await until(lambda: buyer.order(seller).phase is Phase.REFUNDED)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.REFUNDED)
     await seller.restart()
     await trio.sleep(5)
     # The settler is asked once more about the same quote, which is how it knows not to send again.
@@ -226,13 +226,13 @@ async def test_only_the_payees_note_for_the_whole_payment_settles_an_order(nodes
         return buyer.order(provider).phase, buyer.spent()
 
     other_key = stranger.identity.entity_id.hex()
-    assert await deliver(provider, stranger) == (Phase.PAID, PRICE)
-    assert await deliver(provider, stranger, payee=other_key) == (Phase.PAID, PRICE)
-    assert await deliver(stranger, provider) == (Phase.PAID, PRICE)
+    assert await deliver(provider, stranger) == (OrderPhase.PAID, PRICE)
+    assert await deliver(provider, stranger, payee=other_key) == (OrderPhase.PAID, PRICE)
+    assert await deliver(stranger, provider) == (OrderPhase.PAID, PRICE)
     for change in ({"amount": "24"}, {"quote_id": "x"}, {"asset": "x"}, {"payer": other_key}):
-        assert await deliver(provider, provider, **change) == (Phase.PAID, PRICE)
+        assert await deliver(provider, provider, **change) == (OrderPhase.PAID, PRICE)
     assert (await stranger.call(refund.SERVICE, b"\xc1")).status == 0x8000
 
     await buyer.pay_for(provider, task_id="other")
     for _ in range(2):
-        assert await deliver(provider, provider) == (Phase.REFUNDED, PRICE)
+        assert await deliver(provider, provider) == (OrderPhase.REFUNDED, PRICE)

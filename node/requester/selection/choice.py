@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tallynode.journal import choices, orders
 from tallynode.journal.database import Db
-from tallynode.journal.purchases import Key, Order, Phase
+from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.node.requester import events as on
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.refusals import STILL_SETTLING
@@ -30,7 +30,7 @@ def may_leave(it: Order) -> bool:
 
     An order that waits for approval stays too: the operator was asked about this provider.
     """
-    unpaid = it.phase in (Phase.PREPARED, Phase.REFUSED) and it.live_until is None
+    unpaid = it.phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) and it.live_until is None
     return it.quoted is not None and unpaid and not (it.restored or was_taken(it))
 
 
@@ -57,7 +57,7 @@ def problems(db: Db) -> Iterator[str]:
         it = orders.get(db, key)
         if it is None or it.accepted or it.spent_on is not None:
             return False
-        return it.phase in (Phase.FINISHED, Phase.REFUNDED)
+        return it.phase in (OrderPhase.FINISHED, OrderPhase.REFUNDED)
 
     for provider, task_id in choices.all_abandoned(db):
         if not is_dead((provider, task_id)):

@@ -11,7 +11,7 @@ from tallynode.journal.values import Money
 from tallynode.node.mesh.mesh import Announced, Mesh
 from tallynode.node.requester import checks
 from tallynode.node.requester.provider_client import Remote
-from tallynode.node.requester.refusals import UNREACHABLE, StepError, passing
+from tallynode.node.requester.refusals import UNREACHABLE, StepError, retryable_error
 from tallynode.wire.a2a import advert, documents
 from tallynode.wire.a2a.advert import Advert
 from tallynode.wire.a2a.documents import Offer
@@ -28,7 +28,7 @@ QUIET_SECS = 0.25  # A neighbour passes on what it holds in batches, at shorter 
 
 
 @frozen
-class Listing:
+class ProviderListing:
     """With no `revision`, the node sells something, and we could not learn what."""
 
     node_id: int
@@ -50,8 +50,8 @@ def adverts(offers: Iterable[Offer]) -> dict[str, str]:
     return advert.write((it.service_id, _advert(it)) for it in offers)
 
 
-def _announced(node: Announced, service: str) -> Listing | None:
-    unknown = Listing(node.node_id, node.reachable)
+def _announced(node: Announced, service: str) -> ProviderListing | None:
+    unknown = ProviderListing(node.node_id, node.reachable)
     try:
         found = advert.read(node.metadata, service)
     except Malformed:
@@ -59,7 +59,7 @@ def _announced(node: Announced, service: str) -> Listing | None:
     if found is None:
         return unknown if node.partial else None
     prices = tuple(Money(*price) for price in found.prices)
-    return Listing(node.node_id, node.reachable, found.revision, prices)
+    return ProviderListing(node.node_id, node.reachable, found.revision, prices)
 
 
 class Finder:
@@ -93,10 +93,10 @@ class Finder:
             for other, until in self._silent_until.items()
             if other != node_id and self.was_silent(other)
         } | {node_id: trio.current_time() + SILENT_SECS}
-        raise passing(UNREACHABLE, f"no answer within {ANSWER_SECS:g} s")
+        raise retryable_error(UNREACHABLE, f"no answer within {ANSWER_SECS:g} s")
 
-    async def find(self, service: str, *, skip_silent: bool = False) -> list[Listing]:
-        answers: dict[int, Listing | None] = {}
+    async def find(self, service: str, *, skip_silent: bool = False) -> list[ProviderListing]:
+        answers: dict[int, ProviderListing | None] = {}
         waiting = (
             node_id
             for node_id in self._to_ask(service)
@@ -130,7 +130,7 @@ class Finder:
             heard = len(self._mesh.providers(None))
             await trio.sleep(QUIET_SECS)
 
-    def _heard(self, service: str) -> dict[int, Listing | None]:
+    def _heard(self, service: str) -> dict[int, ProviderListing | None]:
         providers = self._mesh.providers(documents.DESCRIBE)
         return {node.node_id: _announced(node, service) for node in providers}
 
@@ -142,13 +142,13 @@ class Finder:
         return [node_id for node_id in peers if node_id not in heard] + vague
 
 
-def _answered(node_id: int, offer: Offer) -> Listing:
+def _answered(node_id: int, offer: Offer) -> ProviderListing:
     prices = _prices(offer)
     if offer.pricing_terms is not None and not prices:  # It must not pass for free.
-        return Listing(node_id, dialable=True)
-    return Listing(node_id, True, offer.revision, prices)
+        return ProviderListing(node_id, dialable=True)
+    return ProviderListing(node_id, True, offer.revision, prices)
 
 
-def _unasked(it: Listing) -> Listing:
+def _unasked(it: ProviderListing) -> ProviderListing:
     """One that says nothing in its announcement, nor when asked, is no use to dial."""
-    return it if it.revision is not None else Listing(it.node_id, dialable=False)
+    return it if it.revision is not None else ProviderListing(it.node_id, dialable=False)

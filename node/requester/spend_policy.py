@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
-from tallynode.journal.purchases import Approval, Refusal
+from tallynode.journal.orders import Approval, Refusal
 from tallynode.journal.values import Money
 from tallynode.wire.payments import units
 

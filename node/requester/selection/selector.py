@@ -9,16 +9,17 @@ import trio
 
 from tallynode.config.model import Config
 from tallynode.journal import choices
-from tallynode.journal.purchases import Key, Order, Refusal
+from tallynode.journal.orders import Key, Order, Refusal
 from tallynode.journal.writer import Journal
-from tallynode.node.requester import choice, lifecycle, ranking
 from tallynode.node.requester import events as on
+from tallynode.node.requester import lifecycle, ranking
 from tallynode.node.requester.driver import PATIENCE_SECS, OrderDriver
-from tallynode.node.requester.finder import Finder, Listing
 from tallynode.node.requester.prepare import Preparer, require_same_work
 from tallynode.node.requester.provider_client import Remote
 from tallynode.node.requester.ranking import Rank
 from tallynode.node.requester.refusals import BUSY, StepError
+from tallynode.node.requester.selection import choice
+from tallynode.node.requester.selection.finder import Finder, ProviderListing
 from tallynode.node.requester.shortlist import UNDIALABLE, Shortlist
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff, detached
@@ -45,7 +46,7 @@ def _no_provider(service: str | None, refusals: dict[int, Refusal]) -> Refused:
     return Refused("no_provider", "\n".join([f"no provider of {service!r} took the task", *lines]))
 
 
-class Chooser:
+class ProviderSelector:
     def __init__(
         self,
         *,
@@ -145,7 +146,7 @@ class Chooser:
         drive: on.Drive | None,
         refusals: dict[int, Refusal],
         deadline: float,
-        listings: list[Listing],
+        listings: list[ProviderListing],
     ) -> Order | None:
         cap = drive.max_price if drive else None
         shortlist = Shortlist(self._finder, self._book, self._config(), wanted, cap, refusals)
@@ -228,7 +229,7 @@ class Chooser:
     def _chosen(self, task_id: str) -> int | None:
         return self._book.read(lambda db: choices.chosen(db, task_id))
 
-    def _is_open(self, it: Listing, task_id: str) -> bool:
+    def _is_open(self, it: ProviderListing, task_id: str) -> bool:
         """A provider has one order for a task id, ever."""
         return self._book.find((it.node_id, task_id)) is None or self._chosen(task_id) == it.node_id
 

@@ -1,0 +1,1 @@
+"""Searching the mesh for providers, and choosing one of them for `buy any`."""
