@@ -4,7 +4,7 @@ import logging
 
 import trio
 
-from tallynode.wire.transport.budget import Rate
+from tallynode.wire.rate_limit import RateLimiter
 
 BURST_LINES = 100
 LINES_PER_SEC = 10
@@ -14,7 +14,7 @@ class ThrottledLog:
     def __init__(self, log: logging.Logger, level: int) -> None:
         self._log = log
         self._level = level
-        self._rate = Rate(LINES_PER_SEC, BURST_LINES)
+        self._rate = RateLimiter(LINES_PER_SEC, BURST_LINES)
         self._dropped = 0
 
     def write(self, message: str, *arguments: object) -> None:

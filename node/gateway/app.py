@@ -25,7 +25,7 @@ from tallynode.node.gateway.token import Token
 from tallynode.node.support.web import REQUEST_SECS, read_body, renew_deadline
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
-from tallynode.wire.transport.budget import Rate
+from tallynode.wire.rate_limit import RateLimiter
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Gateway:
         self._tasks = tasks
         self._cards = cards
         self._waiting = 0
-        self._rate = Rate(REQUESTS_PER_SEC, REQUEST_BURST)
+        self._rate = RateLimiter(REQUESTS_PER_SEC, REQUEST_BURST)
         self._published: dict[str, tuple[str, str]] = {}  # A card's tag, and since when.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

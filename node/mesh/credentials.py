@@ -6,8 +6,8 @@ from collections.abc import Callable
 from tallynode.node.mesh.context import Context
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES, node_id_of, verify
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import hello, packet, proof
-from tallynode.wire.transport.budget import Rate
 from tallynode.wire.transport.noise import Keys
 from tallynode.wire.transport.packet import Dropped
 from tallynode.wire.trust import Trust
@@ -37,7 +37,7 @@ class Credentials:
         self._keys = keys
         self._send = send
         self._dialled = dialled
-        self._checks = Rate(CHECKS_PER_SEC, CHECKS_AT_ONCE)
+        self._checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
         self._has_lied = False
         self._our_hello = self._their_hello = b""
         self._nonce = context.random_u64()  # Of our questions on this session, in this run.

@@ -10,10 +10,11 @@ from attrs import define, frozen
 
 from tallynode.node.mesh.connection import Connection
 from tallynode.node.mesh.context import Context
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc import fragments, frames
 from tallynode.wire.rpc.channels import reply_hash
 from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
-from tallynode.wire.transport.budget import Budget, Rate
+from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
 from tallynode.wire.transport.packet import MAX_EVENT_BYTES, Dropped
 from tallynode.wire.trust import Trust
@@ -66,7 +67,6 @@ _CallKey = tuple[int, int]  # Session id and call id.
 class _Caller:
     """One peer's share."""
 
-    rate: Rate
     handlers: Budget
     request_bytes: Budget
 
@@ -113,6 +113,7 @@ class Dispatcher:
         self._cancelled: dict[_CallKey, None] = {}  # A cancel can overtake its request.
         self._callers: dict[int, _Caller] = {}
         self._forget_at = -math.inf
+        self._call_rate = RateLimiter(CALLS_PER_SEC, CALL_BURST)
         self._all_handlers = Budget(MAX_HANDLERS)
         self._all_request_bytes = Budget(MAX_REQUEST_BYTES)
         self._queue: deque[_Call] = deque()
@@ -141,7 +142,7 @@ class Dispatcher:
         size = len(frame.body)
         for _, value in frame.headers:
             size += len(value)
-        if not caller.rate.allows(now):
+        if not self._call_rate.allows(now, peer):
             refusal, counter = _TOO_FAST, "refused_call_rate"
         elif frame.service not in self.handlers:
             refusal, counter = Response(frames.NOT_FOUND, b"no such service"), "refused_not_found"
@@ -183,7 +184,6 @@ class Dispatcher:
         return self._callers.setdefault(
             peer,
             _Caller(
-                Rate(CALLS_PER_SEC, CALL_BURST, now),
                 Budget(MAX_HANDLERS_PER_PEER, self._all_handlers, RESERVED_HANDLERS),
                 Budget(MAX_REQUEST_BYTES_PER_PEER, self._all_request_bytes, RESERVED_REQUEST_BYTES),
             ),

@@ -103,7 +103,6 @@ class Gossip:
         if it is None or it.relayed or it.failed:
             if held is not None:
                 del self.neighbours[link.node_id]
-                self._relay.forget(link.node_id)
                 self.spread(context.routes.lose(link.node_id))
             return
         context.neighbours[link.node_id] = it.address

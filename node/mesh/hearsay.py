@@ -10,9 +10,9 @@ from tallynode.node.mesh.neighbour import Neighbour
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.transport import Address
 from tallynode.wire.errors import Malformed
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import announcement, packet, routing
 from tallynode.wire.transport.announcement import Announcement
-from tallynode.wire.transport.budget import Rate
 from tallynode.wire.transport.packet import Dropped
 from tallynode.wire.transport.routes import Route
 from tallynode.wire.trust import Trust
@@ -44,8 +44,8 @@ class Hearsay:
         self._links = links
         self._gossip = gossip
         self._relay = relay
-        self._checks = Rate(CHECKS_PER_SEC, CHECKS_AT_ONCE)
-        self._own_checks = Rate(CHECKS_PER_SEC, CHECKS_AT_ONCE)
+        self._checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
+        self._own_checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
         self._waves: dict[tuple[int, int], None] = {}
         self._observer: tuple[int, tuple[bool, bool]] | None = None  # And how good a witness.
 

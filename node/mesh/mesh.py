@@ -45,18 +45,20 @@ class Mesh:
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
         counters: Counter[str],
+        address: HostPort | None = None,
+        relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC,
         seals: bool = True,
     ) -> None:
         self._context = context = Context(identity, psk, transport, now_ns, random, counters, seals)
         self.memory = context.memory
         self._dispatcher = Dispatcher(context)
         self._links = links = Links(context)
-        self._relay = relay = Relay(context)
+        self._relay = relay = Relay(context, relay_bytes_per_sec)
         self._gossip = gossip = Gossip(context, links, relay)
         hearsay = Hearsay(context, links, gossip, relay)
         self._reception = Reception(context, links, self._dispatcher, hearsay, relay)
         links.configure(peers)
-        relay.set_rate(RELAY_BYTES_PER_SEC)
+        context.herald.set_address(address)
 
     def serve(self, service: str, handler: Handler) -> None:
         self._dispatcher.handlers[service] = handler
@@ -76,7 +78,8 @@ class Mesh:
     def set_relay_rate(self, bytes_per_sec: int) -> None:
         """At 0 we pass on nothing: no packet, announcement or route."""
         relayed = bool(self._relay.bytes_per_sec)
-        self._relay.set_rate(bytes_per_sec)
+        if bytes_per_sec != self._relay.bytes_per_sec:
+            self._relay.set_rate(bytes_per_sec)
         if relayed != bool(bytes_per_sec) and self._gossip.neighbours:
             self._gossip.spread_all(trio.current_time())
 

@@ -1,7 +1,7 @@
 """A peer that we reach without a relay, and so exchange announcements and routes with."""
 
 from tallynode.node.mesh.connection import Connection
-from tallynode.wire.transport.budget import Rate
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport.packet import Dropped
 
 # What it may tell us. Net sends all that it holds at once.
@@ -20,8 +20,8 @@ class Neighbour:
         # so that any number of changes to one node take one place.
         self.owed: dict[int, None] = {}
         self.owed_later: dict[int, None] = {}
-        self.messages = Rate(MESSAGES_PER_SEC, MESSAGES_AT_ONCE)
-        self.checks = Rate(CHECKS_PER_SEC, CHECKS_AT_ONCE)
+        self.messages = RateLimiter(MESSAGES_PER_SEC, MESSAGES_AT_ONCE)
+        self.checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
         self.sequences: dict[int, int] = {}
 
     def spend_message(self, now: float) -> None:

@@ -12,6 +12,8 @@ from typing import NoReturn, TextIO
 import trio
 from attrs import define
 
+from tallynode.wire.rate_limit import RateLimiter
+
 # Fixed by syslog, whose numbers journald reads from the start of a line.
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 
@@ -64,34 +66,37 @@ class Lines(logging.Formatter):
 
 
 @define
-class _Window:
-    ends_at: float
+class _DroppedLines:
+    """The lines of one template that were dropped and have not been reported yet."""
+
+    report_at: float
     level: int
-    lines: int = 0
+    count: int = 0
 
 
-class Rationed(logging.StreamHandler[TextIO]):
-    """Writes only so many lines of each template, so that a flood of one hides no other."""
+class RateLimitedHandler(logging.StreamHandler[TextIO]):
+    """Limits the lines of each message template, so that a flood of one message hides no other."""
 
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(stream)
         self._clock = clock
-        self._windows: dict[str, _Window] = {}
+        self._limiter = RateLimiter(LINES_PER_WINDOW / WINDOW_SECS, LINES_PER_WINDOW)
+        self._dropped: dict[str, _DroppedLines] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         template, now = str(record.msg), self._clock()
-        window = self._windows.get(template)
-        if window is None or window.ends_at <= now:
-            self._close_windows(now)
-            window = self._windows[template] = _Window(now + WINDOW_SECS, record.levelno)
-        window.lines += 1
-        if window.lines <= LINES_PER_WINDOW:
+        if self._dropped:
+            self._report_dropped(now)
+        if self._limiter.allows(now, template):
             super().emit(record)
+        else:
+            first = _DroppedLines(now + WINDOW_SECS, record.levelno)
+            self._dropped.setdefault(template, first).count += 1
 
     def tell_dropped(self, ahead_secs: float = 0.0) -> None:
         self.acquire()
         try:
-            self._close_windows(self._clock() + ahead_secs)
+            self._report_dropped(self._clock() + ahead_secs)
         finally:
             self.release()
 
@@ -99,14 +104,14 @@ class Rationed(logging.StreamHandler[TextIO]):
         self.tell_dropped(WINDOW_SECS)
         super().close()
 
-    def _close_windows(self, now: float) -> None:
-        for template in [key for key, it in self._windows.items() if it.ends_at <= now]:
-            window = self._windows.pop(template)
-            if (dropped := window.lines - LINES_PER_WINDOW) > 0:
+    def _report_dropped(self, now: float) -> None:
+        for template, dropped in list(self._dropped.items()):
+            if dropped.report_at <= now:
+                del self._dropped[template]
                 record = logging.LogRecord(
-                    __name__, window.level, "", 0, "log lines were dropped", None, None
+                    __name__, dropped.level, "", 0, "log lines were dropped", None, None
                 )
-                vars(record).update(fields(dropped=dropped, like=template))
+                vars(record).update(fields(dropped=dropped.count, like=template))
                 super().emit(record)
 
 
@@ -119,7 +124,7 @@ def _is_journald(stream: TextIO) -> bool:
 def configure(level: str = "info") -> None:
     if sys.stderr is None:  # Started with standard error closed.
         return
-    handler = Rationed(sys.stderr)
+    handler = RateLimitedHandler(sys.stderr)
     handler.setFormatter(Lines(journald=_is_journald(sys.stderr)))
     # Libraries stay at warning: at debug, the HTTP/2 decoder logs every header.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
@@ -136,5 +141,5 @@ async def tell_dropped() -> NoReturn:
     while True:
         await trio.sleep(WINDOW_SECS)
         for handler in logging.getLogger().handlers:
-            if isinstance(handler, Rationed):
+            if isinstance(handler, RateLimitedHandler):
                 handler.tell_dropped()

@@ -1,6 +1,4 @@
-"""Bounds on buffered bytes, and on how often something may happen."""
-
-import math
+"""Limits on how many bytes may be buffered at once."""
 
 
 class Budget:
@@ -28,20 +26,3 @@ class Budget:
         if self.left < self._shared and self._parent:
             self._parent.give_back(min(size, self._shared - self.left))
         self.left += size
-
-
-class Rate:
-    """A token bucket."""
-
-    def __init__(self, per_second: float, burst: float, now: float = -math.inf) -> None:
-        self._per_second = per_second
-        self._burst = burst
-        self._tokens = burst
-        self._filled_at = now
-
-    def allows(self, now: float, cost: float = 1) -> bool:
-        tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._per_second)
-        if tokens < cost:
-            return False
-        self._tokens, self._filled_at = tokens - cost, now
-        return True

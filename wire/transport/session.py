@@ -4,8 +4,9 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import packet
-from tallynode.wire.transport.budget import Budget, Rate
+from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.cipher import Cipher
 from tallynode.wire.transport.native import layout
 from tallynode.wire.transport.native.receiver import Receiver
@@ -73,7 +74,7 @@ class Session:
         self.announcement_acked = False
         self._origin = origin
         self._budget = Budget(MAX_QUEUED_BYTES, budget, RESERVE_BYTES)
-        self._rate = Rate(PACKETS_PER_SEC, PACKET_BURST, now)
+        self._rate = RateLimiter(PACKETS_PER_SEC, PACKET_BURST)
         self._receiver = Receiver(self.reassembly)
         self._sender = Sender(self._transmit_native, self._receiver, self.trip, self._budget)
         self._long_controls: list[Message] = []

@@ -61,20 +61,3 @@ class Staging:
         self._held[upload.peer] -= size
         if not self._held[upload.peer]:
             del self._held[upload.peer]
-
-
-class WriteRate:
-    """A token bucket for each peer, kept as the time at which it is full again."""
-
-    def __init__(self) -> None:
-        self._full_at: dict[int, float] = {}  # The peer that wrote longest ago comes first.
-
-    def take(self, peer: int, now: float) -> None:
-        while self._full_at and self._full_at[idle := next(iter(self._full_at))] <= now:
-            del self._full_at[idle]
-        full_at = max(now, self._full_at.get(peer, now)) + 1 / WRITES_PER_SEC
-        if round((full_at - now) * WRITES_PER_SEC) > WRITE_BURST:
-            limit = f"{WRITES_PER_SEC} writes a second from one peer, after {WRITE_BURST} at once"
-            raise Refused("rate_limited", f"the market takes {limit}; slow down")
-        self._full_at.pop(peer, None)
-        self._full_at[peer] = full_at

@@ -13,7 +13,8 @@ from tallynode.node.access import rules
 from tallynode.node.access.guard import Access
 from tallynode.node.market.market import Market
 from tallynode.node.market.operations import OPERATIONS, Operation
-from tallynode.node.market.rpc.limits import Staging, WriteRate
+from tallynode.node.market.rpc import limits
+from tallynode.node.market.rpc.limits import Staging
 from tallynode.node.mesh.dispatch import Handler, Request
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
@@ -21,6 +22,7 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import node_id_of
 from tallynode.wire.market import Answer, Done, More, Part, Refusal, Seal
 from tallynode.wire.msgpack_codec import typed, unpack
+from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
 REMEMBERED_REFUSALS = 4096
@@ -49,7 +51,7 @@ class MarketServices:
         self._counters = counters
         # Both count by link, since a peer can make any number of signing keys.
         self._staging = Staging()
-        self._rate = WriteRate()
+        self._rate = RateLimiter(limits.WRITES_PER_SEC, limits.WRITE_BURST)
         # A refusal uses up no key, so a late copy of a write might act after its caller heard no.
         self._refused: dict[bytes, Refusal] = {}
 
@@ -92,8 +94,10 @@ class MarketServices:
             return None
         if not seal.covers(body):
             raise Refused("bad_signature", "the request's body is not the one that was signed")
-        if operation.writes:
-            self._rate.take(peer, now)
+        if operation.writes and not self._rate.allows(now, peer):
+            rate, burst = limits.WRITES_PER_SEC, limits.WRITE_BURST
+            limit = f"{rate} writes a second from one peer, after {burst} at once"
+            raise Refused("rate_limited", f"the market takes {limit}; slow down")
         return body
 
     async def _perform(self, operation: Operation[Any, Any], seal: Seal, body: bytes) -> Answer:

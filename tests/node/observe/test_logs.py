@@ -25,7 +25,7 @@ def parsed(line):
 
 def new_log():
     it = SimpleNamespace(now=0.0, stream=io.StringIO(), log=logging.Logger("test"))
-    it.handler = logs.Rationed(it.stream, lambda: it.now)
+    it.handler = logs.RateLimitedHandler(it.stream, lambda: it.now)
     it.handler.setFormatter(logs.Lines(journald=False))
     it.log.addHandler(it.handler)
     it.lines = lambda: [parsed(line) for line in it.stream.getvalue().splitlines()]

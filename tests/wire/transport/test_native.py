@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tallynode.wire.transport import packet
-from tallynode.wire.transport.budget import Budget, Rate
+from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.native import layout
 from tallynode.wire.transport.native.congestion import MAX_PROBE_PAUSE_SECS
 from tallynode.wire.transport.native.layout import CHUNK, HEAD, MAX_MESSAGE_BYTES, UNIT_BYTES
@@ -225,8 +225,3 @@ def test_a_session_takes_only_so_many_packets_a_second():
     with pytest.raises(Dropped, match="dropped_packet_rate"):
         inject(session, 0, (0, 1, 0, b"x"))
     assert inject(session, 0, (0, 1, 0, b"x"), now=2 / PACKETS_PER_SEC) == [b"x"]
-
-
-def test_a_rate_saves_up_no_more_than_its_burst():
-    rate = Rate(10, 3, 0.0)
-    assert [sum(rate.allows(now) for _ in range(9)) for now in (0.0, 0.25, 100.0)] == [3, 2, 3]
