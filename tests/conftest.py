@@ -1,10 +1,12 @@
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import settings
 
 from tests.support.chain import open_chain, open_facilitator
 from tests.support.daemon import Daemon
+from tests.support.released import install_release
 
 RECURSION_LIMIT = sys.getrecursionlimit()
 
@@ -48,7 +50,7 @@ def _usual_recursion_limit():
 
 @pytest.fixture
 def daemons(tmp_path):
-    """Makes `Daemon`s by name, and ends them. None may have logged a traceback."""
+    """Makes `Daemon`s by name and ends them after the test. No daemon may log a traceback."""
     made = []
 
     def make(name, services=(), **options):
@@ -60,6 +62,17 @@ def daemons(tmp_path):
         daemon.close()
     for daemon in made:
         assert "Traceback" not in daemon.log(), daemon.log()
+
+
+@pytest.fixture(scope="session")
+def released_program(tmp_path_factory):
+    return install_release(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def released_daemons(daemons, released_program):
+    """Like `daemons`, but each node is made and run by the last release of tallynode."""
+    return partial(daemons, program=released_program)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def test_a_node_from_the_wheel_sells_to_a_node_from_a_git_url(tmp_path, daemons,
     buyer.peers.append(seller.as_peer())
     for node, source in ((seller, wheel), (buyer, url)):
         installed = install(source, tmp_path / f"{node.name}-environment", "--no-compile")
-        monkeypatch.setattr(daemon, "TALLYNODE", str(installed))
+        node.program = str(installed)
         node.start()
     bought = buyer.json("buy", "seller", "echo", "hello", "--task-id", "t")
     assert (bought["state"], bought["result_ref"]) == ("completed", "hello")

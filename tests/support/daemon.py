@@ -1,26 +1,30 @@
-"""Real daemons, driven as an operator would drive them."""
+"""Real daemon processes, driven through the command line as an operator would drive them."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 from tallynode.node.recovery import offline
+from tallynode.wire.identity import Identity
 
 TALLYNODE = str(Path(sys.executable).with_name("tallynode"))
-PSK = bytes.fromhex("5a" * 32)  # The reference peer's default.
+PSK = bytes.fromhex("5a" * 32)  # The mesh key. The Net driver has the same default.
 COMMAND = [sys.executable, "-ISs", str(Path(__file__).with_name("work.py"))]
 WORKER = [*COMMAND, "worker"]
-# Refuses while the file `refuse` exists in the node's directory, with its contents as the reason.
+# This preflight refuses while the node's directory has a file named `refuse`. The file's contents
+# are the reason.
 PREFLIGHT = ["/bin/sh", "-c", "! cat refuse 2>/dev/null"]
 MOCK = {"network": "mock:net", "asset": "musd"}
 
 
 def eventually(probe, seconds=30):
-    """The first true value that `probe` gives."""
+    """Call `probe` until it returns a true value, and return that value."""
     deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := probe()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
@@ -36,7 +40,7 @@ def free_port():
 
 
 def service(name, price=None, **keys):
-    """A `[[services]]` entry that runs work.py, as a worker unless `command` is given."""
+    """Return a `[[services]]` entry that runs work.py as a worker, unless `command` is given."""
     return {
         "id": name,
         "revision": "r1",
@@ -55,13 +59,33 @@ def _toml(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-class Daemon:
-    """Change `node`, `peers`, `services` and `spend`, then `start` or `reload`."""
+def _init_with(program, directory, address, seed):
+    """Make the node's directory with the `init` command of another installation."""
+    seed = seed or os.urandom(32)
+    with tempfile.NamedTemporaryFile("w") as mesh_key:
+        print(PSK.hex(), file=mesh_key, flush=True)
+        keys = ["--identity-key", "-", "--mesh-key", mesh_key.name]
+        command = [program, "init", directory, "--listen", address, *keys]
+        subprocess.run(command, input=seed.hex().encode(), stdout=subprocess.DEVNULL, check=True)
+    return Identity.from_seed(seed)
 
-    def __init__(self, directory, services=(), seed=None):
-        self.directory = Path(directory)
+
+class Daemon:
+    """A node's directory, and the daemon that runs in it.
+
+    The attributes `node`, `peers`, `services`, `spend`, `payments`, `assets` and `market` are the
+    sections of node.toml. Change them, and then call `start` or `reload`.
+
+    `program` is the `tallynode` command that makes the directory and runs the node.
+    """
+
+    def __init__(self, directory, services=(), seed=None, program=TALLYNODE):
+        self.directory, self.program = Path(directory), program
         self.address = f"127.0.0.1:{free_port()}"
-        identity = offline.init(self.directory, self.address, seed, PSK)
+        if program == TALLYNODE:  # A call is much faster than a command.
+            identity = offline.init(self.directory, self.address, seed, PSK)
+        else:
+            identity = _init_with(program, self.directory, self.address, seed)
         self.name = self.directory.name
         self.node_id = identity.node_id
         self.public_key = identity.noise_public.hex()
@@ -75,7 +99,7 @@ class Daemon:
         self.process = None
 
     def as_peer(self):
-        """The entry with which another daemon dials this one."""
+        """Return the `[[peers]]` entry with which another daemon dials this one."""
         return {
             "name": self.name,
             "node_id": str(self.node_id),
@@ -84,7 +108,7 @@ class Daemon:
         }
 
     def use_chain(self, chain, wallet=None, facilitator=None):
-        """Settle on the local chain. With a wallet it may spend 1 USDC a task, and 1000 a day."""
+        """Settle on the local chain. A wallet may spend 1 USDC a task and 1,000 USDC a day."""
         self.payments, self.assets, self.spend = {"settlement": "x402"}, [chain.asset()], []
         if facilitator is not None:
             self.payments["facilitator_url"] = facilitator.url
@@ -110,7 +134,7 @@ class Daemon:
         self.write_config()
         ready = self.log().count(" is ready on ")
         with (self.directory / "daemon.log").open("ab") as log:
-            command = [*wrapper, TALLYNODE, "--config", self.config, "run"]
+            command = [*wrapper, self.program, "--config", self.config, "run"]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
 
         def is_ready():
@@ -123,6 +147,12 @@ class Daemon:
     def reload(self):
         self.write_config()
         self.json("reload")
+
+    def upgrade(self):
+        """Stop a node of the released version, and start this checkout in the same directory."""
+        self.stop()
+        self.program = TALLYNODE
+        return self.start()
 
     def kill(self):
         self.process.kill()
@@ -141,12 +171,12 @@ class Daemon:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def runs(self):
-        """How often each task was started, as the task itself counted."""
+        """Return how often each task was started, according to the log that work.py keeps."""
         path = self.directory / "runs.jsonl"
         return Counter(map(json.loads, path.read_text().splitlines() if path.exists() else ()))
 
     def cli(self, *arguments, stdin=b"", timeout=120):
-        command = [TALLYNODE, "--config", self.config, *map(str, arguments)]
+        command = [self.program, "--config", self.config, *map(str, arguments)]
         return subprocess.run(command, input=stdin, capture_output=True, timeout=timeout)
 
     def json(self, *arguments, exits=0, **options):
@@ -155,7 +185,10 @@ class Daemon:
         return json.loads(done.stdout)
 
     def task(self, task_id):
-        return next((it for it in self.json("task", "list") if it["task_id"] == task_id), None)
+        return self._find("task", task_id)
 
     def order(self, task_id):
-        return next((it for it in self.json("order", "list") if it["task_id"] == task_id), None)
+        return self._find("order", task_id)
+
+    def _find(self, noun, task_id):
+        return next((row for row in self.json(noun, "list") if row["task_id"] == task_id), None)
