@@ -29,9 +29,9 @@ from tallynode.node.market.payouts import Payouts
 from tallynode.node.market.rpc.calling import RemoteMarkets
 from tallynode.node.market.rpc.serving import MarketServices
 from tallynode.node.market.rpc.status import market_record
-from tallynode.node.mesh.dispatch import Handler
 from tallynode.node.mesh.mesh import Mesh
-from tallynode.node.mesh.transport import Transport
+from tallynode.node.mesh.rpc.dispatch import Handler
+from tallynode.node.mesh.udp import Transport
 from tallynode.node.observe.observer import Observer
 from tallynode.node.provider import recovery
 from tallynode.node.provider.admission import AdmissionControl
@@ -55,7 +55,7 @@ from tallynode.node.settlement.transfers import Transfers
 from tallynode.node.settlement.x402.facilitator import Web, no_web
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import artifacts
-from tallynode.wire.a2a import endings
+from tallynode.wire.a2a import extensions
 from tallynode.wire.payments import funding, pay, quote
 
 
@@ -192,14 +192,14 @@ class Node:
         self._serve_all(self._services.handlers())
         self.mesh.serve(quote.SERVICE, quotes.handle)
         self.mesh.serve(pay.SERVICE, till.handle)
-        self.mesh.serve(artifacts.SERVICE, access.answering(blobs.handle))
-        self.mesh.serve(endings.AWAIT, access.guarding(tidings.handle_await))
+        self.mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
+        self.mesh.serve(extensions.AWAIT, access.checking_session(tidings.handle_await))
 
     def _serve_market(self) -> None:
         world, identity, access = self.world, self.config.identity, self.access
         desk = Funding(identity, self.market, self.purse, lambda: self.config.assets)
         self.catalog.funding = desk.resolve
-        self.mesh.serve(funding.OFFER_SERVICE, access.guarding(desk.offer))
+        self.mesh.serve(funding.OFFER_SERVICE, access.checking_session(desk.offer))
         self._services.market_record = partial(market_record, self.market)
         served = MarketServices(self.market, identity.node_id, access, world.now_ns, world.counters)
         self._serve_all(served.handlers())
@@ -223,10 +223,10 @@ class Node:
         await recovery.recover(self.book)
         await self.store.recover()
         self.world.launcher.keep(self.catalog.programs)
-        await self.mesh.memory.load(self.journal, self.world.now_ns())
+        await self.mesh.peer_store.load(self.journal, self.world.now_ns())
         await self.nursery.start(self.mesh.run)
         self.requester.mesh_started()
-        self.nursery.start_soon(self.mesh.memory.keep_saved, self.journal)
+        self.nursery.start_soon(self.mesh.peer_store.keep_saved, self.journal)
         self._resume()
         self.journal.on_reopen = self._resume
         if self.config.market is not None:

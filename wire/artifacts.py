@@ -49,28 +49,28 @@ def inputs_of(brief: Brief) -> list[Input]:
     return [Input(slot, match[1], bool(match[2])) for slot, match in found if match]
 
 
-def folded(brief: Brief) -> Brief:
+def with_prompt_as_artifact(brief: Brief) -> Brief:
     """The same work, with its prompt as an artifact."""
     ref = f"blob:{blake3(brief.prompt.encode()).hexdigest()}#prompt"
     return replace(brief, prompt="", context_refs=(*brief.context_refs, ref))
 
 
-def unfolded(brief: Brief, slot: int, prompt: str) -> Brief:
+def with_prompt_inline(brief: Brief, slot: int, prompt: str) -> Brief:
     refs = brief.context_refs
     return replace(brief, prompt=prompt, context_refs=refs[:slot] + refs[slot + 1 :])
 
 
-def fitted(brief: Brief, bounds: Bounds | None) -> Brief:
+def fit_brief(brief: Brief, bounds: Bounds | None) -> Brief:
     """`brief` itself, unless its prompt is too long to travel in it."""
     room = MAX_BRIEF_BYTES if bounds is None else bounds.max_prompt_bytes
     too_long = len(brief.prompt.encode()) > room or len(encode(brief)) > MAX_BRIEF_BYTES
-    return folded(brief) if too_long and brief.prompt else brief
+    return with_prompt_as_artifact(brief) if too_long and brief.prompt else brief
 
 
 def same_inputs(stored: Brief, wanted: Brief) -> bool:
     """Whether both have the same prompt and attachments, however the prompt travels."""
     if wanted.prompt and not stored.prompt:
-        wanted = folded(wanted)
+        wanted = with_prompt_as_artifact(wanted)
     return (stored.prompt, inputs_of(stored)) == (wanted.prompt, inputs_of(wanted))
 
 
@@ -107,7 +107,7 @@ class Put(_Call, frozen=True):
     data: Annotated[bytes, Meta(max_length=MAX_PIECE_BYTES)]
 
 
-class Seal(_Call, frozen=True):
+class FinishUpload(_Call, frozen=True, tag="seal"):
     """Have the artifact verified and synced, if all of it has come. Answered by Progress."""
 
     digest: Digest
@@ -121,22 +121,22 @@ class Get(_Call, frozen=True):
     length: Annotated[int, Meta(ge=0, le=MAX_PIECE_BYTES)]
 
 
-class Done(_Call, frozen=True):
+class ResultReceived(_Call, frozen=True, tag="done"):
     """The caller has this task's result, which may now make room for others. Answered by nil."""
 
     task_id: str
 
 
-ANY_CALL: Any = Stage | Put | Seal | Get | Done
+ANY_CALL: Any = Stage | Put | FinishUpload | Get | ResultReceived
 
 
-class Progress(Struct, frozen=True):
+class UploadProgress(Struct, frozen=True):
     have: Offset  # Every byte before this one has come.
     whole: bool
 
 
 class Staged(Struct, frozen=True):
-    items: tuple[Progress, ...]
+    items: tuple[UploadProgress, ...]
 
 
 class Piece(Struct, frozen=True):
@@ -144,7 +144,7 @@ class Piece(Struct, frozen=True):
     data: bytes
 
 
-class Denial(Struct, frozen=True):
+class BlobRefusal(Struct, frozen=True):
     """The body of a reply whose status is STATUS_REFUSED."""
 
     code: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]

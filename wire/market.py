@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any
 
+import msgpack
 from blake3 import blake3
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Raw, Struct, structs
 
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES, SIGNATURE_BYTES, Identity, verify
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 
 PART_BYTES = 7000  # With the longest seal, a part still fits one packet.
 MAX_BODY_BYTES = 576 << 10  # The largest artifact and its text, with room to spare.
@@ -38,7 +39,12 @@ class Seal(Struct, frozen=True, kw_only=True):
         return -(-self.size // PART_BYTES)
 
     def message(self, market: int, service: str) -> bytes:
-        return _DOMAIN + pack([market, service, self.size, self.digest, self.key, self.expires_ns])
+        # The reference msgpack library writes the signed array, so that a client in any language
+        # can produce the same bytes.
+        signed: bytes = msgpack.packb(
+            [market, service, self.size, self.digest, self.key, self.expires_ns]
+        )
+        return _DOMAIN + signed
 
     def is_for(self, market: int, service: str) -> bool:
         return verify(self.entity, self.message(market, service), self.signature)
@@ -65,7 +71,11 @@ class _Answer(Struct, frozen=True, tag_field="answer", tag=str.lower):
 
 
 class Done(_Answer, frozen=True):
-    reply: Any
+    reply: Raw  # Still encoded. The caller knows the reply's type, and decodes it with `load`.
+
+    @classmethod
+    def of(cls, reply: object) -> "Done":
+        return cls(Raw(dump(reply)))
 
 
 class More(_Answer, frozen=True):
@@ -98,12 +108,12 @@ def sign(
 
 
 def encode(value: Part | Answer) -> bytes:
-    return pack(plain(value))
+    return dump(value)
 
 
 def read_part(data: bytes) -> Part:
     """Well formed, but not yet checked against its seal."""
-    part = typed(unpack(data), Part)
+    part = load(data, Part)
     left = part.seal.size - part.index * PART_BYTES
     if not part.data or len(part.data) != min(left, PART_BYTES):
         raise Malformed("a part has the wrong index or length")
@@ -111,5 +121,5 @@ def read_part(data: bytes) -> Part:
 
 
 def read_answer(data: bytes) -> Answer:
-    answer: Answer = typed(unpack(data), _ANY_ANSWER)
+    answer: Answer = load(data, _ANY_ANSWER)
     return answer

@@ -7,7 +7,7 @@ from tallynode.config.model import Config
 from tallynode.journal.sales import Admission
 from tallynode.node.access import rules
 from tallynode.node.access.rules import Caller
-from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.wire.rpc.frames import UNAUTHORIZED, Response
 from tallynode.wire.trust import Trust
 
@@ -24,7 +24,7 @@ def require(objection: str | None) -> None:
 def owned(caller: Caller | None, it: Admission | None) -> Admission | None:
     """`it`, unless the caller may not touch it. Raises Denied. None is from outside the mesh."""
     if caller is not None and it is not None:
-        require(rules.to_touch(caller, it))
+        require(rules.task_refusal(caller, it))
     return it
 
 
@@ -52,13 +52,13 @@ class Access:
             policy=self._policy,
         )
 
-    def enter(self, request: Request) -> Caller:
+    def checked_caller(self, request: Request) -> Caller:
         """Raises Denied."""
         caller = self.caller(request)
-        require(rules.to_enter(caller))
+        require(rules.session_refusal(caller))
         return caller
 
-    def answering(self, handler: Handler) -> Handler:
+    def reporting_denials(self, handler: Handler) -> Handler:
         """`handler`, which may raise Denied."""
 
         async def answer(request: Request) -> Response:
@@ -70,11 +70,11 @@ class Access:
 
         return answer
 
-    def guarding(self, handler: Handler) -> Handler:
+    def checking_session(self, handler: Handler) -> Handler:
         """`handler`, for only the sessions that may act under their node id."""
 
         async def guarded(request: Request) -> Response:
-            self.enter(request)
+            self.checked_caller(request)
             return await handler(request)
 
-        return self.answering(guarded)
+        return self.reporting_denials(guarded)

@@ -59,16 +59,16 @@ def reaches(trust: Trust, level: Trust) -> bool:
     return level < Trust.PROVED or trust >= level
 
 
-def to_enter(caller: Caller) -> str | None:
+def session_refusal(caller: Caller) -> str | None:
     """Why this session may not act under its node id at all."""
     if not reaches(caller.trust, caller.proven):
         return WEAKER
     return STRICT if caller.policy == "refuse" and not caller.is_proved else None
 
 
-def to_touch(caller: Caller, it: Admission) -> str | None:
+def task_refusal(caller: Caller, it: Admission) -> str | None:
     """Why this session may not read, cancel, prepare or submit a task that exists."""
-    if why := to_enter(caller):
+    if why := session_refusal(caller):
         return why
     if it.owner != caller.owner or (it.entity and caller.entity and it.entity != caller.entity):
         return NOT_OWNER
@@ -79,16 +79,16 @@ def to_touch(caller: Caller, it: Admission) -> str | None:
     return None if caller.is_vouched_for or caller.source == it.origin.source else ELSEWHERE
 
 
-def to_view_profile(caller: Caller) -> str | None:
+def profile_refusal(caller: Caller) -> str | None:
     """For an unsigned question about a market profile, which has no address to go by."""
-    return to_enter(caller) or (None if caller.is_vouched_for else UNVOUCHED)
+    return session_refusal(caller) or (None if caller.is_vouched_for else UNVOUCHED)
 
 
-def to_carry(caller: Caller, signer: int, signer_proven: Trust) -> str | None:
+def signed_request_refusal(caller: Caller, signer: int, signer_proven: Trust) -> str | None:
     """For a signed request. Whoever has a copy could replay it, and read the answer."""
     if signer != caller.node_id and signer_proven >= Trust.PROVED:
         return NOT_SIGNER
-    return to_enter(caller)
+    return session_refusal(caller)
 
 
 def may_pay(trust: Trust, it: Admission) -> bool:
@@ -96,7 +96,7 @@ def may_pay(trust: Trust, it: Admission) -> bool:
     return it.origin is None or reaches(trust, it.origin.trust)
 
 
-def to_use(caller: Caller | None, audience: Audience) -> str | None:
+def service_refusal(caller: Caller | None, audience: Audience) -> str | None:
     """Why a service takes no new task from this caller. None is one from outside the mesh."""
     if not reaches(caller.trust if caller else Trust.CLAIMED, audience.min_trust):
         return _NEEDS[audience.min_trust]

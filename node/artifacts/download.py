@@ -10,9 +10,9 @@ from tallynode.journal.artifacts import Artifact
 from tallynode.journal.orders import Order
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
 from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, BlobTransfer, persist
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.support.errors import Refused
-from tallynode.wire.artifacts import NOT_A_BLOB, SERVICE, Done, Get, Piece, digest_of
+from tallynode.wire.artifacts import NOT_A_BLOB, SERVICE, Get, Piece, ResultReceived, digest_of
 from tallynode.wire.trust import Trust
 
 ASK_SECS = 20.0
@@ -59,7 +59,7 @@ class Downloader:
         peer, task_id = order.key
         try:
             await self._courier.call(peer, Get(task_id, 0, 0), Piece, DONE_SECS)
-            await self._courier.call(peer, Done(task_id), NoneType, DONE_SECS)
+            await self._courier.call(peer, ResultReceived(task_id), NoneType, DONE_SECS)
         except Refused as error:
             if error.code == NOT_A_BLOB:
                 return None
@@ -84,7 +84,7 @@ class Downloader:
         if found is None:
             raise Refused("over_quota", "the result was evicted as soon as it had come")
         with suppress(Refused):  # Unheard, it costs us only quota, until the result is retired.
-            await self._courier.call(peer, Done(task_id), NoneType, DONE_SECS)
+            await self._courier.call(peer, ResultReceived(task_id), NoneType, DONE_SECS)
         return found
 
     async def _attempt(self, transfer: BlobTransfer, digest: str) -> bool:

@@ -9,7 +9,7 @@ from tallynode.node.access.guard import Access, owned
 from tallynode.node.access.rules import Caller
 from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.artifacts.tasks import TaskFiles, sends_files
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.support.errors import Refused
@@ -18,18 +18,18 @@ from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
 from tallynode.wire.artifacts import (
     ANY_CALL,
     NOT_A_BLOB,
-    Denial,
-    Done,
+    BlobRefusal,
+    FinishUpload,
     Get,
     Piece,
     Put,
-    Seal,
+    ResultReceived,
     Stage,
     Staged,
     digest_of,
 )
 from tallynode.wire.errors import Malformed
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
 
@@ -52,22 +52,24 @@ class BlobService:
 
     async def handle(self, request: Request) -> Response:
         """Raises Denied."""
-        caller = self._access.enter(request)
+        caller = self._access.checked_caller(request)
         try:
-            call = typed(unpack(request.body), ANY_CALL)
+            call = load(request.body, ANY_CALL)
         except Malformed as error:
             self._counters["refused_malformed"] += 1
             return Response(STATUS_BAD_REQUEST, reasons.shorten(str(error)).encode())
         try:
-            return Response(OK, pack(plain(await self._answer(caller, call))))
+            return Response(OK, dump(await self._answer(caller, call)))
         except Refused as error:
             self._counters["refused_artifact"] += 1
-            denial = Denial(error.code, reasons.shorten(str(error), 512))
-            return Response(STATUS_REFUSED, pack(plain(denial)))
+            denial = BlobRefusal(error.code, reasons.shorten(str(error), 512))
+            return Response(STATUS_REFUSED, dump(denial))
         except JournalUnavailable:
             return Response(INTERNAL, b"the journal is unavailable; try again")
 
-    async def _answer(self, caller: Caller, call: Stage | Put | Seal | Get | Done) -> object:
+    async def _answer(
+        self, caller: Caller, call: Stage | Put | FinishUpload | Get | ResultReceived
+    ) -> object:
         owner = caller.owner
         match call:
             case Stage():
@@ -75,11 +77,11 @@ class BlobService:
             case Put():
                 self._counters["artifact_bytes_received"] += len(call.data)
                 return await self._store.write(owner, call.digest, call.offset, call.data)
-            case Seal():
+            case FinishUpload():
                 return await self._store.seal(owner, call.digest)
             case Get():
                 return await self._get(self._task(caller, call.task_id), call)
-            case Done():
+            case ResultReceived():
                 task = self._task(caller, call.task_id)
                 if file := self._book.read(lambda db: self._files.result_file(db, task)):
                     await self._store.journal.write(lambda db: artifacts.note_fetched(db, file))
@@ -92,7 +94,9 @@ class BlobService:
             raise Refused("rejected", "only a task made on a sealed link has inputs; use a new id")
         if known is not None and known.brief == brief and known.terms is not None:
             terms = known.terms  # A reservation keeps its offer.
-        elif isinstance(found := reasons.unfit(brief) or self._gate.resolve(caller, brief), str):
+        elif isinstance(
+            found := reasons.invalid_brief(brief) or self._gate.resolve(caller, brief), str
+        ):
             raise Refused("rejected", found)
         else:
             terms = found

@@ -23,7 +23,7 @@ from tallynode.node.artifacts.extents import Extents
 from tallynode.node.artifacts.quota import make_room
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
-from tallynode.wire.artifacts import MAX_BYTES, Progress
+from tallynode.wire.artifacts import MAX_BYTES, UploadProgress
 
 log = logging.getLogger(__name__)
 
@@ -106,9 +106,9 @@ class ArtifactStore:
     def find(self, owner: Owner, digest: str) -> Artifact | None:
         return self.journal.read(lambda db: artifacts.find(db, owner, digest))
 
-    def progress(self, it: Artifact) -> Progress:
+    def progress(self, it: Artifact) -> UploadProgress:
         intake = self._intakes.get(it.file)
-        return Progress(intake.extents.have if intake else it.synced, it.state == "whole")
+        return UploadProgress(intake.extents.have if intake else it.synced, it.state == "whole")
 
     def content(self, it: Artifact) -> Content:
         async def read(offset: int, length: int) -> bytes:
@@ -145,7 +145,7 @@ class ArtifactStore:
         if offset // SYNC_EVERY_BYTES != (offset + length) // SYNC_EVERY_BYTES:
             await self.journal.write(lambda db: self.renew(db, it))
 
-    async def begin(self, digest: str, size: int) -> Progress:
+    async def begin(self, digest: str, size: int) -> UploadProgress:
         """Claim room for an artifact of this node's own."""
         return self.progress(
             await self.journal.write(lambda db: self.claim(db, LOCAL, digest, size))
@@ -169,7 +169,7 @@ class ArtifactStore:
             self._intakes[it.file] = _Intake(Extents(it.synced), noted_at=self.now())
         return self._intakes[it.file]
 
-    async def write(self, owner: Owner, digest: str, offset: int, data: bytes) -> Progress:
+    async def write(self, owner: Owner, digest: str, offset: int, data: bytes) -> UploadProgress:
         """Pieces may come twice, and in any order. What has come without a gap never changes."""
         it = self._require(owner, digest)
         if offset + len(data) > it.size:
@@ -193,17 +193,17 @@ class ArtifactStore:
                 await self.on_disk(partial(disk.sync, self.path(it)))
                 await self.journal.write(lambda db: self._note_synced(db, it, have))
                 intake.noted_at = self.now()
-        return Progress(have, whole=False)
+        return UploadProgress(have, whole=False)
 
     def _note_synced(self, db: Db, it: Artifact, synced: int) -> None:
         artifacts.note_synced(db, it, synced)
         self.renew(db, it)
 
-    async def seal(self, owner: Owner, digest: str) -> Progress:
+    async def seal(self, owner: Owner, digest: str) -> UploadProgress:
         """If all has come, sync it and check its hash. A caller's timeout does not undo that."""
         return await detached(self._nursery, partial(self._seal, owner, digest))
 
-    async def _seal(self, owner: Owner, digest: str) -> Progress:
+    async def _seal(self, owner: Owner, digest: str) -> UploadProgress:
         it = self._require(owner, digest)
         if it.state == "whole" or self.progress(it).have < it.size:
             return self.progress(it)

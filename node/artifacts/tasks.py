@@ -24,12 +24,12 @@ from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.artifacts import (
     Input,
     Item,
-    Progress,
+    UploadProgress,
     digest_of,
     file_name,
     inputs_of,
     ref_of,
-    unfolded,
+    with_prompt_inline,
 )
 from tallynode.wire.trust import Trust
 
@@ -111,7 +111,7 @@ class TaskFiles:
 
     async def stage(
         self, owner: Owner, brief: Brief, terms: Terms, items: tuple[Item, ...]
-    ) -> tuple[Progress, ...]:
+    ) -> tuple[UploadProgress, ...]:
         """Claim room for all of a brief's inputs, or for none. Raises Refused."""
         inputs = inputs_of(brief)
         _require_one_prompt(brief, inputs)
@@ -167,7 +167,7 @@ class TaskFiles:
                     partial(_require_held, owner=owner, task_id=brief.task_id, it=it)
                 )
                 data = await self._store.content(found).read(0, found.size)
-                return unfolded(brief, it.slot, data.decode(errors="replace"))
+                return with_prompt_inline(brief, it.slot, data.decode(errors="replace"))
         return brief
 
     async def run(

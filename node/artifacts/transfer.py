@@ -8,15 +8,15 @@ import trio
 from attrs import define
 
 from tallynode.node.artifacts.store import RESYNC
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.support.aio import backoff
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
 from tallynode.wire.a2a.reasons import shorten
-from tallynode.wire.artifacts import SERVICE, Denial
+from tallynode.wire.artifacts import SERVICE, BlobRefusal
 from tallynode.wire.errors import Malformed
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import OK
 
 T = TypeVar("T")
@@ -67,11 +67,11 @@ class BlobClient:
     async def call(self, peer: int, call: object, kind: type[T], timeout: float = CALL_SECS) -> T:
         """Raises Refused: with the provider's code, or UNREACHABLE."""
         try:
-            response = await self.mesh.call(peer, SERVICE, pack(plain(call)), timeout=timeout)
+            response = await self.mesh.call(peer, SERVICE, dump(call), timeout=timeout)
             if response.status == OK:
-                return typed(unpack(response.body), kind)
+                return load(response.body, kind)
             if response.status == STATUS_REFUSED:
-                denial = typed(unpack(response.body), Denial)
+                denial = load(response.body, BlobRefusal)
                 raise Refused(denial.code, f"the provider says: {shorten(denial.message, 400)}")
         except CallFailed as error:
             raise Refused(UNREACHABLE, str(error)) from None

@@ -11,7 +11,7 @@ from tallynode.journal.database import Db
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.store import LOCAL, SPARE_HOLDS, ArtifactStore
 from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, BlobTransfer, persist
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.requester import checks
 from tallynode.node.requester.refusals import BUSY, permanent_error, retryable_error
 from tallynode.node.support.errors import Refused
@@ -19,14 +19,14 @@ from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.artifacts import (
     SERVICE,
+    FinishUpload,
     Item,
-    Progress,
     Put,
-    Seal,
     Stage,
     Staged,
+    UploadProgress,
     file_name,
-    fitted,
+    fit_brief,
     inputs_of,
     ref_of,
 )
@@ -60,14 +60,16 @@ class Uploader:
 
     async def fit(self, provider: int, wanted: Brief, offer: Offer | None) -> Brief:
         """The brief as it can travel to this provider. Raises a Setback if it cannot."""
-        brief = fitted(wanted, offer.bounds if offer else None)
+        brief = fit_brief(wanted, offer.bounds if offer else None)
         if inputs_of(brief):
             try:
                 able = offer and await self._courier.mesh.supports(provider, SERVICE, ASK_SECS)
             except CallFailed as error:
                 raise retryable_error(UNREACHABLE, str(error)) from None
             if not able:
-                why = reasons.unfit(replace(wanted, revision=None)) or reasons.unfit(wanted)
+                why = reasons.invalid_brief(
+                    replace(wanted, revision=None)
+                ) or reasons.invalid_brief(wanted)
                 why = why or (reasons.out_of_bounds(wanted, offer.bounds) if offer else None)
                 cause = "the provider is not a tallynode, and takes no attachment or long prompt"
                 raise permanent_error("brief_unfit", f"{why}; {cause}" if why else cause)
@@ -122,11 +124,11 @@ class Uploader:
     async def _put(self, peer: int, digest: str, file: Artifact, offset: int, length: int) -> int:
         await self._store.keep_leased(file, offset, length)
         data = await self._store.content(file).read(offset, length)
-        return (await self._courier.call(peer, Put(digest, offset, data), Progress)).have
+        return (await self._courier.call(peer, Put(digest, offset, data), UploadProgress)).have
 
     async def _seal(self, peer: int, digest: str, file: Artifact) -> bool:
         try:
-            return (await self._courier.call(peer, Seal(digest), Progress)).whole
+            return (await self._courier.call(peer, FinishUpload(digest), UploadProgress)).whole
         except Refused as error:
             if error.code == "corrupt":  # If our copy is at fault, attaching it again mends that.
                 await self._store.is_intact(file)

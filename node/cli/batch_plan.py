@@ -13,7 +13,7 @@ from tallynode.node.cli.format import Record
 from tallynode.node.cli.purchase import ANY
 from tallynode.node.cli.terminal import ProgressLine
 from tallynode.wire.a2a.documents import Brief
-from tallynode.wire.a2a.reasons import unfit
+from tallynode.wire.a2a.reasons import invalid_brief
 
 MAX_NAMES_SHOWN = 10
 
@@ -62,7 +62,7 @@ class _Planner:
             self._repeats[work] += 1
         if (first := self._first_use.setdefault((node_id, task_id), line.number)) != line.number:
             raise ValueError(f"has the same task_id as line {first}")
-        if why := unfit(Brief(task_id, line.prompt, service=line.service)):
+        if why := invalid_brief(Brief(task_id, line.prompt, service=line.service)):
             raise ValueError(why)
         order = self._order(node_id, task_id)
         if order and _canonical(order["prompt"]) == _canonical(line.prompt):
@@ -125,7 +125,9 @@ class _Planner:
             raise ValueError(f"{line.peer} does not sell {line.service!r}; it sells {sold}")
         if (size := len(line.prompt.encode())) > (limit := offer["max_prompt_bytes"]):
             raise ValueError(f"the prompt has {size:,} bytes; the service takes {limit:,}")
-        if why := unfit(Brief(task.task_id, line.prompt, (), (), line.service, offer["revision"])):
+        if why := invalid_brief(
+            Brief(task.task_id, line.prompt, (), (), line.service, offer["revision"])
+        ):
             raise ValueError(why)
         return task._replace(max_in_flight=offer["max_in_flight"])
 

@@ -70,7 +70,7 @@ def _plan(deal: Deal, terms: Terms) -> _Plan:
     if deal.agent == "barred":
         return _Plan("decline", terms, RESTORED)
     unreserved = Brief(deal.id.replace(":", "-"), deal.text, (), (), brief.service, brief.revision)
-    if why := reasons.out_of_bounds(brief, terms.offer.bounds) or reasons.unfit(unreserved):
+    if why := reasons.out_of_bounds(brief, terms.offer.bounds) or reasons.invalid_brief(unreserved):
         return _Plan("decline", terms, why)
     if deal.phase is Phase.SUBMITTED and int(deal.price) < _price(terms):
         may_counter = deal.agent is None and "negotiate" in rules.allowed(deal, "provider")

@@ -16,7 +16,7 @@ from tallynode.journal.values import Owner
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market.context import Visit
 from tallynode.node.market.market import Market
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.catalog import terms_of
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
@@ -24,7 +24,7 @@ from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments.funding import SERVICE_ID, Wanted
 from tallynode.wire.payments.x402 import MAX_AMOUNT
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
@@ -53,7 +53,7 @@ class Funding:
     async def offer(self, request: Request) -> Response:
         """Offers only the caller's own profiles, so that a slip of the pen funds no stranger."""
         try:
-            wanted = typed(unpack(request.body), Wanted)
+            wanted = load(request.body, Wanted)
             caller = Owner.peer(request.peer)
             terms = self._market.read(lambda visit: self._terms(visit, wanted), caller)
         except Malformed as error:
@@ -62,7 +62,7 @@ class Funding:
             return Response(STATUS_REFUSED, shorten(str(refusal)).encode())
         except JournalUnavailable:
             return Response(BACKPRESSURE, b"the journal is unavailable; try again")
-        return Response(OK, pack(plain(terms.offer)))
+        return Response(OK, dump(terms.offer))
 
     def _price(self, network: str, asset: str, amount: int) -> Price:
         """Real money goes to the wallet that later pays it out."""

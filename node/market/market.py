@@ -20,7 +20,7 @@ from tallynode.node.market.operations import DO, Operation, P, R
 from tallynode.node.market.rules import Move
 from tallynode.node.support.errors import Refused
 from tallynode.wire.market import MAX_KEY_LENGTH
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import funding
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Market:
         if not operation.writes:
             await trio.lowlevel.checkpoint()
             return self.read(lambda visit: operation.run(visit, params), caller)
-        request = pack([operation.name, plain(params)])
+        request = dump([operation.name, params])
 
         def run(visit: Visit) -> R:
             if caller is not None:
@@ -69,11 +69,11 @@ class Market:
         def once(visit: Visit) -> R:
             if (earlier := replies.get(visit.db, who, key)) is None:
                 reply = run(visit)
-                replies.put(visit.db, who, key, fingerprint, pack(plain(reply)))
+                replies.put(visit.db, who, key, fingerprint, dump(reply))
                 return reply
             if earlier[0] != fingerprint:
                 raise Refused("key_reused", f"the key {key!r} was used for another request")
-            return typed(unpack(earlier[1]), operation.reply)
+            return load(earlier[1], operation.reply)
 
         return await self.change(once, caller)
 

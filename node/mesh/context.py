@@ -8,7 +8,7 @@ from attrs import Factory, define, field
 from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.directory import Directory
 from tallynode.node.mesh.peer_store import PeerStore
-from tallynode.node.mesh.transport import Address, Transport
+from tallynode.node.mesh.udp import Address, Transport
 from tallynode.wire.identity import Identity
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.routes import Routes
@@ -17,7 +17,7 @@ MAX_QUEUED_BYTES = 128 << 20  # Of all sessions: what waits to be sent, and what
 
 
 @define(eq=False)
-class Context:
+class MeshContext:
     identity: Identity
     psk: bytes = field(repr=False)
     transport: Transport
@@ -25,8 +25,10 @@ class Context:
     random: Callable[[int], bytes]
     counters: Counter[str]
     seals: bool = True
-    herald: Announcer = Factory(lambda it: Announcer(it.identity, it.now_ns, seals=it.seals), True)
-    memory: PeerStore = Factory(lambda it: PeerStore(it.counters), True)
+    announcer: Announcer = Factory(
+        lambda it: Announcer(it.identity, it.now_ns, seals=it.seals), True
+    )
+    peer_store: PeerStore = Factory(lambda it: PeerStore(it.counters), True)
     directory: Directory = Factory(Directory)
     routes: Routes = Factory(Routes)
     # The peers that we reach without a relay: where each is, and who is at each address.

@@ -9,25 +9,25 @@ import trio
 
 from tallynode.config.model import RELAY_BYTES_PER_SEC, HostPort, Peer
 from tallynode.node.mesh import views
-from tallynode.node.mesh.batch import serve_series
-from tallynode.node.mesh.calls import Call, CallFailed
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.dispatch import Dispatcher, Handler
-from tallynode.node.mesh.gossip import Gossip
-from tallynode.node.mesh.hearsay import Hearsay
-from tallynode.node.mesh.links import Links
-from tallynode.node.mesh.ping import Pinged, ping
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.gossip.receive import Hearsay
+from tallynode.node.mesh.gossip.send import Gossip
+from tallynode.node.mesh.link.links import Links
+from tallynode.node.mesh.link.ping import PingResult, ping
 from tallynode.node.mesh.receive import Reception
 from tallynode.node.mesh.relay import Relay
-from tallynode.node.mesh.transport import Transport
-from tallynode.node.mesh.views import Announced, PeerView
+from tallynode.node.mesh.rpc.batch import serve_series
+from tallynode.node.mesh.rpc.calls import Call, CallFailed
+from tallynode.node.mesh.rpc.dispatch import Dispatcher, Handler
+from tallynode.node.mesh.udp import Transport
+from tallynode.node.mesh.views import AnnouncedNode, PeerView
 from tallynode.wire.identity import Identity
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Headers, Response
 from tallynode.wire.transport.announcement import service_tag
 from tallynode.wire.trust import Trust
 
-__all__ = ["Announced", "Mesh", "PeerView"]
+__all__ = ["AnnouncedNode", "Mesh", "PeerView"]
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,10 @@ class Mesh:
         relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC,
         seals: bool = True,
     ) -> None:
-        self._context = context = Context(identity, psk, transport, now_ns, random, counters, seals)
-        self.memory = context.memory
+        self._context = context = MeshContext(
+            identity, psk, transport, now_ns, random, counters, seals
+        )
+        self.peer_store = context.peer_store
         self._dispatcher = Dispatcher(context)
         self._links = links = Links(context)
         self._relay = relay = Relay(context, relay_bytes_per_sec)
@@ -58,11 +60,11 @@ class Mesh:
         hearsay = Hearsay(context, links, gossip, relay)
         self._reception = Reception(context, links, self._dispatcher, hearsay, relay)
         links.configure(peers)
-        context.herald.set_address(address)
+        context.announcer.set_address(address)
 
     def serve(self, service: str, handler: Handler) -> None:
         self._dispatcher.handlers[service] = handler
-        self._context.herald.add_tag(service_tag(service))
+        self._context.announcer.add_tag(service_tag(service))
 
     def serve_series(self) -> None:
         self.serve(series.SERVICE, partial(serve_series, self._dispatcher.handlers))
@@ -73,7 +75,7 @@ class Mesh:
 
     def set_address(self, address: HostPort | None) -> None:
         """Without one that others can dial, we announce where a neighbour sees us."""
-        self._context.herald.set_address(address)
+        self._context.announcer.set_address(address)
 
     def set_relay_rate(self, bytes_per_sec: int) -> None:
         """At 0 we pass on nothing: no packet, announcement or route."""
@@ -85,7 +87,7 @@ class Mesh:
 
     def set_metadata(self, metadata: Mapping[str, str]) -> list[str]:
         """Announce these from now on. Returns the keys that are left out for lack of room."""
-        if left_out := self._context.herald.set_metadata(metadata):
+        if left_out := self._context.announcer.set_metadata(metadata):
             log.warning("our announcement has no room for %d of its entries", len(left_out))
         return left_out
 
@@ -93,7 +95,7 @@ class Mesh:
         now, links = trio.current_time(), self._links.by_node.values()
         return [views.peer_view(self._context, it, now) for it in links if it.peer or it.current]
 
-    def providers(self, service: str | None) -> list[Announced]:
+    def providers(self, service: str | None) -> list[AnnouncedNode]:
         """The other nodes that announce this RPC service, such as `net.a2a.task`, or all."""
         context, now = self._context, trio.current_time()
         return [
@@ -137,16 +139,18 @@ class Mesh:
     def proven(self, node_id: int) -> Trust:
         """The best that this node has ever proved to us, or CLAIMED."""
         link = self._links.by_node.get(node_id)
-        return max(self.memory.pins.get(node_id, Trust.CLAIMED), link.floor if link else Trust(0))
+        return max(
+            self.peer_store.pins.get(node_id, Trust.CLAIMED), link.floor if link else Trust(0)
+        )
 
     def forget(self, node_id: int) -> Trust | None:
         """Take the node for a newcomer from now on. Returns the pin that it had."""
         self._context.directory.remove(node_id)
         if link := self._links.by_node.get(node_id):
             link.reset()
-        return self.memory.unpin(node_id)
+        return self.peer_store.unpin(node_id)
 
-    async def ping(self, node_id: int, count: int, timeout: float) -> Pinged:
+    async def ping(self, node_id: int, count: int, timeout: float) -> PingResult:
         return await ping(self._links.get_or_create(node_id), count, timeout)
 
     async def call(
@@ -168,7 +172,7 @@ class Mesh:
         return await Call(self._context, link, service, body, headers, timeout).make()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        self._context.herald.begin(self.memory.epoch)
+        self._context.announcer.begin(self.peer_store.epoch)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._gossip.run)
             with self._links.running_in(nursery):

@@ -1,6 +1,6 @@
 """A peer that we reach without a relay, and so exchange announcements and routes with."""
 
-from tallynode.node.mesh.connection import Connection
+from tallynode.node.mesh.link.connection import Connection
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport.packet import Dropped
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import trio
 
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.dispatch import Dispatcher
-from tallynode.node.mesh.hearsay import Hearsay
-from tallynode.node.mesh.link import Link
-from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.gossip.receive import Hearsay
+from tallynode.node.mesh.link.connection import Connection
+from tallynode.node.mesh.link.link import Link
+from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.relay import Relay
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.rpc.dispatch import Dispatcher
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
-from tallynode.wire.rpc import channels, frames
+from tallynode.wire.rpc import frames
 from tallynode.wire.transport import membership, packet
 from tallynode.wire.transport.packet import Dropped
 
@@ -22,7 +22,12 @@ _Reader = Callable[[Link, Connection, bytes, float], None]
 
 class Reception:
     def __init__(
-        self, context: Context, links: Links, dispatcher: Dispatcher, hearsay: Hearsay, relay: Relay
+        self,
+        context: MeshContext,
+        links: Links,
+        dispatcher: Dispatcher,
+        hearsay: Hearsay,
+        relay: Relay,
     ) -> None:
         self._context = context
         self._links = links
@@ -129,7 +134,7 @@ class Reception:
         # We keep no list of subscribers: after our restart Net calls without subscribing again.
         reason = membership.ACCEPTED
         if isinstance(message, membership.Subscribe):
-            if channels.service_of(message.channel) not in self._dispatcher.handlers:
+            if frames.service_of(message.channel) not in self._dispatcher.handlers:
                 reason = membership.UNKNOWN_CHANNEL
             elif link.entity is None and not connection.asked_to_announce:
                 # One refusal makes a Net caller announce itself and ask again.

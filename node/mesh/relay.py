@@ -1,7 +1,7 @@
 """Forwards packets between other nodes. Only a packet's routing envelope is read."""
 
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import packet
 from tallynode.wire.transport.packet import Dropped, Envelope
@@ -18,7 +18,7 @@ def _limiter(bytes_per_sec: float) -> RateLimiter:
 class Relay:
     """Forwards neighbours' packets, up to a number of bytes a second. A rate of 0 forwards none."""
 
-    def __init__(self, context: Context, bytes_per_sec: int) -> None:
+    def __init__(self, context: MeshContext, bytes_per_sec: int) -> None:
         self._context = context
         self.set_rate(bytes_per_sec)
 

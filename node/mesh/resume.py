@@ -11,21 +11,21 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from tallynode.journal.peers import Contact
 from tallynode.journal.values import node_bytes
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import Connection
 from tallynode.wire.transport.noise import Keys
 from tallynode.wire.trust import Trust
 
 _KEY_CONTEXT = "tallynode stored session v1"
 
 
-def _cipher(context: Context) -> AESSIV:
+def _cipher(context: MeshContext) -> AESSIV:
     """A journal or its backup shows no session without both key files."""
     material = context.identity.noise_secret + context.psk
     return AESSIV(blake3(material, derive_key_context=_KEY_CONTEXT).digest(64))
 
 
-def contact_of(context: Context, connection: Connection) -> Contact | None:
+def contact_of(context: MeshContext, connection: Connection) -> Contact | None:
     host, port = connection.address
     if connection.sealed:
         return None if connection.relayed else Contact(host, port, connection.credentials.noise_key)
@@ -34,12 +34,12 @@ def contact_of(context: Context, connection: Connection) -> Contact | None:
     return Contact(host, port, None, secret, connection.dialled, connection.relayed, trust)
 
 
-def keys_of(context: Context, node_id: int, contact: Contact) -> Keys | None:
-    if contact.session is None or not context.memory.epoch:
+def keys_of(context: MeshContext, node_id: int, contact: Contact) -> Keys | None:
+    if contact.session is None or not context.peer_store.epoch:
         return None
     try:
         digest = _cipher(context).decrypt(contact.session, [node_bytes(node_id)])
     except InvalidTag:
         return None  # A key file has changed.
     keys = Keys.from_handshake_hash(digest, initiator=contact.dialled)
-    return evolve(keys, epoch=context.memory.epoch)
+    return evolve(keys, epoch=context.peer_store.epoch)

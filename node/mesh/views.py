@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from attrs import field, frozen
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.directory import Entry
-from tallynode.node.mesh.link import Link
+from tallynode.node.mesh.link.link import Link
 from tallynode.wire.transport.announcement import PARTIAL_TAG
 from tallynode.wire.trust import Trust
 
@@ -28,7 +28,7 @@ class PeerView:
 
 
 @frozen
-class Announced:
+class AnnouncedNode:
     """What a node says of itself. It is signed, and otherwise anybody's text."""
 
     node_id: int
@@ -39,7 +39,7 @@ class Announced:
     tallynode: bool
 
 
-def peer_view(context: Context, link: Link, now: float) -> PeerView:
+def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
     it = link.current
     address = HostPort(*it.address) if it else link.peer and link.peer.address
     return PeerView(
@@ -53,15 +53,15 @@ def peer_view(context: Context, link: Link, now: float) -> PeerView:
         round_trip_secs=it.session.trip.smoothed if it else None,
         loss=it.session.trip.loss if it else None,
         trust=it.trust if it else None,
-        pin=context.memory.pins.get(link.node_id),
+        pin=context.peer_store.pins.get(link.node_id),
     )
 
 
-def announced(context: Context, entry: Entry, link: Link | None, now: float) -> Announced:
+def announced(context: MeshContext, entry: Entry, link: Link | None, now: float) -> AnnouncedNode:
     said = entry.said
     has_way = bool(entry.address or context.routes.get(said.node_id, now))
     can_dial = bool(link.dialler.ways(now)) if link else has_way and said.noise_key is not None
-    return Announced(
+    return AnnouncedNode(
         node_id=said.node_id,
         reachable=can_dial or (link is not None and link.is_up(now)),
         address=str(entry.address) if entry.address else None,

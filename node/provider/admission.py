@@ -14,7 +14,7 @@ from tallynode.journal.database import Db
 from tallynode.journal.sales import Admission, Key, Origin, Phase, Terms
 from tallynode.journal.values import Owner
 from tallynode.node.access.guard import owned
-from tallynode.node.access.rules import Caller, to_use
+from tallynode.node.access.rules import Caller, service_refusal
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.tasks import TaskFiles, Unfit, sends_files
 from tallynode.node.executors.launcher import Launcher, NoAnswer
@@ -80,7 +80,7 @@ class AdmissionControl:
         if known and rules.holds_slot(known, self._book.now()):
             terms: Terms | str = self._catalog.current(known)
         else:  # A lapsed reservation is not renewed once its revision is gone: that drains it.
-            terms = reasons.unfit(brief) or self.resolve(caller, brief)
+            terms = reasons.invalid_brief(brief) or self.resolve(caller, brief)
         if isinstance(terms, str):
             return Rejected(terms)
         origin = _origin(caller, known)
@@ -124,7 +124,7 @@ class AdmissionControl:
         key = owner, brief.task_id
         denial = None
         if (known := owned(caller, self._book.get(key))) is None:
-            terms = reasons.unfit(brief) or self.resolve(caller, brief)
+            terms = reasons.invalid_brief(brief) or self.resolve(caller, brief)
             if isinstance(terms, str):
                 return Ack.refused(terms)
             if terms.price is not None:
@@ -197,7 +197,7 @@ class AdmissionControl:
         return terms if isinstance(terms, str) else self._barred(caller, terms) or terms
 
     def _barred(self, caller: Caller | None, terms: Terms) -> str | None:
-        objections = (to_use(caller, it) for it in self._catalog.audiences(terms.offer))
+        objections = (service_refusal(caller, it) for it in self._catalog.audiences(terms.offer))
         return next(filter(None, objections), None)
 
     def _redeem(self, it: Admission, proof: Proof) -> Schematic | None:

@@ -10,7 +10,7 @@ from tallynode.journal.sales import Admission, ExecutorSpec, Terms, WorkerOption
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of
-from tallynode.wire.a2a import paging, reasons
+from tallynode.wire.a2a import bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
 from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
 from tallynode.wire.identity import Identity
@@ -82,14 +82,14 @@ def terms_of(identity: Identity, service: Service) -> Terms:
 
 def _undescribable(offers: Sequence[Offer]) -> str | None:
     after = None
-    for _ in range(paging.MAX_PAGES):
-        page = paging.page_after(offers, after)
+    for _ in range(bodies.MAX_PAGES):
+        page = bodies.page_after(offers, after)
         if len(encode(page)) > MAX_REPLY_BYTES:
             name = page.offers[0].service_id
             return f"the offer of {name!r} fits no reply; shorten its description"
         if (after := page.next) is None:
             return None
-    return f"the catalog needs more than the {paging.MAX_PAGES} pages that Net reads"
+    return f"the catalog needs more than the {bodies.MAX_PAGES} pages that Net reads"
 
 
 class Catalog:

@@ -6,11 +6,11 @@ import trio
 
 from tallynode.journal.sales import Admission, Key
 from tallynode.journal.values import Owner
-from tallynode.node.mesh.calls import CallFailed
-from tallynode.node.mesh.dispatch import Request
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.launch import TaskLauncher
-from tallynode.wire.a2a import endings
+from tallynode.wire.a2a import extensions
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc.frames import BAD_REQUEST, OK, Response
 
@@ -31,7 +31,7 @@ class CompletionNotifier:
 
     async def handle_await(self, request: Request) -> Response:
         try:
-            key = Owner.peer(request.peer), endings.read_task(request.body)
+            key = Owner.peer(request.peer), extensions.read_task(request.body)
         except Malformed:
             return Response(BAD_REQUEST, b"the body is not a task id")
         if self._runner.is_active(key) and key not in self._awaited:
@@ -51,12 +51,12 @@ class CompletionNotifier:
             ended.set()
         elif new.owner.kind == "peer" and self._telling < MAX_TELLING:
             peer = int.from_bytes(new.owner.id, "big")
-            if self._mesh.announces(peer, endings.ENDED):
+            if self._mesh.announces(peer, extensions.ENDED):
                 self._telling += 1
                 self._nursery.start_soon(self._tell, peer, new.task_id)
 
     async def _tell(self, peer: int, task_id: str) -> None:
         with suppress(CallFailed):
-            body = endings.write_task(task_id)
-            await self._mesh.call(peer, endings.ENDED, body, timeout=TELL_SECS)
+            body = extensions.write_task(task_id)
+            await self._mesh.call(peer, extensions.ENDED, body, timeout=TELL_SECS)
         self._telling -= 1

@@ -7,14 +7,14 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.sales import Admission, Key, Phase
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.guard import Access, owned
-from tallynode.node.access.rules import to_view_profile
-from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.access.rules import profile_refusal
+from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import documents, hashes, paging, reasons, schematic, shortcut
+from tallynode.wire.a2a import bodies, documents, extensions, hashes, reasons, schematic
 from tallynode.wire.a2a.bodies import (
     STATUS_BAD_REQUEST,
     STATUS_PAYMENT,
@@ -60,7 +60,7 @@ class Services:
             documents.STATUS: self._status,
             documents.CANCEL: self._cancel,
         }
-        handlers = {name: self._access.answering(it) for name, it in guarded.items()}
+        handlers = {name: self._access.reporting_denials(it) for name, it in guarded.items()}
         return handlers | {documents.DESCRIBE: self._describe}
 
     async def _describe(self, request: Request) -> Response:
@@ -68,15 +68,17 @@ class Services:
             after = json_codec.decode(request.body or b"{}", PageRequest).after
         except Malformed as error:
             return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
-        return Response(OK, json_codec.encode(paging.page_after(self._catalog.offers, after)))
+        return Response(OK, json_codec.encode(bodies.page_after(self._catalog.offers, after)))
 
     async def _prepare(self, request: Request) -> Response:
         try:
             brief = unwrap(request.body, Brief)
         except Malformed as error:
             return Response(OK, wrap(Rejected(self._undecodable(error))))
-        caller = self._access.enter(request)
-        if (expected := shortcut.read(request.headers, shortcut.OFFER_HEADER)) is not None:
+        caller = self._access.checked_caller(request)
+        if (
+            expected := extensions.header_text(request.headers, extensions.OFFER_HEADER)
+        ) is not None:
             described = self._catalog.described.get(brief.service or "")
             if described is None or hashes.offer_hash(described.offer) != expected:
                 return Response(STATUS_REFUSED, b"the offer has changed; describe it again")
@@ -96,7 +98,7 @@ class Services:
             brief = unwrap(request.body, Brief)
         except Malformed as error:
             return Response(OK, wrap(Ack.refused(self._undecodable(error))))
-        caller, proof = self._access.enter(request), Proof.read(request.headers)
+        caller, proof = self._access.checked_caller(request), Proof.read(request.headers)
         try:
             reply = await self._gate.submit(caller.owner, caller, brief, proof)
         except JournalUnavailable:
@@ -112,10 +114,10 @@ class Services:
         return Response(OK, wrap(reply))
 
     async def _status(self, request: Request) -> Response:
-        caller, key = self._access.enter(request), self._key(request)
+        caller, key = self._access.checked_caller(request), self._key(request)
         try:
             if key is not None and key[1].startswith(reasons.MARKET_PREFIX):
-                record = None if to_view_profile(caller) else self.market_record(*key)
+                record = None if profile_refusal(caller) else self.market_record(*key)
                 return Response(OK, wrap(record))
             it = owned(caller, self._book.get(key)) if key else None
         except JournalUnavailable:
@@ -129,7 +131,7 @@ class Services:
         return Response(OK, wrap(Record(it.brief, state, it.updated_at // SECOND)))
 
     async def _cancel(self, request: Request) -> Response:
-        caller = self._access.enter(request)
+        caller = self._access.checked_caller(request)
         if (key := self._key(request)) is None:
             return Response(OK, wrap(False))
         try:

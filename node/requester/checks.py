@@ -110,7 +110,7 @@ def offered(order: Order, quote: Quote, config: Config) -> Requirements:
 
 
 def require_fit(brief: Brief, offer: Offer | None) -> None:
-    why = (offer and reasons.out_of_bounds(brief, offer.bounds)) or reasons.unfit(brief)
+    why = (offer and reasons.out_of_bounds(brief, offer.bounds)) or reasons.invalid_brief(brief)
     if why is not None:
         raise permanent_error("brief_unfit", why)
 

@@ -10,7 +10,7 @@ from tallynode.journal import orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.values import SECOND
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.requester import events as on
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.prepare import Preparer, require_same_work
@@ -21,7 +21,7 @@ from tallynode.node.requester.steps import Steps
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff, detached
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a import endings
+from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc.frames import BAD_REQUEST, OK, Response
@@ -90,7 +90,7 @@ class OrderDriver:
 
     async def handle_ended(self, request: Request) -> Response:
         try:
-            key = request.peer, endings.read_task(request.body)
+            key = request.peer, extensions.read_task(request.body)
         except Malformed:
             return Response(BAD_REQUEST, b"the body is not a task id")
         if (pursuit := self._pursuits.get(key)) is not None:

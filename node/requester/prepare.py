@@ -18,7 +18,7 @@ from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import hashes, reasons
 from tallynode.wire.a2a.documents import Brief, Offer, Reservation, capability
-from tallynode.wire.artifacts import fitted, same_inputs
+from tallynode.wire.artifacts import fit_brief, same_inputs
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import funding
 from tallynode.wire.payments.quote import QuoteCall, write_request
@@ -106,7 +106,7 @@ class Preparer:
     async def _ask(
         self, provider: int, wanted: Brief, known: Order | None, drive: on.Drive | None
     ) -> on.Prepared:
-        checks.require_fit(fitted(wanted, None), None)
+        checks.require_fit(fit_brief(wanted, None), None)
         if known is not None and known.offer is not None:
             # The provider honours a reservation on its old terms, if it still has one.
             try:

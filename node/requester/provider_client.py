@@ -7,23 +7,23 @@ from enum import IntEnum
 import trio
 
 from tallynode.journal.orders import Quoted, Refusal
-from tallynode.node.mesh.calls import CallFailed, NoSuchService
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.requester import refusals, replies
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
 from tallynode.node.requester.replies import Started
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import documents, endings, hashes, paging, shortcut
+from tallynode.wire.a2a import bodies, documents, extensions, hashes
 from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.documents import Brief, Offer, PageRequest, Record, Reservation
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import funding, pay, quote
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.payments.quote import QuoteCall
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Headers, Response
-from tallynode.wire.rpc.series import Part
+from tallynode.wire.rpc.series import SeriesCall
 
 CALL_TIMEOUT_SECS = 20.0  # Above the 15 s for which Net ignores a peer that has restarted.
 _NOT_SERVED = "not_served"
@@ -45,7 +45,7 @@ class Remote:
         """None for a provider that has only Net's plain services, and so no catalog."""
         offers: list[Offer] = []
         after = None
-        for _ in range(paging.MAX_PAGES):
+        for _ in range(bodies.MAX_PAGES):
             request = json_codec.encode(PageRequest(after))
             try:
                 body = await self._call(provider, documents.DESCRIBE, request)
@@ -68,12 +68,12 @@ class Remote:
 
     async def funding_offer(self, provider: int, wanted: funding.Wanted) -> Offer:
         try:
-            body = await self._call(provider, funding.OFFER_SERVICE, pack(plain(wanted)))
+            body = await self._call(provider, funding.OFFER_SERVICE, dump(wanted))
         except StepError as setback:
             if setback.refusal.reason == _NOT_SERVED:
                 raise permanent_error("no_market", "the peer hosts no market") from None
             raise
-        return replies.read(lambda data, kind: typed(unpack(data), kind), body, Offer)
+        return replies.read(load, body, Offer)
 
     async def prepare(self, provider: int, brief: Brief) -> Reservation:
         return replies.reservation(await self._call(provider, documents.PREPARE, wrap(brief)))
@@ -88,11 +88,11 @@ class Remote:
         self, provider: int, brief: Brief, offer: Offer, request: QuoteCall
     ) -> tuple[Reservation, bytes]:
         """Refused unless `offer` is still the one that the provider describes."""
-        if_offered = shortcut.OFFER_HEADER, hashes.offer_hash(offer).encode()
-        for_task = shortcut.TASK_HEADER, brief.task_id.encode()
+        if_offered = extensions.OFFER_HEADER, hashes.offer_hash(offer).encode()
+        for_task = extensions.TASK_HEADER, brief.task_id.encode()
         calls = [
-            Part(documents.PREPARE, wrap(brief), (if_offered,)),
-            Part(quote.SERVICE, json_codec.encode(request), (for_task,)),
+            SeriesCall(documents.PREPARE, wrap(brief), (if_offered,)),
+            SeriesCall(quote.SERVICE, json_codec.encode(request), (for_task,)),
         ]
         prepared, *quoted = await self._series(provider, calls)
         reservation = replies.reservation(replies.body_of(prepared))
@@ -115,7 +115,7 @@ class Remote:
 
     def pushes(self, provider: int) -> bool:
         """Whether it takes a series of calls, and tells us when a task ends."""
-        return self._mesh.announces(provider, endings.AWAIT)
+        return self._mesh.announces(provider, extensions.AWAIT)
 
     async def start(self, provider: int, brief: Brief, proof: Proof, onward: Onward) -> Started:
         """As `submit`, in one call with what may follow."""
@@ -130,11 +130,11 @@ class Remote:
         self, provider: int, quoted: Quoted, brief: Brief, proof: Proof, onward: Onward
     ) -> tuple[Served, Started]:
         """Raises a Setback as `pay` does. That of the submit is returned."""
-        calls = [Part(pay.SERVICE, _pay_call(quoted)), *_start_calls(brief, proof, onward)]
+        calls = [SeriesCall(pay.SERVICE, _pay_call(quoted)), *_start_calls(brief, proof, onward)]
         paid, *rest = await self._series(provider, calls)
         return replies.served(replies.body_of(paid)), replies.started(rest, brief)
 
-    async def _series(self, provider: int, calls: list[Part]) -> list[Response]:
+    async def _series(self, provider: int, calls: list[SeriesCall]) -> list[Response]:
         body = await self._call(provider, series.SERVICE, series.write_request(calls))
         return replies.read(lambda data, _: series.read_reply(data), body, list[Response])
 
@@ -182,9 +182,9 @@ def _pay_call(quoted: Quoted) -> bytes:
     return json_codec.encode(pay.PayCall(quoted.quote, quoted.payload))
 
 
-def _start_calls(brief: Brief, proof: Proof, onward: Onward) -> list[Part]:
-    calls = [Part(documents.SUBMIT, wrap(brief), proof.headers())]
+def _start_calls(brief: Brief, proof: Proof, onward: Onward) -> list[SeriesCall]:
+    calls = [SeriesCall(documents.SUBMIT, wrap(brief), proof.headers())]
     if onward is Onward.TO_END:
-        calls.append(Part(endings.AWAIT, endings.write_task(brief.task_id)))
-        calls.append(Part(documents.STATUS, wrap(brief.task_id)))
+        calls.append(SeriesCall(extensions.AWAIT, extensions.write_task(brief.task_id)))
+        calls.append(SeriesCall(documents.STATUS, wrap(brief.task_id)))
     return calls

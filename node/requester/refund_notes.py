@@ -9,7 +9,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Order, RefundClaim
 from tallynode.journal.values import AT_ONCE, SECOND
 from tallynode.node.chain.authorization import confirmation_timeout_secs
-from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.requester import checks, lifecycle
 from tallynode.node.requester import events as on
 from tallynode.node.requester.store import OrderStore

@@ -60,7 +60,7 @@ def of_reason(reason: str) -> StepError:
     """For a refusal in an ack or a prepare reply, of which the words are all we have."""
     return (
         retryable_error(BUSY, reason)
-        if reasons.is_passing(reason)
+        if reasons.is_retryable(reason)
         else permanent_error("rejected", reason)
     )
 

@@ -41,9 +41,9 @@ from tallynode.node.requester.steps import Steps
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a import endings
+from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.documents import Brief, Offer
-from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fitted, inputs_of, same_inputs
+from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fit_brief, inputs_of, same_inputs
 from tallynode.wire.payments import refund
 
 ANY = "any"  # Users give this name in place of a peer, to have the node choose the provider.
@@ -106,7 +106,7 @@ class Requester:
             follower=self.driver,
             config=config,
         )
-        mesh.serve(endings.ENDED, access.guarding(self.driver.handle_ended))
+        mesh.serve(extensions.ENDED, access.checking_session(self.driver.handle_ended))
         mesh.serve(refund.SERVICE, note_receiver(identity, orders, config))
 
     def _order_changed(self, changes: list[tuple[Order | None, Order]]) -> None:
@@ -255,7 +255,7 @@ class Requester:
             prompt = data.decode(errors="replace")
         refs = tuple(ref for ref, _ in attachments)
         brief = Brief(brief.task_id, prompt, refs, service=brief.service)
-        is_long = bool(prompt) and fitted(brief, None) is not brief
+        is_long = bool(prompt) and fit_brief(brief, None) is not brief
         if not attachments and not is_long:
             return brief
         known = None if provider is None else self.orders.find((provider, brief.task_id))

@@ -13,7 +13,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.sales import Admission, Payment, Phase
 from tallynode.journal.values import Money
 from tallynode.node.access.rules import WEAKER, may_pay
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.settlement.quotes import Quotes

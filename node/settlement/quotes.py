@@ -7,11 +7,11 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.sales import Admission, Phase
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.rules import WEAKER, may_pay
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import shortcut
+from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.a2a.reasons import shorten
@@ -103,7 +103,7 @@ class Quotes:
         return await self._cashier.readiness.objection(wanted.network, wanted.asset)
 
     def _reservation(self, input_hash: str, caller: Request) -> Admission | None:
-        if (task_id := shortcut.read(caller.headers, shortcut.TASK_HEADER)) is None:
+        if (task_id := extensions.header_text(caller.headers, extensions.TASK_HEADER)) is None:
             return self._book.read(lambda db: admissions.by_purchase(db, input_hash))
         it = self._book.get((Owner.peer(caller.peer), task_id))
         return it if it and it.commitment == input_hash and not it.restored else None

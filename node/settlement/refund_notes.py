@@ -9,8 +9,8 @@ from tallynode.journal import admissions
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.sales import Admission
 from tallynode.journal.values import Owner
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.wire.payments import refund

@@ -54,7 +54,7 @@ async def traffic(size):
         await trio.sleep(MEASURED_SECS)
         cpu = (time.process_time() - began) / size / MEASURED_SECS
         assert all(len(node.finds()) == size - 1 for node in nodes)
-        body = len(nodes[0].mesh._context.herald.body(trio.current_time()))
+        body = len(nodes[0].mesh._context.announcer.body(trio.current_time()))
         degree = max(len(node.mesh.peers()) for node in nodes)
         nursery.cancel_scope.cancel()
     mean, most = (it(sent.values()) / MEASURED_SECS / 1000 for it in (statistics.mean, max))

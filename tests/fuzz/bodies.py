@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 
 from tallynode.wire import artifacts, json_codec, market
-from tallynode.wire.a2a import advert, bodies, endings, hashes, reasons, schematic
+from tallynode.wire.a2a import advert, bodies, extensions, hashes, reasons, schematic
 from tallynode.wire.a2a import documents as a2a
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import (
     billing,
     evm,
@@ -117,7 +117,7 @@ def _text(read):
 
 def _brief(data):
     brief = bodies.unwrap(data, a2a.Brief)
-    reasons.unfit(brief)
+    reasons.invalid_brief(brief)
     reasons.out_of_bounds(brief, BOUNDS)
     reasons.no_service(brief.service)
     artifacts.inputs_of(brief)
@@ -148,7 +148,7 @@ def _part(data):
 
 
 def _artifact_call(data):
-    call = typed(unpack(data), artifacts.ANY_CALL)
+    call = load(data, artifacts.ANY_CALL)
     for item in getattr(call, "items", ()):
         assert "/" not in artifacts.file_name(item.name)
 
@@ -163,8 +163,8 @@ def in_json(kind, *values):
 
 
 def in_msgpack(kind, *values):
-    valid = [pack(plain(it)) for it in values]
-    return Target(lambda data: typed(unpack(data), kind), valid, as_msgpack)
+    valid = [dump(it) for it in values]
+    return Target(lambda data: load(data, kind), valid, as_msgpack)
 
 
 TARGETS = {
@@ -226,10 +226,10 @@ TARGETS = {
     "amount": Target(
         _text(lambda text: units.parse(text, "USDC", 6)), [b"12.250 USDC"], refusal=ValueError
     ),
-    "ended task": Target(endings.read_task, [endings.write_task("id é")], as_msgpack),
+    "ended task": Target(extensions.read_task, [extensions.write_task("id é")], as_msgpack),
     "series": Target(
         series.read_request,
-        [series.write_request([series.Part("work", b"body", (("name", b"value"),))] * 2)],
+        [series.write_request([series.SeriesCall("work", b"body", (("name", b"value"),))] * 2)],
         as_msgpack,
     ),
     "series reply": Target(
@@ -245,25 +245,25 @@ TARGETS = {
     ),
     "market answer": Target(
         market.read_answer,
-        [market.encode(market.Done({"id": [1]})), market.encode(market.Refusal("code", "why"))],
+        [market.encode(market.Done.of({"id": [1]})), market.encode(market.Refusal("code", "why"))],
         as_msgpack,
     ),
     "artifact call": Target(
         _artifact_call,
         [
-            pack(plain(call))
+            dump(call)
             for call in (
                 artifacts.Stage(BRIEF, (artifacts.Item(0, HASH, 5, "name.txt"),)),
                 artifacts.Put(HASH, 0, b"data"),
-                artifacts.Seal(HASH),
+                artifacts.FinishUpload(HASH),
                 artifacts.Get("id", 0, 5),
             )
         ],
         as_msgpack,
     ),
     "artifact progress": in_msgpack(
-        artifacts.Staged, artifacts.Staged((artifacts.Progress(5, True),))
+        artifacts.Staged, artifacts.Staged((artifacts.UploadProgress(5, True),))
     ),
     "artifact piece": in_msgpack(artifacts.Piece, artifacts.Piece(4, b"data")),
-    "artifact denial": in_msgpack(artifacts.Denial, artifacts.Denial("code", "why")),
+    "artifact denial": in_msgpack(artifacts.BlobRefusal, artifacts.BlobRefusal("code", "why")),
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from tallynode.wire.msgpack_codec import unpack
+from tallynode.wire import market
 from tests.fuzz.harness import Finding, Target, fuzz
 from tests.fuzz.targets import TARGETS
 
@@ -13,8 +13,10 @@ def test_a_parser_only_ever_refuses_and_its_memory_is_bounded(name):
 
 
 def test_nested_arrays_that_claim_more_than_they_hold_get_no_room():
-    claims = b"\xdc\x75\x30" * 500 + bytes(30_000)
-    assert fuzz(Target(unpack, [b"\x90"], lambda *_: claims), 0, 3) == {False: 3}
+    # A market's reply is the one value whose type the first decoder does not know.
+    done = b"\x82\xa6answer\xa4done\xa5reply"
+    claims = done + b"\xdc\x75\x30" * 500 + bytes(30_000)
+    assert fuzz(Target(market.read_answer, [done + b"\x90"], lambda *_: claims), 0, 3) == {False: 3}
 
 
 @pytest.mark.parametrize(

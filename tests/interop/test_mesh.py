@@ -13,8 +13,8 @@ import pytest
 import trio
 
 from tallynode.config.model import HostPort, Peer
-from tallynode.node.mesh.calls import CallFailed, NoSuchService
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.mesh.udp import open_udp
 from tallynode.wire.identity import Identity
 from tallynode.wire.rpc.frames import OK, Response
@@ -224,9 +224,9 @@ async def test_the_identity_proof_and_the_reflex_request_in_both_roles(version):
         with trio.fail_after(20):
             while not us.counters["proofs_given"]:  # noqa: ASYNC110 - a counter has no event.
                 await trio.sleep(0.05)
-        assert json.loads(us.mesh._context.herald.body(trio.current_time()))["reflex_addr"] == str(
-            us.address
-        )
+        assert json.loads(us.mesh._context.announcer.body(trio.current_time()))[
+            "reflex_addr"
+        ] == str(us.address)
 
 
 @each_version

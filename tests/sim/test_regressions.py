@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tallynode.journal.orders import OrderPhase
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.settlement.settler import Declined, MockSettler
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import documents

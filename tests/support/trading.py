@@ -13,8 +13,8 @@ from tallynode.journal.sales import ExecutorSpec
 from tallynode.journal.values import SECOND, Money, Owner, day_of
 from tallynode.journal.writer import offline_transaction
 from tallynode.node.executors.launcher import Answer
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import quarantine

@@ -1,10 +1,12 @@
 """How documents travel: as a JSON array of their bytes, within limits that this sets."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
 
 from tallynode.wire import json_codec
+from tallynode.wire.a2a.documents import Offer, Page
 from tallynode.wire.errors import Malformed
 
 T = TypeVar("T")
@@ -12,6 +14,7 @@ T = TypeVar("T")
 # Fixed by Net.
 MAX_REPLY_BYTES = 7084  # As sent, after wrapping.
 MAX_BRIEF_BYTES = 1387  # Before wrapping. A status reply repeats the brief, so both must fit.
+MAX_PAGES = 64  # Net's requester gives up on a catalog after this many pages.
 STATUS_BAD_REQUEST = 0x8000
 STATUS_REFUSED = 0x8001
 STATUS_PAYMENT = 0x8006
@@ -37,3 +40,16 @@ def fits_reply(value: object) -> bool:
     if 4 * len(inner) < MAX_REPLY_BYTES:
         return True
     return 2 * len(inner) < MAX_REPLY_BYTES and len(wrap(value)) <= MAX_REPLY_BYTES
+
+
+def page_after(offers: Sequence[Offer], after: str | None) -> Page:
+    """As many offers as fit, and at least one. `offers` are sorted by service id."""
+    rest = [offer for offer in offers if after is None or offer.service_id > after]
+    page = Page(offers=(), services=len(offers))
+    for count, last in enumerate(rest, 1):
+        cursor = last.service_id if count < len(rest) else None
+        longer = Page(offers=tuple(rest[:count]), next=cursor, services=len(offers))
+        if page.offers and len(json_codec.encode(longer)) > MAX_REPLY_BYTES:
+            break
+        page = longer
+    return page

@@ -79,7 +79,7 @@ def out_of_bounds(brief: Brief, bounds: Bounds) -> str | None:
     return None
 
 
-def unfit(brief: Brief) -> str | None:
+def invalid_brief(brief: Brief) -> str | None:
     """Why no service could take this brief, whatever its bounds."""
     id_bytes = len(encode(brief.task_id)) - len('""')
     if not 0 < id_bytes <= MAX_TASK_ID_BYTES or "\0" in brief.task_id:
@@ -91,6 +91,6 @@ def unfit(brief: Brief) -> str | None:
     return None
 
 
-def is_passing(reason: str) -> bool:
+def is_retryable(reason: str) -> bool:
     """Whether the same request may succeed later, with nothing changed."""
     return reason.startswith(_PASSING)

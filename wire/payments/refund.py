@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
-from tallynode.wire.msgpack_codec import pack, plain, typed, unpack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments.signing import seal, unseal
 from tallynode.wire.payments.x402 import Amount
 
@@ -43,8 +43,8 @@ def read_note(text: str) -> RefundNote:
 
 
 def write_delivery(delivery: Delivery) -> bytes:
-    return pack(plain(delivery))
+    return dump(delivery)
 
 
 def read_delivery(body: bytes) -> Delivery:
-    return typed(unpack(body), Delivery)
+    return load(body, Delivery)

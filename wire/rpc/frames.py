@@ -1,12 +1,13 @@
 """Request, response and cancel frames. One frame is one event of a packet."""
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from attrs import frozen
+from xxhash import xxh3_64_intdigest
 
 from tallynode.wire.errors import Malformed
-from tallynode.wire.rpc.channels import request_hash
 from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
 from tallynode.wire.transport.packet import MAX_EVENT_BYTES
 
@@ -18,11 +19,7 @@ TIMEOUT = 3
 BACKPRESSURE = 4
 CANCELLED = 5
 INTERNAL = 6
-UNKNOWN_VERSION = 7
-CAPABILITY_DENIED = 8
-ADMISSION_DENIED = 9
 BAD_REQUEST = 0x8000
-HANDLER_ERROR = 0x8001
 
 TAKES_FRAGMENTS = 0x0040  # A request flag.
 MAX_HEADERS = 32
@@ -32,6 +29,7 @@ MAX_HEADER_VALUE_BYTES = 4096
 # Ours, a request flag between tallynodes: the deadline is the time left, so no clocks need agree.
 TIME_LEFT = 0x8000
 
+_REPLIES = ".replies."
 _REQUEST, _RESPONSE, _CANCEL = 0x10, 0x11, 0x12
 _STREAMING_KINDS = range(0x13, 0x17)
 _PREFIX = struct.Struct("<B3xQQ4xQ")  # Kind, sender's origin hash, call id, channel hash.
@@ -71,6 +69,25 @@ class ResponseFrame(NamedTuple):
 
 class CancelFrame(NamedTuple):
     call_id: int
+
+
+def reply_channel(service: str, caller_origin: int) -> str:
+    return f"{service}{_REPLIES}{caller_origin:016x}"
+
+
+def service_of(reply_channel_name: str) -> str:
+    """Empty if this is no reply channel."""
+    return reply_channel_name.rpartition(_REPLIES)[0]
+
+
+@lru_cache(maxsize=256)
+def request_hash(service: str) -> int:
+    return xxh3_64_intdigest(f"{service}.requests".encode())
+
+
+@lru_cache(maxsize=4096)
+def reply_hash(service: str, caller_origin: int) -> int:
+    return xxh3_64_intdigest(reply_channel(service, caller_origin).encode())
 
 
 def _encode_content(headers: Headers, body: bytes) -> bytes:

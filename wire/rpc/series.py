@@ -13,25 +13,25 @@ MAX_CALLS = 4
 MAX_HEADERS = 8
 
 
-class Part(Struct, frozen=True, array_like=True):
+class SeriesCall(Struct, frozen=True, array_like=True):
     service: str
     body: bytes
     headers: Annotated[Headers, Meta(max_length=MAX_HEADERS)] = ()
 
 
 class _Request(Struct, frozen=True):
-    calls: Annotated[tuple[Part, ...], Meta(min_length=1, max_length=MAX_CALLS)]
+    calls: Annotated[tuple[SeriesCall, ...], Meta(min_length=1, max_length=MAX_CALLS)]
 
 
 class _Reply(Struct, frozen=True):
     responses: Annotated[list[tuple[int, bytes, Headers]], Meta(min_length=1, max_length=MAX_CALLS)]
 
 
-def write_request(calls: Sequence[Part]) -> bytes:
+def write_request(calls: Sequence[SeriesCall]) -> bytes:
     return dump(_Request(tuple(calls)))
 
 
-def read_request(body: bytes) -> tuple[Part, ...]:
+def read_request(body: bytes) -> tuple[SeriesCall, ...]:
     return load(body, _Request).calls
 
 

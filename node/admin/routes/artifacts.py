@@ -14,8 +14,8 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.artifacts import (
     MAX_NAME_BYTES,
     Offset,
-    Progress,
     Ref,
+    UploadProgress,
     digest_of,
 )
 
@@ -133,13 +133,13 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         ]
         return Stock(used.files, used.bytes, node.config.artifacts.max_bytes, transfers)
 
-    async def begin(params: Claim) -> Progress:
+    async def begin(params: Claim) -> UploadProgress:
         return await store.begin(_digest(params.ref), params.size)
 
-    async def piece(params: Upload) -> Progress:
+    async def piece(params: Upload) -> UploadProgress:
         return await store.write(LOCAL, _digest(params.ref), params.offset, params.data)
 
-    async def seal(params: Named) -> Progress:
+    async def seal(params: Named) -> UploadProgress:
         return await store.seal(LOCAL, _digest(params.ref))
 
     async def fetch(params: ResultKey) -> Fetched:
@@ -153,9 +153,11 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         Route(
             "GET", at, "The store's use, and transfers under way.", NoParams, Stock, stock, stock
         ),
-        Route("POST", f"{at}/begin", "Claim room for a file to attach.", Claim, Progress, begin),
-        Route("PUT", f"{at}/piece", "Write the body into it.", Upload, Progress, piece),
-        Route("POST", f"{at}/seal", "Verify and sync it.", Named, Progress, seal),
+        Route(
+            "POST", f"{at}/begin", "Claim room for a file to attach.", Claim, UploadProgress, begin
+        ),
+        Route("PUT", f"{at}/piece", "Write the body into it.", Upload, UploadProgress, piece),
+        Route("POST", f"{at}/seal", "Verify and sync it.", Named, UploadProgress, seal),
         Route("POST", "/v1/orders/fetch", "Get an order's result.", ResultKey, Fetched, fetch),
         Route("GET", "/v1/orders/result", "An order's result as it is.", ResultRange, Raw, result),
     ]

@@ -11,7 +11,7 @@ from tallynode.node.admin.routes.buying import Bought, bought
 from tallynode.node.daemon import Node
 from tallynode.node.market.requests import Name
 from tallynode.wire.market import MAX_KEY_LENGTH
-from tallynode.wire.msgpack_codec import pack
+from tallynode.wire.msgpack_codec import dump
 from tallynode.wire.payments import funding
 from tallynode.wire.payments.x402 import Amount
 
@@ -27,7 +27,7 @@ def routes(node: Node) -> list[Route[Any, Any]]:
     async def fund(params: Fund) -> Bought:
         wanted = funding.Wanted(params.actor.lower(), params.amount)
         key = params.key or node.world.random(16).hex()
-        task_id = "fund:" + blake3(pack([wanted.profile, key])).hexdigest()[:32]
+        task_id = "fund:" + blake3(dump([wanted.profile, key])).hexdigest()[:32]
         market = peer_id(node.config, params.at)
         brief = funding.brief(task_id, wanted)
         return bought(node, await node.requester.buy(market, brief, wait=True))

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from tallynode.node.admin.http.routing import NoParams, Route
 from tallynode.node.admin.params import Params, Text, peer_id
 from tallynode.node.daemon import Node
-from tallynode.node.mesh.ping import Step
+from tallynode.node.mesh.link.ping import PingStep
 from tallynode.node.mesh.views import PeerView
 from tallynode.node.support.errors import Refused
 from tallynode.wire.trust import Trust
@@ -41,7 +41,7 @@ class PingParams(Params):
 class Ping(Struct):
     node_id: str
     ok: bool
-    failed_at: Step | None
+    failed_at: PingStep | None
     cause: str | None
     round_trips_ms: list[float | None]
     link: Link | None
@@ -101,7 +101,7 @@ def routes(node: Node) -> list[Route[Any, Any]]:
             cause = "its [[peers]] entry has `sealed = true`; remove that and `reload` first"
             raise Refused("still_sealed", f"{params.peer} would still have to be sealed: {cause}")
         pin = mesh.forget(node_id)
-        await mesh.memory.save(node.journal)
+        await mesh.peer_store.save(node.journal)
         return Unpinned(str(node_id), _label(pin))
 
     return [

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
 import trio
 
 from tallynode.journal.values import SECOND
 from tallynode.node.market.operations import Operation, P, R
-from tallynode.node.mesh.calls import CallFailed, NoSuchService
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.a2a import documents
@@ -16,7 +17,7 @@ from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.market import Answer, Done, More, Part, Refusal
-from tallynode.wire.msgpack_codec import pack, plain, typed
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import OK
 
 LINK_SECS = 20.0
@@ -63,7 +64,8 @@ class RemoteMarkets:
             why = f"an idempotency key has 1 to {wire.MAX_KEY_LENGTH} characters"
             raise Refused("bad_request", why)
         # Leaving out what is absent lets an older market take a newer node's request.
-        body = pack({name: value for name, value in plain(params).items() if value is not None})
+        members = msgspec.to_builtins(params, builtin_types=(bytes,))
+        body = dump({name: value for name, value in members.items() if value is not None})
         if len(body) > wire.MAX_BODY_BYTES:
             why = f"the request has {len(body)} bytes; the limit is {wire.MAX_BODY_BYTES}"
             raise Refused("too_long", why)
@@ -74,7 +76,7 @@ class RemoteMarkets:
         try:
             answer = await errand.run()
             if isinstance(answer, Done):
-                return typed(answer.reply, operation.reply)
+                return load(answer.reply, operation.reply)
             code, why = answer.code, answer.message
             in_doubt = answer.at_door and errand.asked > 1
         except Malformed as error:

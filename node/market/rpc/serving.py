@@ -15,13 +15,13 @@ from tallynode.node.market.market import Market
 from tallynode.node.market.operations import OPERATIONS, Operation
 from tallynode.node.market.rpc import limits
 from tallynode.node.market.rpc.limits import Staging
-from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import node_id_of
 from tallynode.wire.market import Answer, Done, More, Part, Refusal, Seal
-from tallynode.wire.msgpack_codec import typed, unpack
+from tallynode.wire.msgpack_codec import load
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
@@ -77,7 +77,9 @@ class MarketServices:
 
     def _require_bearer(self, request: Request, signer: int) -> None:
         """Before the link's node id is charged for anything."""
-        if why := rules.to_carry(self._access.caller(request), signer, self._access.proven(signer)):
+        if why := rules.signed_request_refusal(
+            self._access.caller(request), signer, self._access.proven(signer)
+        ):
             raise Refused("forbidden", why)
 
     def _admit(self, operation: Operation[Any, Any], peer: int, part: Part) -> bytes | None:
@@ -103,10 +105,10 @@ class MarketServices:
     async def _perform(self, operation: Operation[Any, Any], seal: Seal, body: bytes) -> Answer:
         if earlier := self._refused.get(seal.signature):
             return earlier
-        params = typed(unpack(body), operation.params)
+        params = load(body, operation.params)
         caller = Owner.peer(node_id_of(seal.entity))
         try:
-            return Done(await self._market.perform(operation, params, caller, seal.key))
+            return Done.of(await self._market.perform(operation, params, caller, seal.key))
         except Refused as error:
             refusal = _refusal(error.code, error)
         if operation.writes:

@@ -8,7 +8,7 @@ import trio
 from attrs import frozen
 
 from tallynode.journal.values import Money
-from tallynode.node.mesh.mesh import Announced, Mesh
+from tallynode.node.mesh.mesh import AnnouncedNode, Mesh
 from tallynode.node.requester import checks
 from tallynode.node.requester.provider_client import Remote
 from tallynode.node.requester.refusals import UNREACHABLE, StepError, retryable_error
@@ -50,7 +50,7 @@ def adverts(offers: Iterable[Offer]) -> dict[str, str]:
     return advert.write((it.service_id, _advert(it)) for it in offers)
 
 
-def _announced(node: Announced, service: str) -> ProviderListing | None:
+def _announced(node: AnnouncedNode, service: str) -> ProviderListing | None:
     unknown = ProviderListing(node.node_id, node.reachable)
     try:
         found = advert.read(node.metadata, service)

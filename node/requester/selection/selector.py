@@ -90,7 +90,7 @@ class ProviderSelector:
                 return order
 
     async def _place(self, wanted: Brief, drive: on.Drive | None) -> Order:
-        if why := reasons.unfit(Brief(wanted.task_id, "")):
+        if why := reasons.invalid_brief(Brief(wanted.task_id, "")):
             raise Refused("brief_unfit", why)
         if self._choosing >= MAX_CHOOSING:
             raise Refused("too_many_orders", f"{MAX_CHOOSING} orders are seeking a provider")

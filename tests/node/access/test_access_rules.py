@@ -9,7 +9,7 @@ from attrs import evolve
 from tallynode.config.model import Audience, Peer
 from tallynode.journal.values import Owner
 from tallynode.node.access import rules
-from tallynode.node.mesh.dispatch import Request
+from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.a2a.documents import Ack, Rejected, Reservation
@@ -89,7 +89,7 @@ async def test_who_inherits_a_task(nodes, made, later, host, listed, policy, ref
 async def test_a_node_that_has_once_proved_itself_must_do_so_for_old_and_new_tasks(nodes):
     seller = await nodes.seller()
     await Session(seller, ANNOUNCED).run(old := brief("free"))
-    seller.node.mesh.memory.pin(CAROL.node_id, PROVED, configured=False)
+    seller.node.mesh.peer_store.pin(CAROL.node_id, PROVED, configured=False)
     await trio.sleep(1)
     await seller.restart()
     for work in (old, brief("free", task_id="new")):

@@ -11,13 +11,13 @@ from tallynode.config.model import MarketSettings
 from tallynode.journal.values import SECOND
 from tallynode.node.market import operations as op
 from tallynode.node.market import requests as ask
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire import market as signed
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.identity import Identity
-from tallynode.wire.msgpack_codec import pack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import refund
 from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import PSK
@@ -42,7 +42,7 @@ class Impostor:
             counters=Counter(),
             seals=seals,
         )
-        self.mesh._context.herald._sign = lambda: announcement
+        self.mesh._context.announcer._sign = lambda: announcement
         victim.cluster.nursery.start_soon(self.mesh.run)
 
     async def ask(self, service, body):
@@ -76,11 +76,11 @@ NOTHING = (None, wrap(None))
 
 
 def _show(deal):
-    return pack({"as": "victim", "task": deal})
+    return dump({"as": "victim", "task": deal})
 
 
 def announcement_of(mesh):
-    return mesh._context.herald.body(trio.current_time())
+    return mesh._context.announcer.body(trio.current_time())
 
 
 async def scene(nodes):
@@ -123,7 +123,7 @@ async def test_it_gets_nothing_and_the_owner_loses_nothing(nodes, when, seals):
         await victim.start()
     assert (await victim.node.requester.remote.status(seller.node_id, "t")).brief == work
     reply = await victim.node.mesh.call(seller.node_id, SHOW, signed.encode(copied))
-    assert signed.read_answer(reply.body).reply["id"] == deal
+    assert load(signed.read_answer(reply.body).reply, dict)["id"] == deal
 
 
 @trading

@@ -16,18 +16,18 @@ from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.artifacts import (
     SERVICE,
-    Done,
+    FinishUpload,
     Get,
     Item,
     Piece,
-    Progress,
     Put,
-    Seal,
+    ResultReceived,
     Stage,
     Staged,
-    folded,
+    UploadProgress,
+    with_prompt_as_artifact,
 )
-from tallynode.wire.msgpack_codec import pack, plain
+from tallynode.wire.msgpack_codec import dump
 from tests.node.mesh.test_restarts import NET, like_net
 from tests.support.artifacts import MIB, attached, buy, fetch, files_of, noise, pair, ref_of, stored
 from tests.support.trading import (
@@ -57,7 +57,7 @@ async def code_of(call):
     return refused.value.code
 
 
-def ask(buyer, seller, call, kind=Progress):
+def ask(buyer, seller, call, kind=UploadProgress):
     return buyer.node.requester.blob_client.call(seller.node_id, call, kind)
 
 
@@ -183,9 +183,9 @@ async def test_a_hash_gives_another_owner_nothing(nodes):
     with pytest.raises(Exception, match="has not been sent for this task"):
         await other.node.requester.remote.prepare(seller.node_id, work)
     assert await code_of(ask(other, seller, Get("t", 0, 10), Piece)) == "no_result"
-    assert await code_of(ask(other, seller, Done("t"))) == "no_result"
-    assert await code_of(ask(other, seller, Seal(DIGEST))) == "resync"
-    assert await ask(other, seller, stage(), Staged) == Staged((Progress(0, False),))
+    assert await code_of(ask(other, seller, ResultReceived("t"))) == "no_result"
+    assert await code_of(ask(other, seller, FinishUpload(DIGEST))) == "resync"
+    assert await ask(other, seller, stage(), Staged) == Staged((UploadProgress(0, False),))
     # Nor does a task that prints the reference.
     order = await other.buy(seller, "paid", ref_of(DOC), "echo")
     assert await fetch(other, order) == ref_of(DOC).encode()
@@ -203,17 +203,17 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
 
     work = stage().brief
     await ask(buyer, seller, stage(), Staged)
-    assert await ask(buyer, seller, Put(DIGEST, 1000, DOC[1000:])) == Progress(0, False)
-    assert await ask(buyer, seller, Seal(DIGEST)) == Progress(0, False)
+    assert await ask(buyer, seller, Put(DIGEST, 1000, DOC[1000:])) == UploadProgress(0, False)
+    assert await ask(buyer, seller, FinishUpload(DIGEST)) == UploadProgress(0, False)
     assert await code_of(ask(buyer, seller, Put(DIGEST, len(DOC), b"x"))) == "wrong_size"
-    assert await ask(buyer, seller, Put(DIGEST, 0, bytes(1000))) == Progress(len(DOC), False)
+    assert await ask(buyer, seller, Put(DIGEST, 0, bytes(1000))) == UploadProgress(len(DOC), False)
     assert "has not been sent" in await objection(work)
-    assert await code_of(ask(buyer, seller, Seal(DIGEST))) == "corrupt"
+    assert await code_of(ask(buyer, seller, FinishUpload(DIGEST))) == "corrupt"
     assert "has not been sent" in await objection(work)
 
-    assert await ask(buyer, seller, stage(), Staged) == Staged((Progress(0, False),))
+    assert await ask(buyer, seller, stage(), Staged) == Staged((UploadProgress(0, False),))
     await ask(buyer, seller, Put(DIGEST, 0, DOC))
-    assert (await ask(buyer, seller, Seal(DIGEST))).whole
+    assert (await ask(buyer, seller, FinishUpload(DIGEST))).whole
     await ask(buyer, seller, Put(DIGEST, 0, bytes(1000)))  # Changes nothing any more.
     assert await objection(work) is None
     assert [path.read_bytes() for path in files_of(seller)] == [DOC]
@@ -226,7 +226,7 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
 @trading
 async def test_bad_calls_are_refused(nodes):
     seller, buyer = await pair(nodes)
-    two_prompts = brief(context_refs=folded(brief()).context_refs)
+    two_prompts = brief(context_refs=with_prompt_as_artifact(brief()).context_refs)
     for call, code in (
         ({"op": "put", "digest": "../../identity.key", "offset": 0, "data": b""}, "rejected"),
         ({"op": "get", "task_id": "t", "offset": -1, "length": 1}, "rejected"),
@@ -435,7 +435,7 @@ async def test_the_references_of_a_net_buyer_stay_text(nodes):
     (job,) = seller.launcher.jobs
     assert (job.context_refs, job.attachments) == (refs, ())
     # So it can send no file that its task would then run without.
-    staging = pack(plain(stage(task_id="2")))
+    staging = dump(stage(task_id="2"))
     assert b"sealed link" in (await net.call(seller.node_id, SERVICE, staging)).body
 
 

@@ -11,7 +11,7 @@ from attrs import evolve
 from tallynode.config.model import HostPort, Peer
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.wire.identity import Identity
-from tallynode.wire.rpc import channels, frames
+from tallynode.wire.rpc import frames
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import membership, noise, packet
 from tallynode.wire.transport.cipher import Cipher
@@ -159,7 +159,7 @@ class NetModel:
             self.pinned = True
         elif header.subprotocol == packet.MEMBERSHIP:
             asked = membership.decode(event)
-            reason = 2 if channels.service_of(asked.channel) != "echo" else int(not self.pinned)
+            reason = 2 if frames.service_of(asked.channel) != "echo" else int(not self.pinned)
             self.refusals += bool(reason)
             self.send(packet.MEMBERSHIP, membership.Ack(asked.nonce, not reason, reason).encode())
         elif header.subprotocol == packet.RPC:
@@ -175,7 +175,7 @@ class NetModel:
         if not isinstance(request, frames.RequestFrame):
             return
         self.requests.append(request)
-        channel = channels.reply_hash("echo", request.origin)
+        channel = frames.reply_hash("echo", request.origin)
         stream = self._stream(channel)
         stream["next"] += 1
         if self.lose_responses:

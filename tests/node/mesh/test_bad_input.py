@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from tallynode.node.mesh import links
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.link import links
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.transport import announcement, packet
 
 ELSEWHERE = ("elsewhere", 1)

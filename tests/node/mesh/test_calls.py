@@ -7,8 +7,8 @@ import math
 import pytest
 import trio
 
-from tallynode.node.mesh.calls import CallFailed, NoSuchService
-from tallynode.node.mesh.dispatch import MAX_HANDLERS_PER_PEER
+from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
+from tallynode.node.mesh.rpc.dispatch import MAX_HANDLERS_PER_PEER
 from tallynode.wire.rpc import frames
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import packet

@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh import directory, link, links
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh import directory
+from tallynode.node.mesh.link import link, links
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import announcement, packet, routing
 from tallynode.wire.trust import Trust

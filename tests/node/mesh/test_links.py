@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from tallynode.config.model import Peer
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import PeerView
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import packet
 

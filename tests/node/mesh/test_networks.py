@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport.packet import ENVELOPE_BYTES
 from tests.support.network import IP_AND_UDP_BYTES

@@ -6,11 +6,11 @@ import pytest
 import trio
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh import dispatch, inbox
-from tallynode.node.mesh.batch import serve_series
-from tallynode.node.mesh.calls import CallFailed
-from tallynode.node.mesh.inbox import Inbox
-from tallynode.node.mesh.udp import open_udp
+from tallynode.node.mesh import udp
+from tallynode.node.mesh.rpc import dispatch
+from tallynode.node.mesh.rpc.batch import serve_series
+from tallynode.node.mesh.rpc.calls import CallFailed
+from tallynode.node.mesh.udp import Inbox, open_udp
 from tallynode.wire.rpc import frames, series
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 from tallynode.wire.transport.session import MAX_QUEUED_BYTES
@@ -91,9 +91,9 @@ async def test_a_series_is_no_way_around_that_limit(autojump_clock):
         return Response(OK, b"")
 
     for part, status in [
-        (series.Part("net.work", bytes(8000)), OK),
-        (series.Part("net.work", bytes(9000)), frames.BAD_REQUEST),
-        (series.Part("net.work", b"", (("name", bytes(9000)),)), frames.BAD_REQUEST),
+        (series.SeriesCall("net.work", bytes(8000)), OK),
+        (series.SeriesCall("net.work", bytes(9000)), frames.BAD_REQUEST),
+        (series.SeriesCall("net.work", b"", (("name", bytes(9000)),)), frames.BAD_REQUEST),
     ]:
         request = dispatch.Request(1, None, series.write_request([part]), ())
         assert (await serve_series({"net.work": work}, request)).status == status
@@ -145,19 +145,19 @@ async def test_fragments_from_a_net_peer_have_a_limit_too(autojump_clock, world,
 
 
 async def test_a_flooded_socket_serves_its_sources_in_turn(monkeypatch):
-    monkeypatch.setattr(inbox, "MAX_BYTES_PER_SOURCE", 50 * (inbox.DATAGRAM_COST_BYTES + 5))
+    monkeypatch.setattr(udp, "MAX_BYTES_PER_SOURCE", 50 * (udp.DATAGRAM_COST_BYTES + 5))
     listen, counters = HostPort("127.0.0.1", 0), Counter()
     async with (
-        open_udp(listen, counters) as udp,
+        open_udp(listen, counters) as transport,
         open_udp(listen, Counter()) as flooder,
         open_udp(listen, Counter()) as other,
     ):
-        address = ("127.0.0.1", udp.address.port)
+        address = ("127.0.0.1", transport.address.port)
         for _ in range(150):
             flooder.send(b"flood", address)
         other.send(b"hello", address)
         await trio.sleep(0.05)
-        assert [(await udp.receive())[0] for _ in range(3)] == [b"flood", b"hello", b"flood"]
+        assert [(await transport.receive())[0] for _ in range(3)] == [b"flood", b"hello", b"flood"]
     assert counters == {"dropped_inbox_limit": 100}
 
 
@@ -170,4 +170,4 @@ def test_many_flooders_fill_only_part_of_the_inbox():
     assert b"hello" in [box.take()[0] for _ in range(21)]
     port = 20
     while box.put(datagram, ("flooder", port := port + 1)):
-        assert box.size <= inbox.MAX_BYTES
+        assert box.size <= udp.MAX_BYTES

@@ -8,8 +8,8 @@ import trio
 from attrs import evolve
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh.calls import CallFailed
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.identity import Identity
@@ -112,7 +112,7 @@ def test_a_pin_outlives_restarts_until_it_is_forgotten(run):
         with pytest.raises(CallFailed, match="no link"):
             await ask(impostor, seller, 3)
         assert seller.node.mesh.forget(buyer.node_id) is Trust.SEALED
-        await seller.node.mesh.memory.save(seller.node.journal)
+        await seller.node.mesh.peer_store.save(seller.node.journal)
         await seller.restart()
         await ask(impostor, seller, 3)
 

@@ -5,7 +5,7 @@ import trio
 
 from tallynode.config.model import Peer
 from tallynode.node.mesh import peer_store
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.transport import hello, packet, proof
@@ -213,7 +213,7 @@ async def test_pins_are_bounded_and_a_configured_peer_always_gets_one(
     carol, dave = await world.node("carol", "bob"), await world.node("dave")
     bob.mesh.set_peers([world.entry("dave")])
     await trio.sleep(1)
-    assert set(bob.mesh.memory.pins) == {alice.id, dave.id}
+    assert set(bob.mesh.peer_store.pins) == {alice.id, dave.id}
     assert bob.mesh.proven(carol.id) is Trust.SEALED  # For as long as its link lasts.
 
 

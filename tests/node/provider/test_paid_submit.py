@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tallynode.journal.sales import Phase
-from tallynode.node.mesh.calls import CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.a2a import reasons, schematic
 from tallynode.wire.a2a.documents import Ack, Reconciliation
 from tallynode.wire.payments.proof import QUOTE_HEADER, SIGNATURE_HEADER, Proof

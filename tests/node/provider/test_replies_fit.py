@@ -24,7 +24,7 @@ TEXT = st.builds(str.__mul__, CHARACTERS, st.integers(0, 2500))
 def test_every_ending_fits_a_status_reply(character, spare, text, tail):
     room = MAX_BRIEF_BYTES - len(encode(Brief("t", ""))) - spare
     work = Brief("t", character * (room // (len(encode(character)) - 2)))
-    assert reasons.unfit(work) is None
+    assert reasons.invalid_brief(work) is None
     for kind in ("completed", "failed", "not_started", "cancelled", "lost"):
         state = event_for(Outcome(kind, text.encode() + tail, text), work, EXECUTOR_SPEC).outcome
         assert len(wrap(Record(work, state, 9_999_999_999))) <= MAX_REPLY_BYTES
@@ -40,7 +40,9 @@ async def test_a_reservation_fits_its_reply_with_the_longest_names_and_task_id(n
     for escaped in (0, 40, 85, 130, 160):
         lengths = range(512 - escaped, -1, -1)
         works = (brief(name, "", "\1" * escaped + "z" * length) for length in lengths)
-        if (work := next((it for it in works if reasons.unfit(it) is None), None)) is not None:
+        if (
+            work := next((it for it in works if reasons.invalid_brief(it) is None), None)
+        ) is not None:
             reservation = await client.prepare(work)
             assert isinstance(reservation, Reservation)
             assert len(wrap(reservation)) <= MAX_REPLY_BYTES

@@ -6,17 +6,17 @@ import pytest
 import trio
 
 from tallynode.journal.orders import OrderPhase
-from tallynode.node.mesh.calls import CallFailed, NoSuchService
+from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.requester.catalogs import Catalogs
 from tallynode.node.requester.provider_client import CALL_TIMEOUT_SECS
 from tallynode.node.requester.refusals import StepError
-from tallynode.wire.a2a import documents, endings, hashes, shortcut
+from tallynode.wire.a2a import documents, extensions, hashes
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments import quote
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import BAD_REQUEST, INTERNAL, NOT_FOUND, OK, Response
-from tallynode.wire.rpc.series import Part
+from tallynode.wire.rpc.series import SeriesCall
 from tests.support.trading import PRICE, brief, paid, trading, until
 
 
@@ -67,7 +67,7 @@ async def test_a_remembered_price_refuses_nothing(nodes):
     assert order.state.result_ref == "hi"
 
 
-@pytest.mark.parametrize(("lost", "late_secs"), [((), 0.05), ((endings.ENDED,), 5.05)])
+@pytest.mark.parametrize(("lost", "late_secs"), [((), 0.05), ((extensions.ENDED,), 5.05)])
 @trading
 async def test_the_end_of_a_long_task_is_told_or_else_found(nodes, lost, late_secs):
     seller, buyer = await nodes.pair()
@@ -121,7 +121,7 @@ async def test_a_quote_by_task_id_is_only_for_that_owner_and_commitment(nodes):
     seller, client = await nodes.raw_pair()
     other = await nodes.client(seller)
     reservation = await client.prepare(brief())
-    by_task = ((shortcut.TASK_HEADER, b"t"),)
+    by_task = ((extensions.TASK_HEADER, b"t"),)
 
     async def ask(asker, input_hash):
         call = asker.quote_call(reservation, input_hash=input_hash)
@@ -137,8 +137,8 @@ async def test_a_quote_by_task_id_is_only_for_that_owner_and_commitment(nodes):
     [
         (b"", BAD_REQUEST),
         (series.write_request([]), BAD_REQUEST),
-        (series.write_request([Part(documents.STATUS, wrap("t"))] * 5), BAD_REQUEST),
-        (series.write_request([Part(series.SERVICE, b"")]), NOT_FOUND),
+        (series.write_request([SeriesCall(documents.STATUS, wrap("t"))] * 5), BAD_REQUEST),
+        (series.write_request([SeriesCall(series.SERVICE, b"")]), NOT_FOUND),
     ],
 )
 @trading
@@ -156,9 +156,9 @@ async def test_a_series_is_short_and_flat(nodes, body, status):
 async def test_a_series_stops_at_the_first_refusal(nodes):
     seller, client = await nodes.raw_pair()
     calls = [
-        Part(documents.DESCRIBE, encode({})),
-        Part(documents.DESCRIBE, b"not JSON"),
-        Part(documents.SUBMIT, wrap(brief("free"))),
+        SeriesCall(documents.DESCRIBE, encode({})),
+        SeriesCall(documents.DESCRIBE, b"not JSON"),
+        SeriesCall(documents.SUBMIT, wrap(brief("free"))),
     ]
     reply = await client.call(series.SERVICE, series.write_request(calls))
     assert [it.status == OK for it in series.read_reply(reply.body)] == [True, False]

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tallynode.journal.values import Money
-from tallynode.node.mesh import gossip
+from tallynode.node.mesh.gossip import send as gossip
 from tallynode.node.requester.selection.finder import ProviderListing
 from tallynode.wire.a2a import advert
 from tallynode.wire.a2a.documents import Brief

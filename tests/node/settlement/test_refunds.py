@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from tallynode.journal.orders import OrderPhase
-from tallynode.node.mesh import link
+from tallynode.node.mesh.link import link
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.payments import refund

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import documents, hashes, paging, schematic
+from tallynode.wire.a2a import bodies, documents, hashes, schematic
 from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.documents import Ack, Brief, Offer, Page, PageRequest
 from tallynode.wire.errors import Malformed
@@ -89,7 +89,7 @@ def test_captured_pages():
     for name in ("describe_first", "describe_after", "describe_past_end"):
         request = json_codec.decode(calls[name]["request_body"].encode(), PageRequest)
         assert json_codec.encode(request).decode() == calls[name]["request_body"]
-        page = paging.page_after(offers, request.after)
+        page = bodies.page_after(offers, request.after)
         assert json_codec.encode(page).decode() == calls[name]["reply_body"]
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tallynode.wire.errors import Malformed
-from tallynode.wire.rpc import channels, fragments, frames
+from tallynode.wire.rpc import fragments, frames
 from tallynode.wire.rpc.frames import OK, RequestFrame, Response
 from tests.support.external import vector
 
@@ -34,7 +34,7 @@ def test_request_vector():
         tuple((name, value.encode()) for name, value in fields["headers"]),
         fields["body_utf8"].encode(),
     )
-    assert channels.request_hash(frame.service) == int(fields["route_canonical_hash"])
+    assert frames.request_hash(frame.service) == int(fields["route_canonical_hash"])
     assert frames.encode_request(frame).hex() == case["hex"]
     assert frames.decode(bytes.fromhex(case["hex"])) == frame
 

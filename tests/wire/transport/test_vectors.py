@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
-from tallynode.wire.rpc import channels, fragments, frames
+from tallynode.wire.rpc import fragments, frames
 from tallynode.wire.transport import announcement, membership, noise, packet, streams
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.cipher import Cipher
@@ -149,7 +149,7 @@ def rebuild(capture, header, event):
     if isinstance(frame, frames.RequestFrame):
         return frames.encode_request(frame)
     caller = capture.us if header.origin == capture.wheel.origin else capture.wheel
-    channel = channels.reply_hash("net.a2a.status", caller.origin)
+    channel = frames.reply_hash("net.a2a.status", caller.origin)
     (whole,) = fragments.split(frame.response)
     return frames.response_prefix(header.origin, frame.call_id, channel) + whole
 

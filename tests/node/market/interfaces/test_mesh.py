@@ -11,11 +11,11 @@ from tallynode.node.market import operations as op
 from tallynode.node.market import requests as ask
 from tallynode.node.market.rpc import limits
 from tallynode.node.market.rpc.calling import OutcomeUnknown
-from tallynode.node.mesh import dispatch
+from tallynode.node.mesh.rpc import dispatch
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.identity import Identity
-from tallynode.wire.msgpack_codec import pack
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import open_cluster
 
@@ -39,7 +39,7 @@ def remotely(guest, market, *request):
 
 def signed(host, to, service, fields, key="k", life=60, signer=None):
     expiry = host.now_ns() + life * SECOND
-    return wire.sign(signer or host.identity, to.node_id, service, pack(fields), key, expiry)
+    return wire.sign(signer or host.identity, to.node_id, service, dump(fields), key, expiry)
 
 
 async def send(guest, market, service, part):
@@ -54,7 +54,9 @@ async def listings(market):
 async def test_the_caller_is_the_signer_and_never_the_link(tmp_path, autojump_clock):
     async with linked(tmp_path) as (market, guest):
         (part,) = signed(guest, market, ADD, {"name": "s"}, signer=STRANGER)
-        assert (await send(guest, market, ADD, part)).reply["owner"] == str(STRANGER.node_id)
+        assert load((await send(guest, market, ADD, part)).reply, dict)["owner"] == str(
+            STRANGER.node_id
+        )
         fields = {"as": "g", "text": "t", "price": "1"}
         (part,) = signed(guest, market, POST, fields, signer=STRANGER)
         assert (await send(guest, market, POST, part)).code == "forbidden"
@@ -136,7 +138,7 @@ async def test_a_node_without_a_market_says_so(tmp_path, autojump_clock):
     [
         b"\xc1",
         wire.encode(wire.More()),
-        wire.encode(wire.Done({"asset": 1})),
+        wire.encode(wire.Done.of({"asset": 1})),
         wire.encode(wire.Refusal("\x1b[0m", "no")),
     ],
 )

@@ -8,12 +8,11 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import define, frozen
 
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import Connection
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc import fragments, frames
-from tallynode.wire.rpc.channels import reply_hash
-from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
+from tallynode.wire.rpc.frames import Headers, RequestFrame, Response, reply_hash
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
 from tallynode.wire.transport.packet import MAX_EVENT_BYTES, Dropped
@@ -106,7 +105,7 @@ class Dispatcher:
     No call waits for another: while any is queued, a worker is on its way to the queue.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: MeshContext) -> None:
         self.handlers: dict[str, Handler] = {}
         self._context = context
         self._calls: dict[_CallKey, _Call] = {}

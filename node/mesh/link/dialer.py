@@ -10,8 +10,8 @@ from attrs import frozen
 
 from tallynode.config.model import HostPort, Peer
 from tallynode.journal.peers import Contact
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES
 from tallynode.wire.transport.noise import Initiator, Keys
@@ -46,7 +46,7 @@ class Dialer:
     """A configured address gets the routed and the direct handshake in turn: a started Net node
     answers only the first kind, and one that waits in `accept()` only the second."""
 
-    def __init__(self, context: Context, node_id: int) -> None:
+    def __init__(self, context: MeshContext, node_id: int) -> None:
         self.due = -math.inf
         self.peer: Peer | None = None
         self.contact: Contact | None = None  # From before our restart.

@@ -12,10 +12,10 @@ from itertools import islice
 import trio
 
 from tallynode.node.mesh.announcer import MIN_RENEW_SECS
-from tallynode.node.mesh.connection import ANNOUNCE_SECS
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.link import Link
-from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import ANNOUNCE_SECS
+from tallynode.node.mesh.link.link import Link
+from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.neighbour import Neighbour
 from tallynode.node.mesh.relay import Relay
 from tallynode.wire.transport import announcement, packet, routing
@@ -27,7 +27,7 @@ LATER_SECS = 1.0
 
 
 class Gossip:
-    def __init__(self, context: Context, links: Links, relay: Relay) -> None:
+    def __init__(self, context: MeshContext, links: Links, relay: Relay) -> None:
         self.neighbours: dict[int, Neighbour] = {}
         self._context = context
         self._links = links
@@ -37,7 +37,7 @@ class Gossip:
         self._announced_at = self._told_at = -math.inf
         self._alarm = trio.CancelScope()
         links.on_change = self._link_changed
-        context.herald.on_change = self._announce_soon
+        context.announcer.on_change = self._announce_soon
 
     def spread(self, node_ids: Iterable[int], *, but: int | None = None) -> None:
         """What we hold of these nodes, or our way to them, has changed."""
@@ -63,7 +63,7 @@ class Gossip:
             self._context.transport.send(data, connection.address)
 
     async def run(self) -> None:
-        self._sequence = self._context.herald.version
+        self._sequence = self._context.announcer.version
         while True:
             now = trio.current_time()
             if now >= self._announce_at:
@@ -117,7 +117,7 @@ class Gossip:
             self.spread([node_id])
         neighbour.owed = dict.fromkeys(it.said.node_id for it in context.directory.entries(now))
         self._tell_soon()
-        if context.herald.given is None:
+        if context.announcer.given is None:
             neighbour.connection.tell(packet.REFLEX, b"")
         if not neighbour.connection.sealed:
             self.offer_later(neighbour, neighbour.owed, now)  # Nothing else makes up for a loss.
@@ -133,7 +133,7 @@ class Gossip:
         if not connections:
             return
         self._announce_at = now + context.jittered(0.8 * ANNOUNCE_SECS)
-        body = context.herald.body(now)
+        body = context.announcer.body(now)
         for connection in connections:
             if not connection.failed:
                 connection.announce(now)
@@ -141,7 +141,7 @@ class Gossip:
             if not neighbour.connection.sealed:
                 # Only a forwarded copy keeps Net's route to a peer that made a routed handshake.
                 neighbour.connection.tell(packet.ANNOUNCEMENT, announcement.with_hops(body, 1))
-            if context.herald.given is None:
+            if context.announcer.given is None:
                 neighbour.connection.tell(packet.REFLEX, b"")
 
     def _wave(self, now: float) -> None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from tallynode.node.mesh.answers import Answer
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.credentials import PROOF_TRIES, Credentials
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.credentials import PROOF_TRIES, Credentials
 from tallynode.node.mesh.subscriptions import Subscriptions
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.transport import packet, routing
 from tallynode.wire.transport.noise import Keys
 from tallynode.wire.transport.packet import Dropped, Header
@@ -29,7 +29,7 @@ UNCONFIRMED_PROBES = 4
 class Connection:
     def __init__(
         self,
-        context: Context,
+        context: MeshContext,
         node_id: int,
         keys: Keys,
         address: Address,
@@ -140,14 +140,14 @@ class Connection:
 
     def announce(self, now: float) -> None:
         """Send our announcement, until it is acknowledged. Net needs a new version each time."""
-        herald = self._context.herald
+        announcer = self._context.announcer
         if not self.sealed:
-            self._ours = herald.body(now)
+            self._ours = announcer.body(now)
             self.probe(now)
             return
-        body = herald.body(now, ANNOUNCE_SECS)
-        age_ms = int((now - herald.signed_at) * 1000)
-        offer = routing.Offer(self._context.identity.node_id, 0, herald.version, 0, age_ms, body)
+        body = announcer.body(now, ANNOUNCE_SECS)
+        age_ms = int((now - announcer.signed_at) * 1000)
+        offer = routing.Offer(self._context.identity.node_id, 0, announcer.version, 0, age_ms, body)
         self.deliver(packet.OFFER, routing.encode_offer(offer), now)
 
     def reintroduce(self, now: float) -> None:

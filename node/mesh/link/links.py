@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 import trio
 
 from tallynode.config.model import Peer
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.dialer import sender_of
-from tallynode.node.mesh.handshake_limit import HandshakeLimit
-from tallynode.node.mesh.link import Link
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import Connection
+from tallynode.node.mesh.link.dialer import sender_of
+from tallynode.node.mesh.link.handshake_limit import HandshakeLimit
+from tallynode.node.mesh.link.link import Link
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES
 from tallynode.wire.transport import noise
@@ -24,7 +24,7 @@ MAX_LINKS_PER_HOST = 512  # A relay counts as the host of all that come through 
 
 
 class Links:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: MeshContext) -> None:
         self.by_node: dict[int, Link] = {}
         self.by_session: dict[int, Connection] = {}
         self.on_change: Callable[[Link], None] = lambda link: None
@@ -38,7 +38,7 @@ class Links:
 
     @contextmanager
     def running_in(self, nursery: trio.Nursery) -> Iterator[None]:
-        for node_id, contact in self._context.memory.contacts.items():
+        for node_id, contact in self._context.peer_store.contacts.items():
             with suppress(Dropped):  # The config now wants that peer sealed.
                 self.get_or_create(node_id).revisit(contact, trio.current_time())
         self._nursery = nursery

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import trio
 
 from tallynode.node.mesh.answers import Answer
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.link import DOWNGRADED, Link
-from tallynode.wire.rpc import channels, frames
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import Connection
+from tallynode.node.mesh.link.link import DOWNGRADED, Link
+from tallynode.wire.rpc import frames
 from tallynode.wire.rpc.frames import Headers, Response
 from tallynode.wire.transport import membership
 from tallynode.wire.transport.native.sender import Message
@@ -40,7 +40,7 @@ class NoSuchService(CallFailed):
 class Call:
     def __init__(
         self,
-        context: Context,
+        context: MeshContext,
         link: Link,
         service: str,
         body: bytes | Callable[[], bytes],
@@ -115,7 +115,7 @@ class Call:
             subscription.refusal = None
             if subscription.nonce is None:
                 subscription.nonce = self._context.random_u64()
-            name = channels.reply_channel(self._service, self._context.identity.origin)
+            name = frames.reply_channel(self._service, self._context.identity.origin)
             session = connection.session
             session.send_control(
                 MEMBERSHIP, membership.Subscribe(subscription.nonce, name).encode()
@@ -170,7 +170,7 @@ class Call:
             frame = frames.encode_request(request, limit)
         except frames.TooLarge as error:
             raise self._failure(f"the request to {self._service} is too large: {error}") from None
-        segment = connection.session.send(channels.request_hash(self._service), [frame], now)
+        segment = connection.session.send(frames.request_hash(self._service), [frame], now)
         if segment is None:
             context.counters["dropped_send_limit"] += 1
             return None
@@ -183,4 +183,4 @@ class Call:
     def _cancel(self, connection: Connection) -> None:
         origin, service = self._context.identity.origin, self._service
         if cancels := [frames.encode_cancel(origin, call, service) for call in self._call_ids]:
-            connection.session.send(channels.request_hash(service), cancels, trio.current_time())
+            connection.session.send(frames.request_hash(service), cancels, trio.current_time())

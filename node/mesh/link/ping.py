@@ -5,16 +5,16 @@ from typing import Literal
 import trio
 from attrs import frozen
 
-from tallynode.node.mesh.connection import STALLED_SECS, Connection
-from tallynode.node.mesh.link import DOWNGRADED, Link
+from tallynode.node.mesh.link.connection import STALLED_SECS, Connection
+from tallynode.node.mesh.link.link import DOWNGRADED, Link
 
-Step = Literal["key", "route", "resolve", "handshake", "identity", "echo"]
+PingStep = Literal["key", "route", "resolve", "handshake", "identity", "echo"]
 
 
 @frozen
-class Pinged:
+class PingResult:
     round_trips: list[float | None]  # In seconds; None for an echo that was lost.
-    failed_at: Step | None = None
+    failed_at: PingStep | None = None
     cause: str | None = None
 
 
@@ -29,7 +29,7 @@ async def _echo(connection: Connection) -> float | None:
     return None
 
 
-def _diagnosis(link: Link, now: float) -> tuple[Step, str]:
+def _diagnosis(link: Link, now: float) -> tuple[PingStep, str]:
     dialler, ways = link.dialler, link.dialler.ways(now)
     if link.is_downgraded(now):
         return "identity", DOWNGRADED
@@ -51,7 +51,7 @@ def _diagnosis(link: Link, now: float) -> tuple[Step, str]:
     )
 
 
-async def ping(link: Link, count: int, timeout: float) -> Pinged:
+async def ping(link: Link, count: int, timeout: float) -> PingResult:
     """Links if need be. Echoes are counted from the first that is answered."""
     first = None
     with link.awaited():
@@ -63,8 +63,8 @@ async def ping(link: Link, count: int, timeout: float) -> Pinged:
                 else:
                     await link.changed.wait()
         if first is None:
-            return Pinged([], *_diagnosis(link, trio.current_time()))
+            return PingResult([], *_diagnosis(link, trio.current_time()))
         trips: list[float | None] = [first]
         while len(trips) < count:
             trips.append(await _echo(link.current) if link.current else None)
-        return Pinged(trips)
+        return PingResult(trips)

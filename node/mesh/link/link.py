@@ -16,11 +16,11 @@ import trio
 from tallynode.config.model import Peer
 from tallynode.journal.peers import Contact
 from tallynode.node.mesh import resume
-from tallynode.node.mesh.connection import OUTAGE_SECS, Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.dialer import Dialer
-from tallynode.node.mesh.timetable import Timetable
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import OUTAGE_SECS, Connection
+from tallynode.node.mesh.link.dialer import Dialer
+from tallynode.node.mesh.link.timetable import Timetable
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.transport.noise import Keys
 from tallynode.wire.transport.packet import Dropped
 from tallynode.wire.trust import Trust
@@ -49,7 +49,7 @@ DOWNGRADED = (
 class Link:
     def __init__(
         self,
-        context: Context,
+        context: MeshContext,
         node_id: int,
         sessions: dict[int, Connection],
         on_change: Callable[["Link"], None],
@@ -132,7 +132,7 @@ class Link:
     def raise_floor(self, now: float) -> None:
         """Demand what the peer has proved before, or is said to be able to. End what is less."""
         context = self._context
-        floor = max(self.floor, context.memory.pins.get(self.node_id, Trust.CLAIMED))
+        floor = max(self.floor, context.peer_store.pins.get(self.node_id, Trust.CLAIMED))
         entry = context.directory.get(self.node_id, now)
         if context.seals and ((entry and entry.said.seals) or (self.peer and self.peer.sealed)):
             floor = Trust.SEALED
@@ -161,7 +161,7 @@ class Link:
         self.entity = connection.credentials.entity or self.entity
         if connection.trust >= Trust.PROVED:
             configured = self.peer is not None
-            self._context.memory.pin(self.node_id, connection.trust, configured=configured)
+            self._context.peer_store.pin(self.node_id, connection.trust, configured=configured)
             self.floor = max(self.floor, connection.trust)
         self.raise_floor(now)
         self._settle_contest(now)
@@ -267,7 +267,7 @@ class Link:
         if state != self._published:
             self._published = state
             contact = resume.contact_of(self._context, it) if it else None
-            self._context.memory.note(self.node_id, contact)
+            self._context.peer_store.note(self.node_id, contact)
             self._on_change(self)
 
     def _close(self, connection: Connection) -> None:
@@ -338,7 +338,7 @@ class Link:
             return self._timetable.revisit_until
         self.dialler.contact = None
         if self.current is None:
-            self._context.memory.note(self.node_id, None)
+            self._context.peer_store.note(self.node_id, None)
         return math.inf
 
     def _end_stranded_calls(self, now: float) -> float:

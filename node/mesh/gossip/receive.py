@@ -1,14 +1,14 @@
 """What peers tell us of themselves and of others: announcements, pingwaves and withdrawals."""
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh.connection import Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.gossip import Gossip
-from tallynode.node.mesh.link import Link
-from tallynode.node.mesh.links import Links
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.gossip.send import Gossip
+from tallynode.node.mesh.link.connection import Connection
+from tallynode.node.mesh.link.link import Link
+from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.neighbour import Neighbour
 from tallynode.node.mesh.relay import Relay
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import announcement, packet, routing
@@ -39,7 +39,7 @@ def _is_local(address: Address) -> bool:
 
 
 class Hearsay:
-    def __init__(self, context: Context, links: Links, gossip: Gossip, relay: Relay) -> None:
+    def __init__(self, context: MeshContext, links: Links, gossip: Gossip, relay: Relay) -> None:
         self._context = context
         self._links = links
         self._gossip = gossip
@@ -119,14 +119,14 @@ class Hearsay:
             return
         seen = routing.decode_address(event)
         observer, merit = self._observer, (not _is_local(seen), link.peer is not None)
-        if self._context.herald.given is None and (
+        if self._context.announcer.given is None and (
             observer is None
             or observer[0] == link.node_id
             or observer[0] not in self._gossip.neighbours
             or merit > observer[1]
         ):
             self._observer = link.node_id, merit
-            self._context.herald.observe(HostPort(*seen))
+            self._context.announcer.observe(HostPort(*seen))
 
     def _neighbour(self, connection: Connection, now: float) -> Neighbour:
         """Only a neighbour may speak of others, and not on a session of lower standing."""

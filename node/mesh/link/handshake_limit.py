@@ -1,6 +1,6 @@
 """Limits how many handshake messages are read, since each costs a key agreement."""
 
-from tallynode.node.mesh.transport import Address
+from tallynode.node.mesh.udp import Address
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport.packet import Dropped, Envelope
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import trio
 
-from tallynode.node.mesh.dispatch import Handler, Request
+from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import BAD_REQUEST, NOT_FOUND, OK, Response, request_limit

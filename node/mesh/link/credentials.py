@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tallynode.node.mesh.context import Context
+from tallynode.node.mesh.context import MeshContext
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES, node_id_of, verify
 from tallynode.wire.rate_limit import RateLimiter
@@ -21,7 +21,7 @@ MAX_ECHOES = 64
 class Credentials:
     def __init__(
         self,
-        context: Context,
+        context: MeshContext,
         node_id: int,
         keys: Keys,
         send: Callable[[int, bytes], None],

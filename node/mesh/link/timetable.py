@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import trio
 
 from tallynode.journal.peers import Contact
-from tallynode.node.mesh.connection import STALLED_SECS, Connection
-from tallynode.node.mesh.context import Context
-from tallynode.node.mesh.dialer import EAGER_SECS, Dialer
+from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import STALLED_SECS, Connection
+from tallynode.node.mesh.link.dialer import EAGER_SECS, Dialer
 from tallynode.wire.trust import Trust
 
 REVISIT_SECS = 10.0  # For so long after our start, we dial the tallynodes that we were linked to.
@@ -20,7 +20,7 @@ MAX_IMPROVE_SECS = 300.0
 class Timetable:
     """What takes a nursery dials if that is due, and returns when to come back."""
 
-    def __init__(self, context: Context, dialler: Dialer) -> None:
+    def __init__(self, context: MeshContext, dialler: Dialer) -> None:
         self.revisit_until = -math.inf
         self._context = context
         self._dialler = dialler

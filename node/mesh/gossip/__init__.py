@@ -1,0 +1,1 @@
+"""How neighbours tell each other which nodes exist and how to reach those nodes."""

@@ -1,0 +1,1 @@
+"""Links to peers: handshakes, sessions, proofs of identity, and dialing."""

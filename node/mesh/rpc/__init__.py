@@ -1,0 +1,1 @@
+"""Making RPC calls over links, and serving the calls that peers make."""
