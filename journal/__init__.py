@@ -1,1 +1,1 @@
-"""The store: one SQLite database that holds everything a node knows. All SQL is here."""
+"""The journal: one SQLite database that holds everything a node knows. All SQL is here."""

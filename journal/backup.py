@@ -1,4 +1,4 @@
-"""Backups, and going back to one."""
+"""Writes a backup of the journal, and restores the journal from a backup."""
 
 import os
 import tempfile
@@ -16,43 +16,47 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """A private file beside `path`, gone afterwards unless it was given a name."""
+def _temporary_beside(path: Path) -> Iterator[Path]:
+    """Yield a private empty file beside `path`. The file is deleted unless the caller moves it."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as directory:
-        draft = Path(directory, path.name)
-        draft.touch(0o600)
-        yield draft
+        temporary = Path(directory, path.name)
+        temporary.touch(0o600)
+        yield temporary
 
 
 @contextmanager
-def _copy(source: Db, draft: Path) -> Iterator[Db]:
-    with closing(database.connect(draft)) as copy:
+def _copy(source: Db, temporary: Path) -> Iterator[Db]:
+    with closing(database.connect(temporary)) as copy:
         source.backup(copy)
-        copy.execute("PRAGMA journal_mode = DELETE")  # One file, with no log beside it.
+        copy.execute("PRAGMA journal_mode = DELETE")  # So that the copy is a single file.
         yield copy
 
 
-def flaws(db: Db) -> list[str]:
-    """What SQLite itself finds wrong, after reading everything."""
+def integrity_problems(db: Db) -> list[str]:
+    """Read the whole database, and return the problems that SQLite's own checks find."""
     found = [text for (text,) in db.execute("PRAGMA integrity_check(20)") if text != "ok"]
     orphans = db.execute('SELECT DISTINCT "table" FROM pragma_foreign_key_check')
     return found + [f"table {table} has rows that belong to no task" for (table,) in orphans]
 
 
 def backup(db: Db, file: Path, now_ns: int) -> int:
-    """Write a marked copy, whole or not at all, and return its size. Overwrites nothing."""
-    with database.explained(file), _draft_of(file) as draft:
-        with _copy(db, draft) as copy:
+    """Write a copy that is marked as a backup, and return its size in bytes.
+
+    The file appears complete or not at all, and an existing file is never overwritten.
+    """
+    with database.explained(file), _temporary_beside(file) as temporary:
+        with _copy(db, temporary) as copy:
             meta.put(copy, meta.BACKUP_AT, now_ns)
         file.touch(0o600, exist_ok=False)
-        draft.replace(file)
+        temporary.replace(file)
         database.sync(file.parent)
         return file.stat().st_size
 
 
 def _set_aside(path: Path, now_ns: int) -> Path | None:
-    """Keep the journal that a restore replaces: it may know what the backup does not."""
-    # Raises JournalLocked if a daemon runs whose sidecar was deleted. Damage is expected.
+    """Rename the journal that a restore replaces, since it may hold newer records."""
+    # Opening the journal raises JournalLocked if a daemon is still running although its lock file
+    # was deleted. A damaged journal is no obstacle, because damage is the usual reason to restore.
     with suppress(JournalUnusable), database.explained(path):
         database.require_contents(path)
         database.close_untouched(database.connect(path), path)
@@ -66,16 +70,20 @@ def _set_aside(path: Path, now_ns: int) -> Path | None:
 def restore(
     file: Path, path: Path, quarantine: Callable[[Db], T], now_ns: int
 ) -> tuple[T, Path | None]:
-    """Put a copy of `file`, changed by `quarantine`, in the journal's place."""
+    """Replace the journal at `path` with a copy of the backup `file`.
+
+    `quarantine` changes the copy before it becomes the journal. Returns the result of `quarantine`
+    and the new path of the previous journal, if there was one.
+    """
     if not file.is_file() or not file.stat().st_size:
         raise JournalUnusable(f"backup {file} is missing or empty\nNothing was changed.")
     lock.refuse_network_file_system(path)
-    with lock.own(path), database.explained(file), _draft_of(path) as draft:
+    with lock.own(path), database.explained(file), _temporary_beside(path) as temporary:
         with closing(database.connect(file, "mode=ro")) as source:
             database.check_format(source, file)
-            with _copy(source, draft) as copy:
+            with _copy(source, temporary) as copy:
                 try:
-                    if found := flaws(copy):
+                    if found := integrity_problems(copy):
                         raise Malformed(found[0])
                     schema.migrate(copy)
                     copy.execute("BEGIN IMMEDIATE")
@@ -85,6 +93,6 @@ def restore(
                 meta.drop(copy, meta.BACKUP_AT)
                 copy.commit()
         previous = _set_aside(path, now_ns)
-        draft.rename(path)
+        temporary.rename(path)
         database.sync(path.parent)
         return result, previous

@@ -10,18 +10,19 @@ from typing import TypeAlias
 from tallynode.journal import lock, meta, schema, wal
 from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 
-Db: TypeAlias = sqlite3.Connection  # What the layers above hand back to us, and never look into.
+# Other packages pass a connection to this package's functions, and never call it themselves.
+Db: TypeAlias = sqlite3.Connection
 
 _PRAGMAS = (
     "synchronous = FULL",
     "foreign_keys = ON",
     "temp_store = MEMORY",
-    # A checkpoint costs three syncs. At 16 MiB of log that is one for every 100 commits or more.
+    # A checkpoint costs three syncs. With a log of 16 MiB, 100 or more commits share each one.
     "wal_autocheckpoint = 4096",
     "journal_size_limit = 33554432",
 )
 _SMALLEST_PAGE_BYTES = 512
-_RESTORE_HINT = "It was left as it is. To go back to a backup:  tallynode restore FILE"
+_RESTORE_HINT = "The file was not changed. To go back to a backup:  tallynode restore FILE"
 
 
 def _open(path: Path, query: str) -> Db:
@@ -32,9 +33,11 @@ def _open(path: Path, query: str) -> Db:
 
 
 def connect(path: Path, query: str = "mode=rw&vfs=unix-excl") -> Db:
-    """`unix-excl` locks other processes out, yet lets ours have several connections.
+    """Open a connection, by default with SQLite's `unix-excl` file layer.
 
-    Nothing but SQLite may open the file in this process: any other `close` drops that lock.
+    That layer locks other processes out, but lets this process have several connections. Nothing
+    except SQLite may open the file in this process, because POSIX drops the lock whenever any
+    descriptor of the file is closed.
     """
     db = _open(path, query)
     try:
@@ -47,7 +50,7 @@ def connect(path: Path, query: str = "mode=rw&vfs=unix-excl") -> Db:
 
 
 def sync(path: Path) -> None:
-    """For a directory, a log or a finished copy; never for the open database."""
+    """Sync a directory, a log or a finished copy. Never pass the open database; see `connect`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -74,7 +77,7 @@ def damaged(path: Path, cause: object) -> JournalUnusable:
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """Turn what goes wrong while opening or copying into an error that an operator can act on."""
+    """Turn a failure to open or copy a journal into an error that an operator can act on."""
     try:
         yield
     except sqlite3.Error as error:
@@ -86,28 +89,32 @@ def explained(path: Path) -> Iterator[None]:
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             raise JournalUnavailable(f"{path}: {error}") from None
         raise damaged(path, error) from None
-    except UnicodeDecodeError:  # SQLite's own message quoted the garbage that it found.
+    except UnicodeDecodeError:  # SQLite's error message quoted the damaged bytes.
         raise damaged(path, "its schema cannot be read") from None
     except OSError as error:
         raise JournalUnavailable(f"{error.filename or path}: {error.strerror}") from None
 
 
 def require_contents(path: Path) -> None:
-    """SQLite would take an empty file for a new database, and delete the log beside it."""
+    """Refuse an empty file, which SQLite would treat as a new database, deleting its log."""
     if not path.is_file() or path.stat().st_size == 0:
         raise JournalUnusable(
             f"journal {path} is {'empty' if path.is_file() else 'missing'}\n"
-            "A new one is never made in its place: it would forget what ran and what was paid.\n"
+            "A new journal is never created in its place, because the node would forget "
+            "which tasks ran and which were paid.\n"
             "To go back to a backup:  tallynode restore FILE\n"
             "For a new node:  tallynode init DIR\n"
-            "To keep this one's name on the mesh, add:  --identity-key FILE --mesh-key FILE"
+            "To keep this node's identity on the mesh, add:  --identity-key FILE --mesh-key FILE"
         )
     if path.stat().st_size < _SMALLEST_PAGE_BYTES:
-        raise damaged(path, "it is cut short")
+        raise damaged(path, "the file is truncated")
 
 
 def require_whole_log(path: Path) -> None:
-    """Reads the whole log, which is there only after a crash and is at most a checkpoint long."""
+    """Refuse a write-ahead log from which SQLite would silently drop commits.
+
+    This reads the whole log. A log exists only after a crash, and checkpoints bound its size.
+    """
     with explained(path):
         if wal.has_lost_commits(log := log_of(path.resolve())):
             raise damaged(path, f"its log, {log.name}, holds commits that cannot be read")
@@ -115,12 +122,13 @@ def require_whole_log(path: Path) -> None:
 
 def check_format(db: Db, path: Path) -> None:
     if db.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
-        raise JournalUnusable(f"{path} is not a tallynode journal\nIt was left as it is.")
+        raise JournalUnusable(f"{path} is not a tallynode journal\nThe file was not changed.")
     found = schema.format_of(db)
     if found > schema.FORMAT:
         raise JournalUnusable(
             f"journal {path} has format {found}, newer than this version's {schema.FORMAT}\n"
-            "It was left as it is. Install the tallynode that wrote it, or a later one."
+            "The file was not changed. Install the version of tallynode that wrote it, "
+            "or a later version."
         )
     if found < 1:
         raise damaged(path, "it has no format version")
@@ -136,10 +144,14 @@ def check_format(db: Db, path: Path) -> None:
 
 
 def close_untouched(db: Db, path: Path) -> None:
-    """Close with no checkpoint: only the last connection makes one, and only if it may write."""
+    """Close the connection without a checkpoint, so that the files stay exactly as they are.
+
+    SQLite checkpoints when the last connection closes, and only if that connection may write. So a
+    read-only connection is opened here, and closed last.
+    """
     log = log_of(path.resolve())
     with ExitStack() as later:
-        # Even a read that fails on damage leaves its connection attached to the log.
+        # The read attaches the new connection to the log, even if it fails because of damage.
         with suppress(sqlite3.Error, OSError, UnicodeDecodeError):
             if log.stat().st_size:
                 later.enter_context(closing(_open(path, "mode=ro"))).execute("PRAGMA user_version")
@@ -147,7 +159,7 @@ def close_untouched(db: Db, path: Path) -> None:
 
 
 def open_checked(path: Path) -> Db:
-    """A connection to a current journal whose every visible commit is on disk."""
+    """Open a journal, upgrade it to the current format, and sync every commit that it shows."""
     with explained(path):
         require_contents(path)
         lock.refuse_network_file_system(path)
@@ -156,7 +168,7 @@ def open_checked(path: Path) -> Db:
             check_format(db, path)
             if meta.get(db, meta.BACKUP_AT) is not None:
                 raise JournalUnusable(
-                    f"journal {path} is a backup, and does not know what happened since\n"
+                    f"journal {path} is a backup, and lacks what happened after it was made\n"
                     f"To run from it safely:  tallynode restore {path}"
                 )
             db.execute("PRAGMA journal_mode = WAL")

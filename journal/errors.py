@@ -1,13 +1,16 @@
-"""The three ways in which a journal can fail its caller."""
+"""The errors that the journal raises."""
 
 
 class JournalLocked(Exception):
-    """Another process owns it."""
+    """Another process has the journal open."""
 
 
 class JournalUnusable(Exception):
-    """It is missing, empty, damaged, too new or badly placed. Only an operator can help."""
+    """The journal cannot be used until an operator acts.
+
+    The file is missing, empty or damaged, has an unknown format, or is on a network file system.
+    """
 
 
 class JournalUnavailable(Exception):
-    """A read or write failed, perhaps for a moment only. A failed write may still have landed."""
+    """A read or write failed, perhaps only briefly. A failed write may still be on disk."""

@@ -1,4 +1,4 @@
-"""Who owns a journal, and where one can be owned at all."""
+"""Makes sure that only one process has a journal open, with a lock file beside the journal."""
 
 import fcntl
 import os
@@ -31,16 +31,16 @@ def refuse_network_file_system(path: Path) -> None:
 
 
 def locked(path: Path, holder: str | None) -> JournalLocked:
-    who = f"process {holder}" if holder else "another process"
+    process = f"process {holder}" if holder else "another process"
     return JournalLocked(
-        f"journal {path} is in use by {who}\n"
+        f"journal {path} is in use by {process}\n"
         "Nothing was changed. Two nodes on one journal could run a paid task twice.\n"
         "For a second node, use a config file in another directory."
     )
 
 
 def holder_of(path: Path) -> str | None:
-    """The process that the kernel lists as locking this file, where it shows that list."""
+    """Return the id of the process that locks this file, if `/proc/locks` shows one."""
     with suppress(OSError):
         inode = f":{path.stat().st_ino}"
         for line in Path("/proc/locks").read_text().splitlines():
@@ -52,19 +52,20 @@ def holder_of(path: Path) -> str | None:
 
 @contextmanager
 def own(path: Path) -> Iterator[None]:
-    """Hold the sidecar's lock. The kernel drops it when the process ends, however it ends."""
-    sidecar = path.with_name(path.name + ".owner")
+    """Hold the journal's lock file. The kernel releases the lock however the process ends."""
+    lock_file = path.with_name(path.name + ".owner")
     try:
-        descriptor = os.open(sidecar, os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise JournalUnusable(f"cannot open {sidecar}: {error.strerror}") from None
+        raise JournalUnusable(f"cannot open {lock_file}: {error.strerror}") from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            named = os.pread(descriptor, 16, 0).strip()
-            raise locked(path, named.decode() if named.isdigit() else holder_of(sidecar)) from None
-        with suppress(OSError):  # The name is a courtesy; a full disk must not cost the lock.
+            pid = os.pread(descriptor, 16, 0).strip()
+            raise locked(path, pid.decode() if pid.isdigit() else holder_of(lock_file)) from None
+        # The process id only improves an error message, so a full disk must not stop the start.
+        with suppress(OSError):
             os.pwrite(descriptor, b"%-15d\n" % os.getpid(), 0)
         yield
     finally:

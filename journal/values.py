@@ -1,6 +1,7 @@
-"""Small values that both sides of a trade store.
+"""Small values that both admissions and orders store.
 
-The names of stored classes' fields are the journal's format: add fields with defaults, rename none.
+The field names of a stored record are part of the journal's format. Give each new field a default,
+and keep the stored name of a renamed field with msgspec's `name=`.
 """
 
 from typing import Literal, Self
@@ -9,13 +10,14 @@ from msgspec import Struct
 
 SECOND = 10**9  # Every stored time is in Unix nanoseconds.
 NEVER = 2**63 - 1
-AT_ONCE = 0  # As `queue_from`: no clock, however wrong, hides the entry.
+# As a `queue_from`, this puts a record in the unresolved queue however wrong the clock is.
+AT_ONCE = 0
 
 _MAX_HISTORY = 64
 
 
 def day_of(now: int) -> int:
-    """UTC days since 1970."""
+    """Return the number of whole UTC days since 1970."""
     return now // (86_400 * SECOND)
 
 
@@ -24,9 +26,11 @@ def node_bytes(node_id: int) -> bytes:
 
 
 class Money(Struct, frozen=True):
+    """An amount of one asset on one network."""
+
     network: str
     asset: str
-    amount: str  # Atomic units, in decimal: up to 128 bits.
+    amount: str  # In atomic units, as decimal text. The number may need up to 128 bits.
 
     @property
     def units(self) -> int:
@@ -37,6 +41,11 @@ class Money(Struct, frozen=True):
 
 
 class Owner(Struct, frozen=True):
+    """Who a task, an artifact or a market profile belongs to.
+
+    `id` is a node id for a `peer`, a public key for an `entity`, and a name for a `local` owner.
+    """
+
     kind: Literal["peer", "local", "entity"]
     id: bytes
 
@@ -50,11 +59,12 @@ class Owner(Struct, frozen=True):
         return f"entity:{self.id.hex()}" if self.kind == "entity" else "local"
 
 
+# What has happened to a record, oldest first, as pairs of a time and a description.
 History = tuple[tuple[int, str], ...]
 
 
 def noted(history: History, now: int, event: str) -> History:
-    """With one more entry. An overlong history keeps its beginning and its end."""
+    """Return the history with one more entry. A full history keeps its first and last entries."""
     if len(history) >= _MAX_HISTORY:
         history = history[:8] + history[9:]
     return (*history, (now, event))

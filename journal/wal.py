@@ -1,13 +1,14 @@
-"""Noticing damage in SQLite's write-ahead log.
+"""Detects damage in SQLite's write-ahead log.
 
-SQLite reads a log up to the first bad checksum and silently drops the rest. That is right for a
-last commit torn by a power cut. Anywhere earlier, it would forget launches and payments.
+SQLite reads a log up to the first bad checksum and silently drops the rest. That is right when a
+power cut has torn the last commit. If the damage is anywhere earlier, the node would forget
+launches and payments.
 """
 
 import struct
 from pathlib import Path
 
-# Fixed by SQLite's file format.
+# These layouts are fixed by SQLite's file format.
 _HEADER = struct.Struct(">4I8s2I")  # Magic, version, page size, checkpoint, salt, checksum.
 _FRAME = struct.Struct(">2I8s2I")  # Page, size of the database if it commits, salt, checksum.
 _BYTE_ORDER = {0x377F0682: "<2I", 0x377F0683: ">2I"}
@@ -21,7 +22,11 @@ def _checksum(order: str, data: bytes, a: int, b: int) -> list[int]:
 
 
 def has_lost_commits(log: Path) -> bool:
-    """Whether SQLite would drop a commit that was synced, as any is that another one follows."""
+    """Return whether SQLite would drop a commit that had been synced.
+
+    A commit was certainly synced if a valid frame follows it, because the writer syncs each commit
+    before it begins the next.
+    """
     if not log.is_file() or log.stat().st_size <= _HEADER.size:
         return False
     with log.open("rb") as file:
@@ -32,8 +37,8 @@ def has_lost_commits(log: Path) -> bool:
             return True
         broken = after_commit = False
         while len(frame := file.read(_FRAME.size + page_size)) == _FRAME.size + page_size:
-            _, commits, its_salt, *stored = _FRAME.unpack_from(frame)
-            follows = its_salt == salt and stored == _checksum(
+            _, commits, frame_salt, *stored = _FRAME.unpack_from(frame)
+            follows = frame_salt == salt and stored == _checksum(
                 order, frame[:8] + frame[_FRAME.size :], *running
             )
             if broken and after_commit and follows:

@@ -1,4 +1,13 @@
-"""The open journal: reads at once, writes in groups that share one sync."""
+"""The open journal, with group commit.
+
+A read runs at once on the event loop. A write is a function of a connection, and is queued. One
+task, `Journal.run`, takes the queued writes as a batch, runs each in its own savepoint, and commits
+the batch with a single sync. Only then does it call each write's `then` and wake its caller.
+
+If a commit fails, nobody knows whether it reached the disk. Every write of the batch gets
+`JournalUnavailable`, the journal is reopened, and `on_reopen` lets the node resume whatever the
+journal turns out to hold.
+"""
 
 import logging
 import sqlite3
@@ -19,7 +28,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Runs a blocking call, and does not return before it has: in a thread, or inline in a simulation.
+# Runs a blocking call to its end. The daemon uses a thread, and a simulation calls it directly.
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 MAX_QUEUED = 20_000
@@ -31,6 +40,8 @@ PROBE_BYTES = 1 << 17
 
 @define
 class _Write(Generic[T]):
+    """A queued write, and its outcome once `done` is set."""
+
     transaction: Callable[[Db], T]
     then: Callable[[], None] | None
     done: trio.Event = Factory(trio.Event)
@@ -39,19 +50,22 @@ class _Write(Generic[T]):
 
 
 def _probe(db: Db) -> None:
-    """Needs more of the disk than a sale does, and leaves nothing behind."""
+    """Test the disk with a write that needs more space than a sale, and leaves no row behind."""
     meta.put(db, meta.PROBE, bytes(PROBE_BYTES))
     meta.drop(db, meta.PROBE)
 
 
 class Journal:
+    """The database of a running node. Get one from `open_journal`, and start `run` to write."""
+
     def __init__(self, path: Path, run_scan: RunBlocking, run_commit: RunBlocking) -> None:
         self.path = path
         self.commits = 0
-        self.failure: str | None = None  # Why the last batch failed; None once one succeeds.
-        # Called after a failed batch, between batches: it may have landed without its effects.
+        self.failure: str | None = None  # Why the last batch failed, or None if it succeeded.
+        # Called after a failed batch, which may be on disk although none of its effects has run.
         self.on_reopen: Callable[[], None] = lambda: None
-        self.on_commit: Callable[[float], None] = lambda secs: None  # How long its sync took.
+        # Called after each commit, with the number of seconds that the commit took.
+        self.on_commit: Callable[[float], None] = lambda secs: None
         self._run_scan = run_scan
         self._run_commit = run_commit
         self._queue: list[_Write[Any]] = []
@@ -61,12 +75,13 @@ class Journal:
         self._in_batch = False
 
     def read(self, query: Callable[[Db], T]) -> T:
-        """Run an indexed query. It sees only what has been synced."""
+        """Run a short, indexed query on the event loop. The query sees only synced writes."""
         if self._connections is None:
             raise JournalUnavailable(self.failure or "the journal is closed")
         writer, reader = self._connections
         try:
-            # Every commit empties the reader's cache, so between batches the writer is quicker.
+            # During a batch the writing connection shows unsynced rows. At other times it is the
+            # quicker one, because every commit empties the cache of the reading connection.
             return query(reader if self._in_batch else writer)
         except (sqlite3.DatabaseError, Malformed) as error:
             raise JournalUnavailable(f"the journal cannot be read: {error}") from None
@@ -79,7 +94,8 @@ class Journal:
                 db.execute("BEGIN")
                 return query(db)
 
-        async with self._scanning:  # One at a time, so that the writer always has a thread.
+        # Scans run one at a time, so that they never use up the threads that commits need.
+        async with self._scanning:
             result: T = await self._run_scan(on_snapshot)
         return result
 
@@ -90,10 +106,13 @@ class Journal:
         *,
         within_secs: float = 0,
     ) -> T:
-        """Return once the transaction is on disk. If it raises, none of it is.
+        """Run `transaction`, and return its result once its changes are on disk.
 
-        Cancelling stops the wait, never the write, nor `then`, which runs after the sync.
-        For `within_secs` it waits to share the sync of another.
+        If `transaction` raises, none of its changes is stored. Otherwise `then` is called after the
+        sync. Cancelling the caller stops only the wait: the write and `then` still happen.
+
+        A write that is not urgent gives `within_secs`. It then waits up to that long for another
+        write, so that both share one sync.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         if len(self._queue) >= MAX_QUEUED:
@@ -130,14 +149,16 @@ class Journal:
                 if write.then is not None and write.error is None:
                     write.then()
                 write.done.set()
-            if self._queue:  # A commit need not have let other tasks run.
+            if self._queue:  # A commit that ran on the event loop has not let other tasks run.
                 await trio.lowlevel.checkpoint()
 
     async def _wait_for_work(self) -> None:
         self._queued = trio.Event()
         if self.failure is None:
             await self._queued.wait()
-        else:  # Requests read before they write, so none would reopen a journal that is closed.
+        else:
+            # A request reads before it writes, and so queues no write while the journal is closed.
+            # Without the probe, nothing would ever reopen the journal.
             with trio.move_on_after(PROBE_EVERY_SECS):
                 await self._queued.wait()
         self._queue = self._queue or [_Write(_probe, None)]
@@ -146,7 +167,7 @@ class Journal:
         db, _ = self._connections or self._reopen()
         before = db.total_changes
         db.execute("BEGIN IMMEDIATE")
-        shared = len(batch) > 1  # A write that is alone is undone with its transaction.
+        shared = len(batch) > 1  # A lone write needs no savepoint: a rollback undoes it.
         for write in batch:
             if shared:
                 db.execute("SAVEPOINT write")
@@ -227,7 +248,11 @@ def open_journal(
     inspect: Callable[[Db], object] = lambda db: None,
     run_commit: RunBlocking | None = None,
 ) -> Iterator[Journal]:
-    """Take both locks. `inspect` reads what the start relies on, before anything is written."""
+    """Lock and open the journal at `path`.
+
+    `inspect` reads the records that the start relies on, so that damage in them is reported before
+    anything is written. `run_blocking` runs scans, and also commits unless `run_commit` is given.
+    """
     journal = Journal(path, run_blocking, run_commit or run_blocking)
     with lock.own(path), closing(journal):
         database.require_whole_log(path)
@@ -237,7 +262,7 @@ def open_journal(
 
 @contextmanager
 def offline_snapshot(path: Path) -> Iterator[Db]:
-    """The journal of a stopped node. What is written lands only if the caller commits."""
+    """Open the journal of a stopped node. Changes are stored only if the caller commits."""
     with lock.own(path), database.explained(path):
         database.require_whole_log(path)
         db = database.open_checked(path)
@@ -254,7 +279,7 @@ def offline_snapshot(path: Path) -> Iterator[Db]:
 
 @contextmanager
 def offline_transaction(path: Path) -> Iterator[Db]:
-    """One transaction on the journal of a stopped node: all of it lands, or none."""
+    """Run one transaction on the journal of a stopped node, and commit it on success."""
     with offline_snapshot(path) as db:
         yield db
         db.commit()

@@ -1,4 +1,4 @@
-"""`import`: Net's stores into the journal of a stopped node, whole or not at all."""
+"""Writes the records of Net's stores to the journal of a stopped node, in one transaction."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,24 +14,30 @@ from tallynode.journal.sales import Admission, Phase
 from tallynode.journal.values import day_of
 from tallynode.journal.writer import offline_snapshot, offline_transaction
 from tallynode.node.net_import.plan import make_plan
-from tallynode.node.net_import.stores import Place, open_stores
+from tallynode.node.net_import.stores import Location, open_stores
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.support.errors import Refused
 
 
 class StoreFound(Struct):
+    """One of Net's stores that the import has read."""
+
     kind: str
     file: str
 
 
 class Unhonoured(Struct):
+    """An imported task or payment that this node will not run, and the reason."""
+
     owner: str
     task_id: str
     why: str
 
 
-class Report(Struct, kw_only=True):
+class ImportReport(Struct, kw_only=True):
+    """What an import has done, or what a dry run would do."""
+
     stores: list[StoreFound]
     ignored: list[str]
     others: list[str]
@@ -43,32 +49,36 @@ class Report(Struct, kw_only=True):
     unhonoured: list[Unhonoured]
 
 
-def _is_new(place: Place, name: str, known: Admission | Order | None, digest: str | None) -> bool:
+def _is_new(
+    location: Location, name: str, known: Admission | Order | None, digest: str | None
+) -> bool:
     if known is not None and known.imported != digest:
-        how = "from a different state of these stores" if known.imported else "of its own"
-        raise place.refusal(f"the journal already has {name}, {how}", "import_clash")
+        origin = "from a different state of these stores" if known.imported else "of its own"
+        raise location.refusal(f"the journal already has {name}, {origin}", "import_clash")
     return known is None
 
 
-def _add_task(db: Db, place: Place, it: Admission) -> bool:
-    name = f"task {it.task_id!r} of {it.owner}"
-    if not _is_new(place, name, admissions.get(db, it.key), it.imported):
+def _add_task(db: Db, location: Location, admission: Admission) -> bool:
+    name = f"task {admission.task_id!r} of {admission.owner}"
+    if not _is_new(location, name, admissions.get(db, admission.key), admission.imported):
         return False
-    if (other := admissions.rival(db, it)) is not None:
+    if (other := admissions.rival(db, admission)) is not None:
         cause = f"its payment or reservation belongs to task {other.task_id!r} of {other.owner}"
-        raise place.refusal(cause, "import_clash")
-    admissions.save(db, None, it)
+        raise location.refusal(cause, "import_clash")
+    admissions.save(db, None, admission)
     return True
 
 
-def _add_order(db: Db, place: Place, it: Order) -> bool:
-    name = f"order {it.brief.task_id!r} with {it.provider}"
-    if new := _is_new(place, name, orders.get(db, it.key), it.imported):
-        orders.save(db, None, it)
+def _add_order(db: Db, location: Location, order: Order) -> bool:
+    name = f"order {order.brief.task_id!r} with {order.provider}"
+    if new := _is_new(location, name, orders.get(db, order.key), order.imported):
+        orders.save(db, None, order)
     return new
 
 
-def import_stores(config: Config, sources: Sequence[Path], now: int, *, dry_run: bool) -> Report:
+def import_stores(
+    config: Config, sources: Sequence[Path], now: int, *, dry_run: bool
+) -> ImportReport:
     path = config.directory.resolve() / layout.JOURNAL
     with open_stores(sources, path) as found:
         if not found.stores:
@@ -77,13 +87,13 @@ def import_stores(config: Config, sources: Sequence[Path], now: int, *, dry_run:
         plan = make_plan(found, config.identity, Catalog(config).served, now)
         with (offline_snapshot if dry_run else offline_transaction)(path) as db:
             claim_journal(db, config)
-            tasks = [it for place, it in plan.tasks if _add_task(db, place, it)]
-            bought = [it for place, it in plan.orders if _add_order(db, place, it)]
+            tasks = [task for location, task in plan.tasks if _add_task(db, location, task)]
+            bought = [order for location, order in plan.orders if _add_order(db, location, order)]
             for amount in plan.carried:
                 orders.carry(db, day_of(now), amount)
-    queued = [it.queue_from for it in tasks] + [it.queue_from for it in bought]
-    return Report(
-        stores=[StoreFound(it.kind, str(it.path)) for it in found.stores],
+    queued = [task.queue_from for task in tasks] + [order.queue_from for order in bought]
+    return ImportReport(
+        stores=[StoreFound(store.kind, str(store.path)) for store in found.stores],
         ignored=list(map(str, found.ignored)),
         others=plan.others,
         tasks=len(tasks),
@@ -92,8 +102,8 @@ def import_stores(config: Config, sources: Sequence[Path], now: int, *, dry_run:
         left_behind=plan.left_behind,
         unresolved=sum(since is not None for since in queued),
         unhonoured=[
-            Unhonoured(str(it.owner), it.task_id, it.log)
-            for it in tasks
-            if it.phase is Phase.REVOKED
+            Unhonoured(str(task.owner), task.task_id, task.log)
+            for task in tasks
+            if task.phase is Phase.REVOKED
         ],
     )

@@ -1,4 +1,4 @@
-"""Deciding which of the stores' records are this node's, and what they become. Pure."""
+"""Decides which records in Net's stores belong to this node, and converts them, without I/O."""
 
 from collections.abc import Mapping
 
@@ -7,111 +7,146 @@ from attrs import Factory, define
 from tallynode.journal.orders import Order
 from tallynode.journal.sales import Admission, Terms
 from tallynode.journal.values import Money, Owner, day_of
-from tallynode.node.net_import.formats import Attempt, Hold, Launch, Row
+from tallynode.node.net_import.formats import Attempt, LaunchRecord, SpendHold, TaskRecord
 from tallynode.node.net_import.purchases import order_of, unaccounted
-from tallynode.node.net_import.receipts import Receipt, read_receipts
-from tallynode.node.net_import.sales import Sales
-from tallynode.node.net_import.stores import Found, Place, Store, refusal
+from tallynode.node.net_import.receipts import NetPayment, read_receipts
+from tallynode.node.net_import.sales import SalesConverter
+from tallynode.node.net_import.stores import FoundStores, Location, NetStore, refusal
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.identity import Identity, node_id_of
 
 
 @define
-class Plan:
-    tasks: list[tuple[Place, Admission]] = Factory(list)
-    orders: list[tuple[Place, Order]] = Factory(list)
-    carried: list[Money] = Factory(list)
-    left_behind: int = 0
-    others: list[str] = Factory(list)  # What belongs to another node, in words.
+class ImportPlan:
+    """The records that an import will write, and an account of those that it will not."""
+
+    tasks: list[tuple[Location, Admission]] = Factory(list)
+    orders: list[tuple[Location, Order]] = Factory(list)
+    carried: list[Money] = Factory(list)  # Today's spend that no imported order accounts for.
+    left_behind: int = 0  # The number of records that involve no money and no launch.
+    others: list[str] = Factory(list)  # Descriptions of what belongs to other nodes.
 
 
-def _attempts(store: Store | None) -> list[tuple[Place, Attempt, bool]]:
-    """Each with whether it is superseded. Older versions show that only by a different key."""
+def _attempts(store: NetStore | None) -> list[tuple[Location, Attempt, bool]]:
+    """Return each purchase attempt, and whether a later attempt has superseded it.
+
+    Older versions of Net keep a superseded attempt among the live ones, under a different key.
+    """
     return [
-        (place, it, table == "superseded" or key != _live_key(it))
+        (location, attempt, table == "superseded" or key != _live_key(attempt))
         for table in ("attempts", "superseded")
-        for key, place, it in (store.entries(table, Attempt) if store else ())
+        for key, location, attempt in (store.entries(table, Attempt) if store else ())
     ]
 
 
-def _live_key(it: Attempt) -> str:
-    return f"{it.key.caller_hex}/{it.key.provider_node}/{it.key.task_id}"
+def _live_key(attempt: Attempt) -> str:
+    return f"{attempt.key.caller_hex}/{attempt.key.provider_node}/{attempt.key.task_id}"
 
 
-def _keeper(
-    journal: Store, receipts: list[Receipt], attempts: list[Attempt], node_id: int
+def _other_writer(
+    journal: NetStore, receipts: list[NetPayment], attempts: list[Attempt], node_id: int
 ) -> str | None:
-    """Who wrote an admission journal, if not this node. It does not say, but other stores do."""
-    records: list[Row | Launch] = [it for _, it in journal.rows("records", Row)]
-    records += [it for _, it in journal.rows("ledger", Launch)]
-    ids = {it.admission_id for it in records}
-    purchases = {purchase_hash(it.admission_id or "", it.commitment) for it in records}
-    keepers = {it.provider for it in receipts if it.purchase in purchases} | {
-        str(it.key.provider_node)
-        for it in attempts
-        if it.prepared and it.prepared.reservation.admission_id in ids
+    """Describe the node that wrote an admission journal, or return None if this node wrote it.
+
+    The journal does not name its node, but the payments and purchases that refer to it do.
+    """
+    records: list[TaskRecord | LaunchRecord] = [
+        row for _, row in journal.rows("records", TaskRecord)
+    ]
+    records += [launch for _, launch in journal.rows("ledger", LaunchRecord)]
+    ids = {record.admission_id for record in records}
+    purchases = {purchase_hash(record.admission_id or "", record.commitment) for record in records}
+    writers = {receipt.provider for receipt in receipts if receipt.purchase in purchases} | {
+        str(attempt.key.provider_node)
+        for attempt in attempts
+        if attempt.prepared and attempt.prepared.reservation.admission_id in ids
     }
-    keepers = keepers or {it.provider for it in receipts}
-    if keepers:
-        return None if str(node_id) in keepers else f"node {min(keepers)}"
-    bought = any(it.owner.ours == Owner.peer(node_id) for it in records)
+    writers = writers or {receipt.provider for receipt in receipts}
+    if writers:
+        return None if str(node_id) in writers else f"node {min(writers)}"
+    bought = any(attempt.owner.to_owner() == Owner.peer(node_id) for attempt in records)
     return "a node that this one bought from" if bought else None
 
 
-def _require_both(journal: Store | None, engine: Store | None, receipts: list[Receipt]) -> None:
-    """Either store alone would pass paid tasks off as unpaid, or finished work as owed."""
-    if journal is None and (sold := next((it for it in receipts if it.service), None)):
+def _require_both(
+    journal: NetStore | None, engine: NetStore | None, receipts: list[NetPayment]
+) -> None:
+    """Refuse an admission journal without its payment engine store, and the reverse.
+
+    With only the journal, paid tasks would look unpaid. With only the payments, finished work
+    would look as if it were still owed.
+    """
+    if journal is None and (sold := next((paid for paid in receipts if paid.service), None)):
         cause = "is a payment for a task; name Net's admission journal too"
-        raise sold.place.refusal(cause, "missing_store")
+        raise sold.location.refusal(cause, "missing_store")
     if journal is not None and engine is None:
-        priced = any(it.paid or it.state.quote_id for _, it in journal.rows("records", Row))
-        if receipts or priced or any(it.quote_id for _, it in journal.rows("ledger", Launch)):
+        priced = any(
+            row.paid or row.state.quote_id for _, row in journal.rows("records", TaskRecord)
+        )
+        launched = any(launch.quote_id for _, launch in journal.rows("ledger", LaunchRecord))
+        if receipts or priced or launched:
             cause = (
                 "has tasks with a price; name Net's payment engine store too\n"
-                'If there is none, a file that holds {"quotes": {}} stands for it.'
+                'If there is none, name a file that holds {"quotes": {}} instead.'
             )
             raise refusal(journal.path, cause, "missing_store")
 
 
 def make_plan(
-    found: Found, identity: Identity, served: Mapping[tuple[str, str], Terms], now: int
-) -> Plan:
-    plan, node_id = Plan(), identity.node_id
+    found: FoundStores, identity: Identity, served: Mapping[tuple[str, str], Terms], now: int
+) -> ImportPlan:
+    plan, node_id = ImportPlan(), identity.node_id
     journal, engine, policy = found.one("journal"), found.one("engine"), found.one("policy")
-    receipts = read_receipts(engine, [it for it in found.stores if it.kind == "billing"])
+    receipts = read_receipts(engine, [store for store in found.stores if store.kind == "billing"])
     attempts = _attempts(found.one("purchases"))
 
-    if journal and (keeper := _keeper(journal, receipts, [it for _, it, _ in attempts], node_id)):
-        plan.others.append(f"{journal.path}: the tasks of {keeper}")
+    all_attempts = [attempt for _, attempt, _ in attempts]
+    if journal and (writer := _other_writer(journal, receipts, all_attempts, node_id)):
+        plan.others.append(f"{journal.path}: the tasks of {writer}")
         journal = None
-    foreign = {(it.place.path, it.provider) for it in receipts if it.provider != str(node_id)}
-    plan.others += [f"{path}: payments to node {node}" for path, node in sorted(foreign)]
-    receipts = [it for it in receipts if it.provider == str(node_id)]
+    foreign_payments = {
+        (receipt.location.path, receipt.provider)
+        for receipt in receipts
+        if receipt.provider != str(node_id)
+    }
+    plan.others += [f"{path}: payments to node {node}" for path, node in sorted(foreign_payments)]
+    receipts = [receipt for receipt in receipts if receipt.provider == str(node_id)]
     _require_both(journal, engine, receipts)
-    sales = Sales(served, receipts, now)
+    sales = SalesConverter(served, receipts, now)
     plan.tasks = list(sales.admissions(journal))
     plan.left_behind = sales.left_behind
 
-    holds = {key: it for key, _, it in policy.entries("reservations", Hold)} if policy else {}
-    theirs = [
-        (place, it) for place, it, _ in attempts if it.key.caller_hex != identity.entity_id.hex()
+    holds = (
+        {key: hold for key, _, hold in policy.entries("reservations", SpendHold)} if policy else {}
+    )
+    foreign_attempts = [
+        (location, attempt)
+        for location, attempt, _ in attempts
+        if attempt.key.caller_hex != identity.entity_id.hex()
     ]
-    callers = {(place.path, node_id_of(bytes.fromhex(it.key.caller_hex))) for place, it in theirs}
+    callers = {
+        (location.path, node_id_of(bytes.fromhex(attempt.key.caller_hex)))
+        for location, attempt in foreign_attempts
+    }
     plan.others += [f"{path}: the purchases of node {node}" for path, node in sorted(callers)]
-    for place, it, superseded in attempts:
-        if it.key.caller_hex == identity.entity_id.hex():
-            with place.blamed():
-                order = order_of(it, superseded, holds, now)
+    for location, attempt, superseded in attempts:
+        if attempt.key.caller_hex == identity.entity_id.hex():
+            with location.naming_errors():
+                order = order_of(attempt, superseded, holds, now)
             if order is None:
                 plan.left_behind += 1
             else:
-                plan.orders.append((place, order))
-    if policy and theirs and len(theirs) == len(attempts):
+                plan.orders.append((location, order))
+    if policy and foreign_attempts and len(foreign_attempts) == len(attempts):
         plan.others.append(f"{policy.path}: the spend of those purchases")
     elif policy:
-        held = [holds[it.quote_id] for _, it in theirs if it.quote_id and it.quote_id in holds]
-        plan.carried = unaccounted(policy, [it for _, it in plan.orders], held, day_of(now))
+        held = [
+            holds[attempt.quote_id]
+            for _, attempt in foreign_attempts
+            if attempt.quote_id and attempt.quote_id in holds
+        ]
+        plan.carried = unaccounted(policy, [order for _, order in plan.orders], held, day_of(now))
 
     if not (plan.tasks or plan.orders or plan.left_behind):
         lines = [f"the stores hold no task, payment or purchase of node {node_id}", *plan.others]

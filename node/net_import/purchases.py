@@ -1,4 +1,4 @@
-"""Net's purchase attempts as our orders, and its spend counter as ours. Pure."""
+"""Converts Net's purchase attempts to orders, and carries over Net's spend counters."""
 
 import re
 from collections import Counter
@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from tallynode.journal.orders import Order, OrderPhase, Quoted, Refusal, hold_of
 from tallynode.journal.values import NEVER, SECOND, Money, day_of
-from tallynode.node.net_import.formats import Attempt, AttemptState, Hold, Prepared
+from tallynode.node.net_import.formats import Attempt, AttemptState, PreparedAttempt, SpendHold
 from tallynode.node.net_import.sales import fingerprint
-from tallynode.node.net_import.stores import Store
+from tallynode.node.net_import.stores import NetStore
 from tallynode.node.requester.lifecycle import indexed
 from tallynode.wire.a2a.documents import Bounds, Offer, State
 from tallynode.wire.errors import Malformed
@@ -22,24 +22,25 @@ from tallynode.wire.payments.quote import Quote, read_quote
 from tallynode.wire.payments.x402 import read_requirements
 
 # Net never records how a submitted task ended. Its providers keep a result for an hour by default,
-# so asking after an older one would only put it in the queue as forgotten.
+# so asking about an older task would only put its order in the unresolved queue.
 FOLLOWED_FOR_NS = 3600 * SECOND
 
-_UNEXPOSED = ("preparing", "quoted", "awaiting_approval", "refused_unexposed")
+# The states of an attempt whose payment Net has certainly not sent.
+_UNPAID_STATES = ("preparing", "quoted", "awaiting_approval", "refused_unexposed")
 
 
-def _quoted(it: Attempt, prepared: Prepared, quote: Quote) -> Quoted:
-    if (quote.caller, quote.quote_id) != (it.key.caller_hex, it.quote_id):
-        raise Malformed("its quote is not the one that it names")
+def _quoted(attempt: Attempt, prepared: PreparedAttempt, quote: Quote) -> Quoted:
+    if (quote.caller, quote.quote_id) != (attempt.key.caller_hex, attempt.quote_id):
+        raise Malformed("the stored quote does not match the attempt's quote id and caller")
     required = read_requirements(quote.requirements)
-    payload = it.payload_bytes
+    payload = attempt.payload_bytes
     if payload is None:
-        if it.state.state not in _UNEXPOSED:
-            raise Malformed(f"it is {it.state.state}, yet has no `payload_bytes`")
+        if attempt.state.state not in _UNPAID_STATES:
+            raise Malformed(f"the attempt is {attempt.state.state}, but has no `payload_bytes`")
         payload = mock.payload(required, quote.quote_id, bytes.fromhex(quote.caller))
     return Quoted(
         quote_id=quote.quote_id,
-        quote=it.quote_bytes or b"",
+        quote=attempt.quote_bytes or b"",
         payload=payload,
         payee=bytes.fromhex(quote.provider),
         price=Money(required.network, required.asset, required.amount),
@@ -48,8 +49,11 @@ def _quoted(it: Attempt, prepared: Prepared, quote: Quote) -> Quoted:
     )
 
 
-def _offer(prepared: Prepared) -> Offer:
-    """Net keeps only the offer's hash. No brief fits these bounds, so a new quote looks it up."""
+def _offer(prepared: PreparedAttempt) -> Offer:
+    """Return a placeholder for the offer, of which Net keeps only the hash.
+
+    No brief fits the placeholder's bounds, so the real offer is fetched if a new quote is needed.
+    """
     return Offer(
         service_id=prepared.brief.service or "",
         revision=prepared.brief.revision or "",
@@ -61,7 +65,8 @@ def _offer(prepared: Prepared) -> Offer:
     )
 
 
-def _standing(state: AttemptState, age: int) -> dict[str, Any]:
+def _state_fields(state: AttemptState, age: int) -> dict[str, Any]:
+    """Return the fields of an order that correspond to the state of an attempt."""
     match state.state:
         case "paying" | "unknown":
             why = state.last_error or "Net stopped while it was paying"
@@ -74,8 +79,8 @@ def _standing(state: AttemptState, age: int) -> dict[str, Any]:
         case "paid":
             return {"phase": OrderPhase.PAID}
         case "paid_unexecutable":
-            said = state.refusal
-            refusal = said and Refusal(said.reason or "rejected", said.message, False)
+            stored = state.refusal
+            refusal = stored and Refusal(stored.reason or "rejected", stored.message, False)
             return {"phase": OrderPhase.UNEXECUTABLE, "refusal": refusal}
         case "submitted":
             phase = OrderPhase.SUBMITTED if age < FOLLOWED_FOR_NS else OrderPhase.CLOSED
@@ -85,8 +90,8 @@ def _standing(state: AttemptState, age: int) -> dict[str, Any]:
     return {"phase": OrderPhase.PREPARED}
 
 
-def _receipt(billing: Any, quote_id: str) -> dict[str, Any]:
-    """An operator may have put anything there, so only a signed event of this quote is taken."""
+def _billing_fields(billing: Any, quote_id: str) -> dict[str, Any]:
+    """Accept only a signed billing event for this quote, since an operator can store anything."""
     if isinstance(billing, dict) and isinstance(text := billing.get("billing_event"), str):
         with suppress(Malformed):
             if (event := read_billing(text)).quote_id == quote_id:
@@ -94,57 +99,64 @@ def _receipt(billing: Any, quote_id: str) -> dict[str, Any]:
     return {}
 
 
-def order_of(it: Attempt, superseded: bool, holds: Mapping[str, Hold], now: int) -> Order | None:
-    """None for an attempt that exposed no money and that cannot go on. Raises Malformed."""
-    state, exposed = it.state, it.state.state not in _UNEXPOSED
-    if not exposed and (superseded or state.state not in ("quoted", "awaiting_approval")):
+def order_of(
+    attempt: Attempt, superseded: bool, holds: Mapping[str, SpendHold], now: int
+) -> Order | None:
+    """Return None for an attempt that sent no payment and cannot continue. Raises Malformed."""
+    state, payment_sent = attempt.state, attempt.state.state not in _UNPAID_STATES
+    if not payment_sent and (superseded or state.state not in ("quoted", "awaiting_approval")):
         return None
-    if it.prepared is None or it.quote_bytes is None:
-        raise Malformed(f"it is {state.state}, yet lacks `prepared` or `quote_bytes`")
-    if (brief := it.prepared.brief).task_id != it.key.task_id:
+    if attempt.prepared is None or attempt.quote_bytes is None:
+        raise Malformed(f"the attempt is {state.state}, but lacks `prepared` or `quote_bytes`")
+    if (brief := attempt.prepared.brief).task_id != attempt.key.task_id:
         raise Malformed("its brief is for another task")
-    quote = read_quote(it.quote_bytes)
-    quoted = _quoted(it, it.prepared, quote)
-    if not exposed and quoted.price.network != mock.NETWORK:
+    quote = read_quote(attempt.quote_bytes)
+    quoted = _quoted(attempt, attempt.prepared, quote)
+    if not payment_sent and quoted.price.network != mock.NETWORK:
         return None
-    fields = _standing(state, now - it.updated_at_ns) | _receipt(state.billing, quoted.quote_id)
-    if superseded:  # Evidence of money that is out. Its task id belongs to a later attempt.
-        name = f"{brief.task_id}#superseded/{it.generation.seq}-{it.generation.incarnation}"
+    fields = _state_fields(state, now - attempt.updated_at_ns) | _billing_fields(
+        state.billing, quoted.quote_id
+    )
+    if superseded:
+        # The order is kept as evidence of a payment, but a later attempt has its task id.
+        name = (
+            f"{brief.task_id}#superseded/{attempt.generation.seq}-{attempt.generation.incarnation}"
+        )
         brief = replace(brief, task_id=name)
         if fields["phase"] in (OrderPhase.PAYING, OrderPhase.PAID):
             paid = fields["phase"] is OrderPhase.PAID
             fields["phase"] = OrderPhase.UNEXECUTABLE if paid else OrderPhase.AMBIGUOUS
-    if exposed:
+    if payment_sent:
         hold = holds.get(quoted.quote_id)
         fields["spent_on"] = hold.day if hold else day_of(quote.issued_at_ns)
-    was = f"{state.state} under Net" + (f": {state.outcome}" if state.outcome else "")
+    net_state = f"{state.state} under Net" + (f": {state.outcome}" if state.outcome else "")
     return indexed(
         Order(
-            provider=it.key.provider_node,
+            provider=attempt.key.provider_node,
             brief=brief,
-            offer=_offer(it.prepared),
+            offer=_offer(attempt.prepared),
             quoted=quoted,
-            updated_at=it.updated_at_ns,
-            imported=fingerprint(it),
-            history=((it.updated_at_ns, was), (now, "imported")),
+            updated_at=attempt.updated_at_ns,
+            imported=fingerprint(attempt),
+            history=((attempt.updated_at_ns, net_state), (now, "imported")),
             **fields,
         )
     )
 
 
 def unaccounted(
-    policy: Store, orders: Iterable[Order], others: Iterable[Hold], today: int
+    policy: NetStore, orders: Iterable[Order], others: Iterable[SpendHold], today: int
 ) -> list[Money]:
-    """What Net counted today beyond these orders: tool calls, and attempts that it pruned."""
+    """Return today's spend that is in no order, such as tool calls and attempts that Net pruned."""
     left: Counter[tuple[str, str]] = Counter()
-    for key, place, amount in policy.entries("counters", str):
+    for key, location, amount in policy.entries("counters", str):
         parts = re.fullmatch(r"([0-9]{1,19})\|([^|]+)\|(.+)", key)
         if parts is None or not re.fullmatch("[0-9]{1,39}", amount):
-            raise place.refusal("is not an amount under a day, a network and an asset")
+            raise location.refusal("is not an amount under a day, a network and an asset")
         if int(parts[1]) == today:
             left[parts[2], parts[3]] = int(amount)
-    theirs = [(it.day, Money(it.network, it.asset, it.amount)) for it in others]
-    for day, price in (*filter(None, map(hold_of, orders)), *theirs):
+    foreign_holds = [(hold.day, Money(hold.network, hold.asset, hold.amount)) for hold in others]
+    for day, price in (*filter(None, map(hold_of, orders)), *foreign_holds):
         if day == today:
             left[price.network, price.asset] -= price.units
     return [Money(network, asset, str(units)) for (network, asset), units in (+left).items()]

@@ -1,4 +1,4 @@
-"""`verify`: reading the whole journal, and holding it against the invariants."""
+"""The `verify` command, which reads the whole journal and checks it against the invariants."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -123,7 +123,7 @@ def _reported(db: Db) -> Counter[tuple[str, ...]]:
 
 
 def audit(db: Db) -> Audit:
-    result = Audit(ok=False, tasks=0, orders=0, problems=backup.flaws(db))
+    result = Audit(ok=False, tasks=0, orders=0, problems=backup.integrity_problems(db))
     held: Counter[tuple[int, str, str]] = Counter()
     itemized: Counter[tuple[int, int, str, str]] = Counter()
     earned: Counter[tuple[str, ...]] = Counter()

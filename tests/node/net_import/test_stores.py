@@ -142,8 +142,8 @@ def test_stores_that_went_through_windows_read_the_same(move):
 
 def test_what_is_no_single_store_is_refused(move):
     seller = move.node("seller")
-    assert_refused(move, seller, "catalog.json: is none of Net's stores", "catalog.json")
-    assert_refused(move, seller, "absent: is no file or directory", "absent")
+    assert_refused(move, seller, "catalog.json: is not one of Net's stores", "catalog.json")
+    assert_refused(move, seller, "absent: is not a file or a directory", "absent")
     (move.stores / "old").write_bytes((move.stores / JOURNAL).read_bytes())
     assert_refused(move, seller, "old is a store of the same kind")
     os.truncate(move.stores / "old", stores.MAX_STORE_BYTES + 1)
