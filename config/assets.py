@@ -1,4 +1,4 @@
-"""[[assets]], and the networks, addresses and amounts that other tables write."""
+"""Reads [[assets]], and parses the networks, wallet addresses and amounts of other tables."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Any
 from attrs import evolve
 
 from tallynode.config import values
+from tallynode.config.addresses import service_url
 from tallynode.config.table import Table
 from tallynode.config.tokens import EVM, Asset, Assets
-from tallynode.config.urls import service_url
 from tallynode.wire.payments import evm, mock, units
 
 MAX_ASSETS = 256
@@ -58,15 +58,23 @@ def _read_entry(table: Table, assets: Assets) -> Asset:
         name = table.required("asset", address_on(network))
         hint = "this asset is not a well-known one, so take it from the token's contract"
         needed = parsers | signing if is_evm else parsers
-        asset = Asset(network, name, **{k: table.required(k, p, hint) for k, p in needed.items()})
+        asset = Asset(
+            network,
+            name,
+            **{key: table.required(key, parse, hint) for key, parse in needed.items()},
+        )
     given = (parsers | signing | chain).items()
-    asset = evolve(asset, **{k: table.required(k, parse) for k, parse in given if k in table})
+    asset = evolve(
+        asset, **{key: table.required(key, parse) for key, parse in given if key in table}
+    )
     if asset.confirmations > 1 and asset.rpc_url is None:
-        raise table.error("confirmations", "needs rpc_url: only the chain can count them")
+        raise table.error(
+            "confirmations", "needs rpc_url, because confirmations are read from the chain"
+        )
     asset = evolve(
         asset,
         max_refunds_per_day=table.optional("max_refunds_per_day", amount_of(asset)),
-        more=table.optional("extra", _extra) or (),
+        scheme_extra=table.optional("extra", _extra) or (),
     )
     if asset.rpc_url and not asset.is_eip3009:
         raise table.error("rpc_url", "can confirm only EIP-3009 transfers, which `extra` rules out")
@@ -74,7 +82,10 @@ def _read_entry(table: Table, assets: Assets) -> Asset:
 
 
 def read_real_asset(table: Table, assets: Assets, amount_key: str | None = None) -> Asset:
-    """`asset` is an address or a symbol. Without it, the symbol of the amount is taken."""
+    """Return the asset that a table names by its address or its symbol.
+
+    If the table has no `asset` key, the symbol in its amount, as in "0.25 USDC", names the asset.
+    """
     network = table.required("network", real_network)
     written = table.data.get(amount_key or "")
     name = units.symbol_in(written) if isinstance(written, str) else None
@@ -83,17 +94,21 @@ def read_real_asset(table: Table, assets: Assets, amount_key: str | None = None)
     name = name.strip()
     if asset := assets.find(network, name) or _by_symbol(assets, network, name):
         return asset
-    cause = f"{values.show(name)} is not one known asset on {network}"
+    cause = f"{values.show(name)} does not name exactly one known asset on {network}"
     raise table.error("asset", f"{cause}; give its address, and describe it in [[assets]]")
 
 
 def _by_symbol(assets: Assets, network: str, symbol: str) -> Asset | None:
-    found = [a for a in assets.known if (a.network, a.symbol.lower()) == (network, symbol.lower())]
+    found = [
+        asset
+        for asset in assets.known
+        if asset.network == network and asset.symbol.lower() == symbol.lower()
+    ]
     return found[0] if len(found) == 1 else None
 
 
 def amount_of(asset: Asset) -> Callable[[object], int]:
-    """Atomic units, or the token's own with its symbol. A bare "0.25" is neither."""
+    """Return a parser for "2500" (atomic units) or "0.25 USDC". It refuses a bare "0.25"."""
 
     def parse(value: object) -> int:
         if isinstance(value, str) and re.search(r"[0-9.]\s*[A-Za-z]{2}|[0-9]\s+[A-Za-z]", value):
@@ -130,7 +145,8 @@ def _any_address(value: object) -> str:
 
 def evm_address(value: object) -> str:
     found = values.string(value).strip()
-    if not re.fullmatch("0x[0-9a-fA-F]{40}", found):  # Not quoted: it may be a pasted key.
+    if not re.fullmatch("0x[0-9a-fA-F]{40}", found):
+        # The value is not quoted, because it may be a private key that was pasted by mistake.
         raise ValueError(f"must be 0x and 40 hex digits, but has {len(found)} characters")
     if int(found, 16) == 0:
         raise ValueError("is the zero address, which nobody owns")
@@ -151,5 +167,6 @@ def _extra(value: object) -> tuple[tuple[str, str | int], ...]:
         raise ValueError("takes no name or version; set eip712_name and eip712_version")
     number, text = values.integer(0, 2**53), values.text(_MAX_EXTRA_BYTES)
     return tuple(
-        (values.word(k), (number if type(v) is int else text)(v)) for k, v in value.items()
+        (values.word(key), (number if type(item) is int else text)(item))
+        for key, item in value.items()
     )

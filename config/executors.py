@@ -1,4 +1,4 @@
-"""What runs a service's tasks: a program, a Python function, an A2A agent or a workflow."""
+"""Reads a service's executor: a command, a worker, a function, an A2A agent or a workflow."""
 
 import importlib.util
 import json
@@ -10,23 +10,24 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.config import programs, values
+from tallynode.config.addresses import MAX_URL_BYTES, is_loopback, remote_address
 from tallynode.config.errors import ConfigError, how_to_install
+from tallynode.config.files import read_text
 from tallynode.config.keys import credential_for
 from tallynode.config.model import WorkerSettings
 from tallynode.config.table import Table
-from tallynode.config.text import read_text
-from tallynode.config.urls import MAX_URL_BYTES, is_loopback
 from tallynode.config.values import show
 
 MAX_PROCESSES = 256
 MAX_SECRETS = 16
-MAX_SECRET_BYTES = 1 << 19  # Enough for a whole bundle of certificates.
-MAX_TEMPORAL_NAME_BYTES = 1000  # Temporal's default limit.
+MAX_SECRET_BYTES = 1 << 19  # This is enough for a whole bundle of certificates.
+MAX_TEMPORAL_NAME_BYTES = 1000  # This is Temporal's default limit.
 
 _KINDS = ("command", "worker", "function", "a2a", "temporal")
+# The keys that only some kinds of executor take.
 _ONLY_FOR = {
     "processes": _KINDS[1:],
     "python": ("function",),
@@ -35,11 +36,12 @@ _ONLY_FOR = {
     "health": ("worker",),
 }
 
-Executor = tuple[Literal["command", "worker"], tuple[str, ...], WorkerSettings | None]
+# The `executor`, `argv` and `worker` fields of a `Service`.
+_Executor = tuple[Literal["command", "worker"], tuple[str, ...], WorkerSettings | None]
 Secrets = tuple[tuple[str, str], ...]
 
 
-def read_executor(table: Table, directory: Path) -> Executor:
+def read_executor(table: Table, directory: Path) -> _Executor:
     kind, base = _read_kind(table), table.file.parent
     if kind == "command":
         return "command", table.required(kind, programs.argv(base, directory)), None
@@ -56,23 +58,28 @@ def read_executor(table: Table, directory: Path) -> Executor:
         locate = programs.argv(base, directory)
         python = table.optional("python", lambda value: locate([values.string(value)]))
         argv = (*(python or [sys.executable]), table.required(kind, _function(base)))
-        # A function that cannot be imported must not take money.
-        return "worker", argv, evolve(options, builtin="function", health=True)
+        # The health check keeps a service from being sold if its function cannot be imported.
+        return "worker", argv, replace(options, builtin="function", health=True)
     if kind == "a2a":
         _require_extra(table, "a2a", "a2a")
-        settings, secrets = _read_a2a(_inner(table, kind, '{ url = "https://agent.example" }'))
-        options = evolve(options, builtin="a2a")
+        settings, secrets = _read_a2a(
+            _inner_table(table, kind, '{ url = "https://agent.example" }')
+        )
+        options = replace(options, builtin="a2a")
     else:
         _require_extra(table, "temporal", "temporalio")
         example = '{ workflow = "Summarize", task_queue = "work" }'
-        settings, secrets = _read_temporal(_inner(table, kind, example))
-        options = evolve(options, builtin="temporal")
-    options = evolve(options, reattach=True, health=True, secrets=secrets)
+        settings, secrets = _read_temporal(_inner_table(table, kind, example))
+        options = replace(options, builtin="temporal")
+    options = replace(options, reattach=True, health=True, secrets=secrets)
     return "worker", (sys.executable, json.dumps(settings)), options
 
 
 def read_secret(path: Path) -> str:
-    """From the systemd credential of the file's name, if there is one. Raises ConfigError."""
+    """Read a secret from the systemd credential that has the file's name, or else from the file.
+
+    Raises ConfigError.
+    """
     if credential := credential_for(path):
         path = credential
     elif not os.path.lexists(path):
@@ -89,9 +96,9 @@ def _read_kind(table: Table) -> str:
     if not kinds:
         others = "`worker`, `function`, `a2a` or `temporal`"
         raise table.error(None, f'needs an executor: command = ["./run.sh"], or {others}')
-    for key, homes in _ONLY_FOR.items():
-        if key in table and kinds[0] not in homes:
-            wanted = " or ".join(f"`{home}`" for home in homes)
+    for key, allowed_kinds in _ONLY_FOR.items():
+        if key in table and kinds[0] not in allowed_kinds:
+            wanted = " or ".join(f"`{kind}`" for kind in allowed_kinds)
             raise table.error(key, f"goes with {wanted}, not with `{kinds[0]}`")
     return kinds[0]
 
@@ -101,7 +108,7 @@ def _require_extra(table: Table, extra: str, module: str) -> None:
         raise table.error(extra, f"needs an extra that is missing; {how_to_install(extra)}")
 
 
-def _inner(table: Table, key: str, example: str) -> Table:
+def _inner_table(table: Table, key: str, example: str) -> Table:
     if not isinstance(table.data[key], dict):
         raise table.error(key, f"must be a table, such as {example}")
     inner = table.table(key)
@@ -111,12 +118,14 @@ def _inner(table: Table, key: str, example: str) -> Table:
 
 def _function(base: Path) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        place, _, name = values.string(value).rpartition(":")
-        is_file = place.endswith(".py")
-        if not name.isidentifier() or not (is_file or all(map(str.isidentifier, place.split(".")))):
+        module, _, name = values.string(value).rpartition(":")
+        is_file = module.endswith(".py")
+        if not name.isidentifier() or not (
+            is_file or all(map(str.isidentifier, module.split(".")))
+        ):
             forms = '"agent.py:answer" or "package.module:answer"'
             raise ValueError(f"must be like {forms}, not {show(value)}")
-        return f"{programs.readable(base, place)}:{name}" if is_file else f"{place}:{name}"
+        return f"{programs.readable(base, module)}:{name}" if is_file else f"{module}:{name}"
 
     return parse
 
@@ -152,8 +161,8 @@ def _named_files(table: Table, *names: str) -> dict[str, str]:
     }
 
 
-def _url(value: object) -> str:
-    """Its errors do not quote it: it may hold a password."""
+def _agent_url(value: object) -> str:
+    """Parse an A2A agent's URL. No error quotes the URL, because it may hold a password."""
     url = values.text(MAX_URL_BYTES)(value).strip()
     try:
         parts = urlsplit(url)
@@ -174,7 +183,7 @@ def _header(value: object) -> str:
 
 
 def _read_a2a(table: Table) -> tuple[dict[str, Any], Secrets]:
-    url = table.required("url", _url)
+    url = table.required("url", _agent_url)
     files = _named_files(table, "token", "ca")
     parts = urlsplit(url)
     if "token" in files and parts.scheme == "http" and not is_loopback(parts.hostname):
@@ -193,14 +202,14 @@ def _temporal_name(value: object) -> str:
 
 
 def _read_temporal(table: Table) -> tuple[dict[str, Any], Secrets]:
-    server = table.optional("server", values.remote_address)
+    server = table.optional("server", remote_address)
     files = _named_files(table, "api_key", "ca", "cert", "key")
     if ("cert" in files) != ("key" in files):
         missing = "key_file" if "cert" in files else "cert_file"
         raise table.error(missing, "is missing; a client certificate needs both of its files")
     tls = table.optional("tls", values.boolean)
     if tls is False and files.keys() - {"api_key"}:
-        raise table.error("tls", "must be true beside a certificate")
+        raise table.error("tls", "must be true when a certificate is given")
     if tls is False and files and server and not is_loopback(server.host):
         raise table.error("tls", "must be true: without it the API key would travel in clear")
     settings = {

@@ -1,4 +1,4 @@
-"""What a node that runs under the shipped systemd units is called on its host."""
+"""The names of the users, the unit and the directory of a node that runs under systemd."""
 
 import re
 from pathlib import Path
@@ -13,10 +13,13 @@ NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,20}")
 
 @frozen
 class Hosting:
-    name: str | None = None  # None is the host's main node.
+    """One node that was installed with the shipped systemd units."""
+
+    name: str | None = None  # None means the host's main node.
 
     @classmethod
     def of(cls, directory: Path) -> "Hosting | None":
+        """Return the installed node that has this directory, or None for any other directory."""
         match = re.fullmatch(f"tallynode(?:-({NAME.pattern}))?", directory.name)
         return cls(match[1]) if match and directory.parent == STATE else None
 
@@ -38,5 +41,5 @@ class Hosting:
 
     @property
     def credentials(self) -> Path:
-        """Where systemd keeps the unit's credentials while it runs."""
+        """The directory in which systemd keeps the credentials while the unit runs."""
         return Path("/run/credentials", self.unit)

@@ -1,4 +1,4 @@
-"""The files of a node's directory. Imports nothing, so that any command can afford it."""
+"""The names of the files in a node's directory. Every command imports this module."""
 
 CONFIG = "node.toml"
 IDENTITY_KEY = "identity.key"

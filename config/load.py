@@ -1,22 +1,19 @@
-"""node.toml and the key files beside it -> a Config."""
+"""Loads a `Config` from node.toml and the key files, and says which changes need a restart."""
 
 import re
 import tomllib
 from pathlib import Path
 
-from tallynode.config import monitoring, programs, values
-from tallynode.config.access import read_unproved
-from tallynode.config.artifacts import read_artifacts
+from tallynode.config import addresses, programs, sections
 from tallynode.config.errors import ConfigError
+from tallynode.config.files import read_text
 from tallynode.config.keys import load_identity, read_key
-from tallynode.config.layout import MESH_KEY
+from tallynode.config.layout import IDENTITY_KEY, MESH_KEY
 from tallynode.config.market import read_market
-from tallynode.config.model import STOP_TIMEOUT_SECS, Config
+from tallynode.config.model import Config, MarketSettings
 from tallynode.config.money import read_payments, read_spend
-from tallynode.config.peers import read_peers, read_relay_rate
 from tallynode.config.services import read_services
 from tallynode.config.table import Table
-from tallynode.config.text import read_text
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_KEY_PARTS = 100
@@ -28,34 +25,32 @@ _LONG_DOTTED_KEY = re.compile(
 
 
 def load(path: Path) -> Config:
-    """Raises ConfigError, for the first mistake that it meets."""
-    path = path.absolute()  # Not resolved: the directory of a linked config is that of the link.
+    """Read and validate a node's config. Raises ConfigError for the first mistake that is found."""
+    # The path is not resolved: if node.toml is a symbolic link, the keys are beside the link.
+    path = path.absolute()
     directory = path.parent
     root = Table(path, _parse(path))
     root.check_keys("")
     node = root.table("node")
     node.check_keys("[node]")
     listen = node.required(
-        "listen", values.listen_address, 'write an address such as "127.0.0.1:7450"'
+        "listen", addresses.listen_address, 'write an address such as "127.0.0.1:7450"'
     )
     payments = read_payments(root)
     identity = load_identity(directory)
-    stop_timeout = node.optional("stop_timeout_secs", values.integer(0, 86_400, " of seconds"))
     return Config(
         path=path,
         identity=identity,
         psk=read_key(directory / MESH_KEY),
         listen=listen,
-        advertise=node.optional("advertise", values.remote_address),
-        relay_bytes_per_sec=read_relay_rate(node),
+        advertise=node.optional("advertise", addresses.remote_address),
         on_unresolved=node.optional("on_unresolved", programs.argv(directory, directory)),
-        stop_timeout_secs=STOP_TIMEOUT_SECS if stop_timeout is None else stop_timeout,
-        log_level=node.optional("log_level", monitoring.log_level) or "info",
-        read_group=monitoring.read_group(root),
-        artifacts=read_artifacts(root),
-        metrics_listen=monitoring.read_metrics_address(root),
-        peers=(peers := read_peers(root, identity.node_id)),
-        unproved=read_unproved(root),
+        **node.settings(Config),
+        read_group=sections.read_admin_group(root),
+        artifacts=sections.read_artifacts(root),
+        metrics_listen=sections.read_metrics_address(root),
+        peers=(peers := sections.read_peers(root, identity.node_id)),
+        unproved=sections.read_unproved(root),
         settlement=payments.settlement,
         facilitator=payments.facilitator,
         wallet=payments.wallet,
@@ -64,6 +59,24 @@ def load(path: Path) -> Config:
         services=(services := read_services(root, peers, payments)),
         market=read_market(root, payments, services),
     )
+
+
+def require_reloadable(old: Config, new: Config) -> None:
+    """Raise ConfigError if `new` changes a setting that a running daemon cannot change."""
+    for file, key, is_same in (
+        (new.path, "node.listen", new.listen == old.listen),
+        (new.path, "admin.read_group", new.read_group == old.read_group),
+        (new.path, "metrics.listen", new.metrics_listen == old.metrics_listen),
+        (new.path, "market", _fixed_settings(new.market) == _fixed_settings(old.market)),
+        (old.directory / IDENTITY_KEY, None, new.identity == old.identity),
+        (old.directory / MESH_KEY, None, new.psk == old.psk),
+    ):
+        if not is_same:
+            raise ConfigError(file, key, "has changed, which takes a restart")
+
+
+def _fixed_settings(market: MarketSettings | None) -> object:
+    return market and (market.network, market.asset, market.console)
 
 
 def _parse(path: Path) -> dict[str, object]:
@@ -78,12 +91,12 @@ def _parse(path: Path) -> dict[str, object]:
         raise ConfigError(path, None, cause) from None
     except RecursionError:
         raise too_deep from None
-    except ValueError:  # Python's own limit on the digits of an integer.
+    except ValueError:  # Python limits the number of digits in an integer.
         raise ConfigError(path, None, "has a number with thousands of digits") from None
 
 
 def _syntax_hint(text: str, message: str) -> str:
-    """tomllib gives a position; this adds the causes that are hard to see there."""
+    """Name the causes of a syntax error that are hard to see at the position that tomllib gives."""
     if message.startswith(("Cannot declare", "Cannot overwrite")):
         return "; each key, and each heading in single brackets, may appear only once"
     position = re.search(r"at line (\d+), column (\d+)", message)

@@ -1,16 +1,16 @@
-"""[market] and [[market.agents]]."""
+"""Reads [market] and [[market.agents]]."""
 
 import ipaddress
 import re
 from collections.abc import Sequence
 
-from tallynode.config import values
+from tallynode.config import addresses, values
 from tallynode.config.model import Agent, HostPort, MarketSettings, Service
 from tallynode.config.money import Payments, read_market_asset
 from tallynode.config.table import Table
 
 MAX_NAME_LENGTH = 64
-# Of a profile. ASCII in one case, so that no name can pass for another.
+# A profile's name is lower-case ASCII, so that no name can be mistaken for another.
 NAME = re.compile(rf"(?![0-9]+\Z)[a-z0-9][a-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}")
 NAME_RULE = (
     f"1 to {MAX_NAME_LENGTH} letters, digits, dots, dashes or underscores, "
@@ -32,14 +32,14 @@ def read_market(
     return MarketSettings(
         network=network,
         asset=asset,
-        review_secs=table.optional("review_secs", values.seconds),
+        **table.settings(MarketSettings),
         console=table.optional("console", _loopback),
         agents=_read_agents(table, services, (network, asset)),
     )
 
 
 def _loopback(value: object) -> HostPort:
-    address = values.listen_address(value)
+    address = addresses.listen_address(value)
     try:
         if ipaddress.ip_address(address.host).is_loopback:
             return address
@@ -64,10 +64,10 @@ def _read_agents(
             raise table.error("profile", f"must have {NAME_RULE}")
         if profile in agents:
             raise table.error("profile", f"{profile!r} is already bound to a service")
-        if all(it.id != service for it in services):
+        if all(sold.id != service for sold in services):
             raise table.error("service", f"no [[services]] entry has the id {service!r}")
-        prices = (it.price for it in services if it.id == service and it.price)
-        if any(unit not in ((None, None), (it.network, it.asset)) for it in prices):
+        prices = (sold.price for sold in services if sold.id == service and sold.price)
+        if any(unit not in ((None, None), (price.network, price.asset)) for price in prices):
             raise table.error("service", "its first price must be in the market's asset")
         agents[profile] = Agent(profile, service)
     return tuple(agents.values())

@@ -1,23 +1,46 @@
-"""A node's settings, once they are known to be valid."""
+"""A node's settings, after they have been validated.
+
+A field that is annotated with `Setting` is a key of node.toml with the same name. The list of known
+keys (`table.KEYS`) is derived from these annotations. To add a key:
+
+- If the value can be checked on its own, add one field with `Setting(parser)`. The field's default
+  is the key's default, and a field without a default is a required key.
+- If the value depends on other keys or on the node's directory, add a field with `Setting()`, and
+  parse the key in the function that reads its table, such as `services.read_services`.
+"""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from attrs import Factory, field, frozen
+from msgspec import Struct
 
+from tallynode.config import values
 from tallynode.config.tokens import Assets
+from tallynode.config.values import Setting
+from tallynode.wire import artifacts
 from tallynode.wire.identity import Identity
 from tallynode.wire.trust import Trust
 
-STOP_TIMEOUT_SECS = 30
 RELAY_BYTES_PER_SEC = 8 << 20
+MAX_DESCRIPTION_BYTES = 2048
+MIN_MEMORY_BYTES = 1 << 20
 
-# What lets a session that has proved nothing act on its node id's tasks.
+# The policy that decides when a session that has not proved its node id may still act on the tasks
+# of that node id.
 Unproved = Literal["address_or_peer", "address", "refuse"]
+
+_Flag = Annotated[bool, Setting(values.boolean)]
+_Count = Annotated[int, Setting(values.count)]
+_Seconds = Annotated[int, Setting(values.seconds)]
+_Bytes = Annotated[int, Setting(values.byte_count(2**62))]
+_ArtifactBytes = Annotated[int, Setting(values.byte_count(artifacts.MAX_BYTES))]
 
 
 @frozen
 class HostPort:
+    """A network address."""
+
     host: str  # A name or an IP address, without brackets.
     port: int
 
@@ -27,36 +50,44 @@ class HostPort:
 
 @frozen
 class Peer:
-    """We dial it when it has an address, and then it has a Noise key too."""
+    """An entry of [[peers]]. A peer that has an address also has a Noise key, and is dialed."""
 
-    name: str
-    node_id: int
-    address: HostPort | None = None
-    noise_public_key: bytes | None = None
-    sealed: bool = False  # It is a tallynode: no other kind of link will do, even the first.
+    name: Annotated[str, Setting(values.peer_name)]
+    node_id: Annotated[int, Setting(values.node_id, "`tallynode id` on the peer prints it")]
+    address: Annotated[HostPort | None, Setting()] = None
+    noise_public_key: Annotated[bytes | None, Setting(values.public_key)] = None
+    # True if the peer is known to be a tallynode. Even its first link must then be sealed.
+    sealed: _Flag = False
 
 
 @frozen
 class Price:
-    network: str
-    asset: str
-    amount: int
-    pay_to: str | None = None
-    extra: tuple[tuple[str, str | int], ...] = ()  # Of its asset.
+    """One price of a service, in the atomic units of an asset."""
+
+    network: Annotated[str, Setting()]
+    asset: Annotated[str, Setting()]
+    amount: Annotated[int, Setting()]
+    pay_to: Annotated[str | None, Setting()] = None
+    extra: tuple[tuple[str, str | int], ...] = ()  # The asset's `Asset.extra`.
 
 
 @frozen
 class SpendLimit:
-    network: str
-    asset: str
-    max_per_task: int
-    max_per_day: int
-    max_per_provider_per_day: int | None = None
-    approve_above: int | None = None  # A dearer purchase waits for the operator.
+    """An entry of [[spend]]: how much of one asset this node may pay, in atomic units."""
+
+    network: Annotated[str, Setting()]
+    asset: Annotated[str, Setting()]
+    max_per_task: Annotated[int, Setting()]
+    max_per_day: Annotated[int, Setting()]
+    max_per_provider_per_day: Annotated[int | None, Setting()] = None
+    # A purchase that costs more than this waits for the operator's approval.
+    approve_above: Annotated[int | None, Setting()] = None
 
 
 @frozen
 class FacilitatorSettings:
+    """The x402 facilitator that verifies and settles this node's payments."""
+
     url: str = field(repr=False)
     token: str | None = field(default=None, repr=False)
     token_file: Path | None = None
@@ -64,7 +95,7 @@ class FacilitatorSettings:
 
 @frozen(kw_only=True)
 class WalletSettings:
-    """Either a key, or a signer command with the address that it signs for."""
+    """The node's wallet: either a key, or a signer command with the address that it signs for."""
 
     key: bytes | None = field(default=None, repr=False)
     key_file: Path | None = None
@@ -74,51 +105,71 @@ class WalletSettings:
 
 @frozen
 class Audience:
-    """Whom a service takes tasks from."""
+    """The requesters from which a service accepts tasks."""
 
-    allow: frozenset[int] | None = None  # Node ids. None is everyone.
-    min_trust: Trust = Trust.CLAIMED
+    # The allowed node ids. None allows every node.
+    allow: Annotated[frozenset[int] | None, Setting()] = None
+    min_trust: Annotated[Trust, Setting()] = Trust.CLAIMED
 
 
-@frozen(kw_only=True)
-class WorkerSettings:
-    builtin: Literal["function", "a2a", "temporal"] | None = None  # Ours; `argv[1]` is for it.
+class WorkerSettings(Struct, frozen=True, kw_only=True):
+    """How the worker processes of a service are run.
+
+    The journal stores this record with each revision of a service. Its field names are therefore
+    part of the journal's format, and a new field needs a default.
+    """
+
+    # The worker that ships with tallynode, if the service uses one. `argv[1]` is its argument.
+    builtin: Literal["function", "a2a", "temporal"] | None = None
     processes: int = 1
     reattach: bool = False
     health: bool = False
-    secrets: tuple[tuple[str, str], ...] = ()  # Names, and the paths of their files.
+    secrets: tuple[tuple[str, str], ...] = ()  # Each secret's name and the path of its file.
 
 
 @frozen(kw_only=True)
 class Service:
-    id: str
-    revision: str
-    price: Price | None  # None is free.
-    other_prices: tuple[Price, ...] = ()  # A buyer may pay any one of these instead.
+    """An entry of [[services]]: one revision of a service that this node sells."""
+
+    id: Annotated[str, Setting(values.word)]
+    revision: Annotated[str, Setting(values.name, 'name this version, such as "r1"')]
+    price: Annotated[Price | None, Setting()]  # None means that the service is free.
+    other_prices: tuple[Price, ...] = ()  # A requester may pay any one of these instead.
     executor: Literal["command", "worker"]
     argv: tuple[str, ...]
-    directory: Path
-    reservation_retention_secs: int
+    directory: Annotated[Path, Setting()]
+    reservation_retention_secs: Annotated[
+        int,
+        Setting(
+            values.seconds,
+            "it has no default: say how long a reservation is honoured, such as 604800 for a week",
+        ),
+    ]
     worker: WorkerSettings | None = None
-    description: str | None = None
-    preflight: tuple[str, ...] | None = None
+    description: Annotated[str | None, Setting(values.text(MAX_DESCRIPTION_BYTES))] = None
+    preflight: Annotated[tuple[str, ...] | None, Setting()] = None
     audience: Audience = Audience()
-    default: bool = False  # Takes the briefs that name no service.
-    max_in_flight: int = 64
-    max_reservations_per_peer: int = 32
-    max_prompt_bytes: int = 1024
-    max_context_refs: int = 8
-    max_tags: int = 8
-    max_tag_bytes: int = 64
-    reservation_ttl_secs: int = 600
-    retention_secs: int = 86400
-    timeout_secs: int = 600
-    max_output_bytes: int = 1 << 20
-    max_attachment_bytes: int = 1 << 30
-    max_long_prompt_bytes: int = 4 << 20
-    max_memory_bytes: int | None = None
-    refund_on_failure: bool = False
-    interrupted_as_failed: bool = False  # For requesters older than Net 0.37.
+    default: _Flag = False  # True for the service that runs the tasks that name no service.
+    max_in_flight: _Count = 64
+    max_reservations_per_peer: _Count = 32
+    max_prompt_bytes: _Count = 1024
+    max_context_refs: _Count = 8
+    max_tags: _Count = 8
+    max_tag_bytes: _Count = 64
+    reservation_ttl_secs: _Seconds = 600
+    retention_secs: _Seconds = 86400
+    timeout_secs: _Seconds = 600
+    max_output_bytes: _ArtifactBytes = 1 << 20
+    max_attachment_bytes: _ArtifactBytes = 1 << 30
+    max_long_prompt_bytes: Annotated[
+        int, Setting(values.byte_count(artifacts.MAX_PROMPT_BYTES))
+    ] = 4 << 20
+    max_memory_bytes: Annotated[
+        int | None, Setting(values.integer(MIN_MEMORY_BYTES, 2**62, " of bytes"))
+    ] = None
+    refund_on_failure: _Flag = False
+    # Requesters older than Net 0.37 do not know the state `interrupted`.
+    interrupted_as_failed: _Flag = False
 
     @property
     def prices(self) -> tuple[Price, ...]:
@@ -127,40 +178,47 @@ class Service:
 
 @frozen
 class Agent:
-    """A market profile whose hires a catalog service carries out."""
+    """An entry of [[market.agents]]: a market profile whose work one of the services does."""
 
-    profile: str
-    service: str
+    profile: Annotated[str, Setting()]
+    service: Annotated[str, Setting()]
 
 
 @frozen(kw_only=True)
 class MarketSettings:
-    network: str | None = None  # With `asset`. Without them, balances are valueless credits.
-    asset: str | None = None
-    review_secs: int | None = None
-    console: HostPort | None = None  # Always on loopback.
-    agents: tuple[Agent, ...] = ()
+    """The [market] table."""
+
+    # `network` and `asset` are set together. Without them, balances are credits of no value.
+    network: Annotated[str | None, Setting()] = None
+    asset: Annotated[str | None, Setting()] = None
+    review_secs: Annotated[int | None, Setting(values.seconds)] = None
+    console: Annotated[HostPort | None, Setting()] = None  # This is always a loopback address.
+    agents: Annotated[tuple[Agent, ...], Setting()] = ()
 
 
 @frozen(kw_only=True)
 class ArtifactSettings:
-    max_bytes: int = 32 << 30
-    max_bytes_per_peer: int = 8 << 30
-    min_free_bytes: int = 256 << 20
-    retention_secs: int = 86400
+    """The [artifacts] table: the limits of the artifact store."""
+
+    max_bytes: _Bytes = 32 << 30
+    max_bytes_per_peer: _Bytes = 8 << 30
+    min_free_bytes: _Bytes = 256 << 20
+    retention_secs: _Seconds = 86400
 
 
 @frozen(kw_only=True)
 class Config:
-    path: Path  # Of node.toml; absolute.
+    """All of a node's settings and keys. The fields that have a `Setting` come from [node]."""
+
+    path: Path  # The absolute path of node.toml.
     identity: Identity
-    psk: bytes = field(repr=False)
-    listen: HostPort
-    advertise: HostPort | None = None
-    relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC
-    on_unresolved: tuple[str, ...] | None = None
-    stop_timeout_secs: int = STOP_TIMEOUT_SECS
-    log_level: str = "info"
+    psk: bytes = field(repr=False)  # The mesh key.
+    listen: Annotated[HostPort, Setting()]
+    advertise: Annotated[HostPort | None, Setting()] = None
+    relay_bytes_per_sec: Annotated[int, Setting(values.byte_count(1 << 40))] = RELAY_BYTES_PER_SEC
+    on_unresolved: Annotated[tuple[str, ...] | None, Setting()] = None
+    stop_timeout_secs: Annotated[int, Setting(values.integer(0, 86_400, " of seconds"))] = 30
+    log_level: Annotated[str, Setting(values.log_level)] = "info"
     read_group: int | None = None  # The id of the group that may read the admin socket.
     metrics_listen: HostPort | None = None
     peers: tuple[Peer, ...] = ()

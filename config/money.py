@@ -1,4 +1,4 @@
-"""[payments], [[spend]] and prices."""
+"""Reads [payments], [[spend]] and the prices of services."""
 
 from importlib.util import find_spec
 from typing import Literal
@@ -75,11 +75,11 @@ def read_spend(root: Table, payments: Payments) -> tuple[SpendLimit, ...]:
 
 
 def read_prices(service: Table, payments: Payments) -> tuple[Price, ...]:
-    """None at all for a free service."""
+    """Return a service's prices. A free service has none."""
     written = service.data.get("price")
     if isinstance(written, dict):
         return (_read_price(service.table("price"), payments),)
-    if not isinstance(written, list) or not all(isinstance(it, dict) for it in written):
+    if not isinstance(written, list) or not all(isinstance(entry, dict) for entry in written):
         service.required("price", _free, f"it has no default: write {_PRICE_FORMS}")
         return ()
     if not 1 <= len(written) <= MAX_PRICES:
@@ -131,7 +131,7 @@ def read_asset(table: Table, payments: Payments, amount_key: str | None = None) 
             case = " (letter case counts)" if found.lower() == only else ""
             cause = f'mock settlement has only the {key} "{only}"{case}, not {values.show(found)}'
             raise table.error(key, cause)
-    return next(it for it in payments.assets.known if it.network == mock.NETWORK)
+    return next(asset for asset in payments.assets.known if asset.network == mock.NETWORK)
 
 
 def _require_facilitator(table: Table, payments: Payments) -> None:

@@ -1,4 +1,7 @@
-"""Programs that the config names. One that cannot run stops the start, before it takes money."""
+"""Checks the programs that the config names.
+
+A program that cannot run is a config error, so the daemon never sells a service that cannot start.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ from pathlib import Path
 from tallynode.config.hosting import Hosting
 from tallynode.config.values import show, string
 
-_FIRST_LINE_BYTES = 256  # As much of a script as Linux reads to find its interpreter.
+_FIRST_LINE_BYTES = 256  # Linux reads this much of a script to find its interpreter.
 
 
 def directory(base: Path) -> Callable[[object], Path]:
@@ -22,20 +25,20 @@ def directory(base: Path) -> Callable[[object], Path]:
             raise ValueError(f"{str(path)!r} is not a directory")
         if not os.access(path, os.X_OK):
             raise ValueError(f"this user may not enter {str(path)!r}")
-        _check_for_tasks(path, base, stat.S_IXOTH)
+        _check_task_user_access(path, base, stat.S_IXOTH)
         return path
 
     return parse
 
 
 def argv(base: Path, working_directory: Path) -> Callable[[object], tuple[str, ...]]:
-    """A relative program starts at `base`, wherever it runs."""
+    """Return a parser for a command line. A relative program path is relative to `base`."""
 
     def parse(value: object) -> tuple[str, ...]:
         program, *arguments = _words(value)
         path = _locate(program, base)
         _check_script(path, working_directory)
-        _check_for_tasks(path, base, stat.S_IROTH | stat.S_IXOTH)
+        _check_task_user_access(path, base, stat.S_IROTH | stat.S_IXOTH)
         if "/" in program and working_directory != base:
             program = str(base / program)
         return (program, *arguments)
@@ -44,11 +47,11 @@ def argv(base: Path, working_directory: Path) -> Callable[[object], tuple[str, .
 
 
 def readable(base: Path, name: str) -> Path:
-    """A file that a program is to load."""
+    """Return the path of a file that a task's program will load, after checking its access."""
     path = base / name
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise ValueError(f"{str(path)!r} is not a file that this user can read")
-    _check_for_tasks(path, base, stat.S_IROTH)
+    _check_task_user_access(path, base, stat.S_IROTH)
     return path
 
 
@@ -72,7 +75,7 @@ def _as_list(line: str) -> str:
         return json.dumps(["sh", "-c", line])
     try:
         return json.dumps(shlex.split(line))
-    except ValueError:  # An open quote.
+    except ValueError:  # The line has an unclosed quote.
         return json.dumps(line.split())
 
 
@@ -94,22 +97,25 @@ def _locate(program: str, base: Path) -> Path:
     return path
 
 
-def _check_for_tasks(path: Path, base: Path, needed: int) -> None:
-    """Under the shipped units another user runs it, who has the group of the node's directory.
+def _check_task_user_access(path: Path, base: Path, needed: int) -> None:
+    """Check that the user who runs tasks under the shipped systemd units has access to `path`.
 
-    Outside that directory a drop-in may have given the user more, so nothing is judged there.
+    That user is in the group of the node's directory. A path outside the directory is not checked,
+    because a drop-in file for the unit may have given the user more rights there.
     """
     if (hosting := Hosting.of(base)) is None or base not in path.parents:
         return
-    home = base.stat()
-    if not home.st_mode & stat.S_IXGRP:  # Not installed yet.
+    base_status = base.stat()
+    if not base_status.st_mode & stat.S_IXGRP:  # `service install` has not run yet.
         return
     for step in (path, *path.parents[: path.parents.index(base)]):
         status = step.stat()
-        granted = status.st_mode >> 3 if status.st_gid == home.st_gid else status.st_mode
+        granted = status.st_mode >> 3 if status.st_gid == base_status.st_gid else status.st_mode
         if granted & needed != needed:
-            mend = f"sudo chmod a+rx {shlex.quote(str(step))}"
-            raise ValueError(f"tasks run as {hosting.task_user}, to whom it is closed:  {mend}")
+            fix = f"sudo chmod a+rx {shlex.quote(str(step))}"
+            raise ValueError(
+                f"tasks run as {hosting.task_user}, who has no access to it; run:  {fix}"
+            )
         needed = stat.S_IXOTH
 
 

@@ -1,49 +1,24 @@
-"""[[services]]."""
+"""Reads [[services]]. Prices are read in `money.py`, and executors in `executors.py`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from attrs import fields
+from attrs import evolve
 
 from tallynode.config import programs, values
-from tallynode.config.access import read_audience
 from tallynode.config.executors import read_executor
-from tallynode.config.model import Peer, Service
+from tallynode.config.model import Audience, Peer, Service
 from tallynode.config.money import Payments, read_prices
 from tallynode.config.table import Table
-from tallynode.wire import artifacts
+from tallynode.wire.trust import Trust
 
-# Fixed by Net: what is left of one packet for the prompt, the service id and the revision.
+# Net sends a brief in one packet. This is the room in that packet for the prompt, the service id
+# and the revision together.
 BRIEF_TEXT_BYTES = 1178
 
-# Ours.
-MAX_DESCRIPTION_BYTES = 2048
-MIN_MEMORY_BYTES = 1 << 20
-MAX_BOUND = 2**32 - 1
 MIN_DEFAULT_RESERVATIONS_PER_PEER = 16
+MAX_ALLOWED_NODES = 10_000
 
-_DEFAULTS: Mapping[str, Any] = {field.name: field.default for field in fields(Service)}
-_bound = values.integer(0, MAX_BOUND)
-
-# Keys that stand alone, and whose defaults are those of `Service`.
-_PLAIN_KEYS: Mapping[str, Callable[[object], Any]] = {
-    "description": values.text(MAX_DESCRIPTION_BYTES),
-    "default": values.boolean,
-    "max_in_flight": _bound,
-    "max_reservations_per_peer": _bound,
-    "max_context_refs": _bound,
-    "max_tags": _bound,
-    "max_tag_bytes": _bound,
-    "reservation_ttl_secs": values.seconds,
-    "retention_secs": values.seconds,
-    "timeout_secs": values.seconds,
-    "max_output_bytes": values.integer(0, artifacts.MAX_BYTES, " of bytes"),
-    "max_attachment_bytes": values.integer(0, artifacts.MAX_BYTES, " of bytes"),
-    "max_long_prompt_bytes": values.integer(0, artifacts.MAX_PROMPT_BYTES, " of bytes"),
-    "max_memory_bytes": values.integer(MIN_MEMORY_BYTES, 2**62, " of bytes"),
-    "refund_on_failure": values.boolean,
-    "interrupted_as_failed": values.boolean,
-}
+_TRUST_LEVELS = {"claimed": Trust.CLAIMED, "proved": Trust.PROVED, "sealed": Trust.SEALED}
 
 
 def read_services(root: Table, peers: Sequence[Peer], payments: Payments) -> tuple[Service, ...]:
@@ -58,7 +33,7 @@ def read_services(root: Table, peers: Sequence[Peer], payments: Payments) -> tup
             raise table.error("revision", f"{first} has the same id and revision")
         if service.default:
             if service.price is not None:
-                cause = "only a free service can be the default: a brief that names none cannot pay"
+                cause = "only a free service can be the default: tasks that name none cannot pay"
                 raise table.error("default", cause)
             if default_id not in (None, service.id):
                 raise table.error("default", f"service {default_id!r} is the default already")
@@ -69,52 +44,62 @@ def read_services(root: Table, peers: Sequence[Peer], payments: Payments) -> tup
 
 def _read_service(table: Table, peers: Sequence[Peer], payments: Payments) -> Service:
     table.check_keys("[[services]]")
-    service_id = table.required("id", values.word)
-    revision = table.required("revision", values.name, 'name this version, such as "r1"')
+    settings = table.settings(Service)
     prices = read_prices(table, payments)
-    retention = table.required(
-        "reservation_retention_secs",
-        values.seconds,
-        "it has no default: say how long a reservation is honoured, such as 604800 for a week",
-    )
-    plain = {key: table.required(key, parse) for key, parse in _PLAIN_KEYS.items() if key in table}
-    in_flight = plain.get("max_in_flight", _DEFAULTS["max_in_flight"])
-    plain.setdefault(
-        "max_reservations_per_peer", max(MIN_DEFAULT_RESERVATIONS_PER_PEER, in_flight // 2)
-    )
-    if "max_prompt_bytes" in table:  # Who limits prompts means the long ones too.
-        plain.setdefault("max_long_prompt_bytes", 0)
     base = table.file.parent
     directory = table.optional("directory", programs.directory(base)) or base
     executor, argv, worker = read_executor(table, directory)
-    return Service(
-        id=service_id,
-        revision=revision,
+    service = Service(
+        **settings,
         price=prices[0] if prices else None,
         other_prices=prices[1:],
-        reservation_retention_secs=retention,
-        max_prompt_bytes=_read_max_prompt_bytes(table, service_id, revision),
         executor=executor,
         argv=argv,
         worker=worker,
         directory=directory,
         preflight=table.optional("preflight", programs.argv(base, directory)),
-        audience=read_audience(table, peers),
-        **plain,
+        audience=_read_audience(table, peers),
     )
+    if "max_reservations_per_peer" not in table:
+        per_peer = max(MIN_DEFAULT_RESERVATIONS_PER_PEER, service.max_in_flight // 2)
+        service = evolve(service, max_reservations_per_peer=per_peer)
+    return _with_prompt_limits(table, service)
 
 
-def _read_max_prompt_bytes(table: Table, service_id: str, revision: str) -> int:
-    ceiling = BRIEF_TEXT_BYTES - len(service_id.encode()) - len(revision.encode())
-    wanted = table.optional("max_prompt_bytes", _bound)
-    if wanted is None:
-        default: int = _DEFAULTS["max_prompt_bytes"]
-        return min(default, ceiling)
-    if wanted > ceiling:
+def _with_prompt_limits(table: Table, service: Service) -> Service:
+    ceiling = BRIEF_TEXT_BYTES - len(service.id.encode()) - len(service.revision.encode())
+    if "max_prompt_bytes" not in table:
+        return evolve(service, max_prompt_bytes=min(service.max_prompt_bytes, ceiling))
+    if service.max_prompt_bytes > ceiling:
         raise table.error(
             "max_prompt_bytes",
             f"must be at most {ceiling}: Net sends a brief in one packet, which leaves "
             f"{BRIEF_TEXT_BYTES} bytes for the prompt, the service id and the revision. "
-            "Longer prompts from tallynodes have max_long_prompt_bytes",
+            "To limit the longer prompts that tallynodes can send, set max_long_prompt_bytes",
         )
-    return wanted
+    # An operator who limits prompts does not expect a long prompt to get around that limit.
+    return service if "max_long_prompt_bytes" in table else evolve(service, max_long_prompt_bytes=0)
+
+
+def _read_audience(table: Table, peers: Sequence[Peer]) -> Audience:
+    allow = table.optional("allow", lambda value: _node_ids(value, peers))
+    min_trust = table.optional("min_trust", values.one_of(_TRUST_LEVELS))
+    if min_trust is None:
+        # Any member of the mesh can claim any node id, so a list without proof keeps nobody out.
+        min_trust = Trust.CLAIMED if allow is None else Trust.PROVED
+    return Audience(allow, min_trust)
+
+
+def _node_ids(value: object, peers: Sequence[Peer]) -> frozenset[int]:
+    if not isinstance(value, list):
+        raise ValueError('must be a list of peer names and node ids, such as ["bob", "1234"]')
+    if len(value) > MAX_ALLOWED_NODES:
+        raise ValueError(f"has more than {MAX_ALLOWED_NODES} entries; use a preflight")
+    named = {peer.name: peer.node_id for peer in peers}
+    for entry in value:
+        if isinstance(entry, str) and entry not in named and not entry.isdigit():
+            raise ValueError(f"{values.show(entry)} is neither a node id nor a name in [[peers]]")
+    return frozenset(
+        named[entry] if isinstance(entry, str) and entry in named else values.node_id(entry)
+        for entry in value
+    )

@@ -1,121 +1,77 @@
-"""One table of node.toml, read key by key so that every error knows where it is."""
+"""Reads one table of node.toml key by key, so that every error names the table and the key."""
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from attrs import evolve, frozen
+from attrs import NOTHING, Attribute, AttrsInstance, evolve, fields, frozen
 
+from tallynode.config import model
 from tallynode.config.errors import ConfigError
-from tallynode.config.values import show
+from tallynode.config.tokens import Asset
+from tallynode.config.values import Setting, show
 
 T = TypeVar("T")
 
-# Every table's keys, so that a key under the wrong heading can be told where it belongs.
-KEYS: Mapping[str, tuple[str, ...]] = {
-    "": (
-        "node",
-        "peers",
-        "payments",
-        "assets",
-        "spend",
-        "services",
-        "artifacts",
-        "admin",
-        "metrics",
-        "market",
-        "access",
-    ),
-    "[market]": ("network", "asset", "review_secs", "console", "agents"),
-    "[[market.agents]]": ("profile", "service"),
-    "[node]": (
-        "listen",
-        "advertise",
-        "relay_bytes_per_sec",
-        "on_unresolved",
-        "stop_timeout_secs",
-        "log_level",
-    ),
-    "[access]": ("unproved",),
-    "[artifacts]": ("max_bytes", "max_bytes_per_peer", "min_free_bytes", "retention_secs"),
-    "[admin]": ("read_group",),
-    "[metrics]": ("listen",),
-    "[[peers]]": ("name", "node_id", "address", "noise_public_key", "sealed"),
+
+def _settings_of(record: type[AttrsInstance]) -> "Iterator[tuple[Attribute[Any], Setting]]":
+    for field in fields(record):
+        for annotation in getattr(field.type, "__metadata__", ()):
+            if isinstance(annotation, Setting):
+                yield field, annotation
+
+
+def _keys_of(record: type[AttrsInstance]) -> tuple[str, ...]:
+    return tuple(field.name for field, _ in _settings_of(record))
+
+
+# The keys of each table. Most are derived from the settings classes. A key is named here only if no
+# field of its table's class has the key's name.
+_TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
+    "[node]": _keys_of(model.Config),
+    "[[peers]]": _keys_of(model.Peer),
     "[payments]": (
-        "settlement",
-        "facilitator_url",
-        "facilitator_token_file",
-        "wallet_key_file",
-        "wallet_signer",
-        "wallet_address",
+        *("settlement", "facilitator_url", "facilitator_token_file"),
+        *("wallet_key_file", "wallet_signer", "wallet_address"),
     ),
-    "[[assets]]": (
-        "network",
-        "asset",
-        "symbol",
-        "decimals",
-        "eip712_name",
-        "eip712_version",
-        "rpc_url",
-        "confirmations",
-        "max_refunds_per_day",
-        "extra",
-    ),
-    "[[spend]]": (
-        "network",
-        "asset",
-        "max_per_task",
-        "max_per_day",
-        "max_per_provider_per_day",
-        "approve_above",
-    ),
+    "[[assets]]": (*_keys_of(Asset), "extra"),
+    "[[spend]]": _keys_of(model.SpendLimit),
     "[[services]]": (
-        "id",
-        "revision",
-        "price",
-        "command",
-        "worker",
-        *("function", "python", "a2a", "temporal", "processes", "secrets", "reattach", "health"),
-        "reservation_retention_secs",
-        "description",
-        "directory",
-        "preflight",
-        "allow",
-        "min_trust",
-        "default",
-        "max_in_flight",
-        "max_reservations_per_peer",
-        "max_prompt_bytes",
-        "max_context_refs",
-        "max_tags",
-        "max_tag_bytes",
-        "reservation_ttl_secs",
-        "retention_secs",
-        "timeout_secs",
-        "max_output_bytes",
-        "max_attachment_bytes",
-        "max_long_prompt_bytes",
-        "max_memory_bytes",
-        "refund_on_failure",
-        "interrupted_as_failed",
+        *_keys_of(model.Service),
+        *_keys_of(model.Audience),
+        *("command", "worker", "function", "a2a", "temporal"),
+        *("python", "processes", "secrets", "reattach", "health"),
     ),
+    "a service's price": _keys_of(model.Price),
     "a service's a2a": ("url", "token_file", "token_header", "ca_file"),
     "a service's temporal": (
         *("workflow", "task_queue", "server", "namespace", "needs_pollers"),
         *("tls", "api_key_file", "ca_file", "cert_file", "key_file"),
     ),
-    "a service's price": ("network", "asset", "amount", "pay_to"),
+    "[artifacts]": _keys_of(model.ArtifactSettings),
+    "[admin]": ("read_group",),
+    "[metrics]": ("listen",),
+    "[market]": _keys_of(model.MarketSettings),
+    "[[market.agents]]": _keys_of(model.Agent),
+    "[access]": ("unproved",),
+}
+# The same, with the top level of the file under "". Its keys are the headings that have no dot.
+KEYS: Mapping[str, tuple[str, ...]] = {
+    "": tuple(name.strip("[]") for name in _TABLE_KEYS if re.fullmatch(r"\[+\w+\]+", name)),
+    **_TABLE_KEYS,
 }
 
 
 @frozen
 class Table:
+    """One table of node.toml, with what an error needs in order to say where the table is."""
+
     file: Path
     data: Mapping[str, object]
-    path: str = ""
-    subject: str = ""  # Such as "service 'summarize'".
+    path: str = ""  # For example, "services[0].price".
+    subject: str = ""  # For example, "service 'summarize'".
 
     def __contains__(self, key: str) -> bool:
         return key in self.data
@@ -125,14 +81,23 @@ class Table:
         return ConfigError(self.file, f"{where} ({self.subject})" if self.subject else where, cause)
 
     def about(self, noun: str, key: str) -> "Table":
-        """The same table, whose errors also name it by one of its values."""
+        """Return the same table, with errors that also quote its value of `key`, such as its id."""
         value = self.data.get(key)
         return evolve(self, subject=f"{noun} {show(value)}") if isinstance(value, str) else self
 
     def check_keys(self, kind: str) -> None:
+        """Refuse any key that `KEYS[kind]` does not list."""
         for key in self.data:
             if key not in KEYS[kind]:
                 raise self.error(key, f"unknown key; {_suggest(key, kind)}")
+
+    def settings(self, record: type[AttrsInstance]) -> dict[str, Any]:
+        """Parse the keys whose `Setting` in `record` has a parser, as arguments for `record`."""
+        return {
+            field.name: self.required(field.name, setting.parse, setting.hint)
+            for field, setting in _settings_of(record)
+            if setting.parse and (field.name in self.data or field.default is NOTHING)
+        }
 
     def optional(self, key: str, parse: Callable[[object], T]) -> T | None:
         return self.required(key, parse) if key in self.data else None
@@ -153,7 +118,7 @@ class Table:
 
     def tables(self, key: str) -> list["Table"]:
         entries, path = self.data.get(key, []), self._path_of(key)
-        if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise self.error(key, f"each entry must be headed [[{path}]], in double brackets")
         return [Table(self.file, entry, f"{path}[{index}]") for index, entry in enumerate(entries)]
 
@@ -163,9 +128,10 @@ class Table:
 
 
 def _suggest(key: str, kind: str) -> str:
-    homes = [home for home, keys in KEYS.items() if home and key in keys]
-    if homes and f"{key}s" not in KEYS[kind]:  # [[service]] is a slip, though agents have that key.
-        return f"it belongs in {' or '.join(homes)}"
+    owners = [heading for heading, keys in KEYS.items() if heading and key in keys]
+    # [[service]] is a typo for [[services]], although `service` is a key of [[market.agents]].
+    if owners and f"{key}s" not in KEYS[kind]:
+        return f"it belongs in {' or '.join(owners)}"
     nearest = difflib.get_close_matches(key[:80].lower(), KEYS[kind], n=1)
     if nearest:
         return f"did you mean `{nearest[0]}`?"

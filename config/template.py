@@ -10,32 +10,32 @@ _HEAD = """\
 """
 
 _EXAMPLES = """\
-# advertise = "seller.example:7450"   # the address that we announce
+# advertise = "seller.example:7450"   # the address that this node announces
 # on_unresolved = ["./alert.sh"]      # runs when a payment needs your attention
 
-## For Prometheus. The port asks for no password.
+## Metrics for Prometheus. Anyone who can reach the port can read them.
 # [metrics]
 # listen = "127.0.0.1:9750"
 
-## A peer that we dial. `tallynode id` on the peer prints its node id and its key,
-## and its mesh.psk must be the same as ours. A tallynode that dials us needs no
-## entry; a Net node that dials us needs one with only a name and a node id.
+## A peer that this node dials. `tallynode id` on the peer prints its node id and its key.
+## Both nodes must have the same mesh.psk. A tallynode that dials this node needs no
+## entry. A Net node that dials this node needs an entry with only a name and a node id.
 # [[peers]]
 # name = "bob"
 # node_id = "1234567890123456789"
 # address = "127.0.0.1:7451"
 # noise_public_key = "<64 hex digits>"
 
-## Needed to charge or to pay.
+## A node needs this table in order to charge or to pay.
 # [payments]
 # settlement = "mock"                 # moves no value; "x402" is real money
 
-## What this node may pay, in atomic units. Without an entry, nothing.
+## What this node may pay, in atomic units. Without an entry, the node pays nothing.
 # [[spend]]
 # network = "mock:net"
 # asset = "musd"
 # max_per_task = "5000"
-# max_per_day = "1000000"             # per UTC day, counting what is held
+# max_per_day = "1000000"             # per UTC day, counting payments in progress
 
 ## What this node sells. A command reads the prompt and prints the result.
 # [[services]]
@@ -54,7 +54,7 @@ _EXAMPLES = """\
 # asset = "musd"
 # review_secs = 259200                # accepts delivered work that is ignored for this long
 
-## A profile whose hires a service carries out, at that service's price.
+## A market profile whose work one of the services does, at that service's price.
 # [[market.agents]]
 # profile = "summarizer"
 # service = "summarize"
@@ -62,5 +62,8 @@ _EXAMPLES = """\
 
 
 def template(listen: str) -> str:
-    """Only [node] is live, so that any other table can be appended."""
+    """Return the text of a new node.toml.
+
+    Every table but [node] is commented out, so that the user can append any table to the file.
+    """
     return f"{_HEAD}listen = {json.dumps(listen, ensure_ascii=False)}\n{_EXAMPLES}"

@@ -1,7 +1,10 @@
-"""The assets that a node knows: the well-known ones, and what [[assets]] makes of them."""
+"""The assets that a node knows: the well-known ones, and those that [[assets]] describes."""
+
+from typing import Annotated
 
 from attrs import field, frozen
 
+from tallynode.config.values import Setting
 from tallynode.wire.payments import mock, units
 
 EVM = "eip155:"
@@ -9,16 +12,23 @@ EVM = "eip155:"
 
 @frozen
 class Asset:
-    network: str
-    asset: str  # Spelled as it goes into offers: Net compares it with letter case.
-    symbol: str
-    decimals: int
-    eip712_name: str | None = None  # With the version, on EVM networks: what signatures are for.
-    eip712_version: str | None = None
-    rpc_url: str | None = field(default=None, repr=False)  # It often holds a key: never shown.
-    confirmations: int = 1
-    max_refunds_per_day: int | None = None  # What the wallet repays for other payees, unasked.
-    more: tuple[tuple[str, str | int], ...] = ()  # What else the scheme wants in `extra`.
+    """A token on one network, with what the node needs in order to sign for and show amounts."""
+
+    network: Annotated[str, Setting()]
+    # The token's address, spelled as it goes into offers. Net's comparison is case-sensitive.
+    asset: Annotated[str, Setting()]
+    symbol: Annotated[str, Setting()]
+    decimals: Annotated[int, Setting()]
+    # On an EVM network, these two name the EIP-712 domain for which payments are signed.
+    eip712_name: Annotated[str | None, Setting()] = None
+    eip712_version: Annotated[str | None, Setting()] = None
+    # The URL often holds an API key, so it is never shown.
+    rpc_url: Annotated[str | None, Setting()] = field(default=None, repr=False)
+    confirmations: Annotated[int, Setting()] = 1
+    # The most that the wallet refunds automatically in a day for payments to other addresses.
+    max_refunds_per_day: Annotated[int | None, Setting()] = None
+    # The config's `extra`: what the payment scheme needs besides the EIP-712 domain.
+    scheme_extra: tuple[tuple[str, str | int], ...] = ()
 
     @property
     def is_evm(self) -> bool:
@@ -26,13 +36,15 @@ class Asset:
 
     @property
     def is_eip3009(self) -> bool:
-        return self.is_evm and dict(self.more).get("assetTransferMethod", "eip3009") == "eip3009"
+        method = dict(self.scheme_extra).get("assetTransferMethod", "eip3009")
+        return self.is_evm and method == "eip3009"
 
     @property
     def extra(self) -> tuple[tuple[str, str | int], ...]:
         """The `extra` of x402 requirements in this asset."""
         domain = {"name": self.eip712_name, "version": self.eip712_version}
-        return tuple(sorted((dict(self.more) | {k: v for k, v in domain.items() if v}).items()))
+        extra = dict(self.scheme_extra) | {key: value for key, value in domain.items() if value}
+        return tuple(sorted(extra.items()))
 
     def is_named(self, network: str, asset: str) -> bool:
         same = asset.lower() == self.asset.lower() if self.is_evm else asset == self.asset
@@ -67,18 +79,24 @@ WELL_KNOWN = (
 
 @frozen
 class Assets:
+    """The assets that a node knows. By default, these are the well-known ones."""
+
     known: tuple[Asset, ...] = WELL_KNOWN
 
     def find(self, network: str, asset: str) -> Asset | None:
-        return next((it for it in self.known if it.is_named(network, asset)), None)
+        return next((known for known in self.known if known.is_named(network, asset)), None)
 
     def show(self, network: str, asset: str, amount: int) -> str:
-        """In the token's units where they are known. Mock money stays in atomic units."""
+        """Format an amount in whole tokens if the asset is known, or else in atomic units.
+
+        Mock money is always shown in atomic units.
+        """
         found = None if network == mock.NETWORK else self.find(network, asset)
         return found.show(amount) if found else f"{amount} {asset}"
 
     def plus(self, asset: Asset) -> "Assets":
-        others = (it for it in self.known if not it.is_named(asset.network, asset.asset))
+        """Return these assets with `asset` added, or replacing the entry for the same token."""
+        others = (other for other in self.known if not other.is_named(asset.network, asset.asset))
         return Assets((*others, asset))
 
 

@@ -1,29 +1,44 @@
-"""Single values of node.toml. Each parser raises ValueError, with the cause and the fix."""
+"""Parsers for single values of node.toml.
 
-import ipaddress
+A parser takes what tomllib read, and returns the checked value. On a bad value it raises ValueError
+with the cause and the fix. `Table` puts the name of the key in front of that message.
+"""
+
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from string import hexdigits
+from typing import TypeVar
 
-from tallynode.config.keys import parse_key
-from tallynode.config.model import HostPort
+from attrs import frozen
+
 from tallynode.wire.payments.units import MAX_AMOUNT
 
-# Fixed by Net.
-MAX_NODE_ID = 2**64 - 1
+T = TypeVar("T")
 
-# Ours.
+# Net fixes these numbers.
+MAX_NODE_ID = 2**64 - 1
+KEY_HEX_DIGITS = 64
+
+# These limits are tallynode's own.
 MAX_SECONDS = 100 * 36525 * 864  # 100 years of 365.25 days.
+MAX_COUNT = 2**32 - 1
 MAX_NAME_BYTES = 64
+LOG_LEVELS = ("debug", "info", "warning", "error")
 _SHOWN_CHARACTERS = 80
 
-_LABEL = r"(?!-)[a-z0-9_-]{1,63}(?<!-)"
-_HOST_NAME = re.compile(rf"{_LABEL}(\.{_LABEL})*\.?")
-_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
+
+@frozen
+class Setting:
+    """Marks a field of a settings class as a key of node.toml. `model.py` explains its use."""
+
+    # The key's parser. None means that the function that reads the table parses the key itself.
+    parse: Callable[[object], object] | None = None
+    hint: str = ""  # What to tell the user if the key is required and missing.
 
 
 def show(value: object) -> str:
-    """A value as an error may quote it: short, and with nothing that a terminal would obey."""
+    """Format a value for an error message: short, and with control characters escaped."""
     match value:
         case str():
             return repr(value[:_SHOWN_CHARACTERS]) + "..." * (len(value) > _SHOWN_CHARACTERS)
@@ -63,6 +78,29 @@ def integer(low: int, high: int, unit: str = "") -> Callable[[object], int]:
 
 
 seconds = integer(1, MAX_SECONDS, " of seconds")
+count = integer(0, MAX_COUNT)
+
+
+def byte_count(high: int) -> Callable[[object], int]:
+    return integer(0, high, " of bytes")
+
+
+def one_of(choices: Mapping[str, T]) -> Callable[[object], T]:
+    """Return a parser that looks a word up in `choices`, whatever its letter case."""
+
+    def parse(value: object) -> T:
+        if (choice := string(value).lower()) not in choices:
+            names = ", ".join(f'"{name}"' for name in choices)
+            raise ValueError(f"must be one of {names}, not {show(value)}")
+        return choices[choice]
+
+    return parse
+
+
+def log_level(value: object) -> str:
+    if (level := string(value).strip().lower()) not in LOG_LEVELS:
+        raise ValueError(f"must be one of {', '.join(LOG_LEVELS)}, not {show(value)}")
+    return level
 
 
 def text(max_bytes: int) -> Callable[[object], str]:
@@ -81,7 +119,8 @@ def name(value: object) -> str:
         raise ValueError("must not be empty")
     if any(unicodedata.category(character) == "Cc" for character in found):
         raise ValueError(f"must have no control characters, but is {show(found)}")
-    if found != found.strip():  # Nobody would see why it differs from the name that they type.
+    # Blank space at either end is invisible, so nobody could tell why a typed name does not match.
+    if found != found.strip():
         raise ValueError(f"must not begin or end with blank space, but is {show(found)}")
     return found
 
@@ -93,9 +132,18 @@ def word(value: object) -> str:
     return found
 
 
+def peer_name(value: object) -> str:
+    found = name(value)
+    if found.isdigit():
+        raise ValueError("must not be all digits, which commands would take for a node id")
+    if found.lower() == "any":
+        raise ValueError('"any" is reserved; choose another name')
+    return found
+
+
 def _decimal(value: object, high: int, high_name: str, fix: str) -> int:
     if isinstance(value, str) and re.fullmatch(r"[0-9]+", value.strip()):
-        # One digit more than the limit has is enough to be over it.
+        # int() refuses very long numbers. One digit more than the limit has already exceeds it.
         number = int(value.strip().lstrip("0")[: len(str(high)) + 1] or "0")
     elif type(value) is int and value >= 0:
         number = value
@@ -120,46 +168,13 @@ def public_key(value: object) -> bytes:
     return parse_key(string(value))
 
 
-def listen_address(value: object) -> HostPort:
-    match = _ADDRESS.fullmatch(string(value).strip())
-    if match is None:
-        raise ValueError(
-            'must be host:port, such as "127.0.0.1:7450", "seller.example:7450" or "[::1]:7450", '
-            f"not {show(value)}"
-        )
-    port = int(match["port"])
-    if port > 65535:
-        raise ValueError(f"has port {port}; the highest is 65535")
-    return HostPort(_ipv6(match["ipv6"]) if match["ipv6"] else _host(match["host"]), port)
-
-
-def remote_address(value: object) -> HostPort:
-    """An address that someone sends to."""
-    address = listen_address(value)
-    if address.port == 0:
-        raise ValueError("has port 0, which only `listen` may have")
-    if address.host in ("0.0.0.0", "::"):
-        raise ValueError(f"{address.host} is only for `listen`; give the host's own address")
-    return address
-
-
-def _ipv6(host: str) -> str:
-    if not host.isprintable():
-        raise ValueError(f"{show(host)} is not an IPv6 address")
-    try:
-        return str(ipaddress.IPv6Address(host))
-    except ValueError:
-        raise ValueError(f"{show(host)} is not an IPv6 address") from None
-
-
-def _host(host: str) -> str:
-    try:
-        # The resolver would read "127.1" and "010.0.0.1" as addresses that were not meant.
-        if re.fullmatch(r"[0-9.]+", host):
-            return str(ipaddress.IPv4Address(host))
-        ascii_name = host.encode("idna").decode().lower() if len(host) <= 253 else ""
-    except ValueError:
-        ascii_name = ""
-    if not _HOST_NAME.fullmatch(ascii_name):
-        raise ValueError(f"{show(host)} is neither an IP address nor a host name")
-    return ascii_name
+def parse_key(text: str) -> bytes:
+    """Decode a key from hex. The error message never quotes the text, which may be a secret."""
+    digits = text.strip()
+    expected = f"must be {KEY_HEX_DIGITS} hex digits and nothing else"
+    for position, character in enumerate(digits, 1):
+        if character not in hexdigits:
+            raise ValueError(f"{expected}, but character {position} is not a hex digit")
+    if len(digits) != KEY_HEX_DIGITS:
+        raise ValueError(f"{expected}, but has {len(digits)}")
+    return bytes.fromhex(digits)

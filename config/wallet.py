@@ -1,16 +1,16 @@
-"""The secrets of [payments]: the wallet, and the facilitator's token."""
+"""Reads the parts of [payments] that hold secrets: the wallet and the facilitator."""
 
 import os
 from pathlib import Path
 
 from tallynode.config import programs, values
+from tallynode.config.addresses import base_url
 from tallynode.config.assets import evm_address
 from tallynode.config.errors import ConfigError
-from tallynode.config.keys import MAX_KEY_FILE_BYTES, credential_for, parse_key
+from tallynode.config.files import read_text
+from tallynode.config.keys import MAX_KEY_FILE_BYTES, credential_for
 from tallynode.config.model import FacilitatorSettings, WalletSettings
 from tallynode.config.table import Table
-from tallynode.config.text import read_text
-from tallynode.config.urls import base_url
 from tallynode.wire.payments.evm import CURVE_ORDER
 
 
@@ -29,7 +29,7 @@ def read_wallet(table: Table) -> WalletSettings | None:
         return None
     path, text = _read_secret(table, "wallet_key_file")
     try:
-        key = parse_key(text.removeprefix("0x").removeprefix("0X"))  # As wallets export it.
+        key = values.parse_key(text.removeprefix("0x").removeprefix("0X"))  # Wallets add 0x.
     except ValueError as error:
         raise ConfigError(path, None, str(error)) from None
     if not 0 < int.from_bytes(key, "big") < CURVE_ORDER:
@@ -50,12 +50,12 @@ def read_facilitator(table: Table) -> FacilitatorSettings | None:
 
 
 def _read_secret(table: Table, key: str) -> tuple[Path, str]:
-    """From the file, or from the systemd credential that has the file's name."""
+    """Read the file that `key` names, or the systemd credential of that name, and give its path."""
     name = table.required(key, values.text(4096))
     if not name or not name.isprintable():
         raise table.error(key, "must be the name of a file")
     path = table.file.parent / name
-    found = [it for it in (credential_for(path), path) if it and os.path.exists(it)]
+    found = [source for source in (credential_for(path), path) if source and os.path.exists(source)]
     if not found:  # The value is not quoted: it may be the secret itself.
         raise table.error(key, "names no file, and no systemd credential that is loaded")
     text = read_text(found[0], MAX_KEY_FILE_BYTES).strip()

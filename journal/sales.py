@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tallynode.config.model import WorkerSettings
 from tallynode.journal.values import History, Money, Owner
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.payments import funding
@@ -25,16 +26,6 @@ class Phase(StrEnum):
     RETIRED = "retired"  # The result is gone. The row stays, so that the id is spent for ever.
 
 
-class WorkerOptions(Struct, frozen=True, kw_only=True):
-    """The config's `WorkerSettings`, as they are stored."""
-
-    builtin: Literal["function", "a2a", "temporal"] | None = None  # Ours; `argv[1]` is for it.
-    processes: int = 1
-    reattach: bool = False
-    health: bool = False
-    secrets: tuple[tuple[str, str], ...] = ()  # Names, and the paths of their files.
-
-
 class ExecutorSpec(Struct, frozen=True, kw_only=True):
     """How a service runs. Stored, so that a revision can drain after it leaves the config."""
 
@@ -50,7 +41,7 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
     max_memory_bytes: int | None = None
     max_attachment_bytes: int = 0
     max_long_prompt_bytes: int = 0
-    worker: WorkerOptions | None = None
+    worker: WorkerSettings | None = None
 
 
 class ExternalRun(Struct, frozen=True, kw_only=True):

@@ -10,8 +10,8 @@ from attrs import frozen
 
 from tallynode.config import layout
 from tallynode.config.errors import ConfigError
+from tallynode.config.load import require_reloadable
 from tallynode.config.model import Config
-from tallynode.config.reload import require_reloadable
 from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.writer import Journal, RunBlocking, open_journal

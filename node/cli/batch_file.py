@@ -8,6 +8,7 @@ from typing import NamedTuple
 import click
 
 from tallynode.client.failure import Failure
+from tallynode.config.errors import describe_not_utf8
 
 MAX_FILE_BYTES = 64 << 20
 MAX_TASKS = 100_000
@@ -75,9 +76,7 @@ def _text(file: str) -> str:
     except OSError as error:
         raise refusal(file, f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        cause = f"line {line} is not UTF-8; save the file as UTF-8, not as UTF-16 or ANSI"
-        raise refusal(file, cause) from None
+        raise refusal(file, describe_not_utf8(error)) from None
     if "\0" in text:
         raise refusal(file, "holds NUL bytes; save the file as UTF-8, not as UTF-16")
     return text

@@ -66,7 +66,7 @@ def gateway(
     import trio
 
     from tallynode.client.async_connection import Admin
-    from tallynode.config.values import listen_address
+    from tallynode.config.addresses import listen_address
     from tallynode.node.gateway.server import Settings, serve_gateway
     from tallynode.node.gateway.skills import parse_skill
     from tallynode.node.gateway.tasks import ROUTES

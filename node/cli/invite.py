@@ -31,7 +31,7 @@ def peer_name(value: str) -> str:
 
 
 def address(value: str) -> "HostPort":
-    from tallynode.config.values import remote_address
+    from tallynode.config.addresses import remote_address
 
     return remote_address(text(value))
 

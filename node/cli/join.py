@@ -10,7 +10,8 @@ from pathlib import Path
 from attrs import frozen
 
 from tallynode.config import layout
-from tallynode.config.edit import ConfigText, replace_file
+from tallynode.config.edit import ConfigEditor
+from tallynode.config.files import replace_file
 from tallynode.config.invitation import Invitation
 from tallynode.config.keys import load_identity
 from tallynode.config.load import load
@@ -37,14 +38,14 @@ def join(config_path: Path, invitation: Invitation, name: str | None) -> Joined:
     if load_identity(directory).node_id == invitation.node_id:
         raise _refused("own_invitation", "this node made the invitation; give it to another node")
     with _one_at_a_time(directory), ExitStack() as stack:
-        config, text = load(config_path), ConfigText(config_path)
+        config, text = load(config_path), ConfigEditor(config_path)
         name = _add_peer(config, text, invitation, name)
         is_other_mesh = config.psk != invitation.psk
         if is_other_mesh:
             stack.enter_context(_unattached(config))
         listen = _listen_for(config, invitation.address) if is_other_mesh else None
         if listen is not None:
-            text.replace(str(listen), "node", "listen")
+            text.set_listen(str(listen))
         # The key comes first: with the peer and without the key, a second try would be refused.
         old_key = _take_key(directory, invitation.psk) if is_other_mesh else None
         text.save()
@@ -69,8 +70,8 @@ def _one_at_a_time(directory: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _add_peer(config: Config, text: ConfigText, it: Invitation, name: str | None) -> str:
-    for index, peer in enumerate(config.peers):
+def _add_peer(config: Config, text: ConfigEditor, it: Invitation, name: str | None) -> str:
+    for peer in config.peers:
         if peer.node_id != it.node_id:
             continue
         if peer.address is None or peer.noise_public_key != it.noise_public_key:
@@ -80,7 +81,7 @@ def _add_peer(config: Config, text: ConfigText, it: Invitation, name: str | None
                 f"To take the invitation's, remove that entry from {config.path} and join again.",
             )
         if peer.address != it.address:
-            text.replace(str(it.address), "peers", index, "address")
+            text.set_peer_address(peer.name, str(it.address))
         return peer.name
     name = name or it.name
     if any(peer.name == name for peer in config.peers):

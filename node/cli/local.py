@@ -30,14 +30,14 @@ def _public(identity: "Identity") -> Record:
 
 
 def _key(file: str | None) -> bytes | None:
-    from tallynode.config import keys
+    from tallynode.config import keys, values
 
     if file != "-":
         return None if file is None else keys.read_key(Path(file))
     with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as stdin:
         digits = stdin.read(keys.MAX_KEY_FILE_BYTES)
     try:
-        return keys.parse_key(digits)
+        return values.parse_key(digits)
     except ValueError as error:
         raise Failure("bad_config", f"standard input: {error}", Exit.BAD_CONFIG) from None
 

@@ -9,8 +9,8 @@ from hashlib import sha256
 from pathlib import Path
 
 from tallynode.config.errors import ConfigError
+from tallynode.config.files import read_text
 from tallynode.config.keys import MAX_KEY_FILE_BYTES, write_key
-from tallynode.config.text import read_text
 from tallynode.wire.identity import KEY_BYTES
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from attrs import frozen
 
-from tallynode.config import values
+from tallynode.config.addresses import remote_address
 from tallynode.config.model import HostPort
 from tallynode.wire.transport.announcement import Announcement
 from tallynode.wire.transport.packet import Dropped
@@ -29,7 +29,7 @@ class Entry:
 
 def _address(said: Announcement) -> HostPort | None:
     try:
-        return values.remote_address(said.address) if said.address else None
+        return remote_address(said.address) if said.address else None
     except ValueError:
         return None
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from attrs import asdict
-
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Audience, Config, Price, Service
-from tallynode.journal.sales import Admission, ExecutorSpec, Terms, WorkerOptions
+from tallynode.journal.sales import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of
@@ -41,7 +39,6 @@ def _pricing_terms(identity: Identity, service: Service) -> str:
 
 
 def terms_of(identity: Identity, service: Service) -> Terms:
-    options = service.worker
     prices = [Money(it.network, it.asset, str(it.amount)) for it in service.prices]
     return Terms(
         offer=Offer(
@@ -65,7 +62,7 @@ def terms_of(identity: Identity, service: Service) -> Terms:
         recipe=ExecutorSpec(
             executor=service.executor,
             argv=service.argv,
-            worker=WorkerOptions(**asdict(options, recurse=False)) if options else None,
+            worker=service.worker,
             directory=str(service.directory),
             preflight=service.preflight,
             timeout_secs=service.timeout_secs,

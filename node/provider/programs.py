@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.executors import read_secret
-from tallynode.journal.sales import ExecutorSpec, WorkerOptions
+from tallynode.config.model import WorkerSettings
+from tallynode.journal.sales import ExecutorSpec
 from tallynode.node.executors.launcher import Program
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ _BRIDGES = {
     "a2a": "tallynode.node.executors.adapters.agent",
     "temporal": "tallynode.node.executors.adapters.workflow",
 }
-_PLAIN = WorkerOptions()
+_PLAIN = WorkerSettings()
 
 
 def program_of(recipe: ExecutorSpec) -> Program:
@@ -46,7 +47,7 @@ def _argv(argv: tuple[str, ...], builtin: str | None) -> tuple[str, ...]:
     return python, str(Path(helper.origin).with_name("_function.py")), argument
 
 
-def _secrets(options: WorkerOptions) -> tuple[tuple[str, str], ...]:
+def _secrets(options: WorkerSettings) -> tuple[tuple[str, str], ...]:
     found = []
     for name, path in options.secrets:
         try:

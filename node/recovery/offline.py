@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from tallynode.config import layout
+from tallynode.config.addresses import listen_address
 from tallynode.config.errors import ConfigError
 from tallynode.config.keys import write_key
 from tallynode.config.load import load
 from tallynode.config.model import Config
 from tallynode.config.template import template
-from tallynode.config.values import listen_address
 from tallynode.journal import admissions, database, meta, orders, peers
 from tallynode.journal import backup as copies
 from tallynode.journal.database import Db

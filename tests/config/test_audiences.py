@@ -30,14 +30,14 @@ def test_the_policy_for_unproved_callers(read):
     ("keys", "cause"),
     [
         ('allow = "bob"', "allow (service 'summarize'): must be a list"),
-        ('allow = ["bobby"]', "no node id, and no name in [[peers]]"),
+        ('allow = ["bobby"]', "neither a node id nor a name in [[peers]]"),
         ("allow = [true]", "services[0].allow"),
         ('allow = ["18446744073709551616"]', "services[0].allow"),
         (f"allow = {[1] * 10_001}", "more than 10000"),
         ('min_trust = "announced"', 'one of "claimed", "proved", "sealed"'),
         ('[access]\nunproved = "strict"', 'one of "address_or_peer", "address", "refuse"'),
     ],
-    ids=lambda it: it[:24],
+    ids=lambda text: text[:24],
 )
 def test_mistakes_are_named(refusal, keys, cause):
     assert cause in refusal(FULL + keys)

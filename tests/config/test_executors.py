@@ -78,7 +78,7 @@ def test_a_missing_extra_is_named(read, monkeypatch, extra):
         read(f"{extra} = {{}}")
 
 
-def test_a_secret_is_read_at_each_reload_and_is_in_no_recipe(read, tmp_path, monkeypatch):
+def test_a_secret_is_read_at_each_reload_and_is_never_stored(read, tmp_path, monkeypatch):
     config = read(f'[services.temporal]\n{FLOW.replace(", ", chr(10))}\napi_key_file = "a.key"')
     catalog = Catalog(config)
     (program,) = catalog.programs
@@ -90,4 +90,4 @@ def test_a_secret_is_read_at_each_reload_and_is_in_no_recipe(read, tmp_path, mon
     (tmp_path / "credentials/a.key").write_text("from systemd")
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path / "credentials"))
     catalog.replace(config)
-    assert [it.secrets for it in catalog.programs] == [(("api_key", "from systemd"),)]
+    assert [program.secrets for program in catalog.programs] == [(("api_key", "from systemd"),)]

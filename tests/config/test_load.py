@@ -1,6 +1,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 from attrs import fields
@@ -97,11 +98,13 @@ def test_an_error_gives_file_key_and_cause(refusal, tmp_path):
 
 
 def test_every_field_of_a_service_can_be_set(read):
+    types = get_type_hints(Service)
     wanted = {
-        field.name: "true" if field.type is bool else str(number)
+        field.name: "true" if types[field.name] is bool else str(number)
         for number, field in enumerate(fields(Service))
-        if field.type in (int, bool) and field.name != "reservation_retention_secs"
+        if types[field.name] in (int, bool) and field.name != "reservation_retention_secs"
     }
+    assert {"default", "timeout_secs"} < wanted.keys()
     text = NODE + FREE + "".join(f"{key} = {value}\n" for key, value in wanted.items())
     (service,) = read(text).services
     assert {key: str(getattr(service, key)).lower() for key in wanted} == wanted

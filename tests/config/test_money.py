@@ -111,7 +111,7 @@ def test_secrets_may_be_credentials(read, tmp_path, monkeypatch):
         (PRICE, '{ network = "mock:net", asset = "musd", amount = "1" }', "beside real"),
         ("'eip155:8453'", "'mock:net'", "beside real"),
         ("'eip155:8453'", "'base'", "CAIP-2"),
-        ("'eip155:8453'", "'eip155:5'", "not one known asset"),
+        ("'eip155:8453'", "'eip155:5'", "does not name exactly one known asset"),
         (f', pay_to = "{PAYEE}"', "", "pay_to (service 'work'): is missing"),
         (PAYEE, f"0x{KEY}", "40 hex digits"),
         (PAYEE, PAYEE[:-1] + "7", "wrong checksum"),
@@ -149,10 +149,15 @@ def test_a_missing_extra_is_named(read, monkeypatch):
 def test_the_well_known_assets_agree_with_the_x402_package():
     from x402.mechanisms.evm.default_assets import DEFAULT_ASSETS
 
-    ours = [it for it in WELL_KNOWN if it.is_evm]
-    assert [DEFAULT_ASSETS[it.network][0] for it in ours] == [
-        {"asset": it.asset, "decimals": it.decimals, "symbol": it.symbol, **dict(it.extra)}
-        for it in ours
+    ours = [asset for asset in WELL_KNOWN if asset.is_evm]
+    assert [DEFAULT_ASSETS[asset.network][0] for asset in ours] == [
+        {
+            "asset": asset.asset,
+            "decimals": asset.decimals,
+            "symbol": asset.symbol,
+            **dict(asset.extra),
+        }
+        for asset in ours
     ]
 
 
