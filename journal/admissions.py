@@ -7,7 +7,6 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from tallynode.journal import earnings
-from tallynode.journal.market import ledger
 from tallynode.journal.sales import Admission, Key, Payment, Phase
 from tallynode.journal.values import Owner
 from tallynode.wire.a2a.hashes import purchase_hash
@@ -281,8 +280,6 @@ def save(db: Connection, old: Admission | None, new: Admission) -> None:
         earnings.count(db, old, new)
     if new.launched and not (old and old.launched):
         db.execute(f"INSERT INTO launch VALUES ({_ID}, ?)", (*key, new.updated_at))
-        if new.is_funding:
-            ledger.book(db, ledger.funding_of(new), new.updated_at)
     if new.phase is Phase.RETIRED:
         db.execute(f"DELETE FROM output WHERE admission = {_ID}", key)
 

@@ -51,7 +51,7 @@ def count(db: Connection, old: Admission | None, new: Admission) -> None:
     before = old.payment.state if old and old.payment else None
     price = payment.price
     for happened, at, times, total in (
-        (payment.is_taken and before in (None, "settling"), payment.paid_at, "sales", "paid"),
+        (payment.has_settled and before in (None, "settling"), payment.paid_at, "sales", "paid"),
         (payment.state == "refunded" != before, new.updated_at, "refunds", "refunded"),
     ):
         if happened:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tallynode.config.model import WorkerSettings
 from tallynode.journal.values import History, Money, Owner
@@ -47,7 +47,7 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
 class ExternalRun(Struct, frozen=True, kw_only=True):
     """How to find the work of a running task again, when it outlives the daemon."""
 
-    recipe: ExecutorSpec  # As it was at the claim.
+    executor_spec: ExecutorSpec = field(name="recipe")  # As it was at the claim.
     started_at: int
     handle: str | None = None
     resumed: bool = False  # The daemon that claimed it is gone, so it is never started.
@@ -57,7 +57,7 @@ class ExternalRun(Struct, frozen=True, kw_only=True):
 class Terms(Struct, frozen=True, kw_only=True):
     offer: Offer
     price: Money | None
-    recipe: ExecutorSpec
+    executor_spec: ExecutorSpec = field(name="recipe")
     other_prices: tuple[Money, ...] = ()  # An admission takes on the price that is paid.
 
     @property
@@ -81,13 +81,13 @@ class Payment(Struct, frozen=True, kw_only=True):
     note_delivered: bool = False
     # For real money only.
     sent: bool = False  # The facilitator may have been asked to settle it.
-    patient_until: int = 0  # Until then its transfer should decide itself, and is not queued.
+    overdue_at: int = field(default=0, name="patient_until")
     doubt: str | None = None  # What last kept its transfer from a verdict.
     refund_asked: bool = False  # By the operator, so it needs no budget.
     refund_from: str | None = None  # The one wallet that may send the refund.
 
     @property
-    def is_taken(self) -> bool:
+    def has_settled(self) -> bool:
         """Whether it has arrived, even if it has since been returned."""
         return self.state != "settling"
 
@@ -121,7 +121,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     origin: Origin | None = None
     payment: Payment | None = None
     launched: bool = False
-    outside: ExternalRun | None = None
+    external_run: ExternalRun | None = field(default=None, name="outside")
     outcome: State | None = None
     log: str = ""
     restored: bool = False  # From a backup, so anything may have happened to it since.

@@ -62,10 +62,6 @@ class Journal:
         self.path = path
         self.commits = 0
         self.failure: str | None = None  # Why the last batch failed, or None if it succeeded.
-        # Called after a failed batch, which may be on disk although none of its effects has run.
-        self.on_reopen: Callable[[], None] = lambda: None
-        # Called after each commit, with the number of seconds that the commit took.
-        self.on_commit: Callable[[float], None] = lambda secs: None
         self._run_scan = run_scan
         self._run_commit = run_commit
         self._queue: list[_Write[Any]] = []
@@ -132,16 +128,25 @@ class Journal:
         result: T = write.result
         return result
 
-    async def run(self) -> NoReturn:
+    async def run(
+        self,
+        on_reopen: Callable[[], None] = lambda: None,
+        on_commit: Callable[[float], None] = lambda secs: None,
+    ) -> NoReturn:
+        """Commit the queued writes in batches, for as long as the node runs.
+
+        `on_reopen` is called between batches after one has failed, because a failed batch may have
+        reached the disk without its effects. `on_commit` receives the seconds that each sync took.
+        """
         while True:
             if not self._queue:
                 await self._wait_for_work()
             batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
             self._in_batch = True
             try:
-                await self._commit(batch)
+                await self._commit(batch, on_reopen, on_commit)
             except (sqlite3.Error, JournalUnavailable) as error:
-                self._fail(batch, error)
+                self._fail(batch, error, on_reopen)
                 await trio.sleep(PAUSE_AFTER_FAILURE_SECS)
                 continue
             self._in_batch = False
@@ -163,8 +168,13 @@ class Journal:
                 await self._queued.wait()
         self._queue = self._queue or [_Write(_probe, None)]
 
-    async def _commit(self, batch: list[_Write[Any]]) -> None:
-        db, _ = self._connections or self._reopen()
+    async def _commit(
+        self,
+        batch: list[_Write[Any]],
+        on_reopen: Callable[[], None],
+        on_commit: Callable[[float], None],
+    ) -> None:
+        db, _ = self._connections or self._reopen(on_reopen)
         before = db.total_changes
         db.execute("BEGIN IMMEDIATE")
         shared = len(batch) > 1  # A lone write needs no savepoint: a rollback undoes it.
@@ -191,13 +201,15 @@ class Journal:
             return
         began = trio.current_time()
         await self._run_commit(db.commit)
-        self.on_commit(trio.current_time() - began)
+        on_commit(trio.current_time() - began)
         self.commits += 1
         if self.failure is not None:
             log.warning("the journal takes writes again")
             self.failure = None
 
-    def _fail(self, batch: list[_Write[Any]], error: Exception) -> None:
+    def _fail(
+        self, batch: list[_Write[Any]], error: Exception, on_reopen: Callable[[], None]
+    ) -> None:
         if self.failure is None:
             log.error("the journal refused a write; nothing starts until it takes one: %s", error)
         self.failure = f"the journal refused a write: {error}"
@@ -206,14 +218,14 @@ class Journal:
             write.done.set()
         self.close()
         try:
-            self._reopen()
+            self._reopen(on_reopen)
         except JournalUnavailable as cause:
             self.failure = f"the journal cannot be reopened: {cause}"
 
-    def _reopen(self) -> tuple[Db, Db]:
+    def _reopen(self, on_reopen: Callable[[], None]) -> tuple[Db, Db]:
         try:
             connections = self.open()
-            self.on_reopen()
+            on_reopen()
         except (JournalLocked, JournalUnusable, JournalUnavailable) as error:
             self.close()
             raise JournalUnavailable(str(error).partition("\n")[0]) from None

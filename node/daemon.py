@@ -1,4 +1,4 @@
-"""The nursery tree: the only place where parts are wired together, and where the world comes in."""
+"""Builds a node from its parts, and starts them in order. Nothing else wires parts together."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -12,13 +12,11 @@ from tallynode.config import layout
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import require_reloadable
 from tallynode.config.model import Config
-from tallynode.journal import admissions, orders
+from tallynode.journal import admissions, meta, orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
-from tallynode.node.artifacts.service import BlobService
 from tallynode.node.artifacts.store import ArtifactStore, Offload
-from tallynode.node.artifacts.tasks import TaskFiles
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
@@ -28,77 +26,48 @@ from tallynode.node.market.market import Market
 from tallynode.node.market.payouts import Payouts
 from tallynode.node.market.rpc.calling import RemoteMarkets
 from tallynode.node.market.rpc.serving import MarketServices
-from tallynode.node.market.rpc.status import market_record
+from tallynode.node.market.selling import MarketSelling
 from tallynode.node.mesh.mesh import Mesh
-from tallynode.node.mesh.rpc.dispatch import Handler
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.observe.observer import Observer
-from tallynode.node.provider import recovery
-from tallynode.node.provider.admission import AdmissionControl
-from tallynode.node.provider.catalog import Catalog
-from tallynode.node.provider.drain import drain
-from tallynode.node.provider.events import Effect
-from tallynode.node.provider.launch import TaskLauncher
-from tallynode.node.provider.notify import CompletionNotifier
-from tallynode.node.provider.operator import Operator
-from tallynode.node.provider.services import Services
-from tallynode.node.provider.store import AdmissionStore
+from tallynode.node.provider.provider import Provider
 from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
-from tallynode.node.requester.selection.finder import adverts
-from tallynode.node.settlement.pay import PayService
-from tallynode.node.settlement.quotes import Quotes
-from tallynode.node.settlement.refund_notes import deliver_notes
 from tallynode.node.settlement.settler import Settler
-from tallynode.node.settlement.transfers import Transfers
 from tallynode.node.settlement.x402.facilitator import Web, no_web
-from tallynode.node.settlement.x402.settler import X402Settler
-from tallynode.wire import artifacts
-from tallynode.wire.a2a import extensions
-from tallynode.wire.payments import funding, pay, quote
+from tallynode.wire.payments import funding
 
 
 @frozen(kw_only=True)
 class World:
-    """Everything that a node touches but its journal. A simulation passes its own."""
+    """Everything outside a node except its journal. A simulation passes stand-ins."""
 
     transport: Transport
     now_ns: Callable[[], int]
     random: Callable[[int], bytes]
     launcher: Launcher
-    settler: Settler
+    settler: Settler  # Settles payments on the mock network.
     counters: Counter[str]
     offload: Offload = trio.to_thread.run_sync  # Runs file I/O and hashing.
     chain_at: ChainAt = no_chain
-    web: Web = no_web  # For the facilitator.
+    web: Web = no_web  # Makes HTTP requests to the x402 facilitator.
 
 
 class Node:
+    """A running node: its mesh, provider, requester and market, and the few parts they share."""
+
     def __init__(
         self, config: Config, journal: Journal, world: World, nursery: trio.Nursery
     ) -> None:
         self.config, self.journal, self.world, self.nursery = config, journal, world, nursery
-        self.on_reconfigure: Callable[[Config], None] = lambda config: None
-        # Each uses only the parts that were made before it.
-        self._wire_mesh()
-        self._wire_artifacts()
-        self._wire_selling()
-        self._wire_market()
-        self._wire_observer()
-        self._wire_buying()
-        self._serve_sales()
-        if config.market is not None:
-            self._serve_market()
-        self.mesh.serve_series()
+        self._recovered = False
 
-    def _current_config(self) -> Config:
-        """Parts hold this, and not a config, so that they follow a reload."""
-        return self.config
+        def current_config() -> Config:
+            """Parts hold this function instead of a config, so that they follow a reload."""
+            return self.config
 
-    def _wire_mesh(self) -> None:
-        config, world = self.config, self.world
-        self.mesh = Mesh(
+        self.mesh = mesh = Mesh(
             identity=config.identity,
             psk=config.psk,
             peers=config.peers,
@@ -106,169 +75,127 @@ class Node:
             now_ns=world.now_ns,
             random=world.random,
             counters=world.counters,
+            address=config.advertise or config.listen,
+            relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
-        self._configure_mesh()
-        self.access = Access(config, self.mesh.proven, world.counters)
-
-    def _wire_artifacts(self) -> None:
-        self.store = store = ArtifactStore(
-            self.config.directory / layout.ARTIFACTS,
-            self.journal,
-            self.nursery,
+        self._access = access = Access(config, mesh.proven, world.counters)
+        self.chain = ChainClients(current_config, world.chain_at)
+        self.artifact_store = ArtifactStore(
+            config.directory / layout.ARTIFACTS,
+            journal,
+            nursery,
             limits=lambda: self.config.artifacts,
-            now_ns=self.world.now_ns,
-            random=self.world.random,
-            offload=self.world.offload,
-        )
-        self.task_files = TaskFiles(store)
-
-    def _wire_selling(self) -> None:
-        config, world, identity = self._current_config, self.world, self.config.identity
-        self.catalog = catalog = Catalog(self.config)
-        self.mesh.set_metadata(adverts(catalog.offers))
-        self.book = book = AdmissionStore(self.journal, world.now_ns)
-        self.runner = TaskLauncher(self.nursery, book, catalog, world.launcher, self.task_files)
-        self.purse = ChainClients(config, world.chain_at)
-        self.cashier = X402Settler(config, self.purse, world.web, world.now_ns, world.counters)
-        self._transfers = Transfers(self.nursery, identity, book, world.settler, self.cashier)
-        self.operator = Operator(book, self._transfers)
-        book.performers = {
-            Effect.LAUNCH: self.runner.launch,
-            Effect.SETTLE: self._transfers.start,
-            Effect.REFUND: self._transfers.start,
-        }
-        self.gate = AdmissionControl(
-            node_id=identity.node_id,
-            book=book,
-            catalog=catalog,
-            runner=self.runner,
-            launcher=world.launcher,
-            files=self.task_files,
+            now_ns=world.now_ns,
             random=world.random,
+            offload=world.offload,
         )
-        self._services = Services(
-            book, catalog, self.gate, self.runner, self.access, world.counters
-        )
+        self.queues = QueueWatcher(journal, world.launcher, world.now_ns, current_config)
+        self.observer = Observer(self.queues, world.now_ns)
 
-    def _wire_buying(self) -> None:
+        self.market = Market(journal, lambda: self.config.market, world.now_ns, world.random)
+        self.remote_markets = RemoteMarkets(mesh, config.identity, world.now_ns, world.random)
+        selling = self._market_selling()
+        self.provider = Provider(
+            nursery=nursery,
+            config=current_config,
+            journal=journal,
+            mesh=mesh,
+            access=access,
+            artifact_store=self.artifact_store,
+            chain=self.chain,
+            launcher=world.launcher,
+            mock_settler=world.settler,
+            web=world.web,
+            now_ns=world.now_ns,
+            random=world.random,
+            counters=world.counters,
+            on_change=self.observer.task_changed,
+            market=selling,
+        )
+        self._agents = selling and Agents(self.market, selling, self.provider, current_config)
         self.requester = Requester(
-            nursery=self.nursery,
-            config=self._current_config,
-            journal=self.journal,
-            mesh=self.mesh,
-            access=self.access,
-            artifacts=self.store,
-            chains=self.purse,
-            now_ns=self.world.now_ns,
-            random=self.world.random,
+            nursery=nursery,
+            config=current_config,
+            journal=journal,
+            mesh=mesh,
+            access=access,
+            artifacts=self.artifact_store,
+            chains=self.chain,
+            now_ns=world.now_ns,
+            random=world.random,
             on_order_change=self.observer.order_changed,
             on_unstored_refusal=partial(self.observer.order_ended, outcome="refused"),
         )
+        mesh.serve_series()
 
-    def _wire_market(self) -> None:
-        """Also on a node that hosts none: it may trade at others, or have hosted one before."""
-        world, identity = self.world, self.config.identity
-        self.market = Market(self.journal, lambda: self.config.market, world.now_ns, world.random)
-        self.agents = Agents(
-            self.market, self.book, self.catalog, self.gate, self.runner, self._current_config
-        )
-        self.remote_markets = RemoteMarkets(self.mesh, identity, world.now_ns, world.random)
-
-    def _wire_observer(self) -> None:
-        world = self.world
-        self.queues = QueueWatcher(self.journal, world.launcher, world.now_ns, self._current_config)
-        self.observer = observer = Observer(self.queues, world.now_ns)
-        self.book.listeners.append(observer.task_changed)
-        self.journal.on_commit = observer.tally.commits.observe
-
-    def _serve_sales(self) -> None:
-        identity, counters = self.config.identity, self.world.counters
-        book, access = self.book, self.access
-        quotes = Quotes(identity, book, self.cashier, counters)
-        till = PayService(identity, book, quotes, self._transfers, self.cashier, counters)
-        blobs = BlobService(self.store, self.task_files, book, self.gate, access, counters)
-        tidings = CompletionNotifier(self.nursery, self.mesh, self.runner)
-        book.listeners.append(tidings.notice)
-        self._serve_all(self._services.handlers())
-        self.mesh.serve(quote.SERVICE, quotes.handle)
-        self.mesh.serve(pay.SERVICE, till.handle)
-        self.mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
-        self.mesh.serve(extensions.AWAIT, access.checking_session(tidings.handle_await))
-
-    def _serve_market(self) -> None:
-        world, identity, access = self.world, self.config.identity, self.access
-        desk = Funding(identity, self.market, self.purse, lambda: self.config.assets)
-        self.catalog.funding = desk.resolve
-        self.mesh.serve(funding.OFFER_SERVICE, access.checking_session(desk.offer))
-        self._services.market_record = partial(market_record, self.market)
+    def _market_selling(self) -> MarketSelling | None:
+        """Return None on a node that has never hosted a market."""
+        if self.config.market is None:
+            has_hosted = self.journal.read(lambda db: meta.get(db, meta.MARKET_UNIT)) is not None
+            return MarketSelling(self.market, None) if has_hosted else None
+        world, identity, access = self.world, self.config.identity, self._access
+        offers = Funding(identity, self.market, self.chain, lambda: self.config.assets)
+        self.mesh.serve(funding.OFFER_SERVICE, access.checking_session(offers.offer))
         served = MarketServices(self.market, identity.node_id, access, world.now_ns, world.counters)
-        self._serve_all(served.handlers())
-
-    def _serve_all(self, handlers: dict[str, Handler]) -> None:
-        for service, handler in handlers.items():
+        for service, handler in served.handlers().items():
             self.mesh.serve(service, handler)
+        return MarketSelling(self.market, offers)
 
     async def start(self) -> None:
-        """Recover first: no request is taken before the journal says what is true now."""
-        self.nursery.start_soon(self.journal.run)
-        await self.journal.write(lambda db: claim_journal(db, self.config))
-        if self.config.market is not None:
-            if not await self.journal.write(self.market.fix_unit):
+        """Recover from the last stop, and only then take requests from the mesh."""
+        journal, nursery = self.journal, self.nursery
+        nursery.start_soon(journal.run, self._resume, self.observer.tally.commits.observe)
+        await journal.write(lambda db: claim_journal(db, self.config))
+        if self._agents and self.config.market is not None:
+            if not await journal.write(self.market.fix_unit):
                 cause = "differs from the one that this market's ledger is in; put that back"
                 raise ConfigError(self.config.path, "market.asset", cause)
-            self.agents.check(self.config)
-            await self.agents.add_profiles()
-            self.nursery.start_soon(self.market.enforce_deadlines)
-        await self.cashier.readiness.check(self.config)
-        await recovery.recover(self.book)
-        await self.store.recover()
-        self.world.launcher.keep(self.catalog.programs)
-        await self.mesh.peer_store.load(self.journal, self.world.now_ns())
-        await self.nursery.start(self.mesh.run)
+            self._agents.check(self.config)
+            await self._agents.add_profiles()
+            nursery.start_soon(self.market.enforce_deadlines)
+        await self.provider.recover()
+        await self.artifact_store.recover()
+        await self.mesh.peer_store.load(journal, self.world.now_ns())
+        await nursery.start(self.mesh.run)
         self.requester.mesh_started()
-        self.nursery.start_soon(self.mesh.peer_store.keep_saved, self.journal)
+        nursery.start_soon(self.mesh.peer_store.keep_saved, journal)
+        self._recovered = True
         self._resume()
-        self.journal.on_reopen = self._resume
-        if self.config.market is not None:
-            self.nursery.start_soon(self.agents.run)
-            if self.cashier.is_real:
-                self.nursery.start_soon(Payouts(self.journal, self.cashier).run)
-        self.nursery.start_soon(self.cashier.readiness.watch)
-        self.nursery.start_soon(recovery.sweep, self.book)
-        self.nursery.start_soon(deliver_notes, self.book, self.mesh)
-        self.nursery.start_soon(self.queues.run)
-
-    async def drain(self, hurry: trio.Event) -> None:
-        await drain(self.book, self.runner, self.config.stop_timeout_secs, hurry)
+        if self._agents and self.config.market is not None:
+            nursery.start_soon(self._agents.run)
+            if self.config.settlement == "x402":
+                nursery.start_soon(Payouts(journal, self.provider.x402).run)
+        self.provider.start()
+        nursery.start_soon(self.queues.run)
 
     def reconfigure(self, config: Config) -> None:
-        """Raises ConfigError, and then changes nothing."""
+        """Apply a reloaded config. If this raises ConfigError, nothing has changed."""
         old = self.config
         require_reloadable(old, config)
-        self.agents.check(config)
-        self.catalog.replace(config)
+        if self._agents:
+            self._agents.check(config)
+        self.provider.reconfigure(config)
         self.config = config
-        self.access.configure(config)
-        self.agents.wake()
-        self._configure_mesh()
-        self.mesh.set_metadata(adverts(self.catalog.offers))
-        self.world.launcher.keep(self.catalog.programs)
-        self._transfers.wake()
+        self._access.configure(config)
+        if self._agents:
+            self._agents.wake()
+        self.mesh.set_peers(config.peers)
+        self.mesh.set_address(config.advertise or config.listen)
+        self.mesh.set_relay_rate(config.relay_bytes_per_sec)
         if config.assets != old.assets:  # An order in doubt may now have a chain to ask.
             with suppress(JournalUnavailable):
                 self.requester.resume()
-        self.on_reconfigure(config)
-
-    def _configure_mesh(self) -> None:
-        self.mesh.set_peers(self.config.peers)
-        self.mesh.set_address(self.config.advertise or self.config.listen)
-        self.mesh.set_relay_rate(self.config.relay_bytes_per_sec)
 
     def _resume(self) -> None:
+        """Carry on with what the journal holds, at the start and after each failed commit."""
+        # Before recovery, a task that the last stop interrupted would be launched a second time.
+        if not self._recovered:
+            return
         self.observer.resume()
-        recovery.resume(self.book, self.runner)
+        self.provider.resume()
         self.requester.resume()
-        self.agents.wake()
+        if self._agents:
+            self._agents.wake()
 
 
 def own_journal(
@@ -285,7 +212,7 @@ def own_journal(
 
 @asynccontextmanager
 async def open_node(config: Config, journal: Journal, world: World) -> AsyncIterator[Node]:
-    """Leaving stops the node as a crash would. Whatever it was doing is in the journal."""
+    """Run a node. Leaving the block stops the node as a crash would, which loses nothing."""
     async with trio.open_nursery() as nursery:
         node = Node(config, journal, world, nursery)
         await node.start()

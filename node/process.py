@@ -66,8 +66,8 @@ def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextMa
 
 def _status(node: Node) -> str:
     connected = sum(peer.connected for peer in node.mesh.peers())
-    load = f"{node.runner.active} task(s) running, {connected} peer(s) connected"
-    state = "Stopping" if node.book.stopping else "Ready"
+    load = f"{node.provider.running_tasks} task(s) running, {connected} peer(s) connected"
+    state = "Stopping" if node.provider.stopping else "Ready"
     return f"{state}: {node.journal.failure or load}"
 
 
@@ -109,8 +109,9 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
                     new = load(config.path)
                     if runner:
                         close_secrets(config.path, payment_secrets(new))
-                    await node.cashier.readiness.check(new)
+                    await node.provider.check_settlement(new)
                     node.reconfigure(new)
+                    logs.set_level(new.log_level)
             log.info("reloaded %s", config.path)
 
         await start_admin(node, udp.address, reload)
@@ -137,7 +138,7 @@ async def _obey(
     async with trio.open_nursery() as stopping:
 
         async def stop() -> None:
-            await node.drain(hurry)
+            await node.provider.drain(hurry)
             stopping.cancel_scope.cancel()
 
         async for received in signals:
@@ -149,7 +150,7 @@ async def _obey(
             elif stopping.child_tasks:
                 hurry.set()
             else:
-                running = node.runner.active
+                running = node.provider.running_tasks
                 log.info("stopping; %d task(s) are running", running)
                 patience = node.config.stop_timeout_secs + _STOP_MARGIN_SECS
                 notifier.stopping(f"Stopping: {running} task(s) running", patience)

@@ -114,7 +114,6 @@ async def start_admin(node: Node, address: HostPort, reload: Callable[[], Awaita
     """Returns once the admin socket, metrics and console listen. `address` is the mesh's."""
     config, nursery = node.config, node.nursery
     logs.set_level(config.log_level)
-    node.on_reconfigure = lambda new: logs.set_level(new.log_level)
     nursery.start_soon(logs.tell_dropped)
     if config.metrics_listen is not None:
         bound = await nursery.start(serve_metrics, config.metrics_listen, partial(scrape, node))

@@ -68,12 +68,12 @@ def _inputs(brief: Brief | None, origin: Origin | None) -> list[Input]:
 
 def _require_size(it: Input, size: int, terms: Terms) -> None:
     if not it.is_prompt:
-        if terms.recipe.worker and terms.recipe.worker.builtin in _ELSEWHERE:
+        if terms.executor_spec.worker and terms.executor_spec.worker.builtin in _ELSEWHERE:
             raise Refused("brief_unfit", "this service runs elsewhere, and takes no attachment")
-        if size > (limit := terms.recipe.max_attachment_bytes):
+        if size > (limit := terms.executor_spec.max_attachment_bytes):
             cause = f"an attachment has {size} bytes, and this service takes at most {limit}"
             raise Refused("too_large", cause)
-    elif size > (limit := terms.recipe.max_long_prompt_bytes):
+    elif size > (limit := terms.executor_spec.max_long_prompt_bytes):
         limit = max(limit, terms.offer.bounds.max_prompt_bytes)
         cause = f"brief exceeds the offered limit for prompt_bytes: at most {limit}"
         raise Refused("brief_unfit", cause)
@@ -152,7 +152,7 @@ class TaskFiles:
                 found.append(_require_held(db, owner, brief.task_id, it)[0])
                 _require_size(it, found[-1].size, terms)
                 self._store.renew(db, found[-1])  # Or the result's room might evict it.
-        if (most := terms.recipe.max_output_bytes) > JOURNALED_OUTPUT_BYTES:
+        if (most := terms.executor_spec.max_output_bytes) > JOURNALED_OUTPUT_BYTES:
             if earlier := artifacts.held(db, owner, brief.task_id, RESULT, None):
                 artifacts.drop(db, earlier[0])
             artifacts.hold(db, self._store.add(db, owner, None, most), brief.task_id, RESULT, "")
@@ -179,7 +179,9 @@ class TaskFiles:
         if brief is None or (not inputs and job.max_output_bytes <= JOURNALED_OUTPUT_BYTES):
             return await launch(job, cancel), None
         held = evolve(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
-        if task.outside is not None and task.outside.resumed:  # It has started, and had its inputs.
+        if (
+            task.external_run is not None and task.external_run.resumed
+        ):  # It has started, and had its inputs.
             return await launch(held, cancel), None
         workspace = self._store.new_workspace()
         try:

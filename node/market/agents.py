@@ -15,17 +15,16 @@ from tallynode.config.model import Agent, Config
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import deals, ledger
 from tallynode.journal.market.records import Deal, Phase
-from tallynode.journal.sales import Admission, Terms
+from tallynode.journal.sales import Terms
 from tallynode.journal.values import Owner
 from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.market import rules, runs, tasks, views
 from tallynode.node.market.context import Visit
 from tallynode.node.market.market import Market
 from tallynode.node.market.rules import Move
-from tallynode.node.provider.admission import AdmissionControl
-from tallynode.node.provider.catalog import Catalog
-from tallynode.node.provider.launch import TaskLauncher
-from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.market.selling import MarketSelling
+from tallynode.node.provider.provider import Provider
+from tallynode.node.provider.store import Transaction
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief
 
@@ -83,31 +82,25 @@ class Agents:
     def __init__(
         self,
         market: Market,
-        book: AdmissionStore,
-        catalog: Catalog,
-        gate: AdmissionControl,
-        runner: TaskLauncher,
+        selling: MarketSelling,
+        provider: Provider,
         config: Callable[[], Config],
     ) -> None:
         self._market = market
-        self._book = book
-        self._catalog = catalog
-        self._gate = gate
-        self._runner = runner
+        self._selling = selling
+        self._provider = provider
         self._config = config
-        self._woken = trio.Event()
         self._deciding: dict[str, tuple[str, str]] = {}  # By task: the profile, and the step.
         self._ask_at: dict[str, float] = {}
         market.listeners.append(self._tasks_changed)
-        book.follow = self._follow
 
     def wake(self) -> None:
-        self._woken.set()
+        self._selling.wake_agents()
 
     def check(self, config: Config) -> None:
         """Raises ConfigError: whoever took the name first must not get an agent's pay."""
         for agent in config.market.agents if config.market else ():
-            profile = self._book.read(partial(ledger.profile, name=agent.profile))
+            profile = self._provider.store.read(partial(ledger.profile, name=agent.profile))
             if profile is not None and profile.owner != _owner_of(profile.name):
                 owner = views.profile(profile).owner
                 cause = f"the profile {profile.name!r} belongs to {owner}; use another name"
@@ -128,7 +121,7 @@ class Agents:
     async def run(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
             while True:
-                self._woken = trio.Event()
+                woken = self._selling.next_wakeup()
                 seen = 1
                 with suppress(JournalUnavailable):
                     await self.add_profiles()
@@ -137,16 +130,16 @@ class Agents:
                 self._ask_at = {task: at for task, at in self._ask_at.items() if at > now}
                 await trio.sleep(_REST_SECS + seen * _REST_SECS_PER_TASK)
                 with trio.move_on_after(LOOK_AGAIN_SECS if seen else math.inf):
-                    await self._woken.wait()
+                    await woken.wait()
 
     def _agents(self) -> tuple[Agent, ...]:
         market = self._config().market
-        return market.agents if market and not self._book.stopping else ()
+        return market.agents if market and not self._provider.stopping else ()
 
     async def _look(self, nursery: trio.Nursery, agent: Agent) -> int:
         """Go through its tasks, oldest first, past any that must wait. Returns how many."""
         after = seen = 0
-        while rows := self._book.read(
+        while rows := self._provider.store.read(
             partial(deals.awaiting, name=agent.profile, after=after, limit=_PAGE)
         ):
             after, seen = rows[-1][0], seen + len(rows)
@@ -172,19 +165,25 @@ class Agents:
             return None
         if visit.profile(agent.profile).owner != _owner_of(agent.profile):
             return None
-        plan = _plan(deal, self._catalog.described[agent.service])
+        plan = _plan(deal, self._provider.catalog.described[agent.service])
         if plan.step != "start":
             return plan
         if deal.phase is Phase.SUBMITTED and visit.profile(deal.client).available < int(deal.price):
             return None
-        return plan if self._gate.free_slots(visit.db, plan.terms) > starting else None
+        return (
+            plan if self._provider.admission.free_slots(visit.db, plan.terms) > starting else None
+        )
 
     async def _decide(self, agent: Agent, deal_id: str, brief: Brief, plan: _Plan) -> None:
         try:
             objection = None
             if plan.step == "start":
-                objection = await self._gate.preflight(runs.OWNER, brief, plan.terms, None)
-            await self._book.change(partial(self._carry_out, agent, deal_id, plan, objection))
+                objection = await self._provider.admission.preflight(
+                    runs.OWNER, brief, plan.terms, None
+                )
+            await self._provider.store.change(
+                partial(self._carry_out, agent, deal_id, plan, objection)
+            )
         except (NoAnswer, JournalUnavailable):
             self._ask_at[deal_id] = trio.current_time() + ASK_AGAIN_SECS
         del self._deciding[deal_id]
@@ -194,7 +193,7 @@ class Agents:
         self, agent: Agent, deal_id: str, plan: _Plan, objection: str | None, draft: Transaction
     ) -> None:
         """The approval, its hold and the launch's claim are one write."""
-        visit = self._visit(draft)
+        visit = self._selling.context(draft)
         deal, _ = visit.deal(deal_id, None)
         if self._ready(visit, agent, deal) != plan:
             return
@@ -210,23 +209,12 @@ class Agents:
                 tasks.perform(visit, evolve(deal, agent="started"), "provider", Move("approve"))
             else:
                 tasks.remark(visit, deal, deal.provider, "The run has started.", agent="started")
-            self._gate.start_own(draft, runs.OWNER, _brief(deal, plan.terms), plan.terms)
-
-    def _visit(self, draft: Transaction) -> Visit:
-        visit = self._market.own_visit(draft.db)
-        draft.afterwards.append(lambda: self._market.announce(visit.changed))
-        return visit
-
-    def _follow(self, draft: Transaction, old: Admission, new: Admission) -> None:
-        if runs.is_run(new):
-            runs.run_changed(self._visit(draft), old, new)
-        elif new.is_credited and not old.is_credited:
-            draft.afterwards.append(lambda: self._market.announce([]))
-        elif new.holds_until is None:
-            draft.afterwards.append(self.wake)
+            self._provider.admission.start_own(
+                draft, runs.OWNER, _brief(deal, plan.terms), plan.terms
+            )
 
     def _tasks_changed(self, changed: list[Deal]) -> None:
         for deal in changed:
             if deal.agent == "started" and deal.phase in rules.ENDED:
-                self._runner.cancel((runs.OWNER, deal.id))
+                self._provider.tasks.cancel((runs.OWNER, deal.id))
         self.wake()

@@ -27,7 +27,7 @@ def task_outcome(old: Admission | None, new: Admission) -> str | None:
 
 
 def is_earned(it: Admission | None) -> bool:
-    return it is not None and it.payment is not None and it.payment.is_taken
+    return it is not None and it.payment is not None and it.payment.has_settled
 
 
 def is_refunded(it: Admission | None) -> bool:

@@ -190,7 +190,9 @@ class AdmissionControl:
         self._claim(draft, it, None)
 
     def _claim(self, draft: Transaction, it: Admission, quote_id: str | None) -> None:
-        draft.apply(it, on.Claim(quote_id, outside_of(self._catalog.current(it).recipe, draft.now)))
+        draft.apply(
+            it, on.Claim(quote_id, outside_of(self._catalog.current(it).executor_spec, draft.now))
+        )
 
     def resolve(self, caller: Caller | None, brief: Brief) -> Terms | str:
         terms = self._catalog.resolve(brief)
@@ -218,10 +220,12 @@ class AdmissionControl:
         origin: Origin | None = None,
     ) -> str | None:
         """The operator's objection to this brief, if there is one."""
-        if terms.recipe.worker is not None and terms.recipe.worker.health:
+        if terms.executor_spec.worker is not None and terms.executor_spec.worker.health:
             name, revision = terms.offer.service_id, terms.offer.revision
-            await self._runner.health.require(name, revision, self._catalog.program(terms.recipe))
-        if terms.recipe.preflight is None:
+            await self._runner.health.require(
+                name, revision, self._catalog.program(terms.executor_spec)
+            )
+        if terms.executor_spec.preflight is None:
             return None
         offer: Offer = known.terms.offer if known and known.terms else terms.offer
         try:
@@ -231,7 +235,7 @@ class AdmissionControl:
         question = encode({"owner": str(owner), "offer": offer, "brief": brief})
         try:
             answer = await self._launcher.ask(
-                terms.recipe.preflight, terms.recipe.directory, question
+                terms.executor_spec.preflight, terms.executor_spec.directory, question
             )
         except NoAnswer as error:
             log.warning("the preflight of %r gave no answer: %s", offer.service_id, error)

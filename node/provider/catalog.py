@@ -8,7 +8,7 @@ from tallynode.journal.sales import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of
-from tallynode.wire.a2a import bodies, reasons
+from tallynode.wire.a2a import advert, bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
 from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
 from tallynode.wire.identity import Identity
@@ -59,7 +59,7 @@ def terms_of(identity: Identity, service: Service) -> Terms:
         ),
         price=prices[0] if prices else None,
         other_prices=tuple(prices[1:]),
-        recipe=ExecutorSpec(
+        executor_spec=ExecutorSpec(
             executor=service.executor,
             argv=service.argv,
             worker=service.worker,
@@ -77,6 +77,11 @@ def terms_of(identity: Identity, service: Service) -> Terms:
     )
 
 
+def _advert(terms: Terms) -> advert.Advert:
+    prices = tuple((price.network, price.asset, price.amount) for price in terms.prices)
+    return advert.Advert(terms.offer.revision, prices)
+
+
 def _undescribable(offers: Sequence[Offer]) -> str | None:
     after = None
     for _ in range(bodies.MAX_PAGES):
@@ -90,8 +95,10 @@ def _undescribable(offers: Sequence[Offer]) -> str | None:
 
 
 class Catalog:
-    def __init__(self, config: Config) -> None:
-        self.funding: Callable[[Brief], Terms | str] | None = None  # Set where there is a market.
+    def __init__(
+        self, config: Config, funding_terms: Callable[[Brief], Terms | str | None] | None = None
+    ) -> None:
+        self._funding_terms = funding_terms
         self.replace(config)
 
     def replace(self, config: Config) -> None:
@@ -106,9 +113,18 @@ class Catalog:
             raise ConfigError(config.path, "services", cause)
         self.served, self.offers, self.described = served, offers, described
         self._audiences = {(s.id, s.revision): s.audience for s in services}
-        self._programs = {terms.recipe: program_of(terms.recipe) for terms in served.values()}
+        self._programs = {
+            terms.executor_spec: program_of(terms.executor_spec) for terms in served.values()
+        }
         defaults = [served[s.id, s.revision] for s in services if s.default]
         self._default = defaults[-1] if defaults else None
+
+    @property
+    def adverts(self) -> dict[str, str]:
+        """The catalog as metadata for this node's announcement, where other nodes search it."""
+        return advert.write(
+            (offer.service_id, _advert(self.described[offer.service_id])) for offer in self.offers
+        )
 
     @property
     def programs(self) -> frozenset[Program]:
@@ -121,9 +137,9 @@ class Catalog:
         """The terms on which a new brief is taken, or the reason why it is not."""
         if brief.service is None and self._default is not None:
             terms = self._default
-        elif brief.service == funding.SERVICE_ID and self.funding is not None:
-            if isinstance(offered := self.funding(brief), str):
-                return offered
+        elif brief.service == funding.SERVICE_ID and self._funding_terms is not None:
+            if not isinstance(offered := self._funding_terms(brief), Terms):
+                return offered or reasons.no_service(brief.service)
             terms = offered
         elif brief.service not in self.described:
             return reasons.no_service(brief.service)

@@ -86,14 +86,16 @@ class TaskLauncher:
     def launch(self, admission: Admission, *, confirm: bool = False) -> None:
         self._running[admission.key] = cancel = trio.Event()
         self._scopes[admission.key] = trio.CancelScope()
-        if admission.outside is not None:
+        if admission.external_run is not None:
             self._outside[admission.key] = False
         self._nursery.start_soon(self._run, admission, cancel, confirm)
 
     def adopt(self, admission: Admission) -> None:
         """Re-attach after a restart, or launch a claim whose commit reported failure."""
         if admission.key not in self._running and admission.key not in self._ended:
-            self.launch(admission, confirm=not (admission.outside and admission.outside.resumed))
+            self.launch(
+                admission, confirm=not (admission.external_run and admission.external_run.resumed)
+            )
 
     def cancel(self, key: Key) -> bool:
         if (cancel := self._running.get(key)) is not None:
@@ -132,8 +134,10 @@ class TaskLauncher:
         if brief is None:
             raise LookupError(f"task {admission.task_id!r} was claimed without a brief")
         if confirm:
-            await self._book.insist(lambda draft: draft.apply(draft.require(key), on.Reclaim()))
-        recipe = self._catalog.current(admission).recipe
+            await self._book.commit_with_retry(
+                lambda draft: draft.apply(draft.require(key), on.Reclaim())
+            )
+        recipe = self._catalog.current(admission).executor_spec
         job = _job(admission, brief, recipe, self._catalog.program(recipe))
         ending, result = _STOPPED, None
         with self._scopes[key] as scope:
@@ -146,13 +150,13 @@ class TaskLauncher:
             self._ended[key] = admission.service
             ending = _as_told(key, ending, cancel)
             event = results.event_for(ending, brief, recipe, result.digest if result else None)
-            await self._book.insist(partial(_record, key, ending, result, event))
+            await self._book.commit_with_retry(partial(_record, key, ending, result, event))
             del self._ended[key]
         del self._scopes[key]
         self._wake()
 
     def _launch_for(self, admission: Admission, recipe: ExecutorSpec) -> Launch:
-        outside = admission.outside or outside_of(recipe, admission.updated_at)
+        outside = admission.external_run or outside_of(recipe, admission.updated_at)
         if outside is None:
             return self._launcher.run
         parts = self._book, self._catalog, self._launcher, admission, outside

@@ -28,12 +28,12 @@ _REVOKED: dict[str, Any] = {
     "phase": Phase.REVOKED,
     "outcome": State("interrupted", detail=ADMISSION_REVOKED),
 }
-_DECIDED: dict[str, Any] = {"patient_until": 0, "doubt": None}
+_DECIDED: dict[str, Any] = {"overdue_at": 0, "doubt": None}
 _RETIRED: dict[str, Any] = {
     "phase": Phase.RETIRED,
     "brief": None,
     "terms": None,
-    "outside": None,
+    "external_run": None,
     "outcome": None,
     "log": "",
 }
@@ -121,24 +121,24 @@ def _change(
             if it.is_funding:
                 return "credited", _credited(it), None
             running = {"phase": Phase.RUNNING, "launched": True, "outcome": None}
-            return "launched", running | {"outside": outside}, Effect.LAUNCH
+            return "launched", running | {"external_run": outside}, Effect.LAUNCH
         case Phase.RUNNING, on.HandedOver(outside):
-            return f"goes on as {outside.handle}", {"outside": outside}, None
-        case Phase.RUNNING, on.CancelAsked() if it.outside:
-            return "cancel asked", {"outside": replace(it.outside, cancelled=True)}, None
+            return f"goes on as {outside.handle}", {"external_run": outside}, None
+        case Phase.RUNNING, on.CancelAsked() if it.external_run:
+            return "cancel asked", {"external_run": replace(it.external_run, cancelled=True)}, None
         case Phase.RUNNING, on.Reclaim():
             return "claim confirmed after a journal fault", {}, None
         case Phase.RUNNING, on.Ended(outcome, log) if outcome.state == "interrupted":
             return "interrupted", {"phase": Phase.INTERRUPTED, "outcome": outcome, "log": log}, None
         case Phase.RUNNING, on.Ended(outcome, log, refund) if outcome.ended:
             fields = {"phase": Phase.FINISHED, "outcome": outcome, "log": log, "terms": None}
-            fields["outside"] = None
+            fields["external_run"] = None
             if refund and payment:
                 return _owe(payment, f"{outcome.state}; refund owed", fields)
             return outcome.state, fields, None
 
-        case Phase.RUNNING, on.Restarted() if it.outside:
-            resuming = {"outside": replace(it.outside, resumed=True)}
+        case Phase.RUNNING, on.Restarted() if it.external_run:
+            resuming = {"external_run": replace(it.external_run, resumed=True)}
             return "re-attaching: the daemon stopped", resuming, None
         case Phase.RUNNING, on.Restarted():
             interrupted = {"phase": Phase.INTERRUPTED, "outcome": _UNKNOWN}
@@ -258,8 +258,8 @@ def _is_closed(it: Admission) -> bool:
 
 def _queue_from(it: Admission) -> int | None:
     money = it.payment.state if it.payment else None
-    if it.payment and it.payment.patient_until and not it.restored:
-        return it.payment.patient_until
+    if it.payment and it.payment.overdue_at and not it.restored:
+        return it.payment.overdue_at
     if it.restored or money == "refund_owed":
         return AT_ONCE
     if money == "settling":

@@ -43,10 +43,7 @@ class CompletionNotifier:
                 del self._awaited[key]
         return _DONE
 
-    def notice(self, old: Admission | None, new: Admission | None) -> None:
-        """Call with every change, once it is on disk."""
-        if old is None or new is None or new.outcome in (None, old.outcome):
-            return
+    def task_ended(self, new: Admission) -> None:
         if (ended := self._awaited.get(new.key)) is not None:
             ended.set()
         elif new.owner.kind == "peer" and self._telling < MAX_TELLING:

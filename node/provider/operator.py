@@ -53,7 +53,7 @@ class Operator:
         def decide(draft: Transaction) -> Admission:
             it = draft.require(key)
             payment = undecided(it, finding, transaction, draft.now)
-            draft.afterwards.append(lambda: self._transfers.wake(payment.quote_id))
+            draft.call_after_commit(lambda: self._transfers.wake(payment.quote_id))
             it = draft.apply(it, on.Progressed(f"operator: found it {finding}", payment))
             if transaction is None:
                 return draft.apply(it, on.Declined("it was not paid"))

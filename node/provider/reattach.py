@@ -34,15 +34,15 @@ def outside_of(recipe: ExecutorSpec, now: int) -> ExternalRun | None:
     """What is stored with the claim of a task that runs by this recipe."""
     if recipe.worker is None or not recipe.worker.reattach:
         return None
-    return ExternalRun(recipe=recipe, started_at=now)
+    return ExternalRun(executor_spec=recipe, started_at=now)
 
 
 def note_cancel(key: Key, draft: Transaction) -> bool:
     """Whether the task's work goes on outside, and so will now be ended even after a crash."""
     it = draft.find(key)
-    if it is None or it.phase is not Phase.RUNNING or it.outside is None:
+    if it is None or it.phase is not Phase.RUNNING or it.external_run is None:
         return False
-    if not it.outside.cancelled:
+    if not it.external_run.cancelled:
         draft.apply(it, on.CancelAsked())
     return True
 
@@ -72,7 +72,7 @@ class Tracker:
         self._trouble = ""
 
     async def follow(self, job: Job, cancel: trio.Event) -> Outcome:
-        outside, limit = self._outside, self._outside.recipe.timeout_secs
+        outside, limit = self._outside, self._outside.executor_spec.timeout_secs
         job = evolve(job, timeout_secs=limit, started_at=outside.started_at // SECOND)
         job = evolve(job, deadline=job.started_at + limit + 1)
         left = min(limit, limit + (outside.started_at - self._book.now()) / SECOND)
@@ -87,7 +87,9 @@ class Tracker:
             nursery.cancel_scope.cancel()
         if ending is None:
             if cancel.is_set():
-                await self._book.insist(lambda draft: note_cancel(self._admission.key, draft))
+                await self._book.commit_with_retry(
+                    lambda draft: note_cancel(self._admission.key, draft)
+                )
             ending = await self._abort(job)
             if ending.kind == "cancelled" and not cancel.is_set():
                 return outcomes.timed_out(job)
@@ -145,8 +147,8 @@ class Tracker:
 
     def _recipe(self) -> ExecutorSpec:
         """Today's, for a moved script or a new key, unless that would look in another place."""
-        then = self._outside.recipe
-        now = self._catalog.current(self._admission).recipe
+        then = self._outside.executor_spec
+        now = self._catalog.current(self._admission).executor_spec
         if now.worker is None or then.worker is None or not now.worker.reattach:
             return then
         if now.worker.builtin != then.worker.builtin:
@@ -160,7 +162,7 @@ class Tracker:
 
         def store(draft: Transaction) -> None:
             if (it := draft.require(self._admission.key)).phase is Phase.RUNNING:
-                draft.apply(it, on.HandedOver(replace(it.outside or outside, handle=handle)))
+                draft.apply(it, on.HandedOver(replace(it.external_run or outside, handle=handle)))
 
-        await self._book.insist(store)
+        await self._book.commit_with_retry(store)
         self._on_handle()

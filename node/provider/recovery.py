@@ -11,8 +11,6 @@ from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.sales import Key, Phase
 from tallynode.node.provider import events as on
-from tallynode.node.provider import lifecycle
-from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
 from tallynode.wire.errors import Malformed
@@ -34,15 +32,6 @@ async def recover(book: AdmissionStore) -> None:
 
     if count := await book.change(restart):
         log.warning("%d task(s) were interrupted by the last stop; see `unresolved`", count)
-
-
-def resume(book: AdmissionStore, runner: TaskLauncher) -> None:
-    """Start the effects that are on record and that nothing in this process is carrying out."""
-    for admission in book.read(admissions.at_stake):
-        if admission.phase is Phase.RUNNING:
-            runner.adopt(admission)
-        elif (effect := lifecycle.pending_effect(admission)) is not None:
-            book.performers[effect](admission)
 
 
 async def sweep(book: AdmissionStore) -> NoReturn:

@@ -105,7 +105,7 @@ def has_free_slot(terms: Terms, load: Load) -> bool:
 
 
 def may_reserve(terms: Terms, load: Load) -> bool:
-    limit = terms.recipe.max_reservations_per_peer
+    limit = terms.executor_spec.max_reservations_per_peer
     return has_free_slot(terms, load) and load.unpaid_by_owner < limit
 
 

@@ -44,6 +44,7 @@ class Services:
         runner: TaskLauncher,
         access: Access,
         counters: Counter[str],
+        market_record: Callable[[Owner, str], Record | None] | None,
     ) -> None:
         self._access = access
         self._book = book
@@ -51,7 +52,7 @@ class Services:
         self._gate = gate
         self._runner = runner
         self._counters = counters
-        self.market_record: Callable[[Owner, str], Record | None] = lambda owner, task_id: None
+        self._market_record = market_record
 
     def handlers(self) -> dict[str, Handler]:
         guarded = {
@@ -117,8 +118,9 @@ class Services:
         caller, key = self._access.checked_caller(request), self._key(request)
         try:
             if key is not None and key[1].startswith(reasons.MARKET_PREFIX):
-                record = None if profile_refusal(caller) else self.market_record(*key)
-                return Response(OK, wrap(record))
+                if self._market_record is None or profile_refusal(caller):
+                    return Response(OK, wrap(None))
+                return Response(OK, wrap(self._market_record(*key)))
             it = owned(caller, self._book.get(key)) if key else None
         except JournalUnavailable:
             return _UNREADABLE
@@ -126,7 +128,7 @@ class Services:
             return Response(OK, wrap(None))
         if state.state == "interrupted":
             terms = self._catalog.served.get((it.service, it.revision), it.terms)
-            if terms is not None and terms.recipe.interrupted_as_failed:
+            if terms is not None and terms.executor_spec.interrupted_as_failed:
                 state = State("failed", error=f"interrupted: {state.detail}")
         return Response(OK, wrap(Record(it.brief, state, it.updated_at // SECOND)))
 

@@ -1,9 +1,12 @@
-"""The one way in which admissions change: a lifecycle step, a sync, and then its effect."""
+"""The one way in which admissions change: a lifecycle step, a commit, and then the step's effect.
+
+`AdmissionStore.change` runs a function inside a journal transaction. The function applies events
+to admissions through a `Transaction`. Once the journal has synced that transaction, the store
+reports each change to the provider, which starts the effect that the change asks for.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
-
-import trio
 
 from tallynode.journal import admissions
 from tallynode.journal.database import Db
@@ -12,30 +15,31 @@ from tallynode.journal.sales import Admission, Key
 from tallynode.journal.writer import Journal
 from tallynode.node.provider import lifecycle
 from tallynode.node.provider.events import Effect, Event
-from tallynode.node.support.aio import backoff
+from tallynode.node.support.aio import retry_on
 from tallynode.node.support.errors import Refused
 
 T = TypeVar("T")
 
-Change = tuple[
-    Admission | None, Admission | None, Effect | None
-]  # Before, after, and what follows.
-Follow = Callable[
-    ["Transaction", Admission, Admission], None
-]  # Writes more in the same transaction.
+# Receives the admission before a change (None if the admission is new), the admission after the
+# change (None if the admission was deleted), and the effect that the change asks for.
+AfterCommit = Callable[[Admission | None, Admission | None, Effect | None], None]
+# Receives an admission before and after a change, and may write more in the same transaction.
+InTransaction = Callable[["Transaction", Admission, Admission], None]
+
+
+def no_such_task(key: Key) -> Refused:
+    return Refused("no_such_task", f"owner {key[0]} has no task {key[1]!r}; see `task list`")
 
 
 class Transaction:
-    """A transaction in progress."""
+    """A journal transaction in progress, through which admissions are read and changed."""
 
-    def __init__(
-        self, db: Db, now: int, changes: list[Change], follow: Follow | None = None
-    ) -> None:
-        self.afterwards: list[Callable[[], None]] = []  # Called once it is on disk.
-        self._follow = follow
+    def __init__(self, db: Db, now: int, in_transaction: InTransaction | None = None) -> None:
         self.db = db
         self.now = now
-        self._changes = changes
+        self._in_transaction = in_transaction
+        self._changes: list[tuple[Admission | None, Admission | None, Effect | None]] = []
+        self._callbacks: list[Callable[[], None]] = []
 
     def add(self, admission: Admission) -> Admission:
         admissions.save(self.db, None, admission)
@@ -46,75 +50,79 @@ class Transaction:
         return admissions.get(self.db, key)
 
     def require(self, key: Key) -> Admission:
-        if (admission := self.find(key)) is None:
+        if (admission := admissions.get(self.db, key)) is None:
             raise no_such_task(key)
         return admission
 
     def apply(self, old: Admission, event: Event) -> Admission:
-        """Returns the admission as it now stands; if the event dropped it, as it last stood."""
+        """Apply an event and return the changed admission, or `old` if the event deleted it."""
         new, effect = lifecycle.step(old, event, self.now)
         if new is None:
             admissions.delete(self.db, old.key)
         else:
             admissions.save(self.db, old, new)
-            if self._follow is not None:
-                self._follow(self, old, new)
+            if self._in_transaction is not None:
+                self._in_transaction(self, old, new)
         self._changes.append((old, new, effect))
         return new or old
 
+    def call_after_commit(self, callback: Callable[[], None]) -> None:
+        """Run `callback` once this transaction is on disk, and never if it is rolled back."""
+        self._callbacks.append(callback)
 
-def no_such_task(key: Key) -> Refused:
-    return Refused("no_such_task", f"owner {key[0]} has no task {key[1]!r}; see `task list`")
+    def report_commit(self, after_commit: AfterCommit) -> None:
+        for change in self._changes:
+            after_commit(*change)
+        for callback in self._callbacks:
+            callback()
 
 
 class AdmissionStore:
-    def __init__(self, journal: Journal, now_ns: Callable[[], int]) -> None:
+    """Reads admissions from the journal, and commits changes to them."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        now_ns: Callable[[], int],
+        after_commit: AfterCommit,
+        in_transaction: InTransaction | None,
+    ) -> None:
         self.read = journal.read
         self.now = now_ns
-        # Each starts a task in the daemon's nursery, so no caller's timeout can strand a claim.
-        self.performers: dict[Effect, Callable[[Admission], None]] = {}
-        self.listeners: list[Callable[[Admission | None, Admission | None], None]] = []
-        self.follow: Follow | None = None
-        self.stopping = False  # Then no slot, quote or payment is taken. Buyers are told to retry.
+        # While the node stops, no slot, quote or payment is accepted. Requesters are told to retry.
+        self.stopping = False
         self._journal = journal
+        self._after_commit = after_commit
+        self._in_transaction = in_transaction
 
     def get(self, key: Key) -> Admission | None:
         return self.read(lambda db: admissions.get(db, key))
 
     async def change(self, decide: Callable[[Transaction], T]) -> T:
-        changes: list[Change] = []
-        afterwards: list[Callable[[], None]] = []
+        """Run `decide` in one transaction, and return its result once that is on disk.
 
-        def transaction(db: Db) -> T:
-            draft = Transaction(db, self.now(), changes, self.follow)
-            result = decide(draft)
-            afterwards.extend(draft.afterwards)
-            return result
+        The journal's writer starts the effects, so cancelling the caller cannot leave a committed
+        claim without its launch.
+        """
+        transaction: Transaction
 
-        def perform() -> None:
-            for old, new, effect in changes:
-                if new is not None and effect is not None:
-                    self.performers[effect](new)
-                for listener in self.listeners:
-                    listener(old, new)
-            for call in afterwards:
-                call()
+        def run(db: Db) -> T:
+            nonlocal transaction
+            transaction = Transaction(db, self.now(), self._in_transaction)
+            return decide(transaction)
 
-        return await self._journal.write(transaction, perform)
+        return await self._journal.write(run, lambda: transaction.report_commit(self._after_commit))
 
     async def apply(self, key: Key, event: Event) -> Admission:
-        return await self.change(lambda draft: draft.apply(draft.require(key), event))
+        """Apply one event to one admission, in a transaction of its own."""
+        return await self.change(
+            lambda transaction: transaction.apply(transaction.require(key), event)
+        )
 
-    async def insist(self, decide: Callable[[Transaction], object]) -> None:
+    async def commit_with_retry(self, decide: Callable[[Transaction], object]) -> None:
         """Record something that has already happened, however long the journal takes to recover.
 
-        `decide` must check that it is still needed: a write that failed may have landed.
+        `decide` must check that its change is still needed, because a commit that reported a
+        failure may have reached the disk.
         """
-        pauses = backoff(0.1, 5)
-        while True:
-            try:
-                await self.change(decide)
-            except JournalUnavailable:
-                await trio.sleep(next(pauses))
-            else:
-                return
+        await retry_on(JournalUnavailable, lambda: self.change(decide))

@@ -103,7 +103,7 @@ def quarantine(db: Db, now: int) -> dict[str, Any]:
     tasks = [it for it in admissions.everything(db) if selling.is_unfinished(it)]
     for task in tasks:
         if not task.restored:
-            Transaction(db, now, []).apply(task, sale.Restored())
+            Transaction(db, now).apply(task, sale.Restored())
     market.quarantine(db, now)
     peers.drop_contacts(db)
     bought = orders.unfinished(db)

@@ -115,7 +115,7 @@ class Transfers:
                     draft.apply(it, event)
                     transfer.declined = event.reason if isinstance(event, on.Declined) else None
 
-            await self._book.insist(record)
+            await self._book.commit_with_retry(record)
         del self._under_way[payment.quote_id, payment.state]
         transfer.done.set()
 
@@ -159,11 +159,11 @@ class Transfers:
                     return await ask(case)
         except Undecided as error:
             if case.payment.doubt != (doubt := str(error)):
-                until = case.payment.patient_until
+                until = case.payment.overdue_at
                 if isinstance(error, Stuck):
                     until = min(until, self._book.now())
                 with suppress(Undecided):
-                    await case.keep(doubt, doubt=doubt, patient_until=until)
+                    await case.keep(doubt, doubt=doubt, overdue_at=until)
             raise
 
 

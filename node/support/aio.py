@@ -17,6 +17,16 @@ def backoff(first: float, longest: float) -> Iterator[float]:
         pause = min(pause * 2, longest)
 
 
+async def retry_on(error: type[Exception], call: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `call`, with growing pauses, for as long as it raises `error`."""
+    pauses = backoff(0.1, 5)
+    while True:
+        try:
+            return await call()
+        except error:
+            await trio.sleep(next(pauses))
+
+
 @asynccontextmanager
 async def move_on_when(event: trio.Event) -> AsyncIterator[None]:
     """Cancel the body when `event` is set, as `trio.move_on_after` does when a time has passed."""

@@ -57,7 +57,7 @@ async def trade(cluster, **settings):
             await buyer.node.requester.steps.purchase((seller.node_id, task_id))
 
     for buyer, seller in pairs:
-        operator, owner = seller.node.operator, Owner.peer(buyer.node_id)
+        operator, owner = seller.node.provider.operator, Owner.peer(buyer.node_id)
         await buyer.buy(seller, "free", "x", "free")
         for task_id in ("completed", "retired", "refunded"):
             await buyer.buy(seller, "paid", "x", task_id)

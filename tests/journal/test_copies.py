@@ -133,7 +133,7 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
             for attempt in (
                 lambda key=(other.node_id, task_id): host.node.requester.steps.purchase(key),
                 lambda key=(other.node_id, task_id): host.node.requester.steps.submit(key),
-                lambda key=(owner, task_id): host.node.operator.refund(key),
+                lambda key=(owner, task_id): host.node.provider.operator.refund(key),
             ):
                 with pytest.raises(Refused, match="comes from a backup"):
                     await attempt()
@@ -143,7 +143,9 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
         assert queued(0) == (UNFINISHED, UNFINISHED)
 
         for task_id in sorted(UNFINISHED):
-            await host.node.operator.resolve((owner, task_id), State("failed", error="checked"))
+            await host.node.provider.operator.resolve(
+                (owner, task_id), State("failed", error="checked")
+            )
             await host.node.requester.steps.resolve(
                 (other.node_id, task_id), Resolve("closed", "checked")
             )

@@ -128,6 +128,6 @@ async def test_a_task_runs_once_whichever_commit_reports_failure(
         order = await buyer.buy(seller, "work", "sleep:0.2")
         assert host.commits >= host.fails_at
         assert (order.state.state, seller.runs()) == ("completed", {"t": 1})
-        sold = seller.node.book.get((Owner.peer(buyer.node_id), "t"))
+        sold = seller.node.provider.store.get((Owner.peer(buyer.node_id), "t"))
         assert sold.payment.quote_id == order.quoted.quote_id
         assert seller.node.journal.read(audit).ok and buyer.node.journal.read(audit).ok

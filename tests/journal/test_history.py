@@ -39,7 +39,7 @@ async def exercise(directory, copies, steps):
         owner = Owner.peer(buyer.node_id)
         await buyer.buy(seller, "work", "x", "kept")
         await buyer.buy(seller, "work", "x", "retired")
-        await seller.node.operator.forget((owner, "retired"))
+        await seller.node.provider.operator.forget((owner, "retired"))
         for host in (seller, buyer):
             await host.crash()
             repeat_history(host, copies)
@@ -58,8 +58,8 @@ async def exercise(directory, copies, steps):
                 if route.path in ("/v1/status", "/v1/unresolved", "/metrics"):
                     await route.handler(NoParams())
         await trio.sleep(15)
-        assert seller.node.book.get((owner, "new")).phase == "retired"
-        assert seller.node.book.get((owner, "dropped")) is None
+        assert seller.node.provider.store.get((owner, "new")).phase == "retired"
+        assert seller.node.provider.store.get((owner, "dropped")) is None
         assert buyer.node.requester.orders.find((seller.node_id, "refunded")).phase == "refunded"
         return len(steps)
 

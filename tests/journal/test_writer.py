@@ -40,10 +40,10 @@ def path(tmp_path):
 
 
 @asynccontextmanager
-async def running(path, runner=None):
+async def running(path, runner=None, on_reopen=lambda: None):
     with open_journal(path, runner or Disk()) as journal:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(journal.run)
+            nursery.start_soon(journal.run, on_reopen)
             yield journal
             nursery.cancel_scope.cancel()
 
@@ -183,8 +183,7 @@ async def test_an_io_error_fails_the_batch_and_has_no_effect(path, fault, autoju
 async def test_it_comes_back_by_itself_after_it_could_not_be_reopened(path, autojump_clock):
     """Every request reads before it writes, so no write would come to wake it."""
     reopened = []
-    async with running(path) as journal:
-        journal.on_reopen = partial(reopened.append, True)
+    async with running(path, on_reopen=partial(reopened.append, True)) as journal:
         await journal.write(put("old"))
         fail_writes(path)
         away = path.parent.rename(path.parent.with_name("away"))

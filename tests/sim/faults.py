@@ -63,7 +63,7 @@ async def _crash(sim, host):
 
 async def _stop(sim, host):
     async def stop(node):
-        await node.drain(trio.Event())
+        await node.provider.drain(trio.Event())
         host.crash("at the end of a drain")
 
     await host.do("stop", stop)

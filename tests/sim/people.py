@@ -126,8 +126,8 @@ async def tend_sale(sim, trade, act):
     async def command(node):
         trade.by_operator.add(act)
         if act == "resolve":
-            return await node.operator.resolve(key, outcome)
-        return await getattr(node.operator, act)(key)
+            return await node.provider.operator.resolve(key, outcome)
+        return await getattr(node.provider.operator, act)(key)
 
     await seller.do(f"task {act}: {trade}", command)
 

@@ -49,7 +49,7 @@ def launch_before_the_claim_is_synced(patch):
         new = apply(draft, old, event)
         if isinstance(event, on.Claim):
             draft._changes.pop()
-            draft.book.performers[Effect.LAUNCH](new)
+            draft.book._after_commit(old, new, Effect.LAUNCH)
         return new
 
     patch.setattr(AdmissionStore, "change", remember_the_book)

@@ -48,7 +48,7 @@ async def pair(nodes, *services, **settings):
 
 async def attached(buyer, files, prompt="cat", service="paid", task_id="t"):
     """The brief of a task with these files, once the buyer's node has them."""
-    refs = [f"blob:{await buyer.node.store.keep(data)}" for data in files.values()]
+    refs = [f"blob:{await buyer.node.artifact_store.keep(data)}" for data in files.values()]
     brief = Brief(task_id, prompt, tuple(refs), service=service)
     await buyer.node.requester.uploader.attach(brief, list(files))
     return brief

@@ -147,7 +147,7 @@ class TradingHost(Host):
         return Owner.peer(owner.node_id), task_id
 
     def task(self, owner, task_id="t"):
-        return self.node.book.get(self.key(owner, task_id))
+        return self.node.provider.store.get(self.key(owner, task_id))
 
     def tasks(self):
         return self.node.journal.read(lambda db: list(admissions.everything(db)))

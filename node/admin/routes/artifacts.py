@@ -116,7 +116,7 @@ async def result_fields(node: Node, order: Order) -> dict[str, Any]:
 
 
 def routes(node: Node) -> list[Route[Any, Any]]:
-    store = node.store
+    store = node.artifact_store
 
     async def order(params: ResultKey | ResultRange) -> Order:
         key = order_key(node, params.peer, params.task_id)

@@ -31,7 +31,7 @@ def _selling(page: Page, node: Node, read: Readings) -> None:
     priced = {(price.network, price.asset): 0 for it in services for price in it.prices}
     refusals = _prefixed(node.world.counters, "refused_")
     page.many("counter", "tasks_total", "Tasks sold that ended.", "service outcome", tasks)
-    page.one("gauge", "tasks_running", "Tasks that run now.", node.runner.active)
+    page.one("gauge", "tasks_running", "Tasks that run now.", node.provider.running_tasks)
     page.many("gauge", "slots_used", "Tasks reserved or running.", "service", read.in_flight)
     page.many("gauge", "slots", "The service's max_in_flight.", "service", slots)
     page.many("counter", "refusals_total", "Requests turned down.", "reason", refusals)
@@ -73,11 +73,11 @@ def _health(page: Page, node: Node, read: Readings) -> None:
     page.many("gauge", "unresolved", "Entries that need the operator.", "queue", counts)
     page.many("gauge", "unresolved_oldest_seconds", "The oldest entry's age.", "queue", ages)
     page.one("gauge", "journal_up", "1 unless the journal fails to read or write.", healthy)
-    settles = int(node.cashier.readiness.fault is None)
+    settles = int(node.provider.facilitator_error is None)
     page.one("gauge", "facilitator_up", "1 unless it keeps the node from quoting.", settles)
     page.one("gauge", "payouts_overdue", "Market payouts not sent in time.", read.payouts_overdue)
     page.histogram("journal_commit_seconds", "Time to sync a commit.", node.observer.tally.commits)
-    page.one("gauge", "stopping", "1 while the node drains.", int(node.book.stopping))
+    page.one("gauge", "stopping", "1 while the node drains.", int(node.provider.stopping))
 
 
 def _mesh(page: Page, node: Node) -> None:

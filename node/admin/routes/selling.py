@@ -59,7 +59,7 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         return TaskPage([without_text(it) for it in page.items], page.next)
 
     async def show(params: TaskKey) -> TaskDetail:
-        it = node.operator.require(key(params))
+        it = node.provider.operator.require(key(params))
         return TaskDetail(
             **task_fields(node.config, it),
             log=it.log,
@@ -69,10 +69,10 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         )
 
     async def output(params: TaskRange) -> Raw:
-        it = node.operator.require(key(params))
+        it = node.provider.operator.require(key(params))
         if it.phase is not Phase.FINISHED:
             raise Refused("no_output", f"a task that is {it.phase} has no output")
-        return await read_range(node.task_files.output(it) or Content.of(b""), params)
+        return await read_range(node.provider.files.output(it) or Content.of(b""), params)
 
     async def resolve(params: TaskResolution) -> TaskView:
         if (params.completed is None) == (params.failed is None):
@@ -82,18 +82,24 @@ def routes(node: Node) -> list[Route[Any, Any]]:
         else:
             outcome = State("failed", error=params.failed)
         return TaskView(
-            **task_fields(node.config, await node.operator.resolve(key(params), outcome))
+            **task_fields(node.config, await node.provider.operator.resolve(key(params), outcome))
         )
 
     async def refund(params: TaskKey) -> TaskView:
-        return TaskView(**task_fields(node.config, await node.operator.refund(key(params))))
+        return TaskView(
+            **task_fields(node.config, await node.provider.operator.refund(key(params)))
+        )
 
     async def payment(params: PaymentFinding) -> TaskView:
-        it = await node.operator.decide_payment(key(params), params.finding, params.transaction)
+        it = await node.provider.operator.decide_payment(
+            key(params), params.finding, params.transaction
+        )
         return TaskView(**task_fields(node.config, it))
 
     async def forget(params: TaskKey) -> TaskView:
-        return TaskView(**task_fields(node.config, await node.operator.forget(key(params))))
+        return TaskView(
+            **task_fields(node.config, await node.provider.operator.forget(key(params)))
+        )
 
     return [
         Route("GET", "/v1/tasks", "Tasks sold, oldest first.", PageParams, TaskPage, tasks, bare),

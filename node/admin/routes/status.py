@@ -88,7 +88,7 @@ def _services(node: Node, read: Readings) -> list[ServiceStatus]:
             max_in_flight=terms.offer.bounds.max_in_flight,
             **stake(terms.price, node.config.assets),
         )
-        for (service, revision), terms in node.catalog.served.items()
+        for (service, revision), terms in node.provider.catalog.served.items()
     ]
 
 
@@ -119,10 +119,10 @@ def routes(node: Node, address: HostPort) -> list[Route[Any, Any]]:
             settlement=node.config.settlement,
             now=read.now // SECOND,
             uptime_secs=int(trio.current_time() - started),
-            stopping=node.book.stopping,
-            running=node.runner.active,
+            stopping=node.provider.stopping,
+            running=node.provider.running_tasks,
             journal_error=journal_error,
-            facilitator_error=node.cashier.readiness.fault,
+            facilitator_error=node.provider.facilitator_error,
             payouts_overdue=read.payouts_overdue,
             peers=[
                 PeerStatus(str(it.node_id), it.name, it.address, it.connected, it.heard_secs_ago)

@@ -41,7 +41,7 @@ def _in_use(node: Node) -> list[Asset]:
 
 def routes(node: Node) -> list[Route[Any, Any]]:
     async def fill(holding: Holding, asset: Asset, address: str) -> None:
-        if (chain := node.purse.chain(asset)) is None:
+        if (chain := node.chain.chain(asset)) is None:
             holding.error = "its [[assets]] entry needs an rpc_url"
             return
         try:
@@ -54,7 +54,7 @@ def routes(node: Node) -> list[Route[Any, Any]]:
             holding.error = f"the RPC server gave no answer in {BALANCE_SECS:g} s"
 
     async def wallet(_: NoParams) -> Wallet:
-        settings, signer = node.config.wallet, node.purse.signer()
+        settings, signer = node.config.wallet, node.chain.signer()
         if settings is None or signer is None:
             how = 'set settlement = "x402", and wallet_key_file or wallet_signer, in [payments]'
             raise Refused("no_wallet", f"this node has no wallet; {how}")

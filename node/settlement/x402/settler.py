@@ -69,11 +69,11 @@ class X402Settler:
         objection = exact.objection(json_codec.decode(payment.payload, Payload), now // SECOND)
         if objection and not (arrived and objection == exact.EXPIRED):
             return objection
-        patient_until = now + SETTLING_GRACE_NS
+        overdue_at = now + SETTLING_GRACE_NS
         if watch := self._watch(payment):
             end = max(watch.it.valid_before, now // SECOND)
-            patient_until = (end + confirmation_timeout_secs(watch.asset)) * SECOND
-        return replace(payment, patient_until=patient_until)
+            overdue_at = (end + confirmation_timeout_secs(watch.asset)) * SECOND
+        return replace(payment, overdue_at=overdue_at)
 
     async def has_arrived(self, payment: Payment) -> bool:
         """Whether the chain shows this quote paid. Anyone who holds a payload can settle it."""
@@ -133,8 +133,8 @@ class X402Settler:
             budget = asset.max_refunds_per_day or 0
             return payouts.draw_refund(draft.db, day_of(draft.now), price, budget)
 
-        patient_until = self._now() + confirmation_timeout_secs(asset) * SECOND
-        fields = {"refund_from": wallet, "patient_until": patient_until, "doubt": None}
+        overdue_at = self._now() + confirmation_timeout_secs(asset) * SECOND
+        fields = {"refund_from": wallet, "overdue_at": overdue_at, "doubt": None}
         if not await case.keep(f"refunding from {wallet}", is_allowed, **fields):
             raise Stuck(
                 "the wallet was not the payee, and max_refunds_per_day does not cover it; "

@@ -109,7 +109,9 @@ async def test_another_key_with_the_same_node_id_owns_nothing(nodes):
 @trading
 async def test_a_task_from_before_origins_were_stored_keeps_its_owner(nodes):
     seller = await nodes.seller()
-    await seller.node.gate.submit(Owner.peer(CAROL.node_id), None, brief("free"), Proof(None, None))
+    await seller.node.provider.admission.submit(
+        Owner.peer(CAROL.node_id), None, brief("free"), Proof(None, None)
+    )
     assert (await Session(seller, CLAIMED, AWAY).state()).state == "completed"
 
 
@@ -176,7 +178,9 @@ async def test_an_audience_is_held_before_anything_is_reserved(nodes, audience, 
 async def test_an_old_revision_or_another_door_is_no_way_round_a_list(nodes):
     seller = await nodes.seller(paid(), paid(revision="r2", audience=Audience(frozenset({1}))))
     assert await Session(seller, SEALED).prepare(brief()) == Rejected(rules.NOT_LISTED)
-    local = await seller.node.gate.prepare(Owner("local", b""), None, brief(revision="r2"))
+    local = await seller.node.provider.admission.prepare(
+        Owner("local", b""), None, brief(revision="r2")
+    )
     assert local == Rejected(rules.NOT_LISTED)
 
 

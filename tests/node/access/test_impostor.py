@@ -162,7 +162,7 @@ async def test_it_cannot_swallow_a_refund_note(nodes):
         return Response(OK, b"")
 
     impostor.mesh.serve(refund.SERVICE, swallow)
-    await seller.node.operator.refund(seller.key(victim))
+    await seller.node.provider.operator.refund(seller.key(victim))
     await trio.sleep(60)
     await victim.start()
     await until(lambda: victim.order(seller).phase == "refunded")

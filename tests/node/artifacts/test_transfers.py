@@ -383,7 +383,7 @@ async def test_a_result_stays_until_it_is_fetched_or_retired(nodes):
     assert "max_bytes_per_peer" in (await buyer.buy(seller, "paid", "hi", "2")).refusal.message
     assert await fetch(buyer, first) == half * 2
     second = await buy(buyer, seller, {"a": half, "b": half, "c": b"!"}, task_id="3")
-    await seller.node.operator.forget(seller.key(buyer, "3"))
+    await seller.node.provider.operator.forget(seller.key(buyer, "3"))
     await trio.sleep(6)
     assert all(it.size < MIB for it in stored(seller))
     assert await code_of(fetch(buyer, second)) == "no_result"
@@ -419,7 +419,7 @@ async def test_a_result_that_the_buyer_already_has_is_not_kept_for_it(nodes):
 async def test_a_result_that_only_names_a_file_of_the_buyers_stays_text(nodes, kind):
     seller, buyer = await pair(nodes)
     order = await buyer.buy(seller, "paid", ref_of(DOC))
-    await buyer.node.store.keep(DOC)
+    await buyer.node.artifact_store.keep(DOC)
     if kind == "net":
         await like_net(nodes.cluster, buyer)
         order = replace(order, provider=NET.node_id)

@@ -90,8 +90,10 @@ def test_an_interrupted_run_follows_the_operator_and_waits_out_a_pause(play):
         await host.restart()
         assert await actions(host, task) == ["approve", "message"]
         await do(host, task, "pause")
-        await host.node.operator.resolve((OWNER, task), State("completed", result_ref="found"))
-        await host.node.operator.forget((OWNER, task))
+        await host.node.provider.operator.resolve(
+            (OWNER, task), State("completed", result_ref="found")
+        )
+        await host.node.provider.operator.forget((OWNER, task))
         await do(host, task, "resume")
         assert (await actions(host, task))[-3:] == ["resume", "artifact", "deliver"]
         assert (await ask(host, op.FETCH, task=task, entry=7)).data == b"found"
@@ -116,7 +118,7 @@ def test_funding_is_credited_once_and_paid_out_once(play):
         with pytest.raises(Refused, match="other work"):
             await fund("a", "bea", "71")
         with pytest.raises(Refused, match="market balance"):
-            await host.node.operator.refund((Owner.peer(buyer.node_id), "a"))
+            await host.node.provider.operator.refund((Owner.peer(buyer.node_id), "a"))
         for _ in range(2):
             await ask(host, op.WITHDRAW, key="k", actor="bea", amount="30")
         assert [it.amount for it in (await ask(host, op.PAYOUTS)).items] == ["30"]
@@ -147,7 +149,7 @@ def test_a_reload_brings_agents_and_preflights_and_takes_no_peers_profile(play):
 
 def test_an_offer_for_another_amount_is_refused(play):
     async def scene(host):
-        terms = host.node.catalog.resolve(funding.brief("t", funding.Wanted("ann", "71")))
+        terms = host.node.provider.catalog.resolve(funding.brief("t", funding.Wanted("ann", "71")))
         checks.require_funds(terms.offer, funding.Wanted("ann", "71"))
         asked = funding.Wanted("ann", "70")
         dearer = replace(terms.offer, revision="70")
@@ -177,7 +179,7 @@ def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series
             brief = funding.brief(f"f{number}", funding.Wanted("bea", "5"))
             with trio.move_on_after(number * 0.001):
                 await buyer.node.requester.buy(host.node_id, brief, wait=True)
-            sale = host.node.book.get((Owner.peer(buyer.node_id), brief.task_id))
+            sale = host.node.provider.store.get((Owner.peer(buyer.node_id), brief.task_id))
             phases.add(sale and sale.phase)
             await (host if victim == "market" else buyer).restart()
             order = await buyer.node.requester.buy(host.node_id, brief, wait=True)
@@ -195,7 +197,7 @@ def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play)
         await buyer.node.requester.preparer.prepare(host.node_id, brief)
         await buyer.node.requester.steps.purchase((host.node_id, "f"))
         key = Owner.peer(buyer.node_id), "f"
-        await host.node.operator.resolve(key, State("completed", result_ref="credited"))
+        await host.node.provider.operator.resolve(key, State("completed", result_ref="credited"))
         await buyer.node.requester.steps.submit((host.node_id, "f"))
         assert (await ask(host, op.BALANCE, actor="bea")).available == "5"
 

@@ -233,7 +233,7 @@ def test_a_crash_at_any_moment_leaves_an_agents_task_delivered_or_interrupted(tm
 def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
     async def scene(host):
         delivered = await hire(host, "approve", "deliver")
-        await host.node.drain(trio.Event())
+        await host.node.provider.drain(trio.Event())
         task = await hire(host, provider="bot", price="1")
         await trio.sleep(1)
         await host.crash()

@@ -220,9 +220,11 @@ async def test_money_that_cannot_be_honoured_waits_for_the_operator(move, autoju
         [it] = [it for it in queue() if why in unresolved.task_entry(it, 0).known]
         if it.payment is not None:
             seller.settler.allowed = True
-            assert (await seller.node.operator.refund(it.key)).payment.state == "refunded"
+            assert (await seller.node.provider.operator.refund(it.key)).payment.state == "refunded"
         else:
-            await seller.node.operator.resolve(it.key, State("failed", error="no money came"))
+            await seller.node.provider.operator.resolve(
+                it.key, State("failed", error="no money came")
+            )
         assert {it.key for it in queue()} == {
             (Owner.peer(buyer.node_id), task_id) for task_id in ("killed-mid-run", "revoked")
         }

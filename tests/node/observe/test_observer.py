@@ -55,7 +55,7 @@ async def test_a_refund_counts_on_its_own_day_and_past_days_are_read_once(
     assert await earned(seller) == (50, 50)
     seller.clock_offset_ns = DAY
     assert await earned(seller) == (0, 50)
-    await seller.node.operator.refund((Owner.peer(buyer.node_id), "a"))
+    await seller.node.provider.operator.refund((Owner.peer(buyer.node_id), "a"))
     assert [it["net"] for it in (await get(seller, "/v1/earnings"))["items"]] == ["50", "-25"]
 
     rows, between = [], earnings.between
@@ -98,7 +98,7 @@ async def test_the_queue_s_size_follows_time_restarts_and_the_operator(
         assert entry["age_secs"] >= 700
         expected = empty | {queue: 1, "oldest_secs": entry["age_secs"]}
         assert (await get(host, "/v1/status"))["unresolved"] == expected
-    await seller.node.operator.refund((Owner.peer(buyer.node_id), "t"))
+    await seller.node.provider.operator.refund((Owner.peer(buyer.node_id), "t"))
     await trio.sleep(10)
     for host in pair:
         assert (await get(host, "/v1/status"))["unresolved"] == empty
@@ -141,7 +141,7 @@ async def test_a_reader_gets_an_unresolved_order_without_the_provider_s_words(pa
 async def test_a_reader_gets_an_imported_task_without_its_log(pair, autojump_clock):
     seller, buyer = pair
     await buyer.buy(seller, "paid", "lost")
-    old = seller.node.book.get((Owner.peer(buyer.node_id), "t"))
+    old = seller.node.provider.store.get((Owner.peer(buyer.node_id), "t"))
     new = replace(old, imported="digest", log="a quoted prompt")
     await seller.node.journal.write(lambda db: admissions.save(db, old, new))
     for access in (Access.FULL, Access.READ):
@@ -167,8 +167,8 @@ async def test_a_change_that_was_not_synced_is_not_told(pair, autojump_clock):
 
     seller.run_blocking = fail
     with pytest.raises(JournalUnavailable):
-        await seller.node.operator.refund(key)
-    await seller.node.operator.forget(key)
+        await seller.node.provider.operator.refund(key)
+    await seller.node.provider.operator.forget(key)
     assert json.loads(await anext(chunks))["event"] == "operator: result forgotten"
     await chunks.aclose()
 
@@ -178,7 +178,10 @@ async def test_a_slow_reader_is_told_what_it_missed(pair, autojump_clock, monkey
     monkeypatch.setattr(feed, "MAX_UNREAD", 2)
     chunks = await listen(router(seller))
     await buyer.buy(seller, "paid", "hi")
-    history = [event for _, event in seller.node.book.get((Owner.peer(buyer.node_id), "t")).history]
+    history = [
+        event
+        for _, event in seller.node.provider.store.get((Owner.peer(buyer.node_id), "t")).history
+    ]
     assert [json.loads(it)["event"] for it in (await anext(chunks)).splitlines()] == history[:2]
     assert json.loads(await anext(chunks)) == {"type": "lagged", "missed": len(history) - 2}
     await buyer.buy(seller, "free", "hi", "next")

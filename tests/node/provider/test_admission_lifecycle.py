@@ -27,11 +27,11 @@ EVENTS = (
     on.Release(),
     on.Pay(PAYMENT),
     on.Pay(replace(PAYMENT, price=replace(PRICE, amount="1"))),
-    on.Progressed("sent", replace(PAYMENT, sent=True, patient_until=NOW + 1)),
+    on.Progressed("sent", replace(PAYMENT, sent=True, overdue_at=NOW + 1)),
     on.Settled("transaction", "bill"),
     on.Declined("no"),
     *(on.Claim(quote_id) for quote_id in ("q", "other", None)),
-    on.HandedOver(ExternalRun(recipe=EXECUTOR_SPEC, started_at=NOW, handle="h")),
+    on.HandedOver(ExternalRun(executor_spec=EXECUTOR_SPEC, started_at=NOW, handle="h")),
     on.CancelAsked(),
     on.Reclaim(),
     on.Revoke("no"),
@@ -58,7 +58,7 @@ def reserved(price):
         reservation_retention_secs=2,
         retention_secs=3,
     )
-    terms = Terms(offer=offer, price=price, recipe=EXECUTOR_SPEC)
+    terms = Terms(offer=offer, price=price, executor_spec=EXECUTOR_SPEC)
     return lifecycle.reserve(Owner.peer(1), None, brief(), terms, "id", NOW)
 
 

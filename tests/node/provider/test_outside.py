@@ -95,7 +95,7 @@ async def test_a_stop_waits_for_the_handle_and_for_nothing_else(nodes):
     server.start_secs = 3
     await client.run(brief())
     began = trio.current_time()
-    await seller.node.drain(trio.Event())
+    await seller.node.provider.drain(trio.Event())
     assert 3 <= trio.current_time() - began < 5
     assert await client.state() == RUNNING
     server.finish()

@@ -61,7 +61,7 @@ async def test_a_task_cut_short_never_runs_again_and_holds_no_slot(nodes, make):
     assert seller.queue() == ["outcome_unknown"]
     await client.run(brief(make.__name__, task_id="other"))
 
-    await seller.node.operator.resolve(seller.key(client), DONE)
+    await seller.node.provider.operator.resolve(seller.key(client), DONE)
     assert (await client.state(), seller.queue()) == (DONE, [])
     assert seller.task(client).history[-1][1] == "operator: resolved as completed: hi"
 
@@ -98,7 +98,7 @@ async def test_a_paid_reservation_outlives_its_slot(nodes):
 async def test_resolve_bars_the_launch_and_never_refunds(nodes):
     seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
-    await seller.node.operator.resolve(seller.key(client), FAILED)
+    await seller.node.provider.operator.resolve(seller.key(client), FAILED)
     assert await client.state() == FAILED
     assert await client.prepare(brief()) == Reconciliation("t")
     for _ in range(2):  # Before its result is retired, and after.
@@ -124,7 +124,7 @@ async def test_what_resolve_refuses(nodes):
         ("none", FAILED, "no_such_task"),
     ):
         with pytest.raises(Refused) as caught:
-            await seller.node.operator.resolve(seller.key(client, task_id), outcome)
+            await seller.node.provider.operator.resolve(seller.key(client, task_id), outcome)
         assert caught.value.code == code
     assert seller.tasks() == before
 
@@ -184,11 +184,11 @@ async def test_after_a_restore_nothing_launches_or_is_refunded_until_it_is_resol
     assert await client.pay(signed) == InProgress()
     await nodes.skip(KEPT)
     with pytest.raises(Refused, match="backup"):
-        await seller.node.operator.refund(seller.key(client))
+        await seller.node.provider.operator.refund(seller.key(client))
     assert (seller.queue(), seller.settler.refunds) == (["restored"] * 2, [])
 
-    await seller.node.operator.resolve(seller.key(client), FAILED)
-    await seller.node.operator.refund(seller.key(client))
+    await seller.node.provider.operator.resolve(seller.key(client), FAILED)
+    await seller.node.provider.operator.refund(seller.key(client))
     assert (seller.runs(), seller.settler.refunds) == ({}, seller.settler.charges)
 
 
@@ -199,6 +199,6 @@ async def test_money_that_moves_after_a_task_was_resolved_as_failed_is_accounted
     assert await client.pay(await client.quote(await client.prepare(brief()))) == InProgress()
     await nodes.restore(seller)
     seller.settler.fault = None
-    await seller.node.operator.resolve(seller.key(client), FAILED)
+    await seller.node.provider.operator.resolve(seller.key(client), FAILED)
     await trio.sleep(1)
     assert seller.settler.refunds == seller.settler.charges or seller.queue()

@@ -102,7 +102,7 @@ async def test_what_holds_a_slot(nodes):
     await client.run(brief(prompt="lost", task_id="interrupted"))
     assert await is_free()
     await client.purchase(brief(task_id="revoked"))
-    await seller.node.operator.refund(seller.key(client, "revoked"))
+    await seller.node.provider.operator.refund(seller.key(client, "revoked"))
     assert await is_free()
 
 

@@ -136,11 +136,11 @@ async def test_forget_takes_only_what_has_ended_and_is_settled(nodes):
     for prompt in ("hi", "sleep:9", "lost"):
         await client.run(brief("free", prompt, prompt))
     await trio.sleep(0.1)
-    await seller.node.operator.forget(seller.key(client, "hi"))
+    await seller.node.provider.operator.forget(seller.key(client, "hi"))
     assert await client.prepare(brief("free", "hi", "hi")) == Retired("hi")
     for task_id, why in (("sleep:9", "running"), ("lost", "unresolved"), ("none", "no task")):
         with pytest.raises(Refused, match=why):
-            await seller.node.operator.forget(seller.key(client, task_id))
+            await seller.node.provider.operator.forget(seller.key(client, task_id))
 
 
 @pytest.mark.behaviour(69)

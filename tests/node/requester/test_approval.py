@@ -127,7 +127,7 @@ async def test_the_limit_for_a_provider_is_exact_under_load_restart_and_refund(n
     assert await together(partial(buy_many, one, "a"), partial(buy_many, other, "a")) == [2, 3]
     await buyer.restart()
     assert "max_per_provider_per_day" in (await buyer.buy(one, "paid", "hi", "b")).refusal.message
-    await one.node.operator.refund(one.key(buyer))
+    await one.node.provider.operator.refund(one.key(buyer))
     await until(lambda: buyer.order(one).phase is OrderPhase.REFUNDED)
     assert (await buy_many(one, "c"), await buy_many(other, "c")) == (1, 0)
     await nodes.skip(86400)

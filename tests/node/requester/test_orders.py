@@ -192,7 +192,7 @@ async def test_an_interrupted_order_is_queued_until_the_provider_says_how_it_end
     await buyer.buy(seller, "free", "lost", "free")
     assert (await buyer.buy(seller, "paid", "lost")).state == interrupted("outcome_unknown")
     assert buyer.queue() == ["interrupted"]
-    await seller.node.operator.resolve(seller.key(buyer), DONE)
+    await seller.node.provider.operator.resolve(seller.key(buyer), DONE)
     await until(lambda: not buyer.queue())
     assert buyer.order(seller).state == DONE
 

@@ -198,7 +198,7 @@ async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnigh
     await nodes.skip(5)
     assert (await buy_many("c"), len(seller.settler.charges)) == (3, 6)
 
-    await seller.node.operator.refund(next(it.key for it in seller.tasks() if it.payment))
+    await seller.node.provider.operator.refund(next(it.key for it in seller.tasks() if it.payment))
     await until(lambda: any(it.payment and it.payment.note_delivered for it in seller.tasks()))
     assert buyer.spent() == 3 * PRICE  # Yesterday's refund does not raise today's limit.
 

@@ -185,7 +185,7 @@ async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, stal
     assert await client.pay(signed, payload) == InProgress()
     await trio.sleep(30)
     assert f"tallynode task payment {client.node_id} t --not-paid" in seller.entries()[0].commands
-    key, decide = seller.key(client), seller.node.operator.decide_payment
+    key, decide = seller.key(client), seller.node.provider.operator.decide_payment
     with pytest.raises(Refused, match="can still be used"):
         await decide(key, "not_paid", None)
     if step == "settled":
@@ -219,7 +219,7 @@ async def test_a_backup_cannot_know_that_a_payment_was_never_sent(nodes, stall):
     await nodes.restore(seller)
     stall.chain.settle(payload)  # As the daemon did, after the backup was made.
     stall.facilitator.lasting.clear()
-    await seller.node.operator.resolve(seller.key(client), State("failed", error="lost"))
+    await seller.node.provider.operator.resolve(seller.key(client), State("failed", error="lost"))
     await trio.sleep(5)
     assert seller.queue() == ["settling"]
 
@@ -270,7 +270,7 @@ async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, stall):
     stall.facilitator.lasting = {}
     await trio.sleep(1.1)
     assert isinstance(await client.quote(reservation), bytes)
-    assert seller.node.cashier.readiness.fault is None
+    assert seller.node.provider.facilitator_error is None
 
 
 @trading
@@ -286,7 +286,7 @@ async def test_retry_after_is_obeyed(nodes, stall):
 @trading
 async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(nodes, stall):
     seller, _ = await stall.open(nodes, prices=(settling.price(7, "p", settling.SOLANA),))
-    check, (base, solana) = seller.node.cashier.readiness.check, stall.facilitator.kinds
+    check, (base, solana) = seller.node.provider.check_settlement, stall.facilitator.kinds
     for kinds, why in (
         ([solana], "does not settle"),
         ([base | {"scheme": "upto"}, solana], "does not settle"),

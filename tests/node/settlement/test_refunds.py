@@ -85,13 +85,13 @@ async def test_the_operator_refunds_once(nodes, prompt, wait):
 
     async def attempt():
         with suppress(Refused):
-            return await seller.node.operator.refund(seller.key(buyer))
+            return await seller.node.provider.operator.refund(seller.key(buyer))
 
     assert (await together(attempt, attempt, attempt)).count(None) == 2
     await settled_both_ways(seller, buyer)
     await seller.restart()
     with pytest.raises(Refused, match="already refunded"):
-        await seller.node.operator.refund(seller.key(buyer))
+        await seller.node.provider.operator.refund(seller.key(buyer))
 
 
 @trading
@@ -106,7 +106,7 @@ async def test_what_cannot_be_refunded(nodes):
         ("unpaid", "nothing was"),
     ):
         with pytest.raises(Refused, match=why):
-            await seller.node.operator.refund(seller.key(client, task_id))
+            await seller.node.provider.operator.refund(seller.key(client, task_id))
 
 
 @trading
@@ -119,7 +119,7 @@ async def test_launch_and_refund_exclude_each_other(nodes):
 
         async def give_back(key=seller.key(client, work.task_id)):  # noqa: B008
             with suppress(Refused):
-                await seller.node.operator.refund(key)
+                await seller.node.provider.operator.refund(key)
 
         await together(partial(client.submit, work, proof), partial(after, lag, give_back))
         await trio.sleep(0.01)
@@ -134,7 +134,7 @@ async def test_an_unconfirmed_refund_bars_the_launch_and_stays_queued(nodes, fau
     seller, client = await nodes.raw_pair()
     proof = await client.purchase(brief())
     seller.settler.fault = fault
-    owed = await seller.node.operator.refund(seller.key(client))
+    owed = await seller.node.provider.operator.refund(seller.key(client))
     assert owed.payment.state == "refund_owed"
     await seller.restart()
     await nodes.skip(2 * KEPT)
@@ -155,7 +155,7 @@ async def test_a_refund_that_was_sent_and_not_recorded_is_the_same_refund_after_
     await buyer.pay_for(seller)
     seller.settler.delay = 1
     with trio.move_on_after(0.5):
-        await seller.node.operator.refund(seller.key(buyer))
+        await seller.node.provider.operator.refund(seller.key(buyer))
     seller.disk = "full"
     await trio.sleep(5)
     await seller.crash()
@@ -177,7 +177,7 @@ async def test_the_note_waits_until_its_buyer_has_it_on_disk(nodes, obstacle):
     if obstacle == "down":
         await buyer.crash()
     buyer.disk = "full"
-    await seller.node.operator.refund(seller.key(buyer))
+    await seller.node.provider.operator.refund(seller.key(buyer))
     await trio.sleep(5)
     await seller.restart()
     assert not seller.task(buyer).payment.note_delivered
@@ -197,7 +197,7 @@ async def test_the_note_reaches_a_buyer_that_has_dropped_its_idle_link(nodes, mo
     await buyer.pay_for(seller)
     await trio.sleep(90)
     assert not seller.node.mesh.announces(buyer.node_id, refund.SERVICE)
-    await seller.node.operator.refund(seller.key(buyer))
+    await seller.node.provider.operator.refund(seller.key(buyer))
     await until(lambda: buyer.order(seller).phase == "refunded")
 
 

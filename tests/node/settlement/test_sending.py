@@ -56,7 +56,7 @@ async def test_another_payees_refunds_stay_within_the_budget_unless_asked(nodes,
     await fail_a_task(stall, "tomorrow")
     assert (stall.state("first"), seller.queue()) == ("refunded", ["refund_owed"] * 2)
     assert f"tallynode task refund {client.node_id} asked" in seller.entries()[0].commands
-    await seller.node.operator.refund(seller.key(client, "asked"))
+    await seller.node.provider.operator.refund(seller.key(client, "asked"))
     assert (stall.state("asked"), stall.state("tomorrow")) == ("refunded", "refund_owed")
     seller.clock_offset_ns += 86_400 * 10**9
     await until(lambda: stall.payment("tomorrow").refund_from)
@@ -94,7 +94,7 @@ async def test_with_no_wallet_the_operator_records_a_refund_made_by_hand(nodes, 
     seller, client = await stall.open(nodes, wallet=None, keys=REFUNDING)
     await fail_a_task(stall)
     assert "no wallet" in seller.entries()[0].known
-    await seller.node.operator.decide_payment(seller.key(client), "refunded", "0xabc")
+    await seller.node.provider.operator.decide_payment(seller.key(client), "refunded", "0xabc")
     assert (read_note(stall.payment().refund_note).transaction, seller.queue()) == ("0xabc", [])
 
 

@@ -1,0 +1,222 @@
+"""The selling side of a node. `Provider` builds its parts and starts the effects of each commit.
+
+A paid task passes through the parts in this order:
+
+1. prepare: `services` decodes the call, and `admission` reserves a slot for the task.
+2. quote: `quotes` signs a price for that reservation.
+3. pay: `pay` records the payment, and `transfers` has a settler collect it.
+4. submit: `admission` checks the proof of payment and commits the claim.
+5. launch: `launch` runs the task and records its outcome, and `notify` tells the requester.
+
+Each of these steps that changes the admission is an event in `lifecycle`, committed by `store`.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import trio
+
+from tallynode.config.model import Config
+from tallynode.journal import admissions
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.sales import Admission, Phase, Terms
+from tallynode.journal.values import Owner
+from tallynode.journal.writer import Journal
+from tallynode.node.access.guard import Access
+from tallynode.node.artifacts.service import BlobService
+from tallynode.node.artifacts.store import ArtifactStore
+from tallynode.node.artifacts.tasks import TaskFiles
+from tallynode.node.chain.clients import ChainClients
+from tallynode.node.executors.launcher import Launcher
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.provider import lifecycle, recovery
+from tallynode.node.provider.admission import AdmissionControl
+from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.events import Effect
+from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.notify import CompletionNotifier
+from tallynode.node.provider.operator import Operator
+from tallynode.node.provider.services import Services
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.settlement.pay import PayService
+from tallynode.node.settlement.quotes import Quotes
+from tallynode.node.settlement.refund_notes import deliver_notes
+from tallynode.node.settlement.settler import Settler
+from tallynode.node.settlement.transfers import Transfers
+from tallynode.node.settlement.x402.facilitator import Web
+from tallynode.node.settlement.x402.settler import X402Settler
+from tallynode.node.support.aio import move_on_when
+from tallynode.wire import artifacts
+from tallynode.wire.a2a import extensions
+from tallynode.wire.a2a.documents import Brief, Record
+from tallynode.wire.payments import pay, quote
+
+# How long a stop waits for the journal to record the tasks that the stop has interrupted.
+RECORD_SECS = 5.0
+# How long a drained node keeps answering, so that requesters who poll can read their outcomes.
+LINGER_SECS = 1.0
+
+
+class MarketExtension(Protocol):
+    """What a market on this node adds to selling. A node with no market has no extension."""
+
+    def funding_terms(self, brief: Brief) -> Terms | str | None:
+        """Return the terms of a task that funds a profile, or the reason for refusing the task.
+
+        Return None if the market does not offer funding.
+        """
+
+    def task_record(self, owner: Owner, task_id: str) -> Record | None:
+        """Return a market task as `net.a2a.status` reports it, or None if there is no such task."""
+
+    def admission_changed(self, transaction: Transaction, old: Admission, new: Admission) -> None:
+        """Write what follows from a change to an admission, in the same transaction."""
+
+
+class Provider:
+    """Everything that a node needs to sell tasks.
+
+    `config` returns the current config, so that the parts follow a reload. `on_change` receives an
+    admission before and after each change, once that change is on disk.
+    """
+
+    def __init__(
+        self,
+        *,
+        nursery: trio.Nursery,
+        config: Callable[[], Config],
+        journal: Journal,
+        mesh: Mesh,
+        access: Access,
+        artifact_store: ArtifactStore,
+        chain: ChainClients,
+        launcher: Launcher,
+        mock_settler: Settler,
+        web: Web,
+        now_ns: Callable[[], int],
+        random: Callable[[int], bytes],
+        counters: Counter[str],
+        on_change: Callable[[Admission | None, Admission | None], None],
+        market: MarketExtension | None,
+    ) -> None:
+        self._nursery = nursery
+        self._config = config
+        self._mesh = mesh
+        self._launcher = launcher
+        self._on_change = on_change
+        identity = config().identity
+
+        self.catalog = catalog = Catalog(config(), market.funding_terms if market else None)
+        self.store = store = AdmissionStore(
+            journal, now_ns, self._after_commit, market.admission_changed if market else None
+        )
+        self.files = TaskFiles(artifact_store)
+        self.tasks = TaskLauncher(nursery, store, catalog, launcher, self.files)
+        self.admission = AdmissionControl(
+            node_id=identity.node_id,
+            book=store,
+            catalog=catalog,
+            runner=self.tasks,
+            launcher=launcher,
+            files=self.files,
+            random=random,
+        )
+        self.x402 = X402Settler(config, chain, web, now_ns, counters)
+        self._transfers = Transfers(nursery, identity, store, mock_settler, self.x402)
+        self._notifier = CompletionNotifier(nursery, mesh, self.tasks)
+        self.operator = Operator(store, self._transfers)
+
+        market_record = market.task_record if market else None
+        services = Services(
+            store, catalog, self.admission, self.tasks, access, counters, market_record
+        )
+        quotes = Quotes(identity, store, self.x402, counters)
+        payments = PayService(identity, store, quotes, self._transfers, self.x402, counters)
+        blobs = BlobService(artifact_store, self.files, store, self.admission, access, counters)
+        for name, handler in services.handlers().items():
+            mesh.serve(name, handler)
+        mesh.serve(quote.SERVICE, quotes.handle)
+        mesh.serve(pay.SERVICE, payments.handle)
+        mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
+        mesh.serve(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
+        mesh.set_metadata(catalog.adverts)
+
+    @property
+    def running_tasks(self) -> int:
+        """The number of tasks that are running, or whose outcome is not yet on disk."""
+        return self.tasks.active
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the provider is draining, and therefore admits no more tasks."""
+        return self.store.stopping
+
+    @property
+    def facilitator_error(self) -> str | None:
+        """Why the x402 facilitator could not settle this node's prices when it was last asked."""
+        return self.x402.readiness.fault
+
+    async def check_settlement(self, config: Config) -> None:
+        """Raise ConfigError if the facilitator that `config` names cannot settle its prices."""
+        await self.x402.readiness.check(config)
+
+    async def recover(self) -> None:
+        """Record what the last stop interrupted. Call this once, before the mesh takes requests."""
+        await self.check_settlement(self._config())
+        await recovery.recover(self.store)
+        self._launcher.keep(self.catalog.programs)
+
+    def start(self) -> None:
+        """Start the background tasks. Call this once, when the mesh is running."""
+        self._nursery.start_soon(self.x402.readiness.watch)
+        self._nursery.start_soon(recovery.sweep, self.store)
+        self._nursery.start_soon(deliver_notes, self.store, self._mesh)
+
+    def resume(self) -> None:
+        """Start every effect that the journal asks for and that this process is not carrying out.
+
+        Call this after `recover`, and again after a failed commit, which may have reached the disk
+        without its effects being started.
+        """
+        for admission in self.store.read(admissions.at_stake):
+            if admission.phase is Phase.RUNNING:
+                self.tasks.adopt(admission)
+            elif lifecycle.pending_effect(admission) is not None:
+                self._transfers.start(admission)
+
+    def reconfigure(self, config: Config) -> None:
+        """Sell what `config` lists. If this raises ConfigError, nothing has changed."""
+        self.catalog.replace(config)
+        self._mesh.set_metadata(self.catalog.adverts)
+        self._launcher.keep(self.catalog.programs)
+        self._transfers.wake()
+
+    async def drain(self, hurry: trio.Event) -> None:
+        """Admit nothing more, and wait for running tasks until the stop timeout or `hurry`."""
+        self.store.stopping = True
+        with suppress(JournalUnavailable):
+            # An empty write returns only after the claims that are queued before it have committed.
+            await self.store.change(lambda transaction: None)
+        if not self.tasks.active:
+            return
+        with trio.move_on_after(self._config().stop_timeout_secs):
+            async with move_on_when(hurry):
+                await self.tasks.wait_idle()
+        self.tasks.interrupt_all()
+        with trio.move_on_after(RECORD_SECS):  # The next start records what cannot be written now.
+            await self.tasks.wait_idle()
+        with trio.move_on_after(LINGER_SECS):
+            await hurry.wait()
+
+    def _after_commit(
+        self, old: Admission | None, new: Admission | None, effect: Effect | None
+    ) -> None:
+        if new is not None and effect is Effect.LAUNCH:
+            self.tasks.launch(new)
+        elif new is not None and effect is not None:
+            self._transfers.start(new)
+        self._on_change(old, new)
+        if old is not None and new is not None and new.outcome not in (None, old.outcome):
+            self._notifier.task_ended(new)
