@@ -1,4 +1,4 @@
-"""Earnings as bars: one chart for each asset, one bar for each day. Pure."""
+"""Lays out earnings as bar charts, with one chart for each asset and one bar for each day."""
 
 from collections.abc import Sequence
 from datetime import date, timedelta
@@ -8,12 +8,12 @@ from attrs import frozen
 from tallynode.journal.earnings import Earning
 
 _EPOCH = date(1970, 1, 1)
-_BAR_SHARE = 0.76  # Of a day's width.
+_BAR_SHARE = 0.76  # The fraction of a day's width that its bar covers.
 
 
 @frozen
 class Bar:
-    """Its place is in percent of the plot, from the top left."""
+    """One day's earnings. `x`, `y` and `height` are percentages of the plot, from its top left."""
 
     day: date
     sales: int
@@ -30,17 +30,19 @@ class Bar:
 
 @frozen
 class Chart:
+    """The earnings in one asset, from the day `first` to the day `last`."""
+
     network: str
     asset: str
     first: date
     last: date
     bar_width: float
-    bars: list[Bar]  # Only for days on which money moved.
-    ticks: list[tuple[int, float]]  # An amount, and its y.
+    bars: list[Bar]  # A day on which no money moved has no bar.
+    ticks: list[tuple[int, float]]  # Each mark on the axis is an amount and its `y`.
 
 
 def _step(span: int) -> int:
-    """The least of 1, 2, 5, 10, 20... of which four cover the span."""
+    """Return the smallest step in 1, 2, 5, 10, 20... such that four steps cover the span."""
     steps = (digit * 10**power for power in range(len(str(span)) + 1) for digit in (1, 2, 5))
     return int(next(step for step in steps if 4 * step >= span))
 

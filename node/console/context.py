@@ -1,4 +1,4 @@
-"""One request's view of the market: who is signed in, and as which profile they look."""
+"""The two types that every page uses: the definition of a page, and a request for a page."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -14,15 +14,18 @@ from tallynode.node.market.operations import Operation, P, R
 from tallynode.node.market.requests import AsAnyone, AsProfile
 from tallynode.node.support.errors import Refused
 
-Facts = dict[str, Any]  # All that a template shows of the node. When they change, so does the page.
+# Everything about the node that a template shows. An open page is refreshed when this changes.
+PageData = dict[str, Any]
 
 
 @frozen
-class Look:
+class PageRequest:
+    """A request from a signed-in user, with the profile as which that user is acting."""
+
     node: Node
     sign_in: SignIn
     profile: str | None
-    subject: str  # The task or listing that the path names.
+    item_id: str  # The id of the task or listing in the URL, or "" if there is none.
     query: Mapping[str, str]
 
     @property
@@ -30,7 +33,10 @@ class Look:
         return self.sign_in.caller is None
 
     def url(self, path: str, **query: object) -> str:
-        """Of a page, as the same profile unless `as` is given. None is left out."""
+        """Return the URL of a page, for the same profile unless `as` is given.
+
+        A query parameter whose value is None is left out.
+        """
         pairs = {k: v for k, v in {"as": self.profile, **query}.items() if v is not None}
         return self.sign_in.base + quote(path, "/:") + (f"?{urlencode(pairs)}" if pairs else "")
 
@@ -38,14 +44,17 @@ class Look:
         if self.profile is None:
             raise Refused("bad_request", "choose a profile first")
 
-    async def ask(self, operation: Operation[P, R], key: str | None = None, **fields: object) -> R:
+    async def perform(
+        self, operation: Operation[P, R], key: str | None = None, **fields: object
+    ) -> R:
+        """Perform a market operation as this user and profile. `key` is the idempotency key."""
         if issubclass(operation.params, AsProfile):
             self.require_profile()
         if issubclass(operation.params, AsProfile | AsAnyone):
             fields["as"] = self.profile
         given = {name: value for name, value in fields.items() if value is not None}
         try:
-            # All in a query or a form is text, so numbers are read from it.
+            # Every value in a query or a form is text, so `strict=False` parses the numbers.
             params = msgspec.convert(given, operation.params, strict=False)
         except msgspec.ValidationError as error:
             raise Refused("bad_request", str(error)) from None
@@ -54,10 +63,15 @@ class Look:
 
 @frozen
 class Page:
-    """A form is posted to the page that it is on, so that a refusal can show that page again."""
+    """One page of the console: its path, its template, its data and its form handler.
+
+    A form is posted to the page that contains it, so that the page can be shown again with an error
+    and with what the user typed.
+    """
 
     path: str
     template: str
-    read: Callable[[Look], Awaitable[Facts]]
-    act: Callable[[Look, Form], Awaitable[str]] | None = None  # Gives the URL to go on to.
+    read: Callable[[PageRequest], Awaitable[PageData]]
+    # Handles a posted form, and returns the URL to redirect to.
+    submit: Callable[[PageRequest, Form], Awaitable[str]] | None = None
     for_operator: bool = False

@@ -1,7 +1,7 @@
-"""Tells an open page when to fetch itself again.
+"""Tells an open page when to fetch itself again, with server-sent events.
 
-All that is sent is a digest of what that viewer's page shows, so a stream cannot give away
-anything else, not even that something else has happened.
+An event holds only a digest of the data that the viewer's own page shows. A stream therefore
+reveals nothing else, not even that something has happened elsewhere in the market.
 """
 
 import time
@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.node.console.context import Facts
+from tallynode.node.console.context import PageData
 from tallynode.node.console.signin import SignIn, SignIns
 from tallynode.node.market.market import Market
 from tallynode.node.support.errors import Refused
@@ -23,37 +23,42 @@ from tallynode.node.support.web import renew_deadline
 
 MEDIA_TYPE = "text/event-stream"
 MAX_STREAMS = 32
-MAX_STREAMS_EACH = 8  # For one sign-in.
-LOOK_EVERY_SECS = 2.0  # For what the market does not announce: prepaid tasks, and time passing.
-MIN_REST_SECS = 0.2
-REST_FACTOR = 50  # Times a look's processor time, so that costly pages cannot slow the daemon.
-MAX_REST_SECS = 10.0
+MAX_STREAMS_PER_SIGN_IN = 8
+# Polling finds the changes that the market does not announce, such as sales and timeouts.
+POLL_INTERVAL_SECS = 2.0
+MIN_PAUSE_SECS = 0.2
+# After reading a page's data, a stream pauses for this multiple of the CPU time that the read took,
+# so that costly pages cannot slow the daemon down.
+PAUSE_FACTOR = 50
+MAX_PAUSE_SECS = 10.0
 
 
-def stamp(facts: Facts) -> str:
-    return blake3(repr(facts).encode()).hexdigest(8)
+def digest(data: PageData) -> str:
+    return blake3(repr(data).encode()).hexdigest(8)
 
 
-class Streams:
+class LiveUpdates:
+    """Serves the event streams of all open pages, and limits their number."""
+
     def __init__(self, market: Market, sign_ins: SignIns) -> None:
         self._sign_ins = sign_ins
         self._open: Counter[SignIn] = Counter()
-        self._news = trio.Event()
+        self._changed = trio.Event()
         market.listeners.append(lambda changed: self._wake())
 
     def _wake(self) -> None:
-        self._news.set()
-        self._news = trio.Event()
+        self._changed.set()
+        self._changed = trio.Event()
 
     async def serve(
         self,
         sign_in: SignIn,
-        read: Callable[[], Awaitable[Facts]],
+        read: Callable[[], Awaitable[PageData]],
         scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
-        if self._open.total() >= MAX_STREAMS or self._open[sign_in] >= MAX_STREAMS_EACH:
+        if self._open.total() >= MAX_STREAMS or self._open[sign_in] >= MAX_STREAMS_PER_SIGN_IN:
             await PlainTextResponse("Too many pages are open.\n", 503)(scope, receive, send)
             return
         self._open[sign_in] += 1
@@ -61,27 +66,28 @@ class Streams:
             headers = [(b"content-type", MEDIA_TYPE.encode())]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._follow, sign_in, read, scope, send)
+                nursery.start_soon(self._send_digests, sign_in, read, scope, send)
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 nursery.cancel_scope.cancel()
         finally:
             self._open -= Counter([sign_in])
 
-    async def _follow(
-        self, sign_in: SignIn, read: Callable[[], Awaitable[Facts]], scope: Scope, send: Send
+    async def _send_digests(
+        self, sign_in: SignIn, read: Callable[[], Awaitable[PageData]], scope: Scope, send: Send
     ) -> None:
-        told = None
-        with suppress(Refused, JournalUnavailable):  # The page will learn why when it comes back.
-            while self._sign_ins.holds(sign_in):
+        last_sent = None
+        # An error ends the stream. The browser then reconnects, and that request gets the error.
+        with suppress(Refused, JournalUnavailable):
+            while self._sign_ins.is_valid(sign_in):
                 renew_deadline(scope)
-                news, began = self._news, time.thread_time()
-                latest = stamp(await read())
-                rest = REST_FACTOR * (time.thread_time() - began)
-                if latest != told:
-                    told, event = latest, f"data: {latest}\n\n".encode()
+                changed, began = self._changed, time.thread_time()
+                latest = digest(await read())
+                pause = PAUSE_FACTOR * (time.thread_time() - began)
+                if latest != last_sent:
+                    last_sent, event = latest, f"data: {latest}\n\n".encode()
                     await send({"type": "http.response.body", "body": event, "more_body": True})
-                await trio.sleep(min(max(rest, MIN_REST_SECS), MAX_REST_SECS))
-                with trio.move_on_after(LOOK_EVERY_SECS):
-                    await news.wait()
+                await trio.sleep(min(max(pause, MIN_PAUSE_SECS), MAX_PAUSE_SECS))
+                with trio.move_on_after(POLL_INTERVAL_SECS):
+                    await changed.wait()
         await send({"type": "http.response.body"})

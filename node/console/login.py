@@ -29,7 +29,9 @@ def routes(sign_ins: SignIns | None) -> list[Route[Any, Any]]:
         if sign_ins is None:
             how = 'set console = "127.0.0.1:7452" under [market], and restart'
             raise Refused("no_console", f"this node serves no web console; {how}")
-        token, link = sign_ins.invite(None if params.owner is None else owner_named(params.owner))
+        token, link = sign_ins.create_link(
+            None if params.owner is None else owner_named(params.owner)
+        )
         return LoginLink(f"http://{sign_ins.address}/login/{token}", link.expires_at // SECOND)
 
     summary = "A one-time link that signs in to the web console."

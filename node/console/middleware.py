@@ -1,4 +1,4 @@
-"""What holds for every request, whatever its page: limits, Host, Origin and the reply's headers."""
+"""The checks and the security headers that apply to every request, whatever its page."""
 
 import re
 
@@ -11,8 +11,8 @@ from tallynode.node.support.web import read_body, renew_deadline
 
 MAX_BODY_BYTES = 1 << 20
 
-# In a request's state: its body was over the limit, and only the beginning is there.
-CUT_SHORT = "cut_short"
+# This key in a request's state is True if the body was over the limit and has been truncated.
+BODY_TRUNCATED = "body_truncated"
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -21,7 +21,7 @@ _POLICY = (
 _HEADERS = [
     (b"content-security-policy", _POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
-    # No path ever leaves in a referrer. `no-referrer` would also blank the Origin of our forms.
+    # This keeps paths out of referrers. `no-referrer` would also remove the Origin of our forms.
     (b"referrer-policy", b"strict-origin"),
     (b"cross-origin-opener-policy", b"same-origin"),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -29,11 +29,14 @@ _HEADERS = [
 ]
 
 
-class Gate:
+class SecurityMiddleware:
+    """Limits the request body, checks the Host and Origin headers, and adds security headers."""
+
     def __init__(self, app: ASGIApp, host: str) -> None:
         self._app = app
         names = {"localhost", "127.0.0.1", "[::1]", str(HostPort(host, 0)).removesuffix(":0")}
-        # Any port, since a tunnel may change it. It is the name that DNS rebinding cannot fake.
+        # Checking the host name stops DNS rebinding. Any port is accepted, since a
+        # tunnel may change the port.
         self._hosts = re.compile(f"({'|'.join(map(re.escape, names))})(:[0-9]{{1,5}})?", re.I)
 
     def _refusal(self, scope: Scope) -> PlainTextResponse | None:
@@ -53,15 +56,15 @@ class Gate:
         renew_deadline(scope)
         if (body := await read_body(receive, MAX_BODY_BYTES)) is None:
             return
-        scope["state"][CUT_SHORT] = len(body) > MAX_BODY_BYTES
+        scope["state"][BODY_TRUNCATED] = len(body) > MAX_BODY_BYTES
         unread = [{"type": "http.request", "body": body[:MAX_BODY_BYTES], "more_body": False}]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        await (self._refusal(scope) or self._app)(scope, replay, send_guarded)
+        await (self._refusal(scope) or self._app)(scope, replay, send_with_headers)

@@ -8,7 +8,7 @@ from tallynode.journal import admissions, earnings, orders
 from tallynode.journal.values import day_of
 from tallynode.node.admin.views import TaskView, task_fields
 from tallynode.node.console.chart import charts
-from tallynode.node.console.context import Facts, Look, Page
+from tallynode.node.console.context import Page, PageData, PageRequest
 from tallynode.node.market.context import cursor, window
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.errors import Refused
@@ -17,41 +17,42 @@ PERIODS = ("7", "30", "90", "365")  # In days.
 MAX_QUEUE_SHOWN = 200
 
 
-async def _prepaid(look: Look) -> Facts:
-    after = look.query.get("after")
+async def _prepaid(request: PageRequest) -> PageData:
+    after = request.query.get("after")
     if after is not None and not re.fullmatch("[0-9]{1,18}", after):
         raise Refused("bad_request", "`after` must be a number")
     bounds = window(None if after is None else int(after))
-    rows = look.node.journal.read(lambda db: admissions.newest(db, *bounds))
+    rows = request.node.journal.read(lambda db: admissions.newest(db, *bounds))
     sold = [
-        replace(TaskView(**task_fields(look.node.config, it)), result_ref=None) for _, it in rows
+        replace(TaskView(**task_fields(request.node.config, admission)), result_ref=None)
+        for _, admission in rows
     ]
     return {"sold": sold, "next": cursor(rows)}
 
 
-async def _earnings(look: Look) -> Facts:
-    if (period := look.query.get("days", "30")) not in PERIODS:
+async def _earnings(request: PageRequest) -> PageData:
+    if (period := request.query.get("days", "30")) not in PERIODS:
         raise Refused("bad_request", f"`days` is one of {', '.join(PERIODS)}")
-    today = day_of(look.node.world.now_ns())
+    today = day_of(request.node.world.now_ns())
     days = range(today + 1 - int(period), today + 1)
-    rows = look.node.journal.read(lambda db: earnings.between(db, days[0], today))
+    rows = request.node.journal.read(lambda db: earnings.between(db, days[0], today))
     return {"charts": charts(rows, days), "period": period, "periods": PERIODS}
 
 
-async def _unresolved(look: Look) -> Facts:
-    now = look.node.world.now_ns()
-    sold, bought = look.node.journal.read(
+async def _unresolved(request: PageRequest) -> PageData:
+    now = request.node.world.now_ns()
+    sold, bought = request.node.journal.read(
         lambda db: (admissions.queued(db, now), orders.queued(db, now))
     )
-    assets = look.node.config.assets
-    # Each with its time in place of its age, or the page would change every second.
+    assets = request.node.config.assets
+    # Each entry shows a time instead of an age, because an age would change the page every second.
     tasks = [
-        (replace(unresolved.task_entry(it, now, assets), age_secs=0), it.updated_at)
-        for it in sold[:MAX_QUEUE_SHOWN]
+        (replace(unresolved.task_entry(admission, now, assets), age_secs=0), admission.updated_at)
+        for admission in sold[:MAX_QUEUE_SHOWN]
     ]
     purchases = [
-        (replace(unresolved.order_entry(it, now, assets), age_secs=0), it.updated_at)
-        for it in bought[:MAX_QUEUE_SHOWN]
+        (replace(unresolved.order_entry(order, now, assets), age_secs=0), order.updated_at)
+        for order in bought[:MAX_QUEUE_SHOWN]
     ]
     return {"queues": [("Tasks sold", tasks, len(sold)), ("Orders", purchases, len(bought))]}
 

@@ -1,4 +1,4 @@
-"""Templates, and how they write amounts and times. Everything in them is escaped."""
+"""Renders the templates, with every value escaped, and defines their filters."""
 
 import secrets
 from datetime import UTC, datetime
@@ -17,8 +17,8 @@ def _headline(text: str) -> str:
     return line if len(line) <= HEADLINE_CHARACTERS else line[: HEADLINE_CHARACTERS - 1] + "…"
 
 
-def _rest(text: str) -> str:
-    """What the headline leaves unsaid."""
+def _after_headline(text: str) -> str:
+    """Return the text after its first line, or the whole text if the headline was shortened."""
     first, _, rest = text.strip().partition("\n")
     return rest.strip("\n") if first == _headline(text) else text
 
@@ -33,10 +33,10 @@ _templates = Environment(
 )
 _templates.filters.update(
     headline=_headline,
-    rest=_rest,
-    figure=lambda amount: f"{int(amount):,}",
+    after_headline=_after_headline,
+    number=lambda amount: f"{int(amount):,}",
     signed=lambda amount: f"{int(amount):+,}".replace("-", "\N{MINUS SIGN}") if int(amount) else "",
-    moment=lambda seconds: datetime.fromtimestamp(seconds, UTC),
+    datetime=lambda seconds: datetime.fromtimestamp(seconds, UTC),
     seconds=lambda nanoseconds: nanoseconds // SECOND,
 )
 _templates.globals.update(

@@ -5,8 +5,8 @@ import logging
 import trio
 
 from tallynode.config.model import HostPort
-from tallynode.node.console.app import Site
-from tallynode.node.console.middleware import Gate
+from tallynode.node.console.app import ConsoleApp
+from tallynode.node.console.middleware import SecurityMiddleware
 from tallynode.node.console.signin import SignIns
 from tallynode.node.daemon import Node
 from tallynode.node.support.tcp import listen
@@ -23,7 +23,7 @@ async def serve_console(
 ) -> None:
     """Serve until cancelled. Starts with the sign-ins, which know the address that it got."""
     sign_ins = SignIns(node.world.now_ns, node.world.random)
-    app = Gate(Site(node, sign_ins).router, address.host)
+    app = SecurityMiddleware(ConsoleApp(node, sign_ins).router, address.host)
     listeners, sign_ins.address = await listen(address, "market.console")
     log.info("the console is at http://%s; `tallynode market login` signs in", sign_ins.address)
     task_status.started(sign_ins)

@@ -24,7 +24,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
-        if ("id", "why") in attrs:
+        if ("id", "error") in attrs:
             self.refusal, self._in_refusal = "", True
 
     def handle_endtag(self, tag):

@@ -21,24 +21,24 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, host):
+def open_console(browser, host):
     """Signs an owner in. No page may log an error, which a CSP violation is, or reach elsewhere."""
-    contexts, complaints = [], []
+    contexts, errors = [], []
 
     def check(request):
         if not request.url.startswith(f"http://{host.operator.host}/"):
-            complaints.append(request.url)
+            errors.append(request.url)
 
     def note(message):
         # Chromium also logs the status of a refusal's page.
         if message.type in ("error", "warning") and not is_refusal(message):
-            complaints.append(message.text)
+            errors.append(message.text)
 
     def sign_in(owner, **options):
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
         page.on("console", note)
-        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("pageerror", lambda error: errors.append(error))
         page.on("request", check)
         policy = page.goto(host.link(owner)).headers["content-security-policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
@@ -47,7 +47,7 @@ def visit(browser, host):
     yield sign_in
     for context in contexts:
         context.close()
-    assert complaints == []
+    assert errors == []
 
 
 def is_refusal(message):
@@ -70,9 +70,9 @@ def label(page):
     return expect(page.locator("#heading .badge"))
 
 
-def test_a_direct_hire(host, visit):
+def test_a_direct_hire(host, open_console):
     host.profile("ada", 1000), host.profile("bob")
-    ada, bob = visit("ada"), visit("bob", viewport={"width": 360, "height": 700})
+    ada, bob = open_console("ada"), open_console("bob", viewport={"width": 360, "height": 700})
     press(ada, "Hire", "link")
     ada.get_by_label("Provider").fill(MARKUP)
     ada.get_by_label("The work").fill(f"\n{MARKUP}\nSecond line")
@@ -86,9 +86,9 @@ def test_a_direct_hire(host, visit):
 
     press(bob, MARKUP, "link")  # It came into his inbox by itself.
     expect(bob.get_by_role("heading", level=1)).to_have_text(MARKUP)
-    draft = ada.get_by_label("Message or note")
-    draft.press_sequentially("Half a thought")
-    draft.press("ArrowLeft")
+    message = ada.get_by_label("Message or note")
+    message.press_sequentially("Half a thought")
+    message.press("ArrowLeft")
     key = ada.locator("#form-reply [name=key]").input_value()
     bob.get_by_text("Offer another price").click()
     bob.get_by_label("New price").fill("300")
@@ -96,9 +96,9 @@ def test_a_direct_hire(host, visit):
     press(bob, "Offer this price")
     label(ada).to_have_text("New price offered")
     ada.keyboard.type("!")
-    expect(draft).to_have_value("Half a though!t")
+    expect(message).to_have_value("Half a though!t")
     assert ada.locator("#form-reply [name=key]").input_value() == key
-    expect(ada.locator("[name=shown]")).to_have_value("300")
+    expect(ada.locator("[name=shown_price]")).to_have_value("300")
     reply(ada, "Approve at 300")
 
     bob.get_by_text("Send an artifact").click()
@@ -122,22 +122,22 @@ def test_a_direct_hire(host, visit):
     for page, left in ((ada, "700 credits"), (bob, "300 credits")):
         press(page, "Balance", "link")
         expect(page.locator("#available")).to_have_text(left)
-    ada.locator("#switch summary").click()
+    ada.locator("#profile-menu summary").click()
     press(ada, "Sign out")
     assert ada.context.cookies() == []
 
 
-def test_a_listing_with_two_applicants_and_a_dispute(host, visit):
+def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     host.profile("cleo", 1000)
     host.profile("one", owner="shop"), host.profile("two", owner="shop")
-    cleo, shop = visit("cleo"), visit("shop", java_script_enabled=False)
+    cleo, shop = open_console("cleo"), open_console("shop", java_script_enabled=False)
     press(cleo, "Listings", "link")
     press(cleo, "Post a listing", "link")
     cleo.get_by_label("The work").fill(f"Translate {MARKUP}")
     cleo.get_by_label("Price").fill("400")
     press(cleo, "Post listing")
     for name in ("one", "two"):
-        shop.locator("#switch summary").click()
+        shop.locator("#profile-menu summary").click()
         press(shop, name, "link")
         press(shop, "Listings", "link")
         shop.get_by_label("Words to find").fill(f"translate {MARKUP}")
@@ -163,7 +163,7 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, visit):
     press(cleo, "two", "link")
     reply(cleo, "Open a dispute")
 
-    operator = visit(None)
+    operator = open_console(None)
     press(operator, "Translate", "link")
     operator.get_by_label("Split the price").check()
     operator.get_by_label("share of a split").fill("150")
@@ -171,7 +171,7 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, visit):
     press(operator, "Record ruling")
     label(cleo).to_have_text("Completed")
     expect(cleo.locator("#paid dd")).to_have_text("150 credits")
-    expect(cleo.locator("#purse")).to_have_text("850 credits")
+    expect(cleo.locator("#header-balance")).to_have_text("850 credits")
 
     press(cleo, "Listings", "link")
     press(cleo, "Post a listing", "link")
@@ -182,8 +182,8 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, visit):
     label(cleo).to_have_text("Withdrawn")
 
 
-def test_the_operator_sees_sales_and_earnings(host, visit, daemons):
-    buyer, operator = daemons("buyer"), visit(None)
+def test_the_operator_sees_sales_and_earnings(host, open_console, daemons):
+    buyer, operator = daemons("buyer"), open_console(None)
     buyer.peers = [host.as_peer()]
     buyer.start()
     press(operator, "Prepaid", "link")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tallynode.node.console.live import MAX_STREAMS_EACH
+from tallynode.node.console.live import MAX_STREAMS_PER_SIGN_IN
 from tallynode.node.support.web import MAX_CONNECTIONS
 from tests.support.console import Console, MarketDaemon, request
 from tests.support.daemon import eventually
@@ -35,7 +35,7 @@ def listen(stack, console, path, profile):
     return connection.getresponse()
 
 
-def nudge(stream):
+def next_digest(stream):
     return (stream.readline() + stream.readline()).decode().removeprefix("data: ").strip()
 
 
@@ -59,7 +59,7 @@ def test_signing_out_ends_pages_and_streams_and_loses_no_text(host):
     assert console.get("/inbox", headers={"Cookie": host.operator.cookie}).status == 403
     with ExitStack() as stack:
         stream = listen(stack, console, "/inbox", None)
-        assert nudge(stream)
+        assert next_digest(stream)
         assert console.post("/signout").status == 303
         assert stream.read() == b""
     assert console.get("/inbox").refusal == "you are not signed in"
@@ -78,7 +78,9 @@ def test_a_form_needs_its_token_and_its_origin(host, pair):
 
 def test_only_a_loopback_name_is_answered(host):
     names = {"other.example": 421, "localhost.example": 421, "": 421, "localhost:9": 200}
-    assert {it: host.operator.get("/inbox", headers={"Host": it}).status for it in names} == names
+    assert {
+        name: host.operator.get("/inbox", headers={"Host": name}).status for name in names
+    } == names
 
 
 def test_an_owner_sees_only_its_own_profiles(host, pair):
@@ -107,7 +109,7 @@ def test_a_double_click_or_a_stale_page_acts_once(host, pair):
     assert "has changed" in stale.refusal and stale.text.count("keep this") == 1
     for missing in ("key", "version"):
         assert missing in console.post(path, provider, **form | {missing: None}).refusal
-    assert "price is 100" in console.do(task, provider, "approve", shown=90)
+    assert "price is 100" in console.do(task, provider, "approve", shown_price=90)
     assert console.get(path, client).attribute("data-version") == "2"
 
     assert console.do(task, client, "cancel") is None
@@ -151,22 +153,25 @@ def test_a_stream_tells_nothing_of_others_tasks(host, pair):
     client, provider, task = pair
     console, outsider = host.operator, host.profile("outsider")
     with ExitStack() as stack:
-        theirs, mine = (listen(stack, console, "/tasks", it) for it in (client, outsider))
-        assert nudge(mine) == console.get("/tasks", outsider).attribute("data-stamp")
-        seen = {nudge(theirs)}
+        theirs, mine = (listen(stack, console, "/tasks", name) for name in (client, outsider))
+        assert next_digest(mine) == console.get("/tasks", outsider).attribute("data-digest")
+        seen = {next_digest(theirs)}
         for action in ("approve", "deliver"):
             assert console.do(task, provider, action) is None
-            seen.add(nudge(theirs))
+            seen.add(next_digest(theirs))
         assert len(seen) == 3
         host.hire(client, outsider)
-        assert nudge(mine) == console.get("/tasks", outsider).attribute("data-stamp")
+        assert next_digest(mine) == console.get("/tasks", outsider).attribute("data-digest")
 
 
 def test_streams_and_connections_are_limited_and_given_back(host):
     console = Console(host.link())
     with ExitStack() as stack:
-        got = [listen(stack, console, "/inbox", None).status for _ in range(MAX_STREAMS_EACH + 1)]
-        assert got == [200] * MAX_STREAMS_EACH + [503]
+        got = [
+            listen(stack, console, "/inbox", None).status
+            for _ in range(MAX_STREAMS_PER_SIGN_IN + 1)
+        ]
+        assert got == [200] * MAX_STREAMS_PER_SIGN_IN + [503]
         for _ in range(MAX_CONNECTIONS):
             stack.enter_context(connect(console))
         with pytest.raises(ConnectionError):

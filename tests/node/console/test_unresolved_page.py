@@ -17,7 +17,7 @@ def test_both_queues_show_what_a_crash_left_and_a_restart_signs_out(tmp_path):
             (Console(seller.link()), "Outcome unknown", f"task refund {buyer.node_id} '<b>'"),
             (buyer.operator, "Interrupted", f"order status {seller.node_id} '<b>'"),
         ):
-            eventually(lambda it=console, word=reason: word in it.get("/unresolved").text)
+            eventually(lambda console=console, word=reason: word in console.get("/unresolved").text)
             text = console.get("/unresolved").text
             assert command in text and f"2,500 {MOCK['asset']}" in text
     finally:

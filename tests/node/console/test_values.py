@@ -13,7 +13,7 @@ from tallynode.node.console.signin import LINK_SECS, MAX_KEPT, SIGN_IN_SECS, Sig
 def test_links_and_sign_ins_expire():
     now = 0
     sign_ins = SignIns(lambda: now, os.urandom)
-    (early, _), (late, _) = sign_ins.invite(None), sign_ins.invite(None)
+    (early, _), (late, _) = sign_ins.create_link(None), sign_ins.create_link(None)
     now = LINK_SECS * SECOND - 1
     cookie, sign_in = sign_ins.redeem(early)
     now += 1
@@ -25,7 +25,7 @@ def test_links_and_sign_ins_expire():
 
 def test_one_link_too_many_ends_the_oldest():
     sign_ins = SignIns(lambda: 0, os.urandom)
-    tokens = [sign_ins.invite(None)[0] for _ in range(MAX_KEPT + 1)]
+    tokens = [sign_ins.create_link(None)[0] for _ in range(MAX_KEPT + 1)]
     assert sign_ins.redeem(tokens[0]) is None and sign_ins.redeem(tokens[1])
 
 
@@ -37,8 +37,8 @@ def test_services_add_up_and_a_refund_hangs_below_zero():
     rows = [earning(0, 100), earning(0, 200, service="t"), earning(3, 0, 100)]
     ours, other = charts([*rows, earning(1, 5, asset="other")], range(4))
     assert ours.ticks == [(-100, 100), (0, 75), (100, 50), (200, 25), (300, 0)]
-    assert [(it.net, it.y, it.height) for it in ours.bars] == [(300, 0, 75), (-100, 75, 25)]
-    assert [it.net for it in other.bars] == [5]
+    assert [(bar.net, bar.y, bar.height) for bar in ours.bars] == [(300, 0, 75), (-100, 75, 25)]
+    assert [bar.net for bar in other.bars] == [5]
 
 
 @pytest.mark.parametrize(("paid", "refunded"), [(5, 5), (1, 0), (0, 7), (2**128, 0)])
