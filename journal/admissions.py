@@ -1,17 +1,197 @@
-"""SQL for tasks sold: admissions, their payments and output, and the launch ledger."""
+"""The tasks that this node sells: the record of each, called an admission, and its SQL.
+
+An admission is stored as one msgpack body, and its payment as another. A few fields are also
+copied into columns, for indexes and for the triggers that guard the money rules. The `launch`
+table is the launch ledger: it has one row for every admission that was ever claimed.
+
+`node/provider/lifecycle.py` decides how an admission may change. Times are Unix nanoseconds.
+"""
 
 from collections.abc import Iterator
+from enum import StrEnum
 from sqlite3 import Connection
+from typing import Literal, TypedDict, Unpack
 
 from attrs import frozen
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from tallynode.config.model import WorkerSettings
 from tallynode.journal import earnings
-from tallynode.journal.sales import Admission, Key, Payment, Phase
-from tallynode.journal.values import Owner
+from tallynode.journal.values import History, Money, Owner
+from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.payments import funding
+from tallynode.wire.trust import Trust
+
+Key = tuple[Owner, str]  # The owner of a task, and the task id that the owner chose.
+PaymentState = Literal["settling", "settled", "refund_owed", "refunded"]
+
+
+class Phase(StrEnum):
+    """How far the work of an admission has got. The state of its payment is kept separately."""
+
+    RESERVED = "reserved"  # The task is prepared and unpaid.
+    SETTLING = "settling"  # A payment was received, and its outcome is not yet known.
+    PAID = "paid"  # The task is paid for, and waits to be submitted.
+    STRANDED = "stranded"  # The task was paid for and not launched before a restart. It can run.
+    RUNNING = "running"  # The claim is on disk, so the task may have been launched.
+    INTERRUPTED = "interrupted"  # The task may have been launched, and its outcome is unknown.
+    REVOKED = "revoked"  # The task was never launched, and never will be.
+    FINISHED = "finished"  # The task has an outcome.
+    RETIRED = "retired"  # The result is deleted. The row stays, so the task id is never reused.
+
+
+class ExecutorSpec(Struct, frozen=True, kw_only=True):
+    """How a service runs. It is stored so that a task can run after its revision is withdrawn."""
+
+    executor: Literal["command", "worker"]
+    argv: tuple[str, ...]
+    directory: str
+    preflight: tuple[str, ...] | None
+    timeout_secs: int
+    max_output_bytes: int
+    max_reservations_per_peer: int
+    refund_on_failure: bool
+    interrupted_as_failed: bool
+    max_memory_bytes: int | None = None
+    max_attachment_bytes: int = 0
+    max_long_prompt_bytes: int = 0
+    worker: WorkerSettings | None = None
+
+
+class ExternalRun(Struct, frozen=True, kw_only=True):
+    """What is needed to find a task's work again, when that work outlives the daemon."""
+
+    executor_spec: ExecutorSpec = field(name="recipe")  # As it was when the task was claimed.
+    started_at: int
+    handle: str | None = None  # The external system's name for the work, once that is known.
+    resumed: bool = (
+        False  # The daemon has restarted since the claim, so it must not start the work.
+    )
+    cancelled: bool = False  # The owner has asked for the work to be cancelled.
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    """The terms on which a task is admitted: the public offer, its prices and how the task runs."""
+
+    offer: Offer
+    price: Money | None  # The first price of the offer, or None if the service is free.
+    executor_spec: ExecutorSpec = field(name="recipe")
+    other_prices: tuple[Money, ...] = ()  # The requester may pay one of these instead.
+
+    @property
+    def prices(self) -> tuple[Money, ...]:
+        return (self.price, *self.other_prices) if self.price else ()
+
+
+class PaymentChanges(TypedDict, total=False):
+    """The fields of a `Payment` that can change, in a form that mypy checks."""
+
+    state: PaymentState
+    transaction: str | None
+    billing_event: str | None
+    refund_note: str | None
+    note_delivered: bool
+    sent: bool
+    overdue_at: int
+    doubt: str | None
+    refund_asked: bool
+    refund_from: str | None
+
+
+class Payment(Struct, frozen=True, kw_only=True):
+    """The payment for one admission, and the refund of that payment if there is one."""
+
+    state: PaymentState
+    quote_id: str
+    payer: bytes  # The entity id of the requester that asked for the quote.
+    capability: str
+    price: Money
+    paid_at: int
+    requirements: bytes = b""  # The x402 requirements that were quoted.
+    payload: bytes = b""  # On a real network this is a bearer secret. Never log or show it.
+    replay_key: str | None = None  # Equal for all payloads that would move the same money.
+    transaction: str | None = None
+    billing_event: str | None = None  # The signed receipt.
+    refund_note: str | None = None  # The signed statement that the payment was returned.
+    note_delivered: bool = False
+    sent: bool = False  # The facilitator may have been asked to settle this payment.
+    # When a transfer that is still undecided enters the unresolved queue. 0 means no time is set.
+    overdue_at: int = field(default=0, name="patient_until")
+    doubt: str | None = None  # Why the last attempt left the transfer undecided.
+    refund_asked: bool = False  # The operator asked for the refund, so it needs no refund budget.
+    refund_from: str | None = None  # The only wallet that may send the refund.
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether the money has arrived, even if it has since been returned."""
+        return self.state != "settling"
+
+    def changed(self, **changes: Unpack[PaymentChanges]) -> "Payment":
+        return replace(self, **changes)
+
+    def __repr__(self) -> str:
+        """Leave out the payload, which is a secret."""
+        return f"<{self.state} payment of {self.price} for quote {self.quote_id}>"
+
+
+class Origin(Struct, frozen=True):
+    """The session on which a task was created: how well it proved its peer, and its address."""
+
+    trust: Trust
+    source: str
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """The provider's record of one task, from its reservation onwards."""
+
+    owner: Owner
+    task_id: str
+    service: str
+    revision: str
+    admission_id: str  # Random, so that a payment for one reservation cannot pay for a later one.
+    commitment: str  # The hash of the offer and the brief.
+    phase: Phase
+    price: Money | None
+    brief: Brief | None  # None once the admission is retired.
+    terms: Terms | None  # None once the task has finished.
+    retention_secs: int  # How long the result is kept.
+    updated_at: int
+    expires_at: int = 0  # A reservation holds its slot until this time.
+    kept_until: int = 0  # A task that has not launched by this time is dropped or refunded.
+    entity: bytes | None = None  # The owner's public key, if its node announced one.
+    origin: Origin | None = None
+    payment: Payment | None = None
+    launched: bool = False
+    external_run: ExternalRun | None = field(default=None, name="outside")
+    outcome: State | None = None
+    log: str = ""
+    restored: bool = False  # The record comes from a backup, so it may be out of date.
+    imported: str | None = None  # A digest of the records in Net's stores that this was made from.
+    launched_by_net: bool = False  # Net ran the task before the import, and checked its payment.
+    history: History = ()
+    # The lifecycle derives the last three fields from the others, and the journal indexes them.
+    holds_until: int | None = None  # The admission takes a slot of its service until this time.
+    due_at: int | None = None  # When the sweep drops, refunds or retires the admission.
+    queue_from: int | None = None  # When the admission enters the unresolved queue.
+
+    @property
+    def key(self) -> Key:
+        return self.owner, self.task_id
+
+    @property
+    def is_funding(self) -> bool:
+        """Whether the payment funds a balance at this node's market, and is thus not income."""
+        return self.service == funding.SERVICE_ID
+
+    @property
+    def is_credited(self) -> bool:
+        """Whether this is a funding task whose payment has been credited to the balance."""
+        return self.is_funding and self.launched
+
 
 TABLES = """
 CREATE TABLE admission (
@@ -79,12 +259,12 @@ _PAYABLE = (Phase.RESERVED, Phase.SETTLING, Phase.PAID, Phase.STRANDED)
 
 
 @frozen
-class Load:
-    """The slots of one service that are taken."""
+class SlotUsage:
+    """How many slots of one service are taken."""
 
-    held: int
+    held: int  # By reservations and by running tasks.
     running: int
-    unpaid_by_owner: int
+    unpaid_by_owner: int  # By the unpaid reservations of the owner that was asked about.
 
 
 def _key(key: Key) -> tuple[str, bytes, str]:
@@ -94,8 +274,8 @@ def _key(key: Key) -> tuple[str, bytes, str]:
 
 def _decode(row: tuple[int, bytes, bytes | None]) -> Admission:
     try:
-        it = load(row[1], Admission)
-        return it if row[2] is None else replace(it, payment=load(row[2], Payment))
+        admission = load(row[1], Admission)
+        return admission if row[2] is None else replace(admission, payment=load(row[2], Payment))
     except Malformed as error:
         raise Malformed(f"admission {row[0]}: {error}") from None
 
@@ -114,7 +294,7 @@ def get(db: Connection, key: Key) -> Admission | None:
 
 
 def by_purchase(db: Connection, purchase: str) -> Admission | None:
-    """Finds only what has yet to launch."""
+    """Find an admission by its purchase hash, which is indexed only until the task launches."""
     return _one(db, "purchase_hash = ?", purchase)
 
 
@@ -127,7 +307,7 @@ def is_consumed(db: Connection, replay_key: str) -> bool:
 
 
 def rival(db: Connection, new: Admission) -> Admission | None:
-    """An admission that already has the reservation, quote or payload of a new one."""
+    """Return an admission that already has the reservation, quote or payload of `new`."""
     paid = new.payment
     return _one(
         db,
@@ -145,25 +325,27 @@ def _keys(db: Connection, condition: str, *values: object) -> list[Key]:
 
 
 def due(db: Connection, now: int, limit: int) -> list[Key]:
+    """Return the admissions on which the sweep must act."""
     return _keys(db, "due_at <= ? ORDER BY due_at LIMIT ?", now, limit)
 
 
-def lapsed(db: Connection, service: str, owner: Owner, now: int, but_newest: int) -> list[Key]:
-    """One owner's unpaid reservations that hold no slot."""
+def lapsed(db: Connection, service: str, owner: Owner, now: int, keep: int) -> list[Key]:
+    """Return one owner's unpaid reservations that hold no slot, except the newest `keep`."""
     return _keys(
         db,
         "service = ? AND holds_until <= ? AND phase = 'reserved' AND +owner_kind = ?"
         " AND owner_id = ? ORDER BY holds_until DESC LIMIT -1 OFFSET ?",
-        *(service, now, owner.kind, owner.id, but_newest),
+        *(service, now, owner.kind, owner.id, keep),
     )
 
 
 def queued(db: Connection, now: int) -> list[Admission]:
+    """Return the admissions in the unresolved queue, oldest first."""
     return _where(db, "queue_from <= ? ORDER BY queue_from", now)
 
 
 def at_stake(db: Connection) -> list[Admission]:
-    """Everything that runs, or whose money is not yet accounted for."""
+    """Return every admission that is running, or whose money is not yet accounted for."""
     return _where(
         db,
         "id IN (SELECT id FROM admission INDEXED BY admission_slot"
@@ -193,8 +375,8 @@ def everything(db: Connection) -> Iterator[Admission]:
         after = rows[-1][0]
 
 
-def load_of(db: Connection, service: str, owner: Owner, now: int) -> Load:
-    return Load(
+def slot_usage(db: Connection, service: str, owner: Owner, now: int) -> SlotUsage:
+    return SlotUsage(
         *db.execute(
             "SELECT count(*), count(*) FILTER (WHERE phase = 'running'),"
             " count(*) FILTER (WHERE phase = 'reserved' AND owner_kind = ? AND owner_id = ?)"
@@ -205,7 +387,7 @@ def load_of(db: Connection, service: str, owner: Owner, now: int) -> Load:
 
 
 def any_of(db: Connection, service: str) -> bool:
-    """Reads the whole table."""
+    """Whether the service has any admission. This query may read the whole table."""
     query = "SELECT 1 FROM admission WHERE service = ? LIMIT 1"
     return bool(db.execute(query, (service,)).fetchall())
 
@@ -229,45 +411,50 @@ def put_output(db: Connection, key: Key, data: bytes) -> None:
 
 
 def delete(db: Connection, key: Key) -> None:
-    """The foreign keys refuse this for anything that was paid for or launched."""
+    """Delete a reservation. The foreign keys refuse this if it was paid for or launched."""
     db.execute(f"DELETE FROM admission WHERE {_KEY}", _key(key))
 
 
-def _columns(it: Admission) -> dict[str, object]:
-    """What is copied out of the record, for queries and triggers."""
-    payable = it.price is not None and (it.phase in _PAYABLE or it.restored)
+def _columns(admission: Admission) -> dict[str, object]:
+    """Return the values that are copied from the record into columns, for queries and triggers."""
+    payable = admission.price is not None and (admission.phase in _PAYABLE or admission.restored)
     return {
-        # What the ledger's trigger demands. A row that arrives launched can never launch here.
-        "price": None if it.launched and it.launched_by_net else it.price and it.price.amount,
-        "phase": it.phase.value,
-        "purchase_hash": purchase_hash(it.admission_id, it.commitment) if payable else None,
-        "holds_until": it.holds_until,
-        "due_at": it.due_at,
-        "queue_from": it.queue_from,
+        # The trigger `launch_is_paid` demands a settled payment of this amount. A task that Net
+        # launched before the import can never launch here, so nothing is demanded for that task.
+        "price": None
+        if admission.launched and admission.launched_by_net
+        else admission.price and admission.price.amount,
+        "phase": admission.phase.value,
+        "purchase_hash": purchase_hash(admission.admission_id, admission.commitment)
+        if payable
+        else None,
+        "holds_until": admission.holds_until,
+        "due_at": admission.due_at,
+        "queue_from": admission.queue_from,
     }
 
 
-def stale_columns(db: Connection, it: Admission) -> list[str]:
-    """The columns that do not say what the record says."""
-    expected = _columns(it)
-    if (paid := it.payment) is not None:
+def stale_columns(db: Connection, admission: Admission) -> list[str]:
+    """Return the names of the columns that disagree with the record."""
+    expected = _columns(admission)
+    if (paid := admission.payment) is not None:
         expected |= {"quote_id": paid.quote_id, "state": paid.state, "amount": paid.price.amount}
     query = f"SELECT {', '.join(expected)} FROM admission LEFT JOIN payment ON admission = id"
-    if (row := db.execute(f"{query} WHERE {_KEY}", _key(it.key)).fetchone()) is None:
+    if (row := db.execute(f"{query} WHERE {_KEY}", _key(admission.key)).fetchone()) is None:
         return ["task_id"]
     return [name for name, found in zip(expected, row, strict=True) if found != expected[name]]
 
 
 def save(db: Connection, old: Admission | None, new: Admission) -> None:
-    """Store `new` in place of `old`. A claim and its ledger entry are one write."""
+    """Store `new` in place of `old`. A claim is entered in the launch ledger by the same write."""
     key = _key(new.key)
     body = dump(new if new.payment is None else replace(new, payment=None))
     price, *changing = _columns(new).values()
     if old is None:
-        proof = new.origin.trust.name.lower() if new.origin else new.entity and "announced"
+        # Nothing reads the columns `entity` and `entity_proof`, so they are left empty.
         db.execute(
-            "INSERT INTO admission VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*key, new.service, price, new.entity, proof, *changing, body),
+            "INSERT INTO admission VALUES (NULL, ?, ?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?, ?, ?)",
+            (*key, new.service, price, *changing, body),
         )
     else:
         db.execute(
@@ -277,11 +464,21 @@ def save(db: Connection, old: Admission | None, new: Admission) -> None:
         )
     if new.payment is not (old and old.payment):
         _save_payment(db, new)
-        earnings.count(db, old, new)
+        _count_earnings(db, old, new)
     if new.launched and not (old and old.launched):
         db.execute(f"INSERT INTO launch VALUES ({_ID}, ?)", (*key, new.updated_at))
     if new.phase is Phase.RETIRED:
         db.execute(f"DELETE FROM output WHERE admission = {_ID}", key)
+
+
+def _count_earnings(db: Connection, old: Admission | None, new: Admission) -> None:
+    if (payment := new.payment) is None or new.is_funding:
+        return
+    before = old.payment.state if old and old.payment else None
+    if payment.has_settled and before in (None, "settling"):
+        earnings.add(db, "sale", payment.paid_at, new.service, payment.price)
+    if payment.state == "refunded" and before != "refunded":
+        earnings.add(db, "refund", new.updated_at, new.service, payment.price)
 
 
 def _save_payment(db: Connection, admission: Admission) -> None:
@@ -289,7 +486,9 @@ def _save_payment(db: Connection, admission: Admission) -> None:
     if payment is None:
         db.execute(f"DELETE FROM payment WHERE admission = {_ID}", key)
         return
-    to_tell = payment.refund_note and not payment.note_delivered and admission.owner.kind == "peer"
+    note_is_due = (
+        payment.refund_note and not payment.note_delivered and admission.owner.kind == "peer"
+    )
     price = payment.price
     db.execute(
         f"INSERT INTO payment VALUES ({_ID}, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (admission)"
@@ -298,6 +497,6 @@ def _save_payment(db: Connection, admission: Admission) -> None:
             *key,
             *(payment.quote_id, payment.replay_key),
             *(price.network, price.asset, price.amount, payment.paid_at),
-            *(payment.state, admission.owner.id if to_tell else None, dump(payment)),
+            *(payment.state, admission.owner.id if note_is_due else None, dump(payment)),
         ),
     )

@@ -1,11 +1,11 @@
-"""SQL for what was earned: running totals, so that a report does not read every sale."""
+"""Daily totals of what this node has earned, kept so that a report need not read every sale."""
 
 from sqlite3 import Connection
+from typing import Literal
 
 from attrs import frozen
 
-from tallynode.journal.sales import Admission
-from tallynode.journal.values import day_of
+from tallynode.journal.values import Money, day_of
 
 TABLES = """
 CREATE TABLE earning (
@@ -24,7 +24,10 @@ CREATE TABLE earning (
 
 @frozen
 class Earning:
-    """A payment counts on the UTC day that it came, and a refund on the day that it went."""
+    """The totals of one UTC day, for one service and asset.
+
+    A payment counts on the day when it was received, and a refund on the day when it was sent.
+    """
 
     day: int
     service: str
@@ -44,22 +47,17 @@ def between(db: Connection, first_day: int, last_day: int) -> list[Earning]:
     ]
 
 
-def count(db: Connection, old: Admission | None, new: Admission) -> None:
-    """Add what this change of an admission has earned or returned."""
-    if (payment := new.payment) is None or new.is_funding:
-        return
-    before = old.payment.state if old and old.payment else None
-    price = payment.price
-    for happened, at, times, total in (
-        (payment.has_settled and before in (None, "settling"), payment.paid_at, "sales", "paid"),
-        (payment.state == "refunded" != before, new.updated_at, "refunds", "refunded"),
-    ):
-        if happened:
-            key = day_of(at), new.service, price.network, price.asset
-            where = "WHERE day = ? AND service = ? AND network = ? AND asset = ?"
-            db.execute("INSERT OR IGNORE INTO earning VALUES (?, ?, ?, ?, 0, '0', 0, '0')", key)
-            [(so_far,)] = db.execute(f"SELECT {total} FROM earning {where}", key)
-            db.execute(
-                f"UPDATE earning SET {times} = {times} + 1, {total} = ? {where}",
-                (str(int(so_far) + price.units), *key),
-            )
+def add(
+    db: Connection, kind: Literal["sale", "refund"], at: int, service: str, price: Money
+) -> None:
+    """Add one sale or one refund to the totals of the day on which it happened."""
+    count, total = ("sales", "paid") if kind == "sale" else ("refunds", "refunded")
+    key = day_of(at), service, price.network, price.asset
+    where = "WHERE day = ? AND service = ? AND network = ? AND asset = ?"
+    db.execute("INSERT OR IGNORE INTO earning VALUES (?, ?, ?, ?, 0, '0', 0, '0')", key)
+    # Amounts can exceed SQLite's 64-bit integers, so they are stored as text and added here.
+    [(so_far,)] = db.execute(f"SELECT {total} FROM earning {where}", key)
+    db.execute(
+        f"UPDATE earning SET {count} = {count} + 1, {total} = ? {where}",
+        (str(int(so_far) + price.units), *key),
+    )

@@ -1,9 +1,9 @@
-"""SQL for real money: transactions that have paid, the refund budget, and a market's payouts."""
+"""Records of real money: transactions already credited, the refund budget and market payouts."""
 
 from collections.abc import Iterator
 from sqlite3 import Connection
 
-from attrs import frozen
+from msgspec import Struct
 
 from tallynode.journal.values import Money
 from tallynode.wire.msgpack_codec import dump, load
@@ -35,28 +35,27 @@ BEGIN SELECT RAISE(ABORT, 'a payout is never deleted'); END;
 """
 
 
-@frozen(kw_only=True)
-class Payout:
-    """A withdrawal from a market in a real token. It is owed until it has a transaction."""
+class Payout(Struct, frozen=True, kw_only=True):
+    """A withdrawal from a market in a real token. The payout is owed until it has a transaction."""
 
-    id: str  # The reference of its booking.
+    id: str  # The reference of the withdrawal in the market's ledger.
     profile: str
     to: str
     money: Money
     asked_at: int
-    wallet: str | None = None  # Saved before anything is signed.
+    wallet: str | None = None  # The sending wallet, which is recorded before anything is signed.
     transaction: str | None = None
-    doubt: str | None = None
+    doubt: str | None = None  # Why the last attempt left the payout undecided.
 
 
 def credit(db: Connection, network: str, transaction: str) -> bool:
-    """True the first time, and never again."""
+    """Record that a transaction has paid for a quote. Return False if it already had."""
     insert = "INSERT OR IGNORE INTO credited VALUES (?, ?)"
     return db.execute(insert, (network, transaction.lower())).rowcount == 1
 
 
 def draw_refund(db: Connection, day: int, money: Money, budget: int) -> bool:
-    """Count it against that day's budget, if it fits."""
+    """Count a refund against the day's budget. Return False, counting nothing, if it is over."""
     key = day, money.network, money.asset
     query = "SELECT drawn FROM refund_budget WHERE day = ? AND network = ? AND asset = ?"
     drawn = money.units + sum(int(text) for (text,) in db.execute(query, key))
@@ -65,11 +64,11 @@ def draw_refund(db: Connection, day: int, money: Money, budget: int) -> bool:
     return drawn <= budget
 
 
-def save_payout(db: Connection, it: Payout) -> None:
+def save_payout(db: Connection, record: Payout) -> None:
     db.execute(
         "INSERT INTO payout VALUES (NULL, ?, ?, ?)"
         " ON CONFLICT (id) DO UPDATE SET owed = excluded.owed, body = excluded.body",
-        (it.id, it.transaction is None, dump(it)),
+        (record.id, record.transaction is None, dump(record)),
     )
 
 

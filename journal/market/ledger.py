@@ -6,8 +6,8 @@ from typing import Any
 
 from attrs import frozen
 
+from tallynode.journal.admissions import Admission
 from tallynode.journal.market.records import OUTSIDE, Account, Profile, Transfer
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import Owner
 
 TABLES = """

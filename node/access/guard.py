@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from tallynode.config.model import Config
-from tallynode.journal.sales import Admission
+from tallynode.journal.admissions import Admission
 from tallynode.node.access import rules
 from tallynode.node.access.rules import Caller
 from tallynode.node.mesh.rpc.dispatch import Handler, Request

@@ -7,7 +7,7 @@ announced caller counts as no more than one that only claims its node id.
 from attrs import frozen
 
 from tallynode.config.model import Audience, Unproved
-from tallynode.journal.sales import Admission, Origin
+from tallynode.journal.admissions import Admission, Origin
 from tallynode.journal.values import Owner
 from tallynode.wire.trust import Trust
 

@@ -6,9 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tallynode.config.model import Config
-from tallynode.journal import orders, sales
+from tallynode.journal import admissions, orders
+from tallynode.journal.admissions import Admission
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND, History
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import OrderEntry, RefusalView, Stake, refusal_view, stake
@@ -90,7 +90,7 @@ def _state(state: State | None, otherwise: str) -> dict[str, Any]:
 
 
 def task_fields(config: Config, it: Admission) -> dict[str, Any]:
-    phase = sales.Phase.RESERVED if it.phase is sales.Phase.SETTLING else it.phase
+    phase = admissions.Phase.RESERVED if it.phase is admissions.Phase.SETTLING else it.phase
     return {
         "owner": str(it.owner),
         "task_id": it.task_id,

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from tallynode.journal import artifacts
+from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Phase
 from tallynode.node.access.guard import Access, owned
 from tallynode.node.access.rules import Caller
 from tallynode.node.artifacts.store import ArtifactStore

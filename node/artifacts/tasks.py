@@ -9,10 +9,10 @@ import trio
 from attrs import evolve, frozen
 
 from tallynode.journal import artifacts
+from tallynode.journal.admissions import Admission, Origin, Phase, Terms
 from tallynode.journal.artifacts import RESULT, Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Origin, Phase, Terms
 from tallynode.journal.values import Owner
 from tallynode.node.artifacts import disk
 from tallynode.node.artifacts.store import SPARE_HOLDS, ArtifactStore, Content

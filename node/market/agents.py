@@ -12,10 +12,10 @@ from attrs import evolve, frozen
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Agent, Config
+from tallynode.journal.admissions import Terms
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import deals, ledger
 from tallynode.journal.market.records import Deal, Phase
-from tallynode.journal.sales import Terms
 from tallynode.journal.values import Owner
 from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.market import rules, runs, tasks, views

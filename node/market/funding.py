@@ -10,8 +10,8 @@ from pathlib import Path
 from tallynode.config.market import MAX_NAME_LENGTH
 from tallynode.config.model import Price, Service
 from tallynode.config.tokens import Assets
+from tallynode.journal.admissions import Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Terms
 from tallynode.journal.values import Owner
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market.context import Visit
@@ -25,7 +25,7 @@ from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments.funding import SERVICE_ID, Wanted
+from tallynode.wire.payments.funding import SERVICE_ID, FundingRequest
 from tallynode.wire.payments.x402 import MAX_AMOUNT
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
@@ -44,7 +44,7 @@ class Funding:
         self._assets = assets
 
     def resolve(self, brief: Brief) -> Terms | str:
-        wanted = Wanted(brief.prompt, brief.revision or "")
+        wanted = FundingRequest(brief.prompt, brief.revision or "")
         try:
             return self._market.read(lambda visit: self._terms(visit, wanted))
         except Refused as refusal:
@@ -53,7 +53,7 @@ class Funding:
     async def offer(self, request: Request) -> Response:
         """Offers only the caller's own profiles, so that a slip of the pen funds no stranger."""
         try:
-            wanted = load(request.body, Wanted)
+            wanted = load(request.body, FundingRequest)
             caller = Owner.peer(request.peer)
             terms = self._market.read(lambda visit: self._terms(visit, wanted), caller)
         except Malformed as error:
@@ -70,7 +70,7 @@ class Funding:
         pay_to = wallet.address if wallet else None
         return Price(network, asset, amount, pay_to, known.extra if known else ())
 
-    def _terms(self, visit: Visit, wanted: Wanted) -> Terms:
+    def _terms(self, visit: Visit, wanted: FundingRequest) -> Terms:
         network, asset = visit.settings.network, visit.settings.asset
         if network is None or asset is None:
             why = "this market is in credits, which its operator deposits; it takes no payment"

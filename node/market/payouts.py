@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.journal import meta, payouts
 from tallynode.journal.database import Db
@@ -136,6 +136,6 @@ class Payouts:
         log.info("%s to %s is sent, in %s", it.id, it.profile, transaction)
 
     async def _keep(self, old: Payout, **fields: Any) -> Payout:
-        new = evolve(old, **fields)
+        new = replace(old, **fields)
         await self._journal.write(lambda db: payouts.save_payout(db, new))
         return new

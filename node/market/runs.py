@@ -4,10 +4,11 @@ Each of these is part of the write that causes it, so no crash comes between a r
 delivery.
 """
 
-from tallynode.journal import admissions, sales
+from tallynode.journal import admissions
+from tallynode.journal import admissions as sales
+from tallynode.journal.admissions import Admission
 from tallynode.journal.market import deals
 from tallynode.journal.market.records import Deal, Phase
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import Owner
 from tallynode.node.market import rules, tasks
 from tallynode.node.market.context import Visit

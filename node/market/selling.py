@@ -2,8 +2,8 @@
 
 import trio
 
+from tallynode.journal.admissions import Admission, Terms
 from tallynode.journal.market import ledger
-from tallynode.journal.sales import Admission, Terms
 from tallynode.journal.values import Owner
 from tallynode.node.market import runs
 from tallynode.node.market.context import Visit

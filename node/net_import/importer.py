@@ -8,9 +8,9 @@ from msgspec import Struct
 from tallynode.config import layout
 from tallynode.config.model import Config
 from tallynode.journal import admissions, orders
+from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission, Phase
 from tallynode.journal.values import day_of
 from tallynode.journal.writer import offline_snapshot, offline_transaction
 from tallynode.node.net_import.plan import make_plan

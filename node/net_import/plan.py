@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from attrs import Factory, define
 
+from tallynode.journal.admissions import Admission, Terms
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission, Terms
 from tallynode.journal.values import Money, Owner, day_of
 from tallynode.node.net_import.formats import Attempt, LaunchRecord, SpendHold, TaskRecord
 from tallynode.node.net_import.purchases import order_of, unaccounted

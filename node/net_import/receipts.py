@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from attrs import evolve, frozen
 from msgspec.structs import replace
 
-from tallynode.journal.sales import Payment, Terms
+from tallynode.journal.admissions import Payment, Terms
 from tallynode.journal.values import NEVER, Money
 from tallynode.node.net_import.formats import QuoteRecord, Tombstone
 from tallynode.node.net_import.stores import Location, NetStore

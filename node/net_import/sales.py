@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tallynode.journal.sales import Admission, Key, Phase, Terms
+from tallynode.journal.admissions import Admission, Key, Phase, Terms
 from tallynode.journal.values import NEVER, SECOND, Owner
 from tallynode.node.net_import.formats import LaunchRecord, TaskRecord
 from tallynode.node.net_import.receipts import NetPayment, why_not_paid

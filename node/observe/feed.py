@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import trio
 from attrs import frozen
 
+from tallynode.journal.admissions import Admission
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission
 
 MAX_UNREAD = 4096
 

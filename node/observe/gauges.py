@@ -34,7 +34,7 @@ def take_readings(node: Node) -> Readings:
     def read(db: Db) -> tuple[dict[str, int], dict[SpendLimit, int]]:
         services = dict.fromkeys(it.id for it in config.services)
         return (
-            {name: admissions.load_of(db, name, _ANYONE, now).held for name in services},
+            {name: admissions.slot_usage(db, name, _ANYONE, now).held for name in services},
             {
                 it: orders.spent(db, day_of(now), Money(it.network, it.asset, "0"))
                 for it in config.spend

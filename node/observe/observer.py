@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from tallynode.journal.admissions import Admission
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission
 from tallynode.node.observe import outcomes
 from tallynode.node.observe.counters import Counters
 from tallynode.node.observe.feed import Feed

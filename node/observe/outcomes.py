@@ -1,13 +1,13 @@
 """What one change of a task or an order amounts to. Pure."""
 
-from tallynode.journal import orders, sales
+from tallynode.journal import admissions, orders
+from tallynode.journal.admissions import Admission
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission
 
 TASK_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "revoked")
 ORDER_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "refused", "closed")
 
-_TASK_ENDS = (sales.Phase.FINISHED, sales.Phase.INTERRUPTED, sales.Phase.REVOKED)
+_TASK_ENDS = (admissions.Phase.FINISHED, admissions.Phase.INTERRUPTED, admissions.Phase.REVOKED)
 _ORDER_ENDS = {
     orders.OrderPhase.INTERRUPTED: "interrupted",
     orders.OrderPhase.DENIED: "refused",
@@ -21,7 +21,7 @@ def task_outcome(old: Admission | None, new: Admission) -> str | None:
     """How the task ended, if this change ended it. Resolving it later is no second end."""
     if new.phase not in _TASK_ENDS or (old is not None and old.phase in _TASK_ENDS):
         return None
-    if new.phase is sales.Phase.FINISHED and new.outcome is not None:
+    if new.phase is admissions.Phase.FINISHED and new.outcome is not None:
         return new.outcome.state
     return new.phase.value
 

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Load
+from tallynode.journal.admissions import Admission, Key, Origin, Phase, SlotUsage, Terms
 from tallynode.journal.database import Db
-from tallynode.journal.sales import Admission, Key, Origin, Phase, Terms
 from tallynode.journal.values import Owner
 from tallynode.node.access.guard import owned
 from tallynode.node.access.rules import Caller, service_refusal
@@ -181,7 +180,7 @@ class AdmissionControl:
 
     def free_slots(self, db: Db, terms: Terms) -> int:
         service = terms.offer.service_id
-        held = admissions.load_of(db, service, Owner("local", b""), self._book.now()).held
+        held = admissions.slot_usage(db, service, Owner("local", b""), self._book.now()).held
         return terms.offer.bounds.max_in_flight - held + self._runner.unrecorded(db, service)
 
     def start_own(self, draft: Transaction, owner: Owner, brief: Brief, terms: Terms) -> None:
@@ -258,11 +257,11 @@ class AdmissionControl:
             return load.running < self._catalog.most_in_flight(it)
         return rules.has_free_slot(terms, load)
 
-    def _load(self, draft: Transaction, terms: Terms, key: Key) -> Load:
+    def _load(self, draft: Transaction, terms: Terms, key: Key) -> SlotUsage:
         service = terms.offer.service_id
-        load = admissions.load_of(draft.db, service, key[0], draft.now)
+        load = admissions.slot_usage(draft.db, service, key[0], draft.now)
         if over := self._runner.unrecorded(draft.db, service):
-            return Load(load.held - over, load.running - over, load.unpaid_by_owner)
+            return SlotUsage(load.held - over, load.running - over, load.unpaid_by_owner)
         return load
 
     def _readmit(self, draft: Transaction, it: Admission, brief: Brief) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Audience, Config, Price, Service
-from tallynode.journal.sales import Admission, ExecutorSpec, Terms
+from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of

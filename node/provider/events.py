@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 from attrs import frozen
 
-from tallynode.journal.sales import ExternalRun, Payment
+from tallynode.journal.admissions import ExternalRun, Payment
 from tallynode.wire.a2a.documents import State
 
 

@@ -7,8 +7,8 @@ import trio
 from attrs import evolve
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase
 from tallynode.journal.database import Db
-from tallynode.journal.sales import Admission, ExecutorSpec, Key, Phase
 from tallynode.node.artifacts.tasks import Launch, Result, TaskFiles
 from tallynode.node.executors.launcher import Job, Launcher, Outcome, Program
 from tallynode.node.provider import events as on

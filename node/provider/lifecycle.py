@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tallynode.journal.sales import Admission, Origin, Payment, Phase, Terms
+from tallynode.journal.admissions import Admission, Origin, Payment, Phase, Terms
 from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Owner, noted
 from tallynode.node.provider import events as on
 from tallynode.node.provider.events import Effect, Event

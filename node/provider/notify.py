@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import trio
 
-from tallynode.journal.sales import Admission, Key
+from tallynode.journal.admissions import Admission, Key
 from tallynode.journal.values import Owner
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed

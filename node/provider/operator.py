@@ -5,7 +5,7 @@ import logging
 import trio
 
 from tallynode.journal import payouts
-from tallynode.journal.sales import Admission, Key
+from tallynode.journal.admissions import Admission, Key
 from tallynode.node.provider import events as on
 from tallynode.node.provider.results import fits_status
 from tallynode.node.provider.store import AdmissionStore, Transaction, no_such_task

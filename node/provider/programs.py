@@ -8,7 +8,7 @@ from pathlib import Path
 from tallynode.config.errors import ConfigError
 from tallynode.config.executors import read_secret
 from tallynode.config.model import WorkerSettings
-from tallynode.journal.sales import ExecutorSpec
+from tallynode.journal.admissions import ExecutorSpec
 from tallynode.node.executors.launcher import Program
 
 log = logging.getLogger(__name__)

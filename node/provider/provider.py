@@ -20,8 +20,8 @@ import trio
 
 from tallynode.config.model import Config
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, Phase, Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Phase, Terms
 from tallynode.journal.values import Owner
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access

@@ -13,7 +13,7 @@ import trio
 from attrs import evolve
 from msgspec.structs import replace
 
-from tallynode.journal.sales import Admission, ExecutorSpec, ExternalRun, Key, Phase
+from tallynode.journal.admissions import Admission, ExecutorSpec, ExternalRun, Key, Phase
 from tallynode.journal.values import SECOND
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import Job, Launcher, Outcome

@@ -7,9 +7,9 @@ from typing import NoReturn
 import trio
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Key, Phase
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Key, Phase
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-from tallynode.journal.sales import ExecutorSpec
+from tallynode.journal.admissions import ExecutorSpec
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.provider.events import Ended
 from tallynode.wire.a2a.bodies import fits_reply

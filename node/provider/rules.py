@@ -1,7 +1,6 @@
 """How prepare and submit are answered, given what is on record. Pure."""
 
-from tallynode.journal.admissions import Load
-from tallynode.journal.sales import Admission, Payment, Phase, Terms
+from tallynode.journal.admissions import Admission, Payment, Phase, SlotUsage, Terms
 from tallynode.journal.values import SECOND
 from tallynode.node.provider.lifecycle import OPEN
 from tallynode.wire.a2a import hashes, reasons, schematic
@@ -100,11 +99,11 @@ def redeem(it: Admission, proof: Proof, shown: Payment | None) -> Schematic | No
     return None
 
 
-def has_free_slot(terms: Terms, load: Load) -> bool:
+def has_free_slot(terms: Terms, load: SlotUsage) -> bool:
     return load.held < terms.offer.bounds.max_in_flight
 
 
-def may_reserve(terms: Terms, load: Load) -> bool:
+def may_reserve(terms: Terms, load: SlotUsage) -> bool:
     limit = terms.executor_spec.max_reservations_per_peer
     return has_free_slot(terms, load) and load.unpaid_by_owner < limit
 

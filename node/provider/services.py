@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
+from tallynode.journal.admissions import Admission, Key, Phase
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Key, Phase
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.guard import Access, owned
 from tallynode.node.access.rules import profile_refusal

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, Key
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Key
 from tallynode.journal.writer import Journal
 from tallynode.node.provider import lifecycle
 from tallynode.node.provider.events import Effect, Event

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from tallynode.journal import admissions, backup, earnings, orders
 from tallynode.journal import orders as purchases
+from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission, Payment, Phase
 from tallynode.journal.values import NEVER
 from tallynode.node.artifacts import tasks as files
 from tallynode.node.market import audit as market

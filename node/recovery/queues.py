@@ -16,9 +16,9 @@ from attrs import frozen
 
 from tallynode.config.model import Config
 from tallynode.journal import admissions, orders
+from tallynode.journal.admissions import Admission
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Order
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.executors.launcher import Launcher, NoAnswer

@@ -5,10 +5,10 @@ import shlex
 from msgspec import Struct
 
 from tallynode.config.tokens import KNOWN, Assets
-from tallynode.journal import orders, sales
+from tallynode.journal import admissions, orders
+from tallynode.journal.admissions import Admission
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, Refusal
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import SECOND, Money
 from tallynode.node.market.payouts import overdue
 from tallynode.node.provider.lifecycle import awaits_approval
@@ -164,10 +164,10 @@ _ORDERS = {
     ),
 }
 _TASK_REASONS = {
-    sales.Phase.PAID: "paid_not_submitted",
-    sales.Phase.STRANDED: "paid_not_started",
-    sales.Phase.INTERRUPTED: "outcome_unknown",
-    sales.Phase.REVOKED: "admission_revoked",
+    admissions.Phase.PAID: "paid_not_submitted",
+    admissions.Phase.STRANDED: "paid_not_started",
+    admissions.Phase.INTERRUPTED: "outcome_unknown",
+    admissions.Phase.REVOKED: "admission_revoked",
 }
 _ORDER_REASONS = {
     orders.OrderPhase.PAYING: "payment_unknown",

@@ -115,7 +115,7 @@ def require_fit(brief: Brief, offer: Offer | None) -> None:
         raise permanent_error("brief_unfit", why)
 
 
-def require_funds(offer: Offer, wanted: funding.Wanted) -> None:
+def require_funds(offer: Offer, wanted: funding.FundingRequest) -> None:
     prices = {it.price.amount for it in templates_of(offer.pricing_terms or "")}
     named = offer.service_id, offer.revision
     if named != (funding.SERVICE_ID, wanted.amount) or prices != {wanted.amount}:

@@ -117,7 +117,7 @@ class Preparer:
                 if setback.refusal.retryable:
                     raise
         if wanted.service == funding.SERVICE_ID and wanted.revision is not None:
-            asked = funding.Wanted(wanted.prompt, wanted.revision)
+            asked = funding.FundingRequest(wanted.prompt, wanted.revision)
             made = await self._remote.funding_offer(provider, asked)
             checks.require_funds(made, asked)
             return await self._reserve(provider, wanted, made, drive)

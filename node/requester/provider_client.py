@@ -66,7 +66,7 @@ class Remote:
             after = page.next
         raise permanent_error("bad_reply", "the provider's catalog never ends")
 
-    async def funding_offer(self, provider: int, wanted: funding.Wanted) -> Offer:
+    async def funding_offer(self, provider: int, wanted: funding.FundingRequest) -> Offer:
         try:
             body = await self._call(provider, funding.OFFER_SERVICE, dump(wanted))
         except StepError as setback:

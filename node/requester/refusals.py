@@ -88,9 +88,9 @@ def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> 
 def of_verdict(verdict: pay.Verdict) -> StepError:
     """For every verdict but `served`. None of them proves that no money moved."""
     match verdict:
-        case pay.Failure(retryable, message):
+        case pay.PaymentFailure(retryable, message):
             return (retryable_error if retryable else permanent_error)("payment_failed", message)
-        case pay.Rejected(reason):
+        case pay.PaymentRejected(reason):
             return permanent_error("payment_rejected", reason)
         case pay.Invalidated(reason):
             return permanent_error("payment_invalidated", reason)

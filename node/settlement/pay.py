@@ -9,8 +9,8 @@ from functools import partial
 import trio
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Payment, Phase
 from tallynode.journal.values import Money
 from tallynode.node.access.rules import WEAKER, may_pay
 from tallynode.node.mesh.rpc.dispatch import Request
@@ -25,7 +25,7 @@ from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import exact, mock, pay
-from tallynode.wire.payments.pay import InProgress, PayCall, Rejected, Served, Verdict
+from tallynode.wire.payments.pay import InProgress, PayCall, PaymentRejected, Served, Verdict
 from tallynode.wire.payments.quote import Quote, read_quote
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Payload, read_requirements
@@ -33,7 +33,7 @@ from tallynode.wire.rpc.frames import OK, UNAUTHORIZED, Response
 from tallynode.wire.trust import Trust
 
 SETTLE_WAIT_SECS = 15  # Well inside the 30 s after which Net's requester stops waiting.
-_TOO_LATE = (Rejected(pay.QUOTE_EXPIRED), Rejected(exact.EXPIRED))
+_TOO_LATE = (PaymentRejected(pay.QUOTE_EXPIRED), PaymentRejected(exact.EXPIRED))
 
 
 class _TooWeak(Exception):
@@ -43,7 +43,7 @@ class _TooWeak(Exception):
 def _verdict_on_record(payment: Payment, offered: Payment) -> Verdict:
     """Comes before any look at the clock: a lost reply may be asked for long after."""
     if payment.replay_key != offered.replay_key:
-        return Rejected(pay.OTHER_PAYMENT)
+        return PaymentRejected(pay.OTHER_PAYMENT)
     if payment.billing_event is None:
         return InProgress()
     return Served(payment.billing_event, payment.transaction)
@@ -85,7 +85,7 @@ class PayService:
             self._counters["refused_malformed"] += 1
             return Response(status, shorten(str(error)).encode())
         try:
-            if isinstance(offered, Rejected):
+            if isinstance(offered, PaymentRejected):
                 verdict: Verdict = offered
             else:
                 verdict = await self._take(quote, offered, request.trust)
@@ -93,22 +93,22 @@ class PayService:
             verdict = InProgress()
         except _TooWeak:
             return Response(UNAUTHORIZED, WEAKER.encode())
-        if isinstance(verdict, Rejected):
+        if isinstance(verdict, PaymentRejected):
             self._counters["refused_payment"] += 1
         return Response(OK, json_codec.encode(verdict))
 
-    def _payment(self, quote: Quote, payload_bytes: bytes) -> Payment | Rejected:
+    def _payment(self, quote: Quote, payload_bytes: bytes) -> Payment | PaymentRejected:
         payload = json_codec.decode(payload_bytes, Payload)
         if quote.provider != self._provider:
-            return Rejected("quote invalid: it was issued by another provider")
+            return PaymentRejected("quote invalid: it was issued by another provider")
         required = read_requirements(quote.requirements)
         if payload.accepted != required:
-            return Rejected(pay.OTHER_REQUIREMENTS)
+            return PaymentRejected(pay.OTHER_REQUIREMENTS)
         scheme = mock if required.network == mock.NETWORK else exact
         try:
             replay_key = scheme.replay_key(payload)
         except Malformed as error:
-            return Rejected(shorten(f"quote invalid: {error}"))
+            return PaymentRejected(shorten(f"quote invalid: {error}"))
         return Payment(
             state="settling",
             quote_id=quote.quote_id,
@@ -131,7 +131,7 @@ class PayService:
         with trio.move_on_after(SETTLE_WAIT_SECS):
             if (declined := await self._transfers.finished(quote.quote_id)) is not None:
                 step = "facilitator settle failed: " * (offered.price.network == mock.NETWORK)
-                return Rejected(shorten(step + declined))
+                return PaymentRejected(shorten(step + declined))
         it = self._book.read(lambda db: admissions.by_quote(db, quote.quote_id))
         if it is None or it.payment is None:
             return InProgress()
@@ -162,15 +162,15 @@ class PayService:
         if it is not None and (it.restored or it.phase is Phase.SETTLING):
             return InProgress()
         if draft.now >= quote.expires_at_ns and not arrived:
-            return Rejected(pay.QUOTE_EXPIRED)
+            return PaymentRejected(pay.QUOTE_EXPIRED)
         if admissions.is_consumed(draft.db, offered.replay_key or ""):
-            return Rejected(pay.PAYLOAD_CONSUMED)
+            return PaymentRejected(pay.PAYLOAD_CONSUMED)
         if it is None or it.phase is not Phase.RESERVED:
-            return Rejected("the reservation was released, or is already paid for")
+            return PaymentRejected("the reservation was released, or is already paid for")
         if not _is_offered(it, quote):
-            return Rejected("quote invalid: it is not for the price that was offered")
+            return PaymentRejected("quote invalid: it is not for the price that was offered")
         if isinstance(received := self._cashier.receive(offered, arrived=arrived), str):
-            return Rejected(received)
+            return PaymentRejected(received)
         # A repeat that shares a batch with its own decline shares that verdict too.
         if not self._book.stopping and not self._transfers.is_settling(quote.quote_id):
             draft.apply(it, on.Pay(received))

@@ -3,8 +3,8 @@
 from collections import Counter, OrderedDict
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Phase
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.rules import WEAKER, may_pay
 from tallynode.node.mesh.rpc.dispatch import Request

@@ -6,8 +6,8 @@ from itertools import count
 import trio
 
 from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission
 from tallynode.journal.values import Owner
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed
@@ -52,7 +52,7 @@ async def deliver_notes(book: AdmissionStore, mesh: Mesh) -> None:
 
 async def _deliver(book: AdmissionStore, mesh: Mesh, peer: int, it: Admission) -> bool:
     note = it.payment.refund_note if it.payment else None
-    body = refund.write_delivery(refund.Delivery(it.task_id, note or ""))
+    body = refund.write_delivery(refund.NoteDelivery(it.task_id, note or ""))
     response = await mesh.call(peer, refund.SERVICE, body, timeout=_CALL_TIMEOUT_SECS)
     if response.status == OK:
         await book.apply(it.key, on.NoteDelivered())

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tallynode.journal.sales import Admission, Payment
+from tallynode.journal.admissions import Admission, Payment
 from tallynode.journal.values import SECOND
 from tallynode.node.settlement.x402.authorization import MAX_TRANSACTION_BYTES, is_transaction
 from tallynode.node.support.errors import Refused

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tallynode.journal.sales import Payment
+from tallynode.journal.admissions import Payment
 from tallynode.wire.payments import mock
 from tallynode.wire.payments.signing import digest
 

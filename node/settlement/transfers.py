@@ -6,8 +6,8 @@ from contextlib import suppress
 import trio
 from attrs import Factory, define
 
+from tallynode.journal.admissions import Admission, Key, Payment
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.sales import Admission, Key, Payment
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.settlement.settler import Confirming, Declined, Settler, Stuck, Undecided

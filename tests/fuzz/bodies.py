@@ -208,17 +208,20 @@ TARGETS = {
     "quote": Target(quote.read_quote, [QUOTE], _signed),
     "pay call": in_json(pay.PayCall, pay.PayCall(QUOTE, PAYLOADS[0])),
     "payload": Target(_payload, PAYLOADS, as_json),
-    "verdict": in_json(pay.ANY_VERDICT, pay.Served(BILL, "mock:1"), pay.Failure(True, "why")),
+    "verdict": in_json(
+        pay.ANY_VERDICT, pay.Served(BILL, "mock:1"), pay.PaymentFailure(True, "why")
+    ),
     "billing event": Target(_text(billing.read_billing), [BILL.encode()], _signed),
     "proof": Target(
         _proof, [Proof.sign(ALICE, HASH, "tool").signature + HASH.encode()], refusal=()
     ),
     "refund note": Target(_text(refund.read_note), [NOTE.encode()], _signed),
     "refund delivery": Target(
-        refund.read_delivery, [refund.write_delivery(refund.Delivery("id", NOTE))], as_msgpack
+        refund.read_delivery, [refund.write_delivery(refund.NoteDelivery("id", NOTE))], as_msgpack
     ),
     "facilitator kinds": in_json(
-        facilitator.Supported, facilitator.Supported((facilitator.Kind(2, "exact", "eip155:*"),))
+        facilitator.Supported,
+        facilitator.Supported((facilitator.SupportedKind(2, "exact", "eip155:*"),)),
     ),
     "facilitator settlement": in_json(
         facilitator.Settlement, facilitator.Settlement(True, None, HASH, "eip155:1", "5")
@@ -237,7 +240,7 @@ TARGETS = {
         [series.write_reply([Response(0, b"body", (("name", b"value"),))] * 2)],
         as_msgpack,
     ),
-    "funding": in_msgpack(funding.Wanted, funding.Wanted("profile", "5")),
+    "funding": in_msgpack(funding.FundingRequest, funding.FundingRequest("profile", "5")),
     "market part": Target(
         _part,
         [market.encode(market.sign(ALICE, 1, "service", b"body", "key", NOW)[0])],

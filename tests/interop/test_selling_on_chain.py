@@ -99,7 +99,7 @@ def test_the_wheel_buys_although_the_settle_reply_is_lost(shop, task_id):
 def test_an_expired_authorization_moves_nothing(shop, task_id):
     before, signed = shop.held(), shop.quote(task_id)
     over = shop.pay(signed, shop.sign(signed, valid_before=int(time.time()) - 1))
-    assert over == pay.Rejected(exact.EXPIRED)
+    assert over == pay.PaymentRejected(exact.EXPIRED)
     # The facilitator wants six seconds more. On a slow machine, we or the chain refuse it first.
     ending = shop.pay(signed, shop.sign(signed, valid_before=int(time.time()) + 4))
     assert "valid_before" in ending.reason or "expired" in ending.reason
@@ -115,5 +115,5 @@ def test_one_authorization_pays_for_one_of_two_quotes(shop, task_id):
         payload,
         payload.replace(shop.payer.address.encode(), shop.payer.address.lower().encode()),
     ):
-        assert shop.pay(second, spelling) == pay.Rejected(pay.PAYLOAD_CONSUMED)
+        assert shop.pay(second, spelling) == pay.PaymentRejected(pay.PAYLOAD_CONSUMED)
     assert shop.held() == [payer - PRICE, payee + PRICE]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tallynode.journal import admissions, orders, schema
 from tallynode.journal import orders as purchases
-from tallynode.journal.sales import Phase
+from tallynode.journal.admissions import Phase
 from tallynode.journal.values import Money
 from tallynode.journal.writer import offline_snapshot
 from tallynode.node.provider import events as on

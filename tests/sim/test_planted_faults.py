@@ -6,8 +6,8 @@ from contextlib import suppress
 import pytest
 
 from tallynode.journal import admissions, schema
+from tallynode.journal.admissions import ExternalRun, Phase
 from tallynode.journal.orders import OrderPhase
-from tallynode.journal.sales import ExternalRun, Phase
 from tallynode.journal.values import Owner
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.executors.launcher import Outcome

@@ -9,7 +9,7 @@ from functools import partial, wraps
 import trio
 
 from tallynode.journal import admissions, orders
-from tallynode.journal.sales import ExecutorSpec
+from tallynode.journal.admissions import ExecutorSpec
 from tallynode.journal.values import SECOND, Money, Owner, day_of
 from tallynode.journal.writer import offline_transaction
 from tallynode.node.executors.launcher import Answer

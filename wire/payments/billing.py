@@ -7,7 +7,7 @@ from msgspec import Struct
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
-from tallynode.wire.payments.signing import digest, framed, seal, unseal
+from tallynode.wire.payments.signing import digest, framed, sign_envelope, verify_envelope
 from tallynode.wire.payments.x402 import Amount
 
 
@@ -62,11 +62,11 @@ def write_billing(
         transaction=transaction,
         verification_ref=verification_ref,
     )
-    return seal(event, payee).decode()
+    return sign_envelope(event, payee).decode()
 
 
 def read_billing(text: str) -> BillingEvent:
-    event = unseal(text.encode(), BillingEvent, "payee")
+    event = verify_envelope(text.encode(), BillingEvent, "payee")
     expected = _ids(event.payer, event.payee, event.capability, event.quote_id)
     if (event.billing_event_id, event.idempotency_key) != expected:
         raise Malformed("the billing event's ids do not follow from its contents")

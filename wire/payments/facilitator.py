@@ -7,10 +7,10 @@ from msgspec import Struct
 VERSION = 2
 
 # Reasons that say nothing about the payment: the facilitator itself has failed.
-PASSING_REASONS = ("unexpected_verify_error",)
+RETRYABLE_REASONS = ("unexpected_verify_error",)
 
 
-class Kind(Struct, frozen=True, rename="camel"):
+class SupportedKind(Struct, frozen=True, rename="camel"):
     x402_version: int
     scheme: str
     network: str
@@ -18,9 +18,9 @@ class Kind(Struct, frozen=True, rename="camel"):
 
 
 class Supported(Struct, frozen=True):
-    kinds: tuple[Kind, ...]
+    kinds: tuple[SupportedKind, ...]
 
-    def kind(self, scheme: str, network: str) -> Kind | None:
+    def kind(self, scheme: str, network: str) -> SupportedKind | None:
         """A network may be listed by its family, as `eip155:*`."""
         names = network, network.partition(":")[0] + ":*"
         found = (k for k in self.kinds if (k.x402_version, k.scheme) == (VERSION, scheme))

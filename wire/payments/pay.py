@@ -36,12 +36,12 @@ class PendingTier(_Verdict, frozen=True, tag="pending_tier"):
     required: str
 
 
-class Failure(_Verdict, frozen=True, tag="failure"):
+class PaymentFailure(_Verdict, frozen=True, tag="failure"):
     retryable: bool
     message: str
 
 
-class Rejected(_Verdict, frozen=True, tag="rejected"):
+class PaymentRejected(_Verdict, frozen=True, tag="rejected"):
     reason: str
 
 
@@ -53,5 +53,7 @@ class Irregular(_Verdict, frozen=True, tag="exception"):
     kind: str
 
 
-Verdict = Served | InProgress | PendingTier | Failure | Rejected | Invalidated | Irregular
+Verdict = (
+    Served | InProgress | PendingTier | PaymentFailure | PaymentRejected | Invalidated | Irregular
+)
 ANY_VERDICT: Any = Verdict  # The union as a value, to decode by.

@@ -7,7 +7,7 @@ from msgspec import Struct
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
-from tallynode.wire.payments.signing import digest, framed, seal, unseal
+from tallynode.wire.payments.signing import digest, framed, sign_envelope, verify_envelope
 from tallynode.wire.payments.terms import RegistryRef
 
 SERVICE = "net.payments.quote.v1"
@@ -82,12 +82,12 @@ def write_request(
         nonce=nonce,
         input_hash=input_hash,
     )
-    return QuoteCall(seal(request, caller), template)
+    return QuoteCall(sign_envelope(request, caller), template)
 
 
 def read_request(call: QuoteCall, provider: bytes, now_ns: int) -> QuoteRequest:
     """A request that is signed, current, meant for `provider` and about this template."""
-    request = unseal(call.request_b64, QuoteRequest, "caller")
+    request = verify_envelope(call.request_b64, QuoteRequest, "caller")
     if len(request.nonce.encode()) > _MAX_NONCE_BYTES:
         raise Malformed(f"quote request nonce is longer than {_MAX_NONCE_BYTES} bytes")
     if request.provider != provider.hex():
@@ -141,12 +141,12 @@ def write_quote(
         terms_hash=terms_hash,
         input_hash=input_hash,
     )
-    return seal(quote, provider)
+    return sign_envelope(quote, provider)
 
 
 def read_quote(data: bytes) -> Quote:
     """A quote that its provider signed and whose hashes hold. Whose it is, the caller checks."""
-    quote = unseal(data, Quote, "provider")
+    quote = verify_envelope(data, Quote, "provider")
     terms_hash = _terms_hash(
         quote.capability, quote.input_hash, quote.requirements, quote.asset_registry
     )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments.signing import seal, unseal
+from tallynode.wire.payments.signing import sign_envelope, verify_envelope
 from tallynode.wire.payments.x402 import Amount
 
 SERVICE = "tally.refund.note"
@@ -29,22 +29,22 @@ class RefundNote(Struct, frozen=True):
     refunded_at_ns: U64
 
 
-class Delivery(Struct, frozen=True):
+class NoteDelivery(Struct, frozen=True):
     task_id: str
     note: str
 
 
 def write_note(note: RefundNote, payee: Identity) -> str:
-    return seal(note, payee).decode()
+    return sign_envelope(note, payee).decode()
 
 
 def read_note(text: str) -> RefundNote:
-    return unseal(text.encode(), RefundNote, "payee")
+    return verify_envelope(text.encode(), RefundNote, "payee")
 
 
-def write_delivery(delivery: Delivery) -> bytes:
+def write_delivery(delivery: NoteDelivery) -> bytes:
     return dump(delivery)
 
 
-def read_delivery(body: bytes) -> Delivery:
-    return load(body, Delivery)
+def read_delivery(body: bytes) -> NoteDelivery:
+    return load(body, NoteDelivery)

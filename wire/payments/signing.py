@@ -22,13 +22,13 @@ def framed(*parts: bytes | str) -> bytes:
     return b"".join(len(part).to_bytes(8, "little") + part for part in data)
 
 
-def seal(envelope: msgspec.Struct, signer: Identity) -> bytes:
+def sign_envelope(envelope: msgspec.Struct, signer: Identity) -> bytes:
     members = msgspec.to_builtins(envelope)
     members["signature"] = signer.sign(json_codec.canonical(members)).hex()
     return json_codec.canonical(members)
 
 
-def unseal(data: bytes, kind: type[T], signer_field: str) -> T:
+def verify_envelope(data: bytes, kind: type[T], signer_field: str) -> T:
     """Check the signature of the party named in `signer_field`. It covers unknown keys too."""
     members: dict[str, Any] = json_codec.convert(json_codec.parse(data, floats=False), dict)
     try:

@@ -40,7 +40,7 @@ class RegistryRef(Struct, frozen=True):
     hash: str
 
 
-class Terms(Struct, frozen=True):
+class PricingTerms(Struct, frozen=True):
     object: Literal["net.pricing.terms@1"]
     provider: Hex32
     capability: str
@@ -55,10 +55,10 @@ def registry_of(provider: bytes) -> RegistryRef:
 
 def write_terms(provider: bytes, capability: str, templates: tuple[bytes, ...]) -> str:
     registry = registry_of(provider)
-    terms = Terms("net.pricing.terms@1", provider.hex(), capability, templates, registry)
+    terms = PricingTerms("net.pricing.terms@1", provider.hex(), capability, templates, registry)
     return json_codec.canonical(terms).decode()
 
 
 @lru_cache(256)  # Each step of a sale reads its offer again.
-def read_terms(text: str) -> Terms:
-    return json_codec.decode(text.encode(), Terms)
+def read_terms(text: str) -> PricingTerms:
+    return json_codec.decode(text.encode(), PricingTerms)

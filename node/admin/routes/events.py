@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from tallynode.config.model import Config
-from tallynode.journal.sales import Admission
+from tallynode.journal.admissions import Admission
 from tallynode.journal.values import SECOND
 from tallynode.node.admin.http.access import Access
 from tallynode.node.admin.http.routing import Endless, Problem, Route

@@ -25,7 +25,7 @@ class Fund(Params, kw_only=True):
 
 def routes(node: Node) -> list[Route[Any, Any]]:
     async def fund(params: Fund) -> Bought:
-        wanted = funding.Wanted(params.actor.lower(), params.amount)
+        wanted = funding.FundingRequest(params.actor.lower(), params.amount)
         key = params.key or node.world.random(16).hex()
         task_id = "fund:" + blake3(dump([wanted.profile, key])).hexdigest()[:32]
         market = peer_id(node.config, params.at)

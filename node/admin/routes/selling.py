@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from tallynode.journal import admissions
-from tallynode.journal.sales import Key, Phase
+from tallynode.journal.admissions import Key, Phase
 from tallynode.node.admin.http.routing import Problem, Raw, Route
 from tallynode.node.admin.params import PageParams, Params, Text, cursor, owner_named
 from tallynode.node.admin.routes.artifacts import Range, read_range

@@ -5,7 +5,7 @@ any point. Once settle may have been called, nothing that a facilitator says dec
 """
 
 from tallynode.journal import payouts
-from tallynode.journal.sales import Payment
+from tallynode.journal.admissions import Payment
 from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import Expired, Pending, Used
 from tallynode.node.settlement.settler import Confirming, Declined, Stuck, Undecided

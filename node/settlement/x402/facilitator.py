@@ -68,7 +68,7 @@ class Facilitator:
         verdict = await self._call(
             "verify", body, Verified, VERIFY_SECS, lambda it: not it.is_valid
         )
-        if not verdict.is_valid and verdict.invalid_reason in wire.PASSING_REASONS:
+        if not verdict.is_valid and verdict.invalid_reason in wire.RETRYABLE_REASONS:
             raise self._fault(f"could not verify: {verdict.invalid_reason}")
         return None if verdict.is_valid else reason(verdict.invalid_reason)
 

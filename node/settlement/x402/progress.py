@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tallynode.journal.sales import Admission, Key, Payment
+from tallynode.journal.admissions import Admission, Key, Payment
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.settlement.settler import Undecided

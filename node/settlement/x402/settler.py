@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal import payouts
-from tallynode.journal.sales import Payment
+from tallynode.journal.admissions import Payment
 from tallynode.journal.values import SECOND, Money, day_of
 from tallynode.node.chain.authorization import Used, confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients

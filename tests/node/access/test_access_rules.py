@@ -80,9 +80,8 @@ async def test_who_inherits_a_task(nodes, made, later, host, listed, policy, ref
     assert (seller.task(CAROL).phase == "running") is bool(refusal)
     await seller.restart()
     assert await Session(seller, later, host).denials(work) == ({refusal: 4} if refusal else {})
-    query = "SELECT entity, entity_proof FROM admission"
-    stored = seller.node.journal.read(lambda db: db.execute(query).fetchall())
-    assert stored == [(CAROL.entity_id if made else None, made.name.lower())]
+    stored = [(admission.entity, admission.origin.trust) for admission in seller.tasks()]
+    assert stored == [(CAROL.entity_id if made else None, made)]
 
 
 @trading

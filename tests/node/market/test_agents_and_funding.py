@@ -108,7 +108,7 @@ def test_funding_is_credited_once_and_paid_out_once(play):
         await trio.sleep(5)
 
         async def fund(task_id, name, amount):
-            brief = funding.brief(task_id, funding.Wanted(name, amount))
+            brief = funding.brief(task_id, funding.FundingRequest(name, amount))
             return await buyer.node.requester.buy(host.node_id, brief, wait=True)
 
         for _ in range(2):
@@ -149,9 +149,11 @@ def test_a_reload_brings_agents_and_preflights_and_takes_no_peers_profile(play):
 
 def test_an_offer_for_another_amount_is_refused(play):
     async def scene(host):
-        terms = host.node.provider.catalog.resolve(funding.brief("t", funding.Wanted("ann", "71")))
-        checks.require_funds(terms.offer, funding.Wanted("ann", "71"))
-        asked = funding.Wanted("ann", "70")
+        terms = host.node.provider.catalog.resolve(
+            funding.brief("t", funding.FundingRequest("ann", "71"))
+        )
+        checks.require_funds(terms.offer, funding.FundingRequest("ann", "71"))
+        asked = funding.FundingRequest("ann", "70")
         dearer = replace(terms.offer, revision="70")
         with pytest.raises(StepError):
             checks.require_funds(dearer, asked)
@@ -176,7 +178,7 @@ def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series
         buyer = await funder(host)
         phases = set()
         for number in range(24):  # A millisecond is one trip across this network.
-            brief = funding.brief(f"f{number}", funding.Wanted("bea", "5"))
+            brief = funding.brief(f"f{number}", funding.FundingRequest("bea", "5"))
             with trio.move_on_after(number * 0.001):
                 await buyer.node.requester.buy(host.node_id, brief, wait=True)
             sale = host.node.provider.store.get((Owner.peer(buyer.node_id), brief.task_id))
@@ -193,7 +195,7 @@ def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series
 def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play):
     async def scene(host):
         buyer = await funder(host)
-        brief = funding.brief("f", funding.Wanted("bea", "5"))
+        brief = funding.brief("f", funding.FundingRequest("bea", "5"))
         await buyer.node.requester.preparer.prepare(host.node_id, brief)
         await buyer.node.requester.steps.purchase((host.node_id, "f"))
         key = Owner.peer(buyer.node_id), "f"

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal.sales import ExternalRun, Payment, Phase, Terms
+from tallynode.journal.admissions import ExternalRun, Payment, Phase, Terms
 from tallynode.journal.values import Money, Owner
 from tallynode.node.provider import events as on
 from tallynode.node.provider import lifecycle, rules

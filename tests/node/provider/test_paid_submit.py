@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import trio
 
-from tallynode.journal.sales import Phase
+from tallynode.journal.admissions import Phase
 from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.a2a import reasons, schematic
 from tallynode.wire.a2a.documents import Ack, Reconciliation

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tallynode.journal.sales import Phase
+from tallynode.journal.admissions import Phase
 from tallynode.node.settlement.settler import Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons, schematic

@@ -7,7 +7,7 @@ import trio
 from blake3 import blake3
 
 from tallynode.journal import admissions
-from tallynode.journal.sales import Phase
+from tallynode.journal.admissions import Phase
 from tallynode.node.provider.recovery import SWEEP_BATCH
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import documents, reasons

@@ -27,7 +27,7 @@ from tests.support.trading import (
     verdict,
 )
 
-REJECTED = verdict(pay.Rejected("no"))
+REJECTED = verdict(pay.PaymentRejected("no"))
 
 
 def limit(**changes):
@@ -66,7 +66,7 @@ async def test_no_payment_leaves_before_it_is_on_disk(nodes):
         SILENCE,
         verdict(pay.InProgress()),
         verdict(pay.PendingTier("Observed", "Confirmed(1)")),
-        verdict(pay.Failure(True, "timeout")),
+        verdict(pay.PaymentFailure(True, "timeout")),
         Response(4, b"too many calls"),
     ],
     ids=["lost", "in progress", "pending", "failure", "backpressure"],
@@ -94,7 +94,7 @@ async def test_a_payment_without_a_verdict_is_only_ever_sent_again(nodes, answer
     "answer",
     [
         REJECTED,
-        verdict(pay.Failure(False, "400")),
+        verdict(pay.PaymentFailure(False, "400")),
         verdict(pay.Invalidated("Reorg")),
         verdict(pay.Irregular("Overpayment")),
         Response(OK, b'{"status":"new"}'),

@@ -41,11 +41,11 @@ LIMIT = SpendLimit(NETWORK, ASSET, max_per_task=50, max_per_day=1000)
 TERMS = Requirements("exact", NETWORK, "25", ASSET, PAYEE.address, 60, dict(settling.USDC.extra))
 SEPOLIA = settling.KNOWN.find("eip155:84532", "0x036CbD53842c5426634e7929541eC2318f3dCF7e")
 ON_SEPOLIA = replace(TERMS, network=SEPOLIA.network, asset=SEPOLIA.asset)
-REJECTED = verdict(pay.Rejected("no"))
+REJECTED = verdict(pay.PaymentRejected("no"))
 DOUBTS = {
     "rejected": REJECTED,
     "silence": SILENCE,
-    "failure": verdict(pay.Failure(True, "timeout")),
+    "failure": verdict(pay.PaymentFailure(True, "timeout")),
     "in progress": verdict(pay.InProgress()),
 }
 each_doubt = pytest.mark.parametrize("answer", DOUBTS.values(), ids=DOUBTS)
@@ -112,7 +112,7 @@ class Shop:
             *(self.order(task_id).quoted.quote_id, None, NETWORK, ASSET, str(PRICE)),
             *(transaction, provider.now_ns()),
         )
-        delivery = refund.Delivery(task_id, refund.write_note(note, provider.identity))
+        delivery = refund.NoteDelivery(task_id, refund.write_note(note, provider.identity))
         body = refund.write_delivery(delivery)
         assert (await provider.mesh.call(buyer.node_id, refund.SERVICE, body)).status == OK
 

@@ -14,7 +14,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments import exact, pay, quote
-from tallynode.wire.payments.pay import InProgress, Rejected, Served
+from tallynode.wire.payments.pay import InProgress, PaymentRejected, Served
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Payload, read_requirements
 from tallynode.wire.rpc.frames import BACKPRESSURE
@@ -89,7 +89,7 @@ async def test_what_verify_refuses_is_never_sent_for_settling(nodes, stall, stat
     stall.facilitator.faults["verify"] = [HttpReply(status, json.dumps(refusal).encode())]
     signed, payload = await stall.order()
     verdict = await client.pay(signed, payload)
-    assert verdict == Rejected("facilitator verify rejected: insufficient_funds")
+    assert verdict == PaymentRejected("facilitator verify rejected: insufficient_funds")
     assert (stall.state(), stall.facilitator.calls["settle"]) == (None, 0)
     assert isinstance(await client.pay(signed, payload), Served)
 
@@ -118,7 +118,7 @@ async def test_payloads_of_another_shape_are_rejected(nodes, stall):
     for change in ({"permit2Authorization": {}}, {"authorization": None}):
         document = json.loads(payload)
         document["payload"] |= change
-        assert isinstance(await client.pay(signed, encode(document)), Rejected)
+        assert isinstance(await client.pay(signed, encode(document)), PaymentRejected)
     assert stall.facilitator.calls.keys() == {"supported"}
 
 
@@ -241,7 +241,7 @@ async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, sta
     signed, _ = await pay_on_solana("t", b"one")
     assert await client.submit(brief(), client.proof(signed)) == ACCEPTED
     assert seller.task(client).price.units == 7
-    assert (await pay_on_solana("same", b"one"))[1] == Rejected(pay.PAYLOAD_CONSUMED)
+    assert (await pay_on_solana("same", b"one"))[1] == PaymentRejected(pay.PAYLOAD_CONSUMED)
     assert "already paid" in (await pay_on_solana("respelled", b"one more"))[1].reason
     assert isinstance(await client.pay(*await stall.order("respelled")), Served)
 

@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import trio
 
-from tallynode.journal.sales import Phase
+from tallynode.journal.admissions import Phase
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments import mock, pay
 from tallynode.wire.payments.billing import read_billing
-from tallynode.wire.payments.pay import InProgress, Rejected, Served
+from tallynode.wire.payments.pay import InProgress, PaymentRejected, Served
 from tallynode.wire.payments.quote import read_quote, write_quote
 from tallynode.wire.payments.x402 import read_requirements
 from tests.support.trading import (
@@ -68,7 +68,7 @@ async def test_of_competing_pays_one_is_taken(nodes):
     verdicts = await together(*(partial(client.pay, it) for it in quotes))
     losers = [it for it, verdict in zip(quotes, verdicts, strict=True) if verdict == InProgress()]
     assert len(losers) == 3
-    assert all([isinstance(await client.pay(it), Rejected) for it in losers])
+    assert all([isinstance(await client.pay(it), PaymentRejected) for it in losers])
     assert len(seller.settler.charges) == 1
 
 
@@ -96,7 +96,7 @@ async def test_a_pay_that_races_a_cancel_is_either_kept_or_refused(nodes):
             partial(after, 0.01 + lag, client.cancel, str(n)),
         )
         outcomes.add((type(verdict), released))
-    assert outcomes == {(Served, False), (Rejected, True)}
+    assert outcomes == {(Served, False), (PaymentRejected, True)}
     assert len(seller.settler.charges) == len(seller.tasks())
 
 
@@ -107,15 +107,15 @@ async def test_pays_that_are_rejected_before_settling(nodes):
     await client.pay(first)
     cheaper = mock.payload(read_requirements(template(1)), "id", b"")
 
-    assert await client.pay(signed, cheaper) == Rejected(pay.OTHER_REQUIREMENTS)
-    assert await client.pay(signed, client.payload(first)) == Rejected(pay.PAYLOAD_CONSUMED)
-    assert await client.pay(first, client.payload(signed)) == Rejected(pay.OTHER_PAYMENT)
+    assert await client.pay(signed, cheaper) == PaymentRejected(pay.OTHER_REQUIREMENTS)
+    assert await client.pay(signed, client.payload(first)) == PaymentRejected(pay.PAYLOAD_CONSUMED)
+    assert await client.pay(first, client.payload(signed)) == PaymentRejected(pay.OTHER_PAYMENT)
     assert "another provider" in (await client.pay(reissued(signed, client.identity))).reason
     # Net, under the same key, would have signed this.
     underpriced = reissued(signed, seller.identity, requirements=template(1))
     assert "not for the price" in (await client.pay(underpriced)).reason
     await nodes.skip(TTL)
-    assert await client.pay(signed) == Rejected(pay.QUOTE_EXPIRED)
+    assert await client.pay(signed) == PaymentRejected(pay.QUOTE_EXPIRED)
     assert len(seller.settler.charges) == 1
 
 
@@ -135,7 +135,9 @@ async def test_a_pay_that_cannot_be_read_is_an_rpc_error(nodes):
 async def test_a_declined_payment_leaves_the_reservation_open(nodes):
     seller, client, signed = await quoted(nodes)
     seller.settler.fault = Declined("insufficient_funds")
-    assert await client.pay(signed) == Rejected("facilitator settle failed: insufficient_funds")
+    assert await client.pay(signed) == PaymentRejected(
+        "facilitator settle failed: insufficient_funds"
+    )
     assert (await client.submit(brief(), client.proof(signed))).reason == "unknown_quote"
     seller.settler.fault = None
     await client.run(brief())

@@ -221,7 +221,7 @@ async def test_only_the_payees_note_for_the_whole_payment_settles_an_order(nodes
 
     async def deliver(sender, signer, **changes):
         text = refund.write_note(replace(note, **changes), signer.identity)
-        body = refund.write_delivery(refund.Delivery("t", text))
+        body = refund.write_delivery(refund.NoteDelivery("t", text))
         await sender.mesh.call(buyer.node_id, refund.SERVICE, body)
         return buyer.order(provider).phase, buyer.spent()
 

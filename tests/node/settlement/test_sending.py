@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.config.model import MarketSettings, WalletSettings
 from tallynode.journal import payouts
@@ -147,6 +147,6 @@ async def test_the_audit_holds_payouts_against_withdrawals(nodes, stall):
     await ask(seller, op.WITHDRAW, actor="ann", amount="1", to=stall.float.address)
     journal = seller.node.journal
     [owed] = journal.read(payouts.owed_payouts)
-    await journal.write(lambda db: payouts.save_payout(db, evolve(owed, id="payout:x")))
+    await journal.write(lambda db: payouts.save_payout(db, replace(owed, id="payout:x")))
     assert "never withdrawn" in journal.read(audit).problems[0]
     await seller.crash()

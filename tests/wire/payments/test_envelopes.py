@@ -152,7 +152,7 @@ def test_any_field_with_any_value_is_read_or_malformed(data, read):
 
 @given(st.integers(0, 20), st.binary(max_size=12), st.integers(0, 20))
 def test_a_damaged_delivery_is_read_or_malformed(start, splice, end):
-    delivery = refund.Delivery("t", "note")
+    delivery = refund.NoteDelivery("t", "note")
     body = refund.write_delivery(delivery)
     assert refund.read_delivery(body) == delivery
     with suppress(Malformed):

@@ -11,7 +11,7 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import mock, pay, quote
 from tallynode.wire.payments.billing import read_billing, write_billing
-from tallynode.wire.payments.signing import unseal
+from tallynode.wire.payments.signing import verify_envelope
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Amount, Network, Payload, read_requirements
 from tests.support.external import shared, vector
@@ -56,7 +56,8 @@ def test_canonical_form_and_signature_of_every_envelope():
         if case["signer_hex"] is not None:
             field = next(name for name, value in members.items() if value == case["signer_hex"])
             assert (
-                json_codec.canonical(unseal(data, dict, field)).decode() == case["signed_payload"]
+                json_codec.canonical(verify_envelope(data, dict, field)).decode()
+                == case["signed_payload"]
             )
 
 
