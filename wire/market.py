@@ -6,13 +6,13 @@ import msgpack
 from blake3 import blake3
 from msgspec import Meta, Raw, Struct, structs
 
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES, SIGNATURE_BYTES, Identity, verify
 from tallynode.wire.msgpack_codec import dump, load
 
 PART_BYTES = 7000  # With the longest seal, a part still fits one packet.
 MAX_BODY_BYTES = 576 << 10  # The largest artifact and its text, with room to spare.
-MAX_KEY_LENGTH = 128
 MAX_LIFE_NS = 300 * 10**9
 MAX_MESSAGE_LENGTH = 2048
 

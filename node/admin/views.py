@@ -11,8 +11,11 @@ from tallynode.journal.admissions import Admission
 from tallynode.journal.orders import Order
 from tallynode.journal.values import SECOND, History
 from tallynode.node.provider.services import wire_state
-from tallynode.node.recovery.unresolved import OrderEntry, RefusalView, Stake, refusal_view, stake
+from tallynode.node.recovery.unresolved import refusal_view, stake
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.admin.common import PriceView
+from tallynode.wire.admin.orders import RefusalView
+from tallynode.wire.admin.unresolved import OrderEntry
 
 
 class Moment(Struct):
@@ -20,7 +23,7 @@ class Moment(Struct):
     event: str
 
 
-class _Work(Stake, kw_only=True):
+class _Work(PriceView, kw_only=True):
     task_id: str
     service: str | None
     state: str
@@ -46,7 +49,7 @@ class TaskDetail(TaskView, kw_only=True):
     history: list[Moment]
 
 
-class ApprovalView(Stake, kw_only=True):
+class ApprovalView(PriceView, kw_only=True):
     at: int
 
 

@@ -17,7 +17,7 @@ from tallynode.node.cli.invocation import Invocation, read_prompt
 from tallynode.node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar
 
 if TYPE_CHECKING:
-    from tallynode.client.connection import Client, Exchange
+    from tallynode.client.connection import AdminClient, Exchange
 
 # As the daemon has them.
 MAX_BYTES = 1 << 30
@@ -54,7 +54,9 @@ def _open(path: str) -> BinaryIO:
     raise _unattachable(path, f"it has {status.st_size} bytes, and the limit is {MAX_BYTES}")
 
 
-def _upload(daemon: "Client", file: BinaryIO, name: str, progress: terminal.ProgressLine) -> str:
+def _upload(
+    daemon: "AdminClient", file: BinaryIO, name: str, progress: terminal.ProgressLine
+) -> str:
     """Sends only what the daemon does not have yet. Returns the reference."""
     from blake3 import blake3
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from tallynode.client.failure import Failure, local_failures
+from tallynode.client.failure import Failure
 from tallynode.node.cli import completion
 from tallynode.node.cli.format import Record, count
-from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.invocation import Invocation, command, local_failures, text
 
 
 @command("backup")

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
-from tallynode.client.connection import Client
+from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.node.cli.batch_file import Line, refusal
 from tallynode.node.cli.format import Record
@@ -42,7 +42,7 @@ def derived_id(batch_id: str, service: str, prompt: str, repeat: int) -> str:
 
 
 class _Planner:
-    def __init__(self, daemon: Client, batch_id: str, progress: ProgressLine) -> None:
+    def __init__(self, daemon: AdminClient, batch_id: str, progress: ProgressLine) -> None:
         self._daemon = daemon
         self._batch_id = batch_id
         self._progress = progress
@@ -132,7 +132,7 @@ class _Planner:
         return task._replace(max_in_flight=offer["max_in_flight"])
 
 
-def plan(daemon: Client, file: str, lines: list[Line], batch_id: str) -> list[Task]:
+def plan(daemon: AdminClient, file: str, lines: list[Line], batch_id: str) -> list[Task]:
     progress = ProgressLine()
     planner = _Planner(daemon, batch_id, progress)
     tasks: list[Task] = []

@@ -24,7 +24,7 @@ from tallynode.node.cli.transfers import TransferWatch
 from tallynode.wire.payments.units import SYMBOL
 
 if TYPE_CHECKING:
-    from tallynode.client.connection import Client
+    from tallynode.client.connection import AdminClient
 
 DEFAULT_JOBS = 4
 MAX_JOBS = 32  # As many reservations as a provider lets one peer hold, by default.
@@ -44,7 +44,7 @@ def _how_to_resume(task_id: str) -> str:
     )
 
 
-def _watched(daemon: "Client", request: Record) -> Record:
+def _watched(daemon: "AdminClient", request: Record) -> Record:
     progress = terminal.ProgressLine()
     if not progress.is_visible:
         return dict(daemon.post("/v1/buy", **request))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from tallynode.client.failure import Failure, local_failures
+from tallynode.client.failure import Failure
 from tallynode.config import layout
 from tallynode.node.cli import completion
 from tallynode.node.cli.buy import amount
-from tallynode.node.cli.invocation import Invocation, text
+from tallynode.node.cli.invocation import Invocation, local_failures, text
 
 GATEWAY_ADDRESS = "127.0.0.1:7460"
 
@@ -65,7 +65,7 @@ def gateway(
     """
     import trio
 
-    from tallynode.client.async_connection import Admin
+    from tallynode.client.async_connection import AsyncAdminClient
     from tallynode.config.addresses import listen_address
     from tallynode.node.gateway.server import Settings, serve_gateway
     from tallynode.node.gateway.skills import parse_skill
@@ -106,7 +106,9 @@ def gateway(
             token_path=path,
             max_price=max_price,
         )
-        admin = Admin(invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.spell("run"))
+        admin = AsyncAdminClient(
+            invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.spell("run")
+        )
         trio.run(serve_gateway, admin, settings)
 
 
@@ -135,12 +137,14 @@ def mcp(
         raise Failure("missing_extra", f"`tallynode mcp` needs the package `mcp`\n{how}")
     import trio
 
-    from tallynode.client.async_connection import Admin
+    from tallynode.client.async_connection import AsyncAdminClient
     from tallynode.node.mcp.server import ROUTES, serve_mcp
     from tallynode.node.support import logs
 
     logs.configure()
-    admin = Admin(invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.spell("run"))
+    admin = AsyncAdminClient(
+        invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.spell("run")
+    )
     # Never closed: a thread may still be reading it, and closing would wait for that.
     stdin = open(0, "rb", closefd=False)  # noqa: SIM115
     try:

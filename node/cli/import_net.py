@@ -5,9 +5,8 @@ from pathlib import Path
 
 import click
 
-from tallynode.client.failure import local_failures
 from tallynode.node.cli.format import Record, count, section
-from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.invocation import Invocation, command, local_failures, text
 from tallynode.node.cli.terminal import table
 
 _MAX_LISTED = 20

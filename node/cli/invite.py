@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tallynode.client.failure import Failure, local_failures
+from tallynode.client.failure import Failure
 from tallynode.node.cli import terminal
-from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.invocation import Invocation, command, local_failures, text
 
 if TYPE_CHECKING:
     from tallynode.config.model import Config, HostPort

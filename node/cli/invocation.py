@@ -2,19 +2,20 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tallynode.client.failure import Failure
+from tallynode.client.failure import Exit, Failure
 from tallynode.config import layout
 from tallynode.node.cli import terminal
 
 if TYPE_CHECKING:
-    from tallynode.client.connection import Client
+    from tallynode.client.connection import AdminClient
 
 # What the admin socket takes in one request. A service's own limit is far lower.
 MAX_PROMPT_BYTES = 1 << 20
@@ -43,10 +44,10 @@ class Invocation:
         return self.config_path.parent
 
     @cached_property
-    def daemon(self) -> "Client":
-        from tallynode.client.connection import Client
+    def daemon(self) -> "AdminClient":
+        from tallynode.client.connection import AdminClient
 
-        return Client(self.directory / layout.ADMIN_SOCKET, self.spell("run"))
+        return AdminClient(self.directory / layout.ADMIN_SOCKET, self.spell("run"))
 
     def spell(self, command: str, *arguments: str) -> str:
         """A command for this same node, as it can be pasted into the shell that ran this one."""
@@ -112,3 +113,24 @@ def read_prompt(argument: str, limit: int = MAX_PROMPT_BYTES) -> str:
         return data.decode()
     except UnicodeDecodeError as error:
         raise Failure("bad_prompt", f"standard input is not UTF-8 at byte {error.start}") from None
+
+
+@contextmanager
+def local_failures() -> Iterator[None]:
+    """Turn the errors of a command that opens the node's files itself into a Failure."""
+    from tallynode.config.errors import ConfigError
+    from tallynode.journal.errors import JournalLocked, JournalUnavailable, JournalUnusable
+    from tallynode.node.support.errors import Refused
+
+    try:
+        yield
+    except ConfigError as error:
+        raise Failure("bad_config", str(error), Exit.BAD_CONFIG) from None
+    except JournalLocked as error:
+        raise Failure("journal_locked", str(error), Exit.JOURNAL_LOCKED) from None
+    except JournalUnusable as error:
+        raise Failure("journal_unusable", str(error), Exit.JOURNAL_UNUSABLE) from None
+    except JournalUnavailable as error:
+        raise Failure("journal_unavailable", str(error)) from None
+    except Refused as error:
+        raise Failure(error.code, str(error)) from None

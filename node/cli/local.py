@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tallynode.client.failure import Exit, Failure, local_failures
+from tallynode.client.failure import Exit, Failure
 from tallynode.config import layout
 from tallynode.node.cli import completion
 from tallynode.node.cli.format import Record, count
-from tallynode.node.cli.invocation import Invocation, command, text
+from tallynode.node.cli.invocation import Invocation, command, local_failures, text
 from tallynode.node.cli.terminal import fields
 
 if TYPE_CHECKING:

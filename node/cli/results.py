@@ -16,7 +16,7 @@ from tallynode.node.cli.invocation import Invocation, command, text
 from tallynode.node.cli.transfers import PIECE_BYTES, PIECES_AT_ONCE, bar, post_watching
 
 if TYPE_CHECKING:
-    from tallynode.client.connection import Client, Exchange
+    from tallynode.client.connection import AdminClient, Exchange
 
 output_option = click.option(
     "--output",
@@ -27,7 +27,7 @@ output_option = click.option(
 )
 
 
-def pieces(daemon: "Client", path: str, **query: str) -> Iterator[bytes]:
+def pieces(daemon: "AdminClient", path: str, **query: str) -> Iterator[bytes]:
     """All that a route with `offset` and `length` has to give."""
     asked: deque[Exchange] = deque()
     offset, ahead = 0, 1

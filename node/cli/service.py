@@ -5,10 +5,9 @@ from pathlib import Path
 
 import click
 
-from tallynode.client.failure import local_failures
 from tallynode.node.cli import terminal
 from tallynode.node.cli.format import Record
-from tallynode.node.cli.invocation import Invocation, command
+from tallynode.node.cli.invocation import Invocation, command, local_failures
 from tallynode.node.cli.local import DEFAULT_LISTEN
 
 

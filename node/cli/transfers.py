@@ -8,7 +8,7 @@ from tallynode.node.cli.format import Record
 from tallynode.node.cli.purchase import TICK_SECS
 
 if TYPE_CHECKING:
-    from tallynode.client.connection import Client, Exchange
+    from tallynode.client.connection import AdminClient, Exchange
 
 PIECE_BYTES = 1 << 20
 PIECES_AT_ONCE = 4
@@ -25,7 +25,7 @@ def bar(label: str, done: int, size: int) -> str:
 class TransferWatch:
     """How far the daemon is with moving a task's artifacts."""
 
-    def __init__(self, daemon: "Client", task_id: str) -> None:
+    def __init__(self, daemon: "AdminClient", task_id: str) -> None:
         self._daemon, self._task_id = daemon, task_id
         self._asked: Exchange | None = None
         self._ask_at = 0.0
@@ -44,7 +44,7 @@ class TransferWatch:
         return self._line
 
 
-def post_watching(daemon: "Client", path: str, request: Record) -> Record:
+def post_watching(daemon: "AdminClient", path: str, request: Record) -> Record:
     exchange, progress = daemon.begin_post(path, **request), terminal.ProgressLine()
     watch = TransferWatch(daemon, request["task_id"])
     try:

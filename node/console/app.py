@@ -21,8 +21,8 @@ from tallynode.node.console.render import render
 from tallynode.node.console.signin import SIGN_IN_SECS, SignIns
 from tallynode.node.daemon import Node
 from tallynode.node.market import operations as op
-from tallynode.node.market.requests import MAX_ARTIFACT_BYTES
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
 
 COOKIE = "tallynode"
 

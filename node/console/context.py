@@ -11,8 +11,8 @@ from tallynode.node.console.forms import Form
 from tallynode.node.console.signin import SignIn
 from tallynode.node.daemon import Node
 from tallynode.node.market.operations import Operation, P, R
-from tallynode.node.market.requests import AsAnyone, AsProfile
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import AsAnyone, AsProfile
 
 # Everything about the node that a template shows. An open page is refreshed when this changes.
 PageData = dict[str, Any]

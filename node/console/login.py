@@ -9,8 +9,8 @@ from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params
 from tallynode.node.console.signin import SignIns
 from tallynode.node.market.accounts import owner_named
-from tallynode.node.market.requests import Name
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import Name
 
 
 class LoginParams(Params):

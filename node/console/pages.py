@@ -3,7 +3,7 @@
 from tallynode.node.console.context import Page, PageData, PageRequest
 from tallynode.node.console.forms import Form
 from tallynode.node.market import operations as op
-from tallynode.node.market.requests import MAX_PAGE
+from tallynode.wire.admin.market_requests import MAX_PAGE
 
 
 async def layout_data(request: PageRequest) -> PageData:

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
 from tallynode.journal.values import SECOND
-from tallynode.node.market.requests import MAX_ARTIFACT_BYTES
+from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
 
 HEADLINE_CHARACTERS = 100
 

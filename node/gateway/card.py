@@ -8,7 +8,7 @@ from typing import NoReturn
 import trio
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.node.cli.format import Record
 from tallynode.node.gateway.protocol import VERSION, Json
@@ -19,7 +19,7 @@ FRESH_SECS = 60
 
 
 class Cards:
-    def __init__(self, admin: Admin, name: str, skills: Sequence[Skill]) -> None:
+    def __init__(self, admin: AsyncAdminClient, name: str, skills: Sequence[Skill]) -> None:
         self._admin = admin
         self._name = name
         self._version = version("tallynode")

@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 from attrs import frozen
 
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.config.model import HostPort
 from tallynode.node.gateway.app import Gateway
@@ -37,7 +37,7 @@ class Settings:
     max_price: str | None
 
 
-async def serve_gateway(admin: Admin, settings: Settings) -> None:
+async def serve_gateway(admin: AsyncAdminClient, settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Purchases go on in the daemon."""
     listeners, bound = await listen(settings.address, "--listen")
     host = ipaddress.ip_address(bound.host)

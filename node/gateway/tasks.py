@@ -13,7 +13,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.node.cli.format import Record
 from tallynode.node.gateway import outcomes, protocol, retries
@@ -60,7 +60,7 @@ class Tasks:
     def __init__(
         self,
         nursery: trio.Nursery,
-        admin: Admin,
+        admin: AsyncAdminClient,
         skills: Mapping[str, Skill],
         max_price: str | None,
     ) -> None:

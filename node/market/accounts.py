@@ -8,13 +8,13 @@ from tallynode.journal import payouts as treasury
 from tallynode.journal.market import ledger
 from tallynode.journal.market.records import OUTSIDE, Account, Transfer
 from tallynode.journal.values import Owner
-from tallynode.node.market import requests as ask
 from tallynode.node.market import views
 from tallynode.node.market.context import Visit, cursor, window
 from tallynode.node.market.payouts import owe
-from tallynode.node.market.requests import MAX_PAGE
-from tallynode.node.market.views import Info, LinePage, PayoutPage, ProfilePage, ProfileView
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin import market_requests as ask
+from tallynode.wire.admin.market_requests import MAX_PAGE
+from tallynode.wire.admin.market_views import Info, LinePage, PayoutPage, ProfilePage, ProfileView
 from tallynode.wire.json_codec import MAX_U64
 from tallynode.wire.payments.x402 import MAX_AMOUNT
 

@@ -8,8 +8,8 @@ from tallynode.journal.database import Db
 from tallynode.journal.market import deals, ledger
 from tallynode.journal.market.records import OUTSIDE, Account, Deal, Phase, Transfer
 from tallynode.node.market import payouts, runs
-from tallynode.node.market.requests import MAX_NUMBER
 from tallynode.node.market.rules import HOLDING
+from tallynode.wire.admin.market_requests import MAX_NUMBER
 
 _OF_TASKS = ("hold", "payment", "release")
 

@@ -10,9 +10,9 @@ from tallynode.journal.database import Db
 from tallynode.journal.market import deals, ledger, listings
 from tallynode.journal.market.records import Deal, Listing, Profile, Transfer
 from tallynode.journal.values import Owner
-from tallynode.node.market.requests import MAX_NUMBER, MAX_PAGE, MAX_TEXT_BYTES
 from tallynode.node.market.rules import Role
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import MAX_NUMBER, MAX_PAGE, MAX_TEXT_BYTES
 
 T = TypeVar("T")
 

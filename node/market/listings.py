@@ -4,11 +4,11 @@ from attrs import evolve
 
 from tallynode.journal.market import deals, listings
 from tallynode.journal.market.records import Listing
-from tallynode.node.market import requests as ask
 from tallynode.node.market import rules, tasks, views
 from tallynode.node.market.context import Visit, checked_text, cursor, window
-from tallynode.node.market.views import ListingPage, ListingView, MarketTask
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin import market_requests as ask
+from tallynode.wire.admin.market_views import ListingPage, ListingView, MarketTask
 
 MAX_APPLICANTS = 500  # An award rejects them all in one transaction.
 

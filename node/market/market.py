@@ -19,7 +19,7 @@ from tallynode.node.market.context import Caller, Visit
 from tallynode.node.market.operations import DO, Operation, P, R
 from tallynode.node.market.rules import Move
 from tallynode.node.support.errors import Refused
-from tallynode.wire.market import MAX_KEY_LENGTH
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import funding
 

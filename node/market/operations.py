@@ -1,65 +1,45 @@
-"""Everything that can be asked of a market. Each door is made from this one list."""
+"""Joins each operation that wire/admin/market.py declares to the function that performs it."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-from attrs import frozen
+from typing import Any, TypeVar
 
 from tallynode.node.market import accounts, listings, tasks
-from tallynode.node.market import requests as ask
-from tallynode.node.market import views as see
 from tallynode.node.market.context import Visit
+from tallynode.wire.admin import market as declared
+from tallynode.wire.admin.market_requests import Request
 
-P = TypeVar("P", bound=ask.Request)
+P = TypeVar("P", bound=Request)
 R = TypeVar("R")
 
 
-@frozen
-class Operation(Generic[P, R]):
-    name: str
-    summary: str
-    params: type[P]
-    reply: type[R]
-    run: Callable[[Visit, P], R]
-    writes: bool = False
+class Operation(declared.MarketOperation[P, R]):
+    """A declared operation, together with the function that performs it."""
+
+    def __init__(self, of: declared.MarketOperation[P, R], run: Callable[[Visit, P], R]) -> None:
+        super().__init__(of.name, of.params, of.reply, of.summary, of.writes)
+        self.run = run
 
 
-INFO = Operation("info", "The market's asset and deadline.", ask.Request, see.Info, accounts.info)
-ADD_PROFILE = Operation(
-    "add_profile", "Make a profile.", ask.AddProfile, see.ProfileView, accounts.add_profile, True
-)
-PROFILES = Operation(
-    "profiles", "The caller's profiles.", ask.ListProfiles, see.ProfilePage, accounts.profiles
-)
-BALANCE = Operation("balance", "A balance.", ask.AsProfile, see.ProfileView, accounts.balance)
-STATEMENT = Operation(
-    "statement", "A profile's bookings.", ask.Statement, see.LinePage, accounts.statement
-)
-DEPOSIT = Operation(
-    "deposit", "Credit a profile.", ask.Deposit, see.ProfileView, accounts.deposit, True
-)
-WITHDRAW = Operation(
-    "withdraw", "Take money out.", ask.Withdraw, see.ProfileView, accounts.withdraw, True
-)
-PAYOUTS = Operation(
-    "payouts", "Every payout recorded.", ask.ListPayouts, see.PayoutPage, accounts.payouts
-)
-REOPEN = Operation(
-    "reopen", "Allow withdrawals after a restore.", ask.Request, see.Info, accounts.reopen, True
-)
-POST = Operation("post", "Post a listing.", ask.Post, see.ListingView, listings.post, True)
-SEARCH = Operation("search", "Find open listings.", ask.Search, see.ListingPage, listings.search)
-LISTING = Operation("listing", "One listing.", ask.ShowListing, see.ListingView, listings.show)
-APPLY = Operation("apply", "Apply to a listing.", ask.Apply, see.MarketTask, listings.apply, True)
-UNLIST = Operation(
-    "unlist", "Withdraw a listing.", ask.Unlist, see.ListingView, listings.unlist, True
-)
-HIRE = Operation("hire", "Ask a provider for work.", ask.Hire, see.MarketTask, tasks.hire, True)
-DO = Operation("do", "Act on a task.", ask.Do, see.MarketTask, tasks.do, True)
-SHOW = Operation("show", "A task and its thread.", ask.Show, see.Thread, tasks.show)
-FETCH = Operation("fetch", "One artifact.", ask.Fetch, see.Artifact, tasks.fetch)
-INBOX = Operation("inbox", "What waits for the viewer.", ask.Inbox, see.MarketTaskPage, tasks.inbox)
-TASKS = Operation("tasks", "A viewer's tasks.", ask.ListTasks, see.MarketTaskPage, tasks.list_tasks)
+INFO = Operation(declared.INFO, accounts.info)
+ADD_PROFILE = Operation(declared.ADD_PROFILE, accounts.add_profile)
+PROFILES = Operation(declared.PROFILES, accounts.profiles)
+BALANCE = Operation(declared.BALANCE, accounts.balance)
+STATEMENT = Operation(declared.STATEMENT, accounts.statement)
+DEPOSIT = Operation(declared.DEPOSIT, accounts.deposit)
+WITHDRAW = Operation(declared.WITHDRAW, accounts.withdraw)
+PAYOUTS = Operation(declared.PAYOUTS, accounts.payouts)
+REOPEN = Operation(declared.REOPEN, accounts.reopen)
+POST = Operation(declared.POST, listings.post)
+SEARCH = Operation(declared.SEARCH, listings.search)
+LISTING = Operation(declared.LISTING, listings.show)
+APPLY = Operation(declared.APPLY, listings.apply)
+UNLIST = Operation(declared.UNLIST, listings.unlist)
+HIRE = Operation(declared.HIRE, tasks.hire)
+DO = Operation(declared.DO, tasks.do)
+SHOW = Operation(declared.SHOW, tasks.show)
+FETCH = Operation(declared.FETCH, tasks.fetch)
+INBOX = Operation(declared.INBOX, tasks.inbox)
+TASKS = Operation(declared.TASKS, tasks.list_tasks)
 
 OPERATIONS: tuple[Operation[Any, Any], ...] = (
     *(INFO, ADD_PROFILE, PROFILES, BALANCE, STATEMENT, DEPOSIT, WITHDRAW, PAYOUTS, REOPEN),

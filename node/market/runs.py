@@ -12,10 +12,10 @@ from tallynode.journal.market.records import Deal, Phase
 from tallynode.journal.values import Owner
 from tallynode.node.market import rules, tasks
 from tallynode.node.market.context import Visit
-from tallynode.node.market.requests import MAX_ARTIFACT_BYTES
 from tallynode.node.market.rules import Move
-from tallynode.node.market.views import Artifact
 from tallynode.wire.a2a.reasons import MARKET_PREFIX
+from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
+from tallynode.wire.admin.market_views import Artifact
 
 OWNER = Owner("local", b"")  # Of every agent's run, whose task id is the market task's.
 

@@ -5,14 +5,14 @@ from attrs import evolve
 from tallynode.journal.market import deals, listings
 from tallynode.journal.market.records import Deal, Entry, Listing, Phase
 from tallynode.journal.values import SECOND
-from tallynode.node.market import requests as ask
 from tallynode.node.market import rules, views
 from tallynode.node.market.context import Visit, checked_text, cursor, role_in, window
-from tallynode.node.market.requests import MAX_ARTIFACT_BYTES, MAX_PAGE
 from tallynode.node.market.rules import Move, Role
-from tallynode.node.market.views import Artifact, MarketTask, MarketTaskPage, Thread
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.reasons import MARKET_PREFIX
+from tallynode.wire.admin import market_requests as ask
+from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES, MAX_PAGE
+from tallynode.wire.admin.market_views import Artifact, MarketTask, MarketTaskPage, Thread
 
 _NEEDS_TEXT = {"message": "a message", "rule": "a ruling, as its reason,"}
 _FIELDS = {

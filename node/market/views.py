@@ -2,14 +2,20 @@
 
 from typing import Any
 
-from msgspec import Struct
-
 from tallynode.journal import payouts
 from tallynode.journal.market.ledger import Booking
 from tallynode.journal.market.records import Deal, Entry, Listing, Phase, Profile
 from tallynode.journal.values import SECOND
 from tallynode.node.market import rules
 from tallynode.node.market.rules import Role
+from tallynode.wire.admin.market_views import (
+    EntryView,
+    Line,
+    ListingView,
+    MarketTask,
+    Payout,
+    ProfileView,
+)
 
 _STATES = {
     Phase.SUBMITTED: "TASK_STATE_SUBMITTED",
@@ -31,120 +37,6 @@ _LABELS = {
     Phase.REJECTED: ("Rejected", "Rejected"),
     Phase.CANCELLED: ("Cancelled", "Cancelled"),
 }
-
-
-class Info(Struct):
-    """`network` and `asset` are null in a market of valueless credits."""
-
-    network: str | None
-    asset: str | None
-    review_secs: int | None
-
-
-class ProfileView(Struct):
-    name: str
-    owner: str
-    available: str
-    held: str
-
-
-class ProfilePage(Struct):
-    items: list[ProfileView]
-    next: str | None
-
-
-class Line(Struct):
-    """One booking, as the change in the viewer's two balances."""
-
-    number: int
-    at: int
-    kind: str
-    reference: str
-    counterparty: str | None
-    available: str
-    held: str
-
-
-class LinePage(Struct):
-    items: list[Line]
-    next: str | None
-
-
-class Payout(Struct):
-    """A withdrawal, which the operator owes to the profile's owner."""
-
-    id: str
-    at: int
-    profile: str
-    owner: str
-    amount: str
-    to: str | None = None  # With the next, only in a real token.
-    transaction: str | None = None
-
-
-class PayoutPage(Struct):
-    items: list[Payout]
-    next: str | None
-
-
-class ListingView(Struct):
-    id: str
-    client: str
-    text: str
-    price: str
-    state: str
-    created_at: int
-    allowed_actions: list[str]
-
-
-class ListingPage(Struct):
-    items: list[ListingView]
-    next: str | None
-
-
-class MarketTask(Struct, kw_only=True):
-    id: str
-    state: str
-    allowed_actions: list[str]
-    pending_action: str | None  # What the task waits for from this viewer.
-    display: str
-    role: str
-    client: str
-    provider: str
-    listing: str | None
-    text: str
-    price: str
-    paid: str
-    version: int
-    review_by: int | None
-    created_at: int
-    updated_at: int
-
-
-class MarketTaskPage(Struct):
-    items: list[MarketTask]
-    next: str | None
-
-
-class EntryView(Struct):
-    number: int
-    at: int
-    author: str | None
-    action: str
-    text: str
-    price: str | None
-    artifact_name: str | None
-    artifact_bytes: int | None
-
-
-class Thread(MarketTask, kw_only=True):
-    thread: list[EntryView]
-    next: str | None
-
-
-class Artifact(Struct):
-    name: str
-    data: bytes
 
 
 def label(deal: Deal, role: Role) -> str:

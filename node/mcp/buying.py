@@ -11,7 +11,7 @@ from attrs import Factory, define
 from msgspec import Meta
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
 from tallynode.node.cli.format import Record
@@ -93,7 +93,9 @@ def _lower(operators: str | None, asked: str | None) -> str | None:
 
 
 class Buying:
-    def __init__(self, nursery: trio.Nursery, admin: Admin, max_price: str | None) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, admin: AsyncAdminClient, max_price: str | None
+    ) -> None:
         self._nursery = nursery
         self._admin = admin
         self._max_price = max_price

@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Meta
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.node.cli.format import Record
 from tallynode.node.market import operations as market
 from tallynode.node.market.operations import Operation
-from tallynode.node.market.requests import Name
 from tallynode.node.market.rules import ACTIONS
 from tallynode.node.mcp.tool import Arguments, Progress, Tool, Unsuccessful
+from tallynode.wire.admin.market_requests import Name
 
 KEY_BYTES = 16
 
@@ -77,7 +77,7 @@ def _arguments(operation: Operation[Any, Any]) -> type[Arguments]:
 
 
 class Market:
-    def __init__(self, admin: Admin, profiles: Sequence[str], at: str | None) -> None:
+    def __init__(self, admin: AsyncAdminClient, profiles: Sequence[str], at: str | None) -> None:
         self._admin = admin
         self._profiles = list(dict.fromkeys(name.lower() for name in profiles))
         self._at = at

@@ -6,7 +6,7 @@ import trio
 from msgspec import Meta
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.node.cli.format import Record
 from tallynode.node.mcp.tool import Arguments, Name, Peer, Progress, Tool
@@ -35,7 +35,7 @@ def _listing(offers: list[Record]) -> Record:
 
 
 class Offers:
-    def __init__(self, admin: Admin, max_price: str | None) -> None:
+    def __init__(self, admin: AsyncAdminClient, max_price: str | None) -> None:
         self._admin = admin
         self._max_price = max_price
 

@@ -13,7 +13,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.node.cli.format import Record
 from tallynode.node.mcp import buying, market, offers
@@ -105,7 +105,11 @@ async def _lines(stdin: BinaryIO) -> AsyncIterator[str]:
 
 
 async def serve_mcp(
-    admin: Admin, stdin: BinaryIO, max_price: str | None, profiles: Sequence[str], at: str | None
+    admin: AsyncAdminClient,
+    stdin: BinaryIO,
+    max_price: str | None,
+    profiles: Sequence[str],
+    at: str | None,
 ) -> None:
     """Until the client closes its end. Purchases go on in the daemon."""
     async with trio.open_nursery() as nursery:

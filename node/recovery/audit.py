@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from msgspec import Struct
-
 from tallynode.journal import admissions, backup, earnings, orders
 from tallynode.journal import orders as purchases
 from tallynode.journal.admissions import Admission, Payment, Phase
@@ -18,6 +16,7 @@ from tallynode.node.provider import lifecycle as selling
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.selection import choice
 from tallynode.wire.a2a import hashes
+from tallynode.wire.admin.maintenance import Audit
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.quote import read_quote
@@ -30,13 +29,6 @@ _SPENDING = tuple(
     for phase in purchases.OrderPhase
     if phase not in (*buying.UNPAID, *buying.SETTLED, purchases.OrderPhase.SUBMITTING)
 )
-
-
-class Audit(Struct):
-    ok: bool
-    tasks: int
-    orders: int
-    problems: list[str]
 
 
 def _payment_problems(payment: Payment) -> Iterator[str]:

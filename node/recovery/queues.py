@@ -24,6 +24,7 @@ from tallynode.journal.writer import Journal
 from tallynode.node.executors.launcher import Launcher, NoAnswer
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.logs import fields
+from tallynode.wire.admin.unresolved import PayoutEntry
 from tallynode.wire.json_codec import encode
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ class QueueWatcher:
         self._launcher = launcher
         self._now = now_ns
         self._config = config
-        self._payouts: tuple[unresolved.PayoutEntry, ...] = ()
+        self._payouts: tuple[PayoutEntry, ...] = ()
         # These sets hold the keys of admissions and orders, and the ids of payouts.
         self._found_last_time: set[Hashable] = set()
         self._logged: set[Hashable] = set()

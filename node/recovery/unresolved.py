@@ -2,8 +2,6 @@
 
 import shlex
 
-from msgspec import Struct
-
 from tallynode.config.tokens import KNOWN, Assets
 from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission
@@ -15,66 +13,15 @@ from tallynode.node.provider.lifecycle import awaits_approval
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.events import Resolve
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a.schematic import Recovery
+from tallynode.wire.admin.common import PriceView
+from tallynode.wire.admin.orders import RefusalView
+from tallynode.wire.admin.unresolved import OrderEntry, PayoutEntry, TaskEntry
 from tallynode.wire.payments import mock
-
-
-class Stake(Struct, kw_only=True):
-    """Null throughout for free work."""
-
-    amount: str | None
-    asset: str | None
-    network: str | None
-    price: str | None  # For people: in the token's own units, where this node knows them.
-
-
-class RefusalView(Struct):
-    """From `stage` on, the fields of the provider's failure schematic, if it sent one."""
-
-    reason: str
-    message: str
-    retryable: bool
-    stage: str | None = None
-    recovery: Recovery | None = None
-    handler_executed: bool | None = None
-    funds_moved: str | None = None
-    prior_payment: str | None = None
-    quote_id: str | None = None
-    tool_id: str | None = None
-
-
-class Entry(Stake, kw_only=True):
-    task_id: str
-    service: str | None
-    reason: str
-    known: str
-    age_secs: int
-    commands: list[str]
-    quote_id: str | None
-    billing_event: str | None
-
-
-class TaskEntry(Entry, kw_only=True):
-    owner: str
-
-
-class OrderEntry(Entry, kw_only=True):
-    peer: str
-    transaction: str | None
-    refusal: RefusalView | None
-
-
-class PayoutEntry(Stake, kw_only=True):
-    id: str
-    profile: str
-    to: str
-    known: str
-    age_secs: int
 
 
 def stake(price: Money | None, assets: Assets) -> dict[str, str | None]:
     if price is None:
-        return dict.fromkeys(Stake.__struct_fields__)
+        return dict.fromkeys(PriceView.__struct_fields__)
     shown = assets.show(price.network, price.asset, price.units)
     return {"amount": price.amount, "asset": price.asset, "network": price.network, "price": shown}
 

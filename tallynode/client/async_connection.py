@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import trio
 
-from tallynode.client.connection import Client
+from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Exit, Failure
+from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ MAX_PEER_CALLS = 32
 _LOCAL = ("/v1/conversations", "/v1/orders/show", "/v1/status")
 
 
-class Admin:
+class AsyncAdminClient:
     """Each call has a connection of its own, so none outlives a restart of the daemon.
 
     Calls raise Failure. Cancelling one stops only the wait for its answer.
@@ -31,6 +32,18 @@ class Admin:
         self._start = start
         self._local = trio.CapacityLimiter(MAX_LOCAL_CALLS)
         self._with_peer = trio.CapacityLimiter(MAX_PEER_CALLS)
+
+    @overload
+    async def call(self, endpoint: Endpoint[NoFields, ReplyT]) -> ReplyT: ...
+
+    @overload
+    async def call(self, endpoint: Endpoint[RequestT, ReplyT], request: RequestT) -> ReplyT: ...
+
+    async def call(self, endpoint: Endpoint[Any, ReplyT], request: Any = None) -> ReplyT:
+        """Send one request, and return its reply."""
+        return await self._call(
+            endpoint.method, endpoint.path, lambda client: client.call(endpoint, request)
+        )
 
     async def get(self, path: str, **query: object) -> Any:
         return json.loads(await self.get_bytes(path, **query))
@@ -47,13 +60,13 @@ class Admin:
             "PUT", path, lambda client: client.finish(client.begin_put(path, body, **query)).value()
         )
 
-    async def _call(self, method: str, path: str, request: Callable[[Client], T]) -> T:
+    async def _call(self, method: str, path: str, request: Callable[[AdminClient], T]) -> T:
         if f"{method} {path}" not in self._routes:
             raise PermissionError(f"this door has no way to {method} {path}")
 
         def call() -> T:
             try:
-                client = Client(self._socket, self._start)
+                client = AdminClient(self._socket, self._start)
             except OSError as error:  # Out of descriptors, for one.
                 raise Failure("daemon_unreachable", str(error), Exit.NO_DAEMON) from None
             with closing(client):

@@ -6,9 +6,10 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar, overload
 from urllib.parse import urlencode
 
+import msgspec
 from h2 import events
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
@@ -17,6 +18,9 @@ from h2.settings import SettingCodes
 
 from tallynode.client.address import socket_address
 from tallynode.client.failure import Exit, Failure
+from tallynode.wire.admin.endpoint import Endpoint, NoFields, PageRequest, ReplyT, RequestT
+
+ItemT = TypeVar("ItemT")
 
 # A request may take hours, so the deadline is on signs of life: each silence ends in a ping.
 SILENCE_SECS = 10
@@ -76,7 +80,59 @@ class Exchange:
         return [json.loads(line) for line in lines if line]
 
 
-class Client:
+class PendingCall(Exchange, Generic[ReplyT]):
+    """A call that has been started. Its reply is complete once `ended` is true."""
+
+    def __init__(self, endpoint: Endpoint[Any, ReplyT], request_body: bytes) -> None:
+        super().__init__(request_body)
+        self._endpoint = endpoint
+
+    def result(self) -> ReplyT:
+        """Return the reply of a call that has ended. Raises Failure if the daemon refused."""
+        body: Any = self.body()
+        return body if self._endpoint.reply is bytes else self._decode(body)
+
+    def take_events(self) -> list[ReplyT]:
+        """Return the lines that a stream has completed since this method was last called."""
+        if self.status != b"200":
+            return []
+        *lines, self.reply = self.reply.split(b"\n")
+        return [self._decode(line) for line in lines if line]
+
+    def _decode(self, data: bytes | bytearray) -> ReplyT:
+        try:
+            return msgspec.json.decode(data, type=self._endpoint.reply)
+        except msgspec.DecodeError as error:
+            detail = (
+                f"the daemon's reply to {self._endpoint} cannot be read: {error}\n"
+                "If tallynode was upgraded while the daemon ran, restart the daemon."
+            )
+            raise Failure("bad_reply", detail) from None
+
+
+class _Page(Protocol[ItemT]):
+    items: list[ItemT]
+    next: str | None
+
+
+def _encode(endpoint: Endpoint[RequestT, Any], request: RequestT) -> tuple[str, bytes]:
+    """Return the target (the path and query) and the body. Fields that are None are left out."""
+    is_upload = endpoint.method == "PUT"
+    members = msgspec.to_builtins(request, builtin_types=(bytes,) if is_upload else ())
+    fields = {name: value for name, value in members.items() if value is not None}
+    if endpoint.method == "POST":
+        return endpoint.path, msgspec.json.encode(fields)
+    body = fields.pop("data", b"") if is_upload else b""
+    return f"{endpoint.path}?{urlencode(fields)}" if fields else endpoint.path, body
+
+
+class AdminClient:
+    """One blocking connection to a daemon's admin socket. Its methods raise Failure.
+
+    `call` makes one call and waits for the reply. To have several calls in progress, `begin` each
+    of them, and then use `wait` or `advance`.
+    """
+
     def __init__(self, path: Path, start: str = "tallynode run") -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(SILENCE_SECS)
@@ -106,6 +162,37 @@ class Client:
 
     def close(self) -> None:
         self._socket.close()
+
+    @overload
+    def call(self, endpoint: Endpoint[NoFields, ReplyT]) -> ReplyT: ...
+
+    @overload
+    def call(self, endpoint: Endpoint[RequestT, ReplyT], request: RequestT) -> ReplyT: ...
+
+    def call(self, endpoint: Endpoint[Any, ReplyT], request: Any = None) -> ReplyT:
+        """Send one request, and return its reply."""
+        return self.wait(self.begin(endpoint, NoFields() if request is None else request))
+
+    def all_items(self, endpoint: Endpoint[PageRequest, _Page[ItemT]]) -> list[ItemT]:
+        """Return the items of every page of a list."""
+        page = self.call(endpoint, PageRequest())
+        items = list(page.items)
+        while page.next is not None:
+            page = self.call(endpoint, PageRequest(after=int(page.next)))
+            items += page.items
+        return items
+
+    def begin(self, endpoint: Endpoint[RequestT, ReplyT], request: RequestT) -> PendingCall[ReplyT]:
+        """Queue a request. It is sent by the next `wait` or `advance`."""
+        target, body = _encode(endpoint, request)
+        pending = PendingCall(endpoint, body)
+        self._open_stream(endpoint.method, target, pending)
+        return pending
+
+    def wait(self, pending: PendingCall[ReplyT]) -> ReplyT:
+        """Wait until a call has ended, and return its reply."""
+        self.finish(pending)
+        return pending.result()
 
     def get_bytes(self, path: str, **query: str) -> bytes:
         return self.finish(self.begin_get(path, **query)).body()
@@ -150,11 +237,15 @@ class Client:
             raise DaemonLost(f"broke the protocol: {error}") from None
 
     def _begin(self, method: str, target: str, body: bytes) -> Exchange:
+        exchange = Exchange(body)
+        self._open_stream(method, target, exchange)
+        return exchange
+
+    def _open_stream(self, method: str, target: str, exchange: Exchange) -> None:
         stream_id = self._h2.get_next_available_stream_id()
         headers = {":method": method, ":scheme": "http", ":authority": "localhost", ":path": target}
-        self._h2.send_headers(stream_id, list(headers.items()), end_stream=not body)
-        self._open[stream_id] = exchange = Exchange(body)
-        return exchange
+        self._h2.send_headers(stream_id, list(headers.items()), end_stream=not exchange.unsent)
+        self._open[stream_id] = exchange
 
     def finish(self, exchange: Exchange) -> Exchange:
         while not exchange.ended:

@@ -1,10 +1,12 @@
 """What an order means to somebody who only wants the work done."""
 
 from enum import StrEnum
+from typing import Any
 
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Exit, Failure
-from tallynode.node.cli.format import Record
+
+Record = dict[str, Any]
 
 ROUTES = (
     "POST /v1/buy",
@@ -64,7 +66,7 @@ def is_passing(failure: Failure) -> bool:
     return busy or failure.exit_status is Exit.NO_DAEMON
 
 
-async def offer_of(admin: Admin, peer: str, service: str) -> Record | None:
+async def offer_of(admin: AsyncAdminClient, peer: str, service: str) -> Record | None:
     """That peer's, or the best on the mesh for `any`. Raises Failure."""
     if peer == "any":
         found = await admin.get("/v1/find", service=service)
@@ -73,7 +75,7 @@ async def offer_of(admin: Admin, peer: str, service: str) -> Record | None:
     return next((it for it in found["items"] if it["service_id"] == service), None)
 
 
-async def result_of(admin: Admin, order: Record) -> bytes:
+async def result_of(admin: AsyncAdminClient, order: Record) -> bytes:
     """A completed order's output, which the daemon fetches if need be. Raises Failure."""
     if not (ref := str(order["result_ref"])).startswith("blob:"):
         return ref.encode()

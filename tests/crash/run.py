@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
-from tallynode.client.connection import Client
+from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Failure
 from tallynode.journal import admissions, earnings, orders
 from tallynode.journal.values import NEVER
@@ -64,7 +64,7 @@ class Load:
 
     def _attempt(self, **work):
         try:
-            with closing(Client(self.socket)) as api:
+            with closing(AdminClient(self.socket)) as api:
                 order = api.post("/v1/buy", **work)
         except Failure as failure:
             if failure.code not in ("no_daemon", "daemon_lost", "daemon_unreachable"):

@@ -9,7 +9,7 @@ from threading import Event
 import pytest
 import trio
 
-from tallynode.client.connection import Client
+from tallynode.client.connection import AdminClient
 from tallynode.journal import admissions, backup, orders
 from tallynode.journal.errors import JournalUnusable
 from tallynode.journal.values import NEVER, Owner
@@ -32,7 +32,7 @@ def test_a_backup_under_load_is_whole_and_has_all_that_was_confirmed(daemons, tm
     bought, stop = [], Event()
 
     def load(name):
-        with closing(Client(buyer.directory / "admin.sock")) as api:
+        with closing(AdminClient(buyer.directory / "admin.sock")) as api:
             for task_id in (f"{name}{n}" for n in count()):
                 if stop.is_set():
                     return

@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tallynode.client.connection import Client
+from tallynode.client.connection import AdminClient
 from tests.support.daemon import Daemon, eventually
 from tests.support.external import net_python, netpeer_client
 
@@ -174,7 +174,7 @@ def is_connected(daemon, net):
 
 
 def admin(daemon):
-    return closing(Client(daemon.directory / "admin.sock"))
+    return closing(AdminClient(daemon.directory / "admin.sock"))
 
 
 def get(daemon, path, **query):

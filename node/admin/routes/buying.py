@@ -15,11 +15,12 @@ from tallynode.node.admin.params import PageParams, Params, Text, cursor, order_
 from tallynode.node.admin.routes.artifacts import Attached, result_fields
 from tallynode.node.admin.views import OrderDetail, OrderView, moments, order_fields, without_text
 from tallynode.node.daemon import Node
-from tallynode.node.recovery.unresolved import Stake, stake
+from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester import checks, lifecycle
 from tallynode.node.requester.requester import ANY
 from tallynode.node.requester.spend_policy import Cap
 from tallynode.wire.a2a.documents import Brief, Offer
+from tallynode.wire.admin.common import PriceView
 from tallynode.wire.artifacts import MAX_INPUTS, Ref
 
 log = logging.getLogger(__name__)
@@ -53,13 +54,13 @@ class OrderResolution(OrderKey):
     note: Text = ""
 
 
-class OfferView(Stake, kw_only=True):
+class OfferView(PriceView, kw_only=True):
     service_id: str
     revision: str
     description: str | None
     max_prompt_bytes: int
     max_in_flight: int
-    other_prices: list[Stake]
+    other_prices: list[PriceView]
 
 
 class Offers(Struct):
@@ -94,7 +95,7 @@ def _offer_view(offer: Offer, assets: Assets) -> OfferView:
         description=offer.description,
         max_prompt_bytes=offer.bounds.max_prompt_bytes,
         max_in_flight=offer.bounds.max_in_flight,
-        other_prices=[Stake(**it) for it in prices[1:]],
+        other_prices=[PriceView(**it) for it in prices[1:]],
         **price,
     )
 

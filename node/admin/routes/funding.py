@@ -9,8 +9,7 @@ from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text, peer_id
 from tallynode.node.admin.routes.buying import Bought, bought
 from tallynode.node.daemon import Node
-from tallynode.node.market.requests import Name
-from tallynode.wire.market import MAX_KEY_LENGTH
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, Name
 from tallynode.wire.msgpack_codec import dump
 from tallynode.wire.payments import funding
 from tallynode.wire.payments.x402 import Amount

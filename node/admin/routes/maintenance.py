@@ -15,9 +15,11 @@ from tallynode.node.admin.params import Params, Text
 from tallynode.node.admin.views import without_text
 from tallynode.node.daemon import Node
 from tallynode.node.recovery import unresolved
-from tallynode.node.recovery.audit import Audit, audit
+from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import require_new
-from tallynode.node.recovery.unresolved import OrderEntry, PayoutEntry, TaskEntry, payout_entries
+from tallynode.node.recovery.unresolved import payout_entries
+from tallynode.wire.admin.maintenance import Audit
+from tallynode.wire.admin.unresolved import OrderEntry, PayoutEntry, TaskEntry
 
 
 class Queues(Struct, omit_defaults=True):

@@ -7,22 +7,23 @@ from msgspec import Struct
 from tallynode.node.admin.http.routing import Route
 from tallynode.node.admin.params import Params, Text
 from tallynode.node.daemon import Node
-from tallynode.node.recovery.unresolved import Stake, stake
+from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester.selection.finder import ProviderListing
+from tallynode.wire.admin.common import PriceView
 
 
 class Search(Params):
     service: Text
 
 
-class Provider(Stake, kw_only=True):
+class Provider(PriceView, kw_only=True):
     """With the first of its prices. `revision` and `prices` are null if they could not be asked."""
 
     node_id: str
     peer_name: str | None
     service_id: str
     revision: str | None
-    prices: list[Stake] | None
+    prices: list[PriceView] | None
     dialable: bool
 
 
@@ -39,7 +40,7 @@ def _provider(node: Node, service: str, it: ProviderListing) -> Provider:
         revision=it.revision,
         prices=None
         if it.revision is None
-        else [Stake(**stake(price, node.config.assets)) for price in prices],
+        else [PriceView(**stake(price, node.config.assets)) for price in prices],
         dialable=it.dialable,
         **stake(prices[0] if prices else None, node.config.assets),
     )

@@ -15,7 +15,8 @@ from tallynode.node.admin.tokens import Token, tokens
 from tallynode.node.daemon import Node
 from tallynode.node.observe import exposition
 from tallynode.node.observe.gauges import Readings, take_readings
-from tallynode.node.recovery.unresolved import Stake, stake
+from tallynode.node.recovery.unresolved import stake
+from tallynode.wire.admin.common import PriceView
 
 
 class PeerStatus(Struct):
@@ -26,7 +27,7 @@ class PeerStatus(Struct):
     heard_secs_ago: float | None
 
 
-class ServiceStatus(Stake, kw_only=True):
+class ServiceStatus(PriceView, kw_only=True):
     service_id: str
     revision: str
     in_flight: int | None

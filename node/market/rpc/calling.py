@@ -14,6 +14,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.market import Answer, Done, More, Part, Refusal
@@ -60,8 +61,8 @@ class RemoteMarkets:
             key = None
         elif key is None:
             key = self._random(_KEY_BYTES).hex()
-        elif not 0 < len(key) <= wire.MAX_KEY_LENGTH:
-            why = f"an idempotency key has 1 to {wire.MAX_KEY_LENGTH} characters"
+        elif not 0 < len(key) <= MAX_KEY_LENGTH:
+            why = f"an idempotency key has 1 to {MAX_KEY_LENGTH} characters"
             raise Refused("bad_request", why)
         # Leaving out what is absent lets an older market take a newer node's request.
         members = msgspec.to_builtins(params, builtin_types=(bytes,))

@@ -10,12 +10,12 @@ from attrs import evolve
 from tallynode.config.model import MarketSettings
 from tallynode.journal.values import SECOND
 from tallynode.node.market import operations as op
-from tallynode.node.market import requests as ask
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire import market as signed
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
+from tallynode.wire.admin import market_requests as ask
 from tallynode.wire.identity import Identity
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import refund

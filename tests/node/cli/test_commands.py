@@ -273,7 +273,7 @@ async def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(node):
 
 
 def failure_of_status(path):
-    daemon = connection.Client(path)
+    daemon = connection.AdminClient(path)
     with pytest.raises(Failure) as caught:
         daemon.get("/v1/status")
     daemon.close()

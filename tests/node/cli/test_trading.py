@@ -113,7 +113,7 @@ def test_status_imports_nothing_slow(market):
     done = subprocess.run([*command, "status"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "h2" in imported
-    assert not imported & {"trio", "nacl", "msgspec", "attrs", "sqlite3"}
+    assert not imported & {"trio", "nacl", "attrs", "sqlite3"}
 
 
 def test_watch_follows_both_sides(market, spawn):

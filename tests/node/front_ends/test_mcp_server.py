@@ -11,7 +11,7 @@ import trio
 from mcp import Client, StdioServerParameters
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import Admin
+from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.node.mcp import buying, market, offers, server
 from tests.support.daemon import TALLYNODE
 from tests.support.manual import blocks
@@ -44,7 +44,7 @@ class Model:
 @asynccontextmanager
 async def model(daemon, *profiles, max_price=None):
     """The same server in this process, which spares each test the SDK's start."""
-    admin = Admin(daemon.directory / "admin.sock", server.ROUTES)
+    admin = AsyncAdminClient(daemon.directory / "admin.sock", server.ROUTES)
     async with trio.open_nursery() as nursery:
         tools = offers.Offers(admin, max_price).tools()
         tools += buying.Buying(nursery, admin, max_price).tools()
@@ -223,7 +223,7 @@ async def test_of_the_whole_route_table_a_model_reaches_only_a_customers_part(me
         "POST /v1/orders/approve",
         "POST /v1/market/deposit",
     } <= table - REACHABLE
-    admin, reached = Admin(tmp_path / "no-daemon.sock", server.ROUTES), set()
+    admin, reached = AsyncAdminClient(tmp_path / "no-daemon.sock", server.ROUTES), set()
     for route in table:
         method, path = route.split()
         with pytest.raises((PermissionError, server.Failure)) as caught:

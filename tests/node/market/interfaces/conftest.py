@@ -35,7 +35,7 @@ def pair(tmp_path_factory):
         guest.peers = [host.as_peer()]
         host.start()
         guest.start()
-        with closing(connection.Client(host.directory / "admin.sock")) as api:
+        with closing(connection.AdminClient(host.directory / "admin.sock")) as api:
             for name in ("client", "provider", "outsider"):
                 api.post("/v1/market/add_profile", name=name, owner=str(guest.node_id))
             api.post("/v1/market/deposit", name="client", amount=str(10**9))
@@ -47,8 +47,8 @@ def pair(tmp_path_factory):
 def api(pair):
     """The admin sockets of both."""
     with (
-        closing(connection.Client(pair.host.directory / "admin.sock")) as host,
-        closing(connection.Client(pair.guest.directory / "admin.sock")) as guest,
+        closing(connection.AdminClient(pair.host.directory / "admin.sock")) as host,
+        closing(connection.AdminClient(pair.guest.directory / "admin.sock")) as guest,
     ):
         yield SimpleNamespace(host=host, guest=guest)
 
@@ -58,12 +58,12 @@ def cli(capfdbinary, monkeypatch):
     """`tallynode market …` in this process, which is far cheaper than starting one."""
     opened = []
 
-    class Tracked(connection.Client):
+    class Tracked(connection.AdminClient):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             opened.append(self)
 
-    monkeypatch.setattr(connection, "Client", Tracked)
+    monkeypatch.setattr(connection, "AdminClient", Tracked)
 
     def run(daemon, *words):
         capfdbinary.readouterr()

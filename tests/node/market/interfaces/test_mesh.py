@@ -8,12 +8,12 @@ from msgspec import structs
 
 from tallynode.config.model import MarketSettings
 from tallynode.node.market import operations as op
-from tallynode.node.market import requests as ask
 from tallynode.node.market.rpc import limits
 from tallynode.node.market.rpc.calling import OutcomeUnknown
 from tallynode.node.mesh.rpc import dispatch
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
+from tallynode.wire.admin import market_requests as ask
 from tallynode.wire.identity import Identity
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import OK, Response

@@ -1,0 +1,45 @@
+"""The parts that the replies of several subjects share."""
+
+from msgspec import Struct
+
+
+class PriceView(Struct, kw_only=True):
+    """A price. Every field is null for free work.
+
+    `amount` is in atomic units. `price` is for people, and is in the token's own units if this node
+    knows the token.
+    """
+
+    amount: str | None
+    asset: str | None
+    network: str | None
+    price: str | None
+
+
+class TokenView(Struct):
+    """What a client needs in order to show an amount of this asset in the token's own units."""
+
+    network: str
+    asset: str
+    symbol: str
+    decimals: int
+
+
+class HistoryEntry(Struct):
+    """One event in the history of a task or an order."""
+
+    at: int
+    event: str
+
+
+class WorkView(PriceView, kw_only=True):
+    """The fields that a sold task and an order have in common."""
+
+    task_id: str
+    service: str | None
+    state: str
+    result_ref: str | None
+    error: str | None
+    detail: str | None
+    quote_id: str | None
+    updated_at: int

@@ -1,0 +1,83 @@
+"""How the A2A gateway keeps its tasks in the journal. None of these endpoints buys anything.
+
+A conversation is one A2A task. Each message of the client is a turn, and each turn is bought as an
+order whose task id is the turn's `key`.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
+from tallynode.wire.admin.orders import OrderView
+
+
+class AddTurn(AdminRequest):
+    """A message to record. `number` counts the task's turns from 0."""
+
+    key: Text
+    task: Text
+    number: Annotated[int, Meta(ge=0)]
+    context: Text
+    digest: Text
+    skill: Text
+    peer: Text
+    service: Text
+    structured: bool
+    message: str
+
+
+class EndTurn(AdminRequest):
+    """Ends a task at this turn, when no order records the end."""
+
+    key: Text
+    how: Literal["rejected", "cancelled"]
+    reason: Text
+
+
+class ConversationKey(AdminRequest):
+    """Names one task of the gateway. With `messages`, the reply includes each turn's message."""
+
+    task: Text
+    messages: bool = False
+
+
+class ConversationFilter(AdminRequest):
+    """Limits a list to the tasks of one A2A context."""
+
+    context: Text | None = None
+
+
+class TurnView(Struct, kw_only=True):
+    """A turn and its order. `message` is null unless it was asked for and is still stored."""
+
+    key: str
+    task: str
+    number: int
+    context: str
+    digest: str
+    skill: str
+    peer: str
+    service: str
+    structured: bool
+    ended: str | None
+    reason: str | None
+    updated_at: int
+    order: OrderView | None
+    message: str | None
+
+
+class TurnList(Struct):
+    """All turns of one task, or the last turn of each of several tasks."""
+
+    items: list[TurnView]
+
+
+ADD = Endpoint("POST", "/v1/conversations/add", AddTurn, TurnView, "Record a message, once.")
+END = Endpoint("POST", "/v1/conversations/end", EndTurn, TurnView, "End a task that no order ends.")
+SHOW = Endpoint(
+    "GET", "/v1/conversations/show", ConversationKey, TurnList, "One task of the gateway."
+)
+LIST = Endpoint(
+    "GET", "/v1/conversations", ConversationFilter, TurnList, "The gateway's newest tasks."
+)

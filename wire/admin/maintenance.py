@@ -1,0 +1,41 @@
+"""Reloading the config, and backing up and auditing the journal."""
+
+from msgspec import Struct
+
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, NoFields, Text
+
+
+class ReloadReply(Struct):
+    """How many services and peers the config has after the reload."""
+
+    services: int
+    peers: int
+
+
+class BackupRequest(AdminRequest):
+    """`file` is the absolute path of a new file, which the daemon writes."""
+
+    file: Text
+
+
+class BackupReply(Struct):
+    """The backup that was written, and its size."""
+
+    file: str
+    bytes: int
+
+
+class Audit(Struct):
+    """How many tasks and orders were checked against the invariants, and what was wrong."""
+
+    ok: bool
+    tasks: int
+    orders: int
+    problems: list[str]
+
+
+RELOAD = Endpoint(
+    "POST", "/v1/reload", NoFields, ReloadReply, "Apply all of node.toml, or none of it."
+)
+BACKUP = Endpoint("POST", "/v1/backup", BackupRequest, BackupReply, "Copy the journal.")
+VERIFY = Endpoint("POST", "/v1/verify", NoFields, Audit, "Audit the whole journal.")

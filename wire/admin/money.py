@@ -1,0 +1,65 @@
+"""What this node has earned, and what its wallet holds."""
+
+from datetime import date
+
+from msgspec import Struct
+
+from tallynode.wire.admin.common import TokenView
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, NoFields
+
+
+class DayRange(AdminRequest):
+    """A range of days in UTC, which includes both of its ends."""
+
+    since: date | None = None
+    until: date | None = None
+
+
+class EarningView(Struct):
+    """The payments and refunds of one service, in one asset, on one day."""
+
+    day: date
+    service: str
+    network: str
+    asset: str
+    sales: int
+    paid: str
+    refunds: int
+    refunded: str
+    net: str
+
+
+class EarningsReport(Struct, omit_defaults=True):
+    """Earnings by day and service. `tokens` is left out if no real token is involved."""
+
+    items: list[EarningView]
+    tokens: tuple[TokenView, ...] = ()
+
+
+class WalletBalance(Struct, kw_only=True):
+    """How much of one asset the wallet holds.
+
+    `balance` is in atomic units, and `shown` is in the token's own units. If they are null, `error`
+    says why.
+    """
+
+    network: str
+    asset: str
+    symbol: str
+    balance: str | None = None
+    shown: str | None = None
+    error: str | None = None
+
+
+class WalletView(Struct):
+    """The wallet's address and balances. `signer` is `key` or `command`."""
+
+    address: str
+    signer: str
+    assets: list[WalletBalance]
+
+
+EARNINGS = Endpoint(
+    "GET", "/v1/earnings", DayRange, EarningsReport, "Payments and refunds by day and service."
+)
+WALLET = Endpoint("GET", "/v1/wallet", NoFields, WalletView, "The wallet's address and balances.")

@@ -1,0 +1,65 @@
+"""Finding out who sells a service, and at what price."""
+
+from msgspec import Struct
+
+from tallynode.wire.admin.common import PriceView
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
+
+
+class DescribeRequest(AdminRequest):
+    """Names the peer whose services are wanted."""
+
+    peer: Text
+
+
+class FindRequest(AdminRequest):
+    """Names the service whose providers are wanted."""
+
+    service: Text
+
+
+class OfferView(PriceView, kw_only=True):
+    """One of a peer's services, with its first price. `other_prices` are the alternatives."""
+
+    service_id: str
+    revision: str
+    description: str | None
+    max_prompt_bytes: int
+    max_in_flight: int
+    other_prices: list[PriceView]
+
+
+class OfferList(Struct):
+    """The services that one peer sells."""
+
+    items: list[OfferView]
+
+
+class ProviderView(PriceView, kw_only=True):
+    """A node that announces the service, with the best of its prices.
+
+    `revision` and `prices` are null if the node could not be asked for them.
+    """
+
+    node_id: str
+    peer_name: str | None
+    service_id: str
+    revision: str | None
+    prices: list[PriceView] | None
+    dialable: bool
+
+
+class ProviderList(Struct):
+    """The providers of one service, cheapest first."""
+
+    items: list[ProviderView]
+
+
+DESCRIBE = Endpoint("GET", "/v1/describe", DescribeRequest, OfferList, "A peer's services.")
+FIND = Endpoint(
+    "GET",
+    "/v1/find",
+    FindRequest,
+    ProviderList,
+    "The providers of a service across the mesh, cheapest first.",
+)

@@ -1,0 +1,205 @@
+"""Buying tasks, and the orders that record what this node bought."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tallynode.wire.a2a.schematic import Recovery
+from tallynode.wire.admin.artifacts import ByteRange
+from tallynode.wire.admin.common import HistoryEntry, PriceView, WorkView
+from tallynode.wire.admin.endpoint import OCTET_STREAM, AdminRequest, Endpoint, PageRequest, Text
+from tallynode.wire.artifacts import MAX_INPUTS, MAX_NAME_BYTES, Ref
+from tallynode.wire.payments import units
+
+ANY_PEER = "any"  # In place of a peer's name, this lets the daemon choose the provider.
+
+# The most that one task may cost: in atomic units, or in a token's own, such as "0.25 USDC".
+_IN_TOKENS = rf"[0-9]{{1,39}}(\.[0-9]{{1,38}})? {units.SYMBOL.pattern}"
+MaxPrice = Annotated[str, Meta(pattern=rf"\A(0|[1-9][0-9]{{0,38}}|{_IN_TOKENS})\Z")]
+
+
+class Attachment(AdminRequest):
+    """An uploaded artifact, with the file name that the task will see."""
+
+    ref: Ref
+    name: Annotated[str, Meta(max_length=MAX_NAME_BYTES)] = ""
+
+
+class PrepareRequest(AdminRequest):
+    """The work to order. `prompt_ref` names an uploaded prompt that is too long for a request."""
+
+    peer: Text
+    service: Text
+    prompt: str
+    task_id: Text | None = None
+    attachments: Annotated[tuple[Attachment, ...], Meta(max_length=MAX_INPUTS)] = ()
+    prompt_ref: Ref | None = None
+
+
+class BuyRequest(PrepareRequest):
+    """The work to buy. Without `wait`, the reply comes once the provider has accepted the task."""
+
+    wait: bool = True
+    max_price: MaxPrice | None = None
+
+
+class OrderKey(AdminRequest):
+    """Names one order. `peer` is a name, a node id or `any`."""
+
+    peer: Text
+    task_id: Text
+
+
+class OrderResolution(OrderKey):
+    """What the operator has established about an unresolved order."""
+
+    resolution: Literal["paid", "not_paid", "closed"]
+    note: Text = ""
+
+
+class ApprovalDecision(OrderKey):
+    """Names an order that waits for approval, with a note for its history."""
+
+    note: Text = ""
+
+
+class ResultRange(ByteRange, kw_only=True):
+    """A part of one order's result."""
+
+    peer: Text
+    task_id: Text
+
+
+class RefusalView(Struct):
+    """Why a step was refused. The fields from `stage` on are null unless the provider sent them."""
+
+    reason: str
+    message: str
+    retryable: bool
+    stage: str | None = None
+    recovery: Recovery | None = None
+    handler_executed: bool | None = None
+    funds_moved: str | None = None
+    prior_payment: str | None = None
+    quote_id: str | None = None
+    tool_id: str | None = None
+
+
+class ApprovalView(PriceView, kw_only=True):
+    """The price that the operator approved, and when."""
+
+    at: int
+
+
+class OrderView(WorkView, kw_only=True):
+    """A task that this node bought or is buying."""
+
+    peer: str
+    peer_name: str | None
+    phase: str
+    approval: ApprovalView | None
+    transaction: str | None
+    refusal: RefusalView | None
+
+
+class OrderDetail(OrderView, kw_only=True):
+    """An order with its prompt, its signed records and its history."""
+
+    prompt: str
+    billing_event: str | None
+    refund_note: str | None
+    history: list[HistoryEntry]
+
+
+class BuyReply(OrderView, kw_only=True):
+    """An order with its result. `result_error` says why a `blob:` result could not be fetched."""
+
+    accepted: bool
+    result: str | None = None
+    result_bytes: int | None = None
+    result_file: str | None = None
+    result_error: str | None = None
+
+
+class StepReply(OrderView, kw_only=True):
+    """An order after a single step. `ok` says whether the step achieved its purpose."""
+
+    ok: bool
+
+
+class OrderPage(Struct):
+    """One page of orders. `next` is null on the last page."""
+
+    items: list[OrderView]
+    next: str | None
+
+
+class FetchedResult(Struct):
+    """An order's result.
+
+    `result` is null if the result is too long or is not UTF-8. `result_file` is a path in the
+    daemon's store, and is null unless the result came as an artifact.
+    """
+
+    task_id: str
+    result_ref: str | None
+    result: str | None
+    result_bytes: int
+    result_file: str | None
+
+
+BUY = Endpoint("POST", "/v1/buy", BuyRequest, BuyReply, "Buy a task and follow it to its end.")
+PREPARE = Endpoint(
+    "POST", "/v1/orders/prepare", PrepareRequest, StepReply, "Reserve a slot and get a quote."
+)
+PURCHASE = Endpoint(
+    "POST",
+    "/v1/orders/purchase",
+    OrderKey,
+    StepReply,
+    "Pay an order's stored quote, or send the same payment again.",
+)
+SUBMIT = Endpoint(
+    "POST", "/v1/orders/submit", OrderKey, StepReply, "Submit an order that is free or paid for."
+)
+STATUS = Endpoint(
+    "POST",
+    "/v1/orders/status",
+    OrderKey,
+    StepReply,
+    "Ask the provider for the state of an order's task.",
+)
+CANCEL = Endpoint(
+    "POST",
+    "/v1/orders/cancel",
+    OrderKey,
+    StepReply,
+    "Stop an order's task, or withdraw an unpaid order.",
+)
+RESOLVE = Endpoint(
+    "POST",
+    "/v1/orders/resolve",
+    OrderResolution,
+    OrderView,
+    "Record what the operator established about an order.",
+)
+APPROVE = Endpoint(
+    "POST",
+    "/v1/orders/approve",
+    ApprovalDecision,
+    OrderView,
+    "Allow an order's purchase, at its price.",
+)
+DENY = Endpoint(
+    "POST",
+    "/v1/orders/deny",
+    ApprovalDecision,
+    OrderView,
+    "Refuse an order's purchase permanently.",
+)
+LIST = Endpoint("GET", "/v1/orders", PageRequest, OrderPage, "Tasks bought, oldest first.")
+SHOW = Endpoint("GET", "/v1/orders/show", OrderKey, OrderDetail, "One order, with its history.")
+FETCH = Endpoint("POST", "/v1/orders/fetch", OrderKey, FetchedResult, "Get an order's result.")
+RESULT = Endpoint(
+    "GET", "/v1/orders/result", ResultRange, bytes, "The bytes of an order's result.", OCTET_STREAM
+)

@@ -1,0 +1,84 @@
+"""What the node reports about itself: its status, its metrics and its OpenAPI document."""
+
+from msgspec import Struct
+
+from tallynode.wire.admin.common import PriceView, TokenView
+from tallynode.wire.admin.endpoint import Endpoint, NoFields
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class PeerStatus(Struct):
+    """A peer that is configured or connected."""
+
+    node_id: str
+    name: str | None
+    address: str | None
+    connected: bool
+    heard_secs_ago: float | None
+
+
+class ServiceStatus(PriceView, kw_only=True):
+    """A service that this node sells. `in_flight` is null while the journal cannot be read."""
+
+    service_id: str
+    revision: str
+    in_flight: int | None
+    max_in_flight: int
+
+
+class QueueSizes(Struct):
+    """How many entries the unresolved queues have, and the age of the oldest entry."""
+
+    tasks: int
+    orders: int
+    oldest_secs: int | None
+
+
+class EarnedStatus(Struct):
+    """The payments received in one asset, less the refunds."""
+
+    network: str
+    asset: str
+    today: str
+    total: str
+
+
+class SpendStatus(Struct):
+    """How much of one asset counts against today's spend limit."""
+
+    network: str
+    asset: str
+    today: str
+    max_per_day: str
+
+
+class NodeStatus(Struct, kw_only=True):
+    """The node's identity, health, peers, services and money."""
+
+    version: str
+    node_id: str
+    entity_id: str
+    noise_public_key: str
+    listen: str
+    settlement: str | None
+    now: int
+    uptime_secs: int
+    stopping: bool
+    running: int
+    journal_error: str | None
+    facilitator_error: str | None
+    payouts_overdue: int
+    peers: list[PeerStatus]
+    services: list[ServiceStatus]
+    earnings: list[EarnedStatus]
+    spend: list[SpendStatus]
+    awaiting_approval: int
+    unresolved: QueueSizes
+    counters: dict[str, int]
+    tokens: list[TokenView]
+
+
+STATUS = Endpoint("GET", "/v1/status", NoFields, NodeStatus, "Identity, peers and load.")
+METRICS = Endpoint("GET", "/metrics", NoFields, bytes, "Metrics for Prometheus.", PROMETHEUS_TEXT)
+OPENAPI = Endpoint("GET", "/v1/openapi.json", NoFields, bytes, "This document.")

@@ -1,0 +1,86 @@
+"""The tasks that this node sold, and what the operator can decide about them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tallynode.wire.admin.artifacts import ByteRange
+from tallynode.wire.admin.common import HistoryEntry, WorkView
+from tallynode.wire.admin.endpoint import OCTET_STREAM, AdminRequest, Endpoint, PageRequest, Text
+
+
+class TaskKey(AdminRequest):
+    """Names one sold task. `owner` is a peer's name, a node id, `entity:HEX` or `local`."""
+
+    owner: Text
+    task_id: Text
+
+
+class OutputRange(ByteRange, kw_only=True):
+    """A part of one task's output."""
+
+    owner: Text
+    task_id: Text
+
+
+class TaskResolution(TaskKey):
+    """How a task ended. Give either its result as `completed`, or its error as `failed`."""
+
+    completed: Text | None = None
+    failed: Text | None = None
+
+
+class PaymentFinding(TaskKey):
+    """What the operator found on the chain about a task's payment or refund."""
+
+    finding: Literal["paid", "not_paid", "refunded"]
+    transaction: Text | None = None
+
+
+class TaskView(WorkView, kw_only=True):
+    """A task that this node sold. `doubt` says why its payment or refund is still undecided."""
+
+    owner: str
+    revision: str
+    payment: str | None
+    transaction: str | None
+    doubt: str | None
+
+
+class TaskDetail(TaskView, kw_only=True):
+    """A sold task with its log, its signed records and its history."""
+
+    log: str
+    billing_event: str | None
+    refund_note: str | None
+    history: list[HistoryEntry]
+
+
+class TaskPage(Struct):
+    """One page of sold tasks. `next` is null on the last page."""
+
+    items: list[TaskView]
+    next: str | None
+
+
+LIST = Endpoint("GET", "/v1/tasks", PageRequest, TaskPage, "Tasks sold, oldest first.")
+SHOW = Endpoint("GET", "/v1/tasks/show", TaskKey, TaskDetail, "One task, with its history.")
+OUTPUT = Endpoint(
+    "GET", "/v1/tasks/output", OutputRange, bytes, "A task's whole output.", OCTET_STREAM
+)
+RESOLVE = Endpoint(
+    "POST",
+    "/v1/tasks/resolve",
+    TaskResolution,
+    TaskView,
+    "Record how a task ended. This never launches or refunds the task.",
+)
+REFUND = Endpoint("POST", "/v1/tasks/refund", TaskKey, TaskView, "Return a payment, once.")
+PAYMENT = Endpoint(
+    "POST",
+    "/v1/tasks/payment",
+    PaymentFinding,
+    TaskView,
+    "Record what became of a real payment or refund that is still undecided.",
+)
+FORGET = Endpoint("POST", "/v1/tasks/forget", TaskKey, TaskView, "Retire a result now.")
