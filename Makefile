@@ -5,12 +5,19 @@ PIP := -m pip install --quiet --disable-pip-version-check
 # Most of the suite waits on real timers, so it uses more processes than there are cores.
 JOBS ?= 4
 
+# The tests on a chain need a local chain, the Solidity compiler, and the library under the test
+# token. All three come from npm. On a machine with no npm, those tests are skipped.
+NPM_PREFIX := $(VENV)/programs/npm
+NPM_PACKAGES := @foundry-rs/anvil@1.7.1 solc@0.8.37 @openzeppelin/contracts@5.7.0
+TOKEN := $(VENV)/programs/token/TestUSD_sol_TestUSD.bin
+CHAIN := $(if $(shell command -v npm),$(TOKEN))
+
 .PHONY: demo test lint sim crash fuzz bench clean
 
 demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
-test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready
+test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(CHAIN)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -48,3 +55,11 @@ $(VENV)/net-%/.ready: | $(VENV)/.product
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh==$*
 	@touch $@
+
+$(NPM_PREFIX)/.ready: Makefile | $(VENV)/.product
+	npm install --loglevel error --ignore-scripts --no-audit --no-fund --prefix $(@D) $(NPM_PACKAGES)
+	@touch $@
+
+$(TOKEN): tests/support/TestUSD.sol $(NPM_PREFIX)/.ready
+	$(NPM_PREFIX)/node_modules/.bin/solcjs $< --bin --optimize --output-dir $(@D) \
+		--base-path tests/support --include-path $(NPM_PREFIX)/node_modules

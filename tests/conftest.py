@@ -1,4 +1,7 @@
+"""Options, reports and fixtures that all tests share."""
+
 import sys
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -21,8 +24,24 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [i for i in items if not i.get_closest_marker("slow")]
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Say what was skipped. Each reason names what is missing, and how to get it."""
+    skipped = terminalreporter.stats.get("skipped", ())
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    if not reasons and config.get_verbosity() < 0:
+        return
+    terminalreporter.section("skipped tests")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count} skipped: {reason}")
+    if not reasons:
+        terminalreporter.line("No test was skipped.")
+    if not config.getoption("--slow"):
+        terminalreporter.line("The tests that take many minutes run only with --slow.")
 
 
 def fail_if_skipped(config, report):
@@ -44,7 +63,7 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(autouse=True)
 def _usual_recursion_limit():
-    """Importing eth_account raises it beyond what the C stack holds. The product never does."""
+    """Importing eth_account raises the limit beyond what the C stack holds, so put it back."""
     sys.setrecursionlimit(RECURSION_LIMIT)
 
 

@@ -111,5 +111,5 @@ class Net(Pair):
 def load(net, seller, kind, count, at_once):
     """The report of a Net node that makes `count` purchases, or as many `status` calls."""
     work = {"kind": kind, "service": "paid" if kind == "paid" else "free", "prompt": PROMPT}
-    sizes = {"n": count, "concurrency": at_once, "seconds": 600, "timeout": 700}
+    sizes = {"count": count, "concurrency": at_once, "seconds": 600, "timeout": 700}
     return net("load", node=seller.node_id, **work, **sizes)

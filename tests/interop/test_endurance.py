@@ -47,7 +47,13 @@ def test_thousands_of_calls_each_way_over_one_link(rig, release):
     daemon, net = rig.pair(release, [service("free")])
     customer = NetBuyer(net, daemon)
     report = customer(
-        "load", kind="status", n=CALLS, service="free", prompt="x" * 200, seconds=180, timeout=220
+        "load",
+        kind="status",
+        count=CALLS,
+        service="free",
+        prompt="x" * 200,
+        seconds=180,
+        timeout=220,
     )
     # Net never resends a call, and now and then loses one.
     assert report["done"] + sum(report["errors"].values()) == CALLS, report

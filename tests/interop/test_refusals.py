@@ -9,7 +9,7 @@ import re
 import resource
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import trio
@@ -19,7 +19,6 @@ from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.udp import open_udp
 from tallynode.wire.identity import Identity
 from tests.support.daemon import PREFLIGHT, PSK, eventually, service
-from tests.support.external import vector
 from tests.support.netnode import (
     NetBuyer,
     NetError,
@@ -384,9 +383,9 @@ def test_a_service_at_capacity(scene, task_id):
     assert prepare == {"reply": "busy"} and "at capacity" in ack["reason"]
 
 
-def captured_fields(name):
-    refusals = vector("a2a/captured-0.45.1.json")["payment_refusals"]
-    fields = json.loads(next(it["schematic"] for it in refusals if it["name"] == name))
+def refusal_fields(net_buyer, prepared, proof):
+    """Submit a paid task from a Net node, and return the fields of the refusal that it gets."""
+    fields = refusal(net_buyer.submit, prepared, proof)["schematic"]
     return {key: value for key, value in fields.items() if key not in ("object", "code")}
 
 
@@ -422,27 +421,28 @@ def record_another_payment(journal, row):
 
 
 @pytest.mark.parametrize(
-    "name, edit",
+    "reason, edit",
     [
         ("no_reservation", lose_the_row),
         ("retired", retire_the_row),
         ("input_binding_mismatch", replace_the_admission),
-        ("paid_row_other_quote", record_another_payment),
+        ("binding_rejected", record_another_payment),
         ("admission_revoked", None),
     ],
 )
-def test_we_decode_a_final_refusal_and_queue_the_order(scene, task_id, name, edit):
+def test_we_decode_a_final_refusal_and_queue_the_order(scene, task_id, reason, edit):
     daemon, seller = scene[1].node, scene[2]
-    key = paid_order(daemon, task_id)
-    if edit is None:
-        with seller.objecting():
-            order = post(daemon, "/v1/orders/submit", **key)
-    else:
-        with seller.editing(task_id) as (journal, row):
+    net_buyer, net_task_id = NetBuyer(scene[0], seller.node), f"{task_id}-net"
+    key, net_purchase = paid_order(daemon, task_id), net_buyer.pay(net_task_id)
+    for edited_task_id in (task_id, net_task_id) if edit else ():
+        with seller.editing(edited_task_id) as (journal, row):
             edit(journal, row)
+    with nullcontext() if edit else seller.objecting():
         order = post(daemon, "/v1/orders/submit", **key)
+        expected = refusal_fields(net_buyer, *net_purchase)
     assert (order["ok"], order["phase"], seller.runs(task_id)) == (False, "unexecutable", 0)
-    assert comparable(order["refusal"]) == comparable(captured_fields(name))
+    assert comparable(order["refusal"]) == comparable(expected)
+    assert order["refusal"]["reason"] == reason
     assert order["refusal"]["tool_id"] == "net.a2a.task/paid"
     (entry,) = [it for it in get(daemon, "/v1/unresolved")["orders"] if it["task_id"] == task_id]
     assert (entry["refusal"], entry["amount"]) == (order["refusal"], "25")
@@ -451,12 +451,14 @@ def test_we_decode_a_final_refusal_and_queue_the_order(scene, task_id, name, edi
 
 def test_we_keep_our_payment_while_net_cannot_write(scene, task_id):
     daemon, seller = scene[1].node, scene[2]
-    key = paid_order(daemon, task_id)
+    net_buyer = NetBuyer(scene[0], seller.node)
+    key, net_purchase = paid_order(daemon, task_id), net_buyer.pay(f"{task_id}-net")
     billed = len(seller.node("billing"))
     with seller.unable_to_write():
         order = post(daemon, "/v1/orders/submit", **key)
+        expected = refusal_fields(net_buyer, *net_purchase)
     assert (order["ok"], order["phase"]) == (False, "paid")
-    expected = {**captured_fields("journal_unavailable"), "message": order["refusal"]["message"]}
+    assert order["refusal"]["reason"] == "journal_unavailable"
     assert comparable(order["refusal"]) == comparable(expected)
     assert post(daemon, "/v1/buy", service="paid", prompt="hi", **key)["state"] == "completed"
     assert (seller.runs(task_id), len(seller.node("billing"))) == (1, billed)

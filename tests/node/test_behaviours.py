@@ -2,9 +2,7 @@
 
 import re
 
-from tests.support.external import ROOT, shared
-
-BEHAVIOURS = set(range(1, 103))
+from tests.support.external import ROOT
 
 
 def numbers(lists):
@@ -16,9 +14,6 @@ def test_every_behaviour_is_tested_or_said_to_differ():
     tested = numbers(re.findall(r"^@pytest\.mark\.behaviour\(([\d,\s]+)\)", sources, re.MULTILINE))
     page = (ROOT / "docs/compatibility.md").read_text()
     differing = numbers(re.findall(r"\| ([\d, ]+) \|$", page.partition("## Differences")[2], re.M))
-    assert tested | differing == BEHAVIOURS
-
-
-def test_the_list_has_not_grown():
-    listed = re.findall(r"^(\d+)\. ", shared("spec/a2a-behaviours.md").read_text(), re.MULTILINE)
-    assert numbers(listed) == BEHAVIOURS
+    checklist = (ROOT / "tests/interop/behaviours.md").read_text()
+    listed = numbers(re.findall(r"^(\d+)\. ", checklist, re.MULTILINE))
+    assert tested | differing == listed == set(range(1, 103))

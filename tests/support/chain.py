@@ -21,7 +21,7 @@ from attrs import frozen
 from tallynode.node.chain.wallet import KeySigner
 from tallynode.wire.payments import evm
 from tests.support.daemon import eventually
-from tests.support.external import program, shared
+from tests.support.external import program, token_bytecode
 
 NETWORK = "eip155:8453"
 ASSET = "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913"
@@ -125,7 +125,7 @@ def calldata(function, *arguments):
 
 @contextmanager
 def open_chain():
-    artifact = json.loads(shared("tools/chain/TestUSD.json").read_bytes())
+    bytecode = token_bytecode()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --chain-id {evm.chain_id(NETWORK)} --block-time 1"
@@ -140,7 +140,7 @@ def open_chain():
                     return chain.rpc("eth_chainId")
 
             eventually(answers, 60)
-            deployed = chain.transact(data=artifact["bytecode"])["contractAddress"]
+            deployed = chain.transact(data=bytecode)["contractAddress"]
             chain.rpc("anvil_setCode", ASSET, chain.rpc("eth_getCode", deployed, "latest"))
             yield chain
         finally:

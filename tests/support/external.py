@@ -1,23 +1,34 @@
-"""What tests take from outside the project. Without it they skip, and say what is missing."""
+"""What tests need from outside the repository.
 
-import importlib.util
+A test that lacks one of these things is skipped, with a reason that says how to get the thing.
+"""
+
 import json
 import os
 import shutil
-from functools import cache
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
+INSTALLED = ROOT / ".venv" / "programs"  # The Makefile and .ci/run install programs here.
 NET_VERSIONS = ("0.37.0", "0.45.1")
+
+_INSTALLED_BINS = ("npm/node_modules/@foundry-rs/*/bin", "temporal/bin")
+_FROM_NPM = "install npm, and `make test` then gets it"
+_HOW_TO_GET = {
+    "anvil": _FROM_NPM,
+    "temporal": "install Temporal's command line, which is temporalio-cli on conda-forge",
+    **dict.fromkeys(("nsenter", "setpriv", "unshare"), "install the Debian package util-linux"),
+}
 
 
 def shared(name):
+    """Return the path of one of Net's test vectors, which are not part of this repository."""
     path = SHARED / name
     if not path.exists():
-        pytest.skip(f"needs ../shared/{name}")
+        pytest.skip("needs Net's test vectors; put them in ../shared/vectors")
     return path
 
 
@@ -26,23 +37,27 @@ def vector(name):
 
 
 def program(name):
-    return shutil.which(name) or pytest.skip(f"needs the program {name}")
+    """Return the path of a program that is on PATH, or that the Makefile or .ci/run installed."""
+    installed = (str(folder) for pattern in _INSTALLED_BINS for folder in INSTALLED.glob(pattern))
+    if found := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *installed])):
+        return found
+    package = name.partition("-")[0]  # For example, systemd-analyze comes with systemd.
+    how = _HOW_TO_GET.get(name, f"install the Debian package {package}")
+    pytest.skip(f"needs the program {name}; {how}")
 
 
 def net_python(version):
-    """An interpreter that has this release of net-mesh: NET45_PYTHON, or that of `make test`."""
+    """Return a Python that has this version of net-mesh. NET45_PYTHON and the like override it."""
     default = ROOT / ".venv" / f"net-{version}" / "bin" / "python"
     python = Path(os.environ.get(f"NET{version.split('.')[1]}_PYTHON", default))
     if not python.exists():
-        pytest.skip(f"needs net-mesh {version}, which `make test` installs")
+        pytest.skip(f"needs net-mesh {version}; `make test` installs it")
     return str(python)
 
 
-@cache
-def netpeer_client():
-    """The module that drives a real Net node."""
-    path = shared("tools/netpeer_client.py")
-    spec = importlib.util.spec_from_file_location("netpeer_client", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def token_bytecode():
+    """Return tests/support/TestUSD.sol as the Makefile has compiled it, in hex."""
+    path = INSTALLED / "token" / "TestUSD_sol_TestUSD.bin"
+    if not path.exists():
+        pytest.skip(f"needs the Solidity compiler for the test token; {_FROM_NPM}")
+    return "0x" + path.read_text()

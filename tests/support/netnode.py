@@ -6,57 +6,57 @@ from pathlib import Path
 
 from tallynode.client.connection import AdminClient
 from tests.support.daemon import Daemon, eventually
-from tests.support.external import net_python, netpeer_client
+from tests.support.net_process import NetError, NetProcess
 
-RAW_WHEEL = Path(__file__).parents[1] / "interop" / "raw_wheel.py"
+# The ways to link a Net node to a daemon. Net waits for a dial only before it is started.
 DIAL_MODES = ("Net dials", "we dial a waiting Net", "we dial a started Net")
-# Net now and then loses a call and never resends it. These are safe to make again.
+# Net now and then loses a call and never resends it. These operations are safe to repeat.
 _REPEATABLE = {"describe", "status", "wait", "submit", "submit_with_proof", "raw"}
 
 
-class NetError(Exception):
-    def __init__(self, message, schematic):
-        super().__init__(message)
-        self.message, self.schematic = message, schematic
-
-
 class NetNode:
-    """Call it with an operation of the reference peer. `restart` keeps its stores and node id."""
+    """A real Net node. Call the object with an operation of tests/support/net_driver.
 
-    def __init__(self, version, directory, flags=()):
-        self.version, self.directory, self._flags = version, Path(directory), flags
+    `begin` starts an operation and returns a Future. `restart` keeps the stores and the node id.
+    The node's identity comes from the name of its directory, unless there is a `seed`.
+    """
+
+    def __init__(self, version, directory, flags=(), seed=None, wrapper=()):
+        self.version, self.directory = version, Path(directory)
         self.name = self.directory.name
+        self._flags = [*flags, "--seed", seed.hex() if seed else self.name]
+        self._wrapper = wrapper
         self._spawn()
 
     def _spawn(self):
-        python = net_python(self.version)
-        self._peer = peer = netpeer_client().NetPeer(
-            python, self.directory, seed=self.name, flags=self._flags, wrapper=[python, RAW_WHEEL]
-        )
-        self.node_id, self.address, self.public_key = peer.node_id, peer.addr, peer.public_key
-        self.process, self.begin = peer.process, peer.send
+        self._driver = NetProcess(self.version, self.directory, self._flags, self._wrapper)
+        identity = self._driver.identity
+        self.node_id, self.address = identity["node_id"], identity["addr"]
+        self.public_key = identity["public_key"]
+        self.process, self.begin = self._driver.process, self._driver.send
 
-    def __call__(self, op, **arguments):
-        for last in (op not in _REPEATABLE, True):
-            try:
-                return self._peer.call(op, **{"timeout": 120, **arguments})
-            except netpeer_client().PeerError as error:
-                lost = "timeout" in error.message.lower() or "timed out" in error.message
-                if last or not lost:
-                    raise NetError(error.message, error.schematic) from None
-        raise AssertionError("unreachable")
+    def __call__(self, op, timeout=120, **arguments):
+        try:
+            return self.begin(op, **arguments).result(timeout)
+        except NetError as error:
+            lost = "timeout" in error.message.lower() or "timed out" in error.message
+            if not (lost and op in _REPEATABLE):
+                raise
+        return self.begin(op, **arguments).result(timeout)
 
     def close(self):
-        self._peer.kill()
+        self._driver.kill()
 
     def restart(self):
         self.close()
         self._spawn()
 
     def as_caller(self):
+        """Return the `[[peers]]` entry with which a daemon lets this node dial it."""
         return {"name": self.name, "node_id": str(self.node_id)}
 
     def as_peer(self):
+        """Return the `[[peers]]` entry with which a daemon dials this node."""
         return {**self.as_caller(), "address": self.address, "noise_public_key": self.public_key}
 
     def dial(self, other, address=None):
@@ -73,7 +73,7 @@ class NetNode:
 
 
 class NetBuyer:
-    """A Net node as the buyer from one seller."""
+    """A Net node that buys from one provider."""
 
     def __init__(self, net, seller):
         self.net, self._seller = net, seller.node_id
@@ -118,13 +118,13 @@ class NetBuyer:
         return record and record["state"]
 
     def raw(self, service, body, headers=()):
-        """`{"body"}` or `{"error"}` for one RPC call."""
+        """Make one RPC call. The reply has either a `body` or an `error`."""
         headers = [(name, value.hex()) for name, value in headers]
         return self("raw", service=service, body=body.hex(), headers=headers)
 
 
 class Rig(ExitStack):
-    """Makes nodes under one directory, and ends them. No daemon may have logged a traceback."""
+    """Makes daemons and Net nodes in one directory, and ends them. None may log a traceback."""
 
     def __init__(self, directory):
         super().__init__()
@@ -135,8 +135,9 @@ class Rig(ExitStack):
         self.callback(_require_clean_log, daemon)
         return self.enter_context(closing(daemon))
 
-    def net(self, version, name="net", flags=()):
-        return self.enter_context(closing(NetNode(version, self._directory / name, flags)))
+    def net(self, version, name="net", flags=(), **options):
+        node = NetNode(version, self._directory / name, flags, **options)
+        return self.enter_context(closing(node))
 
     def pair(self, version, services=(), how="Net dials", flags=()):
         daemon, net = self.daemon(services), self.net(version, flags=flags)
@@ -149,7 +150,7 @@ def _require_clean_log(daemon):
 
 
 def link(daemon, net, how="Net dials"):
-    """Link a Net node that is not yet started, starting or reloading the daemon."""
+    """Link a daemon to a Net node that is not yet started. This starts or reloads the daemon."""
     others = [peer for peer in daemon.peers if peer["name"] != net.name]
     daemon.peers = [*others, net.as_caller() if how == "Net dials" else net.as_peer()]
     if how == "we dial a started Net":
@@ -170,7 +171,7 @@ def link(daemon, net, how="Net dials"):
 
 def is_connected(daemon, net):
     peers = get(daemon, "/v1/status")["peers"]
-    return any(it["connected"] for it in peers if it["node_id"] == str(net.node_id))
+    return any(peer["connected"] for peer in peers if peer["node_id"] == str(net.node_id))
 
 
 def admin(daemon):
@@ -200,13 +201,13 @@ def completed(result):
 
 
 def state_of(order):
-    """The wire's form of the state in one of our orders or tasks."""
+    """Return the state of one of our orders or tasks in the form that it has on the wire."""
     names = ("state", "result_ref", "error", "detail")
     return {name: order[name] for name in names if order[name] is not None}
 
 
 def wrapped(document):
-    """A document as Net's A2A services carry it: its JSON, as a JSON array of bytes."""
+    """Encode a document as Net's A2A services do: its JSON becomes a JSON array of bytes."""
     data = document if isinstance(document, bytes) else json.dumps(document).encode()
     return json.dumps(list(data), separators=(",", ":")).encode()
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 from contextlib import contextmanager
@@ -9,17 +10,18 @@ from tallynode.journal import admissions, orders
 from tallynode.journal.writer import offline_snapshot
 from tallynode.node.net_import.importer import import_stores
 from tallynode.node.recovery.audit import audit
+from tests.support import net_stores
 from tests.support.daemon import MOCK, service
-from tests.support.external import NET_VERSIONS, shared
+from tests.support.external import NET_VERSIONS
 
-SEEDS = {"seller": b"\x11" * 32, "buyer": b"\x22" * 32, "stranger": b"\x33" * 32}
+SEEDS = {**net_stores.SEEDS, "stranger": b"\x33" * 32}
 
 
 class Move:
     """A copy of Net's sample stores, and nodes with the identities that wrote them."""
 
-    def __init__(self, daemons, directory, version):
-        self.stores = shutil.copytree(shared(f"vectors/stores/{version}"), directory / "net")
+    def __init__(self, daemons, directory, stores):
+        self.stores = shutil.copytree(stores, directory / "net")
         self.stores.chmod(0o700)
         for file in self.stores.iterdir():
             file.chmod(0o600)
@@ -27,7 +29,7 @@ class Move:
         self._daemons = daemons
 
     def node(self, name, **terms):
-        price = {**MOCK, "amount": "2500", "pay_to": "mock-provider-settle-addr"}
+        price = {**MOCK, "amount": "2500", "pay_to": net_stores.PAY_TO}
         offer = service("summarize", max_in_flight=8, retention_secs=3600) | {"price": price}
         node = self._daemons(name, [offer | terms], seed=SEEDS[name])
         node.write_config()
@@ -53,11 +55,19 @@ class Move:
             return sold, {it.brief.task_id: it for it in orders.everything(db)}
 
 
+@pytest.fixture(scope="session")
+def sample_stores(tmp_path_factory):
+    """Returns the directory of the stores that a given version of Net has written."""
+    return functools.cache(
+        lambda version: net_stores.write_stores(version, tmp_path_factory.mktemp("stores"))
+    )
+
+
 @pytest.fixture
-def move(daemons, tmp_path):
-    return Move(daemons, tmp_path, NET_VERSIONS[-1])
+def move(daemons, tmp_path, sample_stores):
+    return Move(daemons, tmp_path, sample_stores(NET_VERSIONS[-1]))
 
 
 @pytest.fixture(params=NET_VERSIONS)
-def each_move(request, daemons, tmp_path):
-    return Move(daemons, tmp_path, request.param)
+def each_move(request, daemons, tmp_path, sample_stores):
+    return Move(daemons, tmp_path, sample_stores(request.param))

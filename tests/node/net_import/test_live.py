@@ -3,61 +3,57 @@
 import pytest
 
 from tests.support.daemon import MOCK, eventually, service
-from tests.support.external import NET_VERSIONS, net_python, netpeer_client
+from tests.support.external import NET_VERSIONS
+from tests.support.netnode import NetError, Rig
 
 SEED = bytes(range(32))
 
 
 @pytest.mark.parametrize("version", NET_VERSIONS)
 def test_nothing_runs_again_and_what_was_paid_runs_once(daemons, tmp_path, version):
-    net, python = netpeer_client(), net_python(version)
     price = {**MOCK, "amount": "25", "pay_to": "netpeer"}
     ours = daemons("ours", [service("work", retention_secs=3600) | {"price": price}], seed=SEED)
     ours.write_config()
-    with (
-        net.NetPeer(python, tmp_path / "buyer", seed="buyer") as buyer,
-        net.NetPeer(python, tmp_path / "seller", seed=SEED.hex()) as seller,
-    ):
-        net.link(seller, buyer)
-        seller.call("serve", services={"work": {"price": 25}})
+    with Rig(tmp_path) as rig:
+        buyer, seller = rig.net(version, "buyer"), rig.net(version, "seller", seed=SEED)
+        buyer.dial_net(seller)
+        seller("start")
+        buyer("start")
+        seller("serve", services={"work": {"price": 25}})
         node, prepared = seller.node_id, {}
 
         def prepare(task_id):
-            reply = buyer.call(
-                "prepare", node=node, service="work", prompt=task_id, task_id=task_id
-            )
+            reply = buyer("prepare", node=node, service="work", prompt=task_id, task_id=task_id)
             return reply.get("prepared")
 
         for task_id in ("finished", "waiting"):
             prepared[task_id] = eventually(lambda task_id=task_id: prepare(task_id))
-            assert buyer.call("purchase", prepared=prepared[task_id])["status"] == "paid"
-        proofs = {it["key"]["task_id"]: it["state"]["proof"] for it in buyer.call("attempts")}
-        buyer.call("submit_paid", prepared=prepared["finished"])
-        buyer.call("wait", node=node, task_id="finished")
-        assert "Net is still running" in ours.json("import", seller.state, exits=75)["detail"]
-        eventually(lambda: '"terminal"' in (seller.state / "journal.json").read_text())
-        seller.kill()
+            assert buyer("purchase", prepared=prepared[task_id])["status"] == "paid"
+        proofs = {row["key"]["task_id"]: row["state"]["proof"] for row in buyer("attempts")}
+        buyer("submit_paid", prepared=prepared["finished"])
+        buyer("wait", node=node, task_id="finished")
+        assert "Net is still running" in ours.json("import", seller.directory, exits=75)["detail"]
+        eventually(lambda: '"terminal"' in (seller.directory / "journal.json").read_text())
+        seller.close()
 
-        report = ours.json("import", seller.state)
+        report = ours.json("import", seller.directory)
         assert (report["tasks"], report["unhonoured"]) == (2, [])
         ours.peers = [{"name": "buyer", "node_id": str(buyer.node_id)}]
         ours.start()
-        buyer.call("connect", addr=ours.address, public_key=ours.public_key, node=node)
+        buyer("connect", addr=ours.address, public_key=ours.public_key, node=node)
 
         def submit_again(task_id):
             try:
-                return buyer.call(
-                    "submit_with_proof", prepared=prepared[task_id], proof=proofs[task_id]
-                )
-            except net.PeerError as error:  # Net takes a while to trust a peer's new session.
+                return buyer("submit_with_proof", prepared=prepared[task_id], proof=proofs[task_id])
+            except NetError as error:  # Net takes a while to trust a peer's new session.
                 assert error.schematic is None, error
                 return None
 
         eventually(lambda: submit_again("finished"), 120)
         assert not ours.runs()
-        assert buyer.call("submit_paid", prepared=prepared["waiting"])["status"] == "accepted"
+        assert buyer("submit_paid", prepared=prepared["waiting"])["status"] == "accepted"
         for task_id in prepared:
-            state = buyer.call("wait", node=node, task_id=task_id)["state"]
+            state = buyer("wait", node=node, task_id=task_id)["state"]
             assert state == {"state": "completed", "result_ref": task_id}
             assert submit_again(task_id)
     assert ours.runs() == {"waiting": 1}

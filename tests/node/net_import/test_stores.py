@@ -112,7 +112,7 @@ def test_half_of_a_providers_stores_is_refused(move):
         (JOURNAL, b'"slot_floor":', b"", "is not JSON: .* line"),
         (JOURNAL, b"echo this", b"\xe9cho", "is not UTF-8"),
         (JOURNAL, b'"updated_at": 1', b'"updated_at": 991', r"records\[0\]: .*updated_at"),
-        (ENGINE, b'"amount":"2500"', b'"amount":"2501"', r"quotes\['07d6.*signature"),
+        (ENGINE, b'"amount":"2500"', b'"amount":"2501"', r"quotes\['[0-9a-f]{64}.*signature"),
         (LOG, b"}\n", b"}\n{\n", "line 2: "),
         ("a2a-purchases.json", b'"quoted"}', b'"guessed"}', r"attempts\[.*quoted-only'\]: "),
     ],
