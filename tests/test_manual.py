@@ -2,10 +2,11 @@
 
 import re
 
+from tests.support import manual
 from tests.support.external import ROOT
 
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted((ROOT / "docs").rglob("*.md")), ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 
 
 def prose(page):
@@ -13,9 +14,8 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
     headings = re.findall(r"(?m)^#+ (.+)$", prose(page))
-    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+    return {manual.anchor(heading) for heading in headings}
 
 
 def links(page):
@@ -27,7 +27,7 @@ def links(page):
 
 def test_every_link_leads_to_its_file_and_heading():
     broken = [
-        f"{page.name}: {file.name}#{anchor}"
+        f"{page.relative_to(ROOT)}: {file.name}#{anchor}"
         for page in (README, *PAGES)
         for file, anchor in links(page)
         if not file.exists() or (anchor and anchor not in anchors(file))

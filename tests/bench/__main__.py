@@ -1,4 +1,4 @@
-"""Measures tallynode beside Net, and prints Markdown tables. docs/performance.md has the method."""
+"""Measures tallynode beside Net, by the method in docs/reference/performance.md."""
 
 import argparse
 import os

@@ -323,7 +323,7 @@ def test_the_examples_in_the_template_are_valid(read, tmp_path):
 
 
 def test_the_reference_names_every_key():
-    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     keys = {key for table, keys in KEYS.items() if table for key in keys}
     assert {key for key in keys if f"`{key}`" not in page} == set()
 

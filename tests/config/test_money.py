@@ -79,7 +79,7 @@ def test_several_prices(read):
 
 
 def test_the_manuals_example_loads(read):
-    page = (Path(__file__).parents[2] / "docs/payments.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/real-money.md").read_text()
     text = "".join(re.findall(r"(?s)```toml\n(.*?)```", page)[:2])
     text = text.replace("0x…", PAYEE).replace("./summarize.sh", "cat")
     (price,) = read(f'[node]\nlisten = "127.0.0.1:0"\n{text}').services[0].prices

@@ -12,7 +12,7 @@ def numbers(lists):
 def test_every_behaviour_is_tested_or_said_to_differ():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     tested = numbers(re.findall(r"^@pytest\.mark\.behaviour\(([\d,\s]+)\)", sources, re.MULTILINE))
-    page = (ROOT / "docs/compatibility.md").read_text()
+    page = (ROOT / "docs/reference/compatibility.md").read_text()
     differing = numbers(re.findall(r"\| ([\d, ]+) \|$", page.partition("## Differences")[2], re.M))
     checklist = (ROOT / "tests/interop/behaviours.md").read_text()
     listed = numbers(re.findall(r"^(\d+)\. ", checklist, re.MULTILINE))

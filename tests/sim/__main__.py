@@ -1,4 +1,4 @@
-"""`python -m tests.sim`: run many seeds, or replay one. See docs/simulation.md."""
+"""`python -m tests.sim`: run many seeds, or replay one. See docs/internals/testing.md."""
 
 import argparse
 import multiprocessing

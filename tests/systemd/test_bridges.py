@@ -44,13 +44,16 @@ def test_each_kind_sells_and_an_agents_task_outlives_the_units(host, tmp_path):
     lend_extras(opt, "temporalio")
     shutil.copy(program("temporal"), opt)
     shutil.copy(ROOT / "tests/node/executors/adapters/sample_agent.py", opt)
-    (opt / "flows.py").write_text(blocks("temporal.md", "python")[0])
+    (opt / "flows.py").write_text(blocks("guide/selling.md#sell-a-temporal-workflow", "python")[0])
 
     host.sh("tallynode service install")
     host.sh(SERVERS)
-    host.sh(f"cat > {HOME}/agent.py", blocks("python.md", "python")[0])
+    host.sh(
+        f"cat > {HOME}/agent.py", blocks("guide/selling.md#sell-a-python-function", "python")[0]
+    )
     function, agent, flow = (
-        blocks(page, "toml")[0] for page in ("python.md", "a2a-agents.md", "temporal.md")
+        blocks(f"guide/selling.md#sell-{kind}", "toml")[0]
+        for kind in ("a-python-function", "an-a2a-agent", "a-temporal-workflow")
     )
     host.sh(f"cat >> {HOME}/node.toml", MONEY + function.replace('"shout"', '"own"') + agent + flow)
     host.sh("systemctl start tallynode")

@@ -31,7 +31,9 @@ max_per_day = "1000000"
 
 def documented(heading):
     """The shell blocks of one section of the manual, for a root that has no sudo."""
-    section = (ROOT / "docs/service.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs/guide/systemd.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    )
     blocks = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     assert blocks
     return "".join(blocks).replace("sudo ", "")

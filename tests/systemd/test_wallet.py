@@ -30,7 +30,8 @@ def test_the_daemon_has_the_key_and_its_tasks_do_not(host, tmp_path):
     host.sh("tallynode service install")
     host.sh(f"cat > {HOME}/wallet.key", wallet.key.hex())
     host.sh(f"cat >> {HOME}/node.toml", CONFIG)
-    host.sh(blocks("wallet.md", "sh")[0].replace("sudo ", ""))
+    (script,) = blocks("guide/real-money.md#keep-the-wallets-key-out-of-the-nodes-directory", "sh")
+    host.sh(script.replace("sudo ", ""))
     assert host.json(f"{NODE} wallet")["address"] == wallet.address
     host.sh(f"{NODE} check; systemctl reload tallynode")
 

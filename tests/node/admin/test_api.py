@@ -188,9 +188,9 @@ def test_the_manual_and_the_command_line_name_the_routes_that_exist(pair):
         for path, item in paths.items()
         for method, operation in item.items()
     }
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference/api.md").read_text()
     named = set(re.findall(r"(?m)^\| `(GET|POST|PUT) (\S+)` \|.*\| (yes|) ?\|$", manual))
-    market = (ROOT / "docs/market.md").read_text()
+    market = (ROOT / "docs/reference/market.md").read_text()
     for method, names in re.findall(r"(?m)^- (GET|POST): ([^.]+)\.", market):
         named |= {(method, f"/v1/market/{name}", "") for name in re.findall(r"`(\w+)`", names)}
     assert named == described

@@ -18,7 +18,10 @@ from tests.support.manual import blocks, documented_service
 from tests.support.netnode import get, post
 from tests.support.servers import kill_workers
 
-FUNCTION, PROGRAM, COUNT, ELSEWHERE = blocks("python.md", "python")
+(FUNCTION,) = blocks("guide/selling.md#sell-a-python-function", "python")
+(PROGRAM,) = blocks("reference/executors.md#a-worker-in-python", "python")
+(COUNT,) = blocks("reference/executors.md#cancellation", "python")
+(ELSEWHERE,) = blocks("reference/executors.md#reattaching-in-python", "python")
 STEERED = """
 import os, subprocess, sys
 print("half a line before the import", end="", flush=True)
@@ -176,7 +179,8 @@ def test_a_daemon_sells_the_documented_function_and_re_attaches_to_the_documente
     (home / "agent.py").write_text(f"print('loading')\n{FUNCTION}")
     (home / "broken.py").write_text("import trio")
     (home / "elsewhere.py").write_text(ELSEWHERE)
-    own = documented_service("python.md") | {"python": ".venv/bin/python"}
+    own = documented_service("guide/selling.md#sell-a-python-function")
+    own["python"] = ".venv/bin/python"
     seller.services = [
         own,
         own | {"id": "broken", "function": "broken:run"},

@@ -35,10 +35,11 @@ def gateway(mesh):
 
 
 def test_the_manuals_example_buys_from_net_with_the_official_client(mesh, net):
-    arguments = shlex.split(blocks("gateway.md", "sh")[0])[2:]
+    example = "guide/buying.md#buy-from-an-a2a-client"
+    arguments = shlex.split(blocks(example, "sh")[0])[2:]
     before = spent(mesh.buyer)
     with closing(Gateway(mesh.buyer, *arguments, log="example.log").start()) as it:
-        script = blocks("gateway.md", "python")[0].replace("http://127.0.0.1:7460", it.url)
+        script = blocks(example, "python")[0].replace("http://127.0.0.1:7460", it.url)
         done = subprocess.run(
             [sys.executable, "-c", script],
             cwd=mesh.buyer.directory,

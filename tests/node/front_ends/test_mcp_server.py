@@ -62,7 +62,8 @@ def profiles(mesh):
 
 
 async def test_the_manuals_example_buys_from_net(mesh, net, profiles):
-    (entry,) = json.loads(blocks("mcp.md", "json")[0])["mcpServers"].values()
+    example = "guide/buying.md#buy-through-mcp"
+    (entry,) = json.loads(blocks(example, "json")[0])["mcpServers"].values()
     arguments = [it.replace("/home/me/buyer", str(mesh.buyer.directory)) for it in entry["args"]]
     before = spent(mesh.buyer)
     async with Client(StdioServerParameters(command=TALLYNODE, args=arguments)) as client:
@@ -70,7 +71,7 @@ async def test_the_manuals_example_buys_from_net(mesh, net, profiles):
         names = {it.name for it in (await client.list_tools()).tools}
         others = {it for it in names if not it.startswith("market")}
         assert others == {"find", "price", "buy", "status", "cancel"} and names > others
-        lines = blocks("mcp.md", "text")[0].splitlines()
+        lines = blocks(example, "text")[0].splitlines()
         for line, shown in zip(lines[::2], lines[1::2], strict=True):
             tool, _, given = line.partition(" ")
             answer = await ask(tool, **json.loads(given))

@@ -95,9 +95,9 @@ def test_the_buyer_counts_orders_and_money(pair):
 def test_the_rules_and_the_manual_name_metrics_that_exist(pair):
     page = pair[0].api.get("/metrics")
     families = set(re.findall(r"(?m)^# TYPE tallynode_(\w+)", page))
-    ruled = set(re.findall(r"tallynode_(\w+)", (DOCS / "alerts.yml").read_text()))
+    ruled = set(re.findall(r"tallynode_(\w+)", (DOCS / "guide/alerts.yml").read_text()))
     assert ruled and ruled <= {name.partition("{")[0] for it in pair for name in it.metrics}
-    table = (DOCS / "monitoring.md").read_text().partition("## The log")[0]
+    table = (DOCS / "reference/monitoring.md").read_text().partition("## The log")[0]
     cells = re.findall(r"(?m)^\| (`[^|]+)", table)
     assert set(re.findall(r"\w+", " ".join(cells))) == families
 

@@ -39,7 +39,7 @@ class Shop(ExitStack):
         self.agent = self.enter_context(running(argv, self.directory, self.port, env=environment))
 
     def service(self, name, path="", a2a=(), **keys):
-        entry = documented_service("a2a-agents.md")
+        entry = documented_service("guide/selling.md#sell-an-a2a-agent")
         entry["a2a"] |= {"url": f"http://127.0.0.1:{self.port}{path}", **dict(a2a)}
         return entry | {"id": name} | keys
 

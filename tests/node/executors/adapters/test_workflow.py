@@ -54,7 +54,7 @@ class Shop(ExitStack):
         return self.enter_context(running(argv, self.directory))
 
     def service(self, name, temporal=(), **keys):
-        entry = documented_service("temporal.md")
+        entry = documented_service("guide/selling.md#sell-a-temporal-workflow")
         entry["temporal"] |= {"server": self.address, **dict(temporal)}
         return entry | {"id": name, "max_reservations_per_peer": 64} | keys
 
@@ -139,7 +139,7 @@ def test_the_documented_worker_is_sold_only_once_it_polls(shop):
     shop.seller.services.append(shop.service("shout"))
     shop.seller.reload()
     eventually(lambda: shop.refusal("shout") and "no Temporal worker polls" in shop.seller.log())
-    (code,) = blocks("temporal.md", "python")
+    (code,) = blocks("guide/selling.md#sell-a-temporal-workflow", "python")
     (shop.directory / "flows.py").write_text(code.replace("127.0.0.1:7233", shop.address))
     with running([sys.executable, "flows.py"], shop.directory):
         shop.wait_until_sold("shout")

@@ -1,4 +1,4 @@
-# Example Prometheus rules for tallynode; see monitoring.md. Adjust the times to your tasks.
+# Example Prometheus rules for tallynode; see systemd.md. Adjust the times to your tasks.
 groups:
   - name: tallynode
     rules:
