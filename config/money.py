@@ -21,7 +21,7 @@ _PRICE_FORMS = (
 )
 _NEEDS_SETTLEMENT = 'needs a [payments] table with settlement = "mock" (moves no value) or "x402"'
 _ONLY_X402 = 'is only for settlement = "x402"'
-_EXTRA_MODULES = ("coincurve", "Crypto", "httpx")
+_EXTRA_MODULES = ("wallycore", "Crypto", "httpx")
 
 
 @frozen

@@ -13,6 +13,8 @@ from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 # Other packages pass a connection to this package's functions, and never call it themselves.
 Db: TypeAlias = sqlite3.Connection
 
+OLDEST_SQLITE = (3, 30)  # The first version that allows FILTER on an aggregate function.
+
 _PRAGMAS = (
     "synchronous = FULL",
     "foreign_keys = ON",
@@ -26,6 +28,12 @@ _RESTORE_HINT = "The file was not changed. To go back to a backup:  tallynode re
 
 
 def _open(path: Path, query: str) -> Db:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise JournalUnusable(
+            f"the journal needs SQLite {OLDEST_SQLITE[0]}.{OLDEST_SQLITE[1]} or later, "
+            f"and this Python has SQLite {sqlite3.sqlite_version}\n"
+            "Install tallynode under a Python that has a newer SQLite."
+        )
     uri = f"{path.absolute().as_uri()}?{query}"
     return sqlite3.connect(
         uri, uri=True, isolation_level=None, check_same_thread=False, timeout=0.2

@@ -16,6 +16,8 @@ SIGN_SECS = 30.0
 MAX_SIGNERS_AT_ONCE = 8
 MAX_OUTPUT_BYTES = 4096
 
+# wallycore puts v before r and s, as Bitcoin does, and adds this to v.
+_COMPRESSED_KEY_FLAG = 4
 _SIGNATURE = re.compile(rb"(?:0[xX])?([0-9a-fA-F]{130})")
 
 
@@ -32,28 +34,37 @@ class Signer(Protocol):
 
 class KeySigner:
     def __init__(self, key: bytes) -> None:
-        from coincurve import PrivateKey
+        import wallycore
 
-        self._key = PrivateKey(key)
-        self.address = evm.address_of(self._key.public_key.format(compressed=False))
+        self._key = key
+        self.address = _address_of(wallycore.ec_public_key_from_private_key(key))
 
     async def sign(self, token: Token, it: Authorization) -> bytes:
-        signature = self._key.sign_recoverable(evm.signing_digest(token, it), hasher=None)
-        return signature[:64] + bytes([27 + signature[64]])
+        import wallycore
+
+        flags = wallycore.EC_FLAG_ECDSA | wallycore.EC_FLAG_RECOVERABLE
+        signature = wallycore.ec_sig_from_bytes(self._key, evm.signing_digest(token, it), flags)
+        return bytes([*signature[1:], signature[0] - _COMPRESSED_KEY_FLAG])
 
 
 def signer_of(token: Token, it: Authorization, signature: bytes) -> str | None:
     """The address whose key made this signature, if any did."""
-    from coincurve import PublicKey
+    import wallycore
 
     if len(signature) != 65 or signature[64] not in (27, 28):
         return None
-    compact = signature[:64] + bytes([signature[64] - 27])
+    compact = bytes([signature[64] + _COMPRESSED_KEY_FLAG]) + signature[:64]
     try:
-        key = PublicKey.from_signature_and_message(compact, evm.signing_digest(token, it), None)
+        key = wallycore.ec_sig_to_public_key(evm.signing_digest(token, it), compact)
     except ValueError:
         return None
-    return evm.address_of(key.format(compressed=False))
+    return _address_of(key)
+
+
+def _address_of(compressed_key: bytes) -> str:
+    import wallycore
+
+    return evm.address_of(bytes(wallycore.ec_public_key_decompress(compressed_key)))
 
 
 def _canonical(signature: bytes) -> bytes:

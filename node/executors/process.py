@@ -13,7 +13,7 @@ from functools import partial
 import trio
 from attrs import define, field
 
-from tallynode.node.executors.reaper import KILL_WAIT_SECS, marking, process_ids
+from tallynode.node.executors.reaper import KILL_WAIT_SECS, marking, pidfd_open, process_ids
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ async def wait_for_exit(process: subprocess.Popen[bytes]) -> None:
     """Wait and reap, without a thread."""
     while process.poll() is None:
         try:
-            pidfd = os.pidfd_open(process.pid)
+            pidfd = pidfd_open(process.pid)
         except OSError:  # Out of descriptors, which must not lose a running task.
             await trio.sleep(_POLL_SECS)
             continue

@@ -10,6 +10,7 @@ The last part keeps a dead daemon's guardian off the tasks of the next daemon.
 The guardian runs this file as a script, so it imports only the standard library.
 """
 
+import ctypes
 import hashlib
 import os
 import re
@@ -25,12 +26,27 @@ from pathlib import Path
 # Fixed by Linux.
 RLIMIT_LOCKS = 10
 PID_BITS = 22
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
 
 # Ours.
 ORPHAN_GRACE_SECS = 0.4
 KILL_WAIT_SECS = 5.0
 _POLL_SECS = 0.02
 _LIMIT_LINE = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def _system_call(*arguments: int) -> int:
+    result: int = _LIBC.syscall(*map(ctypes.c_long, arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def pidfd_open(pid: int) -> int:
+    """Do what `os.pidfd_open` does. Some builds of Python, such as conda-forge's, lack that."""
+    return _system_call(_PIDFD_OPEN, pid, 0)
 
 
 def node_marks(directory: Path) -> range:
@@ -96,7 +112,7 @@ def _has_mark(pid: int, marks: range) -> bool:
 def _signal(pid: int, marks: range, number: int) -> bool:
     """Whether it was alive. The mark is read again under a pidfd, which no newcomer can take."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except (FileNotFoundError, ProcessLookupError):
         return False
     try:
@@ -105,7 +121,7 @@ def _signal(pid: int, marks: range, number: int) -> bool:
         if not _has_mark(pid, marks) or exited.poll(0):
             return False
         with suppress(PermissionError, ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, number)
+            _system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
         return True
     finally:
         os.close(pidfd)

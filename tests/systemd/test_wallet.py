@@ -25,7 +25,7 @@ reservation_retention_secs = 600
 @pytest.mark.timeout(400)
 def test_the_daemon_has_the_key_and_its_tasks_do_not(host, tmp_path):
     opt, wallet = tmp_path / "opt", Wallet.named("credential")
-    lend_extras(opt, "coincurve")
+    lend_extras(opt, "wallycore")
 
     host.sh("tallynode service install")
     host.sh(f"cat > {HOME}/wallet.key", wallet.key.hex())
