@@ -24,7 +24,7 @@ from tallynode.journal import (
     payouts,
     peers,
 )
-from tallynode.journal.market import deals, ledger, listings, replies
+from tallynode.journal.market import ledger, listings, replies, tasks
 
 APPLICATION_ID = 0x74616C79  # "taly" in ASCII.
 
@@ -40,7 +40,7 @@ _FORMAT_3 = (
     peers.TABLES,
     ledger.TABLES,
     listings.TABLES,
-    deals.TABLES,
+    tasks.TABLES,
     replies.TABLES,
 )
 

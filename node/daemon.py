@@ -9,10 +9,9 @@ import trio
 from attrs import frozen
 
 from tallynode.config import layout
-from tallynode.config.errors import ConfigError
 from tallynode.config.load import require_reloadable
 from tallynode.config.model import Config
-from tallynode.journal import admissions, meta, orders
+from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
@@ -20,13 +19,9 @@ from tallynode.node.artifacts.store import ArtifactStore, Offload
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
-from tallynode.node.market.agents import Agents
-from tallynode.node.market.funding import Funding
 from tallynode.node.market.market import Market
-from tallynode.node.market.payouts import Payouts
-from tallynode.node.market.rpc.calling import RemoteMarkets
-from tallynode.node.market.rpc.serving import MarketServices
-from tallynode.node.market.selling import MarketSelling
+from tallynode.node.market.rpc.client import RemoteMarkets
+from tallynode.node.market.selling import former_market
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.observe.observer import Observer
@@ -36,7 +31,6 @@ from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
 from tallynode.node.settlement.settler import Settler
 from tallynode.node.settlement.x402.facilitator import Web, no_web
-from tallynode.wire.payments import funding
 
 
 @frozen(kw_only=True)
@@ -92,9 +86,25 @@ class Node:
         self.queues = QueueWatcher(journal, world.launcher, world.now_ns, current_config)
         self.observer = Observer(self.queues, world.now_ns)
 
-        self.market = Market(journal, lambda: self.config.market, world.now_ns, world.random)
+        self.market: Market | None = None
+        if config.market is not None:
+            self.market = Market(
+                nursery=nursery,
+                config=current_config,
+                journal=journal,
+                mesh=mesh,
+                access=access,
+                chain=self.chain,
+                now_ns=world.now_ns,
+                random=world.random,
+                counters=world.counters,
+            )
+        selling = (
+            self.market.selling
+            if self.market
+            else former_market(journal, world.now_ns, world.random)
+        )
         self.remote_markets = RemoteMarkets(mesh, config.identity, world.now_ns, world.random)
-        selling = self._market_selling()
         self.provider = Provider(
             nursery=nursery,
             config=current_config,
@@ -112,7 +122,6 @@ class Node:
             on_change=self.observer.task_changed,
             market=selling,
         )
-        self._agents = selling and Agents(self.market, selling, self.provider, current_config)
         self.requester = Requester(
             nursery=nursery,
             config=current_config,
@@ -128,31 +137,13 @@ class Node:
         )
         mesh.serve_series()
 
-    def _market_selling(self) -> MarketSelling | None:
-        """Return None on a node that has never hosted a market."""
-        if self.config.market is None:
-            has_hosted = self.journal.read(lambda db: meta.get(db, meta.MARKET_UNIT)) is not None
-            return MarketSelling(self.market, None) if has_hosted else None
-        world, identity, access = self.world, self.config.identity, self._access
-        offers = Funding(identity, self.market, self.chain, lambda: self.config.assets)
-        self.mesh.serve(funding.OFFER_SERVICE, access.checking_session(offers.offer))
-        served = MarketServices(self.market, identity.node_id, access, world.now_ns, world.counters)
-        for service, handler in served.handlers().items():
-            self.mesh.serve(service, handler)
-        return MarketSelling(self.market, offers)
-
     async def start(self) -> None:
         """Recover from the last stop, and only then take requests from the mesh."""
         journal, nursery = self.journal, self.nursery
         nursery.start_soon(journal.run, self._resume, self.observer.tally.commits.observe)
         await journal.write(lambda db: claim_journal(db, self.config))
-        if self._agents and self.config.market is not None:
-            if not await journal.write(self.market.fix_unit):
-                cause = "differs from the one that this market's ledger is in; put that back"
-                raise ConfigError(self.config.path, "market.asset", cause)
-            self._agents.check(self.config)
-            await self._agents.add_profiles()
-            nursery.start_soon(self.market.enforce_deadlines)
+        if self.market:
+            await self.market.recover()
         await self.provider.recover()
         await self.artifact_store.recover()
         await self.mesh.peer_store.load(journal, self.world.now_ns())
@@ -161,10 +152,8 @@ class Node:
         nursery.start_soon(self.mesh.peer_store.keep_saved, journal)
         self._recovered = True
         self._resume()
-        if self._agents and self.config.market is not None:
-            nursery.start_soon(self._agents.run)
-            if self.config.settlement == "x402":
-                nursery.start_soon(Payouts(journal, self.provider.x402).run)
+        if self.market:
+            self.market.start(self.provider)
         self.provider.start()
         nursery.start_soon(self.queues.run)
 
@@ -172,13 +161,13 @@ class Node:
         """Apply a reloaded config. If this raises ConfigError, nothing has changed."""
         old = self.config
         require_reloadable(old, config)
-        if self._agents:
-            self._agents.check(config)
+        if self.market:
+            self.market.check_config(config)
         self.provider.reconfigure(config)
         self.config = config
         self._access.configure(config)
-        if self._agents:
-            self._agents.wake()
+        if self.market:
+            self.market.resume()
         self.mesh.set_peers(config.peers)
         self.mesh.set_address(config.advertise or config.listen)
         self.mesh.set_relay_rate(config.relay_bytes_per_sec)
@@ -194,8 +183,8 @@ class Node:
         self.observer.resume()
         self.provider.resume()
         self.requester.resume()
-        if self._agents:
-            self._agents.wake()
+        if self.market:
+            self.market.resume()
 
 
 def own_journal(

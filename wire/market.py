@@ -1,22 +1,28 @@
-"""The `tally.market.*` services: a signed request in one or more parts, and its answer."""
+"""The messages of the `tally.market.*` RPC services.
+
+A caller signs the digest of a request, and sends the request in parts that each fit one packet.
+Every part carries the signed header. The market answers `More` to each part but the last, and
+performs the request when the last part arrives.
+"""
 
 from typing import Annotated, Any
 
 import msgpack
 from blake3 import blake3
-from msgspec import Meta, Raw, Struct, structs
+from msgspec import Meta, Raw, Struct, field, structs
 
 from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES, SIGNATURE_BYTES, Identity, verify
 from tallynode.wire.msgpack_codec import dump, load
 
-PART_BYTES = 7000  # With the longest seal, a part still fits one packet.
-MAX_BODY_BYTES = 576 << 10  # The largest artifact and its text, with room to spare.
+PART_BYTES = 7000  # Even with the longest header, a part fits one packet.
+MAX_BODY_BYTES = 576 << 10  # This holds the largest artifact and its text.
 MAX_LIFE_NS = 300 * 10**9
 MAX_MESSAGE_LENGTH = 2048
 
-_DOMAIN = b"tally.market.request.v1\0"  # Nothing else that the identity key signs begins so.
+# No other message that the identity key signs begins with this prefix.
+_DOMAIN = b"tally.market.request.v1\0"
 _DIGEST_BYTES = 32
 
 
@@ -24,8 +30,12 @@ def service(operation: str) -> str:
     return f"tally.market.{operation}"
 
 
-class Seal(Struct, frozen=True, kw_only=True):
-    """The market and the service are signed but not sent: the receiver supplies its own."""
+class SignedHeader(Struct, frozen=True, kw_only=True):
+    """Says who made a request, and proves it. `key` is the request's idempotency key.
+
+    The market's node id and the service's name are signed but not sent. The receiver supplies its
+    own, so a request is valid at only one market and for only one operation.
+    """
 
     entity: Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY_LENGTH)] | None
@@ -56,14 +66,16 @@ class Seal(Struct, frozen=True, kw_only=True):
         return blake3(body).digest() == self.digest
 
 
-class Part(Struct, frozen=True):
-    seal: Seal
+class RequestPart(Struct, frozen=True):
+    """One piece of a request's body, which is sent as one RPC call."""
+
+    header: SignedHeader = field(name="seal")
     index: Annotated[int, Meta(ge=0)]
     data: bytes
 
     @property
     def is_last(self) -> bool:
-        return self.index == self.seal.parts - 1
+        return self.index == self.header.parts - 1
 
 
 class _Answer(Struct, frozen=True, tag_field="answer", tag=str.lower):
@@ -71,6 +83,8 @@ class _Answer(Struct, frozen=True, tag_field="answer", tag=str.lower):
 
 
 class Done(_Answer, frozen=True):
+    """The market has performed the request."""
+
     reply: Raw  # Still encoded. The caller knows the reply's type, and decodes it with `load`.
 
     @classmethod
@@ -79,47 +93,50 @@ class Done(_Answer, frozen=True):
 
 
 class More(_Answer, frozen=True):
-    """This part is kept. To a last part: earlier ones are missing, so send them all again."""
+    """The part was stored. As the answer to a last part, this asks for all parts again."""
 
 
-class Refusal(_Answer, frozen=True):
+class MarketRefusal(_Answer, frozen=True, tag="refusal"):
+    """The market has refused the request."""
+
     code: Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,63}\Z")]
     message: Annotated[str, Meta(max_length=MAX_MESSAGE_LENGTH)]
-    # The market never saw this attempt, so the refusal says nothing about an earlier one.
-    at_door: bool = False
+    # This attempt was refused before the operation ran, for example by a rate limit. The refusal
+    # therefore does not say whether an earlier attempt at the same request took effect.
+    not_attempted: bool = field(default=False, name="at_door")
 
 
-Answer = Done | More | Refusal
-_ANY_ANSWER: Any = Answer  # mypy takes no union where it expects a class.
+MarketAnswer = Done | More | MarketRefusal
+_ANY_ANSWER: Any = MarketAnswer  # mypy does not accept a union where it expects a class.
 
 
 def sign(
     identity: Identity, market: int, service: str, body: bytes, key: str | None, expires_ns: int
-) -> list[Part]:
+) -> list[RequestPart]:
     digest = blake3(body).digest()
-    seal = Seal(
+    header = SignedHeader(
         entity=identity.entity_id, key=key, expires_ns=expires_ns, size=len(body), digest=digest
     )
-    seal = structs.replace(seal, signature=identity.sign(seal.message(market, service)))
+    header = structs.replace(header, signature=identity.sign(header.message(market, service)))
     return [
-        Part(seal, index, body[index * PART_BYTES : (index + 1) * PART_BYTES])
-        for index in range(seal.parts)
+        RequestPart(header, index, body[index * PART_BYTES : (index + 1) * PART_BYTES])
+        for index in range(header.parts)
     ]
 
 
-def encode(value: Part | Answer) -> bytes:
+def encode(value: RequestPart | MarketAnswer) -> bytes:
     return dump(value)
 
 
-def read_part(data: bytes) -> Part:
-    """Well formed, but not yet checked against its seal."""
-    part = load(data, Part)
-    left = part.seal.size - part.index * PART_BYTES
+def read_part(data: bytes) -> RequestPart:
+    """Decode a part and check its size. The signature is not checked here."""
+    part = load(data, RequestPart)
+    left = part.header.size - part.index * PART_BYTES
     if not part.data or len(part.data) != min(left, PART_BYTES):
         raise Malformed("a part has the wrong index or length")
     return part
 
 
-def read_answer(data: bytes) -> Answer:
-    answer: Answer = load(data, _ANY_ANSWER)
+def read_answer(data: bytes) -> MarketAnswer:
+    answer: MarketAnswer = load(data, _ANY_ANSWER)
     return answer

@@ -1,1 +1,1 @@
-"""The market's records and SQL: profiles, listings, tasks and the ledger."""
+"""The market's tables, records and SQL: profiles and the ledger, listings, and tasks."""

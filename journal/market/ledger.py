@@ -1,13 +1,11 @@
-"""SQL for profiles, their balances, and the transfers that those follow from."""
+"""Profiles, their balances, and the ledger of transfers from which the balances follow."""
 
 from collections.abc import Iterator
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, Literal
 
-from attrs import frozen
+from msgspec import Struct
 
-from tallynode.journal.admissions import Admission
-from tallynode.journal.market.records import OUTSIDE, Account, Profile, Transfer
 from tallynode.journal.values import Owner
 
 TABLES = """
@@ -42,22 +40,58 @@ BEGIN SELECT RAISE(ABORT, 'the ledger only grows'); END;
 """
 
 
-class Overdrawn(Exception):
-    def __init__(self, account: Account, balance: int, amount: int) -> None:
-        super().__init__(f"{account.profile} has {balance} {account.pot}, and needs {amount}")
-        self.account = account
+class Profile(Struct, frozen=True):
+    """A name under which an owner trades at the market, with its two balances."""
+
+    name: str
+    owner: Owner
+    available: int = 0
+    held: int = 0  # Reserved for tasks in progress, and no longer the profile's to spend.
 
 
-@frozen
-class Booking:
+class Account(Struct, frozen=True):
+    """One of the two balances of a profile, or the account `OUTSIDE`."""
+
+    profile: str | None
+    kind: Literal["available", "held", "outside"]  # The `transfer` table calls this the pot.
+
+
+# Deposits come from this account and withdrawals go to it, so only its balance can be negative.
+OUTSIDE = Account(None, "outside")
+
+
+class Transfer(Struct, frozen=True):
+    """A debit and the equal credit, stored in one row so that the ledger always sums to zero."""
+
+    kind: Literal["deposit", "funding", "withdrawal", "hold", "payment", "release"]
+    reference: str  # A kind and a reference are unique together, so nothing is recorded twice.
+    source: Account
+    target: Account
+    amount: int
+
+
+class LedgerEntry(Struct, frozen=True):
+    """A recorded transfer, with its position in the ledger and its time."""
+
     number: int
     at: int
     transfer: Transfer
 
 
+class Overdrawn(Exception):
+    """A transfer would make a profile's balance negative."""
+
+    def __init__(self, account: Account, balance: int, amount: int) -> None:
+        super().__init__(f"{account.profile} has {balance} {account.kind}, and needs {amount}")
+        self.account = account
+
+
 def _profiles(db: Connection, condition: str, *values: object) -> list[Profile]:
     rows = db.execute(f"SELECT * FROM profile WHERE {condition}", values).fetchall()
-    return [Profile(name, Owner(kind, id_), int(a), int(h)) for name, kind, id_, a, h in rows]
+    return [
+        Profile(name, Owner(owner_kind, owner_id), int(available), int(held))
+        for name, owner_kind, owner_id, available, held in rows
+    ]
 
 
 def profile(db: Connection, name: str) -> Profile | None:
@@ -65,7 +99,7 @@ def profile(db: Connection, name: str) -> Profile | None:
 
 
 def profiles(db: Connection, owner: Owner | None, after: str, limit: int) -> list[Profile]:
-    """By name. Those of one owner, or everybody's."""
+    """Return the profiles of one owner, or of all owners if `owner` is None, in order of name."""
     page = "name > ? ORDER BY name LIMIT ?"
     if owner is None:
         return _profiles(db, page, after, limit)
@@ -78,60 +112,55 @@ def add_profile(db: Connection, name: str, owner: Owner) -> None:
     db.execute("INSERT INTO profile VALUES (?, ?, ?, '0', '0')", (name, owner.kind, owner.id))
 
 
-def book(db: Connection, transfer: Transfer, now: int) -> None:
-    """Raises Overdrawn. A transfer of nothing, as for unpaid work, leaves no trace."""
+def record(db: Connection, transfer: Transfer, now: int) -> None:
+    """Add a transfer to the ledger and update both balances, or raise Overdrawn.
+
+    A transfer of zero, such as the hold for unpaid work, is not recorded.
+    """
     if transfer.amount == 0:
         return
     source, target = transfer.source, transfer.target
     for account, change in ((source, -transfer.amount), (target, transfer.amount)):
         if account.profile is None:
             continue
-        where = "WHERE name = ?"
-        [(text,)] = db.execute(f"SELECT {account.pot} FROM profile {where}", (account.profile,))
+        column, name = account.kind, account.profile
+        [(text,)] = db.execute(f"SELECT {column} FROM profile WHERE name = ?", (name,))
         if (balance := int(text) + change) < 0:
             raise Overdrawn(account, int(text), transfer.amount)
-        db.execute(f"UPDATE profile SET {account.pot} = ? {where}", (str(balance), account.profile))
+        db.execute(f"UPDATE profile SET {column} = ? WHERE name = ?", (str(balance), name))
     db.execute(
         "INSERT INTO transfer VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             *(now, transfer.kind, transfer.reference),
-            *(source.profile, source.pot, target.profile, target.pot, str(transfer.amount)),
+            *(source.profile, source.kind, target.profile, target.kind, str(transfer.amount)),
         ),
     )
 
 
-def _booking(row: tuple[Any, ...]) -> Booking:
-    number, at, kind, reference, source, source_pot, target, target_pot, amount = row
-    accounts = Account(source, source_pot), Account(target, target_pot)
-    return Booking(number, at, Transfer(kind, reference, *accounts, int(amount)))
+def _entry(row: tuple[Any, ...]) -> LedgerEntry:
+    number, at, kind, reference, source, source_kind, target, target_kind, amount = row
+    accounts = Account(source, source_kind), Account(target, target_kind)
+    return LedgerEntry(number, at, Transfer(kind, reference, *accounts, int(amount)))
 
 
-def statement(db: Connection, name: str, before: int, limit: int) -> list[Booking]:
-    """Newest first."""
+def statement(db: Connection, name: str, before: int, limit: int) -> list[LedgerEntry]:
+    """Return the entries that involve one profile, newest first."""
     side = (
         "SELECT * FROM (SELECT * FROM transfer WHERE {} = ?1 AND id < ?2 ORDER BY id DESC LIMIT ?3)"
     )
     query = f"{side.format('source')} UNION {side.format('target')} ORDER BY id DESC LIMIT ?3"
-    return [_booking(row) for row in db.execute(query, (name, before, limit)).fetchall()]
+    return [_entry(row) for row in db.execute(query, (name, before, limit)).fetchall()]
 
 
-def payouts(db: Connection, before: int, limit: int) -> list[Booking]:
-    """Newest first."""
+def withdrawals(db: Connection, before: int, limit: int) -> list[LedgerEntry]:
+    """Return the withdrawals of all profiles, newest first."""
     query = "SELECT * FROM transfer WHERE kind = 'withdrawal' AND id < ? ORDER BY id DESC LIMIT ?"
-    return [_booking(row) for row in db.execute(query, (before, limit)).fetchall()]
+    return [_entry(row) for row in db.execute(query, (before, limit)).fetchall()]
 
 
-def funding_of(it: Admission) -> Transfer:
-    """The credit that a funding task's payment buys."""
-    if it.payment is None or it.brief is None:
-        raise LookupError(f"task {it.task_id!r} has no payment to credit")
-    to = Account(it.brief.prompt, "available")
-    return Transfer("funding", it.payment.quote_id, OUTSIDE, to, it.payment.price.units)
-
-
-def has_bookings(db: Connection) -> bool:
+def has_entries(db: Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM transfer LIMIT 1").fetchall())
 
 
-def bookings(db: Connection) -> Iterator[Booking]:
-    return map(_booking, db.execute("SELECT * FROM transfer ORDER BY id"))
+def entries(db: Connection) -> Iterator[LedgerEntry]:
+    return map(_entry, db.execute("SELECT * FROM transfer ORDER BY id"))

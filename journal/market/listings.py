@@ -1,9 +1,11 @@
-"""SQL for listings. Only open ones are in the word index."""
+"""Listings, and the full-text index by which open listings are searched."""
 
 from collections.abc import Sequence
 from sqlite3 import Connection
+from typing import Literal
 
-from tallynode.journal.market.records import Listing
+from msgspec import Struct
+
 from tallynode.wire.msgpack_codec import dump, load
 
 TABLES = """
@@ -19,6 +21,19 @@ CREATE INDEX listing_client ON listing (client, number);
 CREATE VIRTUAL TABLE listing_words USING fts5 (text, tokenize = 'porter unicode61');
 """
 
+
+class Listing(Struct, frozen=True, kw_only=True):
+    """A client's public request for work, to which any provider can apply."""
+
+    id: str
+    client: str
+    text: str
+    price: str
+    state: Literal["open", "awarded", "withdrawn"] = "open"
+    created_at: int
+
+
+# Each listing comes with its row number, which is the cursor for the next page.
 Page = list[tuple[int, Listing]]
 
 _NEWEST = "number < ? ORDER BY number DESC LIMIT ?"
@@ -38,10 +53,10 @@ def of_client(db: Connection, name: str, before: int, limit: int) -> Page:
 
 
 def search(db: Connection, words: Sequence[str], before: int, limit: int) -> Page:
-    """Open listings that have all the words, newest first."""
+    """Return the open listings that contain all the words, newest first."""
     if not words:
         return _rows(db, f"state = 'open' AND {_NEWEST}", before, limit)
-    # Quoted, so that no word is read as an operator of the query language.
+    # Each word is quoted, so that none is read as an operator of SQLite's query language.
     query = " ".join('"' + word.replace('"', '""') + '"' for word in words)
     matches = (
         "SELECT rowid FROM listing_words WHERE listing_words MATCH ? AND rowid < ?"

@@ -1,4 +1,4 @@
-"""SQL for idempotency keys: the first reply to each is kept for ever."""
+"""The replies to requests that had an idempotency key. The first reply is kept for ever."""
 
 from sqlite3 import Connection
 
@@ -14,7 +14,7 @@ CREATE TABLE market_request (
 
 
 def get(db: Connection, caller: str, key: str) -> tuple[bytes, bytes] | None:
-    """The fingerprint of the request that used this key, and its reply."""
+    """Return the fingerprint of the request that used this key, and the reply to that request."""
     query = "SELECT fingerprint, reply FROM market_request WHERE caller = ? AND key = ?"
     return next(iter(db.execute(query, (caller, key)).fetchall()), None)
 

@@ -119,11 +119,21 @@ async def start_admin(node: Node, address: HostPort, reload: Callable[[], Awaita
         bound = await nursery.start(serve_metrics, config.metrics_listen, partial(scrape, node))
         log.info("metrics are at http://%s/metrics", bound)
     sign_ins = None
-    if config.market is not None and config.market.console is not None:
+    if node.market and config.market and config.market.console:
         # Only here, so that other nodes spend no memory or time on its libraries.
+        from tallynode.node.console.context import Backend
         from tallynode.node.console.server import serve_console
 
-        sign_ins = await nursery.start(serve_console, node, config.market.console)
+        backend = Backend(
+            market=node.market,
+            provider=node.provider,
+            requester=node.requester,
+            config=lambda: node.config,
+            now_ns=node.world.now_ns,
+        )
+        sign_ins = await nursery.start(
+            serve_console, backend, config.market.console, node.world.random
+        )
     table = routes(node, address, reload, sign_ins)
     socket = config.directory / layout.ADMIN_SOCKET
     try:

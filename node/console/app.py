@@ -14,12 +14,11 @@ from starlette.types import ASGIApp
 
 from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 from tallynode.node.console import live, node_pages, pages
-from tallynode.node.console.context import Page, PageData, PageRequest
+from tallynode.node.console.context import Backend, Page, PageData, PageRequest
 from tallynode.node.console.forms import Form, read_form
 from tallynode.node.console.middleware import BODY_TRUNCATED, MAX_BODY_BYTES
 from tallynode.node.console.render import render
 from tallynode.node.console.signin import SIGN_IN_SECS, SignIns
-from tallynode.node.daemon import Node
 from tallynode.node.market import operations as op
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
@@ -70,10 +69,10 @@ def _signed_out(status: int, error: str | None = None, form: Form | None = None)
 class ConsoleApp:
     """The console's routes. `router` is the ASGI application."""
 
-    def __init__(self, node: Node, sign_ins: SignIns) -> None:
-        self._node = node
+    def __init__(self, backend: Backend, sign_ins: SignIns) -> None:
+        self._backend = backend
         self._sign_ins = sign_ins
-        self._updates = live.LiveUpdates(node.market, sign_ins)
+        self._updates = live.LiveUpdates(backend.market, sign_ins)
         routes = [
             Route("/", Response(_signed_out(200).body, media_type="text/html"), methods=["GET"]),
             Route("/login/{token}", self._login),
@@ -124,7 +123,7 @@ class ConsoleApp:
             query = http_request.query_params
             item_id = http_request.path_params.get("item_id", "")
             request = PageRequest(
-                self._node, sign_in, query.get("as", "").lower() or None, item_id, query
+                self._backend, sign_in, query.get("as", "").lower() or None, item_id, query
             )
             if is_post and not compare_digest(form.text("csrf").encode(), sign_in.csrf.encode()):
                 return _signed_out(403, "this form belongs to another sign-in; reload the page")

@@ -1,4 +1,4 @@
-"""The two types that every page uses: the definition of a page, and a request for a page."""
+"""The types that every page uses: its definition, a request for it, and its data sources."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -7,10 +7,13 @@ from urllib.parse import quote, urlencode
 import msgspec
 from attrs import frozen
 
+from tallynode.config.model import Config
 from tallynode.node.console.forms import Form
 from tallynode.node.console.signin import SignIn
-from tallynode.node.daemon import Node
+from tallynode.node.market.market import Market
 from tallynode.node.market.operations import Operation, P, R
+from tallynode.node.provider.provider import Provider
+from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.market_requests import AsAnyone, AsProfile
 
@@ -18,11 +21,22 @@ from tallynode.wire.admin.market_requests import AsAnyone, AsProfile
 PageData = dict[str, Any]
 
 
+@frozen(kw_only=True)
+class Backend:
+    """The parts of the node that the console shows. `config` returns the current config."""
+
+    market: Market
+    provider: Provider
+    requester: Requester
+    config: Callable[[], Config]
+    now_ns: Callable[[], int]
+
+
 @frozen
 class PageRequest:
     """A request from a signed-in user, with the profile as which that user is acting."""
 
-    node: Node
+    backend: Backend
     sign_in: SignIn
     profile: str | None
     item_id: str  # The id of the task or listing in the URL, or "" if there is none.
@@ -58,7 +72,7 @@ class PageRequest:
             params = msgspec.convert(given, operation.params, strict=False)
         except msgspec.ValidationError as error:
             raise Refused("bad_request", str(error)) from None
-        return await self.node.market.perform(operation, params, self.sign_in.caller, key)
+        return await self.backend.market.perform(operation, params, self.sign_in.caller, key)
 
 
 @frozen

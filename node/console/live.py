@@ -44,7 +44,7 @@ class LiveUpdates:
         self._sign_ins = sign_ins
         self._open: Counter[SignIn] = Counter()
         self._changed = trio.Event()
-        market.listeners.append(lambda changed: self._wake())
+        market.store.listeners.append(lambda changed: self._wake())
 
     def _wake(self) -> None:
         self._changed.set()

@@ -9,7 +9,7 @@ from tallynode.journal.values import day_of
 from tallynode.node.admin.views import TaskView, task_fields
 from tallynode.node.console.chart import charts
 from tallynode.node.console.context import Page, PageData, PageRequest
-from tallynode.node.market.context import cursor, window
+from tallynode.node.market.context import next_cursor, page_bounds
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.errors import Refused
 
@@ -21,30 +21,29 @@ async def _prepaid(request: PageRequest) -> PageData:
     after = request.query.get("after")
     if after is not None and not re.fullmatch("[0-9]{1,18}", after):
         raise Refused("bad_request", "`after` must be a number")
-    bounds = window(None if after is None else int(after))
-    rows = request.node.journal.read(lambda db: admissions.newest(db, *bounds))
+    bounds = page_bounds(None if after is None else int(after))
+    rows = request.backend.provider.store.read(lambda db: admissions.newest(db, *bounds))
     sold = [
-        replace(TaskView(**task_fields(request.node.config, admission)), result_ref=None)
+        replace(TaskView(**task_fields(request.backend.config(), admission)), result_ref=None)
         for _, admission in rows
     ]
-    return {"sold": sold, "next": cursor(rows)}
+    return {"sold": sold, "next": next_cursor(rows)}
 
 
 async def _earnings(request: PageRequest) -> PageData:
     if (period := request.query.get("days", "30")) not in PERIODS:
         raise Refused("bad_request", f"`days` is one of {', '.join(PERIODS)}")
-    today = day_of(request.node.world.now_ns())
+    today = day_of(request.backend.now_ns())
     days = range(today + 1 - int(period), today + 1)
-    rows = request.node.journal.read(lambda db: earnings.between(db, days[0], today))
+    rows = request.backend.provider.store.read(lambda db: earnings.between(db, days[0], today))
     return {"charts": charts(rows, days), "period": period, "periods": PERIODS}
 
 
 async def _unresolved(request: PageRequest) -> PageData:
-    now = request.node.world.now_ns()
-    sold, bought = request.node.journal.read(
-        lambda db: (admissions.queued(db, now), orders.queued(db, now))
-    )
-    assets = request.node.config.assets
+    now = request.backend.now_ns()
+    sold = request.backend.provider.store.read(lambda db: admissions.queued(db, now))
+    bought = request.backend.requester.orders.read(lambda db: orders.queued(db, now))
+    assets = request.backend.config().assets
     # Each entry shows a time instead of an age, because an age would change the page every second.
     tasks = [
         (replace(unresolved.task_entry(admission, now, assets), age_secs=0), admission.updated_at)

@@ -1,4 +1,9 @@
-"""Provider profiles that a catalog service works for: deciding on hires, and starting runs."""
+"""Agents, which are provider profiles whose work is done by one of this node's services.
+
+An agent declines a hire that its service cannot take, and answers too low a price with its own
+price once. Otherwise it approves the hire as soon as the service has a free slot and the client has
+the money, and starts a run. `runs` handles everything after that.
+"""
 
 import math
 from collections import Counter
@@ -8,45 +13,51 @@ from functools import partial
 from typing import Literal, NoReturn
 
 import trio
-from attrs import evolve, frozen
+from attrs import frozen
+from msgspec.structs import replace
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Agent, Config
 from tallynode.journal.admissions import Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.market import deals, ledger
-from tallynode.journal.market.records import Deal, Phase
+from tallynode.journal.market import ledger, tasks
+from tallynode.journal.market.tasks import MarketPhase, MarketTask
 from tallynode.journal.values import Owner
 from tallynode.node.executors.launcher import NoAnswer
-from tallynode.node.market import rules, runs, tasks, views
-from tallynode.node.market.context import Visit
-from tallynode.node.market.market import Market
-from tallynode.node.market.rules import Move
+from tallynode.node.market import actions, rules, runs, views
+from tallynode.node.market.context import MarketContext
+from tallynode.node.market.rules import Action
 from tallynode.node.market.selling import MarketSelling
+from tallynode.node.market.store import MarketStore
 from tallynode.node.provider.provider import Provider
 from tallynode.node.provider.store import Transaction
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief
 
-MAX_DECIDING = 16  # For one agent, at once. Each may be a preflight's process.
-LOOK_AGAIN_SECS = 5.0  # A slot can come free with no write, when a reservation lapses.
-ASK_AGAIN_SECS = 30.0  # After a preflight gave no answer.
-_PAGE = 100
-_REST_SECS = 0.02
-_REST_SECS_PER_TASK = 0.001  # So that a long queue takes a bounded share of the processor.
+# How many hires one agent decides at a time. Each decision may run a preflight process.
+MAX_DECIDING = 16
+# Waiting hires are polled, because a reservation that expires frees a slot without any write.
+POLL_INTERVAL_SECS = 5.0
+PREFLIGHT_RETRY_SECS = 30.0  # How long a hire waits after its preflight gave no answer.
+_PAGE_SIZE = 100
+# The pause after each pass grows with the inbox, so that a long inbox cannot use all the CPU.
+_PAUSE_SECS = 0.02
+_PAUSE_SECS_PER_TASK = 0.001
 
-RESTORED = "The market was restored from a backup, and this may have run since. Hire again."
+RESTORED = "The market was restored from a backup, and this task may have run since. Hire again."
 
 
 @frozen
 class _Plan:
+    """What an agent will do about one hire."""
+
     step: Literal["decline", "counter", "start"]
     terms: Terms
     reason: str = ""
 
 
-def _brief(deal: Deal, terms: Terms) -> Brief:
-    return Brief(deal.id, deal.text, service=terms.offer.service_id, revision=terms.offer.revision)
+def _brief(task: MarketTask, terms: Terms) -> Brief:
+    return Brief(task.id, task.text, service=terms.offer.service_id, revision=terms.offer.revision)
 
 
 def _owner_of(profile: str) -> Owner:
@@ -57,164 +68,192 @@ def _price(terms: Terms) -> int:
     return terms.price.units if terms.price else 0
 
 
-def _is_open(deal: Deal) -> bool:
-    """Whether an agent has yet to decide on it. Applying to listings is left to people."""
-    if deal.waiting_on != deal.provider or deal.agent not in (None, "countered", "barred"):
+def _needs_decision(task: MarketTask) -> bool:
+    """Return whether the task waits for an agent's decision. Agents do not apply to listings."""
+    if task.waiting_on != task.provider or task.agent not in (None, "countered", "barred"):
         return False
-    return deal.listing is None if deal.phase is Phase.SUBMITTED else not deal.has_work
+    return task.listing is None if task.phase is MarketPhase.SUBMITTED else not task.has_work
 
 
-def _plan(deal: Deal, terms: Terms) -> _Plan:
-    brief = _brief(deal, terms)
-    if deal.agent == "barred":
+def _plan(task: MarketTask, terms: Terms) -> _Plan:
+    brief = _brief(task, terms)
+    if task.agent == "barred":
         return _Plan("decline", terms, RESTORED)
-    unreserved = Brief(deal.id.replace(":", "-"), deal.text, (), (), brief.service, brief.revision)
+    # A brief with a market task's id is invalid, so that no peer can take such an id. The other
+    # checks still apply, and are made on a copy with another id.
+    unreserved = Brief(task.id.replace(":", "-"), task.text, (), (), brief.service, brief.revision)
     if why := reasons.out_of_bounds(brief, terms.offer.bounds) or reasons.invalid_brief(unreserved):
         return _Plan("decline", terms, why)
-    if deal.phase is Phase.SUBMITTED and int(deal.price) < _price(terms):
-        may_counter = deal.agent is None and "negotiate" in rules.allowed(deal, "provider")
+    if task.phase is MarketPhase.SUBMITTED and int(task.price) < _price(terms):
+        may_counter = task.agent is None and "negotiate" in rules.allowed(task, "provider")
         step: Literal["counter", "decline"] = "counter" if may_counter else "decline"
         return _Plan(step, terms, f"This agent's price is {_price(terms)}.")
     return _Plan("start", terms)
 
 
+def check_profiles(context: MarketContext, config: Config) -> None:
+    """Raise ConfigError if somebody else owns an agent's profile, and so would get its pay."""
+    for agent in config.market.agents if config.market else ():
+        profile = ledger.profile(context.db, agent.profile)
+        if profile is not None and profile.owner != _owner_of(profile.name):
+            owner = views.profile(profile).owner
+            cause = f"the profile {profile.name!r} belongs to {owner}; use another name"
+            raise ConfigError(config.path, "market.agents", cause)
+
+
+async def add_profiles(store: MarketStore) -> None:
+    """Create the profile of each configured agent that has none yet."""
+
+    def missing(context: MarketContext) -> list[str]:
+        names = (agent.profile for agent in context.settings.agents)
+        return [name for name in names if ledger.profile(context.db, name) is None]
+
+    def add(context: MarketContext) -> None:
+        for name in missing(context):
+            ledger.add_profile(context.db, name, _owner_of(name))
+
+    if store.read(missing):
+        await store.change(add)
+
+
 class Agents:
+    """Goes through the inbox of each agent, and declines, counters or starts each hire."""
+
     def __init__(
         self,
-        market: Market,
+        store: MarketStore,
         selling: MarketSelling,
         provider: Provider,
         config: Callable[[], Config],
     ) -> None:
-        self._market = market
+        self._store = store
         self._selling = selling
         self._provider = provider
         self._config = config
-        self._deciding: dict[str, tuple[str, str]] = {}  # By task: the profile, and the step.
-        self._ask_at: dict[str, float] = {}
-        market.listeners.append(self._tasks_changed)
-
-    def wake(self) -> None:
-        self._selling.wake_agents()
-
-    def check(self, config: Config) -> None:
-        """Raises ConfigError: whoever took the name first must not get an agent's pay."""
-        for agent in config.market.agents if config.market else ():
-            profile = self._provider.store.read(partial(ledger.profile, name=agent.profile))
-            if profile is not None and profile.owner != _owner_of(profile.name):
-                owner = views.profile(profile).owner
-                cause = f"the profile {profile.name!r} belongs to {owner}; use another name"
-                raise ConfigError(config.path, "market.agents", cause)
-
-    async def add_profiles(self) -> None:
-        def missing(visit: Visit) -> list[str]:
-            names = (agent.profile for agent in visit.settings.agents)
-            return [name for name in names if ledger.profile(visit.db, name) is None]
-
-        def add(visit: Visit) -> None:
-            for name in missing(visit):
-                ledger.add_profile(visit.db, name, _owner_of(name))
-
-        if self._market.read(missing):
-            await self._market.change(add)
+        # The profile and the planned step of each task that is being decided, by task id.
+        self._deciding: dict[str, tuple[str, str]] = {}
+        self._retry_at: dict[str, float] = {}
+        store.listeners.append(self._tasks_changed)
 
     async def run(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
             while True:
                 woken = self._selling.next_wakeup()
-                seen = 1
+                waiting = 1
                 with suppress(JournalUnavailable):
-                    await self.add_profiles()
-                    seen = sum([await self._look(nursery, agent) for agent in self._agents()])
+                    await add_profiles(self._store)
+                    waiting = sum(
+                        [await self._scan_inbox(nursery, agent) for agent in self._agents()]
+                    )
                 now = trio.current_time()
-                self._ask_at = {task: at for task, at in self._ask_at.items() if at > now}
-                await trio.sleep(_REST_SECS + seen * _REST_SECS_PER_TASK)
-                with trio.move_on_after(LOOK_AGAIN_SECS if seen else math.inf):
+                self._retry_at = {task_id: at for task_id, at in self._retry_at.items() if at > now}
+                await trio.sleep(_PAUSE_SECS + waiting * _PAUSE_SECS_PER_TASK)
+                with trio.move_on_after(POLL_INTERVAL_SECS if waiting else math.inf):
                     await woken.wait()
 
     def _agents(self) -> tuple[Agent, ...]:
         market = self._config().market
         return market.agents if market and not self._provider.stopping else ()
 
-    async def _look(self, nursery: trio.Nursery, agent: Agent) -> int:
-        """Go through its tasks, oldest first, past any that must wait. Returns how many."""
-        after = seen = 0
+    async def _scan_inbox(self, nursery: trio.Nursery, agent: Agent) -> int:
+        """Go through an agent's inbox, oldest first, and return the number of tasks in it."""
+        after = waiting = 0
         while rows := self._provider.store.read(
-            partial(deals.awaiting, name=agent.profile, after=after, limit=_PAGE)
+            partial(tasks.inbox_oldest_first, name=agent.profile, after=after, limit=_PAGE_SIZE)
         ):
-            after, seen = rows[-1][0], seen + len(rows)
-            self._market.read(partial(self._take_up, nursery, agent, rows))
+            after, waiting = rows[-1][0], waiting + len(rows)
+            self._store.read(partial(self._start_decisions, nursery, agent, rows))
             await trio.lowlevel.checkpoint()
-        return seen
+        return waiting
 
-    def _take_up(self, nursery: trio.Nursery, agent: Agent, rows: deals.Page, visit: Visit) -> None:
+    def _start_decisions(
+        self, nursery: trio.Nursery, agent: Agent, rows: tasks.Page, context: MarketContext
+    ) -> None:
         steps = Counter(step for name, step in self._deciding.values() if name == agent.profile)
-        for _, deal in rows:
+        for _, task in rows:
             if steps.total() >= MAX_DECIDING:
                 return
-            if deal.id in self._deciding or deal.id in self._ask_at:
+            if task.id in self._deciding or task.id in self._retry_at:
                 continue
-            if plan := self._ready(visit, agent, deal, steps["start"]):
+            if plan := self._current_plan(context, agent, task, steps["start"]):
                 steps[plan.step] += 1
-                self._deciding[deal.id] = agent.profile, plan.step
-                nursery.start_soon(self._decide, agent, deal.id, _brief(deal, plan.terms), plan)
+                self._deciding[task.id] = agent.profile, plan.step
+                nursery.start_soon(self._decide, agent, task.id, _brief(task, plan.terms), plan)
 
-    def _ready(self, visit: Visit, agent: Agent, deal: Deal, starting: int = 0) -> _Plan | None:
-        """What can be done about this task now."""
-        if agent not in self._agents() or not _is_open(deal):
+    def _current_plan(
+        self, context: MarketContext, agent: Agent, task: MarketTask, starting: int = 0
+    ) -> _Plan | None:
+        """Return what the agent can do about this task now, or None if the task must wait.
+
+        `starting` is the number of runs that are about to start, each of which needs a slot.
+        """
+        if agent not in self._agents() or not _needs_decision(task):
             return None
-        if visit.profile(agent.profile).owner != _owner_of(agent.profile):
+        if context.profile(agent.profile).owner != _owner_of(agent.profile):
             return None
-        plan = _plan(deal, self._provider.catalog.described[agent.service])
+        plan = _plan(task, self._provider.catalog.described[agent.service])
         if plan.step != "start":
             return plan
-        if deal.phase is Phase.SUBMITTED and visit.profile(deal.client).available < int(deal.price):
+        can_pay = context.profile(task.client).available >= int(task.price)
+        if task.phase is MarketPhase.SUBMITTED and not can_pay:
             return None
-        return (
-            plan if self._provider.admission.free_slots(visit.db, plan.terms) > starting else None
-        )
+        free_slots = self._provider.admission.free_slots(context.db, plan.terms)
+        return plan if free_slots > starting else None
 
-    async def _decide(self, agent: Agent, deal_id: str, brief: Brief, plan: _Plan) -> None:
+    async def _decide(self, agent: Agent, task_id: str, brief: Brief, plan: _Plan) -> None:
         try:
-            objection = None
+            preflight_refusal = None
             if plan.step == "start":
-                objection = await self._provider.admission.preflight(
+                preflight_refusal = await self._provider.admission.preflight(
                     runs.OWNER, brief, plan.terms, None
                 )
             await self._provider.store.change(
-                partial(self._carry_out, agent, deal_id, plan, objection)
+                partial(self._carry_out, agent, task_id, plan, preflight_refusal)
             )
         except (NoAnswer, JournalUnavailable):
-            self._ask_at[deal_id] = trio.current_time() + ASK_AGAIN_SECS
-        del self._deciding[deal_id]
-        self.wake()
+            self._retry_at[task_id] = trio.current_time() + PREFLIGHT_RETRY_SECS
+        del self._deciding[task_id]
+        self._selling.wake_agents()
 
     def _carry_out(
-        self, agent: Agent, deal_id: str, plan: _Plan, objection: str | None, draft: Transaction
+        self,
+        agent: Agent,
+        task_id: str,
+        plan: _Plan,
+        preflight_refusal: str | None,
+        transaction: Transaction,
     ) -> None:
-        """The approval, its hold and the launch's claim are one write."""
-        visit = self._selling.context(draft)
-        deal, _ = visit.deal(deal_id, None)
-        if self._ready(visit, agent, deal) != plan:
+        """Carry out a plan that still holds. An approval, its hold and its claim are one write."""
+        context = self._selling.context(transaction)
+        task, _ = context.task(task_id, None)
+        if self._current_plan(context, agent, task) != plan:
             return
-        if objection is not None:
-            runs.decline(visit, deal, reasons.shorten(objection) or "The service refuses this.")
+        if preflight_refusal is not None:
+            runs.decline(
+                context, task, reasons.shorten(preflight_refusal) or "The service refuses this."
+            )
         elif plan.step == "decline":
-            runs.decline(visit, deal, plan.reason)
+            runs.decline(context, task, plan.reason)
         elif plan.step == "counter":
-            counter = Move("negotiate", _price(plan.terms))
-            tasks.perform(visit, evolve(deal, agent="countered"), "provider", counter, plan.reason)
+            counter = Action("negotiate", _price(plan.terms))
+            actions.perform(
+                context, replace(task, agent="countered"), "provider", counter, plan.reason
+            )
         else:
-            if deal.phase is Phase.SUBMITTED:
-                tasks.perform(visit, evolve(deal, agent="started"), "provider", Move("approve"))
+            if task.phase is MarketPhase.SUBMITTED:
+                actions.perform(
+                    context, replace(task, agent="started"), "provider", Action("approve")
+                )
             else:
-                tasks.remark(visit, deal, deal.provider, "The run has started.", agent="started")
+                actions.add_agent_entry(
+                    context, task, task.provider, "The run has started.", agent="started"
+                )
             self._provider.admission.start_own(
-                draft, runs.OWNER, _brief(deal, plan.terms), plan.terms
+                transaction, runs.OWNER, _brief(task, plan.terms), plan.terms
             )
 
-    def _tasks_changed(self, changed: list[Deal]) -> None:
-        for deal in changed:
-            if deal.agent == "started" and deal.phase in rules.ENDED:
-                self._provider.tasks.cancel((runs.OWNER, deal.id))
-        self.wake()
+    def _tasks_changed(self, changed: list[MarketTask]) -> None:
+        for task in changed:
+            if task.agent == "started" and task.phase in rules.ENDED:
+                self._provider.tasks.cancel((runs.OWNER, task.id))
+        self._selling.wake_agents()

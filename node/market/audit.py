@@ -1,98 +1,135 @@
-"""Holding the market's balances and tasks against its ledger."""
+"""The market's part of `verify`, which checks balances, tasks and payouts against the ledger."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tallynode.journal import admissions
+from tallynode.journal import admissions, meta, payouts
 from tallynode.journal.database import Db
-from tallynode.journal.market import deals, ledger
-from tallynode.journal.market.records import OUTSIDE, Account, Deal, Phase, Transfer
-from tallynode.node.market import payouts, runs
+from tallynode.journal.market import ledger, tasks
+from tallynode.journal.market.ledger import OUTSIDE, Account, Transfer
+from tallynode.journal.market.tasks import MarketPhase, MarketTask
+from tallynode.node.market import runs
+from tallynode.node.market.funding import funding_transfer
 from tallynode.node.market.rules import HOLDING
 from tallynode.wire.admin.market_requests import MAX_NUMBER
+from tallynode.wire.payments import mock
 
-_OF_TASKS = ("hold", "payment", "release")
+_TASK_TRANSFER_KINDS = ("hold", "payment", "release")
 
 
-def _expected(deal: Deal, was_held: bool) -> set[Transfer]:
-    price, paid = int(deal.price), int(deal.paid)
-    available, held = Account(deal.client, "available"), Account(deal.client, "held")
-    ended = deal.phase is Phase.COMPLETED or (deal.phase is Phase.CANCELLED and was_held)
+def _expected(task: MarketTask, was_held: bool) -> set[Transfer]:
+    """Return the transfers that the ledger must hold for a task in its current phase."""
+    price, paid = int(task.price), int(task.paid)
+    available, held = Account(task.client, "available"), Account(task.client, "held")
+    ended = task.phase is MarketPhase.COMPLETED or (
+        task.phase is MarketPhase.CANCELLED and was_held
+    )
     transfers = []
-    if ended or deal.phase in HOLDING:
-        transfers.append(Transfer("hold", deal.id, available, held, price))
+    if ended or task.phase in HOLDING:
+        transfers.append(Transfer("hold", task.id, available, held, price))
     if ended:
         transfers.append(
-            Transfer("payment", deal.id, held, Account(deal.provider, "available"), paid)
+            Transfer("payment", task.id, held, Account(task.provider, "available"), paid)
         )
-        transfers.append(Transfer("release", deal.id, held, available, price - paid))
+        transfers.append(Transfer("release", task.id, held, available, price - paid))
     return {transfer for transfer in transfers if transfer.amount}
 
 
-def _crosses_rightly(it: Transfer) -> bool:
-    """Money from or to the outside touches only what is available."""
-    outer, inner = (it.target, it.source) if it.kind == "withdrawal" else (it.source, it.target)
-    return outer == OUTSIDE and inner.profile is not None and inner.pot == "available"
+def _has_right_accounts(transfer: Transfer) -> bool:
+    """Return whether a deposit, funding or withdrawal joins OUTSIDE and an available balance."""
+    outer, inner = (
+        (transfer.target, transfer.source)
+        if transfer.kind == "withdrawal"
+        else (transfer.source, transfer.target)
+    )
+    return outer == OUTSIDE and inner.profile is not None and inner.kind == "available"
 
 
 def _admission_problems(db: Db, fundings: dict[str, Transfer], started: set[str]) -> Iterator[str]:
-    for it in admissions.everything(db):
-        if runs.is_run(it):
-            if it.task_id not in started:
-                yield f"an agent ran {it.task_id}, which is no task that it took on"
-            started.discard(it.task_id)
-        elif it.is_credited and it.payment is not None:
-            booked, paid = fundings.pop(it.payment.quote_id, None), it.payment
-            if booked is None or booked.amount != paid.price.units or paid.state != "settled":
-                yield f"the funding {it.task_id!r} is not one settled payment, credited in full"
-            elif it.brief is not None and booked != ledger.funding_of(it):
-                yield f"the funding {it.task_id!r} was credited to another profile"
-    yield from (f"the funding booked for quote {quote} has no payment" for quote in fundings)
-    yield from (f"an agent took on {task}, which has no run" for task in sorted(started))
+    for admission in admissions.everything(db):
+        if runs.is_run(admission):
+            if admission.task_id not in started:
+                yield f"an agent ran {admission.task_id}, but no such task is marked as started"
+            started.discard(admission.task_id)
+        elif admission.is_credited and admission.payment is not None:
+            recorded, paid = fundings.pop(admission.payment.quote_id, None), admission.payment
+            if recorded is None or recorded.amount != paid.price.units or paid.state != "settled":
+                yield f"the funding {admission.task_id!r} is not one settled payment fully credited"
+            elif admission.brief is not None and recorded != funding_transfer(admission):
+                yield f"the funding {admission.task_id!r} was credited to another profile"
+    yield from (f"the funding for quote {quote} has no payment" for quote in fundings)
+    yield from (
+        f"an agent started {task_id}, but the journal has no run for it"
+        for task_id in sorted(started)
+    )
+
+
+def _pays_out(db: Db) -> bool:
+    """Return whether the ledger is in a real token, so that every withdrawal has a payout."""
+    unit = meta.get(db, meta.MARKET_UNIT)
+    return isinstance(unit, bytes) and unit.split()[:1] not in (
+        [b"credits"],
+        [mock.NETWORK.encode()],
+    )
+
+
+def _payout_problems(db: Db) -> Iterator[str]:
+    unmatched = {
+        payout.id: (payout.profile, payout.money.units) for payout in payouts.all_payouts(db)
+    }
+    if _pays_out(db):
+        for transfer in (entry.transfer for entry in ledger.entries(db)):
+            expected = transfer.source.profile, transfer.amount
+            if (
+                transfer.kind == "withdrawal"
+                and unmatched.pop(transfer.reference, None) != expected
+            ):
+                yield f"the withdrawal {transfer.reference} has no payout of its amount"
+    yield from (f"{payout_id} is owed or sent, but was never withdrawn" for payout_id in unmatched)
 
 
 def problems(db: Db) -> Iterator[str]:
     balances: Counter[Account] = Counter()
     by_task: defaultdict[str, set[Transfer]] = defaultdict(set)
     fundings: dict[str, Transfer] = {}
-    for booking in ledger.bookings(db):
-        transfer = booking.transfer
+    for entry in ledger.entries(db):
+        transfer = entry.transfer
         balances[transfer.source] -= transfer.amount
         balances[transfer.target] += transfer.amount
         if transfer.source != OUTSIDE and balances[transfer.source] < 0:
-            yield f"booking {booking.number} overdraws {transfer.source.profile}"
-        if transfer.kind in _OF_TASKS:
+            yield f"ledger entry {entry.number} overdraws {transfer.source.profile}"
+        if transfer.kind in _TASK_TRANSFER_KINDS:
             by_task[transfer.reference].add(transfer)
-        elif not _crosses_rightly(transfer):
-            yield f"booking {booking.number} is between the wrong accounts for a {transfer.kind}"
+        elif not _has_right_accounts(transfer):
+            yield f"ledger entry {entry.number} is between the wrong accounts for a {transfer.kind}"
         if transfer.kind == "funding":
             fundings[transfer.reference] = transfer
 
     total = balances[OUTSIDE]
     for profile in ledger.profiles(db, None, "", MAX_NUMBER):
         total += profile.available + profile.held
-        booked = (
+        recorded = (
             balances[Account(profile.name, "available")],
             balances[Account(profile.name, "held")],
         )
-        if (profile.available, profile.held) != booked:
-            yield f"the balance of {profile.name} is not the sum of its bookings"
+        if (profile.available, profile.held) != recorded:
+            yield f"the balance of {profile.name} is not the sum of its ledger entries"
     if total:
         yield f"the market's ledger sums to {total}, not to zero"
 
     awards: Counter[str] = Counter()
     started: set[str] = set()
-    for deal in deals.everything(db):
-        if not deals.is_filed_rightly(db, deal):
-            yield f"{deal.id} is filed otherwise than its record says, or its thread has a gap"
-        if deal.agent in ("started", "held", "delivered"):
-            started.add(deal.id)
-        transfers = by_task.pop(deal.id, set())
-        if transfers != _expected(deal, bool(transfers)):
-            yield f"the bookings of {deal.id} are not those of a task that is {deal.phase}"
-        if deal.listing and deal.phase in (*HOLDING, Phase.COMPLETED):
-            awards[deal.listing] += 1
+    for task in tasks.everything(db):
+        if not tasks.columns_match(db, task):
+            yield f"the columns of {task.id} disagree with its record, or its thread has a gap"
+        if task.agent in ("started", "held", "delivered"):
+            started.add(task.id)
+        transfers = by_task.pop(task.id, set())
+        if transfers != _expected(task, bool(transfers)):
+            yield f"the ledger entries of {task.id} are not those of a task that is {task.phase}"
+        if task.listing and task.phase in (*HOLDING, MarketPhase.COMPLETED):
+            awards[task.listing] += 1
     yield from (f"{listing} was awarded {n} times" for listing, n in awards.items() if n > 1)
-    yield from (f"the ledger has bookings for {task}, which is no task" for task in by_task)
-    yield from payouts.problems(db)
+    yield from (f"the ledger has entries for {task_id}, which is not a task" for task_id in by_task)
+    yield from _payout_problems(db)
     yield from _admission_problems(db, fundings, started)

@@ -1,4 +1,4 @@
-"""One request's access to the market: who is asking, and what they may see."""
+"""The context in which a market operation runs, and the checks that all operations share."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -7,8 +7,10 @@ from attrs import Factory, frozen
 
 from tallynode.config.model import MarketSettings
 from tallynode.journal.database import Db
-from tallynode.journal.market import deals, ledger, listings
-from tallynode.journal.market.records import Deal, Listing, Profile, Transfer
+from tallynode.journal.market import ledger, listings, tasks
+from tallynode.journal.market.ledger import Profile, Transfer
+from tallynode.journal.market.listings import Listing
+from tallynode.journal.market.tasks import MarketTask
 from tallynode.journal.values import Owner
 from tallynode.node.market.rules import Role
 from tallynode.node.support.errors import Refused
@@ -16,17 +18,20 @@ from tallynode.wire.admin.market_requests import MAX_NUMBER, MAX_PAGE, MAX_TEXT_
 
 T = TypeVar("T")
 
-Caller = Owner | None  # An owner whom a door has authenticated, or None for the market's operator.
+# An owner whom the console or an RPC service has authenticated, or None for the market's operator.
+Caller = Owner | None
 
 
 @frozen
-class Visit:
+class MarketContext:
+    """One request's connection to the journal, with its time and the identity of its caller."""
+
     db: Db
     now: int
     caller: Caller
     settings: MarketSettings
     random: Callable[[int], bytes]
-    changed: list[Deal] = Factory(list)
+    changed: list[MarketTask] = Factory(list)  # Each version of a task that has been stored.
 
     def new_id(self, prefix: str) -> str:
         return prefix + self.random(8).hex()
@@ -41,43 +46,44 @@ class Visit:
         return found
 
     def actor(self, name: str) -> Profile:
+        """Return a profile as which the caller may act. The operator may act as any profile."""
         profile = self.profile(name)
         if self.caller not in (None, profile.owner):
             raise Refused("forbidden", f"the profile {profile.name!r} belongs to another owner")
         return profile
 
     def viewer(self, name: str | None) -> str | None:
-        """The name of the profile that is looking, or None for the operator."""
+        """Return the name of the acting profile, or None if the operator acts without one."""
         if name is None:
             self.require_operator("act without a profile; give `as`")
             return None
         return self.actor(name).name
 
-    def deal(self, deal_id: str, viewer: str | None) -> tuple[Deal, Role]:
-        """An outsider is told the same as for a task that does not exist."""
-        deal = deals.get(self.db, deal_id)
-        if deal is None or viewer not in (None, deal.client, deal.provider):
-            raise Refused("no_such_task", f"there is no task {deal_id!r} that you can see")
-        return deal, role_in(deal, viewer)
+    def task(self, task_id: str, viewer: str | None) -> tuple[MarketTask, Role]:
+        """Return a task and the viewer's role. For an outsider, the task seems not to exist."""
+        task = tasks.get(self.db, task_id)
+        if task is None or viewer not in (None, task.client, task.provider):
+            raise Refused("no_such_task", f"there is no task {task_id!r} that you can see")
+        return task, role_in(task, viewer)
 
     def listing(self, listing_id: str) -> Listing:
         if (found := listings.get(self.db, listing_id)) is None:
             raise Refused("no_such_listing", f"this market has no listing {listing_id!r}")
         return found
 
-    def book(self, transfer: Transfer) -> None:
+    def transfer(self, transfer: Transfer) -> None:
         try:
-            ledger.book(self.db, transfer, self.now)
+            ledger.record(self.db, transfer, self.now)
         except ledger.Overdrawn as error:
-            # No figure: the one who approves need not be the one whose balance this is.
-            why = f"{error.account.profile} has less than {transfer.amount} {error.account.pot}"
+            # The message omits the balance, because the caller may be the other party.
+            why = f"{error.account.profile} has less than {transfer.amount} {error.account.kind}"
             raise Refused("insufficient_balance", why) from None
 
 
-def role_in(deal: Deal, viewer: str | None) -> Role:
+def role_in(task: MarketTask, viewer: str | None) -> Role:
     if viewer is None:
         return "operator"
-    return "client" if viewer == deal.client else "provider"
+    return "client" if viewer == task.client else "provider"
 
 
 def checked_text(text: str, needed_for: str | None = None) -> str:
@@ -88,10 +94,10 @@ def checked_text(text: str, needed_for: str | None = None) -> str:
     return text
 
 
-def window(after: int | None) -> tuple[int, int]:
-    """The bound and the limit for one page of a list that runs newest first."""
+def page_bounds(after: int | None) -> tuple[int, int]:
+    """Return the upper bound and the limit for one page of a list that runs newest first."""
     return MAX_NUMBER if after is None else after, MAX_PAGE
 
 
-def cursor(rows: Sequence[tuple[int, T]]) -> str | None:
+def next_cursor(rows: Sequence[tuple[int, T]]) -> str | None:
     return str(rows[-1][0]) if len(rows) == MAX_PAGE else None

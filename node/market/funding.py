@@ -1,6 +1,8 @@
-"""The market's side of funding: terms for any amount. The prepaid path does the rest.
+"""Lets a peer pay into the balance of one of its profiles.
 
-The claim of such a task is its credit and its completion, in one write.
+Funding is sold as an ordinary paid task, whose prompt is the profile's name and whose revision is
+the amount. This module only makes the terms. The provider takes the payment, and the write that
+claims the task also credits the profile and completes the task.
 """
 
 import re
@@ -10,12 +12,13 @@ from pathlib import Path
 from tallynode.config.market import MAX_NAME_LENGTH
 from tallynode.config.model import Price, Service
 from tallynode.config.tokens import Assets
-from tallynode.journal.admissions import Terms
+from tallynode.journal.admissions import Admission, Terms
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.market.ledger import OUTSIDE, Account, Transfer
 from tallynode.journal.values import Owner
 from tallynode.node.chain.clients import ChainClients
-from tallynode.node.market.context import Visit
-from tallynode.node.market.market import Market
+from tallynode.node.market.context import MarketContext
+from tallynode.node.market.store import MarketStore
 from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.catalog import terms_of
 from tallynode.node.support.errors import Refused
@@ -29,33 +32,49 @@ from tallynode.wire.payments.funding import SERVICE_ID, FundingRequest
 from tallynode.wire.payments.x402 import MAX_AMOUNT
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
-KEPT_SECS = 7 * 86_400  # A payment that its buyer has not claimed by then is refunded.
+RETENTION_SECS = 7 * 86_400  # A payment whose task is not submitted in this time is refunded.
 MAX_OPEN = 1024
 MAX_OPEN_PER_PEER = 16
 
 
+def funding_transfer(admission: Admission) -> Transfer:
+    """Return the credit that the payment of a funding task buys."""
+    payment, brief = admission.payment, admission.brief
+    if payment is None or brief is None:
+        raise LookupError(f"task {admission.task_id!r} has no payment to credit")
+    account = Account(brief.prompt, "available")
+    return Transfer("funding", payment.quote_id, OUTSIDE, account, payment.price.units)
+
+
 class Funding:
+    """Makes the offer and the terms for a funding task of any amount."""
+
     def __init__(
-        self, identity: Identity, market: Market, purse: ChainClients, assets: Callable[[], Assets]
+        self,
+        identity: Identity,
+        store: MarketStore,
+        chain: ChainClients,
+        assets: Callable[[], Assets],
     ) -> None:
         self._identity = identity
-        self._market = market
-        self._purse = purse
+        self._store = store
+        self._chain = chain
         self._assets = assets
 
     def resolve(self, brief: Brief) -> Terms | str:
+        """Return the terms of a funding task, or the reason for refusing the task."""
         wanted = FundingRequest(brief.prompt, brief.revision or "")
         try:
-            return self._market.read(lambda visit: self._terms(visit, wanted))
+            return self._store.read(lambda context: self._terms(context, wanted))
         except Refused as refusal:
             return str(refusal)
 
     async def offer(self, request: Request) -> Response:
-        """Offers only the caller's own profiles, so that a slip of the pen funds no stranger."""
+        """Answer only for the caller's own profiles, so that a typo cannot fund a stranger."""
         try:
             wanted = load(request.body, FundingRequest)
             caller = Owner.peer(request.peer)
-            terms = self._market.read(lambda visit: self._terms(visit, wanted), caller)
+            terms = self._store.read(lambda context: self._terms(context, wanted), caller)
         except Malformed as error:
             return Response(STATUS_BAD_REQUEST, shorten(str(error)).encode())
         except Refused as refusal:
@@ -65,29 +84,29 @@ class Funding:
         return Response(OK, dump(terms.offer))
 
     def _price(self, network: str, asset: str, amount: int) -> Price:
-        """Real money goes to the wallet that later pays it out."""
-        wallet, known = self._purse.signer(), self._assets().find(network, asset)
+        """Name the wallet as the payee of real money, because withdrawals are paid from there."""
+        wallet, known = self._chain.signer(), self._assets().find(network, asset)
         pay_to = wallet.address if wallet else None
         return Price(network, asset, amount, pay_to, known.extra if known else ())
 
-    def _terms(self, visit: Visit, wanted: FundingRequest) -> Terms:
-        network, asset = visit.settings.network, visit.settings.asset
+    def _terms(self, context: MarketContext, wanted: FundingRequest) -> Terms:
+        network, asset = context.settings.network, context.settings.asset
         if network is None or asset is None:
             why = "this market is in credits, which its operator deposits; it takes no payment"
             raise Refused("no_asset", why)
         if not re.fullmatch("[1-9][0-9]{0,38}", wanted.amount) or int(wanted.amount) > MAX_AMOUNT:
             raise Refused("bad_request", "the amount must be from 1 to 2^128 - 1")
-        if (name := visit.actor(wanted.profile).name) != wanted.profile:
+        if (name := context.actor(wanted.profile).name) != wanted.profile:
             raise Refused("bad_request", f"write the profile's name as {name!r}")
         service = Service(
             id=SERVICE_ID,
             revision=wanted.amount,
             price=self._price(network, asset, int(wanted.amount)),
             executor="command",
-            argv=(),  # Nothing runs.
+            argv=(),  # A funding task starts no process.
             directory=Path(),
-            reservation_retention_secs=KEPT_SECS,
-            retention_secs=KEPT_SECS,
+            reservation_retention_secs=RETENTION_SECS,
+            retention_secs=RETENTION_SECS,
             max_in_flight=MAX_OPEN,
             max_reservations_per_peer=MAX_OPEN_PER_PEER,
             max_prompt_bytes=MAX_NAME_LENGTH,

@@ -1,20 +1,20 @@
-"""Listings: posting, finding, applying and withdrawing."""
+"""The operations on listings: posting, searching, applying and withdrawing."""
 
-from attrs import evolve
+from msgspec.structs import replace
 
-from tallynode.journal.market import deals, listings
-from tallynode.journal.market.records import Listing
-from tallynode.node.market import rules, tasks, views
-from tallynode.node.market.context import Visit, checked_text, cursor, window
+from tallynode.journal.market import listings, tasks
+from tallynode.journal.market.listings import Listing
+from tallynode.node.market import actions, rules, views
+from tallynode.node.market.context import MarketContext, checked_text, next_cursor, page_bounds
 from tallynode.node.support.errors import Refused
-from tallynode.wire.admin import market_requests as ask
-from tallynode.wire.admin.market_views import ListingPage, ListingView, MarketTask
+from tallynode.wire.admin import market_requests as requests
+from tallynode.wire.admin.market_views import ListingPage, ListingView, MarketTaskView
 
-MAX_APPLICANTS = 500  # An award rejects them all in one transaction.
+MAX_APPLICANTS = 500  # This bounds the transaction in which an award rejects the other applicants.
 
 
 def _require(listing: Listing, actor: str, action: str) -> None:
-    if action in (may := rules.allowed_on_listing(listing, actor)):
+    if action in (allowed := rules.allowed_on_listing(listing, actor)):
         return
     if listing.state != "open":
         why = f"this listing was {listing.state}"
@@ -22,59 +22,59 @@ def _require(listing: Listing, actor: str, action: str) -> None:
         why = "a profile cannot apply to its own listing"
     else:
         why = "only its client can withdraw a listing"
-    raise Refused("not_allowed", f"{why}; allowed: {', '.join(may) or 'nothing'}")
+    raise Refused("not_allowed", f"{why}; allowed: {', '.join(allowed) or 'nothing'}")
 
 
-def post(visit: Visit, request: ask.Post) -> ListingView:
+def post(context: MarketContext, request: requests.Post) -> ListingView:
     listing = Listing(
-        id=visit.new_id("listing:"),
-        client=visit.actor(request.actor).name,
+        id=context.new_id("listing:"),
+        client=context.actor(request.actor).name,
         text=checked_text(request.text, "a listing"),
         price=request.price,
-        created_at=visit.now,
+        created_at=context.now,
     )
-    listings.add(visit.db, listing)
+    listings.add(context.db, listing)
     return views.listing(listing, listing.client)
 
 
-def apply(visit: Visit, request: ask.Apply) -> MarketTask:
-    provider, listing = visit.actor(request.actor).name, visit.listing(request.listing)
+def apply(context: MarketContext, request: requests.Apply) -> MarketTaskView:
+    provider, listing = context.actor(request.actor).name, context.listing(request.listing)
     _require(listing, provider, "apply")
-    applicants = deals.applicants(visit.db, listing.id)
+    applicants = tasks.applicants(context.db, listing.id)
     if provider in applicants:
         raise Refused("already_applied", f"{provider} has applied already: {applicants[provider]}")
     if len(applicants) >= MAX_APPLICANTS:
         raise Refused("listing_full", f"this listing has its limit of {MAX_APPLICANTS} applicants")
     price, text = request.price or listing.price, checked_text(request.text)
     return views.task(
-        tasks.begin(visit, listing.client, provider, price, text, listing), "provider"
+        actions.open_task(context, listing.client, provider, price, text, listing), "provider"
     )
 
 
-def unlist(visit: Visit, request: ask.Unlist) -> ListingView:
-    client, listing = visit.actor(request.actor).name, visit.listing(request.listing)
+def unlist(context: MarketContext, request: requests.Unlist) -> ListingView:
+    client, listing = context.actor(request.actor).name, context.listing(request.listing)
     _require(listing, client, "unlist")
-    withdrawn = evolve(listing, state="withdrawn")
-    tasks.close_listing(visit, withdrawn, "The listing was withdrawn.")
+    withdrawn = replace(listing, state="withdrawn")
+    actions.close_listing(context, withdrawn, "The listing was withdrawn.")
     return views.listing(withdrawn, client)
 
 
-def _viewer(visit: Visit, actor: str | None) -> str | None:
-    """Listings are public, so looking at them needs no profile."""
-    return None if actor is None else visit.actor(actor).name
+def _viewer(context: MarketContext, actor: str | None) -> str | None:
+    """Listings are public, so a caller needs no profile to read them."""
+    return None if actor is None else context.actor(actor).name
 
 
-def search(visit: Visit, request: ask.Search) -> ListingPage:
-    viewer = _viewer(visit, request.actor)
+def search(context: MarketContext, request: requests.Search) -> ListingPage:
+    viewer = _viewer(context, request.actor)
     if not request.mine:
         words = request.query.replace("\0", " ").split()
-        rows = listings.search(visit.db, words, *window(request.after))
+        rows = listings.search(context.db, words, *page_bounds(request.after))
     elif viewer is None or request.query:
         raise Refused("bad_request", "`mine` needs a profile, and takes no query")
     else:
-        rows = listings.of_client(visit.db, viewer, *window(request.after))
-    return ListingPage([views.listing(it, viewer) for _, it in rows], cursor(rows))
+        rows = listings.of_client(context.db, viewer, *page_bounds(request.after))
+    return ListingPage([views.listing(listing, viewer) for _, listing in rows], next_cursor(rows))
 
 
-def show(visit: Visit, request: ask.ShowListing) -> ListingView:
-    return views.listing(visit.listing(request.listing), _viewer(visit, request.actor))
+def show(context: MarketContext, request: requests.ShowListing) -> ListingView:
+    return views.listing(context.listing(request.listing), _viewer(context, request.actor))

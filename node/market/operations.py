@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tallynode.node.market import accounts, listings, tasks
-from tallynode.node.market.context import Visit
+from tallynode.node.market.context import MarketContext
 from tallynode.wire.admin import market as declared
 from tallynode.wire.admin.market_requests import Request
 
@@ -15,7 +15,9 @@ R = TypeVar("R")
 class Operation(declared.MarketOperation[P, R]):
     """A declared operation, together with the function that performs it."""
 
-    def __init__(self, of: declared.MarketOperation[P, R], run: Callable[[Visit, P], R]) -> None:
+    def __init__(
+        self, of: declared.MarketOperation[P, R], run: Callable[[MarketContext, P], R]
+    ) -> None:
         super().__init__(of.name, of.params, of.reply, of.summary, of.writes)
         self.run = run
 

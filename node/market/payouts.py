@@ -1,7 +1,6 @@
 """Withdrawals from a market in a real token: booked first, then sent from the wallet, once."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -11,12 +10,11 @@ from msgspec.structs import replace
 from tallynode.journal import meta, payouts
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.market import ledger
-from tallynode.journal.market.records import Transfer
+from tallynode.journal.market.ledger import Transfer
 from tallynode.journal.payouts import Payout
 from tallynode.journal.values import SECOND, Money
 from tallynode.journal.writer import Journal
-from tallynode.node.market.context import Visit
+from tallynode.node.market.context import MarketContext
 from tallynode.node.settlement.settler import Confirming, Undecided
 from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS
 from tallynode.node.settlement.x402.send import Sending
@@ -32,17 +30,18 @@ MAX_OWED = 1024
 MAX_OWED_PER_PROFILE = 16
 MAX_AT_ONCE = 4
 LONGEST_PAUSE_SECS = 60
-PATIENCE_NS = 120 * SECOND  # One that takes longer is the operator's business.
+# A payout that is still owed after this time appears in the unresolved queue.
+OVERDUE_AFTER_NS = 120 * SECOND
 
 
-def owe(visit: Visit, withdrawal: Transfer, to: str | None) -> None:
-    """In the transaction that books the withdrawal."""
-    network, asset = visit.settings.network, visit.settings.asset
+def queue_payout(context: MarketContext, withdrawal: Transfer, to: str | None) -> None:
+    """Record the payout of a withdrawal, in the withdrawal's own transaction. Raises Refused."""
+    network, asset = context.settings.network, context.settings.asset
     if network is None or asset is None or network == mock.NETWORK:
         if to is not None:
             raise Refused("bad_request", "this market sends no money, so it takes no address")
         return
-    if visit.caller is not None and meta.get(visit.db, meta.PAYOUTS_HELD) is not None:
+    if context.caller is not None and meta.get(context.db, meta.PAYOUTS_HELD) is not None:
         why = "this market was restored from a backup, and pays out once its operator has compared"
         raise Refused("restored", f"{why} the balances with the chain and run `market reopen`")
     if to is None:
@@ -52,29 +51,27 @@ def owe(visit: Visit, withdrawal: Transfer, to: str | None) -> None:
     except ValueError as error:
         raise Refused("bad_request", f"`to` {error}") from None
     if int(address, 16) == 0 or evm.same(address, asset):
-        raise Refused("bad_request", "`to` is no wallet: what is sent there is lost")
-    owed, profile = payouts.owed_payouts(visit.db), withdrawal.source.profile or ""
-    if len(owed) >= MAX_OWED or sum(it.profile == profile for it in owed) >= MAX_OWED_PER_PROFILE:
+        raise Refused(
+            "bad_request",
+            "`to` is the zero address or the token contract; funds sent there cannot be recovered",
+        )
+    owed, profile = payouts.owed_payouts(context.db), withdrawal.source.profile or ""
+    if (
+        len(owed) >= MAX_OWED
+        or sum(other.profile == profile for other in owed) >= MAX_OWED_PER_PROFILE
+    ):
         raise Refused("busy", "too many payouts are waiting to be sent; try again later")
     money = Money(network, asset, str(withdrawal.amount))
     payout = Payout(
-        id=withdrawal.reference, profile=profile, to=address, money=money, asked_at=visit.now
+        id=withdrawal.reference, profile=profile, to=address, money=money, asked_at=context.now
     )
-    payouts.save_payout(visit.db, payout)
+    payouts.save_payout(context.db, payout)
 
 
 def overdue(db: Db, now: int) -> list[Payout]:
-    return [it for it in payouts.owed_payouts(db) if it.asked_at + PATIENCE_NS <= now]
-
-
-def problems(db: Db) -> Iterator[str]:
-    unbooked = {it.id: (it.profile, it.money.units) for it in payouts.all_payouts(db)}
-    is_real = bool(unbooked)  # A market's unit never changes.
-    for transfer in (booking.transfer for booking in ledger.bookings(db)) if is_real else ():
-        booked = transfer.source.profile, transfer.amount
-        if transfer.kind == "withdrawal" and unbooked.pop(transfer.reference, None) != booked:
-            yield f"the withdrawal {transfer.reference} has no payout of its amount"
-    yield from (f"{name} is owed or sent, and was never withdrawn" for name in unbooked)
+    return [
+        payout for payout in payouts.owed_payouts(db) if payout.asked_at + OVERDUE_AFTER_NS <= now
+    ]
 
 
 class Payouts:

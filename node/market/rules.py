@@ -1,95 +1,117 @@
-"""The one table of who may do what to a market task, and what then follows. Pure.
+"""The lifecycle of a market task: who may do what, and what then follows. There is no I/O here.
 
-`allowed` both fills `allowed_actions` and guards `act`, so no door can disagree with another.
+    submitted --approve--> working --deliver--> delivered --accept--> completed
+        |                   |  ^  ^                 |
+        |             pause |  |  +----continue-----+
+        |                   v  | resume
+        |                  paused
+        +--reject--> rejected
+
+A task begins as `submitted`, by a hire or by an application to a listing. While it is submitted,
+`negotiate` changes the price and passes the turn to the other party. The party whose turn it is
+can `approve`, but only a client's approval awards a listing.
+
+The approval that starts the work puts the price on hold. The hold ends exactly once: `accept` pays
+it to the provider, `cancel` returns it to the client, and the operator's `rule` divides it. Once
+the provider has sent work, nobody can pause or cancel. The client must then accept the work or ask
+for more, and either party can `dispute`. Only the operator's ruling ends a disputed task.
+
+`allowed` reads `_TABLE`. It both fills `allowed_actions` and guards `act`, so that the command
+line, the console and the mesh cannot disagree about what is allowed.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, TypedDict, Unpack
 
-from attrs import evolve, frozen
+from attrs import frozen
+from msgspec.structs import replace
 
-from tallynode.journal.market.records import Account, Deal, Listing, Party, Phase, Transfer
+from tallynode.journal.market.ledger import Account, Transfer
+from tallynode.journal.market.listings import Listing
+from tallynode.journal.market.tasks import AgentState, MarketPhase, MarketTask, Party
 from tallynode.node.support.errors import Refused
 
 Role = Literal["client", "provider", "operator"]
 
-# Past this, only actions that bring a task nearer its end are left.
+# Once a thread has this many entries, the actions that could be repeated for ever are refused.
 MAX_THREAD_ENTRIES = 1000
 _REPEATABLE = ("negotiate", "message", "artifact", "pause", "continue")
 
-ENDED = (Phase.COMPLETED, Phase.REJECTED, Phase.CANCELLED)
-HOLDING = (Phase.WORKING, Phase.PAUSED, Phase.DELIVERED, Phase.DISPUTED)
+ENDED = (MarketPhase.COMPLETED, MarketPhase.REJECTED, MarketPhase.CANCELLED)
+# In these phases, the price is on hold.
+HOLDING = (MarketPhase.WORKING, MarketPhase.PAUSED, MarketPhase.DELIVERED, MarketPhase.DISPUTED)
 
-_Test = Callable[[Deal, Role], bool]
+_Test = Callable[[MarketTask, Role], bool]
 
 
 def _other(role: Role) -> Party:
     return "provider" if role == "client" else "client"
 
 
-def _decider(deal: Deal) -> Party:
-    """The side that did not begin it: a hire's provider, or a listing's client."""
-    return "provider" if deal.listing is None else "client"
+def _decider(task: MarketTask) -> Party:
+    """Return the party that did not create the task: a hire's provider, or a listing's client."""
+    return "provider" if task.listing is None else "client"
 
 
 def _only(who: Role) -> _Test:
-    return lambda deal, role: role == who
+    return lambda task, role: role == who
 
 
-def _either(deal: Deal, role: Role) -> bool:
+def _either_party(task: MarketTask, role: Role) -> bool:
     return role != "operator"
 
 
-def _before_work(deal: Deal, role: Role) -> bool:
-    return role != "operator" and not deal.has_work
+def _party_before_work(task: MarketTask, role: Role) -> bool:
+    return role != "operator" and not task.has_work
 
 
-def _reviewer(deal: Deal, role: Role) -> bool:
-    return role == "client" and deal.has_work
+def _client_after_work(task: MarketTask, role: Role) -> bool:
+    return role == "client" and task.has_work
 
 
-_TABLE: dict[Phase, dict[str, _Test]] = {
-    Phase.SUBMITTED: {
-        "approve": lambda deal, role: role == deal.turn,
-        "negotiate": _either,
-        "message": _either,
-        "reject": lambda deal, role: role in (_decider(deal), deal.turn),
-        "cancel": lambda deal, role: role == _other(_decider(deal)),
+# For each phase, the possible actions, each with a test of whether a role may take it.
+_TABLE: dict[MarketPhase, dict[str, _Test]] = {
+    MarketPhase.SUBMITTED: {
+        "approve": lambda task, role: role == task.turn,
+        "negotiate": _either_party,
+        "message": _either_party,
+        "reject": lambda task, role: role in (_decider(task), task.turn),
+        "cancel": lambda task, role: role == _other(_decider(task)),
     },
-    Phase.WORKING: {
+    MarketPhase.WORKING: {
         "deliver": _only("provider"),
         "artifact": _only("provider"),
-        "accept": _reviewer,
-        "continue": _reviewer,
-        "message": _either,
-        "pause": _before_work,
-        "cancel": _before_work,
-        "dispute": _either,
+        "accept": _client_after_work,
+        "continue": _client_after_work,
+        "message": _either_party,
+        "pause": _party_before_work,
+        "cancel": _party_before_work,
+        "dispute": _either_party,
     },
-    Phase.PAUSED: {
-        "resume": lambda deal, role: role in ("client", deal.turn),
-        "message": _either,
-        "cancel": _either,
-        "dispute": _either,
+    MarketPhase.PAUSED: {
+        "resume": lambda task, role: role in ("client", task.turn),
+        "message": _either_party,
+        "cancel": _either_party,
+        "dispute": _either_party,
     },
-    Phase.DELIVERED: {
-        "accept": _reviewer,
-        "continue": _reviewer,
+    MarketPhase.DELIVERED: {
+        "accept": _client_after_work,
+        "continue": _client_after_work,
         "artifact": _only("provider"),
-        "message": _either,
-        "dispute": _either,
+        "message": _either_party,
+        "dispute": _either_party,
     },
-    Phase.DISPUTED: {"rule": _only("operator"), "message": _either},
+    MarketPhase.DISPUTED: {"rule": _only("operator"), "message": _either_party},
 }
 ACTIONS = tuple(dict.fromkeys(action for row in _TABLE.values() for action in row))
 
 
-def allowed(deal: Deal, role: Role) -> list[str]:
-    full = deal.version >= MAX_THREAD_ENTRIES
+def allowed(task: MarketTask, role: Role) -> list[str]:
+    full = task.version >= MAX_THREAD_ENTRIES
     return [
         action
-        for action, test in _TABLE.get(deal.phase, {}).items()
-        if test(deal, role) and not (full and action in _REPEATABLE)
+        for action, test in _TABLE.get(task.phase, {}).items()
+        if test(task, role) and not (full and action in _REPEATABLE)
     ]
 
 
@@ -99,123 +121,152 @@ def allowed_on_listing(listing: Listing, viewer: str | None) -> list[str]:
     return ["unlist"] if viewer == listing.client else ["apply"]
 
 
-def pending(deal: Deal) -> tuple[Role, str] | None:
-    """Who the task waits for, and to do what."""
-    waits: dict[Phase, tuple[Role, str]] = {
-        Phase.SUBMITTED: (deal.turn, "approve"),
-        Phase.WORKING: ("provider", "deliver"),
-        Phase.PAUSED: ("client", "resume"),
-        Phase.DELIVERED: ("client", "accept"),
-        Phase.DISPUTED: ("operator", "rule"),
+def pending(task: MarketTask) -> tuple[Role, str] | None:
+    """Return the role that the task waits for and the action that it waits for, if any."""
+    waits: dict[MarketPhase, tuple[Role, str]] = {
+        MarketPhase.SUBMITTED: (task.turn, "approve"),
+        MarketPhase.WORKING: ("provider", "deliver"),
+        MarketPhase.PAUSED: ("client", "resume"),
+        MarketPhase.DELIVERED: ("client", "accept"),
+        MarketPhase.DISPUTED: ("operator", "rule"),
     }
-    return waits.get(deal.phase)
+    return waits.get(task.phase)
 
 
 @frozen
-class Move:
-    action: str
-    price: int | None = None  # The new price for `negotiate`; the provider's share for `rule`.
+class Action:
+    """An action from `_TABLE`, with its arguments."""
+
+    name: str
+    price: int | None = None  # For `negotiate` the new price, and for `rule` the provider's share.
     ruled_for_client: bool = False
     review_by: int | None = None  # For `deliver`, if the market has a review deadline.
 
 
-def refusal(deal: Deal, role: Role, action: str, state: str) -> Refused | None:
-    if action in (may := allowed(deal, role)):
+class Changes(TypedDict, total=False):
+    """The fields of a market task that an action or an agent can change."""
+
+    phase: MarketPhase
+    turn: Party
+    price: str
+    countered: bool
+    has_work: bool
+    paid: str
+    review_by: int | None
+    agent: AgentState | None
+
+
+def refusal(task: MarketTask, role: Role, action: str, state: str) -> Refused | None:
+    """Return why an action is not allowed, or None. `state` names the phase in the message."""
+    if action in (allowed_now := allowed(task, role)):
         return None
     if action not in ACTIONS:
         why = f"there is no action {action!r}"
-    elif deal.phase in ENDED:
+    elif task.phase in ENDED:
         why = f"cannot {action}: the task has ended ({state})"
-    elif action in ("cancel", "pause") and deal.has_work:
+    elif action in ("cancel", "pause") and task.has_work:
         why = f"cannot {action}: the provider has already sent work, which must be reviewed"
-    elif action in allowed(evolve(deal, version=0), role):
+    elif action in allowed(replace(task, version=0), role):
         why = f"cannot {action}: the thread has its limit of {MAX_THREAD_ENTRIES} entries"
     else:
         why = f"the {role} cannot {action} this task now ({state})"
-    return Refused("not_allowed", f"{why}; allowed: {', '.join(may) or 'nothing'}")
+    return Refused("not_allowed", f"{why}; allowed: {', '.join(allowed_now) or 'nothing'}")
 
 
-def act(deal: Deal, role: Role, move: Move, now: int) -> tuple[Deal, list[Transfer]]:
-    """The task after a move, and the money that moves with it. Raises Refused."""
-    if refused := refusal(deal, role, move.action, deal.phase):
+def act(
+    task: MarketTask, role: Role, action: Action, now: int
+) -> tuple[MarketTask, list[Transfer]]:
+    """Return the task after an action, and the transfers that go with it. Raises Refused."""
+    if refused := refusal(task, role, action.name, task.phase):
         raise refused
-    fields, transfers = _effect(deal, role, move)
-    return advanced(deal, now, **fields), transfers
+    changes, transfers = _effect(task, role, action)
+    return advanced(task, now, **changes), transfers
 
 
-def _effect(deal: Deal, role: Role, move: Move) -> tuple[dict[str, Any], list[Transfer]]:
-    price = int(deal.price)
-    match move.action:
-        case "approve" if deal.listing is not None and role == "provider":
-            return {"turn": "client", "countered": False}, []  # It agrees. Only the client awards.
+def _effect(task: MarketTask, role: Role, action: Action) -> tuple[Changes, list[Transfer]]:
+    price = int(task.price)
+    match action.name:
+        case "approve" if task.listing is not None and role == "provider":
+            # The applicant agrees to the price, but only the client can award the listing.
+            return {"turn": "client", "countered": False}, []
         case "approve":
-            pots = Account(deal.client, "available"), Account(deal.client, "held")
-            return {"phase": Phase.WORKING}, [Transfer("hold", deal.id, *pots, price)]
-        case "negotiate" if move.price is not None:
-            return {"price": str(move.price), "turn": _other(role), "countered": True}, []
+            accounts = Account(task.client, "available"), Account(task.client, "held")
+            return {"phase": MarketPhase.WORKING}, [Transfer("hold", task.id, *accounts, price)]
+        case "negotiate" if action.price is not None:
+            return {"price": str(action.price), "turn": _other(role), "countered": True}, []
         case "reject":
-            return {"phase": Phase.REJECTED}, []
+            return {"phase": MarketPhase.REJECTED}, []
         case "cancel":
-            return {"phase": Phase.CANCELLED}, _split(deal, 0) if deal.phase in HOLDING else []
+            return {"phase": MarketPhase.CANCELLED}, _split(
+                task, 0
+            ) if task.phase in HOLDING else []
         case "message":
             return {}, []
         case "artifact":
             return {"has_work": True}, []
         case "deliver":
-            return {"phase": Phase.DELIVERED, "has_work": True, "review_by": move.review_by}, []
+            return {
+                "phase": MarketPhase.DELIVERED,
+                "has_work": True,
+                "review_by": action.review_by,
+            }, []
         case "continue" | "resume":
-            return {"phase": Phase.WORKING}, []
+            return {"phase": MarketPhase.WORKING}, []
         case "pause":
-            return {"phase": Phase.PAUSED, "turn": role}, []
+            return {
+                "phase": MarketPhase.PAUSED,
+                "turn": "client" if role == "client" else "provider",
+            }, []
         case "dispute":
-            return {"phase": Phase.DISPUTED}, []
+            return {"phase": MarketPhase.DISPUTED}, []
         case "accept":
-            return {"phase": Phase.COMPLETED, "paid": deal.price}, _split(deal, price)
-        case "rule" if move.price is not None and move.price <= price:
-            phase = Phase.CANCELLED if move.ruled_for_client else Phase.COMPLETED
-            return {"phase": phase, "paid": str(move.price)}, _split(deal, move.price)
+            return {"phase": MarketPhase.COMPLETED, "paid": task.price}, _split(task, price)
+        case "rule" if action.price is not None and action.price <= price:
+            phase = MarketPhase.CANCELLED if action.ruled_for_client else MarketPhase.COMPLETED
+            return {"phase": phase, "paid": str(action.price)}, _split(task, action.price)
         case "rule":
             raise Refused("bad_request", f"the provider's share must be from 0 to {price}")
-    raise Refused("bad_request", f"`{move.action}` needs a price")
+    raise Refused("bad_request", f"`{action.name}` needs a price")
 
 
-def _split(deal: Deal, share: int) -> list[Transfer]:
-    """A hold ends once, in parts that add up to it."""
-    held = Account(deal.client, "held")
+def _split(task: MarketTask, share: int) -> list[Transfer]:
+    """End the hold by paying `share` to the provider and releasing the rest to the client."""
+    held = Account(task.client, "held")
     return [
-        Transfer("payment", deal.id, held, Account(deal.provider, "available"), share),
+        Transfer("payment", task.id, held, Account(task.provider, "available"), share),
         Transfer(
-            "release", deal.id, held, Account(deal.client, "available"), int(deal.price) - share
+            "release", task.id, held, Account(task.client, "available"), int(task.price) - share
         ),
     ]
 
 
 def opened(
-    deal_id: str, client: str, provider: str, listing: str | None, text: str, price: str, now: int
-) -> Deal:
+    task_id: str, client: str, provider: str, listing: str | None, text: str, price: str, now: int
+) -> MarketTask:
     if client == provider:
         raise Refused("own_task", "a profile cannot be both client and provider of one task")
-    deal = Deal(
-        id=deal_id,
+    task = MarketTask(
+        id=task_id,
         client=client,
         provider=provider,
         listing=listing,
         text=text,
         price=price,
-        phase=Phase.SUBMITTED,
+        phase=MarketPhase.SUBMITTED,
         turn="client",
         created_at=now,
         updated_at=now,
     )
-    return advanced(deal, now, turn=_decider(deal))
+    return advanced(task, now, turn=_decider(task))
 
 
-def advanced(deal: Deal, now: int, **fields: Any) -> Deal:
-    new = evolve(deal, version=deal.version + 1, updated_at=now, **fields)
+def advanced(task: MarketTask, now: int, **changes: Unpack[Changes]) -> MarketTask:
+    """Return the next version of a task, with the changes and the fields that follow."""
+    new = replace(task, version=task.version + 1, updated_at=now, **changes)
     waiting = pending(new)
     names = {"client": new.client, "provider": new.provider}
-    return evolve(
+    return replace(
         new,
         waiting_on=names.get(waiting[0]) if waiting else None,
-        review_by=new.review_by if new.phase is Phase.DELIVERED else None,
+        review_by=new.review_by if new.phase is MarketPhase.DELIVERED else None,
     )

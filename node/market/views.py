@@ -1,10 +1,11 @@
-"""What a market answers, as one viewer sees it. Pure."""
+"""Turns the market's records into replies, as one viewer sees them."""
 
 from typing import Any
 
 from tallynode.journal import payouts
-from tallynode.journal.market.ledger import Booking
-from tallynode.journal.market.records import Deal, Entry, Listing, Phase, Profile
+from tallynode.journal.market.ledger import LedgerEntry, Profile
+from tallynode.journal.market.listings import Listing
+from tallynode.journal.market.tasks import MarketPhase, MarketTask, ThreadEntry
 from tallynode.journal.values import SECOND
 from tallynode.node.market import rules
 from tallynode.node.market.rules import Role
@@ -12,108 +13,125 @@ from tallynode.wire.admin.market_views import (
     EntryView,
     Line,
     ListingView,
-    MarketTask,
-    Payout,
+    MarketTaskView,
+    PayoutView,
     ProfileView,
 )
 
 _STATES = {
-    Phase.SUBMITTED: "TASK_STATE_SUBMITTED",
-    Phase.WORKING: "TASK_STATE_WORKING",
-    Phase.PAUSED: "TASK_STATE_INPUT_REQUIRED",
-    Phase.DELIVERED: "TASK_STATE_WORKING",
-    Phase.DISPUTED: "TASK_STATE_WORKING",
-    Phase.COMPLETED: "TASK_STATE_COMPLETED",
-    Phase.REJECTED: "TASK_STATE_REJECTED",
-    Phase.CANCELLED: "TASK_STATE_CANCELED",
+    MarketPhase.SUBMITTED: "TASK_STATE_SUBMITTED",
+    MarketPhase.WORKING: "TASK_STATE_WORKING",
+    MarketPhase.PAUSED: "TASK_STATE_INPUT_REQUIRED",
+    MarketPhase.DELIVERED: "TASK_STATE_WORKING",
+    MarketPhase.DISPUTED: "TASK_STATE_WORKING",
+    MarketPhase.COMPLETED: "TASK_STATE_COMPLETED",
+    MarketPhase.REJECTED: "TASK_STATE_REJECTED",
+    MarketPhase.CANCELLED: "TASK_STATE_CANCELED",
 }
-# For the one that the task waits for, and for everybody else.
+# The first label is for the role that the task waits for, and the second is for everybody else.
 _LABELS = {
-    Phase.WORKING: ("In progress", "In progress"),
-    Phase.PAUSED: ("Paused", "Paused"),
-    Phase.DELIVERED: ("Ready for your review", "Submitted for review"),
-    Phase.DISPUTED: ("Needs your ruling", "In dispute"),
-    Phase.COMPLETED: ("Completed", "Completed"),
-    Phase.REJECTED: ("Rejected", "Rejected"),
-    Phase.CANCELLED: ("Cancelled", "Cancelled"),
+    MarketPhase.WORKING: ("In progress", "In progress"),
+    MarketPhase.PAUSED: ("Paused", "Paused"),
+    MarketPhase.DELIVERED: ("Ready for your review", "Submitted for review"),
+    MarketPhase.DISPUTED: ("Needs your ruling", "In dispute"),
+    MarketPhase.COMPLETED: ("Completed", "Completed"),
+    MarketPhase.REJECTED: ("Rejected", "Rejected"),
+    MarketPhase.CANCELLED: ("Cancelled", "Cancelled"),
 }
 
 
-def label(deal: Deal, role: Role) -> str:
-    waiting = rules.pending(deal)
-    mine = waiting is not None and waiting[0] == role
-    if deal.phase is not Phase.SUBMITTED:
-        labels = _LABELS[deal.phase]
-    elif deal.countered:
+def label(task: MarketTask, role: Role) -> str:
+    waiting = rules.pending(task)
+    is_viewers_turn = waiting is not None and waiting[0] == role
+    if task.phase is not MarketPhase.SUBMITTED:
+        labels = _LABELS[task.phase]
+    elif task.countered:
         labels = "New price offered", "Awaiting agreement"
-    elif deal.listing is None:
+    elif task.listing is None:
         labels = "New request", "Awaiting response"
     else:
         labels = "Application received", "Application submitted"
-    return labels[0] if mine else labels[1]
+    return labels[0] if is_viewers_turn else labels[1]
 
 
-def task_fields(deal: Deal, role: Role) -> dict[str, Any]:
-    waiting = rules.pending(deal)
+def task_fields(task: MarketTask, role: Role) -> dict[str, Any]:
+    waiting = rules.pending(task)
     return {
-        "id": deal.id,
-        "state": _STATES[deal.phase],
-        "allowed_actions": rules.allowed(deal, role),
+        "id": task.id,
+        "state": _STATES[task.phase],
+        "allowed_actions": rules.allowed(task, role),
         "pending_action": waiting[1] if waiting and waiting[0] == role else None,
-        "display": label(deal, role),
+        "display": label(task, role),
         "role": role,
-        "client": deal.client,
-        "provider": deal.provider,
-        "listing": deal.listing,
-        "text": deal.text,
-        "price": deal.price,
-        "paid": deal.paid,
-        "version": deal.version,
-        "review_by": deal.review_by and deal.review_by // SECOND,
-        "created_at": deal.created_at // SECOND,
-        "updated_at": deal.updated_at // SECOND,
+        "client": task.client,
+        "provider": task.provider,
+        "listing": task.listing,
+        "text": task.text,
+        "price": task.price,
+        "paid": task.paid,
+        "version": task.version,
+        "review_by": task.review_by and task.review_by // SECOND,
+        "created_at": task.created_at // SECOND,
+        "updated_at": task.updated_at // SECOND,
     }
 
 
-def task(deal: Deal, role: Role) -> MarketTask:
-    return MarketTask(**task_fields(deal, role))
+def task(record: MarketTask, role: Role) -> MarketTaskView:
+    return MarketTaskView(**task_fields(record, role))
 
 
-def entry(it: Entry) -> EntryView:
-    artifact = it.artifact_name, it.artifact_bytes
-    return EntryView(it.number, it.at // SECOND, it.author, it.action, it.text, it.price, *artifact)
-
-
-def listing(it: Listing, viewer: str | None) -> ListingView:
-    created = it.created_at // SECOND
-    actions = rules.allowed_on_listing(it, viewer)
-    return ListingView(it.id, it.client, it.text, it.price, it.state, created, actions)
-
-
-def profile(it: Profile) -> ProfileView:
-    owner = it.owner.id.decode() if it.owner.kind == "local" else str(it.owner)
-    return ProfileView(it.name, owner, str(it.available), str(it.held))
-
-
-def payout(booking: Booking, of: Profile, sent: payouts.Payout | None) -> Payout:
-    it = booking.transfer
-    where = (sent.to, sent.transaction) if sent else (None, None)
-    return Payout(
-        it.reference, booking.at // SECOND, of.name, profile(of).owner, str(it.amount), *where
+def thread_entry(entry: ThreadEntry) -> EntryView:
+    artifact = entry.artifact_name, entry.artifact_bytes
+    return EntryView(
+        entry.number,
+        entry.at // SECOND,
+        entry.author,
+        entry.action,
+        entry.text,
+        entry.price,
+        *artifact,
     )
 
 
-def line(booking: Booking, viewer: str) -> Line:
-    transfer = booking.transfer
+def listing(record: Listing, viewer: str | None) -> ListingView:
+    created = record.created_at // SECOND
+    actions = rules.allowed_on_listing(record, viewer)
+    return ListingView(
+        record.id, record.client, record.text, record.price, record.state, created, actions
+    )
+
+
+def profile(record: Profile) -> ProfileView:
+    owner = record.owner.id.decode() if record.owner.kind == "local" else str(record.owner)
+    return ProfileView(record.name, owner, str(record.available), str(record.held))
+
+
+def payout(
+    entry: LedgerEntry, account_holder: Profile, record: payouts.Payout | None
+) -> PayoutView:
+    transfer = entry.transfer
+    destination = (record.to, record.transaction) if record else (None, None)
+    return PayoutView(
+        transfer.reference,
+        entry.at // SECOND,
+        account_holder.name,
+        profile(account_holder).owner,
+        str(transfer.amount),
+        *destination,
+    )
+
+
+def statement_line(entry: LedgerEntry, viewer: str) -> Line:
+    transfer = entry.transfer
     change, counterparty = {"available": 0, "held": 0}, None
     for account, sign in ((transfer.source, -1), (transfer.target, 1)):
         if account.profile == viewer:
-            change[account.pot] += sign * transfer.amount
+            change[account.kind] += sign * transfer.amount
         else:
             counterparty = account.profile
     return Line(
-        number=booking.number,
-        at=booking.at // SECOND,
+        number=entry.number,
+        at=entry.at // SECOND,
         kind=transfer.kind,
         reference=transfer.reference,
         counterparty=counterparty,

@@ -11,7 +11,7 @@ from statistics import median
 from tallynode.config.model import MarketSettings
 from tallynode.journal import database
 from tallynode.node.market import operations as op
-from tallynode.node.market.context import Visit
+from tallynode.node.market.context import MarketContext
 
 SIZES = 1000, 100_000
 LIMIT = 2
@@ -26,8 +26,8 @@ QUERIES = {
 
 
 def ask(db, operation, **fields):
-    visit = Visit(db, 0, None, MarketSettings(), random.randbytes)
-    return operation.run(visit, operation.params(**fields))
+    context = MarketContext(db, 0, None, MarketSettings(), random.randbytes)
+    return operation.run(context, operation.params(**fields))
 
 
 def filled(path, tasks):

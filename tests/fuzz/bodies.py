@@ -143,8 +143,8 @@ def _proof(data):
 
 def _part(data):
     part = market.read_part(data)
-    part.seal.is_for(1, "service")
-    part.seal.covers(part.data)
+    part.header.is_for(1, "service")
+    part.header.covers(part.data)
 
 
 def _artifact_call(data):
@@ -248,7 +248,10 @@ TARGETS = {
     ),
     "market answer": Target(
         market.read_answer,
-        [market.encode(market.Done.of({"id": [1]})), market.encode(market.Refusal("code", "why"))],
+        [
+            market.encode(market.Done.of({"id": [1]})),
+            market.encode(market.MarketRefusal("code", "why")),
+        ],
         as_msgpack,
     ),
     "artifact call": Target(

@@ -86,15 +86,15 @@ POST = MarketOperation("post", requests.Post, views.ListingView, "Post a listing
 SEARCH = MarketOperation("search", requests.Search, views.ListingPage, "Find open listings.")
 LISTING = MarketOperation("listing", requests.ShowListing, views.ListingView, "One listing.")
 APPLY = MarketOperation(
-    "apply", requests.Apply, views.MarketTask, "Apply to a listing.", writes=True
+    "apply", requests.Apply, views.MarketTaskView, "Apply to a listing.", writes=True
 )
 UNLIST = MarketOperation(
     "unlist", requests.Unlist, views.ListingView, "Withdraw a listing.", writes=True
 )
 HIRE = MarketOperation(
-    "hire", requests.Hire, views.MarketTask, "Ask a provider for work.", writes=True
+    "hire", requests.Hire, views.MarketTaskView, "Ask a provider for work.", writes=True
 )
-DO = MarketOperation("do", requests.Do, views.MarketTask, "Act on a task.", writes=True)
+DO = MarketOperation("do", requests.Do, views.MarketTaskView, "Act on a task.", writes=True)
 SHOW = MarketOperation("show", requests.Show, views.Thread, "A task and its thread.")
 FETCH = MarketOperation("fetch", requests.Fetch, views.Artifact, "One artifact.")
 INBOX = MarketOperation("inbox", requests.Inbox, views.MarketTaskPage, "What waits for the viewer.")

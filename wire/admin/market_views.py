@@ -46,7 +46,7 @@ class LinePage(Struct):
     next: str | None
 
 
-class Payout(Struct):
+class PayoutView(Struct):
     """A withdrawal, which the operator owes to the profile's owner."""
 
     id: str
@@ -61,7 +61,7 @@ class Payout(Struct):
 class PayoutPage(Struct):
     """One page of withdrawals."""
 
-    items: list[Payout]
+    items: list[PayoutView]
     next: str | None
 
 
@@ -84,7 +84,7 @@ class ListingPage(Struct):
     next: str | None
 
 
-class MarketTask(Struct, kw_only=True):
+class MarketTaskView(Struct, kw_only=True):
     """A task between a client and a provider, as one viewer sees it."""
 
     id: str
@@ -108,7 +108,7 @@ class MarketTask(Struct, kw_only=True):
 class MarketTaskPage(Struct):
     """One page of tasks."""
 
-    items: list[MarketTask]
+    items: list[MarketTaskView]
     next: str | None
 
 
@@ -125,7 +125,7 @@ class EntryView(Struct):
     artifact_bytes: int | None
 
 
-class Thread(MarketTask, kw_only=True):
+class Thread(MarketTaskView, kw_only=True):
     """A task with one page of its thread."""
 
     thread: list[EntryView]

@@ -8,7 +8,7 @@ from tallynode.node.admin.http.routing import Problem, Route
 from tallynode.node.admin.params import Text, peer_id
 from tallynode.node.daemon import Node
 from tallynode.node.market.operations import OPERATIONS, Operation
-from tallynode.node.market.rpc.calling import OutcomeUnknown
+from tallynode.node.market.rpc.client import OutcomeUnknown
 from tallynode.node.support.errors import Refused
 
 _STATUSES = {
@@ -43,6 +43,9 @@ def _route(node: Node, operation: Operation[Any, Any]) -> Route[Any, Any]:
         key = given.key if operation.writes else None
         try:
             if given.at is None:
+                if node.market is None:
+                    why = "this node hosts no market; it has no [market] in its config"
+                    raise Refused("no_market", why)
                 return await node.market.perform(operation, request, None, key)
             peer = peer_id(node.config, given.at)
             return await node.remote_markets.perform(peer, operation, request, key)

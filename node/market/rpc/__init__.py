@@ -1,1 +1,1 @@
-"""The market over the mesh: serving ours, and calling those of peers."""
+"""The market on the mesh: `server` answers peers, and `client` calls the markets of peers."""

@@ -55,7 +55,9 @@ class Impostor:
 
     async def loot(self, work, deal, copied):
         """The services that gave it something."""
-        own = signed.sign(OWN, self.seller.node_id, SHOW, _show(deal), None, copied.seal.expires_ns)
+        own = signed.sign(
+            OWN, self.seller.node_id, SHOW, _show(deal), None, copied.header.expires_ns
+        )
         attempts = {
             "status": (documents.STATUS, wrap(work.task_id)),
             "prepare": (documents.PREPARE, wrap(work)),

@@ -9,7 +9,7 @@ from tallynode.journal import earnings
 from tallynode.journal.values import NEVER, Owner
 from tallynode.node.executors.launcher import Answer, NoAnswer
 from tallynode.node.market import operations as op
-from tallynode.node.market import quota
+from tallynode.node.market import store
 from tallynode.node.market.runs import OWNER
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import checks
@@ -240,7 +240,7 @@ def test_an_applicants_new_price_shows_to_the_client(play):
 
 
 def test_past_the_days_quota_open_work_can_still_end(play, monkeypatch):
-    monkeypatch.setattr(quota, "MAX_BYTES_PER_DAY", 10_000)
+    monkeypatch.setattr(store, "MAX_BYTES_PER_DAY", 10_000)
 
     async def scene(host):
         def as_ann(operation, **fields):

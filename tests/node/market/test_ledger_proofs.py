@@ -13,10 +13,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tallynode.config.model import Agent, MarketSettings
 from tallynode.journal import schema
-from tallynode.journal.writer import offline_snapshot, offline_transaction
+from tallynode.journal.writer import offline_snapshot, offline_transaction, open_journal
 from tallynode.node.market import audit as market_audit
 from tallynode.node.market import operations as op
-from tallynode.node.market.context import Visit
+from tallynode.node.market.context import MarketContext
+from tallynode.node.market.store import MarketStore
 from tallynode.node.recovery import offline
 from tallynode.node.recovery.audit import audit
 from tallynode.node.support.errors import Refused
@@ -44,7 +45,7 @@ class Ledger(RuleBasedStateMachine):
         super().__init__()
         self.db = sqlite3.connect(":memory:", isolation_level=None)
         schema.migrate(self.db)
-        self.visit = Visit(self.db, 0, None, MarketSettings(), random.Random(0).randbytes)
+        self.context = MarketContext(self.db, 0, None, MarketSettings(), random.Random(0).randbytes)
         self.free, self.tasks = dict.fromkeys(NAMES, 20), []
         for name in NAMES:
             self.ask(op.ADD_PROFILE, name=name)
@@ -56,7 +57,7 @@ class Ledger(RuleBasedStateMachine):
     def ask(self, operation, **fields):
         self.db.execute("BEGIN")
         with suppress(Refused), self.db:
-            return operation.run(self.visit, operation.params(**fields))
+            return operation.run(self.context, operation.params(**fields))
 
     @precondition(lambda self: sum(it["state"] != "over" for it in self.tasks) < 3)
     @rule(names=st.permutations(NAMES), price=st.integers(0, 25))
@@ -248,7 +249,16 @@ def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
     play(tmp_path, scene)
 
 
-def booked(kind, reference):
+async def test_a_key_stored_by_the_first_release_still_gets_its_reply(tmp_path, nursery):
+    with open_journal(stored.load(tmp_path / "journal.db", 3), trio.to_thread.run_sync) as journal:
+        nursery.start_soon(journal.run)
+        store = MarketStore(journal, MarketSettings, lambda: 0, random.randbytes)
+        withdrawal = op.WITHDRAW.params(actor="bob", amount="3")
+        assert (await store.perform(op.WITHDRAW, withdrawal, None, "key")).available == "7"
+        assert store.read(lambda context: context.profile("bob")).available == 7
+
+
+def insert_transfer(kind, reference):
     row = f"NULL, 0, '{kind}', '{reference}', NULL, 'outside', 'bob', 'available', '1'"
     return f"INSERT INTO transfer VALUES ({row})"
 
@@ -258,10 +268,15 @@ def booked(kind, reference):
     [
         ("UPDATE profile SET available = '999' WHERE name = 'bob'", "not the sum"),
         ("UPDATE profile SET held = '0'", "not to zero"),
-        (booked("funding", "q"), "has no payment"),
-        (booked("payment", "market:x"), "which is no task"),
-        (booked("withdrawal", "p"), "wrong accounts"),
-        ("UPDATE deal SET waiting_on = 'bob'", "filed otherwise"),
+        (insert_transfer("funding", "q"), "has no payment"),
+        (insert_transfer("payment", "market:x"), "which is not a task"),
+        (insert_transfer("withdrawal", "p"), "wrong accounts"),
+        ("UPDATE deal SET waiting_on = 'bob'", "disagree with its record"),
+        # A market in a real token whose every payout is missing.
+        (
+            "UPDATE meta SET value = CAST('eip155:1 0x01' AS BLOB) WHERE name = 'market_unit'",
+            "has no payout of its amount",
+        ),
         ("DELETE FROM entry WHERE number = 2", "has a gap"),
     ],
 )

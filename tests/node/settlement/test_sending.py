@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from tallynode.config.model import MarketSettings, WalletSettings
 from tallynode.journal import payouts
 from tallynode.node.market import operations as op
-from tallynode.node.market.payouts import payout_entries
 from tallynode.node.recovery.audit import audit
+from tallynode.node.recovery.unresolved import payout_entries
 from tallynode.node.support.errors import Refused
 from tallynode.wire.payments.refund import read_note
 from tests.support.chain import ASSET, NETWORK

@@ -4,12 +4,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+from attrs import evolve
 from msgspec import structs
 
 from tallynode.config.model import MarketSettings
 from tallynode.node.market import operations as op
-from tallynode.node.market.rpc import limits
-from tallynode.node.market.rpc.calling import OutcomeUnknown
+from tallynode.node.market.rpc import server, staging
+from tallynode.node.market.rpc.client import OutcomeUnknown
 from tallynode.node.mesh.rpc import dispatch
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
@@ -67,15 +68,15 @@ async def test_only_what_was_signed_is_done_and_only_once(tmp_path, autojump_clo
         fields = {"as": "g", "text": "t", "price": "1"}
         (good,) = signed(guest, market, POST, fields)
 
-        def resealed(**changes):
-            return structs.replace(good, seal=structs.replace(good.seal, **changes))
+        def with_header(**changes):
+            return structs.replace(good, header=structs.replace(good.header, **changes))
 
         for part, code in (
             (*signed(guest, guest, POST, fields), "bad_signature"),
             (*signed(guest, market, ADD, fields), "bad_signature"),
-            (resealed(key="other"), "bad_signature"),
-            (resealed(expires_ns=good.seal.expires_ns + 1), "bad_signature"),
-            (resealed(entity=STRANGER.entity_id), "bad_signature"),
+            (with_header(key="other"), "bad_signature"),
+            (with_header(expires_ns=good.header.expires_ns + 1), "bad_signature"),
+            (with_header(entity=STRANGER.entity_id), "bad_signature"),
             (structs.replace(good, data=good.data[:-1] + b"2"), "bad_signature"),
             (*signed(guest, market, POST, fields, life=-1), "bad_expiry"),
             (*signed(guest, market, POST, fields, life=400), "bad_expiry"),
@@ -113,12 +114,12 @@ async def test_large_writes_act_once_over_a_bad_network(tmp_path, autojump_clock
 async def test_a_lost_answer_names_the_key_that_finds_it(tmp_path, autojump_clock):
     async with linked(tmp_path) as (market, guest):
         network, post = market.cluster.network, ask.Post(actor="g", text="t", price="1")
-        market.node.market.listeners.append(
+        market.node.market.store.listeners.append(
             lambda changed: network.partition(market.address, guest.address)
         )
         with pytest.raises(OutcomeUnknown) as unknown:
             await remotely(guest, market, op.POST, post)
-        market.node.market.listeners.pop()
+        market.node.market.store.listeners.pop()
         with pytest.raises(Refused) as unsent:
             await remotely(guest, market, op.POST, post)
         assert unsent.value.code == "unreachable"
@@ -133,13 +134,23 @@ async def test_a_node_without_a_market_says_so(tmp_path, autojump_clock):
             await remotely(market, guest, op.INFO, ask.Request())
 
 
+async def test_a_market_is_found_after_its_node_restarts_with_one(tmp_path, autojump_clock):
+    async with linked(tmp_path) as (caller, peer):
+        with pytest.raises(Refused, match="hosts no market"):
+            await remotely(caller, peer, op.INFO, ask.Request())
+        await peer.crash()
+        peer.config = evolve(peer.config, market=MarketSettings(review_secs=7))
+        await peer.start()
+        assert (await remotely(caller, peer, op.INFO, ask.Request())).review_secs == 7
+
+
 @pytest.mark.parametrize(
     "body",
     [
         b"\xc1",
         wire.encode(wire.More()),
         wire.encode(wire.Done.of({"asset": 1})),
-        wire.encode(wire.Refusal("\x1b[0m", "no")),
+        wire.encode(wire.MarketRefusal("\x1b[0m", "no")),
     ],
 )
 async def test_a_reply_of_another_shape_is_refused(tmp_path, autojump_clock, body):
@@ -156,8 +167,8 @@ async def test_a_reply_of_another_shape_is_refused(tmp_path, autojump_clock, bod
 
 
 async def test_writes_are_limited_and_reads_are_not(tmp_path, autojump_clock, monkeypatch):
-    monkeypatch.setattr(limits, "WRITE_BURST", 3)
-    monkeypatch.setattr(limits, "WRITES_PER_SEC", 1)
+    monkeypatch.setattr(server, "WRITE_BURST", 3)
+    monkeypatch.setattr(server, "WRITES_PER_SEC", 1)
     async with linked(tmp_path) as (market, guest):
         post = ask.Post(actor="g", text="t", price="1")
         await trio.sleep(5)
@@ -172,16 +183,16 @@ async def test_writes_are_limited_and_reads_are_not(tmp_path, autojump_clock, mo
 
 
 def test_staging_is_bounded_for_each_peer_in_all_and_in_time(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_STAGED_BYTES_PER_PEER", 2 * wire.PART_BYTES)
-    monkeypatch.setattr(limits, "MAX_STAGED_BYTES", 3 * wire.PART_BYTES)
-    body, staging = b"x" * (2 * wire.PART_BYTES + 1), limits.Staging()
+    monkeypatch.setattr(staging, "MAX_STAGED_BYTES_PER_PEER", 2 * wire.PART_BYTES)
+    monkeypatch.setattr(staging, "MAX_STAGED_BYTES", 3 * wire.PART_BYTES)
+    body, uploads = b"x" * (2 * wire.PART_BYTES + 1), staging.Staging()
     one, other = (wire.sign(STRANGER, 1, POST, body, key, 0) for key in "ab")
-    assert [staging.add(1, one[index], 0) for index in (1, 1, 2, 0)] == [None] * 4
+    assert [uploads.add(1, one[index], 0) for index in (1, 1, 2, 0)] == [None] * 4
     with pytest.raises(Refused):
-        staging.add(1, other[0], 0)
-    staging.add(2, other[0], 0)
+        uploads.add(1, other[0], 0)
+    uploads.add(2, other[0], 0)
     with pytest.raises(Refused):
-        staging.add(2, other[1], 0)
-    assert staging.add(1, one[2], 0) == body
-    staging.add(2, other[1], 0)
-    assert staging.add(2, other[2], limits.STAGING_SECS) is None
+        uploads.add(2, other[1], 0)
+    assert uploads.add(1, one[2], 0) == body
+    uploads.add(2, other[1], 0)
+    assert uploads.add(2, other[2], staging.STAGING_SECS) is None

@@ -1,0 +1,154 @@
+"""Runs each market request as one read or one transaction, whichever interface it came by."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+import trio
+from blake3 import blake3
+
+from tallynode.config.model import MarketSettings
+from tallynode.journal import admissions, meta
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.market import ledger, replies, tasks
+from tallynode.journal.market.tasks import MarketTask
+from tallynode.journal.values import day_of
+from tallynode.journal.writer import Journal
+from tallynode.node.market import actions, runs
+from tallynode.node.market.context import Caller, MarketContext
+from tallynode.node.market.operations import DO, Operation, P, R
+from tallynode.node.market.rules import Action
+from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
+from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.payments import funding
+
+T = TypeVar("T")
+
+DEADLINE_POLL_SECS = 0.5
+_DEADLINE_BATCH = 50
+
+# The market shares the journal's disk with the node's sales, so its users may store only this much
+# in one day. The quota is for all users together, because anybody can make a new key.
+MAX_BYTES_PER_DAY = 1 << 30
+ROW_BYTES = 1024  # Roughly what a write stores in addition to its own text.
+
+
+class MarketStore:
+    """Reads and changes the market's records, and tells its listeners about each change."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        settings: Callable[[], MarketSettings],
+        now_ns: Callable[[], int],
+        random: Callable[[int], bytes],
+    ) -> None:
+        # Each listener is called once a write is on disk, with the tasks that the write changed.
+        self.listeners: list[Callable[[list[MarketTask]], None]] = []
+        self._journal = journal
+        self._settings = settings
+        self._now = now_ns
+        self._random = random
+
+    async def perform(
+        self, operation: Operation[P, R], params: P, caller: Caller, key: str | None = None
+    ) -> R:
+        """Perform an operation for `caller`, or raise Refused.
+
+        `key` is an idempotency key. A write that repeats one of the caller's keys has no effect,
+        and gets the first reply again.
+        """
+        if not operation.writes:
+            await trio.lowlevel.checkpoint()
+            return self.read(lambda context: operation.run(context, params), caller)
+        request = dump([operation.name, params])
+
+        def run(context: MarketContext) -> R:
+            if caller is not None:
+                _charge_quota(context, len(request), on_a_task=operation is DO)
+            return operation.run(context, params)
+
+        if key is None:
+            return await self.change(run, caller)
+        if not 0 < len(key) <= MAX_KEY_LENGTH:
+            raise Refused("bad_request", f"an idempotency key has 1 to {MAX_KEY_LENGTH} characters")
+        key_owner = "operator" if caller is None else f"{caller.kind}:{caller.id.hex()}"
+        key_owner += f"/{(getattr(params, 'actor', None) or '').lower()}"
+        fingerprint = blake3(request).digest()
+
+        def run_once(context: MarketContext) -> R:
+            if (earlier := replies.get(context.db, key_owner, key)) is None:
+                reply = run(context)
+                replies.put(context.db, key_owner, key, fingerprint, dump(reply))
+                return reply
+            if earlier[0] != fingerprint:
+                raise Refused("key_reused", f"the key {key!r} was used for another request")
+            return load(earlier[1], operation.reply)
+
+        return await self.change(run_once, caller)
+
+    def record_unit(self, db: Db) -> bool:
+        """Store the configured unit. Return False if the ledger already has entries in another.
+
+        Changing the unit would turn credits into money, or money into credits.
+        """
+        settings = self._settings()
+        unit = f"{settings.network} {settings.asset}".encode() if settings.asset else b"credits"
+        if meta.get(db, meta.MARKET_UNIT) != unit:
+            if ledger.has_entries(db) or admissions.any_of(db, funding.SERVICE_ID):
+                return False
+            meta.put(db, meta.MARKET_UNIT, unit)
+        return True
+
+    def context(self, db: Db, caller: Caller = None) -> MarketContext:
+        return MarketContext(db, self._now(), caller, self._settings(), self._random)
+
+    def read(self, query: Callable[[MarketContext], T], caller: Caller = None) -> T:
+        return self._journal.read(lambda db: query(self.context(db, caller)))
+
+    async def change(self, decide: Callable[[MarketContext], T], caller: Caller = None) -> T:
+        changed: list[MarketTask] = []
+
+        def transaction(db: Db) -> T:
+            context = self.context(db, caller)
+            result = decide(context)
+            for task in {task.id: task for task in context.changed}.values():
+                runs.task_changed(context, task)
+            changed.extend(context.changed)
+            return result
+
+        return await self._journal.write(transaction, lambda: self.notify_listeners(changed))
+
+    def notify_listeners(self, changed: list[MarketTask]) -> None:
+        for listener in tuple(self.listeners):
+            listener(changed)
+
+    async def enforce_deadlines(self) -> NoReturn:
+        """Accept delivered work that its client has ignored for `review_secs`."""
+        while True:
+            with suppress(JournalUnavailable, Refused):
+                while self.read(lambda context: tasks.overdue(context.db, context.now, 1)):
+                    await self.change(_accept_overdue)
+            await trio.sleep(DEADLINE_POLL_SECS)
+
+
+def _charge_quota(context: MarketContext, size: int, *, on_a_task: bool) -> None:
+    """Count a write against the day's quota, or raise Refused.
+
+    Short actions on tasks are taken even past the quota, so that open work can still end.
+    """
+    stored = meta.get(context.db, meta.MARKET_QUOTA)
+    day, used = load(stored, tuple[int, int]) if isinstance(stored, bytes) else (0, 0)
+    today = day_of(context.now)
+    used = (used if day == today else 0) + ROW_BYTES + size
+    if used > MAX_BYTES_PER_DAY and not (on_a_task and size <= ROW_BYTES):
+        raise Refused("quota", "the market has stored all that it takes in one day (UTC)")
+    meta.put(context.db, meta.MARKET_QUOTA, dump((today, used)))
+
+
+def _accept_overdue(context: MarketContext) -> None:
+    for task in tasks.overdue(context.db, context.now, _DEADLINE_BATCH):
+        reason = "The review deadline passed."
+        actions.perform(context, task, "client", Action("accept"), reason, by_market=True)
