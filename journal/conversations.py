@@ -1,16 +1,17 @@
-"""SQL for the messages that the A2A gateway has taken. Each names one order, for ever.
+"""The messages that the A2A gateway has received, each of which stands for one order for ever.
 
-Their texts are kept apart, and only the newest: a message that is refused costs its sender nothing.
+The texts of the messages are in a table of their own, which keeps only the newest. A refused
+message costs its sender nothing, so without that limit any client could fill the disk.
 """
 
 from sqlite3 import Connection
 from typing import Literal
 
-from attrs import frozen
+from msgspec import Struct
 
 from tallynode.wire.msgpack_codec import dump, load
 
-MAX_TEXT_BYTES = 256 << 20  # Of all messages together.
+MAX_TEXT_BYTES = 256 << 20  # The limit for the texts of all messages together.
 
 TABLES = """
 CREATE TABLE conversation (
@@ -31,22 +32,24 @@ CREATE TABLE conversation_text (
 """
 
 
-@frozen
-class Ending:
+class Ending(Struct, frozen=True):
+    """Why and when a turn was rejected or cancelled at the gateway."""
+
     how: Literal["rejected", "cancelled"]
     reason: str
     at: int
 
 
-@frozen(kw_only=True)
-class Turn:
-    key: str  # The task id of its order.
+class Turn(Struct, frozen=True, kw_only=True):
+    """One message in a conversation, which is an A2A task with one order for each message."""
+
+    key: str  # The task id of this turn's order.
     task: str  # The key of the conversation's first turn.
     number: int
     context: str
     digest: str
     skill: str
-    provider: int | None  # None for any.
+    provider: int | None  # None means that any provider of the service will do.
     service: str
     structured: bool
     at: int
@@ -72,21 +75,21 @@ def message(db: Connection, key: str) -> str | None:
 
 
 def newest(db: Connection, context: str | None, limit: int) -> list[Turn]:
-    """The last turn of each conversation."""
+    """Return the last turn of each conversation, newest first."""
     last = "NOT EXISTS (SELECT 1 FROM conversation WHERE task = c.task AND number > c.number)"
     if context is None:
         return _where(db, f"{last} ORDER BY id DESC LIMIT ?", limit)
     return _where(db, f"context = ? AND {last} ORDER BY id DESC LIMIT ?", context, limit)
 
 
-def add(db: Connection, it: Turn, text: str) -> None:
-    row = it.key, it.task, it.number, it.context, dump(it)
+def add(db: Connection, turn: Turn, text: str) -> None:
+    row = turn.key, turn.task, turn.number, turn.context, dump(turn)
     db.execute("INSERT INTO conversation VALUES (NULL, ?, ?, ?, ?, ?)", row)
     ((before,),) = db.execute("SELECT coalesce(max(upto), 0) FROM conversation_text").fetchall()
     upto = before + len(text.encode()) + 1
-    db.execute("INSERT INTO conversation_text VALUES (?, ?, ?)", (upto, it.key, text))
+    db.execute("INSERT INTO conversation_text VALUES (?, ?, ?)", (upto, turn.key, text))
     db.execute("DELETE FROM conversation_text WHERE upto <= ?", (upto - MAX_TEXT_BYTES,))
 
 
-def update(db: Connection, it: Turn) -> None:
-    db.execute("UPDATE conversation SET body = ? WHERE key = ?", (dump(it), it.key))
+def update(db: Connection, turn: Turn) -> None:
+    db.execute("UPDATE conversation SET body = ? WHERE key = ?", (dump(turn), turn.key))

@@ -1,4 +1,4 @@
-"""What is done to a node's directory while no daemon runs."""
+"""The commands that work on a node's directory with no daemon: init, verify, backup, restore."""
 
 import os
 import time
@@ -15,14 +15,16 @@ from tallynode.config.load import load
 from tallynode.config.model import Config
 from tallynode.config.template import template
 from tallynode.journal import admissions, database, meta, orders, peers
-from tallynode.journal import backup as copies
+from tallynode.journal import backup as journal_backup
 from tallynode.journal.database import Db
+from tallynode.journal.market import tasks as market_tasks
 from tallynode.journal.writer import offline_snapshot
+from tallynode.node.market import rules as market_rules
+from tallynode.node.market import runs
 from tallynode.node.provider import events as sale
 from tallynode.node.provider import lifecycle as selling
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import Transaction
-from tallynode.node.recovery import market
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import events as purchase
 from tallynode.node.requester import lifecycle as buying
@@ -30,18 +32,22 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.identity import KEY_BYTES, Identity
 
 _FILES = (layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
+_RESTORED = "The market was restored from a backup. What happened here after the backup is lost."
 
 
 def _new_seed() -> bytes:
     while True:
         seed = os.urandom(KEY_BYTES)
-        # Net would read the pingwaves of such a node as packets.
+        # A pingwave begins with its sender's node id. If that id began with the magic number of a
+        # packet, Net would mistake the node's pingwaves for packets.
         if Identity.from_seed(seed).node_id & 0xFFFF != 0x4E45:
             return seed
 
 
 def init(directory: Path, listen: str, seed: bytes | None, psk: bytes | None) -> Identity:
-    # Whatever is left of an earlier node stops us: a new journal beside an old key forgets.
+    """Create the journal, keys and config of a new node. A key that is None is generated."""
+    # Any file of an earlier node is refused. With a new journal beside its old key, that node would
+    # forget which tasks it has run and which were paid.
     leftovers = (*_FILES, database.log_of(Path(layout.JOURNAL)).name)
     if found := [name for name in leftovers if os.path.lexists(directory / name)]:
         message = f"{directory} already holds {', '.join(found)}\nNothing was changed."
@@ -64,20 +70,24 @@ def init(directory: Path, listen: str, seed: bytes | None, psk: bytes | None) ->
 
 
 def check(config_path: Path) -> Config:
+    """Load a config, and raise ConfigError if a daemon could not offer its services."""
     config = load(config_path)
     Catalog(config)
     return config
 
 
 def claim_journal(db: Db, config: Config) -> None:
-    """Payments and proofs are bound to a key, so another one could not finish them."""
-    ours, recorded = config.identity.entity_id, meta.get(db, meta.ENTITY)
-    if recorded == ours:
+    """Bind the journal to this node's identity, or raise ConfigError if it belongs to another.
+
+    Payments and proofs are bound to a key, so a node with another key could not finish them.
+    """
+    own_key, recorded = config.identity.entity_id, meta.get(db, meta.ENTITY)
+    if recorded == own_key:
         return
     if recorded is not None and (admissions.page(db, 0, 1) or orders.page(db, 0, 1)):
         cause = "is not the key under which this journal was written; put that key back"
         raise ConfigError(config.directory / layout.IDENTITY_KEY, None, cause)
-    meta.put(db, meta.ENTITY, ours)
+    meta.put(db, meta.ENTITY, own_key)
 
 
 def verify(directory: Path) -> dict[str, Any]:
@@ -95,16 +105,19 @@ def require_new(file: Path) -> None:
 def backup(directory: Path, file: Path) -> dict[str, Any]:
     require_new(file)
     with offline_snapshot(directory / layout.JOURNAL) as db:
-        return {"file": str(file), "bytes": copies.backup(db, file, time.time_ns())}
+        return {"file": str(file), "bytes": journal_backup.backup(db, file, time.time_ns())}
 
 
 def quarantine(db: Db, now: int) -> dict[str, Any]:
-    """Queue everything that was unfinished: the copy cannot know what became of it."""
-    tasks = [it for it in admissions.everything(db) if selling.is_unfinished(it)]
+    """Put every unfinished task and order of a backup in the unresolved queue.
+
+    The backup cannot show whether they have since been paid, run or refunded.
+    """
+    tasks = [task for task in admissions.everything(db) if selling.is_unfinished(task)]
     for task in tasks:
         if not task.restored:
             Transaction(db, now).apply(task, sale.Restored())
-    market.quarantine(db, now)
+    _quarantine_market(db, now)
     peers.drop_contacts(db)
     bought = orders.unfinished(db)
     for order in bought:
@@ -113,8 +126,29 @@ def quarantine(db: Db, now: int) -> dict[str, Any]:
     return {"tasks": len(tasks), "orders": len(bought)}
 
 
+def _quarantine_market(db: Db, now: int) -> None:
+    """Stop everything that a backup's market would do automatically with its open tasks.
+
+    An agent may have run a task since the backup, and delivered work may have been disputed. So no
+    agent starts a task, no review deadline accepts work, and withdrawals wait for the operator.
+    """
+    if meta.get(db, meta.MARKET_UNIT) is not None:
+        meta.put(db, meta.PAYOUTS_HELD, now)
+    open_tasks = [
+        task for task in market_tasks.everything(db) if task.phase not in market_rules.ENDED
+    ]
+    for task in open_tasks:
+        agent = "barred" if task.agent in (None, "countered") else task.agent
+        new = market_rules.advanced(task, now, agent=agent, review_by=None)
+        text = f"{_RESTORED} {runs.INTERRUPTED}" if agent == "started" else _RESTORED
+        entry = market_tasks.ThreadEntry(
+            number=new.version, at=now, author=None, action="message", text=text
+        )
+        market_tasks.save(db, new, entry)
+
+
 def restore(directory: Path, file: Path) -> dict[str, Any]:
     now = time.time_ns()
     path = directory / layout.JOURNAL
-    queued, previous = copies.restore(file, path, lambda db: quarantine(db, now), now)
+    queued, previous = journal_backup.restore(file, path, lambda db: quarantine(db, now), now)
     return queued | {"previous": previous and str(previous)}

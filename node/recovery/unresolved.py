@@ -1,4 +1,4 @@
-"""The two queues as an operator reads them: what is known, what is at stake, what to type. Pure."""
+"""Describes each unresolved entry: what is known, the money at stake, and what to run."""
 
 import shlex
 
@@ -20,6 +20,7 @@ from tallynode.wire.payments import mock
 
 
 def stake(price: Money | None, assets: Assets) -> dict[str, str | None]:
+    """Return the fields of a `PriceView`, which are all None for free work."""
     if price is None:
         return dict.fromkeys(PriceView.__struct_fields__)
     shown = assets.show(price.network, price.asset, price.units)
@@ -38,66 +39,68 @@ _ORDER_DECIDE = {
     "order resolve --paid": Resolve("paid"),
     "order resolve --not-paid": Resolve("not_paid"),
 }
-_BY_HAND: dict[str, tuple[str, ...]] = {
+# With real money, the operator can look at the chain and record what happened to a transfer.
+_MANUAL_PAYMENT_COMMANDS: dict[str, tuple[str, ...]] = {
     "settling": ("task payment --paid TRANSACTION", "task payment --not-paid"),
     "refund_owed": ("task payment --refunded TRANSACTION",),
 }
 _ORDER_CLOSE = "order resolve --closed TEXT"
 
-# reason: what is known, and the commands that settle it.
+# For each reason, what is known and the commands that resolve the entry.
 _TASKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "restored": (
-        "It was unfinished in the backup, and may since have been paid, run or refunded.",
+        "The task was unfinished in the backup, and may since have been paid, run or refunded.",
         _TASK_RESOLVE,
     ),
     "refund_owed": (
-        "A refund is owed and not yet confirmed. The daemon keeps sending it.",
+        "A refund is owed and not yet confirmed. The daemon keeps sending the refund.",
         ("task show",),
     ),
     "settling": (
-        "Its payment has no verdict yet. The daemon keeps asking for one.",
+        "Whether the payment settled is not known yet. The daemon keeps trying to find out.",
         ("task show",),
     ),
     "paid_not_submitted": (
-        "Paid, and not submitted in time. It runs if its buyer submits it, and is refunded "
-        "once reservation_retention_secs have passed.",
-        ("task refund", *_TASK_RESOLVE),
-    ),
-    "paid_not_started": (
-        "Paid, and not started when the daemon stopped. It runs if its buyer submits it, and is "
+        "The task was paid for, but not submitted in time. It runs if its buyer submits it, and is "
         "refunded once reservation_retention_secs have passed.",
         ("task refund", *_TASK_RESOLVE),
     ),
+    "paid_not_started": (
+        "The task was paid for, but had not started when the daemon stopped. It runs if its buyer "
+        "submits it, and is refunded once reservation_retention_secs have passed.",
+        ("task refund", *_TASK_RESOLVE),
+    ),
     "outcome_unknown": (
-        "It was started, and nobody saw it end. It will not run again.",
+        "The task was started, and its outcome is unknown. It will not run again.",
         (*_TASK_RESOLVE, "task refund"),
     ),
-    "admission_revoked": ("It never ran, and never will.", ("task refund", *_TASK_RESOLVE)),
+    "admission_revoked": ("The task never ran, and never will.", ("task refund", *_TASK_RESOLVE)),
 }
 _ORDERS = {
     "restored": (
-        "It was unfinished in the backup, and may since have been paid, run or refunded.",
+        "The order was unfinished in the backup, and may since have been paid, run or refunded.",
         ("order status", *_ORDER_DECIDE, _ORDER_CLOSE),
     ),
     "payment_unknown": (
-        "The payment was sent and has no verdict. Sending it again cannot charge twice.",
+        "The payment was sent, and its outcome is unknown. Sending it again cannot charge twice.",
         ("order purchase", *_ORDER_DECIDE),
     ),
     "funds_ambiguous": (
-        "The provider refused the payment after it had it, which does not prove that no money "
+        "The provider refused the payment after receiving it, which does not prove that no money "
         "moved. The amount still counts against the spend limit.",
         (*_ORDER_DECIDE, _ORDER_CLOSE),
     ),
     "paid_not_submitted": (
-        "Paid, and the provider has not yet accepted the task.",
+        "The order is paid, but the provider has not yet accepted the task.",
         ("order submit", _ORDER_CLOSE),
     ),
     "unexecutable": (
-        "Paid, and the provider refuses to run it. Ask its operator for a refund.",
+        "The order is paid, but the provider refuses the task. Ask its operator for a refund.",
         (_ORDER_CLOSE,),
     ),
     "interrupted": (
-        "Paid, and the provider cannot say how it ended. Its operator can resolve or refund it.",
+        "The order is paid, but the provider does not know how the task ended. The provider's "
+        "operator can resolve or refund the task.",
         ("order status", _ORDER_CLOSE),
     ),
     "refund_unconfirmed": (
@@ -106,7 +109,7 @@ _ORDERS = {
         (_ORDER_CLOSE,),
     ),
     "provider_silent": (
-        "Paid and accepted, and the provider has since stopped answering.",
+        "The provider took the payment and accepted the task, but has since stopped answering.",
         ("order status", _ORDER_CLOSE),
     ),
 }
@@ -123,16 +126,16 @@ _ORDER_REASONS = {
 }
 
 
-def _word(text: str) -> str:
-    """As one word of a shell line, with nothing in it that a terminal would act on."""
+def _shell_word(text: str) -> str:
+    """Quote text as one shell word, with no character that a terminal would act on."""
     if text.isprintable():
         return shlex.quote(text)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode()) + "'"
 
 
-def _line(command: str, party: object, task_id: str) -> str:
+def _command_line(command: str, party: object, task_id: str) -> str:
     group, verb, *options = command.split()
-    names = [str(party), _word(task_id)]
+    names = [str(party), _shell_word(task_id)]
     words = [*options, "--", *names] if task_id.startswith("-") else [*names, *options]
     return " ".join(["tallynode", group, verb, *words])
 
@@ -141,74 +144,84 @@ def _age_secs(updated_at: int, now: int) -> int:
     return max(0, now - updated_at) // SECOND
 
 
-def task_entry(it: Admission, now: int, assets: Assets = KNOWN) -> TaskEntry:
-    payment = it.payment
-    if it.restored:
+def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEntry:
+    payment = admission.payment
+    if admission.restored:
         reason = "restored"
     elif payment and payment.state in _TASKS:
         reason = payment.state
     else:
-        reason = _TASK_REASONS[it.phase]
+        reason = _TASK_REASONS[admission.phase]
     known, commands = _TASKS[reason]
-    if payment and payment.price.network != mock.NETWORK and reason in _BY_HAND:
-        known += f" Last: {payment.doubt}." if payment.doubt else ""
-        commands += ("task refund",) * awaits_approval(payment) + _BY_HAND[reason]
-    if it.imported and it.log:
-        known += f" {it.log}"
+    if payment and payment.price.network != mock.NETWORK and reason in _MANUAL_PAYMENT_COMMANDS:
+        known += f" Last attempt: {payment.doubt}." if payment.doubt else ""
+        commands += ("task refund",) * awaits_approval(payment) + _MANUAL_PAYMENT_COMMANDS[reason]
+    if admission.imported and admission.log:
+        known += f" {admission.log}"
+    if payment is None:
+        commands = tuple(command for command in commands if "refund" not in command)
     return TaskEntry(
-        owner=str(it.owner),
-        task_id=it.task_id,
-        service=it.service,
+        owner=str(admission.owner),
+        task_id=admission.task_id,
+        service=admission.service,
         reason=reason,
         known=known,
-        age_secs=_age_secs(it.updated_at, now),
-        commands=[_line(c, it.owner, it.task_id) for c in commands if payment or "refund" not in c],
+        age_secs=_age_secs(admission.updated_at, now),
+        commands=[
+            _command_line(command, admission.owner, admission.task_id) for command in commands
+        ],
         quote_id=payment.quote_id if payment else None,
         billing_event=payment.billing_event if payment else None,
-        **stake(payment.price if payment else it.price, assets),
+        **stake(payment.price if payment else admission.price, assets),
     )
 
 
-def _is_taken(it: Order, command: str, now: int) -> bool:
+def _is_allowed(order: Order, command: str, now: int) -> bool:
+    """Return whether the order's lifecycle would accept this command now."""
     try:
         if command in _ORDER_DECIDE:
-            lifecycle.step(it, _ORDER_DECIDE[command], now)
+            lifecycle.step(order, _ORDER_DECIDE[command], now)
     except Refused:
         return False
     return True
 
 
-def order_entry(it: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
-    reason = _ORDER_REASONS.get(it.phase, it.phase.value)
-    if it.restored or it.refund_claim:
-        reason = "restored" if it.restored else "refund_unconfirmed"
+def order_entry(order: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
+    reason = _ORDER_REASONS.get(order.phase, order.phase.value)
+    if order.restored or order.refund_claim:
+        reason = "restored" if order.restored else "refund_unconfirmed"
     known, commands = _ORDERS[reason]
     return OrderEntry(
-        peer=str(it.provider),
-        transaction=it.transaction,
-        task_id=it.brief.task_id,
-        service=it.brief.service,
+        peer=str(order.provider),
+        transaction=order.transaction,
+        task_id=order.brief.task_id,
+        service=order.brief.service,
         reason=reason,
         known=known,
-        age_secs=_age_secs(it.updated_at, now),
-        commands=[_line(command, *it.key) for command in commands if _is_taken(it, command, now)],
-        quote_id=it.quoted.quote_id if it.quoted else None,
-        billing_event=it.billing_event,
-        refusal=refusal_view(it.refusal),
-        **stake(it.quoted.price if it.quoted else None, assets),
+        age_secs=_age_secs(order.updated_at, now),
+        commands=[
+            _command_line(command, *order.key)
+            for command in commands
+            if _is_allowed(order, command, now)
+        ],
+        quote_id=order.quoted.quote_id if order.quoted else None,
+        billing_event=order.billing_event,
+        refusal=refusal_view(order.refusal),
+        **stake(order.quoted.price if order.quoted else None, assets),
     )
 
 
 def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:
-    """For the unresolved queue."""
+    """Describe the market's payouts that are overdue."""
     return tuple(
         PayoutEntry(
-            id=it.id,
-            profile=it.profile,
-            to=it.to,
-            known=f"It is owed, and the daemon keeps sending it. Last: {it.doubt or 'no answer'}.",
-            age_secs=(now - it.asked_at) // SECOND,
-            **stake(it.money, assets),
+            id=payout.id,
+            profile=payout.profile,
+            to=payout.to,
+            known="The payout is owed, and the daemon keeps sending it. "
+            f"Last attempt: {payout.doubt or 'no answer'}.",
+            age_secs=(now - payout.asked_at) // SECOND,
+            **stake(payout.money, assets),
         )
-        for it in overdue(db, now)
+        for payout in overdue(db, now)
     )

@@ -156,7 +156,7 @@ CORRUPTIONS = [
     (edit("running", launched_by_net=True), "'running'.*run by Net"),
     (edit("completed", another_bill), "'completed'.*another payment"),
     (edit("paid", lambda db: {"state": "refund_owed"}), "'paid'.*can still run"),
-    (edit("refunded", lambda db: {"refund_note": "{}"}), "'refunded'.*does not hold"),
+    (edit("refunded", lambda db: {"refund_note": "{}"}), "'refunded'.*is invalid"),
     (edit_order("paid", spent_on=None), "order 'paid'.*no spend limit"),
     (edit_order("paid", phase=purchases.OrderPhase.REFUNDED), "order 'paid'.*without a note"),
 ]

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from attrs import evolve
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tallynode.journal import choices, conversations, orders
 from tallynode.journal.conversations import Ending, Turn
@@ -136,7 +136,7 @@ class _Handlers:
                 raise Refused("no_such_task", f"the gateway has no message {params.key!r}")
             if turn.ending is None and conversations.of_task(db, turn.task)[-1] == turn:
                 ending = Ending(params.how, params.reason, self._node.world.now_ns())
-                conversations.update(db, turn := evolve(turn, ending=ending))
+                conversations.update(db, turn := replace(turn, ending=ending))
             return self._view(db, turn)
 
         return await self._node.journal.write(transaction)
