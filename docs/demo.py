@@ -53,25 +53,27 @@ max_per_day = "1000000"
 """
 
 
-def say(line: str) -> None:
+def explain(line: str) -> None:
     print(f"\n# {line}", flush=True)
 
 
-def wait_for(what: str, probe: Callable[[], bool]) -> None:
+def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
     deadline = time.monotonic() + 60
-    while not probe():
+    while not is_ready():
         if time.monotonic() > deadline:
             sys.exit(f"demo: gave up waiting for {what}")
         time.sleep(0.1)
 
 
 class Node:
+    """A node in a temporary directory, driven through the `tallynode` command."""
+
     def __init__(self, directory: Path, cleanup: ExitStack, *options: str) -> None:
         self.directory, self._cleanup = directory, cleanup
         with socket.socket(type=socket.SOCK_DGRAM) as spare:
             spare.bind(("127.0.0.1", 0))
             listen = f"127.0.0.1:{spare.getsockname()[1]}"
-        self.quietly("init", str(directory), "--listen", listen, *options).check_returncode()
+        self.run("init", str(directory), "--listen", listen, *options).check_returncode()
 
     def configure(self, text: str) -> None:
         with open(self.directory / "node.toml", "a") as config:
@@ -82,42 +84,45 @@ class Node:
             self.process = subprocess.Popen(self._command("run"), stderr=log)
         self._cleanup.callback(self.process.wait, 60)
         self._cleanup.callback(self.process.terminate)
-        wait_for(f"the {self.directory.name}", lambda: self.quietly("status").returncode == 0)
+        wait_for(f"the {self.directory.name}", lambda: self.run("status").returncode == 0)
 
-    def quietly(self, *words: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(self._command(*words), capture_output=True, text=True, timeout=120)
+    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            self._command(*arguments), capture_output=True, text=True, timeout=120
+        )
 
-    def show(self, *words: str, exits: int = 0, expect: str = "") -> str:
-        print(f"{self.directory.name}$ tallynode {shlex.join(words)}", flush=True)
-        done = self.quietly(*words)
+    def show(self, *arguments: str, exits: int = 0, expect: str = "") -> str:
+        """Run a command and print its output. Stop the demo if the outcome is unexpected."""
+        print(f"{self.directory.name}$ tallynode {shlex.join(arguments)}", flush=True)
+        done = self.run(*arguments)
         output = (done.stdout + done.stderr).rstrip()
         print(textwrap.indent(output, "    "), flush=True)
         if done.returncode != exits or expect not in output:
             sys.exit(f"demo: expected exit {exits} and {expect!r}; got exit {done.returncode}")
         return output
 
-    def _command(self, *words: str) -> list[str]:
-        return [TALLYNODE, "--config", str(self.directory / "node.toml"), *words]
+    def _command(self, *arguments: str) -> list[str]:
+        return [TALLYNODE, "--config", str(self.directory / "node.toml"), *arguments]
 
 
 def trade(root: Path, cleanup: ExitStack) -> None:
-    say("Two nodes start on loopback. They share a mesh key, and the buyer dials the seller.")
+    explain("Two nodes start on loopback. They share a mesh key, and the buyer dials the seller.")
     seller = Node(root / "seller", cleanup)
     buyer = Node(root / "buyer", cleanup, "--mesh-key", str(seller.directory / "mesh.psk"))
     (seller.directory / "shout.sh").write_text(SHOUT)
     (seller.directory / "shout.sh").chmod(0o700)
     seller.configure(SELLER)
-    buyer.configure(BUYER + seller.quietly("id").stdout)
+    buyer.configure(BUYER + seller.run("id").stdout)
     seller.start()
     buyer.start()
     buyer.show("describe", "seller", expect="shout")
 
-    say("A free task.")
+    explain("The buyer orders a free task.")
     buyer.show("buy", "seller", "echo", "hello", "--task-id", "free", expect="hello")
-    say("A paid one: reserve, quote, pay, submit. The money is mock, and moves no value.")
+    explain("The buyer pays for a task. The money is mock money, which has no value.")
     buyer.show("buy", "seller", "shout", "hello", "--task-id", "paid", expect="HELLO")
 
-    say("A slow paid task starts, and the seller is killed with SIGKILL while it runs.")
+    explain("A slow paid task starts, and the seller is killed with SIGKILL while it runs.")
     slow = ("buy", "seller", "shout", "take your time", "--task-id", "slow")
     buyer.show(*slow, "--no-wait")
     runs = seller.directory / "runs.log"
@@ -125,41 +130,41 @@ def trade(root: Path, cleanup: ExitStack) -> None:
     seller.process.kill()
     seller.process.wait(60)
 
-    say("The seller restarts. The same command resumes the order: it neither pays nor runs again.")
+    explain(
+        "The seller restarts. The same command resumes the order, and nothing is paid or run twice."
+    )
     seller.start()
     buyer.show(*slow, exits=1, expect="interrupted")
     if (count := runs.read_text().split().count("slow")) != 1:
         sys.exit(f"demo: the task was started {count} times")
     print(f"    (the script's own log shows {count} start)")
 
-    say("The payment is not lost: it waits in the unresolved queue.")
+    explain("The payment is not lost: it waits in the unresolved queue.")
     seller.show("unresolved", expect="outcome_unknown")
 
-    say("The seller's operator refunds it. A signed note settles the buyer's order by itself.")
-    seller.show(
-        "task", "refund", json.loads(buyer.quietly("id", "--json").stdout)["node_id"], "slow"
-    )
-    wait_for("the refund note", lambda: buyer.quietly("unresolved", "--check").returncode == 0)
+    explain("The seller's operator refunds the task. A signed note then settles the buyer's order.")
+    seller.show("task", "refund", json.loads(buyer.run("id", "--json").stdout)["node_id"], "slow")
+    wait_for("the refund note", lambda: buyer.run("unresolved", "--check").returncode == 0)
     buyer.show("order", "list", expect="refunded")
-    hire(seller, buyer)
+    use_market(seller, buyer)
 
 
-def hire(host: Node, guest: Node) -> None:
+def use_market(host: Node, guest: Node) -> None:
     client, writer = ("--as", "shop", "--at", "seller"), ("--as", "writer")
-    say("The seller also hosts a market, for work that is reviewed. Each node takes a profile.")
+    explain("The seller also hosts a market, for work that is reviewed. Each node adds a profile.")
     guest.show("market", "profile", "add", "shop", "--at", "seller")
     host.show("market", "profile", "add", "writer")
-    say("The market's operator credits the shop.")
+    explain("The market's operator credits the shop.")
     host.show("market", "deposit", "shop", "1000")
-    say("The shop posts a listing over the mesh, in a request signed with its node's key.")
+    explain("The shop posts a listing over the mesh, in a request signed with its node's key.")
     listing = guest.show("market", "post", "Name our teapot", "--price", "300", *client).split()[1]
-    say("The writer applies.")
+    explain("The writer applies.")
     task = host.show("market", "apply", listing, "I know teapots", *writer).split()[1]
-    say("The shop awards the listing, which puts the price on hold.")
+    explain("The shop awards the listing, which puts the price on hold.")
     guest.show("market", "do", task, "approve", *client, expect="TASK_STATE_WORKING")
-    say("The writer delivers.")
+    explain("The writer delivers.")
     host.show("market", "do", task, "deliver", "Old Faithful", *writer, expect="for review")
-    say("The shop accepts, and the ledger pays the writer.")
+    explain("The shop accepts, and the ledger pays the writer.")
     guest.show("market", "do", task, "accept", *client, expect="TASK_STATE_COMPLETED")
     host.show("market", "balance", *writer, expect="available:  300")
 
@@ -167,4 +172,4 @@ def hire(host: Node, guest: Node) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="tallynode-") as root, ExitStack() as cleanup:
         trade(Path(root), cleanup)
-    say("Both daemons are stopped, and their directories removed.")
+    explain("Both daemons are stopped, and their directories are removed.")
