@@ -28,7 +28,7 @@ def choose(db: Connection, key: Key) -> None:
 
 
 def forget(db: Connection, task_id: str) -> None:
-    """For a choice that no order came of."""
+    """Remove a choice that led to no order."""
     db.execute("DELETE FROM choice WHERE task_id = ? AND NOT abandoned", (task_id,))
 
 
@@ -36,8 +36,8 @@ def abandon(db: Connection, task_id: str) -> None:
     db.execute("UPDATE choice SET abandoned = 1 WHERE task_id = ?", (task_id,))
 
 
-def note_taken(db: Connection, task_id: str) -> None:
-    """The chosen provider has run this task or been paid for it, though we have no such order."""
+def mark_taken(db: Connection, task_id: str) -> None:
+    """Record that the chosen provider ran or was paid for a task for which we have no order."""
     db.execute("UPDATE choice SET taken = 1 WHERE task_id = ? AND NOT abandoned", (task_id,))
 
 
@@ -47,7 +47,11 @@ def is_taken(db: Connection, task_id: str) -> bool:
 
 
 def ordered_from(db: Connection, task_id: str) -> list[int]:
-    """The providers that have an order under this task id. It takes two look-ups a provider."""
+    """Return the providers that have an order with this task id.
+
+    The only index starts with the provider, so the query steps through the distinct providers and
+    looks the task id up under each. That avoids a scan of every order.
+    """
     query = """
     WITH RECURSIVE seller (id) AS (
         SELECT min(provider) FROM purchase UNION ALL

@@ -11,27 +11,31 @@ from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.msgpack_codec import dump, load
 
-Key = tuple[int, str]  # The provider's node id, and the task id.
+Key = tuple[int, str]  # An order is identified by its provider's node id and its task id.
 
 
 class OrderPhase(StrEnum):
+    """How far an order has come. `node/requester/lifecycle.py` explains the transitions."""
+
     PREPARED = "prepared"
-    REFUSED = "refused"  # Before any money was exposed. It may be prepared again.
+    REFUSED = "refused"  # No money has left this node, and the order may be prepared again.
     AWAITING = "awaiting_approval"
-    DENIED = "denied"  # By the operator, unpaid.
-    PAYING = "paying"  # The payload may have left. Only these same bytes are ever sent.
-    AMBIGUOUS = "funds_ambiguous"  # Refused after the payload left.
+    DENIED = "denied"  # The operator refused the purchase, and nothing was paid.
+    PAYING = "paying"  # The payload may have been sent. Only the same bytes are ever sent again.
+    AMBIGUOUS = "funds_ambiguous"  # The provider refused the payment after the payload was sent.
     PAID = "paid"
-    UNEXECUTABLE = "unexecutable"  # Paid, and refused in a way that no retry cures.
-    SUBMITTING = "submitting"  # To a provider with no journal, which must not be asked twice.
+    UNEXECUTABLE = "unexecutable"  # The order is paid, and its submit was refused permanently.
+    SUBMITTING = "submitting"  # A submit may have reached a provider that must not get a second.
     SUBMITTED = "submitted"
     INTERRUPTED = "interrupted"
     FINISHED = "finished"
     REFUNDED = "refunded"
-    CLOSED = "closed"  # By the operator.
+    CLOSED = "closed"  # The operator closed the order.
 
 
 class Refusal(Struct, frozen=True):
+    """Why a step of an order failed. `reason` is for scripts, and `message` is for people."""
+
     reason: str
     message: str
     retryable: bool
@@ -43,13 +47,15 @@ class Quoted(Struct, frozen=True, kw_only=True):
 
     quote_id: str
     quote: bytes
-    payload: bytes  # On a chain a bearer secret, and empty until it is signed.
+    # For a payment on a chain, the payload is empty until it is signed. After that it is a secret,
+    # because whoever holds it can settle the payment.
+    payload: bytes
     payee: bytes
     price: Money
-    expires_at: int  # When we stop paying it: a little before the provider stops taking it.
+    expires_at: int  # We stop paying the quote at this time, a little before it really expires.
     reserved_until: int
-    shown: str | None = None  # The price in its token's units, for the history.
-    decided_by: int | None = None  # When the chain should have said what became of the payload.
+    shown: str | None = None  # This is the price in its token's units, for the order's history.
+    decided_by: int | None = None  # By this time the chain should show the payment's outcome.
 
     @property
     def label(self) -> str:
@@ -60,45 +66,54 @@ class Quoted(Struct, frozen=True, kw_only=True):
 
 
 class Approval(Struct, frozen=True):
-    """The operator's leave to pay this much for the order, under whichever quote."""
+    """The operator's permission to pay up to this price for an order, under any of its quotes."""
 
     price: Money
     at: int
     note: str
 
+    def covers(self, price: Money) -> bool:
+        same_asset = (self.price.network, self.price.asset) == (price.network, price.asset)
+        return same_asset and price.units <= self.price.units
+
 
 class RefundClaim(Struct, frozen=True):
-    """A provider's refund note that the chain has yet to bear out."""
+    """A provider's refund note that the chain has not confirmed yet."""
 
     note: str
     transaction: str
-    decided_by: int
+    decided_by: int  # From this time on, the unconfirmed refund is in the unresolved queue.
 
 
 class Order(Struct, frozen=True, kw_only=True):
+    """The requester's record of one task that it buys from one provider."""
+
     provider: int
     brief: Brief
     phase: OrderPhase
     updated_at: int
-    offer: Offer | None = None  # None for a provider that has no catalog.
-    quoted: Quoted | None = None  # None for free work.
-    driven: bool = False  # `buy` began it, so the daemon takes each next step by itself.
-    max_price: str | None = None  # What `buy` allowed: "2500", in atomic units, or "0.25 USDC".
+    offer: Offer | None = None  # This is None if the provider has no catalog.
+    quoted: Quoted | None = None  # This is None if the work is free.
+    driven: bool = False  # `buy` began the order, so the daemon takes each next step by itself.
+    max_price: str | None = None  # This is the cap given to `buy`, such as "2500" or "0.25 USDC".
     approval: Approval | None = None
-    spent_on: int | None = None  # The UTC day whose limit its price counts against.
-    lacks_receipt: bool = False  # The chain showed it paid before its provider said so.
-    live_until: int | None = None  # Resolved as not paid, though its payment is good until then.
+    spent_on: int | None = None  # The price counts against the limits of this UTC day.
+    lacks_receipt: bool = False  # The chain showed the payment before the provider confirmed it.
+    # The operator resolved the order as not paid, but its payment can be settled until this time.
+    live_until: int | None = None
     billing_event: str | None = None
     transaction: str | None = None
     accepted: bool = False
-    state: State | None = None  # As the provider last reported it.
-    refusal: Refusal | None = None  # Why it failed, or stands still.
+    state: State | None = None  # This is the task's state as the provider last reported it.
+    refusal: Refusal | None = None  # This says why the order failed, or why it is not moving.
     refund_claim: RefundClaim | None = None
     refund_note: str | None = None
-    restored: bool = False  # From a backup, so anything may have happened to it since.
-    imported: str | None = None  # A digest of the record in Net's store that it was made from.
+    restored: bool = False  # The order comes from a backup, so this record may be out of date.
+    imported: str | None = None  # This is a digest of the record in Net's store that it came from.
     history: History = ()
-    # These follow from the fields above. The lifecycle sets them, and the journal indexes them.
+    # The last two fields follow from the others. The lifecycle sets them, and the journal indexes
+    # them. The daemon looks at an `unfinished` order when it starts, and an order is in the
+    # unresolved queue from the time `queue_from`.
     unfinished: bool = True
     queue_from: int | None = None
 
@@ -140,7 +155,8 @@ CREATE TABLE provider_spend (
 ) WITHOUT ROWID;
 """
 
-# Providers spell an EVM address in any case, and each spelling has its row. A limit is on them all.
+# Providers write an EVM address in upper or lower case, and each spelling has its own row. A limit
+# applies to the sum of those rows.
 _SAME_ASSET = "network = ? AND asset = ? COLLATE NOCASE"
 _SELECT = "SELECT id, body FROM purchase"
 
@@ -185,7 +201,7 @@ def everything(db: Connection) -> Iterator[Order]:
 
 
 def _spend(db: Connection, day: int, price: Money) -> tuple[int, int]:
-    """The sum of that day's orders, and what was carried over with no order to show for it."""
+    """Return the sum of that day's orders, and the imported spend that belongs to no order."""
     rows = db.execute(
         "SELECT total, carried FROM spend WHERE day = ? AND network = ? AND asset = ?",
         (day, price.network, price.asset),
@@ -201,7 +217,7 @@ def _put_spend(db: Connection, day: int, price: Money, total: int, carried: int)
 
 
 def spent(db: Connection, day: int, price: Money) -> int:
-    """That day's total in the asset of `price`, with what is only held."""
+    """Return that day's total in the asset of `price`, including payments still in progress."""
     query = f"SELECT total, carried FROM spend WHERE day = ? AND {_SAME_ASSET}"
     rows = db.execute(query, (day, price.network, price.asset)).fetchall()
     return sum(int(total) + int(carried) for total, carried in rows)
@@ -229,7 +245,7 @@ def provider_totals(db: Connection) -> dict[tuple[int, int, str, str], int]:
 
 
 def carry(db: Connection, day: int, amount: Money) -> None:
-    """Count spend that no order accounts for. Carrying it again adds nothing."""
+    """Record imported spend that belongs to no order. Recording it again adds nothing."""
     total, carried = _spend(db, day, amount)
     if amount.units > carried:
         _put_spend(db, day, amount, total, amount.units)
@@ -241,26 +257,33 @@ def totals(db: Connection) -> dict[tuple[int, str, str], int]:
 
 
 def hold_of(order: Order | None) -> tuple[int, Money] | None:
+    """Return the day and the price with which the order counts against the limits, if it does."""
     if order is None or order.quoted is None or order.spent_on is None:
         return None
     return order.spent_on, order.quoted.price
 
 
-def _columns(it: Order) -> dict[str, object]:
-    return {"phase": it.phase.value, "unfinished": it.unfinished, "queue_from": it.queue_from}
+def _columns(order: Order) -> dict[str, object]:
+    return {
+        "phase": order.phase.value,
+        "unfinished": order.unfinished,
+        "queue_from": order.queue_from,
+    }
 
 
-def stale_columns(db: Connection, it: Order) -> list[str]:
-    """The columns that do not say what the record says."""
-    expected = _columns(it)
+def stale_columns(db: Connection, order: Order) -> list[str]:
+    """Return the names of the indexed columns that disagree with the order's record."""
+    expected = _columns(order)
     query = f"SELECT {', '.join(expected)} FROM purchase WHERE provider = ? AND task_id = ?"
-    if (row := db.execute(query, (node_bytes(it.provider), it.brief.task_id)).fetchone()) is None:
+    if (
+        row := db.execute(query, (node_bytes(order.provider), order.brief.task_id)).fetchone()
+    ) is None:
         return ["task_id"]
     return [name for name, found in zip(expected, row, strict=True) if found != expected[name]]
 
 
 def save(db: Connection, old: Order | None, new: Order) -> None:
-    """Store `new` in place of `old`. The day's totals move with it, so they never differ."""
+    """Store `new` in place of `old`, and update the daily totals in the same transaction."""
     key = node_bytes(new.provider), new.brief.task_id
     changing = *_columns(new).values(), dump(new)
     if old is None:
@@ -271,11 +294,13 @@ def save(db: Connection, old: Order | None, new: Order) -> None:
             " WHERE provider = ? AND task_id = ?",
             (*changing, *key),
         )
-    if hold_of(old) == hold_of(new):
+    old_hold, new_hold = hold_of(old), hold_of(new)
+    if old_hold == new_hold:
         return
-    for it, sign in ((old, -1), (new, 1)):
-        if it is not None and (hold := hold_of(it)) is not None:
+    for hold, sign in ((old_hold, -1), (new_hold, 1)):
+        if hold is not None:
             day, price = hold
+            amount = sign * price.units
             total, carried = _spend(db, day, price)
-            _put_spend(db, day, price, total + sign * price.units, carried)
-            _add_to_provider(db, day, it.provider, price, sign * price.units)
+            _put_spend(db, day, price, total + amount, carried)
+            _add_to_provider(db, day, new.provider, price, amount)

@@ -1,4 +1,4 @@
-"""A buyer gets the content of a `blob:` result, and believes only its hash."""
+"""Downloads the content of a `blob:` result, and verifies the content against its hash."""
 
 from contextlib import suppress
 from functools import partial
@@ -9,24 +9,24 @@ import trio
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.orders import Order
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
-from tallynode.node.artifacts.transfer import UNREACHABLE, BlobClient, BlobTransfer, persist
-from tallynode.node.mesh.rpc.calls import CallFailed
+from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer, retry_transfer
 from tallynode.node.support.errors import Refused
 from tallynode.wire.artifacts import NOT_A_BLOB, SERVICE, Get, Piece, ResultReceived, digest_of
 from tallynode.wire.trust import Trust
 
-ASK_SECS = 20.0
-DONE_SECS = 2.0
+ACKNOWLEDGE_TIMEOUT_SECS = 2.0
 
 
 class Downloader:
-    def __init__(self, store: ArtifactStore, courier: BlobClient) -> None:
+    """Gets the results of orders, and keeps those that are artifacts in the local store."""
+
+    def __init__(self, store: ArtifactStore, client: BlobClient) -> None:
         self._store = store
-        self._courier = courier
+        self._client = client
         self._fetching: dict[str, trio.Event] = {}
 
     async def fetch(self, order: Order, *, recheck: bool = False) -> Content:
-        """The result of a completed order, as an artifact or not. Raises Refused.
+        """Return the result of a completed order, whether inline or an artifact. Raises Refused.
 
         With `recheck`, a copy that came earlier is hashed again, and replaced if it is damaged.
         """
@@ -37,10 +37,10 @@ class Downloader:
         if (digest := digest_of(ref)) is None:
             return Content.of(ref.encode())
         while (other := self._fetching.get(digest)) is not None:
-            await other.wait()  # Bounded by its patience.
+            await other.wait()  # The other download's timeout bounds this wait.
         self._fetching[digest] = trio.Event()
         try:
-            mesh = self._courier.mesh
+            mesh = self._client.mesh
             found = self._whole(digest) if mesh.proven(order.provider) is Trust.SEALED else None
             if found is None or (recheck and not await self._store.is_intact(found)):
                 found = await self._download(order, digest)
@@ -55,40 +55,50 @@ class Downloader:
         return found if found and found.state == "whole" else None
 
     async def _acknowledge(self, order: Order, copy: Artifact) -> Artifact | None:
-        """The copy may be of another task's result, and this one counts against our quota."""
+        """Tell the provider that we have the result, so that it stops counting against our quota.
+
+        Our copy may have come from another task with the same result, in which case the provider
+        has not been told yet. Returns None if the provider says that the result is only text.
+        """
         peer, task_id = order.key
         try:
-            await self._courier.call(peer, Get(task_id, 0, 0), Piece, DONE_SECS)
-            await self._courier.call(peer, ResultReceived(task_id), NoneType, DONE_SECS)
+            await self._client.call(peer, Get(task_id, 0, 0), Piece, ACKNOWLEDGE_TIMEOUT_SECS)
+            await self._client.call(
+                peer, ResultReceived(task_id), NoneType, ACKNOWLEDGE_TIMEOUT_SECS
+            )
         except Refused as error:
             if error.code == NOT_A_BLOB:
                 return None
         return copy
 
     async def _download(self, order: Order, digest: str) -> Artifact | None:
-        """None if the reference is only text: Net's results are opaque."""
+        """Download the artifact, or return None if the result only looks like a reference.
+
+        A Net provider's result is opaque text, which may happen to begin with `blob:`.
+        """
         peer, task_id = order.key
+        if not await self._client.is_served_by(peer):
+            return None
         try:
-            if not await self._courier.mesh.supports(peer, SERVICE, ASK_SECS):
-                return None
-        except CallFailed as error:
-            raise Refused(UNREACHABLE, str(error)) from None
-        try:
-            with self._courier.under_way(BlobTransfer(peer, task_id, "fetch")) as transfer:
-                await persist(transfer, partial(self._attempt, transfer, digest))
+            with self._client.tracking(BlobTransfer(peer, task_id, "fetch")) as transfer:
+                await retry_transfer(transfer, partial(self._attempt, transfer, digest))
         except Refused as error:
             if error.code == NOT_A_BLOB:
                 return None
             raise
         found = self._whole(digest)
         if found is None:
-            raise Refused("over_quota", "the result was evicted as soon as it had come")
-        with suppress(Refused):  # Unheard, it costs us only quota, until the result is retired.
-            await self._courier.call(peer, ResultReceived(task_id), NoneType, DONE_SECS)
+            raise Refused("over_quota", "the result was evicted as soon as it was downloaded")
+        # If this call is lost, the result only counts against our quota until it is retired.
+        with suppress(Refused):
+            await self._client.call(
+                peer, ResultReceived(task_id), NoneType, ACKNOWLEDGE_TIMEOUT_SECS
+            )
         return found
 
     async def _attempt(self, transfer: BlobTransfer, digest: str) -> bool:
-        store, call, peer = self._store, self._courier.call, transfer.peer
+        """Download what is missing, and say whether the artifact is then complete."""
+        store, call, peer = self._store, self._client.call, transfer.peer
 
         async def get(offset: int, length: int) -> int:
             piece = await call(peer, Get(transfer.task_id, offset, length), Piece)
@@ -98,5 +108,5 @@ class Downloader:
 
         transfer.size = (await call(peer, Get(transfer.task_id, 0, 0), Piece)).size
         transfer.done = (await store.begin(digest, transfer.size)).have
-        await self._courier.pump(transfer, transfer.done, transfer.size, get)
+        await self._client.transfer_pieces(transfer, transfer.done, transfer.size, get)
         return (await store.seal(LOCAL, digest)).whole

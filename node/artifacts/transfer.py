@@ -1,4 +1,4 @@
-"""One artifact on its way to or from a provider: pieces in parallel, and patience with faults."""
+"""What uploads and downloads share: calls to the blob service, parallel pieces, and retries."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -23,17 +23,20 @@ T = TypeVar("T")
 
 PIECE_BYTES = 256 << 10
 SMALLEST_PIECE_BYTES = 16 << 10
-LANES = 4  # As many pieces as fill a link's window.
-LANES_PER_PEER = 8
-PIECE_SECS = 5.0
-CALL_SECS = 60.0
-PATIENCE_SECS = 120.0  # With no byte gained.
+PARALLEL_PIECES = 4  # This many pieces fill a link's window.
+PARALLEL_PIECES_PER_PEER = 8
+TARGET_PIECE_SECS = 5.0
+CALL_TIMEOUT_SECS = 60.0
+STALL_TIMEOUT_SECS = 120.0  # A transfer is given up after this long without progress.
+LINK_TIMEOUT_SECS = 20.0
 
 UNREACHABLE = "unreachable"
 
 
 @define(eq=False)
 class BlobTransfer:
+    """The progress of one upload or download, in bytes."""
+
     peer: int
     task_id: str
     direction: Literal["send", "fetch"]
@@ -41,38 +44,50 @@ class BlobTransfer:
     done: int = 0
     piece_bytes: int = SMALLEST_PIECE_BYTES
 
-    def pace(self, length: int, secs: float) -> None:
+    def adjust_piece_size(self, length: int, secs: float) -> None:
         """Size the next piece by how long this one took, so that none times out on a slow path."""
-        fitting = int(length * PIECE_SECS / max(secs, 0.001))
+        fitting = int(length * TARGET_PIECE_SECS / max(secs, 0.001))
         self.piece_bytes = max(SMALLEST_PIECE_BYTES, min(fitting, 4 * length, PIECE_BYTES))
 
 
 class BlobClient:
+    """Calls the blob service of providers, and lists the transfers that are in progress."""
+
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.transfers: list[BlobTransfer] = []
-        self._lanes: dict[int, trio.Semaphore] = {}
+        self._peer_slots: dict[int, trio.Semaphore] = {}
 
     @contextmanager
-    def under_way(self, transfer: BlobTransfer) -> Iterator[BlobTransfer]:
+    def tracking(self, transfer: BlobTransfer) -> Iterator[BlobTransfer]:
+        """List the transfer in `transfers` for as long as the body runs."""
         self.transfers.append(transfer)
-        self._lanes.setdefault(transfer.peer, trio.Semaphore(LANES_PER_PEER))
+        self._peer_slots.setdefault(transfer.peer, trio.Semaphore(PARALLEL_PIECES_PER_PEER))
         try:
             yield transfer
         finally:
             self.transfers.remove(transfer)
             if all(other.peer != transfer.peer for other in self.transfers):
-                del self._lanes[transfer.peer]
+                del self._peer_slots[transfer.peer]
 
-    async def call(self, peer: int, call: object, kind: type[T], timeout: float = CALL_SECS) -> T:
-        """Raises Refused: with the provider's code, or UNREACHABLE."""
+    async def is_served_by(self, peer: int) -> bool:
+        """Say whether the peer has the blob service. Raises Refused if it cannot be reached."""
+        try:
+            return await self.mesh.supports(peer, SERVICE, LINK_TIMEOUT_SECS)
+        except CallFailed as error:
+            raise Refused(UNREACHABLE, str(error)) from None
+
+    async def call(
+        self, peer: int, call: object, kind: type[T], timeout: float = CALL_TIMEOUT_SECS
+    ) -> T:
+        """Make one call. Raises Refused, with the provider's error code or with UNREACHABLE."""
         try:
             response = await self.mesh.call(peer, SERVICE, dump(call), timeout=timeout)
             if response.status == OK:
                 return load(response.body, kind)
             if response.status == STATUS_REFUSED:
-                denial = load(response.body, BlobRefusal)
-                raise Refused(denial.code, f"the provider says: {shorten(denial.message, 400)}")
+                refusal = load(response.body, BlobRefusal)
+                raise Refused(refusal.code, f"the provider says: {shorten(refusal.message, 400)}")
         except CallFailed as error:
             raise Refused(UNREACHABLE, str(error)) from None
         except Malformed as error:
@@ -81,61 +96,65 @@ class BlobClient:
         code = "rejected" if response.status == STATUS_BAD_REQUEST else UNREACHABLE
         raise Refused(code, f"the provider answered {response.status:#x}: {text}")
 
-    async def pump(
+    async def transfer_pieces(
         self,
         transfer: BlobTransfer,
         have: int,
         size: int,
-        move: Callable[[int, int], Awaitable[int]],
+        transfer_piece: Callable[[int, int], Awaitable[int]],
     ) -> None:
-        """`move` takes an offset and a length, and returns how much has come without a gap."""
+        """Transfer the bytes of one artifact from `have` to `size`, several pieces at a time.
+
+        `transfer_piece` takes an offset and a length. It returns how many bytes the receiver then
+        has from the start of the artifact, without a gap.
+        """
         base, cursor = transfer.done - have, have
         errors: list[Exception] = []
 
-        async def lane() -> None:
+        async def transfer_next_pieces() -> None:
             nonlocal cursor
             while cursor < size:
                 offset, cursor = cursor, min(size, cursor + transfer.piece_bytes)
                 length = cursor - offset
                 try:
-                    async with self._lanes[transfer.peer]:
+                    async with self._peer_slots[transfer.peer]:
                         began = trio.current_time()
-                        came = min(await move(offset, length), size)
-                except Exception as error:  # noqa: BLE001 - raised below, and not as a group.
+                        received = min(await transfer_piece(offset, length), size)
+                except Exception as error:  # noqa: BLE001 - it is raised below, not in a group.
                     errors.append(error)
-                    lanes.cancel_scope.cancel()
+                    nursery.cancel_scope.cancel()
                     return
                 if offset + length < size:
-                    transfer.pace(length, trio.current_time() - began)
-                cursor = max(cursor, came)
-                transfer.done = max(transfer.done, base + came)
+                    transfer.adjust_piece_size(length, trio.current_time() - began)
+                cursor = max(cursor, received)
+                transfer.done = max(transfer.done, base + received)
 
-        async with trio.open_nursery() as lanes:
-            for _ in range(LANES):
-                lanes.start_soon(lane)
+        async with trio.open_nursery() as nursery:
+            for _ in range(PARALLEL_PIECES):
+                nursery.start_soon(transfer_next_pieces)
         if errors:
             raise errors[0]
 
 
-async def persist(transfer: BlobTransfer, attempt: Callable[[], Awaitable[bool]]) -> None:
-    """Repeat `attempt` until it says that all is there, for as long as bytes are gained."""
-    best, gained_at, pauses = 0, trio.current_time(), backoff(0.05, 2.0)
+async def retry_transfer(transfer: BlobTransfer, attempt: Callable[[], Awaitable[bool]]) -> None:
+    """Repeat `attempt` until it returns True, for as long as the transfer makes progress."""
+    best, progressed_at, pauses = 0, trio.current_time(), backoff(0.05, 2.0)
     while True:
         transfer.piece_bytes = SMALLEST_PIECE_BYTES
         try:
             if await attempt():
                 return
-            trouble = "the provider keeps losing what it is sent"
+            cause = "the provider keeps losing what it is sent"
         except Refused as error:
             if error.code not in (UNREACHABLE, RESYNC):
                 raise
-            trouble = str(error)
+            cause = str(error)
         now = trio.current_time()
         if transfer.done > best:
-            best, gained_at, pauses = transfer.done, now, backoff(0.05, 2.0)
-        elif now - gained_at >= PATIENCE_SECS:
-            stands = f"{transfer.done} of {transfer.size} bytes"
+            best, progressed_at, pauses = transfer.done, now, backoff(0.05, 2.0)
+        elif now - progressed_at >= STALL_TIMEOUT_SECS:
+            progress = f"{transfer.done} of {transfer.size} bytes"
             raise Refused(
-                UNREACHABLE, f"the transfer stands at {stands}, and can resume: {trouble}"
+                UNREACHABLE, f"the transfer stands at {progress}, and can resume: {cause}"
             )
         await trio.sleep(next(pauses))

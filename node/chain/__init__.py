@@ -1,1 +1,1 @@
-"""EVM chains: the wallet that signs, and reading what became of what it signed."""
+"""EVM chains: signing payments with the wallet, and reading what became of them."""

@@ -1,4 +1,4 @@
-"""What became of an authorization. Only the chain can say: a facilitator's word proves nothing."""
+"""Finds out whether an EIP-3009 authorization was used. Only the chain can prove that."""
 
 from attrs import frozen
 
@@ -20,20 +20,20 @@ def confirmation_timeout_secs(asset: Asset) -> int:
 
 @frozen
 class Used:
-    """Its nonce moved money. Whether that is the right amount and payee, the caller checks."""
+    """The authorization's nonce moved money. The caller must check the amount and the payee."""
 
     transfer: TokenTransfer
-    depth: int  # 1 in the newest block.
+    depth: int  # A transfer in the newest block has a depth of 1.
 
 
 @frozen
 class Pending:
-    """It has moved nothing, and still may."""
+    """The authorization has moved no money, but can still be used."""
 
 
 @frozen
 class Expired:
-    """It has moved nothing, and never will."""
+    """The authorization has moved no money, and never will."""
 
     why: str
 
@@ -44,35 +44,43 @@ AuthorizationStatus = Used | Pending | Expired
 async def authorization_status(
     chain: Chain,
     asset: str,
-    it: Authorization,
+    authorization: Authorization,
     confirmations: int = 1,
     *,
     since: int = 0,
     hint: str | None = None,
 ) -> AuthorizationStatus:
-    """`Expired` rests on a block `confirmations` deep. Raises ChainUnavailable.
+    """Read the authorization's status from the chain. Raises ChainUnavailable.
 
-    `since` is a time before which it cannot have been used, and `hint` a transaction that is said
+    `Expired` is returned only if a block that is `confirmations` deep shows it. `since` is a time
+    before which the authorization cannot have been used, and `hint` is a transaction that is said
     to have used it. Both only shorten the search.
     """
-    # The state is read at a numbered block: behind one URL, the next server may lag this one.
+    # The state is read at a numbered block, because one URL may lead to several servers, and the
+    # server that answers the next call may be behind this one.
     head = await chain.block()
-    if not await chain.is_used(asset, it.payer, it.nonce, head.number):
-        deep = head
-        if head.time >= it.valid_before and confirmations > 1:
-            deep = await chain.block(max(head.number - confirmations + 1, 0))
+    if not await chain.is_used(asset, authorization.payer, authorization.nonce, head.number):
+        confirmed = head
+        if head.time >= authorization.valid_before and confirmations > 1:
+            confirmed = await chain.block(max(head.number - confirmations + 1, 0))
         return (
             Expired("the authorization expired unused")
-            if deep.time >= it.valid_before
+            if confirmed.time >= authorization.valid_before
             else Pending()
         )
 
-    transfer = await chain.transfer(asset, hint, it.nonce, it.payer) if hint else None
-    if transfer is None and (found := await chain.search(asset, it, since)):
+    transfer = (
+        await chain.transfer(asset, hint, authorization.nonce, authorization.payer)
+        if hint
+        else None
+    )
+    if transfer is None and (found := await chain.search(asset, authorization, since)):
         if found.cancelled:
-            is_deep = head.number - found.block + 1 >= confirmations
-            return Expired("the authorization was cancelled") if is_deep else Pending()
-        transfer = await chain.transfer(asset, found.transaction, it.nonce, it.payer)
+            is_confirmed = head.number - found.block + 1 >= confirmations
+            return Expired("the authorization was cancelled") if is_confirmed else Pending()
+        transfer = await chain.transfer(
+            asset, found.transaction, authorization.nonce, authorization.payer
+        )
     if transfer is None:
         raise ChainUnavailable("the authorization is used, but the chain shows no transfer for it")
     return Used(transfer, max(head.number - transfer.block + 1, 1))

@@ -1,4 +1,4 @@
-"""The wallet and the chains that the config names just now."""
+"""Gives the wallet's signer and the chain readers that the current config names."""
 
 from collections.abc import Callable
 
@@ -14,25 +14,31 @@ def token_of(asset: Asset) -> Token:
 
 
 class ChainClients:
+    """Provides the signer and the chain readers, and follows a reload of the config."""
+
     def __init__(self, config: Callable[[], Config], chain_at: ChainAt) -> None:
         self._config = config
         self._chain_at = chain_at
-        self._made: tuple[WalletSettings, Signer] | None = None
+        self._cached_signer: tuple[WalletSettings, Signer] | None = None
 
     def signer(self) -> Signer | None:
+        """Return the signer, or None if the config has no wallet."""
         config = self._config()
         if (wallet := config.wallet) is None:
             return None
-        if self._made is None or self._made[0] != wallet:
+        if self._cached_signer is None or self._cached_signer[0] != wallet:
             if wallet.key is not None:
-                self._made = wallet, KeySigner(wallet.key)
+                self._cached_signer = wallet, KeySigner(wallet.key)
             else:
                 address = (wallet.address or "").lower()
-                self._made = wallet, CommandSigner(wallet.signer or (), config.directory, address)
-        return self._made[1]
+                self._cached_signer = (
+                    wallet,
+                    CommandSigner(wallet.signer or (), config.directory, address),
+                )
+        return self._cached_signer[1]
 
     def chain(self, asset: Asset | None) -> Chain | None:
-        """None without an `rpc_url`."""
+        """Return the reader for the asset's chain, or None if the asset has no `rpc_url`."""
         if asset is None or asset.rpc_url is None:
             return None
         return self._chain_at(asset.network, asset.rpc_url)

@@ -1,4 +1,4 @@
-"""Requests to the servers that an operator named. A URL may hold a key, so none is ever shown."""
+"""HTTP requests to servers that the operator named. A URL may hold a key, so none is shown."""
 
 import logging
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ TIMEOUT_SECS = 15.0
 
 
 class NoReply(Exception):
-    """`sent` is False only if the server cannot have seen the request."""
+    """A request got no usable reply. `sent` is False only if the server cannot have seen it."""
 
     def __init__(self, message: str, *, sent: bool = True) -> None:
         super().__init__(message)
@@ -24,13 +24,15 @@ class NoReply(Exception):
 
 @frozen
 class HttpReply:
+    """A server's reply, with the value of its Retry-After header if it had one."""
+
     status: int
     body: bytes
     retry_after: str | None = None
 
 
 class Http(trio.abc.AsyncResource):
-    """It loads httpx at its first request, and follows no redirect."""
+    """An HTTP client that follows no redirect. It imports httpx only for its first request."""
 
     def __init__(self) -> None:
         self._clients: dict[bool, httpx.AsyncClient] = {}
@@ -46,27 +48,30 @@ class Http(trio.abc.AsyncResource):
     ) -> HttpReply:
         import httpx
 
-        sending = {"accept-encoding": "identity", **(headers or {})}
+        request_headers = {"accept-encoding": "identity", **(headers or {})}
         if body is not None:
-            sending["content-type"] = "application/json"
+            request_headers["content-type"] = "application/json"
         try:
             client = self._client(secure=url.lower().startswith("https:"))
-        except (ImportError, OSError, ValueError, httpx.InvalidURL):  # A proxy may hold a secret.
+        except (ImportError, OSError, ValueError, httpx.InvalidURL):
+            # The error's text is left out, because a proxy's URL may hold a secret.
             why = "the environment names a proxy or SSL_CERT_FILE that cannot be used"
             raise NoReply(why, sent=False) from None
         try:
             with trio.move_on_after(timeout):
-                async with client.stream(method, url, content=body, headers=sending) as response:
+                async with client.stream(
+                    method, url, content=body, headers=request_headers
+                ) as response:
                     data = bytearray()
                     async for chunk in response.aiter_raw():
                         data += chunk
                         if len(data) > MAX_REPLY_BYTES:
                             raise NoReply(f"its reply is longer than {MAX_REPLY_BYTES} bytes")
-                    wait = response.headers.get("retry-after")
-                    return HttpReply(response.status_code, bytes(data), wait)
+                    retry_after = response.headers.get("retry-after")
+                    return HttpReply(response.status_code, bytes(data), retry_after)
         except (httpx.InvalidURL, UnicodeError):
             raise NoReply("its URL is not valid", sent=False) from None
-        except httpx.ConnectError as error:  # The system's words, or those of TLS: no URL.
+        except httpx.ConnectError as error:  # This text comes from the system or TLS, with no URL.
             raise NoReply(f"no connection: {error}", sent=False) from None
         except (httpx.HTTPError, OSError) as error:
             raise NoReply(f"the connection failed ({type(error).__name__})") from None
@@ -76,7 +81,7 @@ class Http(trio.abc.AsyncResource):
         import httpx
 
         if secure not in self._clients:
-            for name in ("httpx", "httpcore"):  # They log every URL.
+            for name in ("httpx", "httpcore"):  # These libraries log every URL.
                 logging.getLogger(name).setLevel(logging.WARNING)
             # Plain HTTP is for this host only, so it needs no certificates and takes no proxy.
             self._clients[secure] = httpx.AsyncClient(timeout=None, verify=secure, trust_env=secure)

@@ -1,4 +1,4 @@
-"""The seam between the daemon and a chain, which it only ever reads."""
+"""The interface through which the daemon reads a chain. The daemon never writes to one."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -18,13 +18,15 @@ class WrongChain(ChainUnavailable):
 
 @frozen
 class Block:
+    """A block's number and its timestamp in Unix seconds."""
+
     number: int
-    time: int  # Unix seconds.
+    time: int
 
 
 @frozen
 class TokenTransfer:
-    """What one authorization moved."""
+    """The transfer of tokens that one authorization made."""
 
     transaction: str
     payer: str
@@ -35,7 +37,7 @@ class TokenTransfer:
 
 @frozen
 class Consumed:
-    """Where a nonce was used up: by a transfer, or by its owner, who `cancelled` it."""
+    """The transaction that used up a nonce, either by a transfer or by cancelling the nonce."""
 
     transaction: str
     block: int
@@ -43,26 +45,26 @@ class Consumed:
 
 
 class Chain(Protocol):
-    """One network. `asset` is a token's address. Every call may raise ChainUnavailable."""
+    """Reads one network. `asset` is a token's address. Every call may raise ChainUnavailable."""
 
     async def block(self, number: int | None = None) -> Block:
-        """By default the newest."""
+        """Return the block with this number, or by default the newest block."""
 
     async def balance(self, asset: str, owner: str) -> int: ...
 
     async def is_used(self, asset: str, payer: str, nonce: str, block: int) -> bool:
-        """As of that block, which must be recent. A cancelled nonce counts as used."""
+        """Say whether the nonce was used or cancelled as of `block`, which must be recent."""
 
-    async def search(self, asset: str, it: Authorization, since: int) -> Consumed | None:
-        """Look for its nonce in the blocks from the time `since` to the end of its life."""
+    async def search(self, asset: str, authorization: Authorization, since: int) -> Consumed | None:
+        """Look for the authorization's nonce in the blocks from `since` until it expires."""
 
     async def transfer(
         self, asset: str, transaction: str, nonce: str, payer: str | None = None
     ) -> TokenTransfer | None:
-        """What that transaction moved under this nonce. None if it is not mined, or nothing."""
+        """Return the transfer that a mined transaction made under this nonce, if there is one."""
 
 
-ChainAt = Callable[[str, str], Chain]  # From a network and its RPC URL.
+ChainAt = Callable[[str, str], Chain]  # This takes a network and its RPC URL.
 
 
 def no_chain(network: str, url: str) -> Chain:

@@ -1,4 +1,4 @@
-"""A chain, read through Ethereum's JSON-RPC with no more than a hosted, pruned node allows."""
+"""Reads a chain through Ethereum's JSON-RPC, using only what a hosted, pruned node allows."""
 
 import re
 from collections.abc import Callable
@@ -17,14 +17,15 @@ from tallynode.wire.payments.evm import Address, Authorization, Word
 
 T = TypeVar("T")
 
-# Fixed by ERC-20 and EIP-3009: function selectors, and the first topics of events.
+# ERC-20 and EIP-3009 fix these function selectors and event topics.
 BALANCE_OF = "0x70a08231"
 AUTHORIZATION_STATE = "0xe94a0102"
 TRANSFER = "0xddf252ad1be2c89b69c2b068fc378daa952ba7f163c4a11628f55a4df523b3ef"
 USED = "0x98de503528ee59b575ef0c0a2576a82497bfc029a5685b209e9ec333479b10a5"
 CANCELED = "0x1cdd46ff242716cdaa72d159d339a485b3438398348d68f09d7c8c0a59353d81"
 
-# Hosted nodes cap the blocks of one log query, each at its own figure. A refusal tries the next.
+# Each hosted node has its own limit on how many blocks one log query may cover. When a query is
+# refused, the next smaller span is tried.
 LOG_SPANS = (500, 100, 10, 5)
 MAX_LOG_QUERIES = 400
 MAX_CALLS_AT_ONCE = 8
@@ -80,11 +81,13 @@ def _address(topic: str) -> str:
 
 
 class RpcChain:
+    """A `Chain` behind one RPC URL. It checks the chain id before it trusts any answer."""
+
     def __init__(self, http: Http, network: str, url: str) -> None:
         self._http = http
         self._network = network
         self._url = url
-        self._checked = False
+        self._chain_id_checked = False
         self._slots = trio.Semaphore(MAX_CALLS_AT_ONCE)
 
     async def block(self, number: int | None = None) -> Block:
@@ -100,9 +103,9 @@ class RpcChain:
     async def is_used(self, asset: str, payer: str, nonce: str, block: int) -> bool:
         return await self._view(asset, hex(block), AUTHORIZATION_STATE, payer, nonce) != 0
 
-    async def search(self, asset: str, it: Authorization, since: int) -> Consumed | None:
-        topics = [[USED, CANCELED], _topic(it.payer), it.nonce]
-        last = await self._block_from(it.valid_before)
+    async def search(self, asset: str, authorization: Authorization, since: int) -> Consumed | None:
+        topics = [[USED, CANCELED], _topic(authorization.payer), authorization.nonce]
+        last = await self._block_from(authorization.valid_before)
         spans = list(LOG_SPANS)
         for _ in range(MAX_LOG_QUERIES):
             first = max(last - spans[0] + 1, 0)
@@ -119,7 +122,7 @@ class RpcChain:
                 if log.topics and not log.removed:
                     cancelled = evm.same(log.topics[0], CANCELED)
                     return Consumed(log.transaction_hash, int(log.block_number, 16), cancelled)
-            if first == 0 or (await self.block(first)).time < max(since, it.valid_after):
+            if first == 0 or (await self.block(first)).time < max(since, authorization.valid_after):
                 return None
             last = first - 1
         raise self._failure(f"showed nothing in {MAX_LOG_QUERIES} log queries")
@@ -137,17 +140,18 @@ class RpcChain:
             for log in receipt.logs
             if evm.same(log.address, asset) and len(log.topics) == 3
         ]
-        # One transaction may settle many payments. Each transfer follows its own nonce.
+        # One transaction may settle many payments. The Transfer event of each payment comes
+        # directly after the event that names its nonce.
         for (event, signer, used, _), (moved, sender, payee, amount) in pairwise(logs):
-            is_it = (event, used, moved, sender) == (USED, nonce, TRANSFER, signer)
-            if is_it and (payer is None or signer == _topic(payer)) and _HASH.fullmatch(amount):
+            is_match = (event, used, moved, sender) == (USED, nonce, TRANSFER, signer)
+            if is_match and (payer is None or signer == _topic(payer)) and _HASH.fullmatch(amount):
                 parties = _address(signer), _address(payee)
                 block = int(receipt.block_number, 16)
                 return TokenTransfer(transaction.lower(), *parties, int(amount, 16), block)
         return None
 
     async def _block_from(self, time: int) -> int:
-        """The first block at or after `time`, or else the newest."""
+        """Return the number of the first block at or after `time`, or else of the newest block."""
         head = await self.block()
         if head.time <= time:
             return head.number
@@ -170,21 +174,21 @@ class RpcChain:
         return int(result, 16)
 
     async def _call(self, kind: type[T], method: str, *params: object) -> T:
-        if not self._checked:
+        if not self._chain_id_checked:
             found = int(await self._send(_QUANTITY, "eth_chainId"), 16)
             if found != evm.chain_id(self._network):
                 raise WrongChain(f"the rpc_url of {self._network} leads to eip155:{found}")
-            self._checked = True
+            self._chain_id_checked = True
         return await self._send(kind, method, *params)
 
     async def _send(self, kind: type[T], method: str, *params: object) -> T:
-        """The server's own words are left out of errors: some repeat the key in the URL."""
+        """Make one call. Errors leave out the server's text, which may repeat a key in the URL."""
         body = msgspec.json.encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         try:
-            async with self._slots:  # Each holder has a deadline.
+            async with self._slots:  # Each request has a timeout, which bounds this wait.
                 reply = await self._http.request("POST", self._url, body=body)
         except NoReply as error:
-            self._checked = False  # Whatever answers next may be another server.
+            self._chain_id_checked = False  # The next answer may come from another server.
             raise self._failure(f"did not answer: {error}") from None
         if reply.status != 200:
             failure = _Declined if reply.status in (400, 413) else ChainUnavailable
@@ -204,5 +208,5 @@ class RpcChain:
 
 
 def rpc_chains(http: Http) -> Callable[[str, str], RpcChain]:
-    """One reader for each network and URL, so that its checks and limits are shared."""
+    """Return a factory that keeps one reader per network and URL, so that limits are shared."""
     return cache(lambda network, url: RpcChain(http, network, url))

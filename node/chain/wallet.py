@@ -1,4 +1,4 @@
-"""Signing authorizations: with a key that the daemon holds, or by asking a program."""
+"""Signs authorizations, either with a key that the daemon holds or by running a program."""
 
 import re
 import subprocess
@@ -22,40 +22,44 @@ _SIGNATURE = re.compile(rb"(?:0[xX])?([0-9a-fA-F]{130})")
 
 
 class CannotSign(Exception):
-    """No signature came of it, so nothing can be spent."""
+    """No signature was made, so nothing can be spent."""
 
 
 class Signer(Protocol):
-    address: str  # With its checksum.
+    """Signs EIP-3009 authorizations for one wallet."""
 
-    async def sign(self, token: Token, it: Authorization) -> bytes:
-        """r, s and v, as a token takes them. Raises CannotSign."""
+    address: str  # The address is written with its EIP-55 checksum.
+
+    async def sign(self, token: Token, authorization: Authorization) -> bytes:
+        """Return r, s and v in the form that a token contract accepts. Raises CannotSign."""
 
 
 class KeySigner:
+    """A signer whose private key is in the memory of the daemon."""
+
     def __init__(self, key: bytes) -> None:
         import wallycore
 
         self._key = key
         self.address = _address_of(wallycore.ec_public_key_from_private_key(key))
 
-    async def sign(self, token: Token, it: Authorization) -> bytes:
+    async def sign(self, token: Token, authorization: Authorization) -> bytes:
         import wallycore
 
         flags = wallycore.EC_FLAG_ECDSA | wallycore.EC_FLAG_RECOVERABLE
-        signature = wallycore.ec_sig_from_bytes(self._key, evm.signing_digest(token, it), flags)
+        signature = wallycore.ec_sig_from_bytes(self._key, evm.signing_digest(token, authorization), flags)
         return bytes([*signature[1:], signature[0] - _COMPRESSED_KEY_FLAG])
 
 
-def signer_of(token: Token, it: Authorization, signature: bytes) -> str | None:
-    """The address whose key made this signature, if any did."""
+def signer_of(token: Token, authorization: Authorization, signature: bytes) -> str | None:
+    """Return the address whose key made this signature, or None if the signature is invalid."""
     import wallycore
 
     if len(signature) != 65 or signature[64] not in (27, 28):
         return None
     compact = bytes([signature[64] + _COMPRESSED_KEY_FLAG]) + signature[:64]
     try:
-        key = wallycore.ec_sig_to_public_key(evm.signing_digest(token, it), compact)
+        key = wallycore.ec_sig_to_public_key(evm.signing_digest(token, authorization), compact)
     except ValueError:
         return None
     return _address_of(key)
@@ -68,7 +72,11 @@ def _address_of(compressed_key: bytes) -> str:
 
 
 def _canonical(signature: bytes) -> bytes:
-    """Key services give either of two values of s, and v from 0 or 27. Tokens take one form."""
+    """Return the signature with the lower value of s, and with a v of 27 or 28.
+
+    Key services may give either of the two valid values of s, and may count v from 0. Token
+    contracts accept only this form.
+    """
     s, odd = int.from_bytes(signature[32:64], "big"), signature[64] in (1, 28)
     if CURVE_ORDER // 2 < s < CURVE_ORDER:
         s, odd = CURVE_ORDER - s, not odd
@@ -76,9 +84,9 @@ def _canonical(signature: bytes) -> bytes:
 
 
 class CommandSigner:
-    """A program that reads typed data as JSON, and prints its signature in hex.
+    """A signer that runs a program, which reads typed data as JSON and prints a signature in hex.
 
-    It is the daemon's own child, never the runner's: what tasks can reach must not sign.
+    The program is a child of the daemon and never of the runner, so that tasks cannot reach it.
     """
 
     def __init__(self, argv: tuple[str, ...], directory: Path, address: str) -> None:
@@ -87,17 +95,19 @@ class CommandSigner:
         self._slots = trio.Semaphore(MAX_SIGNERS_AT_ONCE)
         self.address = evm.checksummed(address)
 
-    async def sign(self, token: Token, it: Authorization) -> bytes:
+    async def sign(self, token: Token, authorization: Authorization) -> bytes:
         try:
             with trio.fail_after(SIGN_SECS):
                 async with self._slots:
-                    output = await self._run(json_codec.encode(evm.typed_data(token, it)) + b"\n")
+                    output = await self._run(
+                        json_codec.encode(evm.typed_data(token, authorization)) + b"\n"
+                    )
         except trio.TooSlowError:
             raise CannotSign(f"the signer gave no signature in {SIGN_SECS:g} s") from None
         if (found := _SIGNATURE.fullmatch(output.strip())) is None:
             raise CannotSign("the signer printed something other than 130 hex digits")
         signature = _canonical(bytes.fromhex(found[1].decode()))
-        if signer_of(token, it, signature) != self.address:
+        if signer_of(token, authorization, signature) != self.address:
             raise CannotSign(f"the signer's signature is not that of {self.address}")
         return signature
 

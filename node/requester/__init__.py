@@ -1,1 +1,1 @@
-"""Buying: orders and the spend policy."""
+"""Buying tasks from other nodes. Start with `requester.py`, which lists the parts."""

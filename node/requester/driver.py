@@ -1,236 +1,270 @@
-"""Carrying orders forward, one task for each, whether or not anybody is watching."""
+"""Takes each next step of every order that has one, whether or not a client is waiting.
 
+The store tells the driver of each order that has changed. While `lifecycle.next_step` names a step
+for an order, one trio task runs `_drive` for that order. `buy` only stores the order and then
+watches it, so an order continues after its client has gone, and resumes after a restart.
+"""
+
+from collections.abc import Iterator
 from functools import partial
 
 import trio
 from attrs import Factory, define
 from msgspec.structs import replace
 
-from tallynode.journal import orders
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, OrderPhase
+from tallynode.journal.orders import Key, Order, OrderPhase, unfinished
 from tallynode.journal.values import SECOND
-from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.requester import events as on
-from tallynode.node.requester import lifecycle
-from tallynode.node.requester.prepare import Preparer, require_same_work
-from tallynode.node.requester.provider_client import Onward
+from tallynode.node.requester import events, lifecycle, task_end
+from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.reconcile import Reconciler
-from tallynode.node.requester.refusals import BUSY, PENDING, STILL_SETTLING, UNREACHABLE
-from tallynode.node.requester.steps import Steps
+from tallynode.node.requester.refusals import BUSY, PAYMENT_PENDING, STILL_SETTLING, UNREACHABLE
+from tallynode.node.requester.steps import Steps, require_same_work
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff, detached
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.documents import Brief
-from tallynode.wire.errors import Malformed
-from tallynode.wire.rpc.frames import BAD_REQUEST, OK, Response
 
-MAX_FOLLOWED = 10_000
-PATIENCE_SECS = 25.0  # For a busy or absent provider, while no money is exposed.
-SILENCE_SECS = 60.0  # After so long with no answer `buy` stops watching. The order goes on.
-LONGEST_WATCH_SECS = 7 * 86_400.0
+MAX_ACTIVE_ORDERS = 10_000
+# This is how long an unpaid order waits for a provider that is busy or absent.
+BUSY_TIMEOUT_SECS = 25.0
+# `buy` stops watching after this long with no answer from the provider. The order continues.
+SILENCE_TIMEOUT_SECS = 60.0
+WATCH_TIMEOUT_SECS = 7 * 86_400.0
 
-_BRIEF = (BUSY, STILL_SETTLING)
+_BUSY_REASONS = (BUSY, STILL_SETTLING)
 _FIRST_PAUSE_SECS = 0.002
-_LONGEST_POLL_SECS = 0.5
-_LONGEST_PUSHED_POLL_SECS = 5.0
 _LONGEST_BUSY_PAUSE_SECS = 1.0
 _LONGEST_PAUSE_SECS = 10.0
 _CHAIN_POLL_SECS = 2.0
-_NOTE_RUNNING_AFTER_SECS = 0.25  # A task that ends sooner is not worth a sync to say that it runs.
+
+
+def _new_backoff() -> Iterator[float]:
+    return backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS)
 
 
 @define
-class _Pursuit:
-    order: Order  # As it last changed.
-    answered_at: float = Factory(trio.current_time)
-    changed: trio.Event = Factory(trio.Event)
-    has_news: bool = False  # Its provider has said so since the last step began.
-    pause: trio.CancelScope | None = None
+class _ActiveOrder:
+    """What the driver keeps in memory about an order that has a next step."""
 
-    def cut_pause(self) -> None:
-        if self.pause is not None:
-            self.pause.cancel()
+    order: Order  # This is the order as it was last committed.
+    changed: trio.Event = Factory(trio.Event)
+    answered_at: float = Factory(trio.current_time)
+    phase: OrderPhase | None = None  # This is the phase in which the latest step began.
+    phase_since: float = 0.0
+    busy_since: float | None = None
+    end_notified: bool = False  # A notice of the task's end came after the latest step began.
+    pauses: Iterator[float] = Factory(_new_backoff)
+    _pause: trio.CancelScope | None = None
+
+    def begin_step(self, phase: OrderPhase) -> None:
+        self.end_notified = False
+        if phase is not self.phase:
+            self.phase, self.phase_since = phase, trio.current_time()
+            # A refused order goes back and forth between these phases, which is no progress.
+            if phase not in (*lifecycle.UNPAID, OrderPhase.SUBMITTING):
+                self.pauses = _new_backoff()
+
+    def secs_in_phase(self) -> float:
+        return trio.current_time() - self.phase_since
+
+    async def pause(self, secs: float) -> None:
+        """Sleep until the time has passed or `wake` is called."""
+        with trio.move_on_after(secs) as self._pause:
+            await trio.sleep_forever()
+
+    def wake(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
 
 
 class OrderDriver:
+    """Runs one trio task for each order that has a next step, and lets `buy` wait for orders."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
-        book: OrderStore,
-        preparer: Preparer,
+        orders: OrderStore,
         steps: Steps,
-        referee: Reconciler,
+        providers: ProviderClients,
+        reconciler: Reconciler,
     ) -> None:
         self._nursery = nursery
-        self._book = book
-        self._preparer = preparer
+        self._orders = orders
         self._steps = steps
-        self._referee = referee
-        self._pursuits: dict[Key, _Pursuit] = {}
-        self._unwatched: set[Key] = set()  # Their `buy` waits only until they are accepted.
+        self._providers = providers
+        self._reconciler = reconciler
+        self._active: dict[Key, _ActiveOrder] = {}
+        # The `buy` of each of these orders returns once the task is accepted, so their submits
+        # must not wait for the task's end.
+        self._waiting_for_acceptance: set[Key] = set()
 
     def resume(self) -> None:
-        for order in self._book.read(orders.unfinished):
-            self.notice(order)
+        for order in self._orders.read(unfinished):
+            self.order_changed(order)
 
-    def notice(self, order: Order) -> None:
-        """Call with every order that has changed."""
+    def order_changed(self, order: Order) -> None:
+        """Wake whatever waits for the order, or start driving the order if it has a next step."""
+        key = order.key
         if order.refund_claim is not None:
-            self._referee.notice(order)
-        if (pursuit := self._pursuits.get(order.key)) is not None:
-            pursuit.order = order
-            pursuit.changed.set()
-            pursuit.changed = trio.Event()
-            pursuit.cut_pause()
+            self._reconciler.confirm_refund(order)
+        if (active := self._active.get(key)) is not None:
+            active.order = order
+            active.changed.set()
+            active.changed = trio.Event()
+            active.wake()
         elif self._next_step(order) is not None:
-            self._pursuits[order.key] = pursuit = _Pursuit(order)
-            self._nursery.start_soon(self._pursue, order.key, pursuit)
+            self._active[key] = active = _ActiveOrder(order)
+            self._nursery.start_soon(self._drive, key, active)
 
-    async def handle_ended(self, request: Request) -> Response:
-        try:
-            key = request.peer, extensions.read_task(request.body)
-        except Malformed:
-            return Response(BAD_REQUEST, b"the body is not a task id")
-        if (pursuit := self._pursuits.get(key)) is not None:
-            pursuit.has_news = True
-            pursuit.cut_pause()
-        return Response(OK, b"")
+    def task_ended(self, key: Key) -> None:
+        """Ask for the task's status at once, because its provider says that the task has ended."""
+        if (active := self._active.get(key)) is not None:
+            active.end_notified = True
+            active.wake()
+
+    def require_capacity(self) -> None:
+        if len(self._active) >= MAX_ACTIVE_ORDERS:
+            raise Refused("too_many_orders", f"{MAX_ACTIVE_ORDERS} orders are already under way")
 
     async def buy(
         self, provider: int, wanted: Brief, *, wait: bool, max_price: str | None = None
     ) -> Order:
-        """Begin or resume an order, and watch it. Cancelling this stops only the watching."""
+        """Begin or resume an order, and watch it. Cancelling this call stops only the watching."""
         key = provider, wanted.task_id
         if not wait:
-            self._unwatched.add(key)
+            self._waiting_for_acceptance.add(key)
         try:
-            begin = partial(self._begin, provider, wanted, on.Drive(max_price))
-            return await self._watch(await detached(self._nursery, begin), wait)
+            begin = partial(self._begin, provider, wanted, events.Drive(max_price))
+            return await self._watch(key, await detached(self._nursery, begin), wait)
         finally:
-            self._unwatched.discard(key)
+            self._waiting_for_acceptance.discard(key)
 
-    async def _watch(self, order: Order, wait: bool) -> Order:
-        key, leave_at = order.key, trio.current_time() + LONGEST_WATCH_SECS
-        while (pursuit := self._pursuits.get(key)) is not None:
-            order, until = pursuit.order, min(pursuit.answered_at + SILENCE_SECS, leave_at)
-            if order.phase is OrderPhase.INTERRUPTED or (order.accepted and not wait):
-                return order
-            if trio.current_time() >= until:
-                return order
-            with trio.move_on_at(until):
-                await pursuit.changed.wait()
-        return self._book.find(key) or order
-
-    async def purchase(self, key: Key) -> Order:
-        """The one step, for an operator. An approval outlives its quote, so that is renewed."""
-        order = self._book.require(key)
-        if order.approval is not None and order.phase in lifecycle.UNPAID:
-            await self._preparer.prepare(order.provider, order.brief)
-        return await self._steps.purchase(key)
-
-    def require_room(self) -> None:
-        if len(self._pursuits) >= MAX_FOLLOWED:
-            raise Refused("too_many_orders", f"{MAX_FOLLOWED} orders are already under way")
-
-    async def _begin(self, provider: int, wanted: Brief, drive: on.Drive) -> Order:
+    async def _begin(self, provider: int, wanted: Brief, drive: events.Drive) -> Order:
+        """Store the order as driven, or return the refusal that kept it from being stored."""
         key = provider, wanted.task_id
-        give_up_at = trio.current_time() + PATIENCE_SECS
+        deadline = trio.current_time() + BUSY_TIMEOUT_SECS
         pauses = backoff(0.01, _LONGEST_BUSY_PAUSE_SECS)
-        while (order := self._book.find(key)) is None:
-            self.require_room()
-            order = await self._preparer.prepare(provider, wanted, drive)
+        while (order := self._orders.find(key)) is None:
+            self.require_capacity()
+            order = await self._steps.prepare(provider, wanted, drive)
             if order.driven:
                 return order
             if order.refusal is not None:
-                if not order.refusal.retryable or trio.current_time() >= give_up_at:
+                if not order.refusal.retryable or trio.current_time() >= deadline:
                     return order
                 await trio.sleep(next(pauses))
         require_same_work(order, wanted)
-        if (pursuit := self._pursuits.get(key)) is not None:
-            pursuit.answered_at = trio.current_time()
-        return await self._book.apply(key, drive)
+        if (active := self._active.get(key)) is not None:
+            active.answered_at = trio.current_time()
+        return await self._orders.apply(key, drive)
 
-    async def _pursue(self, key: Key, pursuit: _Pursuit) -> None:
-        phase, since, busy_since = None, 0.0, None
-        pauses = backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS)
+    async def _watch(self, key: Key, order: Order, wait: bool) -> Order:
+        watch_deadline = trio.current_time() + WATCH_TIMEOUT_SECS
+        while (active := self._active.get(key)) is not None:
+            order = active.order
+            deadline = min(active.answered_at + SILENCE_TIMEOUT_SECS, watch_deadline)
+            if order.phase is OrderPhase.INTERRUPTED or (order.accepted and not wait):
+                return order
+            if trio.current_time() >= deadline:
+                return order
+            with trio.move_on_at(deadline):
+                await active.changed.wait()
+        return self._orders.find(key) or order
+
+    async def _drive(self, key: Key, active: _ActiveOrder) -> None:
+        """Take the order's steps until none is left, and pause after each that made no progress.
+
+        Nothing is awaited between the last read of the order and its removal from `_active`. A
+        later change therefore starts a new task, and is never missed.
+        """
         while True:
             try:
-                order, pursuit.has_news = self._book.require(key), False
+                order = self._orders.require(key)
                 if (step := self._next_step(order)) is None:
                     break
-                if order.phase is not phase:
-                    phase, since = order.phase, trio.current_time()
-                    if phase not in (*lifecycle.UNPAID, OrderPhase.SUBMITTING):
-                        pauses = backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS)
-                order = await self._take(step, order, trio.current_time() - since)
-                now, refusal = trio.current_time(), order.refusal
-                unheard = self._is_overdue(order) and (step == "decide" or self._is_stuck(order))
-                if not unheard and (refusal is None or refusal.reason != UNREACHABLE):
-                    pursuit.answered_at = now
-                if refusal and refusal.reason in _BRIEF and order.phase in lifecycle.UNPAID:
-                    busy_since = busy_since or now
-                    if now - busy_since >= PATIENCE_SECS:
-                        await self._book.apply(
-                            key, on.TurnedDown(replace(refusal, retryable=False))
-                        )
-            except (JournalUnavailable, Refused):  # Refused: an operator's command came first.
-                await trio.sleep(next(pauses))
+                active.begin_step(order.phase)
+                order = await self._take_step(key, step, order, active)
+                if self._was_answered(step, order):
+                    active.answered_at = trio.current_time()
+                await self._give_up_if_busy_too_long(order, active)
+            except (JournalUnavailable, Refused):  # Refused means that another command came first.
+                await trio.sleep(next(active.pauses))
                 continue
-            if order is pursuit.order and self._next_step(order) is None:
-                break
-            waits = refusal or order.accepted or order.phase is phase
-            if waits and (step := self._next_step(order)) is not None:
-                pause = min(next(pauses), _longest_pause(order))
-                if step == "decide":
-                    pause = _LONGEST_PAUSE_SECS if self._is_overdue(order) else _CHAIN_POLL_SECS
-                elif step == "status" and refusal is None:
-                    pause = self._poll_pause(order, pause, now - since, pursuit.has_news)
-                with trio.move_on_after(pause) as pursuit.pause:
-                    await trio.sleep_forever()
-        del self._pursuits[key]
-        pursuit.changed.set()
-
-    def _poll_pause(self, order: Order, usual: float, waited: float, has_news: bool) -> float:
-        """A provider that pushes is polled only in case it has restarted, and forgotten to."""
-        if not self._steps.is_pushed(order):
-            return usual
-        if has_news:
-            return _FIRST_PAUSE_SECS
-        return max(usual, min(max(waited, _NOTE_RUNNING_AFTER_SECS), _LONGEST_PUSHED_POLL_SECS))
+            if (step := self._next_step(order)) is None:
+                if order is active.order:  # Otherwise the order has changed since the step.
+                    break
+            elif order.refusal or order.accepted or order.phase is active.phase:
+                await active.pause(self._pause_before(step, order, active))
+        del self._active[key]
+        active.changed.set()
 
     def _next_step(self, order: Order) -> lifecycle.Step | None:
         step = lifecycle.next_step(order)
-        return None if step == "decide" and not self._referee.can_decide(order) else step
+        return None if step == "reconcile" and not self._reconciler.can_check(order) else step
 
-    def _is_overdue(self, order: Order) -> bool:
-        return order.queue_from is not None and order.queue_from <= self._book.now()
-
-    def _is_stuck(self, order: Order) -> bool:
-        """Its provider is still settling a payment that has ended. That may take its operator."""
-        settling = order.refusal is not None and order.refusal.reason in (PENDING, "not_settled")
-        signed = lifecycle.authorization(order) if settling else None
-        return signed is not None and self._book.now() >= signed.valid_before * SECOND
-
-    async def _take(self, step: lifecycle.Step, order: Order, in_phase_secs: float) -> Order:
-        onward = Onward.TO_START if order.key in self._unwatched else Onward.TO_END
+    async def _take_step(
+        self, key: Key, step: lifecycle.Step, order: Order, active: _ActiveOrder
+    ) -> Order:
+        await_end = key not in self._waiting_for_acceptance
         match step:
             case "prepare":
-                drive = on.Drive(order.max_price)
-                return await self._preparer.prepare(order.provider, order.brief, drive)
+                drive = events.Drive(order.max_price)
+                return await self._steps.prepare(order.provider, order.brief, drive)
             case "purchase":
-                return await self._steps.purchase(order.key, onward)
-            case "decide":
-                return await self._referee.decide(order.key)
+                return await self._steps.purchase_and_start(key, await_end=await_end)
+            case "reconcile":
+                return await self._reconciler.check_payment(key)
             case "submit":
-                return await self._steps.submit(order.key, onward)
+                return await self._steps.start(key, await_end=await_end)
             case "status":
-                note_running = in_phase_secs >= _NOTE_RUNNING_AFTER_SECS
-                return await self._steps.status(order.key, note_running=note_running)
+                is_long = active.secs_in_phase() >= task_end.SHORT_TASK_SECS
+                return await self._steps.status(key, record_running=is_long)
 
+    def _pause_before(self, step: lifecycle.Step, order: Order, active: _ActiveOrder) -> float:
+        backoff_secs = next(active.pauses)
+        if step == "reconcile":
+            return _LONGEST_PAUSE_SECS if self._is_unresolved(order) else _CHAIN_POLL_SECS
+        if order.refusal is not None:
+            is_busy = order.refusal.reason in _BUSY_REASONS
+            return min(backoff_secs, _LONGEST_BUSY_PAUSE_SECS) if is_busy else backoff_secs
+        if step != "status":
+            return backoff_secs
+        return task_end.poll_pause(
+            backoff_secs,
+            active.secs_in_phase(),
+            running=order.phase is OrderPhase.SUBMITTED,
+            expects_notice=self._providers.get(order.provider).sends_end_notices,
+            notified=active.end_notified,
+        )
 
-def _longest_pause(order: Order) -> float:
-    if order.refusal is None:
-        return _LONGEST_POLL_SECS if order.phase is OrderPhase.SUBMITTED else _LONGEST_PAUSE_SECS
-    return _LONGEST_BUSY_PAUSE_SECS if order.refusal.reason in _BRIEF else _LONGEST_PAUSE_SECS
+    async def _give_up_if_busy_too_long(self, order: Order, active: _ActiveOrder) -> None:
+        refusal = order.refusal
+        if refusal and refusal.reason in _BUSY_REASONS and order.phase in lifecycle.UNPAID:
+            now = trio.current_time()
+            active.busy_since = active.busy_since or now
+            if now - active.busy_since >= BUSY_TIMEOUT_SECS:
+                permanent = replace(refusal, retryable=False)
+                await self._orders.apply(order.key, events.AttemptRefused(permanent))
+
+    def _was_answered(self, step: lifecycle.Step, order: Order) -> bool:
+        """Say whether the step gave `buy` a reason to keep watching.
+
+        Once a doubtful payment is in the unresolved queue, it probably needs an operator, so the
+        repeated answers of the chain or of the provider do not count.
+        """
+        if order.refusal is not None and order.refusal.reason == UNREACHABLE:
+            return False
+        return not (
+            self._is_unresolved(order) and (step == "reconcile" or self._is_settling_late(order))
+        )
+
+    def _is_unresolved(self, order: Order) -> bool:
+        return order.queue_from is not None and order.queue_from <= self._orders.now()
+
+    def _is_settling_late(self, order: Order) -> bool:
+        """Say whether the provider is still settling a payment whose authorization has expired."""
+        if order.refusal is None or order.refusal.reason not in (PAYMENT_PENDING, "not_settled"):
+            return False
+        signed = lifecycle.authorization(order)
+        return signed is not None and self._orders.now() >= signed.valid_before * SECOND

@@ -1,4 +1,4 @@
-"""What can happen to an order."""
+"""The events that can change an order. `lifecycle.py` says what each one does in each phase."""
 
 from typing import Literal
 
@@ -12,6 +12,8 @@ Resolution = Literal["paid", "not_paid", "closed"]
 
 @frozen
 class Prepared:
+    """The prepare step succeeded. `quoted` is None for a free task."""
+
     brief: Brief
     offer: Offer | None
     quoted: Quoted | None
@@ -19,128 +21,146 @@ class Prepared:
 
 @frozen
 class Drive:
-    """`buy` takes the order over."""
+    """`buy` asks the daemon to take each next step of the order, up to this price."""
 
     max_price: str | None = None
 
 
 @frozen
 class Stalled:
-    """A step got no answer, or one that may be different next time."""
+    """A step got no answer, or a refusal that may not be repeated on the next try."""
 
     refusal: Refusal
 
 
 @frozen
-class TurnedDown:
-    """This attempt is over. What that means for the money depends on how far it got."""
+class AttemptRefused:
+    """The current attempt is over. What that means for the money depends on the order's phase."""
 
     refusal: Refusal
 
 
 @frozen
-class Held:
-    """Its price needs the operator's approval."""
+class ApprovalNeeded:
+    """The order's price needs the operator's approval."""
 
     refusal: Refusal
 
 
 @frozen
 class Approve:
+    """The operator allows the order to be paid at its quoted price."""
+
     note: str = ""
 
 
 @frozen
 class Deny:
+    """The operator refuses the purchase permanently."""
+
     note: str = ""
 
 
 @frozen
 class Paying:
-    pass
+    """The spend policy allows the price, which counts against the limits from this event on."""
 
 
 @frozen
 class Signed:
+    """The wallet signed the payment. The chain should have decided its outcome by `decided_by`."""
+
     payload: bytes = field(repr=False)
     decided_by: int | None = None
 
 
 @frozen
 class Transferred:
-    """The chain shows the payment."""
+    """The chain shows that the payment was made."""
 
     transaction: str
 
 
 @frozen
 class Unpaid:
-    """No money moved, and none can: nothing was signed, or the chain shows that it is void."""
+    """No money moved and none can, because nothing was signed or the authorization has expired."""
 
     refusal: Refusal
 
 
 @frozen
 class ReceiptReceived:
+    """The provider says that it was paid. `defect` says what is wrong with its receipt, if any."""
+
     billing_event: str | None
     transaction: str | None
-    doubt: str | None = None  # What is wrong with the receipt that the provider sent.
+    defect: str | None = None
 
 
 @frozen
 class Sending:
-    pass
+    """A submit is about to be sent to a provider that has no journal."""
 
 
 @frozen
 class NotSent:
+    """The submit that `Sending` announced never left this node."""
+
     refusal: Refusal
 
 
 @frozen
 class Observed:
+    """The provider reported the state of the task."""
+
     state: State
 
 
 @frozen
 class Lost:
-    """The provider can no longer say what became of a task that it may have run."""
+    """The provider cannot say what became of a task that it may have run."""
 
     refusal: Refusal
 
 
 @frozen
 class Withdraw:
-    pass
+    """The requester gives up an order that is neither paid nor submitted."""
 
 
 @frozen
 class RefundClaimed:
+    """The provider says that it refunded the payment, and the chain has yet to confirm that."""
+
     claim: RefundClaim
 
 
 @frozen
 class Refunded:
+    """The payment was returned. `note` is the provider's signed refund note."""
+
     note: str
 
 
 @frozen
 class Resolve:
+    """The operator records what they have established about the order."""
+
     resolution: Resolution
     note: str = ""
 
 
 @frozen
 class Restored:
-    pass
+    """The order was restored from a backup, so its record may be out of date."""
 
 
 Event = (
     Prepared
     | Drive
     | Stalled
-    | TurnedDown
-    | Held
+    | AttemptRefused
+    | ApprovalNeeded
     | Approve
     | Deny
     | Paying

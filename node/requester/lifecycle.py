@@ -1,34 +1,133 @@
-"""Every change that an order can go through, and the step that it needs next. Pure."""
+"""The rules for how an order changes, and for which step it needs next. They do no I/O.
 
-from typing import Any, Literal
+Theory of operation
+===================
 
+An order is the requester's record of one task at one provider. Everything that happens to an order
+is an event from `events.py`. `step` takes an order and an event, and does one of three things:
+
+- It returns a new order, with one more line in its history.
+- It returns the same object, if the event repeats what is known or was overtaken by a later one.
+- It raises Refused, if the event is not allowed in the order's phase.
+
+The caller commits the new order before it acts on the change. Any step can therefore be repeated
+after a crash, starting from what the journal says.
+
+The usual paths
+---------------
+
+    paid:  prepared --Paying--> paying --ReceiptReceived--> paid --Observed--> submitted
+    free:  prepared --Observed--> submitted
+    both:  submitted --Observed--> finished
+
+A provider without a catalog has no journal either, so after a restart it would run a repeated
+submit again. An order with such a provider is stored as `submitting` before the submit is sent.
+From then on the requester only asks for the task's status.
+
+The rule for money
+------------------
+
+The phases in `UNPAID` are those in which no payment has left this node. There the order may be
+prepared again with a new quote, wait for the operator's approval, be denied, or be withdrawn.
+
+`Paying` is the point of no return. The same commit counts the price against the daily limits, by
+setting `spent_on`. After that only the stored payload is ever sent, so a retry cannot pay twice. A
+provider's refusal does not prove that no money moved, and leads to `funds_ambiguous`. Only the
+chain (`Unpaid`) or the operator (`Resolve`) can make the order payable again.
+
+When something goes wrong
+-------------------------
+
+    prepared --AttemptRefused--> refused --Prepared--> prepared
+    prepared --ApprovalNeeded--> awaiting_approval --Approve--> prepared, or --Deny--> denied
+    paying --AttemptRefused--> funds_ambiguous --Transferred--> paid, or --Unpaid--> refused
+    paid --AttemptRefused--> unexecutable
+    submitted --Lost--> interrupted
+    any order with a quote --Refunded--> refunded
+    any order that is not settled --Resolve("closed")--> closed
+
+`Stalled` leaves the phase as it is, and only records why the order is not moving. The phases in
+`SETTLED` are final, except that a refund can still arrive.
+
+Fields that matter beside the phase
+-----------------------------------
+
+- `driven` is set by `buy`. The daemon pays and submits on its own only for a driven order.
+- `restored` marks an order from a backup, which may have been paid or run since the backup was
+  made. Such an order takes only a refund or the operator's resolution.
+- `live_until` is set when the operator resolves a payment as not paid while its authorization can
+  still be used. No new payment is made until the first one is known to have expired unused.
+- `lacks_receipt` says that the chain showed the payment before the provider did.
+- `refund_claim` holds a refund note until the chain confirms the refund.
+
+After each change, `indexed` works out from when the order is listed in the unresolved queue, and
+whether the daemon must look at the order after a restart. `next_step` tells the driver what to do.
+"""
+
+from typing import Literal, TypedDict, Unpack
+
+from attrs import frozen
 from msgspec.structs import replace
 
 from tallynode.config.tokens import EVM
-from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
+from tallynode.journal.orders import Approval, Order, OrderPhase, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import AT_ONCE, SECOND, day_of, noted
-from tallynode.node.requester import events as on
-from tallynode.node.requester import spend_policy
+from tallynode.node.requester import events
 from tallynode.node.support.errors import Refused
-from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, State
+from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, Brief, Offer, State
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import exact
 from tallynode.wire.payments.evm import Authorization
 
-Step = Literal["prepare", "purchase", "decide", "submit", "status"]
-Change = tuple[str, dict[str, Any]]
+Step = Literal["prepare", "purchase", "reconcile", "submit", "status"]
 
-# How long money may be out with no word of it before the operator is told.
+# These are how long an order whose money is out may go without news before the operator is told.
 PAYING_GRACE_NS = 10 * SECOND
 SILENCE_GRACE_NS = 300 * SECOND
 
 UNPAID = (OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
-SETTLED = (OrderPhase.FINISHED, OrderPhase.REFUNDED, OrderPhase.CLOSED, OrderPhase.DENIED)
 IN_DOUBT = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
+SETTLED = (OrderPhase.FINISHED, OrderPhase.REFUNDED, OrderPhase.CLOSED, OrderPhase.DENIED)
 _UNSTARTED = (*IN_DOUBT, OrderPhase.PAID, OrderPhase.UNEXECUTABLE)
 
 
-def begin(provider: int, prepared: on.Prepared, drive: on.Drive | None, now: int) -> Order:
+class OrderChanges(TypedDict, total=False):
+    """The fields of an Order that an event may set. mypy checks each name and type against this."""
+
+    phase: OrderPhase
+    brief: Brief
+    offer: Offer | None
+    quoted: Quoted | None
+    driven: bool
+    max_price: str | None
+    approval: Approval | None
+    spent_on: int | None
+    lacks_receipt: bool
+    live_until: int | None
+    billing_event: str | None
+    transaction: str | None
+    accepted: bool
+    state: State | None
+    refusal: Refusal | None
+    refund_claim: RefundClaim | None
+    refund_note: str | None
+    restored: bool
+
+
+@frozen
+class OrderTransition:
+    """What an event does to an order. The order's refusal is cleared unless `changes` sets one."""
+
+    note: str  # This is the line for the order's history.
+    changes: OrderChanges
+
+
+def _change(note: str, /, **changes: Unpack[OrderChanges]) -> OrderTransition:
+    return OrderTransition(note, changes)
+
+
+def begin(provider: int, prepared: events.Prepared, drive: events.Drive | None, now: int) -> Order:
+    """Return a new order, from the outcome of its first prepare."""
     blank = Order(
         provider=provider,
         brief=prepared.brief,
@@ -40,294 +139,371 @@ def begin(provider: int, prepared: on.Prepared, drive: on.Drive | None, now: int
     return step(blank, prepared, now)
 
 
-def step(old: Order, event: on.Event, now: int) -> Order:
-    """The order after `event`: the same object if that is old news. Raises Refused."""
-    if old.restored and not isinstance(event, on.Resolve | on.RefundClaimed | on.Refunded):
-        raise from_backup()
-    if isinstance(event, on.Resolve):
-        change: Change | None = _resolve(old, event, now)
-    else:
-        change = _change(old, event, now)
-    if change is None:
-        return old
-    note, fields = change
-    fields.setdefault("refusal", None)
-    if old.live_until is not None and fields.get("phase", old.phase) is not OrderPhase.REFUSED:
-        fields["live_until"] = None
-    return indexed(replace(old, updated_at=now, history=noted(old.history, now, note), **fields))
+def step(order: Order, event: events.Event, now: int) -> Order:
+    """Return the order after `event`, or the same object if nothing changes. Raises Refused."""
+    if order.restored and not isinstance(
+        event, events.Resolve | events.RefundClaimed | events.Refunded
+    ):
+        raise restored_error()
+    if (transition := _transition(order, event, now)) is None:
+        return order
+    changes = transition.changes
+    changes.setdefault("refusal", None)
+    if order.live_until is not None and changes.get("phase", order.phase) is not OrderPhase.REFUSED:
+        changes["live_until"] = None
+    history = noted(order.history, now, transition.note)
+    return indexed(replace(order, updated_at=now, history=history, **changes))
 
 
-def from_backup() -> Refused:
+def restored_error() -> Refused:
     return Refused("restored", "this order comes from a backup; settle it with `order resolve`")
 
 
-def still_live(until: int, now: int) -> Refused:
-    left = (until - now) // SECOND
-    what = f"can still be settled for {left} s" if left > 0 else "has only just ended"
+def payment_live_error(live_until: int, now: int) -> Refused:
+    secs_left = (live_until - now) // SECOND
+    what = f"can still be settled for {secs_left} s" if secs_left > 0 else "has only just ended"
     return Refused("payment_live", f"this order's last payment {what}; try later, or use `buy`")
 
 
-def _change(it: Order, event: on.Event, now: int) -> Change | None:
-    if it.live_until is not None:
+def _wrong_state(order: Order) -> Refused:
+    return Refused("wrong_state", f"this order is {order.phase}")
+
+
+def _transition(order: Order, event: events.Event, now: int) -> OrderTransition | None:
+    """Return what the event changes, or None if it changes nothing. Raises Refused."""
+    if order.live_until is not None:
         match event:
-            case on.Prepared() | on.Withdraw() | on.Deny():
-                raise still_live(it.live_until, now)
-            case on.Unpaid():
-                return "its last payment has ended unused", {"live_until": None}
-            case on.Transferred(transaction) | on.ReceiptReceived(_, transaction):
-                paid = {"phase": OrderPhase.PAID, "transaction": transaction, "lacks_receipt": True}
-                return "paid after all", paid | {"spent_on": day_of(now)}
-    match it.phase, event:
-        case OrderPhase.PREPARED | OrderPhase.REFUSED, on.Prepared(brief, offer, quoted):
-            fields: dict[str, Any]
-            fields = {
-                "phase": OrderPhase.PREPARED,
-                "brief": brief,
-                "offer": offer,
-                "quoted": quoted,
-            }
-            fields["refund_claim"] = None
-            return f"quoted {quoted.label}" if quoted else "prepared", fields
-        case phase, on.Drive(max_price):
-            if (it.driven and it.max_price == max_price) or phase in SETTLED:
-                return None
-            refusal = None if phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) else it.refusal
-            return "followed by buy", {"driven": True, "max_price": max_price, "refusal": refusal}
-
-        case OrderPhase.PREPARED, on.Held(refusal) if it.quoted:
-            return "awaiting approval", {"phase": OrderPhase.AWAITING, "refusal": refusal}
-        case _, on.Approve() | on.Deny():
-            return _decided(it, event, now)
-
-        case OrderPhase.PREPARED, on.Paying() if it.quoted:
-            return "paying", {"phase": OrderPhase.PAYING, "spent_on": day_of(now)}
-        case OrderPhase.PAYING, on.Signed(payload, decided_by) if it.quoted and is_unsigned(it):
-            return "signed", {"quoted": replace(it.quoted, payload=payload, decided_by=decided_by)}
-        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS, on.Transferred(transaction) if it.quoted:
-            fields = {"phase": OrderPhase.PAID, "transaction": transaction, "lacks_receipt": True}
-            return f"paid {it.quoted.label}, as the chain shows", fields
-        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS, on.Unpaid(refusal):
-            fields = {"phase": OrderPhase.REFUSED, "refusal": refusal, "spent_on": None}
-            fields |= {"driven": it.driven and refusal.retryable, "refund_claim": None}
-            return f"refused: {refusal.message}", fields
-        case phase, on.ReceiptReceived(billing, transaction, doubt) if (
-            it.quoted and phase not in UNPAID
+            case events.Prepared() | events.Withdraw() | events.Deny():
+                raise payment_live_error(order.live_until, now)
+            case events.Unpaid():
+                return _change("its last payment has ended unused", live_until=None)
+            case events.Transferred(transaction) | events.ReceiptReceived(_, transaction):
+                return _change(
+                    "paid after all",
+                    phase=OrderPhase.PAID,
+                    transaction=transaction,
+                    lacks_receipt=True,
+                    spent_on=day_of(now),
+                )
+    match event:
+        case events.Prepared() | events.Drive() | events.ApprovalNeeded() | events.Withdraw():
+            return _on_preparation(order, event)
+        case (
+            events.Paying()
+            | events.Signed()
+            | events.ReceiptReceived()
+            | events.Transferred()
+            | events.Unpaid()
         ):
-            receipt: dict[str, Any] = {"billing_event": billing, "lacks_receipt": False}
-            receipt["transaction"] = it.transaction or transaction
-            if phase is OrderPhase.PAYING:
-                receipt["phase"] = OrderPhase.PAID
-            return f"paid, but {doubt}" if doubt else f"paid {it.quoted.label}", receipt
+            return _on_payment(order, event, now)
+        case events.Observed(state):
+            return _on_task_state(order, state)
+        case events.Sending():
+            if order.phase is not OrderPhase.PREPARED or order.quoted is not None:
+                raise _wrong_state(order)
+            return _change("submitting", phase=OrderPhase.SUBMITTING)
+        case events.Stalled() | events.AttemptRefused() | events.NotSent() | events.Lost():
+            return _on_failure(order, event)
+        case events.RefundClaimed() | events.Refunded():
+            return _on_refund(order, event)
+        case events.Approve() | events.Deny():
+            return _on_approval(order, event, now)
+        case events.Resolve():
+            return _on_resolution(order, event, now)
+        case events.Restored():
+            if order.phase is OrderPhase.REFUNDED:
+                return None  # The money is back, so nothing is at stake.
+            if not order.unfinished:
+                raise _wrong_state(order)
+            return _change("restored from a backup", restored=True, refusal=order.refusal)
 
-        case OrderPhase.PREPARED, on.Sending() if it.quoted is None:
-            return "submitting", {"phase": OrderPhase.SUBMITTING}
-        case OrderPhase.SUBMITTING, on.NotSent(refusal):
-            return refusal.message, {"phase": OrderPhase.PREPARED, "refusal": refusal}
-        case _, on.Observed(state):
-            return _observed(it, state)
-        case OrderPhase.SUBMITTING | OrderPhase.SUBMITTED, on.Lost(refusal):
-            state = State("interrupted", detail=OUTCOME_UNKNOWN)
-            return refusal.message, {
-                "phase": OrderPhase.INTERRUPTED,
-                "state": state,
-                "refusal": refusal,
-            }
-        case _, on.Lost() if lacks_ending(it):
-            return "the provider did not say how the task ended", {"state": None}
 
-        case OrderPhase.PREPARED | OrderPhase.REFUSED | OrderPhase.SUBMITTING, on.TurnedDown(
-            refusal
+def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None:
+    match order.phase, event:
+        case OrderPhase.PREPARED | OrderPhase.REFUSED, events.Prepared(brief, offer, quoted):
+            return _change(
+                f"quoted {quoted.label}" if quoted else "prepared",
+                phase=OrderPhase.PREPARED,
+                brief=brief,
+                offer=offer,
+                quoted=quoted,
+                refund_claim=None,
+            )
+        case phase, events.Drive(max_price):
+            if (order.driven and order.max_price == max_price) or phase in SETTLED:
+                return None
+            refusal = None if phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) else order.refusal
+            return _change("followed by buy", driven=True, max_price=max_price, refusal=refusal)
+        case OrderPhase.PREPARED, events.ApprovalNeeded(refusal) if order.quoted:
+            return _change("awaiting approval", phase=OrderPhase.AWAITING, refusal=refusal)
+        case phase, events.Withdraw() if phase in UNPAID:
+            return _change("withdrawn", phase=OrderPhase.FINISHED, state=State("cancelled"))
+    raise _wrong_state(order)
+
+
+def _on_payment(order: Order, event: events.Event, now: int) -> OrderTransition | None:
+    quoted = order.quoted
+    match order.phase, event:
+        case OrderPhase.PREPARED, events.Paying() if quoted:
+            return _change("paying", phase=OrderPhase.PAYING, spent_on=day_of(now))
+        case OrderPhase.PAYING, events.Signed(payload, decided_by) if quoted and is_unsigned(order):
+            return _change("signed", quoted=replace(quoted, payload=payload, decided_by=decided_by))
+        case phase, events.ReceiptReceived(billing_event, transaction, defect) if (
+            quoted and phase not in UNPAID
         ):
-            driven = it.driven and refusal.retryable
-            if (it.phase, it.refusal, it.driven) == (OrderPhase.REFUSED, refusal, driven):
-                return None
-            fields = {"phase": OrderPhase.REFUSED, "refusal": refusal, "driven": driven}
-            return f"refused: {refusal.message}", fields
-        case OrderPhase.PAYING, on.TurnedDown(refusal):
-            fields = {"phase": OrderPhase.AMBIGUOUS, "refusal": refusal}
-            return f"payment refused: {refusal.message}", fields
-        case OrderPhase.PAID | OrderPhase.UNEXECUTABLE, on.TurnedDown(refusal):
-            fields = {"phase": OrderPhase.UNEXECUTABLE, "refusal": refusal}
-            return f"submit refused: {refusal.message}", fields
-        case phase, on.Stalled(refusal) if phase not in (*SETTLED, OrderPhase.UNEXECUTABLE):
-            return None if refusal == it.refusal else (refusal.message, {"refusal": refusal})
-        case _, on.Stalled() | on.TurnedDown() | on.Lost() | on.NotSent():
-            return None  # Better news came first.
-        case _, on.Transferred() | on.Unpaid():
-            return None
-
-        case phase, on.Withdraw() if phase in UNPAID:
-            return "withdrawn", {"phase": OrderPhase.FINISHED, "state": State("cancelled")}
-        case phase, on.RefundClaimed(claim) if it.quoted:
-            earlier = it.refund_claim
-            if phase is OrderPhase.REFUNDED or (earlier and earlier.note == claim.note):
-                return None
-            claim = replace(claim, decided_by=earlier.decided_by) if earlier else claim
-            fields = {"refund_claim": claim, "refusal": it.refusal}
-            return f"the provider says that it refunded this, in {claim.transaction}", fields
-        case phase, on.Refunded(note) if it.quoted:
-            if phase is OrderPhase.REFUNDED:
-                return None
-            fields = {"phase": OrderPhase.REFUNDED, "refund_note": note, "refusal": it.refusal}
-            fields |= {"spent_on": None, "restored": False, "refund_claim": None}
-            return f"refunded {it.quoted.label}", fields
-        case OrderPhase.REFUNDED, on.Restored():
-            return None  # Nothing is at stake any more.
-        case _, on.Restored() if it.unfinished:
-            return "restored from a backup", {"restored": True, "refusal": it.refusal}
-
-    raise Refused("wrong_state", f"this order is {it.phase}")
+            return _change(
+                f"paid, but {defect}" if defect else f"paid {quoted.label}",
+                phase=OrderPhase.PAID if phase is OrderPhase.PAYING else phase,
+                billing_event=billing_event,
+                transaction=order.transaction or transaction,
+                lacks_receipt=False,
+            )
+        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS, events.Transferred(transaction) if quoted:
+            return _change(
+                f"paid {quoted.label}, as the chain shows",
+                phase=OrderPhase.PAID,
+                transaction=transaction,
+                lacks_receipt=True,
+            )
+        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS, events.Unpaid(refusal):
+            return _change(
+                f"refused: {refusal.message}",
+                phase=OrderPhase.REFUSED,
+                refusal=refusal,
+                spent_on=None,
+                driven=order.driven and refusal.retryable,
+                refund_claim=None,
+            )
+        case _, events.Transferred() | events.Unpaid():
+            return None  # The doubt was settled while the chain was being asked.
+    raise _wrong_state(order)
 
 
-def _decided(it: Order, event: on.Approve | on.Deny, now: int) -> Change | None:
-    remark = f": {event.note}" if event.note else ""
-    if it.quoted is None:
-        raise Refused("wrong_state", "this order is free, so there is no price to decide on")
-    match it.phase, event:
-        case OrderPhase.DENIED, on.Deny():
-            return None
-        case phase, on.Deny() if phase in UNPAID:
-            refusal = Refusal("denied", f"the operator denied this purchase{remark}", False)
-            fields = {"phase": OrderPhase.DENIED, "refusal": refusal, "approval": None}
-            return f"operator: denied {it.quoted.label}{remark}", fields
-        case phase, on.Approve():
-            if phase is not OrderPhase.AWAITING and spend_policy.covers(
-                it.approval, it.quoted.price
-            ):
-                return None
-            if phase in (OrderPhase.AWAITING, OrderPhase.PREPARED):
-                approval = Approval(it.quoted.price, now, event.note)
-                note = f"operator: approved {it.quoted.label}{remark}"
-                return note, {"phase": OrderPhase.PREPARED, "approval": approval}
-    raise Refused("wrong_state", f"this order is {it.phase}, and waits for no approval")
-
-
-def _observed(it: Order, state: State) -> Change | None:
+def _on_task_state(order: Order, state: State) -> OrderTransition | None:
+    """Follow the provider's report, unless the report is stale or cannot be about this order."""
     note = state.state if state.detail is None else f"{state.state}: {state.detail}"
-    over = it.state is not None and it.state.ended and it.state.state != "interrupted"
-    unpaid = it.quoted is not None and it.phase in (*UNPAID, OrderPhase.DENIED)
-    if over or state.state == "requested" or unpaid or is_unsigned(it):
+    known = order.state
+    has_ended = known is not None and known.ended and known.state != "interrupted"
+    unpaid = order.quoted is not None and order.phase in (*UNPAID, OrderPhase.DENIED)
+    if has_ended or state.state == "requested" or unpaid or is_unsigned(order):
         return None
     never_ran = state.state == "interrupted" and state.detail != OUTCOME_UNKNOWN
-    if it.phase in SETTLED or (it.phase in _UNSTARTED and never_ran):
-        return None if state == it.state else (note, {"state": state, "refusal": it.refusal})
+    if order.phase in SETTLED or (order.phase in _UNSTARTED and never_ran):
+        return None if state == known else _change(note, state=state, refusal=order.refusal)
     if state.state == "interrupted":
         phase = OrderPhase.INTERRUPTED
     else:
         phase = OrderPhase.FINISHED if state.ended else OrderPhase.SUBMITTED
-    if (phase, state, None) == (it.phase, it.state, it.refusal):
+    if (phase, state, None) == (order.phase, known, order.refusal):
         return None
-    if it.phase is OrderPhase.INTERRUPTED and not state.ended and not may_submit(it):
-        return None  # A reply that was overtaken.
-    return note, {"phase": phase, "state": state, "accepted": True}
+    if order.phase is OrderPhase.INTERRUPTED and not state.ended and not may_submit(order):
+        return None  # This reply was sent before the task was interrupted, and arrived late.
+    return _change(note, phase=phase, state=state, accepted=True)
 
 
-def _resolve(it: Order, event: on.Resolve, now: int) -> Change:
+def _on_failure(order: Order, event: events.Event) -> OrderTransition | None:
+    match order.phase, event:
+        case (
+            OrderPhase.PREPARED | OrderPhase.REFUSED | OrderPhase.SUBMITTING,
+            events.AttemptRefused(refusal),
+        ):
+            driven = order.driven and refusal.retryable
+            if (order.phase, order.refusal, order.driven) == (OrderPhase.REFUSED, refusal, driven):
+                return None
+            note = f"refused: {refusal.message}"
+            return _change(note, phase=OrderPhase.REFUSED, refusal=refusal, driven=driven)
+        case OrderPhase.PAYING, events.AttemptRefused(refusal):
+            note = f"payment refused: {refusal.message}"
+            return _change(note, phase=OrderPhase.AMBIGUOUS, refusal=refusal)
+        case OrderPhase.PAID | OrderPhase.UNEXECUTABLE, events.AttemptRefused(refusal):
+            note = f"submit refused: {refusal.message}"
+            return _change(note, phase=OrderPhase.UNEXECUTABLE, refusal=refusal)
+        case phase, events.Stalled(refusal) if phase not in (*SETTLED, OrderPhase.UNEXECUTABLE):
+            return None if refusal == order.refusal else _change(refusal.message, refusal=refusal)
+        case OrderPhase.SUBMITTING, events.NotSent(refusal):
+            return _change(refusal.message, phase=OrderPhase.PREPARED, refusal=refusal)
+        case OrderPhase.SUBMITTING | OrderPhase.SUBMITTED, events.Lost(refusal):
+            state = State("interrupted", detail=OUTCOME_UNKNOWN)
+            return _change(
+                refusal.message, phase=OrderPhase.INTERRUPTED, state=state, refusal=refusal
+            )
+        case _, events.Lost() if lacks_final_state(order):
+            return _change("the provider did not say how the task ended", state=None)
+    return None  # The order has moved on since the step that failed began.
+
+
+def _on_refund(
+    order: Order, event: events.RefundClaimed | events.Refunded
+) -> OrderTransition | None:
+    if order.quoted is None:
+        raise _wrong_state(order)
+    if order.phase is OrderPhase.REFUNDED:
+        return None
+    if isinstance(event, events.Refunded):
+        return _change(
+            f"refunded {order.quoted.label}",
+            phase=OrderPhase.REFUNDED,
+            refund_note=event.note,
+            refusal=order.refusal,
+            spent_on=None,
+            restored=False,
+            refund_claim=None,
+        )
+    claim, earlier = event.claim, order.refund_claim
+    if earlier is not None:
+        if earlier.note == claim.note:
+            return None
+        # A provider must not keep the order out of the unresolved queue by sending new notes.
+        claim = replace(claim, decided_by=earlier.decided_by)
+    note = f"the provider says that it refunded this, in {claim.transaction}"
+    return _change(note, refund_claim=claim, refusal=order.refusal)
+
+
+def _on_approval(
+    order: Order, event: events.Approve | events.Deny, now: int
+) -> OrderTransition | None:
+    remark = f": {event.note}" if event.note else ""
+    if (quoted := order.quoted) is None:
+        raise Refused("wrong_state", "this order is free, so there is no price to decide on")
+    match order.phase, event:
+        case OrderPhase.DENIED, events.Deny():
+            return None
+        case phase, events.Deny() if phase in UNPAID:
+            refusal = Refusal("denied", f"the operator denied this purchase{remark}", False)
+            note = f"operator: denied {quoted.label}{remark}"
+            return _change(note, phase=OrderPhase.DENIED, refusal=refusal, approval=None)
+        case phase, events.Approve():
+            is_approved = order.approval is not None and order.approval.covers(quoted.price)
+            if is_approved and phase is not OrderPhase.AWAITING:
+                return None
+            if phase in (OrderPhase.AWAITING, OrderPhase.PREPARED):
+                approval = Approval(quoted.price, now, event.note)
+                note = f"operator: approved {quoted.label}{remark}"
+                return _change(note, phase=OrderPhase.PREPARED, approval=approval)
+    raise Refused("wrong_state", f"this order is {order.phase}, and waits for no approval")
+
+
+def _on_resolution(order: Order, event: events.Resolve, now: int) -> OrderTransition:
     note = f"operator: {event.resolution.replace('_', ' ')}"
     note += f": {event.note}" if event.note else ""
-    fields: dict[str, Any] = {"restored": False}
+    phase = order.phase
     match event.resolution:
-        case "paid" if it.quoted and it.phase in (*IN_DOUBT, *UNPAID):
-            if it.restored or it.phase in IN_DOUBT or it.live_until:
-                if it.spent_on is None:
-                    fields |= {"spent_on": day_of(now)}
-                return note, fields | {"phase": OrderPhase.PAID}
-        case "paid" if it.quoted and it.restored:
-            return note, fields | {"refusal": it.refusal}
-        case "not_paid" if it.phase in IN_DOUBT or (it.restored and it.phase in UNPAID):
-            if (signed := authorization(it)) and now < signed.valid_before * SECOND:
-                fields["live_until"] = signed.valid_before * SECOND
-            return note, fields | {"phase": OrderPhase.REFUSED, "spent_on": None, "driven": False}
-        case "closed" if it.phase not in SETTLED or it.refund_claim:
-            phase = it.phase if it.phase in SETTLED else OrderPhase.CLOSED
-            return note, fields | {"phase": phase, "refusal": it.refusal, "refund_claim": None}
-    raise Refused("wrong_state", f"an order that is {it.phase} cannot be resolved this way")
+        case "paid" if order.quoted and phase in (*IN_DOUBT, *UNPAID):
+            if order.restored or phase in IN_DOUBT or order.live_until:
+                spent_on = day_of(now) if order.spent_on is None else order.spent_on
+                return _change(note, phase=OrderPhase.PAID, spent_on=spent_on, restored=False)
+        case "paid" if order.quoted and order.restored:
+            return _change(note, refusal=order.refusal, restored=False)
+        case "not_paid" if phase in IN_DOUBT or (order.restored and phase in UNPAID):
+            live_until = order.live_until
+            if (signed := authorization(order)) and now < signed.valid_before * SECOND:
+                live_until = signed.valid_before * SECOND
+            return _change(
+                note,
+                phase=OrderPhase.REFUSED,
+                spent_on=None,
+                driven=False,
+                live_until=live_until,
+                restored=False,
+            )
+        case "closed" if phase not in SETTLED or order.refund_claim:
+            return _change(
+                note,
+                phase=phase if phase in SETTLED else OrderPhase.CLOSED,
+                refusal=order.refusal,
+                refund_claim=None,
+                restored=False,
+            )
+    raise Refused("wrong_state", f"an order that is {phase} cannot be resolved this way")
 
 
-def is_on_chain(it: Order) -> bool:
-    return it.quoted is not None and it.quoted.price.network.startswith(EVM)
+def is_on_chain(order: Order) -> bool:
+    return order.quoted is not None and order.quoted.price.network.startswith(EVM)
 
 
-def authorization(it: Order) -> Authorization | None:
+def authorization(order: Order) -> Authorization | None:
+    """Return the EIP-3009 authorization in the order's payload, if the payload has one."""
     try:
-        return exact.authorization_in(it.quoted.payload) if it.quoted else None
-    except Malformed:  # Never signed, or imported.
+        return exact.authorization_in(order.quoted.payload) if order.quoted else None
+    except Malformed:  # The payment was never signed, or it was imported from Net.
         return None
 
 
-def is_unsigned(it: Order) -> bool:
-    """Its price is held against the limits, and there is as yet nothing that could leave."""
-    return it.phase is OrderPhase.PAYING and it.quoted is not None and not it.quoted.payload
-
-
-def may_submit(it: Order) -> bool:
-    if it.quoted is None:
-        return it.phase in (OrderPhase.PREPARED, OrderPhase.SUBMITTING)
-    stranded = it.state is not None and it.state.detail == PAID_NOT_STARTED
-    return it.phase in (OrderPhase.PAID, OrderPhase.UNEXECUTABLE) or (
-        it.phase is OrderPhase.INTERRUPTED and stranded
+def is_unsigned(order: Order) -> bool:
+    """Say whether the price counts against the limits while there is no payload to send yet."""
+    return (
+        order.phase is OrderPhase.PAYING and order.quoted is not None and not order.quoted.payload
     )
 
 
-def lacks_ending(it: Order) -> bool:
-    """A refund note can overtake the news of how its task ended."""
-    return it.phase is OrderPhase.REFUNDED and it.state is not None and not it.state.ended
+def may_submit(order: Order) -> bool:
+    if order.quoted is None:
+        return order.phase in (OrderPhase.PREPARED, OrderPhase.SUBMITTING)
+    if order.phase is OrderPhase.INTERRUPTED:
+        return order.state is not None and order.state.detail == PAID_NOT_STARTED
+    return order.phase in (OrderPhase.PAID, OrderPhase.UNEXECUTABLE)
 
 
-def next_step(it: Order) -> Step | None:
-    """What the daemon does for this order without being asked."""
-    if it.restored:
+def lacks_final_state(order: Order) -> bool:
+    """Say whether the refund note arrived before the report of how the task ended."""
+    return order.phase is OrderPhase.REFUNDED and order.state is not None and not order.state.ended
+
+
+def next_step(order: Order) -> Step | None:
+    """Return the step that the daemon takes for this order without being asked, if any."""
+    if order.restored:
         return None
-    match it.phase:
-        case OrderPhase.SUBMITTED | OrderPhase.SUBMITTING:
-            return "status" if it.phase is OrderPhase.SUBMITTED else "submit"
-        case OrderPhase.INTERRUPTED if (
-            it.quoted
-        ):  # Its provider's operator may yet say how it ended.
+    match order.phase:
+        case OrderPhase.SUBMITTED:
             return "status"
-        case OrderPhase.REFUNDED if lacks_ending(it):
+        case OrderPhase.SUBMITTING:
+            return "submit"
+        case OrderPhase.INTERRUPTED if order.quoted:
+            return "status"  # The provider's operator may still say how the task ended.
+        case OrderPhase.REFUNDED if lacks_final_state(order):
             return "status"
-        case OrderPhase.REFUSED if it.live_until:
-            return "decide"
-        case OrderPhase.REFUSED if it.driven:
+        case OrderPhase.REFUSED if order.live_until:
+            return "reconcile"
+        case OrderPhase.REFUSED if order.driven:
             return "prepare"
-        case OrderPhase.PREPARED | OrderPhase.PAYING if it.driven and it.quoted:
+        case OrderPhase.PREPARED | OrderPhase.PAYING if order.driven and order.quoted:
             return "purchase"
-        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS if is_on_chain(it):
-            return "decide"
-        case OrderPhase.PREPARED | OrderPhase.PAID if it.driven:
+        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS if is_on_chain(order):
+            return "reconcile"
+        case OrderPhase.PREPARED | OrderPhase.PAID if order.driven:
             return "submit"
     return None
 
 
-def _queue_from(it: Order) -> int | None:
-    if it.restored:
+def _unresolved_since(order: Order) -> int | None:
+    """Return the time from which the order's phase puts it in the unresolved queue, if any."""
+    if order.restored:
         return AT_ONCE
-    if it.quoted is None:
+    if order.quoted is None:
         return None
-    match it.phase:
-        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS if it.quoted.decided_by is not None:
-            return it.quoted.decided_by
-        case OrderPhase.PAYING if is_unsigned(it):
-            return it.updated_at + SILENCE_GRACE_NS
+    match order.phase:
+        case OrderPhase.PAYING | OrderPhase.AMBIGUOUS if order.quoted.decided_by is not None:
+            return order.quoted.decided_by
+        case OrderPhase.PAYING if is_unsigned(order):
+            return order.updated_at + SILENCE_GRACE_NS
         case OrderPhase.AMBIGUOUS | OrderPhase.UNEXECUTABLE | OrderPhase.INTERRUPTED:
             return AT_ONCE
         case OrderPhase.PAYING:
-            return AT_ONCE if it.refusal else it.updated_at + PAYING_GRACE_NS
+            return AT_ONCE if order.refusal else order.updated_at + PAYING_GRACE_NS
         case OrderPhase.PAID:
-            if it.state is not None:
+            if order.state is not None:
                 return AT_ONCE
-            return min(it.quoted.reserved_until, it.updated_at + SILENCE_GRACE_NS)
-        case OrderPhase.SUBMITTED if it.refusal:
-            return it.updated_at + SILENCE_GRACE_NS
+            return min(order.quoted.reserved_until, order.updated_at + SILENCE_GRACE_NS)
+        case OrderPhase.SUBMITTED if order.refusal:
+            return order.updated_at + SILENCE_GRACE_NS
     return None
 
 
-def indexed(it: Order) -> Order:
-    """With its place in the unresolved queue, and whether a restart must look at it."""
-    queue_from = _queue_from(it)
-    if (claim := it.refund_claim) is not None:
+def indexed(order: Order) -> Order:
+    """Return the order with `queue_from` and `unfinished`, which the journal indexes, filled in."""
+    queue_from = _unresolved_since(order)
+    if (claim := order.refund_claim) is not None:
         queue_from = claim.decided_by if queue_from is None else min(queue_from, claim.decided_by)
-    payable = it.phase in (OrderPhase.PREPARED, OrderPhase.AWAITING)
-    unfinished = queue_from is not None or payable or next_step(it) is not None
-    return replace(it, queue_from=queue_from, unfinished=unfinished)
+    payable = order.phase in (OrderPhase.PREPARED, OrderPhase.AWAITING)
+    unfinished = queue_from is not None or payable or next_step(order) is not None
+    return replace(order, queue_from=queue_from, unfinished=unfinished)

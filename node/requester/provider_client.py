@@ -1,190 +1,407 @@
-"""A provider's services as typed calls. Anything but the answer asked for raises a Setback."""
+"""A provider's RPC services as typed calls, for both kinds of provider.
 
-from collections.abc import Callable
+`ProviderClients.get` is the one place that decides whether a peer is a Net node or a tallynode.
+`NetProvider` makes one call for each step of Net's protocol. `NativeProvider` sends the same calls
+in batches, so that a repeat purchase takes two round trips. The rest of the requester sees only
+their common interface, `ProviderClient`.
+
+Every call raises StepError for anything but the answer that was asked for.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from enum import IntEnum
+from functools import lru_cache
+from typing import ClassVar, TypeVar
 
 import trio
+from attrs import Factory, frozen
+from msgspec.structs import replace
 
+from tallynode.config.model import Config
 from tallynode.journal.orders import Quoted, Refusal
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
-from tallynode.node.requester import refusals, replies
+from tallynode.node.requester import checks, refusals, task_end
+from tallynode.node.requester.checks import PriceOption
+from tallynode.node.requester.events import Prepared
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
-from tallynode.node.requester.replies import Started
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import bodies, documents, extensions, hashes
 from tallynode.wire.a2a.bodies import unwrap, wrap
-from tallynode.wire.a2a.documents import Brief, Offer, PageRequest, Record, Reservation
+from tallynode.wire.a2a.documents import (
+    Ack,
+    Brief,
+    Offer,
+    Page,
+    PageRequest,
+    Record,
+    Reservation,
+    State,
+)
+from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import funding, pay, quote
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
-from tallynode.wire.payments.quote import QuoteCall
 from tallynode.wire.rpc import series
-from tallynode.wire.rpc.frames import Headers, Response
+from tallynode.wire.rpc.frames import OK, Headers, Response
 from tallynode.wire.rpc.series import SeriesCall
 
-CALL_TIMEOUT_SECS = 20.0  # Above the 15 s for which Net ignores a peer that has restarted.
+T = TypeVar("T")
+
+CALL_TIMEOUT_SECS = 20.0  # This is above the 15 s for which Net ignores a peer that has restarted.
+MAX_REMEMBERED_OFFERS = 1024
 _NOT_SERVED = "not_served"
 
 
-class Onward(IntEnum):
-    """How far past its own step a call to a tallynode goes."""
+@frozen
+class Proposal:
+    """Paid work to reserve: the brief as it is sent, the offer, and the price that was chosen."""
 
-    NO = 0
-    TO_START = 1
-    TO_END = 2  # If that comes within a moment.
+    brief: Brief
+    offer: Offer
+    option: PriceOption
 
 
-class Remote:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+# This makes a proposal for a brief and a priced offer, and uploads the inputs. Raises StepError.
+Propose = Callable[[Brief, Offer], Awaitable[Proposal]]
 
-    async def describe(self, provider: int) -> list[Offer] | None:
-        """None for a provider that has only Net's plain services, and so no catalog."""
+
+@frozen
+class SubmitOutcome:
+    """What became of a submit. If it is neither accepted nor refused, it must be sent again."""
+
+    accepted: bool = False
+    state: State | None = None  # This is the task's state, if the same batch asked for it.
+    error: StepError | None = None
+
+
+@frozen
+class ProviderClients:
+    """Makes the client for each provider, and holds what all the clients share."""
+
+    mesh: Mesh
+    config: Callable[[], Config]
+    now_ns: Callable[[], int]
+    random: Callable[[int], bytes]
+    remembered_offers: dict[tuple[int, str | None], Offer] = Factory(dict)  # By node and service.
+
+    def get(self, node_id: int) -> "ProviderClient":
+        """Return the client that suits what the peer announces on its current link.
+
+        A peer that has no link yet gets Net's protocol, which every provider speaks. Keep a client
+        for one step only, because a node can move from Net to tallynode and keep its id.
+        """
+        if self.mesh.announces(node_id, extensions.AWAIT):
+            return NativeProvider(self, node_id)
+        return NetProvider(self, node_id)
+
+
+class ProviderClient(ABC):
+    """The calls to one provider. The abstract methods are those that a tallynode does faster."""
+
+    sends_end_notices: ClassVar[bool]
+
+    def __init__(self, shared: ProviderClients, node_id: int) -> None:
+        self._shared = shared
+        self.node_id = node_id
+
+    @abstractmethod
+    def remember(self, offer: Offer) -> None:
+        """Note a priced offer that the provider has just described, for `prepare_repeat`."""
+
+    @abstractmethod
+    async def prepare_repeat(self, wanted: Brief, propose: Propose) -> Prepared | None:
+        """Prepare a new order on a remembered offer. None means that the catalog must be read."""
+
+    @abstractmethod
+    async def pay_and_start(
+        self, quoted: Quoted, brief: Brief, sign_proof: Callable[[], Proof], *, await_end: bool
+    ) -> tuple[Served, SubmitOutcome]:
+        """Pay, and do as much of `start` as the same round trip allows.
+
+        An error of the payment is raised, and an error of the submit is returned.
+        """
+
+    @abstractmethod
+    async def start(self, brief: Brief, proof: Proof, *, await_end: bool) -> SubmitOutcome:
+        """Submit a task to a provider that has a journal.
+
+        With `await_end`, the call may wait a moment for the task to end and return its state.
+        """
+
+    async def describe(self) -> list[Offer] | None:
+        """Read the catalog. A provider that has only Net's plain task services gives None."""
         offers: list[Offer] = []
         after = None
         for _ in range(bodies.MAX_PAGES):
-            request = json_codec.encode(PageRequest(after))
             try:
-                body = await self._call(provider, documents.DESCRIBE, request)
-            except StepError as setback:
-                if setback.refusal.reason == _NOT_SERVED:
+                body = await self._call(documents.DESCRIBE, json_codec.encode(PageRequest(after)))
+            except StepError as error:
+                if error.refusal.reason == _NOT_SERVED:
                     return None
                 raise
-            page = replies.page(body)
+            page = _read_page(body)
             offers += page.offers
             if page.next is None:
                 if len(offers) != page.services:
-                    raise retryable_error(
-                        "catalog_changed", "the catalog changed while it was read"
-                    )
+                    why = "the catalog changed while it was read"
+                    raise retryable_error("catalog_changed", why)
                 return offers
             if after is not None and page.next <= after:
                 break
             after = page.next
         raise permanent_error("bad_reply", "the provider's catalog never ends")
 
-    async def funding_offer(self, provider: int, wanted: funding.FundingRequest) -> Offer:
+    async def funding_offer(self, wanted: funding.FundingRequest) -> Offer:
+        """Ask a market's host for the offer that pays an amount into a profile's balance."""
         try:
-            body = await self._call(provider, funding.OFFER_SERVICE, dump(wanted))
-        except StepError as setback:
-            if setback.refusal.reason == _NOT_SERVED:
+            body = await self._call(funding.OFFER_SERVICE, dump(wanted))
+        except StepError as error:
+            if error.refusal.reason == _NOT_SERVED:
                 raise permanent_error("no_market", "the peer hosts no market") from None
             raise
-        return replies.read(load, body, Offer)
+        return _read(load, body, Offer)
 
-    async def prepare(self, provider: int, brief: Brief) -> Reservation:
-        return replies.reservation(await self._call(provider, documents.PREPARE, wrap(brief)))
+    async def reserve(self, brief: Brief) -> Reservation:
+        return _read_reservation(await self._call(documents.PREPARE, wrap(brief)))
 
-    async def quote(self, provider: int, request: Callable[[], QuoteCall]) -> bytes:
-        """`request` is asked anew for each repeat, since a nonce is taken only once."""
-        return replies.signed_quote(
-            await self._call(provider, quote.SERVICE, lambda: json_codec.encode(request()))
-        )
-
-    async def prepare_and_quote(
-        self, provider: int, brief: Brief, offer: Offer, request: QuoteCall
-    ) -> tuple[Reservation, bytes]:
-        """Refused unless `offer` is still the one that the provider describes."""
-        if_offered = extensions.OFFER_HEADER, hashes.offer_hash(offer).encode()
-        for_task = extensions.TASK_HEADER, brief.task_id.encode()
-        calls = [
-            SeriesCall(documents.PREPARE, wrap(brief), (if_offered,)),
-            SeriesCall(quote.SERVICE, json_codec.encode(request), (for_task,)),
-        ]
-        prepared, *quoted = await self._series(provider, calls)
-        reservation = replies.reservation(replies.body_of(prepared))
-        if not quoted:
-            raise permanent_error("no_quote", "the provider's quote was slow to come")
-        return reservation, replies.signed_quote(replies.body_of(quoted[0]))
-
-    async def pay(self, provider: int, quoted: Quoted) -> Served:
-        return replies.served(await self._call(provider, pay.SERVICE, _pay_call(quoted)))
-
-    async def submit(self, provider: int, brief: Brief, proof: Proof, *, durable: bool) -> None:
-        """Unless the provider is `durable`, a restart makes it forget what it has run."""
+    async def reserve_and_quote(self, proposal: Proposal) -> Prepared:
+        """Reserve a slot, and then get a quote for that reservation."""
+        reservation = await self.reserve(proposal.brief)
+        checks.require_reservation(reservation, self.node_id, proposal.brief, proposal.offer)
+        # Each retry signs a new request, because the provider accepts a nonce only once.
         body = await self._call(
-            provider, documents.SUBMIT, wrap(brief), proof.headers(), across_restarts=durable
+            quote.SERVICE, lambda: self._quote_request(proposal, reservation.purchase_hash)
         )
-        replies.require_accepted(body, brief)
+        return self._read_quote(body, proposal, reservation)
 
-    async def status(self, provider: int, task_id: str) -> Record | None:
-        return replies.record(await self._call(provider, documents.STATUS, wrap(task_id)))
+    async def pay(self, quoted: Quoted) -> Served:
+        return _read_verdict(await self._call(pay.SERVICE, _pay_request(quoted)))
 
-    def pushes(self, provider: int) -> bool:
-        """Whether it takes a series of calls, and tells us when a task ends."""
-        return self._mesh.announces(provider, extensions.AWAIT)
+    async def submit(self, brief: Brief, proof: Proof, *, durable: bool) -> SubmitOutcome:
+        """Submit a task, and raise unless the provider accepts it.
 
-    async def start(self, provider: int, brief: Brief, proof: Proof, onward: Onward) -> Started:
-        """As `submit`, in one call with what may follow."""
-        started = replies.started(
-            await self._series(provider, _start_calls(brief, proof, onward)), brief
-        )
-        if started.setback is not None:
-            raise started.setback
-        return started
+        A provider that is not `durable` forgets what it has run when it restarts, so the call is
+        not repeated after a failure.
+        """
+        body = await self._call(documents.SUBMIT, wrap(brief), proof.headers(), retry=durable)
+        _require_accepted(body, brief)
+        return SubmitOutcome(accepted=True)
 
-    async def pay_and_start(
-        self, provider: int, quoted: Quoted, brief: Brief, proof: Proof, onward: Onward
-    ) -> tuple[Served, Started]:
-        """Raises a Setback as `pay` does. That of the submit is returned."""
-        calls = [SeriesCall(pay.SERVICE, _pay_call(quoted)), *_start_calls(brief, proof, onward)]
-        paid, *rest = await self._series(provider, calls)
-        return replies.served(replies.body_of(paid)), replies.started(rest, brief)
+    async def status(self, task_id: str) -> Record | None:
+        return _read_record(await self._call(documents.STATUS, wrap(task_id)))
 
-    async def _series(self, provider: int, calls: list[SeriesCall]) -> list[Response]:
-        body = await self._call(provider, series.SERVICE, series.write_request(calls))
-        return replies.read(lambda data, _: series.read_reply(data), body, list[Response])
+    async def cancel(self, task_id: str) -> bool:
+        return _read(unwrap, await self._call(documents.CANCEL, wrap(task_id)), bool)
 
-    async def cancel(self, provider: int, task_id: str) -> bool:
-        return replies.read(
-            unwrap, await self._call(provider, documents.CANCEL, wrap(task_id)), bool
-        )
-
-    async def release(self, provider: int, task_id: str) -> None:
-        """A courtesy for an order that will never be paid: its reservation would lapse anyway."""
+    async def release(self, task_id: str) -> None:
+        """Try to free the slot of an order that will never be paid. It would expire in any case."""
         with suppress(StepError):
-            await self.cancel(provider, task_id)
+            await self.cancel(task_id)
+
+    def _quote_request(self, proposal: Proposal, input_hash: str) -> bytes:
+        shared = self._shared
+        request = quote.write_request(
+            shared.config().identity,
+            provider=proposal.option.payee,
+            capability=documents.capability(self.node_id, proposal.offer.service_id),
+            template=proposal.option.template,
+            input_hash=input_hash,
+            nonce=shared.random(16).hex(),
+            now_ns=shared.now_ns(),
+        )
+        return json_codec.encode(request)
+
+    def _read_quote(self, body: bytes, proposal: Proposal, reservation: Reservation) -> Prepared:
+        signed = _read(json_codec.decode, body, quote.QuoteReply).quote_b64
+        config, now = self._shared.config(), self._shared.now_ns()
+        quoted = checks.check_quote(signed, config, proposal.option, reservation, now)
+        return Prepared(proposal.brief, proposal.offer, quoted)
 
     async def _call(
         self,
-        provider: int,
         service: str,
         body: bytes | Callable[[], bytes],
         headers: Headers = (),
         *,
-        across_restarts: bool = True,
+        retry: bool = True,
     ) -> bytes:
+        """Return the reply's body. With `retry`, a failed call is repeated until the timeout."""
         deadline = trio.current_time() + CALL_TIMEOUT_SECS
         timeout, sent = CALL_TIMEOUT_SECS, False
         while True:
             try:
-                response = await self._mesh.call(
-                    provider, service, body, headers=headers, timeout=timeout
+                response = await self._shared.mesh.call(
+                    self.node_id, service, body, headers=headers, timeout=timeout
                 )
             except NoSuchService:
-                # It may be starting: a Net node is on the mesh before its services are.
+                # This is retryable because a Net node joins the mesh before its services start.
                 refusal = Refusal(_NOT_SERVED, f"the provider does not serve {service}", True)
                 raise StepError(refusal, sent=sent) from None
             except CallFailed as error:
                 sent |= error.sent
                 timeout = deadline - trio.current_time()
-                if timeout < 1 or not across_restarts:
+                if timeout < 1 or not retry:
                     refusal = Refusal(refusals.UNREACHABLE, str(error), retryable=True)
                     raise StepError(refusal, sent=sent) from None
             else:
-                return replies.body_of(response)
+                return _body_of(response)
 
 
-def _pay_call(quoted: Quoted) -> bytes:
+class NetProvider(ProviderClient):
+    """A provider that speaks only Net's protocol, in which each step is a call of its own."""
+
+    sends_end_notices = False
+
+    def remember(self, offer: Offer) -> None:
+        """Do nothing, because Net cannot be asked to check that an offer is still current."""
+
+    async def prepare_repeat(self, wanted: Brief, propose: Propose) -> Prepared | None:
+        return None
+
+    async def pay_and_start(
+        self, quoted: Quoted, brief: Brief, sign_proof: Callable[[], Proof], *, await_end: bool
+    ) -> tuple[Served, SubmitOutcome]:
+        return await self.pay(quoted), SubmitOutcome()
+
+    async def start(self, brief: Brief, proof: Proof, *, await_end: bool) -> SubmitOutcome:
+        return await self.submit(brief, proof, durable=True)
+
+
+class NativeProvider(ProviderClient):
+    """A tallynode, which serves a batch of calls in order until one of them is refused."""
+
+    sends_end_notices = True
+
+    def remember(self, offer: Offer) -> None:
+        offers = self._shared.remembered_offers
+        offers[self.node_id, offer.service_id] = offer
+        if len(offers) > MAX_REMEMBERED_OFFERS:
+            del offers[next(iter(offers))]
+
+    async def prepare_repeat(self, wanted: Brief, propose: Propose) -> Prepared | None:
+        offers, key = self._shared.remembered_offers, (self.node_id, wanted.service)
+        if (offer := offers.get(key)) is None or wanted.context_refs:
+            return None
+        try:
+            proposal = await propose(replace(wanted, revision=offer.revision), offer)
+            return await self._reserve_and_quote_if_offered(proposal)
+        except StepError as error:
+            if error.refusal.retryable:
+                raise
+        # The cause may be that the offer is out of date, so this refusal is not reported.
+        offers.pop(key, None)
+        return None
+
+    async def pay_and_start(
+        self, quoted: Quoted, brief: Brief, sign_proof: Callable[[], Proof], *, await_end: bool
+    ) -> tuple[Served, SubmitOutcome]:
+        payment = SeriesCall(pay.SERVICE, _pay_request(quoted))
+        paid, *started = await self._batch([payment, *_start_calls(brief, sign_proof(), await_end)])
+        return _read_verdict(_body_of(paid)), _read_start(started, brief)
+
+    async def start(self, brief: Brief, proof: Proof, *, await_end: bool) -> SubmitOutcome:
+        outcome = _read_start(await self._batch(_start_calls(brief, proof, await_end)), brief)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome
+
+    async def _reserve_and_quote_if_offered(self, proposal: Proposal) -> Prepared:
+        """Reserve and get a quote in one batch, which is refused if the offer has changed.
+
+        The reservation's hash is not known yet, so the quote request names the task id and the
+        commitment instead.
+        """
+        brief, offer = proposal.brief, proposal.offer
+        if_offered = extensions.OFFER_HEADER, hashes.offer_hash(offer).encode()
+        for_task = extensions.TASK_HEADER, brief.task_id.encode()
+        commitment = hashes.commitment(offer, brief)
+        reserved, *quoted = await self._batch(
+            [
+                SeriesCall(documents.PREPARE, wrap(brief), (if_offered,)),
+                SeriesCall(quote.SERVICE, self._quote_request(proposal, commitment), (for_task,)),
+            ]
+        )
+        reservation = _read_reservation(_body_of(reserved))
+        if not quoted:
+            raise permanent_error("no_quote", "the provider's quote was slow to come")
+        body = _body_of(quoted[0])
+        checks.require_reservation(reservation, self.node_id, brief, offer, commitment)
+        return self._read_quote(body, proposal, reservation)
+
+    async def _batch(self, calls: list[SeriesCall]) -> list[Response]:
+        """Return the responses to the first calls. There is always at least one."""
+        body = await self._call(series.SERVICE, series.write_request(calls))
+        return _read(lambda data, _: series.read_reply(data), body, list[Response])
+
+
+def _pay_request(quoted: Quoted) -> bytes:
     return json_codec.encode(pay.PayCall(quoted.quote, quoted.payload))
 
 
-def _start_calls(brief: Brief, proof: Proof, onward: Onward) -> list[SeriesCall]:
-    calls = [SeriesCall(documents.SUBMIT, wrap(brief), proof.headers())]
-    if onward is Onward.TO_END:
-        calls.append(SeriesCall(extensions.AWAIT, extensions.write_task(brief.task_id)))
-        calls.append(SeriesCall(documents.STATUS, wrap(brief.task_id)))
-    return calls
+def _start_calls(brief: Brief, proof: Proof, await_end: bool) -> list[SeriesCall]:
+    submit = SeriesCall(documents.SUBMIT, wrap(brief), proof.headers())
+    return [submit, *task_end.await_calls(brief.task_id)] if await_end else [submit]
+
+
+def _read_start(responses: list[Response], brief: Brief) -> SubmitOutcome:
+    """Read the responses to `_start_calls`, of which the provider may have served only some."""
+    if not responses:
+        return SubmitOutcome()
+    try:
+        _require_accepted(_body_of(responses[0]), brief)
+    except StepError as error:
+        return SubmitOutcome(error=error)
+    with suppress(StepError):  # If the status call failed, the next poll reports why.
+        record = _read_record(_body_of(responses[2])) if len(responses) == 3 else None
+        if record is not None and record.brief == brief:
+            return SubmitOutcome(accepted=True, state=record.state)
+    return SubmitOutcome(accepted=True)
+
+
+def _body_of(response: Response) -> bytes:
+    if response.status != OK:
+        raise refusals.from_status(response)
+    return response.body
+
+
+@lru_cache(16)  # Many purchases read the catalog, which seldom changes.
+def _read_page(body: bytes) -> Page:
+    return _read(json_codec.decode, body, Page)
+
+
+def _read_reservation(body: bytes) -> Reservation:
+    reply: documents.PrepareReply = _read(unwrap, body, documents.ANY_PREPARE_REPLY)
+    if not isinstance(reply, Reservation):
+        raise refusals.from_prepare_reply(reply)
+    return reply
+
+
+def _read_verdict(body: bytes) -> Served:
+    verdict: pay.Verdict = _read(json_codec.decode, body, pay.ANY_VERDICT)
+    if not isinstance(verdict, Served):
+        raise refusals.from_verdict(verdict)
+    return verdict
+
+
+def _require_accepted(body: bytes, brief: Brief) -> None:
+    ack = _read(unwrap, body, Ack)
+    if not ack.accepted:
+        raise refusals.from_reason(ack.reason or "the provider gave no reason")
+    if ack.task_id != brief.task_id:
+        raise permanent_error("bad_reply", "the provider accepted a task with another id")
+
+
+def _read_record(body: bytes) -> Record | None:
+    record: Record | None = _read(unwrap, body, documents.RECORD_OR_NULL)
+    return record
+
+
+def _read(decode: Callable[[bytes, type[T]], T], body: bytes, kind: type[T]) -> T:
+    try:
+        return decode(body, kind)
+    except Malformed as error:
+        why = f"the provider's reply cannot be read: {error}"
+        raise permanent_error("bad_reply", why) from None

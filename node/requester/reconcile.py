@@ -1,4 +1,4 @@
-"""Letting the chain decide what a provider's word cannot: a payment in doubt, and a refund."""
+"""Asks the chain about doubtful payments and refunds, which a provider's claim cannot prove."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
@@ -22,152 +22,162 @@ from tallynode.node.chain.authorization import (
 )
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.reader import Chain, ChainUnavailable
-from tallynode.node.requester import checks, lifecycle
-from tallynode.node.requester import events as on
-from tallynode.node.requester.provider_client import Remote
-from tallynode.node.requester.refusals import PENDING, StepError
+from tallynode.node.requester import checks, events, lifecycle
+from tallynode.node.requester.provider_client import ProviderClients
+from tallynode.node.requester.refusals import PAYMENT_PENDING, StepError
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff
 from tallynode.wire.payments import evm
 
 log = logging.getLogger(__name__)
 
-ASK_SECS = 120.0
+CHAIN_TIMEOUT_SECS = 120.0
 _FIRST_PAUSE_SECS = 1.0
 _LONGEST_PAUSE_SECS = 60.0
-_LAST_BLOCK_NS = 15 * SECOND  # For word of an authorization that was used in its last moment.
+# With no chain to ask, this is how long we allow the provider to learn of an authorization that was
+# used just before it expired.
+_LAST_BLOCK_SECS = 15
 
 _UNSIGNED = Refusal("not_signed", "the daemon stopped before it signed; prepare it again", True)
 _AS_RESOLVED = Refusal("not_paid", "the operator established that nothing was paid", False)
 
 
-def _verdict(
-    order: Order, it: evm.Authorization, fate: AuthorizationStatus, depth: int
-) -> on.Event | None:
-    match fate:
-        case Used(moved, deep) if deep >= depth:
-            if moved.amount == it.value and evm.same(moved.payee, it.payee):
-                return on.Transferred(moved.transaction)
-        case Expired(why):
-            said = f" ({order.refusal.message})" if order.refusal else ""
-            message = f"nothing was paid: the chain shows that {why}{said}"
-            return on.Unpaid(Refusal("not_paid", message, retryable=False))
-    return None
-
-
 class Reconciler:
+    """Brings orders into agreement with the chain."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
-        book: OrderStore,
-        remote: Remote,
+        orders: OrderStore,
+        providers: ProviderClients,
         config: Callable[[], Config],
-        purse: ChainClients,
+        chains: ChainClients,
     ) -> None:
         self._nursery = nursery
-        self._book = book
-        self._remote = remote
+        self._orders = orders
+        self._providers = providers
         self._config = config
-        self._purse = purse
+        self._chains = chains
         self._confirming: set[Key] = set()
-        self._troubles: dict[str, str] = {}  # The last one logged, by network.
+        self._last_errors: dict[str, str] = {}  # A network's error is logged only when it changes.
 
-    def _place(self, order: Order) -> tuple[Asset, Chain] | None:
-        price = order.quoted and order.quoted.price
-        asset = self._config().assets.find(price.network, price.asset) if price else None
-        chain = self._purse.chain(asset)
-        return (asset, chain) if asset and chain else None
+    def can_check(self, order: Order) -> bool:
+        """Say whether `check_payment` has any way to learn the outcome of the order's payment."""
+        return bool(lifecycle.is_unsigned(order) or order.live_until or self._chain_of(order))
 
-    def can_decide(self, order: Order) -> bool:
-        return bool(lifecycle.is_unsigned(order) or order.live_until or self._place(order))
-
-    async def decide(self, key: Key) -> Order:
-        """Ask once about a payment in doubt. The order is unchanged if the chain cannot tell."""
-        async with self._book.turn(key):
-            order = self._book.require(key)
-            if lifecycle.is_unsigned(order):  # Whoever signs holds the turn, so nobody does.
-                return await self._book.apply(key, on.Unpaid(_UNSIGNED))
-        quoted, it = order.quoted, lifecycle.authorization(order)
-        if not (quoted and it and (order.phase in lifecycle.IN_DOUBT or order.live_until)):
+    async def check_payment(self, key: Key) -> Order:
+        """Ask once about a doubtful payment. The order is unchanged if the chain cannot tell."""
+        async with self._orders.lock(key):
+            order = self._orders.require(key)
+            # A step that signs holds this lock, so no signature can be on its way.
+            if lifecycle.is_unsigned(order):
+                return await self._orders.apply(key, events.Unpaid(_UNSIGNED))
+        quoted, signed = order.quoted, lifecycle.authorization(order)
+        if not (quoted and signed and (order.phase in lifecycle.IN_DOUBT or order.live_until)):
             return order
-        settling = order.refusal is not None and order.refusal.reason == PENDING
-        if settling and self._book.now() < it.valid_before * SECOND:
-            return order  # The provider is at work on it, and will have a receipt.
+        settling = order.refusal is not None and order.refusal.reason == PAYMENT_PENDING
+        if settling and self._orders.now() < signed.valid_before * SECOND:
+            return order  # The provider is still settling the payment, and will have a receipt.
 
-        event, grace = None, _LAST_BLOCK_NS
-        fate: AuthorizationStatus = Pending()
-        if place := self._place(order):
-            asset, chain = place
-            async with self._asking(asset):
-                fate = await authorization_status(chain, asset.asset, it, asset.confirmations)
-            event, grace = (
-                _verdict(order, it, fate, asset.confirmations),
-                confirmation_timeout_secs(asset) * SECOND,
-            )
-        is_over = order.live_until is not None and self._book.now() >= order.live_until + grace
-        if event is None and is_over and isinstance(fate, Pending):
-            event = await self._providers_word(order.provider, quoted)
+        event, grace_secs = None, _LAST_BLOCK_SECS
+        status: AuthorizationStatus = Pending()
+        if found := self._chain_of(order):
+            asset, chain = found
+            async with self._reading_chain(asset):
+                status = await authorization_status(chain, asset.asset, signed, asset.confirmations)
+            event = _payment_event(order, signed, status, asset.confirmations)
+            grace_secs = confirmation_timeout_secs(asset)
+        has_expired = (
+            order.live_until is not None
+            and self._orders.now() >= order.live_until + grace_secs * SECOND
+        )
+        if event is None and has_expired and isinstance(status, Pending):
+            event = await self._ask_provider(order.provider, quoted)
         if event is None:
-            return self._book.require(key)
-        async with self._book.turn(key):
-            return await self._apply(key, quoted, event)
+            return self._orders.require(key)
+        async with self._orders.lock(key):
+            return await self._apply_if_same_quote(key, quoted, event)
 
-    async def _providers_word(self, provider: int, quoted: Quoted) -> on.Event:
-        """Sent again after its end, a payment moves nothing, and shows whether it was taken."""
+    async def _ask_provider(self, provider: int, quoted: Quoted) -> events.Event:
+        """Send an expired payment again. That moves no money, and shows whether it was settled."""
         try:
-            served = await self._remote.pay(provider, quoted)
+            served = await self._providers.get(provider).pay(quoted)
         except StepError:
-            return on.Unpaid(_AS_RESOLVED)
-        return checks.receipt(served, quoted, self._config().identity)
+            return events.Unpaid(_AS_RESOLVED)
+        return checks.check_receipt(served, quoted, self._config().identity)
 
-    def notice(self, order: Order) -> None:
-        """Call with every order that has a refund note which is not yet confirmed."""
-        if order.key not in self._confirming and self._place(order) is not None:
+    def confirm_refund(self, order: Order) -> None:
+        """Start polling the chain for the refund that the order's provider claims to have made."""
+        if order.key not in self._confirming and self._chain_of(order) is not None:
             self._confirming.add(order.key)
-            self._nursery.start_soon(self._confirm, order.key)
+            self._nursery.start_soon(self._poll_for_refund, order.key)
 
-    async def _confirm(self, key: Key) -> None:
+    async def _poll_for_refund(self, key: Key) -> None:
         for pause in backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS):
             with suppress(JournalUnavailable):
-                order = self._book.require(key)
-                claim, quoted, place = order.refund_claim, order.quoted, self._place(order)
-                if not (claim and quoted and place):
+                order = self._orders.require(key)
+                claim, quoted, found = order.refund_claim, order.quoted, self._chain_of(order)
+                if not (claim and quoted and found):
                     break
-                if await self._is_returned(order, quoted, claim.transaction, *place):
-                    await self._apply(key, quoted, on.Refunded(claim.note))
+                if await self._is_refunded(order, quoted, claim.transaction, *found):
+                    await self._apply_if_same_quote(key, quoted, events.Refunded(claim.note))
                     continue
             await trio.sleep(pause)
         self._confirming.remove(key)
 
-    async def _is_returned(
+    async def _is_refunded(
         self, order: Order, quoted: Quoted, transaction: str, asset: Asset, chain: Chain
     ) -> bool:
-        """The nonce follows from the quote, so no transfer can stand for two orders."""
-        it, signer = lifecycle.authorization(order), self._purse.signer()
-        ours = it.payer if it else signer.address if signer else ""
+        signed, signer = lifecycle.authorization(order), self._chains.signer()
+        wallet = signed.payer if signed else signer.address if signer else ""
+        # The nonce is derived from the quote, so one transfer cannot count for two orders.
         nonce = evm.refund_nonce(quoted.quote_id)
-        async with self._asking(asset):
-            moved = await chain.transfer(asset.asset, transaction, nonce)
-            if moved and evm.same(moved.payee, ours) and moved.amount >= quoted.price.units:
-                return (await chain.block()).number - moved.block + 1 >= asset.confirmations
+        async with self._reading_chain(asset):
+            refund = await chain.transfer(asset.asset, transaction, nonce)
+            if refund and evm.same(refund.payee, wallet) and refund.amount >= quoted.price.units:
+                return (await chain.block()).number - refund.block + 1 >= asset.confirmations
         return False
 
-    async def _apply(self, key: Key, about: Quoted, event: on.Event) -> Order:
-        def decide(db: Db, it: Order, now: int) -> Order:
-            return lifecycle.step(it, event, now) if it.quoted == about else it
+    def _chain_of(self, order: Order) -> tuple[Asset, Chain] | None:
+        """Return the order's asset and its chain, or None if the config gives no `rpc_url`."""
+        price = order.quoted and order.quoted.price
+        asset = self._config().assets.find(price.network, price.asset) if price else None
+        chain = self._chains.chain(asset)
+        return (asset, chain) if asset and chain else None
 
-        return await self._book.update(key, decide)
+    async def _apply_if_same_quote(self, key: Key, quoted: Quoted, event: events.Event) -> Order:
+        """Apply the event, unless the order got a new quote while the chain was being read."""
+
+        def update(db: Db, order: Order, now: int) -> Order:
+            return lifecycle.step(order, event, now) if order.quoted == quoted else order
+
+        return await self._orders.update(key, update)
 
     @asynccontextmanager
-    async def _asking(self, asset: Asset) -> AsyncIterator[None]:
-        """A chain that fails only cuts the block short."""
-        trouble = f"no answer in {ASK_SECS:g} s"
-        with trio.move_on_after(ASK_SECS):
+    async def _reading_chain(self, asset: Asset) -> AsyncIterator[None]:
+        """Leave the body early, and log why, if the chain fails or takes too long."""
+        failure = f"no answer in {CHAIN_TIMEOUT_SECS:g} s"
+        with trio.move_on_after(CHAIN_TIMEOUT_SECS):
             try:
                 yield
-                trouble = ""
+                failure = ""
             except ChainUnavailable as error:
-                trouble = str(error)
-        if trouble and trouble != self._troubles.get(asset.network):
-            log.warning("an order waits for %s: %s", asset.network, trouble)
-        self._troubles[asset.network] = trouble
+                failure = str(error)
+        if failure and failure != self._last_errors.get(asset.network):
+            log.warning("an order waits for %s: %s", asset.network, failure)
+        self._last_errors[asset.network] = failure
+
+
+def _payment_event(
+    order: Order, signed: evm.Authorization, status: AuthorizationStatus, confirmations: int
+) -> events.Event | None:
+    """Return what the chain proves about the order's payment, or None if it proves nothing yet."""
+    match status:
+        case Used(transfer, depth) if depth >= confirmations:
+            if transfer.amount == signed.value and evm.same(transfer.payee, signed.payee):
+                return events.Transferred(transfer.transaction)
+        case Expired(why):
+            earlier = f" ({order.refusal.message})" if order.refusal else ""
+            message = f"nothing was paid: the chain shows that {why}{earlier}"
+            return events.Unpaid(Refusal("not_paid", message, retryable=False))
+    return None

@@ -1,4 +1,4 @@
-"""What a provider's answers mean to a buyer. Pure."""
+"""The error of a failed step, and how each kind of refusal from a provider maps to that error."""
 
 from tallynode.journal.orders import Refusal
 from tallynode.wire.a2a import reasons, schematic
@@ -7,12 +7,17 @@ from tallynode.wire.a2a.documents import Busy, Existing, Reconciliation, Rejecte
 from tallynode.wire.payments import pay, quote
 from tallynode.wire.rpc.frames import Response
 
+# These are the values of `Refusal.reason` on which the requester's own code acts.
 UNREACHABLE = "unreachable"
 BUSY = "busy"
 STILL_SETTLING = "still_settling"
-PENDING = "payment_pending"
+PAYMENT_PENDING = "payment_pending"
+
+QUOTE_EXPIRED = Refusal("quote_expired", "the quote expired unpaid; prepare the order again", True)
+
+_MAX_MESSAGE_LENGTH = 512
 _STATUS_REPLY_TOO_LARGE = 0x8008
-_EARLIER = (
+_NOT_IN_JOURNAL = (
     ", which this journal does not show: was it restored or made anew? Ask the provider's operator"
     " for the result or a refund; another task id buys the work again"
 )
@@ -28,65 +33,63 @@ class StepError(Exception):
 
 
 def permanent_error(reason: str, message: str) -> StepError:
-    return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=False))
+    message = reasons.shorten(message, _MAX_MESSAGE_LENGTH)
+    return StepError(Refusal(reason, message, retryable=False))
 
 
 def retryable_error(reason: str, message: str) -> StepError:
-    return StepError(Refusal(reason, reasons.shorten(message, 512), retryable=True))
+    message = reasons.shorten(message, _MAX_MESSAGE_LENGTH)
+    return StepError(Refusal(reason, message, retryable=True))
 
 
-def of_status(response: Response) -> StepError:
-    """For any reply whose RPC status is not Ok."""
-    text = reasons.shorten(response.body.decode(errors="replace"), 512)
+def from_status(response: Response) -> StepError:
+    """Return the error for a reply whose RPC status is not OK."""
+    text = reasons.shorten(response.body.decode(errors="replace"), _MAX_MESSAGE_LENGTH)
     if response.status == STATUS_PAYMENT and (found := schematic.read(response.headers)):
-        # `safe_to_requote` is never acted on: the first payment may still be good.
-        again = found.retryable or found.recovery.safe_to_retry
-        return StepError(Refusal(found.reason, text or found.message, again, found))
+        # We never act on `safe_to_requote`, because the first payment may still be valid.
+        retryable = found.retryable or found.recovery.safe_to_retry
+        return StepError(Refusal(found.reason, text or found.message, retryable, found))
     if response.status == _STATUS_REPLY_TOO_LARGE:
         return permanent_error("reply_too_large", text)
     if response.status in (STATUS_BAD_REQUEST, STATUS_REFUSED):
         if text == quote.PAID:
-            return permanent_error(
-                "already_paid", f"the provider has been paid for this task id{_EARLIER}"
-            )
+            message = f"the provider has been paid for this task id{_NOT_IN_JOURNAL}"
+            return permanent_error("already_paid", message)
         if text == quote.SETTLING:
             return retryable_error(STILL_SETTLING, text)
-        lapsed = text in (quote.LAPSED, quote.TOO_MANY)
-        return retryable_error(BUSY, text) if lapsed else permanent_error("rejected", text)
+        if text in (quote.LAPSED, quote.TOO_MANY):
+            return retryable_error(BUSY, text)
+        return permanent_error("rejected", text)
     return retryable_error("provider_error", f"the provider answered {response.status:#x}: {text}")
 
 
-def of_reason(reason: str) -> StepError:
-    """For a refusal in an ack or a prepare reply, of which the words are all we have."""
-    return (
-        retryable_error(BUSY, reason)
-        if reasons.is_retryable(reason)
-        else permanent_error("rejected", reason)
-    )
+def from_reason(reason: str) -> StepError:
+    """Return the error for a refused submit or prepare, whose reply has a text but no code."""
+    if reasons.is_retryable(reason):
+        return retryable_error(BUSY, reason)
+    return permanent_error("rejected", reason)
 
 
-def of_prepare(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> StepError:
+def from_prepare_reply(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> StepError:
+    """Return the error for a reply to a prepare that is not a reservation."""
     match reply:
         case Busy():
-            return retryable_error(
-                BUSY, "the provider is busy: it has no free slot for this service"
-            )
+            message = "the provider is busy: it has no free slot for this service"
+            return retryable_error(BUSY, message)
         case Rejected(reason):
-            return of_reason(reason)
+            return from_reason(reason)
         case Existing():
-            return permanent_error(
-                "existing", f"the provider has already started this task{_EARLIER}"
-            )
+            message = f"the provider has already started this task{_NOT_IN_JOURNAL}"
+            return permanent_error("existing", message)
         case Reconciliation():
             return permanent_error("reconciliation", "the provider revoked the task with this id")
         case Retired():
-            return permanent_error(
-                "retired", "a task with this id already ran, and its result is gone"
-            )
+            message = "a task with this id already ran, and its result is gone"
+            return permanent_error("retired", message)
 
 
-def of_verdict(verdict: pay.Verdict) -> StepError:
-    """For every verdict but `served`. None of them proves that no money moved."""
+def from_verdict(verdict: pay.Verdict) -> StepError:
+    """Return the error for a verdict other than `served`. No verdict proves that no money moved."""
     match verdict:
         case pay.PaymentFailure(retryable, message):
             return (retryable_error if retryable else permanent_error)("payment_failed", message)
@@ -97,5 +100,6 @@ def of_verdict(verdict: pay.Verdict) -> StepError:
         case pay.Irregular(kind):
             return permanent_error("payment_exception", kind)
         case pay.PendingTier(reached, required):
-            return retryable_error(PENDING, f"the payment is {reached}, and must be {required}")
-    return retryable_error(PENDING, "the provider is still settling the payment")
+            message = f"the payment is {reached}, and must be {required}"
+            return retryable_error(PAYMENT_PENDING, message)
+    return retryable_error(PAYMENT_PENDING, "the provider is still settling the payment")

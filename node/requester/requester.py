@@ -27,18 +27,17 @@ from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.mesh.mesh import Mesh
-from tallynode.node.requester import events, ranking
+from tallynode.node.requester import events, task_end
 from tallynode.node.requester.driver import OrderDriver
 from tallynode.node.requester.payer import Payer
-from tallynode.node.requester.prepare import Preparer
-from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.reconcile import Reconciler
-from tallynode.node.requester.refund_notes import note_receiver
+from tallynode.node.requester.refund_notes import refund_note_handler
 from tallynode.node.requester.refusals import StepError
-from tallynode.node.requester.selection.finder import Finder, ProviderListing
+from tallynode.node.requester.selection.finder import Finder, ProviderListing, cheapest_first
 from tallynode.node.requester.selection.selector import ProviderSelector
 from tallynode.node.requester.steps import Steps
-from tallynode.node.requester.store import OrderStore
+from tallynode.node.requester.store import OrderChange, OrderStore
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
@@ -83,44 +82,44 @@ class Requester:
         self._artifacts = artifacts
         self._on_order_change = on_order_change
         self._on_unstored_refusal = on_unstored_refusal
-        identity = config().identity
+        self._mesh = mesh
 
-        self.orders = orders = OrderStore(journal, now_ns, self._order_changed)
-        self.remote = remote = Remote(mesh)
+        self.orders = orders = OrderStore(journal, now_ns, self._orders_committed)
+        self.providers = providers = ProviderClients(mesh, config, now_ns, random)
         self.blob_client = BlobClient(mesh)
         self.uploader = Uploader(artifacts, self.blob_client)
         self._downloader = Downloader(artifacts, self.blob_client)
-        self.preparer = Preparer(identity, orders, remote, config, random, self.uploader)
-        reconciler = Reconciler(nursery, orders, remote, config, chains)
         payer = Payer(config, chains, now_ns)
-        self.steps = Steps(identity, orders, remote, config, payer, reconciler)
-        self.driver = OrderDriver(nursery, orders, self.preparer, self.steps, reconciler)
-        self.finder = Finder(mesh, remote)
-        self.selector = ProviderSelector(
+        reconciler = Reconciler(nursery, orders, providers, config, chains)
+        self.steps = Steps(config, orders, providers, self.uploader, payer, reconciler)
+        self._driver = OrderDriver(nursery, orders, self.steps, providers, reconciler)
+        self.finder = Finder(mesh, providers)
+        self._selector = ProviderSelector(
             nursery=nursery,
             journal=journal,
-            book=orders,
+            orders=orders,
             finder=self.finder,
-            remote=remote,
-            preparer=self.preparer,
-            follower=self.driver,
+            providers=providers,
+            steps=self.steps,
+            driver=self._driver,
             config=config,
         )
-        mesh.serve(extensions.ENDED, access.checking_session(self.driver.handle_ended))
-        mesh.serve(refund.SERVICE, note_receiver(identity, orders, config))
+        handle_notice = task_end.notice_handler(self._driver.task_ended)
+        mesh.serve(extensions.ENDED, access.checking_session(handle_notice))
+        mesh.serve(refund.SERVICE, refund_note_handler(orders, config))
 
-    def _order_changed(self, changes: list[tuple[Order | None, Order]]) -> None:
-        self.driver.notice(changes[-1][1])
+    def _orders_committed(self, changes: Sequence[OrderChange]) -> None:
+        self._driver.order_changed(changes[-1][1])
         for old, new in changes:
             self._on_order_change(old, new)
 
     def mesh_started(self) -> None:
         """Note that the mesh has just started, so that early searches wait for announcements."""
-        self.finder.begin()
+        self.finder.mesh_started()
 
     def resume(self) -> None:
         """Continue every unfinished order in the journal. Raises JournalUnavailable."""
-        self.driver.resume()
+        self._driver.resume()
 
     # Finding providers.
 
@@ -128,7 +127,7 @@ class Requester:
         """Ask a provider for its offers."""
         await self._require_known(provider)
         try:
-            offers = await self.remote.describe(provider)
+            offers = await self.providers.get(provider).describe()
         except StepError as error:
             raise Refused(error.refusal.reason, error.refusal.message) from None
         if offers is None:
@@ -138,22 +137,11 @@ class Requester:
 
     async def find(self, service: str) -> list[ProviderListing]:
         """List the providers of a service. The listings and their prices are cheapest first."""
-        found = await self.finder.find(service)
-        limits = self._config().spend
-
-        def sort_key(listing: ProviderListing) -> tuple[bool, bool, ranking.Rank, int]:
-            best = ranking.best(listing.prices, limits)
-            return not listing.dialable, listing.revision is None, best, listing.node_id
-
-        rank = partial(ranking.rank, limits=limits)
-        return [
-            ProviderListing(x.node_id, x.dialable, x.revision, tuple(sorted(x.prices, key=rank)))
-            for x in sorted(found, key=sort_key)
-        ]
+        return cheapest_first(await self.finder.find(service), self._config().spend)
 
     def chosen_key(self, task_id: str) -> Key:
         """Return the key of the order that `buy any` placed for this task id."""
-        return self.selector.key_of(task_id)
+        return self._selector.chosen_key(task_id)
 
     # Buying in one call.
 
@@ -165,12 +153,12 @@ class Requester:
         Cancelling this call ends only the waiting. The daemon continues the order.
         """
         await self._require_known(provider, wanted.task_id)
-        order = await self.driver.buy(provider, wanted, wait=wait, max_price=max_price)
+        order = await self._driver.buy(provider, wanted, wait=wait, max_price=max_price)
         return self._report_if_unstored(order)
 
     async def buy_any(self, wanted: Brief, *, wait: bool, max_price: str | None = None) -> Order:
         """Do what `buy` does, with the cheapest provider that takes the task."""
-        order = await self.selector.buy(wanted, wait=wait, max_price=max_price)
+        order = await self._selector.buy(wanted, wait=wait, max_price=max_price)
         return self._report_if_unstored(order)
 
     # Buying one step at a time.
@@ -178,16 +166,16 @@ class Requester:
     async def prepare(self, provider: int, wanted: Brief) -> Order:
         """Reserve a slot at the provider and get a quote. No money moves."""
         await self._require_known(provider, wanted.task_id)
-        order = await detached(self._nursery, partial(self.preparer.prepare, provider, wanted))
+        order = await detached(self._nursery, partial(self.steps.prepare, provider, wanted))
         return self._report_if_unstored(order)
 
     async def prepare_any(self, wanted: Brief) -> Order:
         """Do what `prepare` does, with the cheapest provider that takes the task."""
-        return self._report_if_unstored(await self.selector.prepare(wanted))
+        return self._report_if_unstored(await self._selector.prepare(wanted))
 
     async def purchase(self, key: Key) -> Order:
         """Pay the order's quote, or send the same payment again."""
-        return await detached(self._nursery, partial(self.driver.purchase, key))
+        return await detached(self._nursery, partial(self.steps.purchase, key))
 
     async def submit(self, key: Key) -> Order:
         """Ask the provider to start a task that is free or paid for."""
@@ -217,7 +205,7 @@ class Requester:
 
         async def deny_and_release() -> Order:
             order = await self.steps.resolve(key, events.Deny(note))
-            self._nursery.start_soon(self.remote.release, *key)
+            self._nursery.start_soon(self.providers.get(key[0]).release, key[1])
             return order
 
         return await detached(self._nursery, deny_and_release)
@@ -276,6 +264,8 @@ class Requester:
 
     async def _require_known(self, provider: int, task_id: str | None = None) -> None:
         """Refuse a provider that we have never heard of, unless the order already exists."""
+        if self._mesh.knows(provider):
+            return
         if task_id is not None and self.orders.find((provider, task_id)) is not None:
             return
         if not await self.finder.knows(provider):

@@ -1,4 +1,11 @@
-"""What this node may pay. Pure."""
+"""What this node may pay, and which of several prices it prefers.
+
+A price is allowed if it is within the cap given to `buy`, and within the limits of the `[[spend]]`
+entry for its asset. An allowed price above `approve_above` also needs the operator's approval.
+
+There are no exchange rates. Free work ranks first, then the assets in the order of their
+`[[spend]]` entries, and only within one asset does the lower amount rank first.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,89 +14,180 @@ from msgspec import Meta
 
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
-from tallynode.journal.orders import Approval, Refusal
-from tallynode.journal.values import Money
+from tallynode.journal import orders
+from tallynode.journal.database import Db
+from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
+from tallynode.journal.values import Money, day_of
+from tallynode.node.requester import checks, events, lifecycle
+from tallynode.node.requester.checks import PriceOption
+from tallynode.node.requester.refusals import QUOTE_EXPIRED, permanent_error
+from tallynode.wire.identity import node_id_of
 from tallynode.wire.payments import units
 
-NEEDS_APPROVAL = "needs_approval"
-
-# The most that one task may cost: in atomic units, or in a token's own, such as "0.25 USDC".
+# A cap is the most that one task may cost, in atomic units or in a token's own, as in "0.25 USDC".
 _IN_TOKENS = rf"[0-9]{{1,39}}(\.[0-9]{{1,38}})? {units.SYMBOL.pattern}"
 Cap = Annotated[str, Meta(pattern=rf"\A(0|[1-9][0-9]{{0,38}}|{_IN_TOKENS})\Z")]
 
-
-def shown(assets: Assets, price: Money, amount: int | None = None) -> str:
-    """The price, or another amount of its asset, for people."""
-    return assets.show(price.network, price.asset, price.units if amount is None else amount)
+Rank = tuple[int, int]  # A lower rank is a cheaper price.
+FREE: Rank = (-1, 0)
 
 
 def limit_for(limits: Sequence[SpendLimit], price: Money) -> SpendLimit | None:
-    spelled = str.lower if price.network.startswith(EVM) else str
-    named = price.network, spelled(price.asset)
-    return next((it for it in limits if (it.network, spelled(it.asset)) == named), None)
+    """Return the `[[spend]]` entry for the price's asset. An EVM address may be in any case."""
+    normalize = str.lower if price.network.startswith(EVM) else str
+    wanted = price.network, normalize(price.asset)
+    for limit in limits:
+        if (limit.network, normalize(limit.asset)) == wanted:
+            return limit
+    return None
 
 
-def _over_cap(assets: Assets, price: Money, cap: str) -> str | None:
-    if cap.isdigit():
-        most = int(cap)
-    elif (asset := assets.find(price.network, price.asset)) is None:
-        return f"the cap is {cap}, and the price is in {price.asset!r}"
-    else:
-        try:
-            most = units.parse(cap, asset.symbol, asset.decimals)
-        except ValueError as error:
-            return f"the cap, {cap}, {error}"
-    if price.units <= most:
-        return None
-    return f"the price, {shown(assets, price)}, is over the cap of {shown(assets, price, most)}"
+def rank(price: Money | None, limits: Sequence[SpendLimit]) -> Rank:
+    if price is None:
+        return FREE
+    limit = limit_for(limits, price)
+    return len(limits) if limit is None else limits.index(limit), price.units
 
 
-def objection(
-    limits: Sequence[SpendLimit],
-    price: Money,
-    spent_today: int,
+def best_rank(prices: Sequence[Money], limits: Sequence[SpendLimit]) -> Rank:
+    return min((rank(price, limits) for price in prices), default=FREE)
+
+
+def choose_price(
+    db: Db,
+    config: Config,
+    provider: int,
+    pricing_terms: str,
     cap: str | None,
-    with_provider: int,
-    assets: Assets,
+    approval: Approval | None,
+    now: int,
+) -> tuple[PriceOption, Refusal | None]:
+    """Return the best of an offer's prices, and the refusal if even that price is not allowed.
+
+    Raises StepError if this node has no means to pay any of the prices.
+    """
+    candidates = [
+        (option, check_limits(db, config, provider, option.price, cap, now))
+        for option in _payable_options(provider, pricing_terms, config)
+    ]
+
+    def preference(candidate: tuple[PriceOption, Refusal | None]) -> tuple[bool, bool, Rank]:
+        option, refusal = candidate
+        is_approved = approval is not None and approval.covers(option.price)
+        return refusal is not None, not is_approved, rank(option.price, config.spend)
+
+    return candidates[0] if len(candidates) == 1 else min(candidates, key=preference)
+
+
+def reserve_spend(config: Config, db: Db, order: Order, now: int) -> Order:
+    """Move a prepared order to `paying` if its price may be paid, or else record why not.
+
+    Saving the order adds its price to the day's totals, in the transaction that checked the limits.
+    Purchases that run at the same time therefore cannot exceed a limit between them.
+    """
+    if order.phase is not OrderPhase.PREPARED or order.quoted is None:
+        return order
+    price = order.quoted.price
+    event: events.Event
+    if refusal := check_limits(db, config, order.provider, price, order.max_price, now):
+        event = events.AttemptRefused(refusal)
+    elif refusal := _check_approval(config, price, order.approval):
+        event = events.ApprovalNeeded(refusal)
+    elif now >= order.quoted.expires_at:
+        event = events.AttemptRefused(QUOTE_EXPIRED)
+    else:
+        event = events.Paying()
+    return lifecycle.step(order, event, now)
+
+
+def check_limits(
+    db: Db, config: Config, provider: int, price: Money, cap: str | None, now: int
 ) -> Refusal | None:
-    """What no approval lifts. Both sums are today's, and count what is only held."""
-    if cap is not None and (why := _over_cap(assets, price, cap)):
+    """Return the refusal if the price is over the cap or a limit. No approval overrides these.
+
+    The day's totals include payments that are still in progress.
+    """
+    assets = config.assets
+    if cap is not None and (why := _why_over_cap(assets, price, cap)):
         return Refusal("max_price", why, retryable=False)
-    if (limit := limit_for(limits, price)) is None:
+    if (limit := limit_for(config.spend, price)) is None:
         why = f"no [[spend]] entry allows {price.asset!r} on {price.network!r}"
         return Refusal("spend_limit", why, retryable=False)
-    for before, most, passed in (
+    today, amount, with_provider = day_of(now), price.units, 0
+    if limit.max_per_provider_per_day is not None:
+        with_provider = orders.spent_with(db, today, provider, price)
+    for spent, maximum, excess in (
         (0, limit.max_per_task, "is over max_per_task"),
-        (spent_today, limit.max_per_day, "would take today's spend over max_per_day"),
+        (
+            orders.spent(db, today, price),
+            limit.max_per_day,
+            "would take today's spend over max_per_day",
+        ),
         (
             with_provider,
             limit.max_per_provider_per_day,
             "would take today's spend with this provider over max_per_provider_per_day",
         ),
     ):
-        if most is not None and before + price.units > most:
-            why = f"the price, {shown(assets, price)}, {passed} ({shown(assets, price, most)})"
+        if maximum is not None and spent + amount > maximum:
+            why = f"the price, {_show(assets, price)}, {excess} ({_show(assets, price, maximum)})"
             return Refusal("spend_limit", why, retryable=False)
     return None
 
 
-def covers(approval: Approval | None, price: Money) -> bool:
-    if approval is None:
-        return False
-    agreed = approval.price
-    same = (agreed.network, agreed.asset) == (price.network, price.asset)
-    return same and price.units <= agreed.units
+def _why_over_cap(assets: Assets, price: Money, cap: str) -> str | None:
+    if cap.isdigit():
+        maximum = int(cap)
+    elif (asset := assets.find(price.network, price.asset)) is None:
+        return f"the cap is {cap}, and the price is in {price.asset!r}"
+    else:
+        try:
+            maximum = units.parse(cap, asset.symbol, asset.decimals)
+        except ValueError as error:
+            return f"the cap, {cap}, {error}"
+    if price.units <= maximum:
+        return None
+    return f"the price, {_show(assets, price)}, is over the cap of {_show(assets, price, maximum)}"
 
 
-def reason_to_wait(config: Config, price: Money, approval: Approval | None) -> Refusal | None:
+def _check_approval(config: Config, price: Money, approval: Approval | None) -> Refusal | None:
+    """Return the refusal if the price needs an approval that the operator has not given."""
     limit = limit_for(config.spend, price)
-    above = limit.approve_above if limit else None
-    if above is None or price.units <= above or covers(approval, price):
+    threshold = limit.approve_above if limit else None
+    if threshold is None or price.units <= threshold or (approval and approval.covers(price)):
         return None
     assets = config.assets
     if approval is None:
-        what = f"is over approve_above ({shown(assets, price, above)})"
+        what = f"is over approve_above ({_show(assets, price, threshold)})"
     else:
-        what = f"is no longer the {shown(assets, approval.price)} that was approved"
-    why = f"the price, {shown(assets, price)}, {what}, so it waits for the operator's approval"
-    return Refusal(NEEDS_APPROVAL, why, retryable=False)
+        what = f"is no longer the {_show(assets, approval.price)} that was approved"
+    why = f"the price, {_show(assets, price)}, {what}, so it waits for the operator's approval"
+    return Refusal("needs_approval", why, retryable=False)
+
+
+def _payable_options(provider: int, pricing_terms: str, config: Config) -> list[PriceOption]:
+    """Return the prices that this node has the means to pay. Raises StepError if there is none."""
+    payable, obstacles = [], []
+    for option in checks.price_options(pricing_terms):
+        if why := checks.why_unpayable(option.requirements, config):
+            obstacles.append((option, why))
+        else:
+            payable.append(option)
+    # If the only prices that have a [[spend]] entry cannot be paid, the operator learns more from
+    # that obstacle than from being told that some other asset has no entry.
+    why = next((why for option, why in obstacles if limit_for(config.spend, option.price)), None)
+    if why and not any(limit_for(config.spend, option.price) for option in payable):
+        payable = []
+    if not payable:
+        why = why or (obstacles[0][1] if obstacles else "none can be read")
+        message = f"the service has no price that this node can pay: {why}"
+        raise permanent_error("unpayable", message)
+    if node_id_of(bytes.fromhex(payable[0].payee)) != provider:
+        message = "the offer asks for payment to a key that is not the provider's"
+        raise permanent_error("bad_offer", message)
+    return payable
+
+
+def _show(assets: Assets, price: Money, amount: int | None = None) -> str:
+    """Format the price, or another amount of the price's asset, for people."""
+    return assets.show(price.network, price.asset, price.units if amount is None else amount)

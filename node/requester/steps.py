@@ -1,211 +1,513 @@
-"""The steps of an order that exists. Each may be repeated, or cut short by a crash, at any point.
+"""The steps of an order: prepare, purchase, submit, status and cancel.
 
-A step that fails says why in the `refusal` of the order that it returns.
+Each step may be repeated, or cut short by a crash, at any point. A step that fails returns the
+order with the cause in its `refusal`.
+
+`purchase` and `submit` perform only their own step, as the operator's `order` commands require.
+The driver calls `purchase_and_start` and `start`, which go as far as one round trip allows.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
+import trio
+from attrs import Factory, define
 from msgspec.structs import replace
 
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
-from tallynode.journal.orders import Key, Order, OrderPhase, Refusal
-from tallynode.node.requester import budget, checks, lifecycle
-from tallynode.node.requester import events as on
+from tallynode.journal.orders import Approval, Key, Order, OrderPhase, Quoted, Refusal
+from tallynode.node.artifacts.quota import CROWDED
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.requester import checks, events, lifecycle, refusals, spend_policy
 from tallynode.node.requester.payer import Payer
-from tallynode.node.requester.provider_client import Onward, Remote
+from tallynode.node.requester.provider_client import (
+    Proposal,
+    ProviderClient,
+    ProviderClients,
+    SubmitOutcome,
+)
 from tallynode.node.requester.reconcile import Reconciler
-from tallynode.node.requester.refusals import UNREACHABLE, StepError
-from tallynode.node.requester.replies import Started
+from tallynode.node.requester.refusals import (
+    BUSY,
+    UNREACHABLE,
+    StepError,
+    permanent_error,
+    retryable_error,
+)
 from tallynode.node.requester.store import OrderStore
-from tallynode.wire.a2a.documents import State, tool_id
-from tallynode.wire.identity import Identity
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons
+from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
+from tallynode.wire.artifacts import fit_brief, inputs_of, same_inputs
+from tallynode.wire.payments import funding
+from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 
 _FORGOTTEN = Refusal("forgotten", "the provider no longer knows this task", False)
 
-
-def _outcome(setback: StepError) -> on.Event:
-    refusal = setback.refusal
-    return on.Stalled(refusal) if refusal.retryable else on.TurnedDown(refusal)
+_SendPayment = Callable[[ProviderClient, Order, Quoted], Awaitable[tuple[Served, SubmitOutcome]]]
+_SendSubmit = Callable[[ProviderClient, Brief, Proof], Awaitable[SubmitOutcome]]
 
 
-def _of_start(started: Started) -> list[on.Event]:
-    if not started.accepted:
-        return [_outcome(started.setback)] if started.setback else []
-    return [on.Observed(state) for state in (State("accepted"), started.state) if state]
+@define
+class _CatalogRead:
+    """One read of a provider's catalog. If its reader is cancelled, it ends with no outcome."""
+
+    ended: trio.Event = Factory(trio.Event)
+    answered: bool = False
+    offers: list[Offer] | None = None
+    error: StepError | None = None
 
 
 class Steps:
+    """Performs one step of an order at a time, and commits what came of the step."""
+
     def __init__(
         self,
-        identity: Identity,
-        book: OrderStore,
-        remote: Remote,
         config: Callable[[], Config],
+        orders: OrderStore,
+        providers: ProviderClients,
+        uploader: Uploader,
         payer: Payer,
-        referee: Reconciler,
+        reconciler: Reconciler,
     ) -> None:
-        self._identity = identity
-        self._book = book
-        self._remote = remote
         self._config = config
+        self._identity = config().identity
+        self._orders = orders
+        self._providers = providers
+        self._uploader = uploader
         self._payer = payer
-        self._referee = referee
+        self._reconciler = reconciler
+        self._catalog_reads: dict[int, _CatalogRead] = {}
 
-    async def purchase(self, key: Key, onward: Onward = Onward.NO) -> Order:
-        """Pay the stored quote with the stored payload, which is on disk before it is sent."""
-        async with self._book.turn(key):
-            order = await self._pay(key, onward)
+    # Prepare: find the offer, upload the inputs, reserve a slot and get a quote. No money moves.
+
+    async def prepare(
+        self,
+        provider: int,
+        wanted: Brief,
+        drive: events.Drive | None = None,
+        *,
+        start_driving: bool = True,
+    ) -> Order:
+        """Prepare a new order, or prepare again an order that was refused or whose quote expired.
+
+        If the first attempt is refused, nothing is stored, and the order that is returned only
+        reports the refusal. `drive` is given by `buy`. Without `start_driving`, the price is
+        checked against the cap in `drive`, but a new order is not yet handed to the driver.
+        """
+        key = provider, wanted.task_id
+        async with self._orders.lock(key):
+            if (known := self._orders.find(key)) is not None:
+                require_same_work(known, wanted)
+                if not self._needs_preparing(known):
+                    return known
+            try:
+                prepared = await self._negotiate(provider, wanted, known, drive)
+            except StepError as error:
+                if known is not None:
+                    return await self._orders.apply(key, events.AttemptRefused(error.refusal))
+                return Order(
+                    provider=provider,
+                    brief=wanted,
+                    phase=OrderPhase.REFUSED,
+                    refusal=error.refusal,
+                    updated_at=self._orders.now(),
+                )
+
+            def record(db: Db, stored: Order | None, now: int) -> Order:
+                if stored is None:
+                    return lifecycle.begin(
+                        provider, prepared, drive if start_driving else None, now
+                    )
+                return lifecycle.step(stored, prepared, now)
+
+            def reserve_spend_if_driven(db: Db, order: Order, now: int) -> Order:
+                """Save a disk sync by reserving the price in the write that stores the quote."""
+                return self._reserve_spend(db, order, now) if order.driven and drive else order
+
+            return await self._orders.upsert(key, record, reserve_spend_if_driven)
+
+    async def describe(self, provider: int) -> list[Offer] | None:
+        """Read a provider's catalog. Calls that overlap share one read, and also its deadline."""
+        while (read := self._catalog_reads.get(provider)) is not None:
+            await read.ended.wait()
+            if read.error is not None:
+                raise StepError(read.error.refusal, sent=read.error.sent)
+            if read.answered:
+                return read.offers
+        read = self._catalog_reads[provider] = _CatalogRead()
+        try:
+            read.offers = await self._providers.get(provider).describe()
+            read.answered = True
+        except StepError as error:
+            read.error = error
+            raise
+        finally:
+            del self._catalog_reads[provider]
+            read.ended.set()
+        return read.offers
+
+    def _needs_preparing(self, order: Order) -> bool:
+        now = self._orders.now()
+        if order.restored:
+            raise lifecycle.restored_error()
+        if order.live_until is not None:
+            raise lifecycle.payment_live_error(order.live_until, now)
+        expired = order.quoted is not None and now >= order.quoted.expires_at
+        return order.phase is OrderPhase.REFUSED or (order.phase is OrderPhase.PREPARED and expired)
+
+    async def _negotiate(
+        self, provider: int, wanted: Brief, known: Order | None, drive: events.Drive | None
+    ) -> events.Prepared:
+        """Find the offer for the work, and reserve a slot on its terms. Raises StepError."""
+        checks.require_valid_brief(fit_brief(wanted, None), None)
+        client, approval = self._providers.get(provider), known.approval if known else None
+        if known is not None and known.offer is not None:
+            # A provider that still has the reservation honours it on the terms that it was made on.
+            try:
+                return await self._reserve(client, known.brief, known.offer, drive, approval)
+            except StepError as error:
+                if error.refusal.retryable:
+                    raise
+        if wanted.service == funding.SERVICE_ID and wanted.revision is not None:
+            deposit = funding.FundingRequest(wanted.prompt, wanted.revision)
+            funding_offer = await client.funding_offer(deposit)
+            checks.require_funding_offer(funding_offer, deposit)
+            return await self._reserve(client, wanted, funding_offer, drive, None)
+        if known is None:
+            propose = partial(self._propose, provider, drive=drive, approval=None)
+            if prepared := await client.prepare_repeat(wanted, propose):
+                return prepared
+
+        offers = await self.describe(provider)
+        # On first contact, only reading the catalog has shown which kind of provider this is.
+        client = self._providers.get(provider)
+        if offers is None:
+            return await self._prepare_without_catalog(client, wanted)
+        offer = next((offer for offer in offers if offer.service_id == wanted.service), None)
+        if offer is None:
+            raise permanent_error("no_such_service", reasons.no_service(wanted.service))
+        if offer.pricing_terms is not None:
+            client.remember(offer)
+        # The stored brief is preferred, because an imported order may have references and tags.
+        work = known.brief if known else wanted
+        brief = replace(work, service=offer.service_id, revision=offer.revision)
+        return await self._reserve(client, brief, offer, drive, approval)
+
+    async def _prepare_without_catalog(
+        self, client: ProviderClient, wanted: Brief
+    ) -> events.Prepared:
+        await self._fit(client.node_id, wanted, None)
+        # A node that is still starting has no catalog either. Only an answer to this call shows
+        # that the node serves plain tasks.
+        record = await client.status(wanted.task_id)
+        if record is not None and record.brief != wanted:
+            raise refusals.from_reason(reasons.id_reused(wanted.task_id))
+        return events.Prepared(wanted, None, None)
+
+    async def _reserve(
+        self,
+        client: ProviderClient,
+        wanted: Brief,
+        offer: Offer,
+        drive: events.Drive | None,
+        approval: Approval | None,
+    ) -> events.Prepared:
+        provider = client.node_id
+        if offer.pricing_terms is not None:
+            proposal = await self._propose(provider, wanted, offer, drive, approval)
+            return await client.reserve_and_quote(proposal)
+        brief = await self._fit(provider, wanted, offer)
+        await self._upload(provider, brief, wanted.prompt)
+        if drive is None:  # `buy` submits free work at once, and a submit makes the same checks.
+            checks.require_reservation(await client.reserve(brief), provider, brief, offer)
+        return events.Prepared(brief, offer, None)
+
+    async def _propose(
+        self,
+        provider: int,
+        wanted: Brief,
+        offer: Offer,
+        drive: events.Drive | None,
+        approval: Approval | None,
+    ) -> Proposal:
+        """Choose one of a priced offer's prices, and upload the inputs."""
+        brief = await self._fit(provider, wanted, offer)
+        option, refusal = self._orders.read(
+            partial(
+                spend_policy.choose_price,
+                config=self._config(),
+                provider=provider,
+                pricing_terms=offer.pricing_terms or "",
+                cap=drive.max_price if drive else None,
+                approval=approval,
+                now=self._orders.now(),
+            )
+        )
+        if drive and refusal:  # Do not occupy the provider's slot for work that we will not pay.
+            raise StepError(refusal)
+        await self._upload(provider, brief, wanted.prompt)
+        return Proposal(brief, offer, option)
+
+    async def _fit(self, provider: int, wanted: Brief, offer: Offer | None) -> Brief:
+        """Return the brief as it is sent to this provider. A long prompt becomes an artifact."""
+        brief = fit_brief(wanted, offer.bounds if offer else None)
+        if brief.context_refs and inputs_of(brief):
+            try:
+                accepts_uploads = offer and await self._uploader.is_accepted_by(provider)
+            except Refused as error:
+                raise _upload_error(error) from None
+            if not accepts_uploads:
+                why = (
+                    reasons.invalid_brief(replace(wanted, revision=None))
+                    or reasons.invalid_brief(wanted)
+                    or (reasons.out_of_bounds(wanted, offer.bounds) if offer else None)
+                )
+                cause = "the provider is not a tallynode, and takes no attachment or long prompt"
+                raise permanent_error("brief_unfit", f"{why}; {cause}" if why else cause)
+        checks.require_valid_brief(brief, offer)
+        return brief
+
+    async def _upload(self, provider: int, brief: Brief, prompt: str) -> None:
+        if brief.context_refs:
+            try:
+                await self._uploader.upload(provider, brief, prompt)
+            except Refused as error:
+                raise _upload_error(error) from None
+
+    # Purchase: pay the stored quote with the stored payload, which is on disk before it is sent.
+
+    async def purchase(self, key: Key) -> Order:
+        """Pay for the order, and do nothing more."""
+
+        async def send(
+            client: ProviderClient, order: Order, quoted: Quoted
+        ) -> tuple[Served, SubmitOutcome]:
+            return await client.pay(quoted), SubmitOutcome()
+
+        order = self._orders.require(key)
+        if order.approval is not None and order.phase in lifecycle.UNPAID:
+            # The quote may have expired while the order waited, but the approval still holds.
+            await self.prepare(order.provider, order.brief)
+        return await self._purchase(key, send)
+
+    async def purchase_and_start(self, key: Key, *, await_end: bool) -> Order:
+        """Pay for the order, and start its task in the same round trip if the provider can."""
+
+        async def send(
+            client: ProviderClient, order: Order, quoted: Quoted
+        ) -> tuple[Served, SubmitOutcome]:
+            sign_proof = partial(self._sign_proof, order)
+            return await client.pay_and_start(quoted, order.brief, sign_proof, await_end=await_end)
+
+        return await self._purchase(key, send)
+
+    async def _purchase(self, key: Key, send: _SendPayment) -> Order:
+        async with self._orders.lock(key):
+            order = await self._store_payload(key)
+            if order.phase is OrderPhase.PAYING and (quoted := order.quoted) is not None:
+                try:
+                    served, outcome = await send(self._providers.get(order.provider), order, quoted)
+                except StepError as error:
+                    order = await self._orders.apply(key, _failure_event(error.refusal))
+                else:
+                    receipt = checks.check_receipt(served, quoted, self._identity)
+                    order = await self._orders.apply(key, receipt, *_submit_events(outcome))
         if order.phase in lifecycle.IN_DOUBT and lifecycle.is_on_chain(order):
-            return await self._referee.decide(key)
+            return await self._reconciler.check_payment(key)
         return order
 
-    async def _pay(self, key: Key, onward: Onward) -> Order:
-        order = self._book.require(key)
-        if order.phase is OrderPhase.PREPARED and not order.restored:
-            order = await self._book.update(key, self._expose)
+    async def _store_payload(self, key: Key) -> Order:
+        """Reserve the price against the limits and sign the payment, unless that is done."""
+        order = self._orders.require(key)
         if order.restored:
-            raise lifecycle.from_backup()
+            raise lifecycle.restored_error()
+        if order.phase is OrderPhase.PREPARED:
+            order = await self._orders.update(key, self._reserve_spend)
         if order.quoted is not None and lifecycle.is_unsigned(order):
-            order = await self._book.apply(key, await self._payer.sign(order, order.quoted))
-        if order.phase is not OrderPhase.PAYING or order.quoted is None:
-            return order
-        events: list[on.Event] = []
-        try:
-            if onward and self._remote.pushes(order.provider):
-                served, started = await self._remote.pay_and_start(
-                    order.provider, order.quoted, order.brief, self._proof(order), onward
-                )
-                events = _of_start(started)
-            else:
-                served = await self._remote.pay(order.provider, order.quoted)
-        except StepError as setback:
-            return await self._book.apply(key, _outcome(setback))
-        receipt = checks.receipt(served, order.quoted, self._identity)
-        return await self._book.apply(key, receipt, *events)
+            order = await self._orders.apply(key, await self._payer.sign(order, order.quoted))
+        return order
 
-    def _expose(self, db: Db, it: Order, now: int) -> Order:
-        return budget.expose(self._config(), db, it, now)
+    def _reserve_spend(self, db: Db, order: Order, now: int) -> Order:
+        return spend_policy.reserve_spend(self._config(), db, order, now)
 
-    async def submit(self, key: Key, onward: Onward = Onward.NO) -> Order:
-        async with self._book.turn(key):
-            order, absence = self._book.require(key), None
-            if order.lacks_receipt and lifecycle.may_submit(order) and not order.restored:
-                absence = await self._collect_receipt(order)
-                order = self._book.require(key)
-            order = await self._submit(order, onward, absence)
+    # Submit: ask the provider to run a task that is free or paid for.
+
+    async def submit(self, key: Key) -> Order:
+        """Submit the order's task, and do nothing more."""
+        return await self._submit(key, _submit_only)
+
+    async def start(self, key: Key, *, await_end: bool) -> Order:
+        """Submit the order's task. With `await_end`, also wait a moment for the task to end."""
+        return await self._submit(
+            key, lambda client, brief, proof: client.start(brief, proof, await_end=await_end)
+        )
+
+    async def _submit(self, key: Key, send: _SendSubmit) -> Order:
+        async with self._orders.lock(key):
+            order, unreachable = self._orders.require(key), None
+            if order.restored:
+                raise lifecycle.restored_error()
+            if order.lacks_receipt and lifecycle.may_submit(order):
+                unreachable = await self._fetch_receipt(order)
+                order = self._orders.require(key)
+            if order.phase is OrderPhase.SUBMITTING and lifecycle.may_submit(order):
+                # An earlier submit may have reached a provider that would run a second one too.
+                order = await self.status(key, submit_ended=True)
+            elif lifecycle.may_submit(order):
+                # The order must not finish before a missing receipt is asked for again, below.
+                send = _submit_only if order.lacks_receipt else send
+                order = await self._send_submit(order, send, unreachable)
             if order.lacks_receipt and order.phase is OrderPhase.SUBMITTED:
-                await self._collect_receipt(order)
-                return self._book.require(key)
+                await self._fetch_receipt(order)
+                return self._orders.require(key)
             return order
 
-    async def _submit(self, order: Order, onward: Onward, absence: Refusal | None) -> Order:
-        """With an `absence` the provider may not know of the payment, so no refusal is final."""
-        key = order.key
-        if order.restored:
-            raise lifecycle.from_backup()
-        if not lifecycle.may_submit(order):
-            return order
-        if order.phase is OrderPhase.SUBMITTING:
-            return await self.status(key, sent=True)
-        durable = order.offer is not None
+    async def _send_submit(
+        self, order: Order, send: _SendSubmit, unreachable: Refusal | None
+    ) -> Order:
+        """Send the submit, and record the answer.
+
+        `unreachable` is set if the provider could not be reached for a receipt. The provider may
+        not have recorded the payment yet, so any refusal of the submit is treated as retryable.
+        """
+        key, client = order.key, self._providers.get(order.provider)
+        durable = order.offer is not None  # A provider without a catalog has no journal.
         if not durable:
-            await self._book.apply(key, on.Sending())
-        proof, started = self._proof(order), Started(accepted=True)
+            await self._orders.apply(key, events.Sending())
+            send = partial(_submit_only, durable=False)
         try:
-            if onward and durable and not order.lacks_receipt and self._remote.pushes(key[0]):
-                started = await self._remote.start(key[0], order.brief, proof, onward)
-            else:
-                await self._remote.submit(key[0], order.brief, proof, durable=durable)
-        except StepError as setback:
-            if not durable and not setback.sent:
-                return await self._book.apply(key, on.NotSent(setback.refusal))
-            order = await self._book.apply(
-                key, _outcome(StepError(absence) if absence else setback)
-            )
-            return replace(order, refusal=setback.refusal)
-        return await self._book.apply(key, *_of_start(started))
+            outcome = await send(client, order.brief, self._sign_proof(order))
+        except StepError as error:
+            if not durable and not error.sent:
+                return await self._orders.apply(key, events.NotSent(error.refusal))
+            order = await self._orders.apply(key, _failure_event(unreachable or error.refusal))
+            return replace(order, refusal=error.refusal)
+        return await self._orders.apply(key, *_submit_events(outcome))
 
-    async def _collect_receipt(self, order: Order) -> Refusal | None:
-        """The same payment again moves nothing, and has a provider that missed it bill it.
+    async def _fetch_receipt(self, order: Order) -> Refusal | None:
+        """Send the same payment again, which moves no money, to get the provider's receipt.
 
-        Returns the refusal only if the provider was not reached.
+        A provider that missed the payment records it then. The refusal is returned only if the
+        provider could not be reached.
         """
         if order.quoted is None:
             return None
         try:
-            served = await self._remote.pay(order.provider, order.quoted)
-        except StepError as setback:
-            return setback.refusal if setback.refusal.reason == UNREACHABLE else None
-        await self._book.apply(order.key, checks.receipt(served, order.quoted, self._identity))
+            served = await self._providers.get(order.provider).pay(order.quoted)
+        except StepError as error:
+            return error.refusal if error.refusal.reason == UNREACHABLE else None
+        receipt = checks.check_receipt(served, order.quoted, self._identity)
+        await self._orders.apply(order.key, receipt)
         return None
 
-    def _proof(self, order: Order) -> Proof:
+    def _sign_proof(self, order: Order) -> Proof:
         if order.quoted is None or order.offer is None:
             return Proof(None, None)
         return Proof.sign(self._identity, order.quoted.quote_id, tool_id(order.offer.service_id))
 
-    def is_pushed(self, order: Order) -> bool:
-        return self._remote.pushes(order.provider)
+    # Status, cancel, and the operator's decisions.
 
-    async def status(self, key: Key, *, sent: bool = False, note_running: bool = True) -> Order:
-        """Ask the provider. `sent` says that no submit of ours can still be on its way."""
-        order = self._book.require(key)
+    async def status(
+        self, key: Key, *, submit_ended: bool = False, record_running: bool = True
+    ) -> Order:
+        """Ask the provider for the state of the task, and record the answer.
+
+        `submit_ended` says that no submit of ours can still be on its way to the provider. Without
+        `record_running`, a report that an accepted task is still running is not written to disk.
+        """
+        order = self._orders.require(key)
         if order.phase in (OrderPhase.FINISHED, OrderPhase.DENIED):
             return order
-        if lifecycle.lacks_ending(order):
-            return await self._book.apply(key, await self._last_word(order))
-        # Silence about a task means something only if the provider had it before we asked.
-        expected = order.phase is OrderPhase.SUBMITTED or sent
-        event: on.Event | None
+        if lifecycle.lacks_final_state(order):
+            return await self._orders.apply(key, await self._final_state(order))
+        # A provider that does not know the task has lost it only if it had the task earlier.
+        must_know = (order.phase is OrderPhase.SUBMITTED or submit_ended) and not order.restored
         try:
-            record = await self._remote.status(*key)
-        except StepError as setback:
-            refusal = setback.refusal
-            if not expected or order.restored:
+            record = await self._providers.get(order.provider).status(order.brief.task_id)
+        except StepError as error:
+            refusal = error.refusal
+            if not must_know:
                 return replace(order, refusal=refusal)
-            event = on.Stalled(refusal) if refusal.retryable else on.Lost(refusal)
-        else:
-            if record is None or record.brief != order.brief:
-                event = on.Lost(_FORGOTTEN) if expected and not order.restored else None
-            elif order.restored or (order.driven and order.phase is OrderPhase.PAYING):
-                # A task that began with its payment is not followed before its receipt is stored.
-                return replace(order, state=record.state)
-            elif record.state.ended or note_running or order.refusal or not order.accepted:
-                event = on.Observed(record.state)
-            else:
-                event = None
-        return order if event is None else await self._book.apply(key, event)
+            event = events.Stalled(refusal) if refusal.retryable else events.Lost(refusal)
+            return await self._orders.apply(key, event)
+        if record is None or record.brief != order.brief:
+            return await self._orders.apply(key, events.Lost(_FORGOTTEN)) if must_know else order
+        if order.restored or (order.driven and order.phase is OrderPhase.PAYING):
+            # The state is shown but not stored. A task can start in the batch that pays for it, and
+            # storing its state first would end the purchase step before the receipt is stored.
+            return replace(order, state=record.state)
+        if record.state.ended or record_running or order.refusal or not order.accepted:
+            return await self._orders.apply(key, events.Observed(record.state))
+        return order
 
-    async def _last_word(self, order: Order) -> on.Event:
-        """Asked once only: the money is back, so no answer is worth waiting for."""
+    async def _final_state(self, order: Order) -> events.Event:
+        """Ask once how a refunded task ended. The money is back, so a retry is not worthwhile."""
         with suppress(StepError):
-            record = await self._remote.status(*order.key)
+            record = await self._providers.get(order.provider).status(order.brief.task_id)
             if record is not None and record.brief == order.brief and record.state.ended:
-                return on.Observed(record.state)
-        return on.Lost(_FORGOTTEN)
+                return events.Observed(record.state)
+        return events.Lost(_FORGOTTEN)
 
     async def cancel(self, key: Key) -> tuple[Order, bool]:
-        """Returns the order, and whether this call is what stopped it."""
-        async with self._book.turn(key):
-            order = self._book.require(key)
+        """Cancel the order. Return the order, and whether this call is what stopped it."""
+        provider, task_id = key
+        async with self._orders.lock(key):
+            order = self._orders.require(key)
             if order.phase in lifecycle.SETTLED:
                 return order, False
             if order.restored:
-                raise lifecycle.from_backup()
+                raise lifecycle.restored_error()
             unpaid = order.quoted is not None and order.phase in lifecycle.UNPAID
-            if unpaid:  # Nothing can have started, so this holds whatever the provider says.
-                order = await self._book.apply(key, on.Withdraw())
+            if unpaid:  # Priced work cannot start unpaid, so the provider's answer does not matter.
+                order = await self._orders.apply(key, events.Withdraw())
+            client = self._providers.get(provider)
             try:
-                stopped = await self._remote.cancel(*key)
-                if order.phase in lifecycle.UNPAID and not await self._remote.status(*key):
-                    return await self._book.apply(key, on.Withdraw()), True
-            except StepError as setback:
-                return (order, True) if unpaid else (replace(order, refusal=setback.refusal), False)
+                stopped = await client.cancel(task_id)
+                if order.phase in lifecycle.UNPAID and not await client.status(task_id):
+                    return await self._orders.apply(key, events.Withdraw()), True
+            except StepError as error:
+                return (order, True) if unpaid else (replace(order, refusal=error.refusal), False)
             return await self.status(key), unpaid or stopped
 
-    async def resolve(self, key: Key, event: on.Resolve | on.Approve | on.Deny) -> Order:
-        async with self._book.turn(key):
-            return await self._book.apply(key, event)
+    async def resolve(
+        self, key: Key, decision: events.Resolve | events.Approve | events.Deny
+    ) -> Order:
+        """Record the operator's decision, once no other step of the order is running."""
+        async with self._orders.lock(key):
+            return await self._orders.apply(key, decision)
+
+
+def require_same_work(order: Order, wanted: Brief) -> None:
+    """Refuse to use an existing order's task id for different work."""
+    same = order.brief.service == wanted.service and same_inputs(order.brief, wanted)
+    if not same or wanted.revision not in (None, order.brief.revision):
+        message = f"task id {wanted.task_id!r} already names other work with this provider"
+        raise Refused("task_id_conflict", message)
+
+
+async def _submit_only(
+    client: ProviderClient, brief: Brief, proof: Proof, *, durable: bool = True
+) -> SubmitOutcome:
+    return await client.submit(brief, proof, durable=durable)
+
+
+def _upload_error(error: Refused) -> StepError:
+    if error.code == CROWDED:
+        return retryable_error(BUSY, str(error))
+    if error.code == UNREACHABLE:
+        return retryable_error(UNREACHABLE, str(error))
+    return permanent_error(error.code, str(error))
+
+
+def _failure_event(refusal: Refusal) -> events.Event:
+    return events.Stalled(refusal) if refusal.retryable else events.AttemptRefused(refusal)
+
+
+def _submit_events(outcome: SubmitOutcome) -> list[events.Event]:
+    if not outcome.accepted:
+        return [_failure_event(outcome.error.refusal)] if outcome.error else []
+    return [events.Observed(state) for state in (State("accepted"), outcome.state) if state]

@@ -1,6 +1,6 @@
-"""The one way in which orders change: a lifecycle step and a sync, then word to who waits."""
+"""The only way in which a running node changes an order: commit first, then tell the listener."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,87 +14,91 @@ from tallynode.node.requester import lifecycle
 from tallynode.node.requester.events import Event
 from tallynode.node.support.errors import Refused
 
-Decide = Callable[[Db, Order, int], Order]
-
-
-def _step(event: Event, db: Db, order: Order, now: int) -> Order:
-    return lifecycle.step(order, event, now)
-
-
-def no_such_order(key: Key) -> Refused:
-    return Refused("no_such_order", f"there is no order {key[1]!r} with {key[0]}; see `order list`")
+# An update runs inside a transaction. It takes an order and the time, and returns the new order, or
+# the same object to change nothing.
+Update = Callable[[Db, Order, int], Order]
+OrderChange = tuple[Order | None, Order]  # These are the order before a change and after it.
 
 
 class OrderStore:
+    """Reads and changes orders, and has a lock for each order.
+
+    After a write is on disk, `on_commit` is called with the changes that the write made, in order.
+    """
+
     def __init__(
         self,
         journal: Journal,
         now_ns: Callable[[], int],
-        on_commit: Callable[[list[tuple[Order | None, Order]]], None],
+        on_commit: Callable[[Sequence[OrderChange]], None],
     ) -> None:
         self.read = journal.read
         self.now = now_ns
         self._on_commit = on_commit
         self._journal = journal
-        self._turns: dict[Key, trio.lowlevel.ParkingLot] = {}
+        self._lock_waiters: dict[Key, trio.lowlevel.ParkingLot] = {}
 
     def find(self, key: Key) -> Order | None:
-        return self.read(lambda db: orders.get(db, key))
+        return self.read(partial(orders.get, key=key))
 
     def require(self, key: Key) -> Order:
-        if (order := self.find(key)) is None:
-            raise no_such_order(key)
-        return order
+        return _existing(key, self.find(key))
 
-    async def change(
-        self, key: Key, first: Callable[[Db, Order | None, int], Order], *more: Decide
+    async def apply(self, key: Key, *events: Event) -> Order:
+        """Apply the events to an existing order, all in one write."""
+        return await self.update(key, *(partial(_apply, event) for event in events))
+
+    async def update(self, key: Key, *updates: Update) -> Order:
+        """Apply the updates to an existing order, all in one write."""
+        return await self.upsert(key, lambda db, stored, now: _existing(key, stored), *updates)
+
+    async def upsert(
+        self, key: Key, first: Callable[[Db, Order | None, int], Order], *updates: Update
     ) -> Order:
-        """Each takes the order that the one before it made. All are one write."""
-        steps: list[tuple[Order | None, Order]] = []
+        """Do what `update` does, except that `first` is given None if there is no order yet."""
+        changes: list[OrderChange] = []
 
         def transaction(db: Db) -> Order:
             stored, now = orders.get(db, key), self.now()
             if (order := first(db, stored, now)) is not stored:
-                steps.append((stored, order))
-            for decide in more:
-                if (new := decide(db, order, now)) is not order:
-                    steps.append((order, new))
+                changes.append((stored, order))
+            for update in updates:
+                if (new := update(db, order, now)) is not order:
+                    changes.append((order, new))
                     order = new
-            if steps:
+            if changes:
                 orders.save(db, stored, order)
             return order
 
-        def tell() -> None:
-            if steps:
-                self._on_commit(steps)
+        def notify() -> None:
+            if changes:
+                self._on_commit(changes)
 
-        return await self._journal.write(transaction, tell)
-
-    async def update(self, key: Key, *decisions: Decide) -> Order:
-        """As `change`, for an order that must exist."""
-
-        def require(db: Db, old: Order | None, now: int) -> Order:
-            if old is None:
-                raise no_such_order(key)
-            return old
-
-        return await self.change(key, require, *decisions)
-
-    async def apply(self, key: Key, *events: Event) -> Order:
-        return await self.update(key, *(partial(_step, event) for event in events))
+        return await self._journal.write(transaction, notify)
 
     @asynccontextmanager
-    async def turn(self, key: Key) -> AsyncIterator[None]:
-        """One step of an order at a time, so that no reply arrives for a replaced attempt.
+    async def lock(self, key: Key) -> AsyncIterator[None]:
+        """Let one step of an order run at a time, so that no reply arrives for a replaced attempt.
 
-        Each holder's calls have deadlines, which bounds this wait.
+        Every call that a holder makes has a deadline, and those deadlines bound the wait here.
         """
-        if (waiting := self._turns.get(key)) is None:
-            waiting = self._turns[key] = trio.lowlevel.ParkingLot()
+        if (waiters := self._lock_waiters.get(key)) is None:
+            waiters = self._lock_waiters[key] = trio.lowlevel.ParkingLot()
         else:
-            await waiting.park()
+            await waiters.park()
         try:
             yield
         finally:
-            if not waiting.unpark():
-                del self._turns[key]
+            if not waiters.unpark():
+                del self._lock_waiters[key]
+
+
+def _apply(event: Event, db: Db, order: Order, now: int) -> Order:
+    return lifecycle.step(order, event, now)
+
+
+def _existing(key: Key, order: Order | None) -> Order:
+    if order is None:
+        why = f"there is no order {key[1]!r} with {key[0]}; see `order list`"
+        raise Refused("no_such_order", why)
+    return order

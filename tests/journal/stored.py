@@ -50,7 +50,7 @@ async def trade(cluster, **settings):
     await trio.sleep(5)
 
     async def pay(buyer, seller, task_id):
-        await buyer.node.requester.preparer.prepare(
+        await buyer.node.requester.steps.prepare(
             seller.node_id, Brief(task_id, "x", service="paid")
         )
         with trio.move_on_after(1):
@@ -65,7 +65,7 @@ async def trade(cluster, **settings):
         await operator.refund((owner, "refunded"))
         await buyer.buy(seller, "paid", "lost", "interrupted")
         await buyer.buy(seller, "paid", "sleep:9999", "running", wait=False)
-        await buyer.node.requester.preparer.prepare(
+        await buyer.node.requester.steps.prepare(
             seller.node_id, Brief("reserved", "x", service="paid")
         )
         await pay(buyer, seller, "paid")

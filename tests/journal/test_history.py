@@ -49,7 +49,7 @@ async def exercise(directory, copies, steps):
             await host.start()
         assert (await buyer.buy(seller, "brief", "x", "new")).state.state == "completed"
         for task_id in ("dropped", "refunded"):
-            await buyer.node.requester.preparer.prepare(
+            await buyer.node.requester.steps.prepare(
                 seller.node_id, Brief(task_id, "x", service="brief")
             )
         await buyer.node.requester.steps.purchase((seller.node_id, "refunded"))

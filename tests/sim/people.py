@@ -56,7 +56,7 @@ async def shop(sim, buyer, seller, task_id):
         if proved and order.quoted:
             tool = f"net.a2a.task/{order.brief.service}"
             proof = Proof.sign(buyer.config.identity, order.quoted.quote_id, tool)
-        await node.requester.remote.submit(key[0], order.brief, proof, durable=True)
+        await node.requester.providers.get(key[0]).submit(order.brief, proof, durable=True)
 
     cap = rng.choice((None,) * 5 + ("1050",))
     other = Brief(task_id, prompt + "0", service=brief.service)
@@ -64,7 +64,7 @@ async def shop(sim, buyer, seller, task_id):
         "buy": lambda node: node.requester.buy(key[0], brief, wait=True, max_price=cap),
         "start": lambda node: node.requester.buy(key[0], brief, wait=False),
         "other": lambda node: node.requester.buy(key[0], other, wait=False),
-        "prepare": lambda node: node.requester.preparer.prepare(key[0], brief),
+        "prepare": lambda node: node.requester.steps.prepare(key[0], brief),
         "purchase": lambda node: node.requester.steps.purchase(key),
         "submit": lambda node: node.requester.steps.submit(key),
         "status": lambda node: node.requester.steps.status(key),
@@ -97,10 +97,12 @@ async def pry(sim, host, seller):
     task_id = sim.rng.choice([task_id for _, task_id in seller.rows.sales] or _TASK_IDS)
     what = f"{task_id} at {seller.name}"
     await host.do(
-        f"raw status: {what}", lambda node: node.requester.remote.status(seller.node_id, task_id)
+        f"raw status: {what}",
+        lambda node: node.requester.providers.get(seller.node_id).status(task_id),
     )
     await host.do(
-        f"raw cancel: {what}", lambda node: node.requester.remote.cancel(seller.node_id, task_id)
+        f"raw cancel: {what}",
+        lambda node: node.requester.providers.get(seller.node_id).cancel(task_id),
     )
 
 

@@ -40,7 +40,7 @@ async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, au
     seller.settler = Declining()
     buyer = cluster.host("buyer", dials=[await seller.start()])
     await buyer.start()
-    order = await buyer.node.requester.preparer.prepare(
+    order = await buyer.node.requester.steps.prepare(
         seller.node_id, Brief("t", "hi", service="paid")
     )
     body = json_codec.encode(pay.PayCall(order.quoted.quote, order.quoted.payload))
@@ -52,7 +52,7 @@ async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, au
         # Another sale keeps the writer busy while the decline, and then the repeat, queue up.
         seller.run_blocking = slow_sync
         other = Brief("other", "hi", service="paid")
-        nursery.start_soon(buyer.node.requester.preparer.prepare, seller.node_id, other)
+        nursery.start_soon(buyer.node.requester.steps.prepare, seller.node_id, other)
         await trio.sleep(0.2)
         nursery.start_soon(*call)
     await trio.sleep(10)
@@ -116,7 +116,7 @@ async def test_a_refund_that_overtakes_the_ending_leaves_no_task_accepted(
 async def test_an_order_keeps_its_references_and_tags_on_a_new_revision(cluster, autojump_clock):
     seller = await cluster.host("seller", [service("paid", 100)]).start()
     buyer = await cluster.host("buyer", dials=[seller]).start()
-    await buyer.node.requester.preparer.prepare(
+    await buyer.node.requester.steps.prepare(
         seller.node_id, Brief("t", "hi", ("ref",), ("tag",), "paid")
     )
     seller.configure(services=(service("paid", 100, revision="r2"),))

@@ -171,7 +171,7 @@ class TradingHost(Host):
 
     async def prepare(self, provider, name="paid", prompt="hi", task_id="t"):
         wanted = Brief(task_id, prompt, service=name)
-        return await self.node.requester.preparer.prepare(provider.node_id, wanted)
+        return await self.node.requester.steps.prepare(provider.node_id, wanted)
 
     async def step(self, name, provider, *arguments, task_id="t"):
         return await getattr(self.node.requester.steps, name)(

@@ -87,7 +87,7 @@ class OrderPage(Struct):
 def _offer_view(offer: Offer, assets: Assets) -> OfferView:
     price, prices = stake(None, assets), []
     if offer.pricing_terms is not None:
-        prices = [stake(it.price, assets) for it in checks.templates_of(offer.pricing_terms)]
+        prices = [stake(it.price, assets) for it in checks.price_options(offer.pricing_terms)]
         price = prices[0] if prices else dict.fromkeys(price, "unreadable")
     return OfferView(
         service_id=offer.service_id,

@@ -1,26 +1,33 @@
-"""`buy any`: one task id goes to one provider at a time, and the journal says which."""
+"""`buy any`: tries the providers of a service, cheapest first, until one of them takes the task.
 
+Each choice is written to the journal before the provider is asked to reserve anything. Repeating
+the command, even after a crash, therefore continues with the same provider. `choice.py` has the
+rules for when the task id may move on to the next provider.
+"""
+
+import heapq
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 import trio
+from attrs import evolve, frozen
+from blake3 import blake3
 
 from tallynode.config.model import Config
 from tallynode.journal import choices
 from tallynode.journal.orders import Key, Order, Refusal
+from tallynode.journal.values import Money, node_bytes
 from tallynode.journal.writer import Journal
-from tallynode.node.requester import events as on
-from tallynode.node.requester import lifecycle, ranking
-from tallynode.node.requester.driver import PATIENCE_SECS, OrderDriver
-from tallynode.node.requester.prepare import Preparer, require_same_work
-from tallynode.node.requester.provider_client import Remote
-from tallynode.node.requester.ranking import Rank
-from tallynode.node.requester.refusals import BUSY, StepError
+from tallynode.node.requester import events, lifecycle, spend_policy
+from tallynode.node.requester.driver import BUSY_TIMEOUT_SECS, OrderDriver
+from tallynode.node.requester.provider_client import ProviderClients
+from tallynode.node.requester.refusals import BUSY, UNREACHABLE, StepError, permanent_error
 from tallynode.node.requester.selection import choice
 from tallynode.node.requester.selection.finder import Finder, ProviderListing
-from tallynode.node.requester.shortlist import UNDIALABLE, Shortlist
+from tallynode.node.requester.spend_policy import FREE, Rank
+from tallynode.node.requester.steps import Steps, require_same_work
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff, detached
 from tallynode.node.support.errors import Refused
@@ -29,47 +36,42 @@ from tallynode.wire.a2a.documents import Brief
 
 log = logging.getLogger(__name__)
 
-CHOOSING_SECS = 120.0  # After so long, no further provider is tried.
-MAX_CHOOSING = 1024
+SELECTION_TIMEOUT_SECS = 120.0  # After this long, no further provider is tried.
+MAX_SELECTIONS = 1024
 MAX_REASONS_SHOWN = 5
 
-_NOBODY = -1  # No node has this id, so its turn at a task id is free for choosing.
-_DEARER = Refusal("offer_changed", "the quote is above the price that was described", False)
-
-
-def _no_provider(service: str | None, refusals: dict[int, Refusal]) -> Refused:
-    if not refusals:
-        return Refused("no_provider", f"no node on the mesh offers {service!r}")
-    lines = [f"{node_id}: {it.message!r}" for node_id, it in refusals.items()]
-    if rest := lines[MAX_REASONS_SHOWN:]:
-        lines[MAX_REASONS_SHOWN:] = [f"and {len(rest)} more"]
-    return Refused("no_provider", "\n".join([f"no provider of {service!r} took the task", *lines]))
+# This is a dummy provider id. Locking (this id, task id) serializes selection for that task id.
+_NO_PROVIDER = -1
+_UNDIALABLE = Refusal(UNREACHABLE, "it cannot be dialled", retryable=False)
+_PRICE_ROSE = Refusal("offer_changed", "the quote is above the price that was described", False)
 
 
 class ProviderSelector:
+    """Chooses the provider for a task id, and places the order with that provider."""
+
     def __init__(
         self,
         *,
         nursery: trio.Nursery,
         journal: Journal,
-        book: OrderStore,
+        orders: OrderStore,
         finder: Finder,
-        remote: Remote,
-        preparer: Preparer,
-        follower: OrderDriver,
+        providers: ProviderClients,
+        steps: Steps,
+        driver: OrderDriver,
         config: Callable[[], Config],
     ) -> None:
         self._nursery = nursery
         self._journal = journal
-        self._book = book
+        self._orders = orders
         self._finder = finder
-        self._remote = remote
-        self._preparer = preparer
-        self._follower = follower
+        self._providers = providers
+        self._steps = steps
+        self._driver = driver
         self._config = config
-        self._choosing = 0
+        self._selections = 0
 
-    def key_of(self, task_id: str) -> Key:
+    def chosen_key(self, task_id: str) -> Key:
         if (provider := self._chosen(task_id)) is None:
             why = f"no provider has been chosen for {task_id!r}; see `order list`"
             raise Refused("no_such_order", why)
@@ -79,160 +81,273 @@ class ProviderSelector:
         return await detached(self._nursery, partial(self._place, wanted, None))
 
     async def buy(self, wanted: Brief, *, wait: bool, max_price: str | None = None) -> Order:
-        """Begin or resume a purchase, and watch it. Cancelling this stops only the watching."""
+        """Begin or resume a purchase, and watch it. Cancelling the call stops only the watching."""
+        place = partial(self._place, wanted, events.Drive(max_price))
         while True:
-            order = await detached(self._nursery, partial(self._place, wanted, on.Drive(max_price)))
+            order = await detached(self._nursery, place)
             if lifecycle.next_step(order) and (wait or not order.accepted):
-                order = await self._follower.buy(
+                order = await self._driver.buy(
                     order.provider, wanted, wait=wait, max_price=max_price
                 )
-            if self._chosen(wanted.task_id) == order.provider:  # Or a repeat has moved it.
+            # Another call with the same task id may have moved it to another provider meanwhile.
+            if self._chosen(wanted.task_id) == order.provider:
                 return order
 
-    async def _place(self, wanted: Brief, drive: on.Drive | None) -> Order:
+    async def _place(self, wanted: Brief, drive: events.Drive | None) -> Order:
+        """Return the order with the provider that takes the task. Raises Refused if none does."""
         if why := reasons.invalid_brief(Brief(wanted.task_id, "")):
             raise Refused("brief_unfit", why)
-        if self._choosing >= MAX_CHOOSING:
-            raise Refused("too_many_orders", f"{MAX_CHOOSING} orders are seeking a provider")
+        if self._selections >= MAX_SELECTIONS:
+            raise Refused("too_many_orders", f"{MAX_SELECTIONS} orders are seeking a provider")
         refusals: dict[int, Refusal] = {}
-        self._choosing += 1
+        self._selections += 1
         try:
-            async with self._book.turn((_NOBODY, wanted.task_id)):
-                with suppress(choice.Bound):
-                    if order := await self._seek(wanted, drive, refusals):
+            async with self._orders.lock((_NO_PROVIDER, wanted.task_id)):
+                with suppress(choice.ChoiceIsFinal):
+                    if order := await self._select(wanted, drive, refusals):
                         return order
                     await self._journal.write(lambda db: choice.replace(db, wanted.task_id, None))
-                    raise _no_provider(wanted.service, refusals)
-                order = self._book.require(self.key_of(wanted.task_id))
+                    raise _no_provider_error(wanted.service, refusals)
+                order = self._orders.require(self.chosen_key(wanted.task_id))
         finally:
-            self._choosing -= 1
+            self._selections -= 1
         if choice.may_leave(order) and not (order.driven or order.refusal):
-            raise _no_provider(wanted.service, refusals)  # It stays prepared, and is not paid.
+            # The last order that was tried stays prepared, and is not paid.
+            raise _no_provider_error(wanted.service, refusals)
         return order
 
-    async def _seek(
-        self, wanted: Brief, drive: on.Drive | None, refusals: dict[int, Refusal]
+    async def _select(
+        self, wanted: Brief, drive: events.Drive | None, refusals: dict[int, Refusal]
     ) -> Order | None:
-        """None if no provider takes it. Raises Bound if the chosen one turns out to be final."""
+        """Try the provider that is already chosen, and then the others, recording each refusal.
+
+        Returns None if no provider takes the task. Raises ChoiceIsFinal if the task id turns out
+        to be unable to leave its chosen provider.
+        """
         began, pauses = trio.current_time(), backoff(0.05, 1.0)
         search = partial(self._finder.find, wanted.service or "")
         if (provider := self._chosen(wanted.task_id)) is None:
-            provider = await self._adopt(wanted)
+            provider = await self._choose_existing_order(wanted)
         if provider is not None:
-            if isinstance(outcome := await self._resume(provider, wanted, drive), Order):
+            if isinstance(outcome := await self._try_chosen(provider, wanted, drive), Order):
                 return outcome
-            if self._book.read(lambda db: choices.is_taken(db, wanted.task_id)):
+            if self._orders.read(lambda db: choices.is_taken(db, wanted.task_id)):
                 why = f"{provider} has had this task id before, so no other provider is tried"
                 raise Refused("no_provider", f"{why}\n{provider}: {outcome.message!r}")
             refusals[provider] = outcome
-        attempt = partial(self._try_each, wanted, drive, refusals, began + CHOOSING_SECS)
-        if order := await attempt(await search(skip_silent=True)):
+        try_each = partial(self._try_each, wanted, drive, refusals, began + SELECTION_TIMEOUT_SECS)
+        if order := await try_each(await search(skip_silent=True)):
             return order
-        listings = await search()  # With the nodes that were lately silent.
+        listings = await search()  # This search also asks the nodes that lately gave no answer.
         while True:
-            for node_id, it in list(refusals.items()):
-                if it is UNDIALABLE or it.reason == BUSY:
+            for node_id, refusal in list(refusals.items()):
+                if refusal is _UNDIALABLE or refusal.reason == BUSY:
                     del refusals[node_id]
-            if order := await attempt(listings):
+            if order := await try_each(listings):
                 return order
-            busy = any(it.reason == BUSY for it in refusals.values())
-            if not busy or trio.current_time() >= began + PATIENCE_SECS:
+            any_busy = any(refusal.reason == BUSY for refusal in refusals.values())
+            if not any_busy or trio.current_time() >= began + BUSY_TIMEOUT_SECS:
                 return None
             await trio.sleep(next(pauses))
 
     async def _try_each(
         self,
         wanted: Brief,
-        drive: on.Drive | None,
+        drive: events.Drive | None,
         refusals: dict[int, Refusal],
         deadline: float,
         listings: list[ProviderListing],
     ) -> Order | None:
         cap = drive.max_price if drive else None
-        shortlist = Shortlist(self._finder, self._book, self._config(), wanted, cap, refusals)
-        untried = (it for it in listings if it.node_id not in refusals)
-        shortlist.add(it for it in untried if self._is_open(it, wanted.task_id))
-        while best := await shortlist.take(deadline):
-            await self._move(wanted.task_id, best.node_id)
-            outcome = await self._try(best.node_id, wanted, drive, best.rank)
+        queue = _CandidateQueue(self._finder, self._orders, self._config(), wanted, cap, refusals)
+        queue.add(
+            listing
+            for listing in listings
+            if listing.node_id not in refusals and self._may_try(listing.node_id, wanted.task_id)
+        )
+        while candidate := await queue.pop_cheapest(deadline):
+            await self._choose(wanted.task_id, candidate.node_id)
+            outcome = await self._try(candidate.node_id, wanted, drive, candidate.rank)
             if isinstance(outcome, Order):
                 return outcome
-            refusals[best.node_id] = outcome
+            refusals[candidate.node_id] = outcome
         return None
 
-    async def _adopt(self, wanted: Brief) -> int | None:
-        """An order that was placed with a provider by name, under this task id, is the choice."""
-        providers = self._book.read(lambda db: choices.ordered_from(db, wanted.task_id))
-        named = (self._book.require((provider, wanted.task_id)) for provider in providers)
-        # Of several, one that may have been paid for or run comes first.
-        for order in sorted(named, key=lambda it: (not it.accepted, choice.may_leave(it))):
-            left = self._book.read(partial(choices.is_abandoned, key=order.key))
-            if order.brief.service == wanted.service and not left:
+    async def _choose_existing_order(self, wanted: Brief) -> int | None:
+        """If this task id was already ordered from a provider by name, choose that provider."""
+        providers = self._orders.read(lambda db: choices.ordered_from(db, wanted.task_id))
+        existing = (self._orders.require((provider, wanted.task_id)) for provider in providers)
+        # If there are several orders, one that may have been paid for or run comes first.
+        for order in sorted(existing, key=lambda each: (not each.accepted, choice.may_leave(each))):
+            abandoned = self._orders.read(partial(choices.is_abandoned, key=order.key))
+            if order.brief.service == wanted.service and not abandoned:
                 require_same_work(order, wanted)
-                await self._move(wanted.task_id, order.provider)
+                await self._choose(wanted.task_id, order.provider)
                 return order.provider
         return None
 
-    async def _resume(
-        self, provider: int, wanted: Brief, drive: on.Drive | None
+    async def _try_chosen(
+        self, provider: int, wanted: Brief, drive: events.Drive | None
     ) -> Order | Refusal:
-        if (order := self._book.find((provider, wanted.task_id))) is not None:
+        """Continue with a provider that an earlier call chose."""
+        if (order := self._orders.find((provider, wanted.task_id))) is not None:
             require_same_work(order, wanted)
         described = None
         if order is None or choice.may_leave(order):
-            try:  # Send no money to a provider that has gone since it was chosen.
+            try:  # Send no money to a provider that has gone away since it was chosen.
                 offer = await self._finder.offer(provider, wanted.service or "")
-            except StepError as setback:
-                return setback.refusal
+            except StepError as error:
+                return error.refusal
             if order is None and offer is not None and offer.pricing_terms is None:
-                described = ranking.FREE
+                described = FREE
         return await self._try(provider, wanted, drive, described)
 
     async def _try(
-        self, provider: int, wanted: Brief, drive: on.Drive | None, described: Rank | None
+        self, provider: int, wanted: Brief, drive: events.Drive | None, described: Rank | None
     ) -> Order | Refusal:
-        """The order, if it is to stay with this provider."""
+        """Return the order if it is to stay with this provider, or else the reason to move on.
+
+        `described` is the rank of the price that the provider has just described, if it was asked.
+        """
         key = provider, wanted.task_id
-        if (order := self._book.find(key)) is None:
-            self._follower.require_room()
+        if (order := self._orders.find(key)) is None:
+            self._driver.require_capacity()
         if order is None or drive is None or choice.may_leave(order):
-            # Without terms free work is reserved too, so its refusal comes while we can leave.
-            terms = None if described == ranking.FREE else drive
-            order = await self._preparer.prepare(provider, wanted, terms, starts=False)
+            # Without `drive`, free work is reserved too, so that a refusal comes while the task id
+            # can still move.
+            terms = None if described == FREE else drive
+            order = await self._steps.prepare(provider, wanted, terms, start_driving=False)
         if choice.was_taken(order):
-            await self._journal.write(lambda db: choices.note_taken(db, wanted.task_id))
+            await self._journal.write(lambda db: choices.mark_taken(db, wanted.task_id))
             return order
-        if order.refusal is not None and self._book.find(key) is None:
+        if order.refusal is not None and self._orders.find(key) is None:
             return order.refusal
-        if described is not None and self._is_dearer(order, described):
-            return _DEARER
+        if described is not None and self._costs_more(order, described):
+            return _PRICE_ROSE
         if drive is not None and not (order.refusal and choice.may_leave(order)):
-            with trio.move_on_after(PATIENCE_SECS):
-                await self._follower.buy(provider, wanted, wait=False, max_price=drive.max_price)
-            order = self._book.require(key)
+            with trio.move_on_after(BUSY_TIMEOUT_SECS):
+                await self._driver.buy(provider, wanted, wait=False, max_price=drive.max_price)
+            order = self._orders.require(key)
         return order.refusal if order.refusal and choice.may_leave(order) else order
 
-    async def _move(self, task_id: str, provider: int) -> None:
-        """Raises Bound."""
+    async def _choose(self, task_id: str, provider: int) -> None:
+        """Record the choice, and abandon any order with the last one. Raises ChoiceIsFinal."""
         if (old := self._chosen(task_id)) == provider:
             return
-        if old is None or self._book.find((old, task_id)) is None:
+        if old is None or self._orders.find((old, task_id)) is None:
             await self._journal.write(lambda db: choice.replace(db, task_id, provider))
             return
-        key = old, task_id
-
-        async with self._book.turn(key):
-            await self._book.update(key, lambda db, it, now: choice.abandon(db, it, provider, now))
+        async with self._orders.lock((old, task_id)):
+            await self._orders.update(
+                (old, task_id), lambda db, order, now: choice.abandon(db, order, provider, now)
+            )
         log.info("order %r moves from %d to %d", task_id, old, provider)
-        self._nursery.start_soon(self._remote.release, *key)
+        self._nursery.start_soon(self._providers.get(old).release, task_id)
 
     def _chosen(self, task_id: str) -> int | None:
-        return self._book.read(lambda db: choices.chosen(db, task_id))
+        return self._orders.read(lambda db: choices.chosen(db, task_id))
 
-    def _is_open(self, it: ProviderListing, task_id: str) -> bool:
-        """A provider has one order for a task id, ever."""
-        return self._book.find((it.node_id, task_id)) is None or self._chosen(task_id) == it.node_id
+    def _may_try(self, provider: int, task_id: str) -> bool:
+        """A provider only ever has one order for a task id, so an abandoned one is not retried."""
+        return self._orders.find((provider, task_id)) is None or self._chosen(task_id) == provider
 
-    def _is_dearer(self, order: Order, described: Rank) -> bool:
+    def _costs_more(self, order: Order, described: Rank) -> bool:
         price = order.quoted.price if order.quoted and choice.may_leave(order) else None
-        return ranking.rank(price, self._config().spend) > described
+        return spend_policy.rank(price, self._config().spend) > described
+
+
+@frozen(order=True)
+class _Candidate:
+    """A provider that could take the task. Candidates sort by these fields, best first."""
+
+    was_silent: bool
+    rank: Rank
+    tiebreak: bytes  # This hash spreads tasks among providers that have the same price.
+    node_id: int
+    is_confirmed: bool = False  # The rank comes from the provider's answer, not its announcement.
+
+
+class _CandidateQueue:
+    """The providers that could take a task, cheapest first.
+
+    Each provider that is left out is entered in `refusals`, with the reason.
+    """
+
+    def __init__(
+        self,
+        finder: Finder,
+        orders: OrderStore,
+        config: Config,
+        wanted: Brief,
+        cap: str | None,
+        refusals: dict[int, Refusal],
+    ) -> None:
+        self._finder = finder
+        self._orders = orders
+        self._config = config
+        self._wanted = wanted
+        self._cap = cap
+        self._refusals = refusals
+        self._heap: list[_Candidate] = []
+
+    def add(self, listings: Iterable[ProviderListing]) -> None:
+        for listing in listings:
+            node_id = listing.node_id
+            checked = {price: self._check_limits(node_id, price) for price in listing.prices}
+            allowed = [price for price, refusal in checked.items() if refusal is None]
+            if not listing.dialable or listing.revision is None:
+                self._refusals[node_id] = _UNDIALABLE
+            elif not allowed and (refusal := next(iter(checked.values()), None)):
+                self._refusals[node_id] = refusal
+            else:
+                tiebreak = blake3(node_bytes(node_id) + self._wanted.task_id.encode()).digest()
+                rank = spend_policy.best_rank(allowed, self._config.spend)
+                was_silent = self._finder.was_silent(node_id)
+                heapq.heappush(self._heap, _Candidate(was_silent, rank, tiebreak, node_id))
+
+    async def pop_cheapest(self, deadline: float) -> _Candidate | None:
+        """Return the cheapest provider, by the price that the provider describes when asked.
+
+        An announced price may be out of date or false. A provider that reaches the front of the
+        queue is therefore asked for its offer, and is queued again at the price that it gives.
+        """
+        while self._heap and trio.current_time() < deadline:
+            if (candidate := heapq.heappop(self._heap)).is_confirmed:
+                return candidate
+            try:
+                rank = await self._described_rank(candidate.node_id)
+            except StepError as error:
+                self._refusals[candidate.node_id] = error.refusal
+            else:
+                confirmed = evolve(candidate, was_silent=False, rank=rank, is_confirmed=True)
+                heapq.heappush(self._heap, confirmed)
+        return None
+
+    async def _described_rank(self, node_id: int) -> Rank:
+        service = self._wanted.service or ""
+        if (offer := await self._finder.offer(node_id, service)) is None:
+            raise permanent_error("no_such_service", reasons.no_service(service))
+        if offer.pricing_terms is None:
+            return FREE
+        terms, config, now = offer.pricing_terms, self._config, self._orders.now()
+        option, refusal = self._orders.read(
+            lambda db: spend_policy.choose_price(db, config, node_id, terms, self._cap, None, now)
+        )
+        if refusal is not None:
+            raise StepError(refusal)
+        return spend_policy.rank(option.price, config.spend)
+
+    def _check_limits(self, node_id: int, price: Money) -> Refusal | None:
+        config, now = self._config, self._orders.now()
+        return self._orders.read(
+            lambda db: spend_policy.check_limits(db, config, node_id, price, self._cap, now)
+        )
+
+
+def _no_provider_error(service: str | None, refusals: dict[int, Refusal]) -> Refused:
+    if not refusals:
+        return Refused("no_provider", f"no node on the mesh offers {service!r}")
+    lines = [f"{node_id}: {refusal.message!r}" for node_id, refusal in refusals.items()]
+    if rest := lines[MAX_REASONS_SHOWN:]:
+        lines[MAX_REASONS_SHOWN:] = [f"and {len(rest)} more"]
+    return Refused("no_provider", "\n".join([f"no provider of {service!r} took the task", *lines]))

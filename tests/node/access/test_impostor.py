@@ -123,7 +123,7 @@ async def test_it_gets_nothing_and_the_owner_loses_nothing(nodes, when, seals):
 
     if victim.node is None:
         await victim.start()
-    assert (await victim.node.requester.remote.status(seller.node_id, "t")).brief == work
+    assert (await victim.node.requester.providers.get(seller.node_id).status("t")).brief == work
     reply = await victim.node.mesh.call(seller.node_id, SHOW, signed.encode(copied))
     assert load(signed.read_answer(reply.body).reply, dict)["id"] == deal
 

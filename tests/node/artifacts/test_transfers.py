@@ -181,7 +181,7 @@ async def test_a_hash_gives_another_owner_nothing(nodes):
     await buy(buyer, seller, {"a": DOC})
     work = stage().brief
     with pytest.raises(Exception, match="has not been sent for this task"):
-        await other.node.requester.remote.prepare(seller.node_id, work)
+        await other.node.requester.providers.get(seller.node_id).reserve(work)
     assert await code_of(ask(other, seller, Get("t", 0, 10), Piece)) == "no_result"
     assert await code_of(ask(other, seller, ResultReceived("t"))) == "no_result"
     assert await code_of(ask(other, seller, FinishUpload(DIGEST))) == "resync"
@@ -197,7 +197,7 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
 
     async def objection(work):
         try:
-            await buyer.node.requester.remote.prepare(seller.node_id, work)
+            await buyer.node.requester.providers.get(seller.node_id).reserve(work)
         except StepError as setback:
             return str(setback)
 
@@ -246,7 +246,7 @@ async def test_bad_calls_are_refused(nodes):
 async def test_a_paid_task_whose_input_was_damaged_is_refunded_and_never_runs(nodes, harm):
     seller, buyer = await pair(nodes)
     work = await attached(buyer, {"a": DOC})
-    await buyer.node.requester.preparer.prepare(seller.node_id, work)
+    await buyer.node.requester.steps.prepare(seller.node_id, work)
     await buyer.step("purchase", seller)
     (path,) = files_of(seller)
     if harm == "flip":
@@ -284,7 +284,7 @@ async def test_a_damaged_copy_of_a_result_is_fetched_again(nodes):
 @trading
 async def test_a_transfer_resumes_after_a_crash(nodes, monkeypatch, victim, direction):
     monkeypatch.setattr(store, "SYNC_EVERY_BYTES", 64 << 10)
-    monkeypatch.setattr(transfer, "LANES", 1)
+    monkeypatch.setattr(transfer, "PARALLEL_PIECES", 1)
     monkeypatch.setattr(transfer, "PIECE_BYTES", 64 << 10)
     seller, buyer = await pair(nodes, paid(max_output_bytes=2 * MIB))
     data = noise(MIB + 1)
@@ -353,7 +353,7 @@ async def test_only_what_no_task_needs_makes_way_or_expires(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=2500, retention_secs=100)
     seller, buyer = await pair(nodes, artifacts=limits)
     waiting = await attached(buyer, {"a": noise(1000, 1)}, task_id="waiting")
-    await buyer.node.requester.preparer.prepare(seller.node_id, waiting)
+    await buyer.node.requester.steps.prepare(seller.node_id, waiting)
     await buyer.step("purchase", seller, task_id="waiting")
     for seed in (2, 3, 4):
         order = await buy(buyer, seller, {"a": noise(1000, seed)}, "hi", task_id=str(seed))
@@ -450,14 +450,14 @@ async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(nodes, se
     }
     seller, buyer = await pair(nodes, paid(**keys), free(**keys), artifacts=limits)
     first = await attached(buyer, {"a": noise(1000)}, service=service)
-    await buyer.node.requester.preparer.prepare(seller.node_id, first)
+    await buyer.node.requester.steps.prepare(seller.node_id, first)
     await nodes.skip(1000)
     second = await attached(buyer, {"a": noise(1000, 1)}, task_id="2")
-    assert (await buyer.node.requester.preparer.prepare(seller.node_id, second)).refusal is None
+    assert (await buyer.node.requester.steps.prepare(seller.node_id, second)).refusal is None
     assert seller.node.journal.read(audit).problems == []
 
     with pytest.raises(StepError, match="has not been sent"):
-        await buyer.node.requester.remote.prepare(seller.node_id, buyer.order(seller).brief)
+        await buyer.node.requester.providers.get(seller.node_id).reserve(buyer.order(seller).brief)
     if service == "free":
         assert "has not been sent" in (await buyer.step("submit", seller)).refusal.message
     assert (seller.launcher.seen, seller.settler.charges) == ([], [])

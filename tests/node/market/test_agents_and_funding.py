@@ -13,7 +13,7 @@ from tallynode.node.market import store
 from tallynode.node.market.runs import OWNER
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import checks
-from tallynode.node.requester.provider_client import Remote
+from tallynode.node.requester import provider_client
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
@@ -152,11 +152,11 @@ def test_an_offer_for_another_amount_is_refused(play):
         terms = host.node.provider.catalog.resolve(
             funding.brief("t", funding.FundingRequest("ann", "71"))
         )
-        checks.require_funds(terms.offer, funding.FundingRequest("ann", "71"))
+        checks.require_funding_offer(terms.offer, funding.FundingRequest("ann", "71"))
         asked = funding.FundingRequest("ann", "70")
         dearer = replace(terms.offer, revision="70")
         with pytest.raises(StepError):
-            checks.require_funds(dearer, asked)
+            checks.require_funding_offer(dearer, asked)
 
     play(scene)
 
@@ -172,7 +172,7 @@ async def funder(host):
 @pytest.mark.parametrize("in_series", [True, False])
 def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series, monkeypatch):
     if not in_series:  # Only then does time pass between the payment and the submit.
-        monkeypatch.setattr(Remote, "pushes", lambda *_: False)
+        monkeypatch.setattr(provider_client, "NativeProvider", provider_client.NetProvider)
 
     async def scene(host):
         buyer = await funder(host)
@@ -196,7 +196,7 @@ def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play)
     async def scene(host):
         buyer = await funder(host)
         brief = funding.brief("f", funding.FundingRequest("bea", "5"))
-        await buyer.node.requester.preparer.prepare(host.node_id, brief)
+        await buyer.node.requester.steps.prepare(host.node_id, brief)
         await buyer.node.requester.steps.purchase((host.node_id, "f"))
         key = Owner.peer(buyer.node_id), "f"
         await host.node.provider.operator.resolve(key, State("completed", result_ref="credited"))

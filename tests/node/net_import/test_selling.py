@@ -170,7 +170,7 @@ async def test_an_old_proof_runs_once_and_an_old_payment_is_answered(move, autoj
             buyer.node.requester.orders.require((seller.node_id, PAID)),
         )
         assert order.phase == "paid"
-        served = await buyer.node.requester.remote.pay(seller.node_id, order.quoted)
+        served = await buyer.node.requester.providers.get(seller.node_id).pay(order.quoted)
         assert served.billing_event == order.billing_event
         for _ in range(2):
             await steps.submit(order.key)

@@ -17,7 +17,7 @@ from tallynode.node.admin.http.access import Access
 from tallynode.node.admin.http.routing import Router
 from tallynode.node.admin.routes import events
 from tallynode.node.observe import feed
-from tallynode.node.requester.events import Resolve, TurnedDown
+from tallynode.node.requester.events import AttemptRefused, Resolve
 from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, service
 
@@ -84,7 +84,7 @@ async def test_the_queue_s_size_follows_time_restarts_and_the_operator(
     pair, autojump_clock, caplog
 ):
     seller, buyer = pair
-    order = await buyer.node.requester.preparer.prepare(
+    order = await buyer.node.requester.steps.prepare(
         seller.node_id, Brief("t", "hi", service="paid")
     )
     await buyer.node.requester.steps.purchase(order.key)
@@ -125,12 +125,12 @@ async def test_an_order_that_is_closed_before_its_task_ended_says_so(pair, autoj
 
 async def test_a_reader_gets_an_unresolved_order_without_the_provider_s_words(pair, autojump_clock):
     seller, buyer = pair
-    order = await buyer.node.requester.preparer.prepare(
+    order = await buyer.node.requester.steps.prepare(
         seller.node_id, Brief("t", "hi", service="paid")
     )
     await buyer.node.requester.steps.purchase(order.key)
     await buyer.node.requester.orders.apply(
-        order.key, TurnedDown(Refusal("no", "a quoted prompt", False))
+        order.key, AttemptRefused(Refusal("no", "a quoted prompt", False))
     )
     for access, message in ((Access.FULL, "a quoted prompt"), (Access.READ, "")):
         response = await router(buyer).respond("GET", b"/v1/unresolved", b"", access)

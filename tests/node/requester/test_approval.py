@@ -78,9 +78,7 @@ async def test_an_order_taken_step_by_step_is_paid_only_by_its_own_step(nodes):
     await buyer.step("resolve", seller, Approve())
     await nodes.skip(TTL + 60)
     assert (buyer.order(seller).phase, buyer.spent()) == (OrderPhase.PREPARED, 0)
-    assert (
-        await buyer.node.requester.driver.purchase(buyer.order(seller).key)
-    ).phase is OrderPhase.PAID
+    assert (await buyer.node.requester.purchase(buyer.order(seller).key)).phase is OrderPhase.PAID
 
 
 @trading

@@ -10,7 +10,7 @@ from tallynode.config.model import Audience, SpendLimit
 from tallynode.journal import choices, database
 from tallynode.journal.values import Money
 from tallynode.node.recovery.audit import audit
-from tallynode.node.requester import ranking
+from tallynode.node.requester import spend_policy
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments.proof import Proof
@@ -68,7 +68,7 @@ async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(node
 def test_assets_compare_by_the_order_of_the_spend_entries():
     limits = [SpendLimit("n", "b", 9, 9), SpendLimit("n", "a", 9, 9)]
     prices = [None, *(Money("n", *it) for it in ("b2", "b9", "a1", "c1"))]
-    ranks = [ranking.rank(it, limits) for it in prices]
+    ranks = [spend_policy.rank(it, limits) for it in prices]
     assert ranks == sorted(set(ranks))
 
 
@@ -202,8 +202,8 @@ async def test_it_stays_once_free_work_may_have_started(nodes):
 async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(nodes):
     """As it would to a buyer whose journal has been restored from an earlier backup."""
     buyer, first, other = await bazaar(nodes, paid(None), paid(1))
-    await buyer.node.requester.remote.submit(
-        first.node_id, brief(), Proof(None, None), durable=True
+    await buyer.node.requester.providers.get(first.node_id).submit(
+        brief(), Proof(None, None), durable=True
     )
     for _ in range(2):
         order = await buy_any(buyer)

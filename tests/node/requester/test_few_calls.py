@@ -7,7 +7,6 @@ import trio
 
 from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
-from tallynode.node.requester.catalogs import Catalogs
 from tallynode.node.requester.provider_client import CALL_TIMEOUT_SECS
 from tallynode.node.requester.refusals import StepError
 from tallynode.wire.a2a import documents, extensions, hashes
@@ -180,21 +179,21 @@ async def test_purchases_that_overlap_share_one_reading_of_the_catalog(nodes):
 @trading
 async def test_a_shared_reading_outlives_its_first_reader_and_fails_for_all(nodes):
     seller, buyer = await nodes.pair()
-    catalogs, failures = Catalogs(buyer.node.requester.remote), []
+    steps, failures = buyer.node.requester.steps, []
 
     async def give_up():
         with trio.move_on_after(0.0001):
-            await catalogs.describe(seller.node_id)
+            await steps.describe(seller.node_id)
 
     async def fail():
         with pytest.raises(StepError) as raised:
-            await catalogs.describe(seller.node_id)
+            await steps.describe(seller.node_id)
         failures.append((raised.value.refusal.reason, round(trio.current_time() - began)))
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(give_up)
         await trio.sleep(0.00005)
-        assert await catalogs.describe(seller.node_id)
+        assert await steps.describe(seller.node_id)
     await seller.crash()
     began = trio.current_time()
     async with trio.open_nursery() as nursery:

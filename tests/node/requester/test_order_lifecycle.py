@@ -33,9 +33,9 @@ DETAILS = ("outcome_unknown", "paid_not_started")
 EVENTS = (
     on.Drive(),
     on.Stalled(PASSING),
-    on.TurnedDown(PASSING),
-    on.TurnedDown(FINAL),
-    on.Held(FINAL),
+    on.AttemptRefused(PASSING),
+    on.AttemptRefused(FINAL),
+    on.ApprovalNeeded(FINAL),
     on.Approve(),
     on.Deny(),
     on.Paying(),
@@ -128,7 +128,7 @@ def test_the_daemon_pays_only_for_buy_and_does_nothing_for_a_restored_order():
         if it.restored:
             assert lifecycle.next_step(it) is None
         if it.quoted and not it.driven and it.phase is not OrderPhase.SUBMITTING:
-            assert lifecycle.next_step(it) in (None, "status", "decide")
+            assert lifecycle.next_step(it) in (None, "status", "reconcile")
 
 
 def test_every_queued_state_has_an_entry_whose_commands_are_taken():

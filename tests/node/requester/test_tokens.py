@@ -85,7 +85,7 @@ class Shop:
         it.offer = replace(it.offer, pricing_terms=terms)
 
     async def buy(self, task_id="t", cap=None):
-        wanted, follower = Brief(task_id, "hi", service="paid"), self.buyer.node.requester.driver
+        wanted, follower = Brief(task_id, "hi", service="paid"), self.buyer.node.requester
         return await follower.buy(self.provider.node_id, wanted, wait=True, max_price=cap)
 
     def order(self, task_id="t"):
