@@ -47,7 +47,9 @@ class KeySigner:
         import wallycore
 
         flags = wallycore.EC_FLAG_ECDSA | wallycore.EC_FLAG_RECOVERABLE
-        signature = wallycore.ec_sig_from_bytes(self._key, evm.signing_digest(token, authorization), flags)
+        signature = wallycore.ec_sig_from_bytes(
+            self._key, evm.signing_digest(token, authorization), flags
+        )
         return bytes([*signature[1:], signature[0] - _COMPRESSED_KEY_FLAG])
 
 

@@ -1,6 +1,5 @@
 """The checker can fail: each fault is planted in the real code, and must be named correctly."""
 
-import random
 from contextlib import suppress
 
 import pytest
@@ -9,7 +8,6 @@ from tallynode.journal import admissions, schema
 from tallynode.journal.admissions import ExternalRun, Phase
 from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import Owner
-from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.provider import events as on
 from tallynode.node.provider import lifecycle, recovery, rules
@@ -18,8 +16,6 @@ from tallynode.node.provider.reattach import Tracker
 from tallynode.node.provider.services import Services
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.requester import lifecycle as buying
-from tallynode.node.requester import spend_policy
-from tallynode.node.requester.prepare import Preparer
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.requester.steps import Steps
 from tallynode.node.settlement import refund_notes
@@ -64,20 +60,18 @@ def relaunch_after_a_restart(patch):
 
 
 def quote_again_on_retry(patch):
-    real_purchase = Steps.purchase
+    real_purchase = Steps._purchase
 
-    async def purchase(steps, key, *onward):
-        order = steps._book.require(key)
+    async def purchase(steps, key, send):
+        order = steps._orders.require(key)
         if order.phase is OrderPhase.PAYING and order.refusal is not None:
-            parts = steps._identity, steps._book, steps._remote, steps._config, nonces
-            preparer = Preparer(*parts, Uploader(None, None))
+            client = steps._providers.get(order.provider)
             with suppress(StepError):
-                fresh = await preparer._reserve(key[0], order.brief, order.offer, None)
-                await steps._remote.pay(key[0], fresh.quoted)
-        return await real_purchase(steps, key, *onward)
+                fresh = await steps._reserve(client, order.brief, order.offer, None, None)
+                await client.pay(fresh.quoted)
+        return await real_purchase(steps, key, send)
 
-    nonces = random.Random(0).randbytes
-    patch.setattr(Steps, "purchase", purchase)
+    patch.setattr(Steps, "_purchase", purchase)
 
 
 def skip_redemption(patch):
@@ -101,15 +95,15 @@ def refund_without_barring_the_launch(patch):
 
 
 def pay_before_the_payload_is_stored(patch):
-    real_purchase = Steps.purchase
+    real_purchase = Steps._purchase
 
-    async def purchase(steps, key, *onward):
-        order = steps._book.require(key)
+    async def purchase(steps, key, send):
+        order = steps._orders.require(key)
         if order.phase is OrderPhase.PREPARED and order.quoted:
-            await steps._remote.pay(key[0], order.quoted)
-        return await real_purchase(steps, key, *onward)
+            await steps._providers.get(order.provider).pay(order.quoted)
+        return await real_purchase(steps, key, send)
 
-    patch.setattr(Steps, "purchase", purchase)
+    patch.setattr(Steps, "_purchase", purchase)
 
 
 def keep_interrupted_tasks_out_of_the_queue(patch):
@@ -122,15 +116,15 @@ def keep_interrupted_tasks_out_of_the_queue(patch):
 
 
 def stop_counting_a_paid_order(patch):
-    change = buying._change
+    change = buying._transition
 
     def release(order, event, now):
         result = change(order, event, now)
-        if result and result[1].get("phase") is OrderPhase.PAID:
-            result[1]["spent_on"] = None
+        if result and result.changes.get("phase") is OrderPhase.PAID:
+            result.changes["spent_on"] = None
         return result
 
-    patch.setattr(buying, "_change", release)
+    patch.setattr(buying, "_transition", release)
 
 
 def find_tasks_by_id_alone(patch):
@@ -149,12 +143,7 @@ def ignore_capacity(patch):
 
 
 def ignore_the_daily_limit(patch):
-    objection = spend_policy.objection
-    patch.setattr(
-        spend_policy,
-        "objection",
-        lambda limits, price, _, *rest: objection(limits, price, 0, *rest),
-    )
+    patch.setattr("tallynode.journal.orders.spent", lambda db, day, price: 0)
 
 
 def start_outside_work_again(patch):

@@ -12,8 +12,7 @@ from tallynode.node.market import operations as op
 from tallynode.node.market import store
 from tallynode.node.market.runs import OWNER
 from tallynode.node.recovery.audit import audit
-from tallynode.node.requester import checks
-from tallynode.node.requester import provider_client
+from tallynode.node.requester import checks, provider_client
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State

@@ -2,12 +2,12 @@
 
 import subprocess
 from functools import cache
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal.orders import OrderPhase, Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import Order, OrderPhase, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import Money
 from tallynode.node.recovery import unresolved
 from tallynode.node.requester import events as on
@@ -86,6 +86,10 @@ def test_each_event_moves_or_is_refused_and_the_walk_misses_none():
     assert {it.phase for it in graph()} == set(OrderPhase)
     assert {type(event) for _, event, _ in moves()} == set(get_args(on.Event))
     assert any(on.Resolve("closed") not in taken for taken in graph().values())
+
+
+def test_the_changes_that_mypy_checks_have_the_types_of_the_order_s_fields():
+    assert get_type_hints(lifecycle.OrderChanges).items() <= get_type_hints(Order).items()
 
 
 @pytest.mark.behaviour(86, 90)
