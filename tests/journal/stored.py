@@ -1,6 +1,6 @@
 """The stored journals, one for each released format, which every later version must open.
 
-`python -m tests.journal.stored` writes today's. A released one is never written again.
+`python -m tests.journal.stored` writes the current format's. Never run it for a released format.
 """
 
 import shutil
@@ -76,7 +76,7 @@ async def trade(cluster, **settings):
     return host, other
 
 
-async def _deal(market):
+async def _trade_at_market(market):
     async def ask(operation, key=None, **fields):
         return await market.perform(operation, operation.params(**fields), None, key)
 
@@ -108,7 +108,7 @@ def _statements(db):
 async def _write(directory):
     async with open_cluster(directory) as cluster:
         host, _ = await trade(cluster, market=MarketSettings(review_secs=86400))
-        await _deal(host.node.market)
+        await _trade_at_market(host.node.market)
         await host.crash()
     with closing(sqlite3.connect(host.directory / "journal.db")) as db:
         marks = f"PRAGMA application_id = {schema.APPLICATION_ID};"

@@ -83,7 +83,7 @@ def test_a_failing_disk_starts_nothing_and_clears_by_itself(failing, daemons):
     fault = make_fault(seller)
     refused = buyer.json("order", "submit", "seller", "paid", exits=1)["refusal"]
     assert (refused["reason"], refused["retryable"]) == ("journal_unavailable", True)
-    time.sleep(2 * PROBE_EVERY_SECS)  # What little room is left must not pass for a cure.
+    time.sleep(2 * PROBE_EVERY_SECS)  # The probe must not fit in the little space that is left.
     assert seller.json("status")["journal_error"]
     assert seller.runs() == {"before": 1}
 
@@ -95,7 +95,7 @@ def test_a_failing_disk_starts_nothing_and_clears_by_itself(failing, daemons):
     assert "Traceback" not in seller.log()
 
 
-class Unsure(memory.Host):
+class FailingCommitHost(memory.Host):
     """Its commit number `fails_at` reports failure, after landing if `lands`."""
 
     fails_at, lands, commits = None, True, 0
@@ -118,8 +118,10 @@ async def test_a_task_runs_once_whichever_commit_reports_failure(
     tmp_path, autojump_clock, side, commit, lands
 ):
     async with memory.open_cluster(tmp_path) as cluster:
-        seller = await cluster.host("seller", [memory.service("work", 25)], kind=Unsure).start()
-        buyer = await cluster.host("buyer", dials=[seller], kind=Unsure).start()
+        seller = await cluster.host(
+            "seller", [memory.service("work", 25)], kind=FailingCommitHost
+        ).start()
+        buyer = await cluster.host("buyer", dials=[seller], kind=FailingCommitHost).start()
         host = {"seller": seller, "buyer": buyer}[side]
         host.fails_at, host.lands = host.commits + commit, lands
         with suppress(JournalUnavailable):

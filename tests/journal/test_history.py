@@ -21,12 +21,16 @@ def repeat_history(host, copies):
     with offline_transaction(host.directory / "journal.db") as db:
         sold, bought = list(admissions.everything(db)), list(orders.everything(db))
         for n in range(copies):
-            for it in sold:
-                name = f"{it.task_id}-{n}"
-                payment = replace(it.payment, state="settled", quote_id=name, replay_key=name)
-                admissions.save(db, None, replace(it, task_id=name, payment=payment))
-            for it in bought:
-                orders.save(db, None, replace(it, brief=Brief(f"{it.brief.task_id}-{n}", "x")))
+            for admission in sold:
+                name = f"{admission.task_id}-{n}"
+                payment = replace(
+                    admission.payment, state="settled", quote_id=name, replay_key=name
+                )
+                admissions.save(db, None, replace(admission, task_id=name, payment=payment))
+            for order in bought:
+                orders.save(
+                    db, None, replace(order, brief=Brief(f"{order.brief.task_id}-{n}", "x"))
+                )
 
 
 async def exercise(directory, copies, steps):

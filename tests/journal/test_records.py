@@ -2,11 +2,12 @@
 
 import re
 import sqlite3
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal import admissions, orders, schema
+from tallynode.journal import admissions, database, orders, schema
 from tallynode.journal import orders as purchases
 from tallynode.journal.admissions import Phase
 from tallynode.journal.values import Money
@@ -24,7 +25,9 @@ def db(tmp_path):
 
 
 def task(db, task_id):
-    return next(it for it in admissions.everything(db) if it.task_id == task_id)
+    return next(
+        admission for admission in admissions.everything(db) if admission.task_id == task_id
+    )
 
 
 def row(task_id):
@@ -37,12 +40,30 @@ def test_every_format_has_a_stored_journal_that_passes_verify(tmp_path):
             assert (audit(db).problems, schema.format_of(db)) == ([], schema.FORMAT)
 
 
+def test_a_step_upgrades_a_journal_whole_or_not_at_all(tmp_path, monkeypatch):
+    path, following = stored.load(tmp_path / "journal.db"), schema.FORMAT + 1
+    with closing(database.connect(path)) as db:
+        monkeypatch.setitem(schema._STEPS, following, "CREATE TABLE added (a); DROP TABLE absent;")
+        with pytest.raises(sqlite3.OperationalError):
+            schema.migrate(db, following)
+        db.rollback()
+        assert schema.format_of(db) == schema.FORMAT
+        monkeypatch.setitem(schema._STEPS, following, "CREATE TABLE added (a);")
+        schema.migrate(db, following)
+        assert (schema.format_of(db), schema.missing_parts(db)) == (following, [])
+
+
 def test_format_3_reads_as_it_was_written(db):
-    sold = {it.task_id: it for it in admissions.everything(db)}
-    bought = {it.brief.task_id: it for it in orders.everything(db)}
+    sold = {admission.task_id: admission for admission in admissions.everything(db)}
+    bought = {order.brief.task_id: order for order in orders.everything(db)}
     assert {
-        name: (it.phase, it.launched, it.payment and it.payment.state, bought[name].phase)
-        for name, it in sold.items()
+        name: (
+            admission.phase,
+            admission.launched,
+            admission.payment and admission.payment.state,
+            bought[name].phase,
+        )
+        for name, admission in sold.items()
     } == {
         "free": ("finished", True, None, "finished"),
         "completed": ("finished", True, "settled", "finished"),
@@ -123,7 +144,7 @@ def edit(task_id, paid=None, **fields):
 
 def edit_order(task_id, **fields):
     def change(db):
-        old = next(it for it in orders.everything(db) if it.brief.task_id == task_id)
+        old = next(order for order in orders.everything(db) if order.brief.task_id == task_id)
         orders.save(db, old, replace(old, **fields))
 
     return change

@@ -58,8 +58,9 @@ def foreign(path):
     sql("PRAGMA journal_mode = WAL; CREATE TABLE meta (name, value)")(path)
 
 
-# name: what is done before the last commit, what is done after it, and the cause to be named.
-HARMS = {
+# For each kind of damage: a change before the last commit, a change after that commit, and the
+# cause that the error must name.
+DAMAGE = {
     "header": (None, lambda path: overwrite(path, 0, b"x" * 100), "is damaged"),
     "schema page": (None, lambda path: overwrite(path, 100, b"\xff" * 400), "is damaged"),
     "schema text": (None, garble_schema, "is damaged"),
@@ -94,8 +95,8 @@ def files(node):
     return {file.name: file.read_bytes() for file in found if file.suffix != ".owner"}
 
 
-def harm(node, name, *, killed):
-    before, after, cause = HARMS[name]
+def damage(node, name, *, killed):
+    before, after, cause = DAMAGE[name]
     for change in (before, killed and leave_log, after):
         if change:
             change(node.journal)
@@ -108,27 +109,27 @@ def assert_exits_65(done, cause):
     assert b"journal.db" in done.stderr and b"Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("name", HARMS)
+@pytest.mark.parametrize("name", DAMAGE)
 def test_the_daemon_exits_65_and_leaves_journal_and_log_alone(node, name):
-    cause = harm(node, name, killed=True)
+    cause = damage(node, name, killed=True)
     before = files(node)
     assert before["journal.db-wal"]
     assert_exits_65(node.cli("run", timeout=60), cause)
     assert files(node) == before
 
 
-@pytest.mark.parametrize("name", HARMS)
-def test_so_it_is_after_a_clean_stop(node, name):
-    cause = harm(node, name, killed=False)
+@pytest.mark.parametrize("name", DAMAGE)
+def test_damage_is_also_refused_after_a_clean_stop(node, name):
+    cause = damage(node, name, killed=False)
     before = files(node)
     with pytest.raises(JournalUnusable, match=cause), own_journal(load(node.config), None):
         pass
     assert files(node) == before
 
 
-@pytest.mark.parametrize("name", HARMS)
-def test_verify_finds_it_and_changes_nothing(node, name):
-    harm(node, name, killed=True)
+@pytest.mark.parametrize("name", DAMAGE)
+def test_verify_finds_the_damage_and_changes_nothing(node, name):
+    damage(node, name, killed=True)
     before = files(node)
     try:
         assert not offline.verify(node.directory)["ok"]
@@ -146,7 +147,7 @@ def test_a_damaged_log_is_not_taken_for_a_shorter_one(node, offset):
         kept = {file: file.read_bytes() for file in (node.journal, log)}
     for file, data in kept.items():
         file.write_bytes(data)
-    overwrite(log, offset, b"harm")
+    overwrite(log, offset, b"damage")
     before = files(node)
     with pytest.raises(JournalUnusable, match="its log"), own_journal(load(node.config), None):
         pass

@@ -21,14 +21,14 @@ put, get = (
 
 
 class Disk:
-    """The journal's runner. While `gate` is unset, a commit waits in front of its sync."""
+    """Runs the journal's blocking calls. While `may_sync` is unset, a commit waits to sync."""
 
     def __init__(self):
-        self.gate = trio.Event()
-        self.gate.set()
+        self.may_sync = trio.Event()
+        self.may_sync.set()
 
     async def __call__(self, call):
-        await self.gate.wait()
+        await self.may_sync.wait()
         return call()
 
 
@@ -40,8 +40,8 @@ def path(tmp_path):
 
 
 @asynccontextmanager
-async def running(path, runner=None, on_reopen=lambda: None):
-    with open_journal(path, runner or Disk()) as journal:
+async def running(path, run_blocking=None, on_reopen=lambda: None):
+    with open_journal(path, run_blocking or Disk()) as journal:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(journal.run, on_reopen)
             yield journal
@@ -115,7 +115,7 @@ async def test_one_failed_transaction_spares_its_batch(path, error):
 
     disk = Disk()
     async with running(path, disk) as journal:
-        disk.gate = trio.Event()
+        disk.may_sync = trio.Event()
         async with trio.open_nursery() as nursery:
             for job in (
                 partial(journal.write, put("holds the writer")),
@@ -125,7 +125,7 @@ async def test_one_failed_transaction_spares_its_batch(path, error):
             ):
                 nursery.start_soon(job)
                 await trio.testing.wait_all_tasks_blocked()
-            disk.gate.set()
+            disk.may_sync.set()
         assert [journal.read(get(name)) for name in ("before", "half", "after")] == [1, None, 1]
         assert (effects, journal.commits) == (["before", "after"], 2)
 
@@ -134,7 +134,7 @@ async def test_one_failed_transaction_spares_its_batch(path, error):
 async def test_nothing_shows_before_the_sync_and_cancelling_stops_only_the_wait(path):
     disk, effects = Disk(), []
     async with running(path, disk) as journal:
-        disk.gate = trio.Event()
+        disk.may_sync = trio.Event()
         async with trio.open_nursery() as nursery:
             for name in ("in the batch", "in the queue"):
                 nursery.start_soon(journal.write, put(name), partial(effects.append, name))
@@ -143,7 +143,7 @@ async def test_nothing_shows_before_the_sync_and_cancelling_stops_only_the_wait(
         assert (journal.read(get("in the batch")), effects) == (None, [])
         with pytest.raises(JournalLocked), offline_snapshot(path):
             pass
-        disk.gate.set()
+        disk.may_sync.set()
         await trio.testing.wait_all_tasks_blocked()
         assert effects == ["in the batch", "in the queue"]
     with offline_snapshot(path) as db:
@@ -154,13 +154,13 @@ async def test_the_queue_is_bounded(path, monkeypatch):
     monkeypatch.setattr(writer, "MAX_QUEUED", 1)
     disk = Disk()
     async with running(path, disk) as journal, trio.open_nursery() as nursery:
-        disk.gate = trio.Event()
+        disk.may_sync = trio.Event()
         for name in "ab":
             nursery.start_soon(journal.write, put(name))
             await trio.testing.wait_all_tasks_blocked()
         with pytest.raises(JournalUnavailable, match="queue is full"):
             await journal.write(put("c"))
-        disk.gate.set()
+        disk.may_sync.set()
 
 
 @pytest.mark.behaviour(62)
@@ -180,8 +180,8 @@ async def test_an_io_error_fails_the_batch_and_has_no_effect(path, fault, autoju
         assert (effects, journal.failure) == ([], None)
 
 
-async def test_it_comes_back_by_itself_after_it_could_not_be_reopened(path, autojump_clock):
-    """Every request reads before it writes, so no write would come to wake it."""
+async def test_the_journal_recovers_by_itself_after_a_failed_reopen(path, autojump_clock):
+    """Every request reads before it writes, so no write would come to reopen the journal."""
     reopened = []
     async with running(path, on_reopen=partial(reopened.append, True)) as journal:
         await journal.write(put("old"))

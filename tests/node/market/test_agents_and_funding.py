@@ -22,68 +22,68 @@ from tests.support.memory import open_cluster, run_seeded, service
 SETTINGS = MarketSettings(network="mock:net", asset="musd", agents=(Agent("bot", "work"),))
 
 
-async def ask(host, operation, key=None, **fields):
+async def perform(host, operation, key=None, **fields):
     return await host.node.market.perform(operation, operation.params(**fields), None, key)
 
 
 async def hire(host, text, price="10"):
-    return (await ask(host, op.HIRE, actor="ann", provider="bot", text=text, price=price)).id
+    return (await perform(host, op.HIRE, actor="ann", provider="bot", text=text, price=price)).id
 
 
 async def do(host, task, action):
-    await ask(host, op.DO, actor="ann", task=task, action=action)
+    await perform(host, op.DO, actor="ann", task=task, action=action)
 
 
 async def actions(host, task, after_secs=1):
     await trio.sleep(after_secs)
-    return [it.action for it in (await ask(host, op.SHOW, task=task)).thread][1:]
+    return [entry.action for entry in (await perform(host, op.SHOW, task=task)).thread][1:]
 
 
 @pytest.fixture
-def play(tmp_path):
-    async def main(scene):
+def run_scenario(tmp_path):
+    async def main(scenario):
         async with open_cluster(tmp_path) as cluster:
             services = [service("work", 10, max_in_flight=1)]
             host = await cluster.host("m", services, market=SETTINGS).start()
-            await ask(host, op.ADD_PROFILE, name="ann")
-            await ask(host, op.DEPOSIT, name="ann", amount="100")
-            await scene(host)
+            await perform(host, op.ADD_PROFILE, name="ann")
+            await perform(host, op.DEPOSIT, name="ann", amount="100")
+            await scenario(host)
             assert host.node.journal.read(audit).problems == []
             assert set(host.runs().values()) <= {1}
 
-    return lambda scene: run_seeded(lambda: main(scene), 0)
+    return lambda scenario: run_seeded(lambda: main(scenario), 0)
 
 
-def test_an_agent_counters_delivers_and_never_runs_again(play):
-    async def scene(host):
+def test_an_agent_counters_delivers_and_never_runs_again(run_scenario):
+    async def scenario(host):
         unfunded, task = await hire(host, "x", "999"), await hire(host, "hello", "1")
         assert await actions(host, task) == ["negotiate"]
         await do(host, task, "approve")
         assert (await actions(host, task))[-2:] == ["artifact", "deliver"]
-        assert (await ask(host, op.FETCH, task=task, entry=5)).data == b"hello"
+        assert (await perform(host, op.FETCH, task=task, entry=5)).data == b"hello"
         await do(host, task, "continue")
         assert (await actions(host, task))[-2:] == ["continue", "deliver"]
         await do(host, task, "accept")
-        assert (await ask(host, op.BALANCE, actor="bot")).available == "10"
+        assert (await perform(host, op.BALANCE, actor="bot")).available == "10"
         assert await actions(host, unfunded) == []
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_failure_refusal_and_cancel_free_the_hold_and_the_slot(play):
-    async def scene(host):
+def test_failure_refusal_and_cancel_free_the_hold_and_the_slot(run_scenario):
+    async def scenario(host):
         slow = await hire(host, "sleep:999")
         rest = [await hire(host, text) for text in ("fail", "big:600000", "x" * 2000)]
-        assert [await actions(host, it) for it in rest] == [[], [], ["reject"]]
+        assert [await actions(host, task) for task in rest] == [[], [], ["reject"]]
         await do(host, slow, "cancel")
-        assert [await actions(host, it) for it in rest[:2]] == [["approve", "cancel"]] * 2
-        assert (await ask(host, op.BALANCE, actor="ann")).available == "100"
+        assert [await actions(host, task) for task in rest[:2]] == [["approve", "cancel"]] * 2
+        assert (await perform(host, op.BALANCE, actor="ann")).available == "100"
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_an_interrupted_run_follows_the_operator_and_waits_out_a_pause(play):
-    async def scene(host):
+def test_an_interrupted_run_follows_the_operator_and_waits_out_a_pause(run_scenario):
+    async def scenario(host):
         task = await hire(host, "sleep:999")
         await trio.sleep(1)
         await host.restart()
@@ -95,15 +95,15 @@ def test_an_interrupted_run_follows_the_operator_and_waits_out_a_pause(play):
         await host.node.provider.operator.forget((OWNER, task))
         await do(host, task, "resume")
         assert (await actions(host, task))[-3:] == ["resume", "artifact", "deliver"]
-        assert (await ask(host, op.FETCH, task=task, entry=7)).data == b"found"
+        assert (await perform(host, op.FETCH, task=task, entry=7)).data == b"found"
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_funding_is_credited_once_and_paid_out_once(play):
-    async def scene(host):
+def test_funding_is_credited_once_and_paid_out_once(run_scenario):
+    async def scenario(host):
         buyer = await host.cluster.host("b", dials=[host]).start()
-        await ask(host, op.ADD_PROFILE, name="bea", owner=str(buyer.node_id))
+        await perform(host, op.ADD_PROFILE, name="bea", owner=str(buyer.node_id))
         await trio.sleep(5)
 
         async def fund(task_id, name, amount):
@@ -119,18 +119,18 @@ def test_funding_is_credited_once_and_paid_out_once(play):
         with pytest.raises(Refused, match="market balance"):
             await host.node.provider.operator.refund((Owner.peer(buyer.node_id), "a"))
         for _ in range(2):
-            await ask(host, op.WITHDRAW, key="k", actor="bea", amount="30")
-        assert [it.amount for it in (await ask(host, op.PAYOUTS)).items] == ["30"]
-        assert (await ask(host, op.BALANCE, actor="bea")).available == "40"
+            await perform(host, op.WITHDRAW, key="k", actor="bea", amount="30")
+        assert [payout.amount for payout in (await perform(host, op.PAYOUTS)).items] == ["30"]
+        assert (await perform(host, op.BALANCE, actor="bea")).available == "40"
         assert host.node.journal.read(lambda db: earnings.between(db, 0, NEVER)) == []
         assert not host.runs()
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_a_reload_brings_agents_and_preflights_and_takes_no_peers_profile(play):
-    async def scene(host):
-        await ask(host, op.ADD_PROFILE, name="taken", owner="7")
+def test_a_reload_brings_agents_and_preflights_and_takes_no_peers_profile(run_scenario):
+    async def scenario(host):
+        await perform(host, op.ADD_PROFILE, name="taken", owner="7")
         with pytest.raises(ConfigError, match="belongs to 7"):
             host.configure(market=evolve(SETTINGS, agents=(Agent("taken", "work"),)))
         both = evolve(SETTINGS, agents=(*SETTINGS.agents, Agent("new", "work")))
@@ -140,40 +140,42 @@ def test_a_reload_brings_agents_and_preflights_and_takes_no_peers_profile(play):
         assert (await actions(host, task, 10), len(host.launcher.asked)) == ([], 1)
         host.launcher.answer = Answer(False, "not today")
         assert await actions(host, task, 30) == ["reject"]
-        assert (await ask(host, op.SHOW, task=task)).thread[-1].text == "not today"
-        assert (await ask(host, op.BALANCE, actor="new")).available == "0"
+        assert (await perform(host, op.SHOW, task=task)).thread[-1].text == "not today"
+        assert (await perform(host, op.BALANCE, actor="new")).available == "0"
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_an_offer_for_another_amount_is_refused(play):
-    async def scene(host):
+def test_an_offer_for_another_amount_is_refused(run_scenario):
+    async def scenario(host):
         terms = host.node.provider.catalog.resolve(
             funding.brief("t", funding.FundingRequest("ann", "71"))
         )
         checks.require_funding_offer(terms.offer, funding.FundingRequest("ann", "71"))
         asked = funding.FundingRequest("ann", "70")
-        dearer = replace(terms.offer, revision="70")
+        mismatched = replace(terms.offer, revision="70")
         with pytest.raises(StepError):
-            checks.require_funding_offer(dearer, asked)
+            checks.require_funding_offer(mismatched, asked)
 
-    play(scene)
+    run_scenario(scenario)
 
 
 async def funder(host):
     buyer = await host.cluster.host("b", dials=[host]).start()
-    await ask(host, op.ADD_PROFILE, name="bea", owner=str(buyer.node_id))
+    await perform(host, op.ADD_PROFILE, name="bea", owner=str(buyer.node_id))
     await trio.sleep(5)
     return buyer
 
 
 @pytest.mark.parametrize("victim", ["market", "buyer"])
 @pytest.mark.parametrize("in_series", [True, False])
-def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series, monkeypatch):
+def test_funding_is_credited_once_wherever_a_crash_falls(
+    run_scenario, victim, in_series, monkeypatch
+):
     if not in_series:  # Only then does time pass between the payment and the submit.
         monkeypatch.setattr(provider_client, "NativeProvider", provider_client.NetProvider)
 
-    async def scene(host):
+    async def scenario(host):
         buyer = await funder(host)
         phases = set()
         for number in range(24):  # A millisecond is one trip across this network.
@@ -185,14 +187,14 @@ def test_funding_is_credited_once_wherever_a_crash_falls(play, victim, in_series
             await (host if victim == "market" else buyer).restart()
             order = await buyer.node.requester.buy(host.node_id, brief, wait=True)
             assert order.state.state == "completed"
-            assert (await ask(host, op.BALANCE, actor="bea")).available == str(5 * (number + 1))
+            assert (await perform(host, op.BALANCE, actor="bea")).available == str(5 * (number + 1))
         assert phases >= {None, "reserved", "finished"} and (in_series or "paid" in phases)
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play):
-    async def scene(host):
+def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(run_scenario):
+    async def scenario(host):
         buyer = await funder(host)
         brief = funding.brief("f", funding.FundingRequest("bea", "5"))
         await buyer.node.requester.steps.prepare(host.node_id, brief)
@@ -200,48 +202,50 @@ def test_the_operator_can_credit_a_funding_that_was_paid_and_never_claimed(play)
         key = Owner.peer(buyer.node_id), "f"
         await host.node.provider.operator.resolve(key, State("completed", result_ref="credited"))
         await buyer.node.requester.steps.submit((host.node_id, "f"))
-        assert (await ask(host, op.BALANCE, actor="bea")).available == "5"
+        assert (await perform(host, op.BALANCE, actor="bea")).available == "5"
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_a_result_that_comes_during_a_dispute_is_kept_and_settles_nothing(play):
-    async def scene(host):
+def test_a_result_that_comes_during_a_dispute_is_kept_and_settles_nothing(run_scenario):
+    async def scenario(host):
         task = await hire(host, "sleep:5")
         await trio.sleep(1)
         await do(host, task, "dispute")
         assert await actions(host, task, 10) == ["approve", "dispute", "artifact"]
-        assert (await ask(host, op.BALANCE, actor="ann")).held == "10"
+        assert (await perform(host, op.BALANCE, actor="ann")).held == "10"
 
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_no_account_can_take_an_agents_name_or_one_that_reads_as_a_node_id(play):
-    async def scene(host):
-        await ask(host, op.ADD_PROFILE, name="taken", owner="ann")
+def test_no_account_can_take_an_agents_name_or_one_that_reads_as_a_node_id(run_scenario):
+    async def scenario(host):
+        await perform(host, op.ADD_PROFILE, name="taken", owner="ann")
         with pytest.raises(ConfigError, match="belongs to ann"):
             host.configure(market=evolve(SETTINGS, agents=(Agent("taken", "work"),)))
         with pytest.raises(Refused, match="not all digits"):
-            await ask(host, op.ADD_PROFILE, name="123")
+            await perform(host, op.ADD_PROFILE, name="123")
 
-    play(scene)
-
-
-def test_an_applicants_new_price_shows_to_the_client(play):
-    async def scene(host):
-        await ask(host, op.ADD_PROFILE, name="bea")
-        listing = await ask(host, op.POST, actor="ann", text="work", price="10")
-        task = await ask(host, op.APPLY, actor="bea", listing=listing.id, text="me")
-        await ask(host, op.DO, actor="bea", task=task.id, action="negotiate", price="90")
-        assert (await ask(host, op.SHOW, actor="ann", task=task.id)).display == "New price offered"
-
-    play(scene)
+    run_scenario(scenario)
 
 
-def test_past_the_days_quota_open_work_can_still_end(play, monkeypatch):
+def test_an_applicants_new_price_shows_to_the_client(run_scenario):
+    async def scenario(host):
+        await perform(host, op.ADD_PROFILE, name="bea")
+        listing = await perform(host, op.POST, actor="ann", text="work", price="10")
+        task = await perform(host, op.APPLY, actor="bea", listing=listing.id, text="me")
+        await perform(host, op.DO, actor="bea", task=task.id, action="negotiate", price="90")
+        assert (
+            await perform(host, op.SHOW, actor="ann", task=task.id)
+        ).display == "New price offered"
+
+    run_scenario(scenario)
+
+
+def test_past_the_days_quota_open_work_can_still_end(run_scenario, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES_PER_DAY", 10_000)
 
-    async def scene(host):
+    async def scenario(host):
         def as_ann(operation, **fields):
             params = operation.params(actor="ann", **fields)
             return host.node.market.perform(operation, params, Owner("local", b"ann"))
@@ -255,4 +259,4 @@ def test_past_the_days_quota_open_work_can_still_end(play, monkeypatch):
         host.clock_offset_ns += 86_400 * 10**9
         await as_ann(op.POST, text="x", price="1")
 
-    play(scene)
+    run_scenario(scenario)

@@ -48,60 +48,62 @@ class Ledger(RuleBasedStateMachine):
         self.context = MarketContext(self.db, 0, None, MarketSettings(), random.Random(0).randbytes)
         self.free, self.tasks = dict.fromkeys(NAMES, 20), []
         for name in NAMES:
-            self.ask(op.ADD_PROFILE, name=name)
-            self.ask(op.DEPOSIT, name=name, amount="20")
+            self.perform(op.ADD_PROFILE, name=name)
+            self.perform(op.DEPOSIT, name=name, amount="20")
 
     def teardown(self):
         self.db.close()
 
-    def ask(self, operation, **fields):
+    def perform(self, operation, **fields):
         self.db.execute("BEGIN")
         with suppress(Refused), self.db:
             return operation.run(self.context, operation.params(**fields))
 
-    @precondition(lambda self: sum(it["state"] != "over" for it in self.tasks) < 3)
+    @precondition(lambda self: sum(task["state"] != "over" for task in self.tasks) < 3)
     @rule(names=st.permutations(NAMES), price=st.integers(0, 25))
     def hire(self, names, price):
         c, p, outsider = names
-        task = self.ask(op.HIRE, actor=c, provider=p, text="x", price=str(price)).id
-        assert self.ask(op.SHOW, actor=outsider, task=task) is None
+        task = self.perform(op.HIRE, actor=c, provider=p, text="x", price=str(price)).id
+        assert self.perform(op.SHOW, actor=outsider, task=task) is None
         self.tasks.append({"id": task, "c": c, "p": p, "o": None, "price": price, "state": "asked"})
 
     @precondition(lambda self: self.tasks)
     @rule(rng=st.randoms(use_true_random=True))
     def act(self, rng):
-        it = rng.choice(self.tasks[-3:])
+        task = rng.choice(self.tasks[-3:])
         for _ in range(4):  # Mostly moves that the model allows, so that tasks get far.
-            moves = [key[1:] for key in MODEL if key[0] == it["state"] or rng.random() < 0.05]
-            self.move(it, *rng.choice(moves or [key[1:] for key in MODEL]))
+            moves = [key[1:] for key in MODEL if key[0] == task["state"] or rng.random() < 0.05]
+            self.move(task, *rng.choice(moves or [key[1:] for key in MODEL]))
 
-    def move(self, it, side, action):
-        price, after = it["price"], MODEL.get((it["state"], side, action))
-        if action == "approve" and self.free[it["c"]] < price:
+    def move(self, task, side, action):
+        price, after = task["price"], MODEL.get((task["state"], side, action))
+        if action == "approve" and self.free[task["c"]] < price:
             after = None
         share = {"accept": price, "rule": price // 3}.get(action, 0)
         split = {"ruling": "split", "price": str(share)} if action == "rule" else {}
-        done = self.ask(op.DO, actor=it[side], task=it["id"], action=action, text="x", **split)
+        done = self.perform(
+            op.DO, actor=task[side], task=task["id"], action=action, text="x", **split
+        )
         assert (done is None) == (after is None)
         if after == "working":
-            self.free[it["c"]] -= price
-        elif after == "over" and it["state"] != "asked":
-            self.free[it["p"]] += share
-            self.free[it["c"]] += price - share
-        it["state"] = after or it["state"]
+            self.free[task["c"]] -= price
+        elif after == "over" and task["state"] != "asked":
+            self.free[task["p"]] += share
+            self.free[task["c"]] += price - share
+        task["state"] = after or task["state"]
 
     @rule(name=st.sampled_from(NAMES), amount=st.integers(1, 25))
     def withdraw(self, name, amount):
-        done = self.ask(op.WITHDRAW, actor=name, amount=str(amount))
+        done = self.perform(op.WITHDRAW, actor=name, amount=str(amount))
         assert (done is not None) == (amount <= self.free[name])
         self.free[name] -= amount if done else 0
 
     @invariant()
     def balances_agree(self):
         for name in NAMES:
-            mine = [it for it in self.tasks if it["c"] == name]
-            held = sum(it["price"] for it in mine if it["state"] not in ("asked", "over"))
-            seen = self.ask(op.BALANCE, actor=name)
+            mine = [task for task in self.tasks if task["c"] == name]
+            held = sum(task["price"] for task in mine if task["state"] not in ("asked", "over"))
+            seen = self.perform(op.BALANCE, actor=name)
             assert (int(seen.available), int(seen.held)) == (self.free[name], held)
         assert list(market_audit.problems(self.db)) == []
 
@@ -110,16 +112,16 @@ TestLedger = Ledger.TestCase
 TestLedger.settings = settings(max_examples=100, stateful_step_count=40)
 
 
-async def ask(host, operation, key=None, **fields):
+async def perform(host, operation, key=None, **fields):
     return await host.node.market.perform(operation, operation.params(**fields), None, key)
 
 
 async def do(host, actor, task, action):
-    return await ask(host, op.DO, actor=actor, task=task, action=action)
+    return await perform(host, op.DO, actor=actor, task=task, action=action)
 
 
 async def hire(host, *actions, provider="bob", price="60"):
-    task = (await ask(host, op.HIRE, actor="ann", provider=provider, text="x", price=price)).id
+    task = (await perform(host, op.HIRE, actor="ann", provider=provider, text="x", price=price)).id
     for action in actions:
         await do(host, provider, task, action)
     return task
@@ -129,25 +131,27 @@ async def opened(cluster):
     market = MarketSettings(review_secs=100, agents=(Agent("bot", "work"),))
     host = await cluster.host("m", [service("work", 1)], market=market).start()
     for name in NAMES:
-        await ask(host, op.ADD_PROFILE, name=name)
-    await ask(host, op.DEPOSIT, name="ann", amount="100")
+        await perform(host, op.ADD_PROFILE, name=name)
+    await perform(host, op.DEPOSIT, name="ann", amount="100")
     return host
 
 
-def play(directory, scene, seed=0):
+def run_scenario(directory, scenario, seed=0):
     async def main():
         async with open_cluster(directory, seed) as cluster:
             host = await opened(cluster)
-            await scene(host)
+            await scenario(host)
             assert host.node.journal.read(audit).problems == []
 
     run_seeded(main, seed)
 
 
 async def two_awards(host):
-    listing = (await ask(host, op.POST, actor="ann", text="x", price="10")).id
-    tasks = [await ask(host, op.APPLY, actor=it, listing=listing, text="x") for it in NAMES[1:]]
-    return [partial(do, host, "ann", it.id, "approve") for it in tasks], {(90, 10)}
+    listing = (await perform(host, op.POST, actor="ann", text="x", price="10")).id
+    tasks = [
+        await perform(host, op.APPLY, actor=name, listing=listing, text="x") for name in NAMES[1:]
+    ]
+    return [partial(do, host, "ann", task.id, "approve") for task in tasks], {(90, 10)}
 
 
 async def two_approvals(host):
@@ -168,7 +172,7 @@ async def accept_and_deadline(host):
 
 
 async def one_key_twice(host):
-    return [partial(ask, host, op.WITHDRAW, "k", actor="ann", amount="30")] * 2, {(70, 0)}
+    return [partial(perform, host, op.WITHDRAW, "k", actor="ann", amount="30")] * 2, {(70, 0)}
 
 
 @pytest.mark.parametrize("crash_after", [None, 0.0001, 0.0003])
@@ -183,7 +187,7 @@ def test_a_race_moves_money_once(tmp_path, race, crash_after):
             await call()
             winners.add(call)
 
-    async def scene(host):
+    async def scenario(host):
         calls, balances = await race(host)
         for limit in (crash_after or 1, 1):
             with trio.move_on_after(limit):
@@ -193,15 +197,15 @@ def test_a_race_moves_money_once(tmp_path, race, crash_after):
                         await trio.lowlevel.checkpoint()
             if crash_after:
                 await host.restart()
-        ann = await ask(host, op.BALANCE, actor="ann")
+        ann = await perform(host, op.BALANCE, actor="ann")
         assert (int(ann.available), int(ann.held)) in balances
         assert len(winners) <= 1
 
-    play(tmp_path, scene, seed=round((crash_after or 0) * 10_000))
+    run_scenario(tmp_path, scenario, seed=round((crash_after or 0) * 10_000))
 
 
 def test_the_deadline_restarts_on_redelivery_and_stops_in_a_dispute(tmp_path):
-    async def scene(host):
+    async def scenario(host):
         again, disputed = [await hire(host, "approve", "deliver", price="5") for _ in "ab"]
         await trio.sleep(90)
         await do(host, "ann", again, "continue")
@@ -209,13 +213,15 @@ def test_the_deadline_restarts_on_redelivery_and_stops_in_a_dispute(tmp_path):
         await do(host, "ann", disputed, "dispute")
         for wait, paid in ((90, ["0", "0"]), (20, ["5", "0"])):
             await trio.sleep(wait)
-            assert [(await ask(host, op.SHOW, task=it)).paid for it in (again, disputed)] == paid
+            assert [
+                (await perform(host, op.SHOW, task=task)).paid for task in (again, disputed)
+            ] == paid
 
-    play(tmp_path, scene)
+    run_scenario(tmp_path, scenario)
 
 
 def test_a_crash_at_any_moment_leaves_an_agents_task_delivered_or_interrupted(tmp_path):
-    async def scene(host):
+    async def scenario(host):
         endings = set()
         for step in range(12):
             await trio.sleep(1)
@@ -223,16 +229,16 @@ def test_a_crash_at_any_moment_leaves_an_agents_task_delivered_or_interrupted(tm
             await trio.sleep(step * 0.00015)
             await host.restart()
             await trio.sleep(1)
-            last = (await ask(host, op.SHOW, task=task)).thread[-1]
+            last = (await perform(host, op.SHOW, task=task)).thread[-1]
             endings.add("interrupted" if "interrupted" in last.text else last.action)
         assert endings == {"deliver", "interrupted"}
         assert set(host.runs().values()) == {1}
 
-    play(tmp_path, scene)
+    run_scenario(tmp_path, scenario)
 
 
 def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
-    async def scene(host):
+    async def scenario(host):
         delivered = await hire(host, "approve", "deliver")
         await host.node.provider.drain(trio.Event())
         task = await hire(host, provider="bot", price="1")
@@ -242,11 +248,11 @@ def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
             offline.quarantine(db, host.now_ns())
         await host.start()
         await trio.sleep(110)
-        assert (await ask(host, op.SHOW, task=task)).state == "TASK_STATE_REJECTED"
-        assert (await ask(host, op.SHOW, task=delivered)).paid == "0"
+        assert (await perform(host, op.SHOW, task=task)).state == "TASK_STATE_REJECTED"
+        assert (await perform(host, op.SHOW, task=delivered)).paid == "0"
         assert not host.runs()
 
-    play(tmp_path, scene)
+    run_scenario(tmp_path, scenario)
 
 
 async def test_a_key_stored_by_the_first_release_still_gets_its_reply(tmp_path, nursery):

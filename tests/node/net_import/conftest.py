@@ -17,7 +17,7 @@ from tests.support.external import NET_VERSIONS
 SEEDS = {**net_stores.SEEDS, "stranger": b"\x33" * 32}
 
 
-class Move:
+class Migration:
     """A copy of Net's sample stores, and nodes with the identities that wrote them."""
 
     def __init__(self, daemons, directory, stores):
@@ -51,8 +51,8 @@ class Move:
         """Its tasks and its orders, by id, from a journal that passes `verify`."""
         with offline_snapshot(node.directory / "journal.db") as db:
             assert audit(db).problems == []
-            sold = {it.task_id: it for it in admissions.everything(db)}
-            return sold, {it.brief.task_id: it for it in orders.everything(db)}
+            sold = {admission.task_id: admission for admission in admissions.everything(db)}
+            return sold, {order.brief.task_id: order for order in orders.everything(db)}
 
 
 @pytest.fixture(scope="session")
@@ -64,10 +64,10 @@ def sample_stores(tmp_path_factory):
 
 
 @pytest.fixture
-def move(daemons, tmp_path, sample_stores):
-    return Move(daemons, tmp_path, sample_stores(NET_VERSIONS[-1]))
+def migration(daemons, tmp_path, sample_stores):
+    return Migration(daemons, tmp_path, sample_stores(NET_VERSIONS[-1]))
 
 
 @pytest.fixture(params=NET_VERSIONS)
-def each_move(request, daemons, tmp_path, sample_stores):
-    return Move(daemons, tmp_path, sample_stores(request.param))
+def migration_of_each_version(request, daemons, tmp_path, sample_stores):
+    return Migration(daemons, tmp_path, sample_stores(request.param))

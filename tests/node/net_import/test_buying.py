@@ -14,39 +14,41 @@ from tallynode.node.requester.lifecycle import next_step
 PURCHASES, PAID = "a2a-purchases.json", "paid-never-submitted"
 
 
-def spent(move, node):
+def spent(migration, node):
     with offline_snapshot(node.directory / "journal.db") as db:
-        return orders.spent(db, day_of(move.now), Money("mock:net", "musd", "0"))
+        return orders.spent(db, day_of(migration.now), Money("mock:net", "musd", "0"))
 
 
 def paid_attempt(store):
-    return next(it for it in store["attempts"].values() if it["key"]["task_id"] == PAID)
+    return next(
+        attempt for attempt in store["attempts"].values() if attempt["key"]["task_id"] == PAID
+    )
 
 
-def test_the_sample_stores(each_move):
-    report = each_move.into(buyer := each_move.node("buyer"))
+def test_the_sample_stores(migration_of_each_version):
+    report = migration_of_each_version.into(buyer := migration_of_each_version.node("buyer"))
     assert (report.tasks, report.orders, len(report.others)) == (0, 5, 2)
-    _, bought = each_move.contents(buyer)
-    assert {name: (it.phase, next_step(it)) for name, it in bought.items()} == {
+    _, bought = migration_of_each_version.contents(buyer)
+    assert {name: (order.phase, next_step(order)) for name, order in bought.items()} == {
         "completed": ("submitted", "status"),
         "killed-mid-run": ("submitted", "status"),
         PAID: ("paid", None),
         "quoted-only": ("prepared", None),
         "revoked": ("unexecutable", None),
     }
-    for it in each_move.read(PURCHASES)["attempts"].values():
-        quoted = bought[it["key"]["task_id"]].quoted
-        assert quoted.quote == base64.b64decode(it["quote_bytes"])
-        if "payload_bytes" in it:
-            assert quoted.payload == base64.b64decode(it["payload_bytes"])
-    assert spent(each_move, buyer) == 10000
+    for attempt in migration_of_each_version.read(PURCHASES)["attempts"].values():
+        quoted = bought[attempt["key"]["task_id"]].quoted
+        assert quoted.quote == base64.b64decode(attempt["quote_bytes"])
+        if "payload_bytes" in attempt:
+            assert quoted.payload == base64.b64decode(attempt["payload_bytes"])
+    assert spent(migration_of_each_version, buyer) == 10000
 
 
-def test_old_submitted_attempts_are_closed_and_count_on_their_own_day(move):
-    move.now += 2 * 86400 * 10**9
-    move.into(buyer := move.node("buyer"))
-    it = move.contents(buyer)[1]["completed"]
-    assert (it.phase, it.queue_from, it.unfinished, spent(move, buyer)) == (
+def test_old_submitted_attempts_are_closed_and_count_on_their_own_day(migration):
+    migration.now += 2 * 86400 * 10**9
+    migration.into(buyer := migration.node("buyer"))
+    order = migration.contents(buyer)[1]["completed"]
+    assert (order.phase, order.queue_from, order.unfinished, spent(migration, buyer)) == (
         "closed",
         None,
         False,
@@ -54,14 +56,14 @@ def test_old_submitted_attempts_are_closed_and_count_on_their_own_day(move):
     )
 
 
-def test_spend_with_no_attempt_still_counts_today_and_only_once(move):
-    with move.editing("payment-policy.json") as policy:
+def test_spend_with_no_attempt_still_counts_today_and_only_once(migration):
+    with migration.editing("payment-policy.json") as policy:
         policy["counters"] = dict.fromkeys(policy["counters"], "10777")
-    buyer = move.node("buyer")
+    buyer = migration.node("buyer")
     for _ in range(2):
-        move.into(buyer)
-        assert spent(move, buyer) == 10777
-    move.contents(buyer)
+        migration.into(buyer)
+        assert spent(migration, buyer) == 10777
+    migration.contents(buyer)
 
 
 @pytest.mark.parametrize(
@@ -75,28 +77,28 @@ def test_spend_with_no_attempt_still_counts_today_and_only_once(move):
         ({"state": "awaiting_approval"}, None),
     ],
 )
-def test_money_that_is_out_is_queued_and_nothing_is_driven(move, state, reason):
-    with move.editing(PURCHASES) as store:
+def test_money_that_is_out_is_queued_and_nothing_is_driven(migration, state, reason):
+    with migration.editing(PURCHASES) as store:
         paid_attempt(store)["state"] = state
-    move.into(buyer := move.node("buyer"))
-    it = move.contents(buyer)[1][PAID]
-    assert next_step(it) is None
-    assert (None if it.queue_from is None else unresolved.order_entry(it, 0).reason) == reason
+    migration.into(buyer := migration.node("buyer"))
+    order = migration.contents(buyer)[1][PAID]
+    assert next_step(order) is None
+    assert (None if order.queue_from is None else unresolved.order_entry(order, 0).reason) == reason
 
 
 @pytest.mark.parametrize("table", ["superseded", "attempts"])
-def test_a_superseded_payment_is_queued_beside_the_live_attempt(move, table):
-    with move.editing(PURCHASES) as store:
+def test_a_superseded_payment_is_queued_beside_the_live_attempt(migration, table):
+    with migration.editing(PURCHASES) as store:
         store[table]["another key"] = copy.deepcopy(live := paid_attempt(store))
         live["state"] = {"state": "quoted"}
-    move.into(buyer := move.node("buyer"))
-    bought = move.contents(buyer)[1]
-    [old] = [it for name, it in bought.items() if name.startswith(f"{PAID}#superseded/1-")]
+    migration.into(buyer := migration.node("buyer"))
+    bought = migration.contents(buyer)[1]
+    [old] = [order for name, order in bought.items() if name.startswith(f"{PAID}#superseded/1-")]
     assert (bought[PAID].phase, old.phase, old.queue_from) == ("prepared", "unexecutable", 0)
 
 
-def test_another_callers_attempts_and_spend_are_reported_and_left(move):
-    with move.editing(PURCHASES) as store:
+def test_another_callers_attempts_and_spend_are_reported_and_left(migration):
+    with migration.editing(PURCHASES) as store:
         paid_attempt(store)["key"]["caller_hex"] = "ab" * 32
-    report = move.into(buyer := move.node("buyer"), PURCHASES, "payment-policy.json")
-    assert (report.orders, len(report.others), spent(move, buyer)) == (4, 1, 7500)
+    report = migration.into(buyer := migration.node("buyer"), PURCHASES, "payment-policy.json")
+    assert (report.orders, len(report.others), spent(migration, buyer)) == (4, 1, 7500)

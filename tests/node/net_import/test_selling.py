@@ -21,20 +21,20 @@ JOURNAL, ENGINE, LOG = "a2a-journal.json", "payment-engine.json", "billing.jsonl
 PAID = "paid-never-submitted"
 
 
-def attempt(move, task_id):
-    attempts = move.read("a2a-purchases.json")["attempts"].values()
-    return next(it for it in attempts if it["key"]["task_id"] == task_id)
+def attempt(migration, task_id):
+    attempts = migration.read("a2a-purchases.json")["attempts"].values()
+    return next(stored for stored in attempts if stored["key"]["task_id"] == task_id)
 
 
 def row(journal, task_id):
-    return next(it for it in journal["records"] if it["task_id"] == task_id)
+    return next(record for record in journal["records"] if record["task_id"] == task_id)
 
 
-def repay(move, task_id, quote_id=None, **terms):
+def repay(migration, task_id, quote_id=None, **terms):
     """Net's record of this task's payment, had its buyer asked for a quote on other terms."""
-    (move.stores / LOG).write_text("")
-    old = attempt(move, task_id)["quote_id"]
-    with move.editing(ENGINE) as engine:
+    (migration.stores / LOG).write_text("")
+    old = attempt(migration, task_id)["quote_id"]
+    with migration.editing(ENGINE) as engine:
         record = dict(engine["quotes"][old])
         required = json.loads(base64.b64decode(record["requirements_b64"])) | terms
         record["requirements_b64"] = base64.b64encode(json.dumps(required).encode()).decode()
@@ -47,37 +47,40 @@ def repay(move, task_id, quote_id=None, **terms):
             asset="musd",
             amount=int(required["amount"]),
             transaction="mock:1",
-            now_ns=move.now - 10**12,
+            now_ns=migration.now - 10**12,
         )
         fields = {"billing": json.loads(billing), "payload_hash": quote_id or old}
         engine["quotes"][quote_id or old] = record | fields
 
 
 def edit_payment(task_id, **fields):
-    def edit(move):
-        with move.editing(ENGINE) as engine:
-            engine["quotes"][attempt(move, task_id)["quote_id"]] |= fields
+    def edit(migration):
+        with migration.editing(ENGINE) as engine:
+            engine["quotes"][attempt(migration, task_id)["quote_id"]] |= fields
 
     return edit
 
 
-def drop_rows(move, *task_ids, to=None):
-    with move.editing(JOURNAL) as journal:
+def drop_rows(migration, *task_ids, to=None):
+    with migration.editing(JOURNAL) as journal:
         for task_id in task_ids:
             journal["records"].remove(gone := row(journal, task_id))
             journal.get(to, []).append(gone)
 
 
-def test_the_sample_stores(each_move):
-    seller = each_move.node("seller")
-    report = each_move.into(seller)
-    assert {it.kind for it in report.stores} == {
+def test_the_sample_stores(migration_of_each_version):
+    seller = migration_of_each_version.node("seller")
+    report = migration_of_each_version.into(seller)
+    assert {store.kind for store in report.stores} == {
         *("journal", "engine", "billing", "purchases", "policy")
     }
     assert (report.tasks, report.orders, report.unresolved) == (6, 0, 3)
     assert "the purchases of node 3221756434078359521" in report.others[0]
-    sold, _ = each_move.contents(seller)
-    assert {n: (it.phase, it.launched, bool(it.payment)) for n, it in sold.items()} == {
+    sold, _ = migration_of_each_version.contents(seller)
+    assert {
+        n: (admission.phase, admission.launched, bool(admission.payment))
+        for n, admission in sold.items()
+    } == {
         "completed": ("finished", True, True),
         "free-completed": ("finished", True, False),
         "killed-mid-run": ("interrupted", True, True),
@@ -86,48 +89,48 @@ def test_the_sample_stores(each_move):
         "revoked": ("revoked", False, True),
     }
     assert sold["completed"].outcome == State("completed", result_ref="blob://completed")
-    receipt = attempt(each_move, PAID)["state"]["billing"]
+    receipt = attempt(migration_of_each_version, PAID)["state"]["billing"]
     assert sold[PAID].payment.billing_event == receipt["billing_event"]
 
 
-def compact(move, *, log):
-    quote_id = attempt(move, "completed")["quote_id"]
-    with move.editing(ENGINE) as engine:
+def compact(migration, *, log):
+    quote_id = attempt(migration, "completed")["quote_id"]
+    with migration.editing(ENGINE) as engine:
         engine["redemptions"][quote_id] = engine["quotes"].pop(quote_id)
     if not log:
-        (move.stores / LOG).unlink()
+        (migration.stores / LOG).unlink()
 
 
-def lose_payment(move, task_id="completed"):
-    with move.editing(ENGINE) as engine:
-        del engine["quotes"][attempt(move, task_id)["quote_id"]]
-    (move.stores / LOG).unlink()
+def lose_payment(migration, task_id="completed"):
+    with migration.editing(ENGINE) as engine:
+        del engine["quotes"][attempt(migration, task_id)["quote_id"]]
+    (migration.stores / LOG).unlink()
 
 
 @pytest.mark.parametrize("result", ["kept", "pruned"])
 @pytest.mark.parametrize(
     ("edit", "paid"),
     [
-        (lambda move: repay(move, "completed", amount="1"), "1"),
-        (lambda move: compact(move, log=True), "2500"),
-        (lambda move: compact(move, log=False), None),
+        (lambda migration: repay(migration, "completed", amount="1"), "1"),
+        (lambda migration: compact(migration, log=True), "2500"),
+        (lambda migration: compact(migration, log=False), None),
         (lose_payment, None),
     ],
     ids=["underpaid", "compacted", "compacted with no log", "payment gone"],
 )
-def test_what_ran_is_in_the_ledger_however_it_was_paid(move, edit, paid, result):
-    edit(move)
+def test_what_ran_is_in_the_ledger_however_it_was_paid(migration, edit, paid, result):
+    edit(migration)
     if result == "pruned":
-        drop_rows(move, "completed")
-    seller = move.node("seller")
-    assert move.into(seller).tasks == 6
-    it = move.contents(seller)[0]["completed"]
-    assert (it.launched, it.queue_from) == (True, None)
-    assert it.phase == {"kept": "finished", "pruned": "retired"}[result]
-    assert (it.payment and it.payment.price.amount) == paid
+        drop_rows(migration, "completed")
+    seller = migration.node("seller")
+    assert migration.into(seller).tasks == 6
+    admission = migration.contents(seller)[0]["completed"]
+    assert (admission.launched, admission.queue_from) == (True, None)
+    assert admission.phase == {"kept": "finished", "pruned": "retired"}[result]
+    assert (admission.payment and admission.payment.price.amount) == paid
 
 
-class Moved(memory.Host):
+class ImportedHost(memory.Host):
     """Runs on the directory of a node that has imported."""
 
     def take_over(self, node, now):
@@ -149,21 +152,21 @@ class Untouched(memory.MockSettler):
         return await super().refund(payment)
 
 
-async def both_sides(cluster, move, **terms):
+async def both_sides(cluster, migration, **terms):
     hosts = []
-    for node in (move.node("seller", **terms), move.node("buyer")):
-        move.into(node)
-        host = cluster.host(f"host-{node.name}", kind=Moved).take_over(node, move.now)
-        host.configure(peers=tuple(it.as_peer() for it in hosts))
+    for node in (migration.node("seller", **terms), migration.node("buyer")):
+        migration.into(node)
+        host = cluster.host(f"host-{node.name}", kind=ImportedHost).take_over(node, migration.now)
+        host.configure(peers=tuple(other.as_peer() for other in hosts))
         host.settler = Untouched()
         hosts.append(await host.start())
     await trio.sleep(5)
     return hosts
 
 
-async def test_an_old_proof_runs_once_and_an_old_payment_is_answered(move, autojump_clock):
-    async with memory.open_cluster(move.stores.parent) as cluster:
-        seller, buyer = await both_sides(cluster, move)
+async def test_an_old_proof_runs_once_and_an_old_payment_is_answered(migration, autojump_clock):
+    async with memory.open_cluster(migration.stores.parent) as cluster:
+        seller, buyer = await both_sides(cluster, migration)
         assert not seller.runs()
         steps, order = (
             buyer.node.requester.steps,
@@ -180,20 +183,20 @@ async def test_an_old_proof_runs_once_and_an_old_payment_is_answered(move, autoj
         assert seller.runs() == {PAID: 1}
 
 
-def held_as_paid_with_no_record(move):
-    with move.editing(JOURNAL) as journal:
-        quote_id = attempt(move, PAID)["quote_id"]
+def held_as_paid_with_no_record(migration):
+    with migration.editing(JOURNAL) as journal:
+        quote_id = attempt(migration, PAID)["quote_id"]
         row(journal, PAID)["state"] = {"admission": "paid", "quote_id": quote_id}
-    lose_payment(move, PAID)
+    lose_payment(migration, PAID)
 
 
 UNHONOURED = {
-    "no service in node.toml": lambda move: {"max_in_flight": 9},
-    "1 musd was paid": lambda move: repay(move, PAID, amount="1"),
-    "went to 'elsewhere'": lambda move: repay(move, PAID, payTo="elsewhere"),
-    "further": lambda move: repay(move, PAID, quote_id="2" * 64),
-    "for no task": lambda move: drop_rows(move, PAID),
-    "dropped its reservation": lambda move: drop_rows(move, PAID, to="detached"),
+    "no service in node.toml": lambda migration: {"max_in_flight": 9},
+    "1 musd was paid": lambda migration: repay(migration, PAID, amount="1"),
+    "went to 'elsewhere'": lambda migration: repay(migration, PAID, payTo="elsewhere"),
+    "further": lambda migration: repay(migration, PAID, quote_id="2" * 64),
+    "for no task": lambda migration: drop_rows(migration, PAID),
+    "dropped its reservation": lambda migration: drop_rows(migration, PAID, to="detached"),
     "froze its payment (reorg)": edit_payment(PAID, frozen="reorg"),
     "froze its payment (late)": edit_payment("completed", frozen="late"),
     "in flight": edit_payment(PAID, billing=None, chain=[], in_flight=True),
@@ -204,10 +207,10 @@ UNHONOURED = {
 
 
 @pytest.mark.parametrize("why", UNHONOURED)
-async def test_money_that_cannot_be_honoured_waits_for_the_operator(move, autojump_clock, why):
-    terms = UNHONOURED[why](move) or {}
-    async with memory.open_cluster(move.stores.parent) as cluster:
-        seller, buyer = await both_sides(cluster, move, **terms)
+async def test_money_that_cannot_be_honoured_waits_for_the_operator(migration, autojump_clock, why):
+    terms = UNHONOURED[why](migration) or {}
+    async with memory.open_cluster(migration.stores.parent) as cluster:
+        seller, buyer = await both_sides(cluster, migration, **terms)
         await buyer.node.requester.steps.submit((seller.node_id, PAID))
         seller.clock_offset_ns += 30 * 86400 * 10**9  # Past every deadline.
         await trio.sleep(5)
@@ -217,23 +220,27 @@ async def test_money_that_cannot_be_honoured_waits_for_the_operator(move, autoju
         def queue():
             return seller.node.journal.read(lambda db: admissions.queued(db, NEVER))
 
-        [it] = [it for it in queue() if why in unresolved.task_entry(it, 0).known]
-        if it.payment is not None:
+        [admission] = [
+            admission for admission in queue() if why in unresolved.task_entry(admission, 0).known
+        ]
+        if admission.payment is not None:
             seller.settler.allowed = True
-            assert (await seller.node.provider.operator.refund(it.key)).payment.state == "refunded"
+            assert (
+                await seller.node.provider.operator.refund(admission.key)
+            ).payment.state == "refunded"
         else:
             await seller.node.provider.operator.resolve(
-                it.key, State("failed", error="no money came")
+                admission.key, State("failed", error="no money came")
             )
-        assert {it.key for it in queue()} == {
+        assert {admission.key for admission in queue()} == {
             (Owner.peer(buyer.node_id), task_id) for task_id in ("killed-mid-run", "revoked")
         }
         assert seller.node.journal.read(audit).problems == []
 
 
-async def test_an_expired_quote_is_renewed_on_its_imported_reservation(move, autojump_clock):
-    async with memory.open_cluster(move.stores.parent) as cluster:
-        seller, buyer = await both_sides(cluster, move)
+async def test_an_expired_quote_is_renewed_on_its_imported_reservation(migration, autojump_clock):
+    async with memory.open_cluster(migration.stores.parent) as cluster:
+        seller, buyer = await both_sides(cluster, migration)
         seller.settler.__class__ = memory.MockSettler
         order = await buyer.buy(seller, "summarize", "just asking the price", "quoted-only")
         assert (order.phase, order.refusal) == ("finished", None)

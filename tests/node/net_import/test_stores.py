@@ -18,87 +18,94 @@ def dump(node):
         return list(db.iterdump())
 
 
-def assert_refused(move, node, cause, *names):
+def assert_refused(migration, node, cause, *names):
     before = dump(node)
     with pytest.raises(Refused, match=cause):
-        move.into(node, *names)
+        migration.into(node, *names)
     assert dump(node) == before
 
 
-def test_the_command_finds_renamed_stores_and_leaves_them_as_they_are(move):
-    for number, file in enumerate(sorted(move.stores.iterdir())):
-        file.rename(move.stores / f"store {number}").chmod(0o400)
-    (move.stores / "store 0.owner").touch(0o400)
-    (move.stores / "store 0.tmp.12.1").write_text('{"records": [')
-    (move.stores / "notes").write_text("Moved on Monday.")
+def test_the_command_finds_renamed_stores_and_leaves_them_as_they_are(migration):
+    for number, file in enumerate(sorted(migration.stores.iterdir())):
+        file.rename(migration.stores / f"store {number}").chmod(0o400)
+    (migration.stores / "store 0.owner").touch(0o400)
+    (migration.stores / "store 0.tmp.12.1").write_text('{"records": [')
+    (migration.stores / "notes").write_text("ImportedHost on Monday.")
 
     def files():
-        return {it: (it.read_bytes(), it.stat().st_mtime_ns) for it in move.stores.iterdir()}
+        return {
+            file: (file.read_bytes(), file.stat().st_mtime_ns)
+            for file in migration.stores.iterdir()
+        }
 
-    seller, before = move.node("seller"), files()
-    done = seller.cli("import", move.stores)
+    seller, before = migration.node("seller"), files()
+    done = seller.cli("import", migration.stores)
     assert done.returncode == 0, done.stderr
     words = " ".join(done.stdout.decode().split())
-    assert f"admission journal: {move.stores}/store 0" in words
-    assert f"not a store: {move.stores}/notes" in words
+    assert f"admission journal: {migration.stores}/store 0" in words
+    assert f"not a store: {migration.stores}/notes" in words
     assert "revoked of 3221756434078359521 cannot run" in words
     assert files() == before
-    assert move.contents(seller)[0]["completed"].launched
+    assert migration.contents(seller)[0]["completed"].launched
 
 
-def test_a_running_net_or_daemon_is_refused(move):
-    seller = move.node("seller")
-    with (move.stores / f"{JOURNAL}.owner").open("w") as sidecar:
+def test_a_running_net_or_daemon_is_refused(migration):
+    seller = migration.node("seller")
+    with (migration.stores / f"{JOURNAL}.owner").open("w") as sidecar:
         fcntl.flock(sidecar, fcntl.LOCK_EX)
-        failure = seller.json("import", move.stores / JOURNAL, move.stores / ENGINE, exits=75)
+        failure = seller.json(
+            "import", migration.stores / JOURNAL, migration.stores / ENGINE, exits=75
+        )
         assert "Net is still running" in failure["detail"]
-    assert seller.start().json("import", move.stores, exits=75)["code"] == "journal_locked"
+    assert seller.start().json("import", migration.stores, exits=75)["code"] == "journal_locked"
     assert seller.json("task", "list") == []
 
 
 @pytest.mark.parametrize("side", ["seller", "buyer"])
-def test_a_dry_run_and_a_second_import_change_nothing(move, side):
-    node = move.node(side)
-    empty, planned = dump(node), move.into(node, dry_run=True)
+def test_a_dry_run_and_a_second_import_change_nothing(migration, side):
+    node = migration.node(side)
+    empty, planned = dump(node), migration.into(node, dry_run=True)
     assert dump(node) == empty
-    assert move.into(node) == planned
+    assert migration.into(node) == planned
     once = dump(node)
-    move.now += 3600 * 10**9
-    again = move.into(node)
+    migration.now += 3600 * 10**9
+    again = migration.into(node)
     assert (again.tasks, again.orders) == (0, 0)
     assert (again.already_imported, dump(node)) == (planned.tasks + planned.orders, once)
 
 
-def test_a_clash_with_the_journal_refuses_the_whole(move):
-    seller, whole = move.node("seller"), move.read(JOURNAL)
-    with move.editing(JOURNAL) as journal:
+def test_a_clash_with_the_journal_refuses_the_whole(migration):
+    seller, whole = migration.node("seller"), migration.read(JOURNAL)
+    with migration.editing(JOURNAL) as journal:
         del journal["records"][1], journal["ledger"][1]
-    move.into(seller)
-    with move.editing(JOURNAL) as journal:  # Net was started again, and sold more.
+    migration.into(seller)
+    with migration.editing(JOURNAL) as journal:  # Net was started again, and sold more.
         journal |= whole
         journal["records"][3]["state"] = {"admission": "launched"}
-    assert_refused(move, seller, r"records\[3\]: the journal already has task 'paid-never")
+    assert_refused(migration, seller, r"records\[3\]: the journal already has task 'paid-never")
 
 
-def test_a_payment_that_the_journal_has_under_another_task_is_a_clash(move):
-    seller, whole = move.node("seller"), move.read(JOURNAL)
-    with move.editing(JOURNAL) as journal:
+def test_a_payment_that_the_journal_has_under_another_task_is_a_clash(migration):
+    seller, whole = migration.node("seller"), migration.read(JOURNAL)
+    with migration.editing(JOURNAL) as journal:
         del journal["records"][3]
-    move.into(seller)
-    with move.editing(JOURNAL) as journal:
+    migration.into(seller)
+    with migration.editing(JOURNAL) as journal:
         journal |= whole
-    assert_refused(move, seller, r"records\[3\]: its payment .* belongs to task 'payment:")
+    assert_refused(migration, seller, r"records\[3\]: its payment .* belongs to task 'payment:")
 
 
-def test_stores_of_another_identity_are_refused(move):
-    assert_refused(move, move.node("stranger"), "(?s)no task.*5149965159660718691.*--identity-key")
-    assert_refused(move, move.node("buyer"), "no task, payment or purchase", JOURNAL)
+def test_stores_of_another_identity_are_refused(migration):
+    assert_refused(
+        migration, migration.node("stranger"), "(?s)no task.*5149965159660718691.*--identity-key"
+    )
+    assert_refused(migration, migration.node("buyer"), "no task, payment or purchase", JOURNAL)
 
 
-def test_half_of_a_providers_stores_is_refused(move):
-    seller = move.node("seller")
-    assert_refused(move, seller, "name Net's payment engine store too", JOURNAL, LOG)
-    assert_refused(move, seller, "name Net's admission journal too", ENGINE)
+def test_half_of_a_providers_stores_is_refused(migration):
+    seller = migration.node("seller")
+    assert_refused(migration, seller, "name Net's payment engine store too", JOURNAL, LOG)
+    assert_refused(migration, seller, "name Net's admission journal too", ENGINE)
 
 
 @pytest.mark.parametrize(
@@ -118,33 +125,35 @@ def test_half_of_a_providers_stores_is_refused(move):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_a_bad_record_is_named_and_stops_the_import(move, name, old, new, cause):
-    file = move.stores / name
+def test_a_bad_record_is_named_and_stops_the_import(migration, name, old, new, cause):
+    file = migration.stores / name
     file.write_bytes(file.read_bytes().replace(old, new))
-    assert_refused(move, move.node("seller"), f"{name}: .*{cause}")
+    assert_refused(migration, migration.node("seller"), f"{name}: .*{cause}")
 
 
 @pytest.mark.parametrize(
     "spoil", [lambda d: d[:500], lambda d: bytes(len(d)), lambda d: d.decode().encode("utf-16")]
 )
-def test_a_damaged_store_of_any_name_is_not_passed_over(move, spoil):
-    (move.stores / "bought").write_bytes(spoil((move.stores / "a2a-purchases.json").read_bytes()))
-    assert_refused(move, move.node("seller"), "bought: is not")
+def test_a_damaged_store_of_any_name_is_not_passed_over(migration, spoil):
+    (migration.stores / "bought").write_bytes(
+        spoil((migration.stores / "a2a-purchases.json").read_bytes())
+    )
+    assert_refused(migration, migration.node("seller"), "bought: is not")
 
 
-def test_stores_that_went_through_windows_read_the_same(move):
-    seller = move.node("seller")
-    move.into(seller)
-    for file in move.stores.iterdir():
+def test_stores_that_went_through_windows_read_the_same(migration):
+    seller = migration.node("seller")
+    migration.into(seller)
+    for file in migration.stores.iterdir():
         file.write_bytes(b"\xef\xbb\xbf\r\n" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert move.into(seller).already_imported == 6
+    assert migration.into(seller).already_imported == 6
 
 
-def test_what_is_no_single_store_is_refused(move):
-    seller = move.node("seller")
-    assert_refused(move, seller, "catalog.json: is not one of Net's stores", "catalog.json")
-    assert_refused(move, seller, "absent: is not a file or a directory", "absent")
-    (move.stores / "old").write_bytes((move.stores / JOURNAL).read_bytes())
-    assert_refused(move, seller, "old is a store of the same kind")
-    os.truncate(move.stores / "old", stores.MAX_STORE_BYTES + 1)
-    assert_refused(move, seller, "old: .* over the limit of 268,435,456")
+def test_what_is_no_single_store_is_refused(migration):
+    seller = migration.node("seller")
+    assert_refused(migration, seller, "catalog.json: is not one of Net's stores", "catalog.json")
+    assert_refused(migration, seller, "absent: is not a file or a directory", "absent")
+    (migration.stores / "old").write_bytes((migration.stores / JOURNAL).read_bytes())
+    assert_refused(migration, seller, "old is a store of the same kind")
+    os.truncate(migration.stores / "old", stores.MAX_STORE_BYTES + 1)
+    assert_refused(migration, seller, "old: .* over the limit of 268,435,456")

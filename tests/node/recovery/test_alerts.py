@@ -1,4 +1,4 @@
-"""`on_unresolved` hears of each new entry, until it has taken it."""
+"""`on_unresolved` is run with each new entry, and again until the command succeeds."""
 
 import json
 
@@ -14,8 +14,11 @@ COMMAND = ("page", "me")
 
 def told(host):
     assert all(argv == COMMAND for argv, _ in host.launcher.asked)
-    news = [json.loads(document) for _, document in host.launcher.asked]
-    return [[entry["task_id"] for entry in it["tasks"] + it["orders"]] for it in news]
+    documents = [json.loads(document) for _, document in host.launcher.asked]
+    return [
+        [entry["task_id"] for entry in document["tasks"] + document["orders"]]
+        for document in documents
+    ]
 
 
 @trading

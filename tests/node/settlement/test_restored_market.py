@@ -31,4 +31,4 @@ async def test_members_withdraw_again_only_once_the_operator_says_so(nodes, stal
     assert (await as_ann(op.WITHDRAW, **payout)).available == "0"
     await trio.sleep(30)
     assert stall.held(stall.payee, stall.float) == [980, 20]
-    assert all(it.transaction for it in (await ask(seller, op.PAYOUTS)).items)
+    assert all(payout.transaction for payout in (await ask(seller, op.PAYOUTS)).items)

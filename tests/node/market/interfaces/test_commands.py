@@ -16,8 +16,8 @@ def hired(cli, pair, text="work"):
 
 def test_every_operation_is_a_described_route_closed_to_readers(api):
     paths = api.host.get("/v1/openapi.json")["paths"]
-    for it in OPERATIONS:
-        route = paths[f"/v1/market/{it.name}"]["post" if it.writes else "get"]
+    for operation in OPERATIONS:
+        route = paths[f"/v1/market/{operation.name}"]["post" if operation.writes else "get"]
         assert route["x-read-only-access"] is False
 
 
@@ -55,9 +55,9 @@ def test_lists_and_threads_are_whole(pair, api, cli):
         api.host.post("/v1/market/do", task=task, action="message", **said)
         api.host.post("/v1/market/post", price="0", **said)
     thread = cli(pair.guest, "show", task, "--as", "client", *AT, "--json").value["thread"]
-    assert [it["number"] for it in thread] == list(range(1, MAX_PAGE + 4))
+    assert [entry["number"] for entry in thread] == list(range(1, MAX_PAGE + 4))
     found = cli(pair.guest, "search", "zebra", *AT, "--json").value
-    assert len({it["id"] for it in found}) == MAX_PAGE + 1
+    assert len({item["id"] for item in found}) == MAX_PAGE + 1
 
 
 def test_a_key_acts_once_and_a_stale_version_never(pair, cli):

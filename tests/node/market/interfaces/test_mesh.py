@@ -108,7 +108,7 @@ async def test_large_writes_act_once_over_a_bad_network(tmp_path, autojump_clock
         texts = [str(number) * ask.MAX_TEXT_BYTES for number in range(8)]
         for text in texts:
             await remotely(guest, market, op.POST, ask.Post(actor="g", text=text, price="1"))
-        assert sorted(it.text for it in await listings(market)) == texts
+        assert sorted(listing.text for listing in await listings(market)) == texts
 
 
 async def test_a_lost_answer_names_the_key_that_finds_it(tmp_path, autojump_clock):
@@ -125,7 +125,7 @@ async def test_a_lost_answer_names_the_key_that_finds_it(tmp_path, autojump_cloc
         assert unsent.value.code == "unreachable"
         network.heal()
         again = await remotely(guest, market, op.POST, post, unknown.value.key)
-        assert [it.id for it in await listings(market)] == [again.id]
+        assert [listing.id for listing in await listings(market)] == [again.id]
 
 
 async def test_a_node_without_a_market_says_so(tmp_path, autojump_clock):

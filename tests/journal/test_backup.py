@@ -59,7 +59,9 @@ def test_a_backup_under_load_is_whole_and_has_all_that_was_confirmed(daemons, tm
     assert seller.json("backup", tmp_path / "copy", exits=1)["code"] == "already_exists"
     with closing(sqlite3.connect(tmp_path / "copy")) as db:
         assert audit(db).problems == []
-        assert confirmed <= {it.task_id for it in admissions.everything(db) if it.outcome}
+        assert confirmed <= {
+            admission.task_id for admission in admissions.everything(db) if admission.outcome
+        }
 
 
 def test_an_offline_backup_restores_and_the_old_journal_is_kept(daemons, tmp_path):
@@ -121,8 +123,8 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
         read, owner = host.node.journal.read, Owner.peer(other.node_id)
 
         def queued(now):
-            sold = {it.task_id for it in read(lambda db: admissions.queued(db, now))}
-            return sold, {it.brief.task_id for it in read(lambda db: orders.queued(db, now))}
+            sold = {admission.task_id for admission in read(lambda db: admissions.queued(db, now))}
+            return sold, {order.brief.task_id for order in read(lambda db: orders.queued(db, now))}
 
         assert queued(0) == (UNFINISHED, UNFINISHED)
         await trio.sleep(5)

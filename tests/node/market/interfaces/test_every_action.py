@@ -1,4 +1,4 @@
-"""Every state, viewer and action: allowed exactly when listed, and the same through each door."""
+"""In every state and through each interface, an action is allowed exactly when it is listed."""
 
 import pytest
 
@@ -90,7 +90,7 @@ def reach(api, kind, steps):
     return task
 
 
-def but(record, *names):
+def without(record, *names):
     return {name: it for name, it in record.items() if name not in names}
 
 
@@ -106,7 +106,7 @@ def test_an_action_is_taken_exactly_when_it_is_listed(pair, api, cli, web, kind,
     before = local.show(shared, OPERATOR)
     for viewer in (C, P, OUTSIDER, OPERATOR):
         doors = [local, CommandLine(cli, pair.host), *([mesh] if viewer else [])]
-        views = [but(door.show(shared, viewer), "next") for door in doors]
+        views = [without(door.show(shared, viewer), "next") for door in doors]
         assert views == [views[0]] * len(doors)
         assert views[0].get("code") == ("no_such_task" if viewer == OUTSIDER else None)
         assert web.buttons(shared, viewer) == set(views[0].get("allowed_actions", ()))
@@ -115,13 +115,13 @@ def test_an_action_is_taken_exactly_when_it_is_listed(pair, api, cli, web, kind,
             if action in views[0].get("allowed_actions", ()):
                 tasks = [reach(local, kind, STATES[kind, state]) for _ in doors]
                 answers = [
-                    but(door.do(task, viewer, action), *OWN_TO_A_TASK)
+                    without(door.do(task, viewer, action), *OWN_TO_A_TASK)
                     for door, task in zip(doors, tasks, strict=True)
                 ]
                 assert answers[0].get("version") == before["version"] + 1, (viewer, action)
                 task = reach(local, kind, STATES[kind, state])
                 assert web.do(task, viewer, action, **form) is None, (viewer, action)
-                answers.append(but(local.show(task, viewer), *OWN_TO_A_TASK, "thread", "next"))
+                answers.append(without(local.show(task, viewer), *OWN_TO_A_TASK, "thread", "next"))
             else:
                 answers = [door.do(shared, viewer, action) for door in doors]
                 code = "no_such_task" if viewer == OUTSIDER else "not_allowed"
