@@ -2,6 +2,8 @@
 
 import json
 
+DEFAULT_LISTEN = "127.0.0.1:7450"
+
 _HEAD = """\
 # A tallynode. Relative paths start at this file's directory.
 # After a change, run `tallynode check`, then `tallynode reload`.

@@ -1,1 +1,5 @@
-"""The command line: a thin client of the admin API."""
+"""The command line, which is a thin client of the admin API.
+
+`program.py` lists every command and names its module in `commands/`. `support/` holds what the
+commands share.
+"""

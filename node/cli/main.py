@@ -1,4 +1,4 @@
-"""The entry point. It imports next to nothing, so that even an early Ctrl-C ends quietly."""
+"""The entry point. It imports almost nothing, so that even an early Ctrl-C prints no traceback."""
 
 import signal
 import sys
@@ -10,6 +10,7 @@ def main() -> None:
 
         sys.exit(run(sys.argv[1:]))
     except KeyboardInterrupt:
-        # Dying of the signal, unlike any exit status, also stops a shell's loop of purchases.
+        # A shell stops a loop of commands only if one is killed by SIGINT. An exit status would let
+        # a loop of purchases go on.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

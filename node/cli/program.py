@@ -1,66 +1,77 @@
 """The list of commands, and the one place where a failure becomes a message and an exit status.
 
-To add commands, write a module with a COMMANDS list and name it in MODULES. Every run imports
-every such module, so each imports what is slow inside the function that needs it.
+To add a command, write it in `commands/` and add a line to `COMMANDS`. A run imports only the
+module of the chosen command. That module should import anything slow, such as trio or the journal,
+inside the function that needs it, so that `--help` and usage errors stay fast.
 """
 
 from contextlib import suppress
+from importlib import import_module
 from itertools import takewhile
 
 import click
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.config import layout
-from tallynode.node.cli import (
-    backup,
-    buy,
-    completion,
-    earnings,
-    find,
-    front_ends,
-    import_net,
-    invite,
-    local,
-    market,
-    orders,
-    peers,
-    service,
-    status,
-    tasks,
-    terminal,
-    unresolved,
-    wallet,
-    watch,
-)
-from tallynode.node.cli.doctor import command as doctor
-from tallynode.node.cli.invocation import Invocation
+from tallynode.node.cli.support import terminal
+from tallynode.node.cli.support.arguments import complete_file
+from tallynode.node.cli.support.invocation import Invocation, interrupted
 from tallynode.node.systemd.owner import become_owner
 
-MODULES = (
-    local,
-    invite,
-    status,
-    peers,
-    doctor,
-    watch,
-    earnings,
-    completion,
-    find,
-    buy,
-    orders,
-    wallet,
-    tasks,
-    market,
-    front_ends,
-    unresolved,
-    backup,
-    import_net,
-    service,
-)
+# Each command's name, its "module:attribute" under `commands/`, and its line in `tallynode --help`.
+COMMANDS = {
+    "backup": ("backup:backup", "Write a consistent copy of the journal."),
+    "buy": ("buy.command:buy", "Buy a task, or a file of tasks, and print the result."),
+    "check": ("init:check", "Validate the config."),
+    "completion": ("completion:completion", "Print a shell's script for completing commands."),
+    "describe": ("find:describe", "List what a peer sells."),
+    "doctor": ("doctor.command:doctor", "Check the node and its host, and say what to fix."),
+    "earnings": ("earnings:earnings", "Report sales and refunds by day and service."),
+    "find": ("find:find", "List the nodes that sell a service, cheapest first."),
+    "gateway": ("gateway:gateway", "Serve mesh services as the skills of a standard A2A agent."),
+    "id": ("init:show_id", "Print the node's identity, as a block for a peer's config."),
+    "import": ("import_net:import_net", "Import the tasks, payments and orders of a Net node."),
+    "init": ("init:init", "Make a node's directory, keys, journal and config."),
+    "invite": ("invite:invite", "Print a secret invitation with which another node can join."),
+    "join": ("join.command:join", "Add the node that made an invitation as a peer."),
+    "market": ("market:market", "Hire, post listings and review work."),
+    "mcp": ("mcp:mcp", "Serve tools for buying and for the market over MCP."),
+    "order": ("order:order_group", "Buy step by step, and manage what this node bought."),
+    "peers": ("peers:peers", "List each link with its path, round trip, loss and trust."),
+    "ping": ("peers:ping", "Time the link to a peer, or say at which step linking fails."),
+    "reload": ("run:reload", "Apply a changed config to the running daemon."),
+    "restore": ("backup:restore", "Replace the journal with a backup."),
+    "run": ("run:run", "Run the daemon in the foreground."),
+    "service": ("service:service_group", "Run the node under systemd."),
+    "status": ("status:show_status", "Show the running node on one screen."),
+    "task": ("task:task_group", "Manage the tasks that this node sold."),
+    "unpin": ("peers:unpin", "Forget the level of trust that a peer has proved."),
+    "unresolved": ("unresolved:unresolved", "List the payments and tasks that need a decision."),
+    "verify": ("backup:verify", "Check that the journal is consistent."),
+    "wallet": ("wallet:show_wallet", "Show the wallet's address and balances."),
+    "watch": ("watch:watch", "Follow sales and purchases as they happen."),
+}
+
+
+def load_command(name: str) -> click.Command:
+    module, attribute = COMMANDS[name][0].split(":")
+    loaded: click.Command = getattr(import_module(f"{__package__}.commands.{module}"), attribute)
+    return loaded
+
+
+class _LazyGroup(click.Group):
+    """Lists placeholders in help and completion, and imports a command only when it is chosen."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, _, remaining = super().resolve_command(ctx, args)
+        return name, load_command(name) if name else None, remaining
 
 
 @click.group(
-    commands=[command for module in MODULES for command in module.COMMANDS],
+    cls=_LazyGroup,
+    commands=[click.Command(name, short_help=summary) for name, (_, summary) in COMMANDS.items()],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(
@@ -68,7 +79,7 @@ MODULES = (
     metavar="FILE",
     envvar="TALLYNODE_CONFIG",
     default=layout.CONFIG,
-    shell_complete=completion.files,
+    shell_complete=complete_file,
     help="The node's config file or directory. Default: $TALLYNODE_CONFIG, else ./node.toml.",
 )
 @click.version_option(package_name="tallynode", message="%(prog)s %(version)s")
@@ -82,7 +93,7 @@ def tallynode(invocation: Invocation, config: str) -> None:
         become_owner(invocation.directory)
 
 
-def _attempt(arguments: list[str], invocation: Invocation) -> Failure | None:
+def _run_command(arguments: list[str], invocation: Invocation) -> Failure | None:
     try:
         tallynode.main(arguments, "tallynode", standalone_mode=False, obj=invocation)
     except Failure as failure:
@@ -95,22 +106,23 @@ def _attempt(arguments: list[str], invocation: Invocation) -> Failure | None:
         return Failure("usage", f"{error.format_message()}\nSee:  {path} --help", Exit.USAGE)
     except click.Abort:
         with suppress(OSError):
-            invocation.answer(Failure("interrupted", "stopped by Ctrl-C").problem)
+            invocation.answer(interrupted().problem)
         raise KeyboardInterrupt from None
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         return Failure("system_error", f"{where}{error.strerror or error}")
-    except Exception as error:  # noqa: BLE001 - The boundary: it is reported, with no traceback.
+    except Exception as error:  # noqa: BLE001 - A bug is reported like any failure.
         return Failure("internal_error", f"tallynode has a fault: {error!r}")
     return None
 
 
 def run(arguments: list[str]) -> int:
+    """Run one command line, and return its exit status."""
     # A usage error can come before click has reached `--json`.
     invocation = Invocation(as_json="--json" in takewhile("--".__ne__, arguments))
-    if (failure := _attempt(arguments, invocation)) is None:
+    if (failure := _run_command(arguments, invocation)) is None:
         return 0
-    # If either stream is closed, the exit status still tells.
+    # If either stream is closed, the exit status still reports the failure.
     with suppress(OSError):
         terminal.print_error(failure.code, failure.detail)
     with suppress(OSError):

@@ -29,6 +29,7 @@ from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import events as purchase
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.maintenance import Audit, BackupReply
 from tallynode.wire.identity import KEY_BYTES, Identity
 
 _FILES = (layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
@@ -90,9 +91,9 @@ def claim_journal(db: Db, config: Config) -> None:
     meta.put(db, meta.ENTITY, own_key)
 
 
-def verify(directory: Path) -> dict[str, Any]:
+def verify(directory: Path) -> Audit:
     with offline_snapshot(directory / layout.JOURNAL) as db:
-        return msgspec.structs.asdict(audit(db))
+        return audit(db)
 
 
 def require_new(file: Path) -> None:
@@ -102,10 +103,10 @@ def require_new(file: Path) -> None:
         raise Refused("no_such_directory", f"{file.parent} is not a directory; make it first")
 
 
-def backup(directory: Path, file: Path) -> dict[str, Any]:
+def backup(directory: Path, file: Path) -> BackupReply:
     require_new(file)
     with offline_snapshot(directory / layout.JOURNAL) as db:
-        return {"file": str(file), "bytes": journal_backup.backup(db, file, time.time_ns())}
+        return BackupReply(str(file), journal_backup.backup(db, file, time.time_ns()))
 
 
 def quarantine(db: Db, now: int) -> dict[str, Any]:
@@ -147,8 +148,16 @@ def _quarantine_market(db: Db, now: int) -> None:
         market_tasks.save(db, new, entry)
 
 
-def restore(directory: Path, file: Path) -> dict[str, Any]:
+class RestoreReport(msgspec.Struct):
+    """How many tasks and orders a restore has queued, and where the replaced journal was kept."""
+
+    tasks: int
+    orders: int
+    previous: str | None
+
+
+def restore(directory: Path, file: Path) -> RestoreReport:
     now = time.time_ns()
     path = directory / layout.JOURNAL
     queued, previous = journal_backup.restore(file, path, lambda db: quarantine(db, now), now)
-    return queued | {"previous": previous and str(previous)}
+    return RestoreReport(**queued, previous=str(previous) if previous else None)

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from tallynode.node.cli.artifacts import inputs
-from tallynode.node.cli.invocation import Invocation
+from tallynode.node.cli.support.attachments import with_inputs
+from tallynode.node.cli.support.invocation import Invocation
+from tallynode.wire.admin import orders
 from tests.bench.cpu import cpu_seconds
 from tests.support.daemon import Daemon
 from tests.support.large_files import MIB, echo_service, make_file, memory_mib, ref_of_file
@@ -49,23 +50,29 @@ def main(mebibytes):
         idle = [memory_mib(pid, "VmRSS") for pid in pids]
         invocation = Invocation(as_json=True)
         invocation.config_option = str(buyer.config)
-        work, order = {"service": "echo"}, {"peer": "seller", "task_id": "t"}
+        request, order = (
+            orders.PrepareRequest("seller", "echo", "", "t"),
+            orders.OrderKey("seller", "t"),
+        )
+
+        def upload():
+            request.attachments = with_inputs(invocation, request, [root / "input"]).attachments
 
         def run():
-            for step in ("purchase", "submit"):
-                post(f"/v1/orders/{step}", **order)
-            while post("/v1/orders/status", **order)["state"] != "completed":
+            for step in (orders.PURCHASE, orders.SUBMIT):
+                call(step, order)
+            while call(orders.STATUS, order).state != "completed":
                 time.sleep(0.02)
 
         print("| Step | MiB/s | Seconds | Daemons' processor seconds |\n|---|---|---|---|")
         with closing(invocation.daemon):
-            post = invocation.daemon.post
+            call = invocation.daemon.call
             for name, step in {
                 "Floor: a plain copy": lambda: plain_copy(root / "input", root / "copy"),
-                "Command to daemon": lambda: work.update(inputs(invocation, "", [root / "input"])),
-                "Buyer to provider": lambda: post("/v1/orders/prepare", **order, **work),
+                "Command to daemon": upload,
+                "Buyer to provider": lambda: call(orders.PREPARE, request),
                 "Check, run `head`, store": run,
-                "Provider to buyer": lambda: post("/v1/orders/fetch", **order),
+                "Provider to buyer": lambda: call(orders.FETCH, order),
                 "Daemon to command": lambda: buyer.json(
                     "order", "fetch", "seller", "t", "-o", root / "output", timeout=600
                 ),

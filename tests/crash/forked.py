@@ -8,7 +8,14 @@ from tallynode.node.cli.main import main
 from tests.support.daemon import Daemon, eventually
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tallynode.node.process", "tallynode.node.cli.program", __name__])
+_FORKS.set_forkserver_preload(
+    [
+        "tallynode.node.process",
+        "tallynode.node.cli.program",
+        "tallynode.node.cli.commands.run",
+        __name__,
+    ]
+)
 
 
 def _run(config):

@@ -132,7 +132,7 @@ def test_verify_finds_the_damage_and_changes_nothing(node, name):
     damage(node, name, killed=True)
     before = files(node)
     try:
-        assert not offline.verify(node.directory)["ok"]
+        assert not offline.verify(node.directory).ok
     except JournalUnusable as error:
         assert "journal.db" in str(error)
     assert files(node) == before
@@ -159,7 +159,7 @@ def test_a_last_commit_torn_by_a_power_cut_is_no_damage(node, tear):
     leave_log(node.journal)
     log = database.log_of(node.journal)
     log.write_bytes(tear(log.read_bytes()))
-    assert offline.verify(node.directory)["ok"]
+    assert offline.verify(node.directory).ok
 
 
 def test_a_network_file_system_is_refused(node, tmp_path):
@@ -185,4 +185,4 @@ def test_a_backup_is_not_run_as_it_is(node, tmp_path):
     assert_exits_65(node.cli("run", timeout=60), f"tallynode restore {node.journal}")
     assert files(node) == before
     assert node.json("restore", node.journal)["tasks"]
-    assert offline.verify(node.directory)["ok"]
+    assert offline.verify(node.directory).ok

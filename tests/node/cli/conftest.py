@@ -12,9 +12,9 @@ from tests.support.daemon import TALLYNODE, Daemon, service
 
 
 @pytest.fixture(scope="session")
-def market(tmp_path_factory):
+def nodes(tmp_path_factory):
     """A seller and a buyer that tests share, so each uses task ids and prompts of its own."""
-    directory = tmp_path_factory.mktemp("market")
+    directory = tmp_path_factory.mktemp("nodes")
     services = [service("echo", 25), service("free"), service("narrow", max_in_flight=1)]
     seller, buyer = Daemon(directory / "seller", services), Daemon(directory / "buyer")
     buyer.peers = [seller.as_peer()]
@@ -73,7 +73,7 @@ class Screen:
 
 @pytest.fixture
 def screen():
-    it = Screen()
-    yield it
-    os.close(it.keyboard)
-    os.close(it.device)
+    terminal = Screen()
+    yield terminal
+    os.close(terminal.keyboard)
+    os.close(terminal.device)

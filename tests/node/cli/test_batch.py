@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli import batch_file
-from tallynode.node.cli.batch_plan import derived_id
+from tallynode.node.cli.commands.buy import batch_file
+from tallynode.node.cli.commands.buy.batch_plan import derived_id
 from tests.support.daemon import eventually, service
 
 BATCH = ["buy", "seller", "echo", "--batch"]
@@ -22,35 +22,35 @@ def test_derived_ids_never_change():
     assert derived_id("", "summarize", "café", 0) == "batch-4dd6b5a0729d0680a2b9511ab65fb077"
 
 
-def test_an_edited_file_buys_only_its_new_lines(market, tmp_path):
-    file, before = tmp_path / "a.txt", market.seller.runs()
+def test_an_edited_file_buys_only_its_new_lines(nodes, tmp_path):
+    file, before = tmp_path / "a.txt", nodes.seller.runs()
     file.write_text("one\ntwo cafés\none\n", encoding="utf-8")
-    first = market.buyer.json(*BATCH, file)
-    assert [(it["line"], it["result_ref"]) for it in first] == [
+    first = nodes.buyer.json(*BATCH, file)
+    assert [(result["line"], result["result_ref"]) for result in first] == [
         (1, "one"),
         (2, "two cafés"),
         (3, "one"),
     ]
-    assert (market.seller.runs() - before).total() == 3
+    assert (nodes.seller.runs() - before).total() == 3
 
     file = tmp_path / "B.TXT"
     file.write_bytes("\ufefftwo\u00a0cafe\u0301s \r\n\r\nthree\r\n\tone\r\none".encode())
-    done = market.buyer.cli("buy", market.seller.node_id, "echo", "--batch", file)
+    done = nodes.buyer.cli("buy", nodes.seller.node_id, "echo", "--batch", file)
     assert done.returncode == 0
     assert done.stdout.decode().splitlines()[:2] == [
         f"line 1, task {first[1]['task_id']}: completed",
         "  two cafés",
     ]
     assert done.stderr.startswith(b"4 tasks: 4 completed. Paid 25 musd on mock:net. 3 had been")
-    assert (market.seller.runs() - before).total() == 4
+    assert (nodes.seller.runs() - before).total() == 4
 
     for _ in range(2):
-        market.buyer.json(*BATCH, file, "--batch-id", "tuesday")
-        assert (market.seller.runs() - before).total() == 8
+        nodes.buyer.json(*BATCH, file, "--batch-id", "tuesday")
+        assert (nodes.seller.runs() - before).total() == 8
 
 
-def test_json_lines_name_their_own_work(market, tmp_path):
-    file, node_id = tmp_path / "a.jsonl", str(market.seller.node_id)
+def test_json_lines_name_their_own_work(nodes, tmp_path):
+    file, node_id = tmp_path / "a.jsonl", str(nodes.seller.node_id)
     file.write_text(
         jsonl(
             {"peer": "seller", "service": "free", "prompt": " a\nb ", "task_id": "mine"},
@@ -58,17 +58,17 @@ def test_json_lines_name_their_own_work(market, tmp_path):
             {"peer": node_id, "service": "echo", "prompt": "fail", "task_id": None},
         )
     )
-    named, one, two = market.buyer.json("buy", "--batch", file, exits=1)
+    named, one, two = nodes.buyer.json("buy", "--batch", file, exits=1)
     assert (named["task_id"], named["result_ref"]) == ("mine", " a\nb ")
     assert (one["state"], two["state"]) == ("failed", "failed")
     assert one["task_id"] != two["task_id"]
 
 
-def test_one_bad_line_buys_nothing(market, tmp_path):
-    market.buyer.json("buy", "seller", "free", "hi", "--task-id", "taken")
+def test_one_bad_line_buys_nothing(nodes, tmp_path):
+    nodes.buyer.json("buy", "seller", "free", "hi", "--task-id", "taken")
     file = tmp_path / "a.jsonl"
     faults = [
-        ({"peer": "bob"}, "'bob' is no node id"),
+        ({"peer": "bob"}, "'bob' is neither a node id"),
         ({"peer": "7"}, "node 7 is not in [[peers]]"),
         ({"service": "eco"}, "seller does not sell 'eco'"),
         ({"prompt": "x" * 1025}, "the prompt has 1,025 bytes"),
@@ -78,34 +78,34 @@ def test_one_bad_line_buys_nothing(market, tmp_path):
     ]
     good = {"prompt": "fine", "task_id": "good"}
     file.write_text(jsonl(good, *({"prompt": "p"} | line for line, _ in faults)))
-    problem = market.buyer.json(*BATCH, file, exits=1)
+    problem = nodes.buyer.json(*BATCH, file, exits=1)
     assert problem["code"] == "bad_batch"
     for number, (_, words) in enumerate(faults, 2):
         assert f"line {number}: {words}" in problem["detail"]
-    assert market.buyer.order("good") is None
+    assert nodes.buyer.order("good") is None
 
 
-def test_what_was_over_the_cap_is_tried_again(market):
+def test_what_was_over_the_cap_is_tried_again(nodes):
     batch = [*BATCH, "-", "--format", "text", "--max-price"]
-    [refused] = market.buyer.json(*batch, 24, stdin=b"dear", exits=1)
+    [refused] = nodes.buyer.json(*batch, 24, stdin=b"dear", exits=1)
     assert refused["refusal"]["reason"] == "max_price"
-    assert market.buyer.json(*batch, 25, stdin=b"dear")[0]["task_id"] == refused["task_id"]
+    assert nodes.buyer.json(*batch, 25, stdin=b"dear")[0]["task_id"] == refused["task_id"]
 
 
 @pytest.mark.parametrize(("name", "jobs", "at_once"), [("echo", "2", 2), ("narrow", "8", 1)])
-def test_ctrl_c_begins_no_more(market, spawn, screen, tmp_path, name, jobs, at_once):
-    file, before = tmp_path / "a.txt", market.seller.runs()
+def test_ctrl_c_begins_no_more(nodes, spawn, screen, tmp_path, name, jobs, at_once):
+    file, before = tmp_path / "a.txt", nodes.seller.runs()
     file.write_text("sleep:600\n" * 3)
     batch = ["buy", "seller", name, "--batch", file, "--jobs", jobs, "--json"]
-    process = spawn(market.buyer, *batch, stderr=screen.device)
+    process = spawn(nodes.buyer, *batch, stderr=screen.device)
     screen.wait_for("under way")
     assert f"0 of 3 done, {at_once} under way" in screen.text
-    eventually(lambda: len(market.seller.runs() - before) == at_once)
+    eventually(lambda: len(nodes.seller.runs() - before) == at_once)
     process.send_signal(signal.SIGINT)
     screen.wait_for("The same command resumes")
-    assert [it["state"] for it in json.load(process.stdout)] == ["unknown"] * 3
+    assert [result["state"] for result in json.load(process.stdout)] == ["unknown"] * 3
     assert process.wait(60) == -signal.SIGINT
-    assert len(market.seller.runs() - before) == at_once
+    assert len(nodes.seller.runs() - before) == at_once
 
 
 def test_a_batch_outlives_crashes_and_its_seller(daemons, spawn, tmp_path):
@@ -120,12 +120,12 @@ def test_a_batch_outlives_crashes_and_its_seller(daemons, spawn, tmp_path):
     process, begun = spawn(buyer, *BATCH, file, "--json"), len(seller.runs())
     eventually(lambda: len(seller.runs()) >= begun + 5)
     buyer.kill()
-    assert "unknown" in {it["state"] for it in json.load(process.stdout)}
+    assert "unknown" in {result["state"] for result in json.load(process.stdout)}
     assert process.wait(60) == 69
 
     results = buyer.start().json(*BATCH, file, "--jobs", 32)
-    assert [it["result_ref"] for it in results] == prompts
-    assert seller.runs() == {it["task_id"]: 1 for it in results}
+    assert [result["result_ref"] for result in results] == prompts
+    assert seller.runs() == {result["task_id"]: 1 for result in results}
     assert seller.json("earnings")["totals"][0]["paid"] == str(40 * 25)
     seller.kill()
     assert buyer.json(*BATCH, file) == results
@@ -158,4 +158,4 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, data, words):
 def test_only_line_ends_end_a_line(tmp_path):
     (tmp_path / "a.txt").write_bytes('a\u2028b\r{"prompt": "c"}\r\n# d\n'.encode())
     lines = batch_file.read(str(tmp_path / "a.txt"), None, "seller", "echo")
-    assert [it.prompt for it in lines] == ["a\u2028b", '{"prompt": "c"}', "# d"]
+    assert [line.prompt for line in lines] == ["a\u2028b", '{"prompt": "c"}', "# d"]

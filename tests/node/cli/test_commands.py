@@ -17,32 +17,48 @@ from tallynode.client import connection
 from tallynode.client.failure import Failure
 from tallynode.node.admin.http import server
 from tallynode.node.admin.http.routing import Problem, Raw, Route
-from tallynode.node.cli.terminal import escape
+from tallynode.node.cli.support.terminal import escape, table
+from tallynode.wire.admin import status
 from tests.support.external import ROOT
 
 PROGRAM = [sys.executable, "-c", "from tallynode.node.cli.main import main; main()"]
 VERSION = version("tallynode")
 NASTY = "a\x1b[2Jb\u202ec\x9b"
 SHOWN = r"a\x1b[2Jb\u202ec\x9b"
-MONEY = {"amount": "2500", "asset": "musd", "network": "mock:net"}
+MONEY = {"amount": "2500", "asset": "musd", "network": "mock:net", "price": "2500 musd"}
 COMMON = {"task_id": "t1", "service": "echo", "state": "completed", "updated_at": 86400, **MONEY}
 COMMON |= {"result_ref": "done", "error": None, "detail": None, "quote_id": "q1"}
+TASK = COMMON | {"owner": "42", "revision": "r1", "payment": "paid"}
+TASK |= {"transaction": "tx", "doubt": None}
 ORDER = COMMON | {"peer": "42", "peer_name": "bob", "transaction": "tx", "refusal": None}
-ORDER |= {"phase": "finished", "accepted": True, "ok": True}
+ORDER |= {"phase": "finished", "approval": None, "accepted": True}
 ORDER |= {"result": "done", "result_bytes": 4, "result_file": None}
 STATUS = {
     "version": VERSION,
     "node_id": "18446744073709551615",
+    "entity_id": "ab" * 32,
+    "noise_public_key": "cd" * 32,
     "listen": "127.0.0.1:7450",
     "settlement": "mock",
+    "now": 86400,
     "uptime_secs": 7300,
+    "stopping": False,
+    "running": 1,
+    "journal_error": None,
+    "facilitator_error": None,
+    "payouts_overdue": 0,
     "peers": [
         {"node_id": "42", "name": None, "address": None, "connected": False, "heard_secs_ago": None}
     ],
     "services": [
         {"service_id": "echo", "revision": "r1", "in_flight": 1, "max_in_flight": 8, **MONEY}
     ],
-    "unresolved": {"tasks": 1, "orders": 0},
+    "earnings": [],
+    "spend": [],
+    "awaiting_approval": 0,
+    "unresolved": {"tasks": 1, "orders": 0, "oldest_secs": None},
+    "counters": {},
+    "tokens": [],
 }
 GETS = "status describe tasks tasks/output"
 POSTS = "reload buy verify"
@@ -138,9 +154,13 @@ async def test_a_mistyped_directory_does_not_reach_the_node_above(node):
 
 
 async def test_a_list_is_followed_to_its_end(node):
-    node.replies = [{"items": [n], "next": after} for n, after in enumerate(["a+b", "", None])]
-    assert json.loads((await cli(node.directory, "task", "list", "--json")).out) == [0, 1, 2]
-    assert [fields for _, fields in node.asked] == [{}, {"after": "a+b"}, {"after": ""}]
+    tasks = [TASK | {"task_id": name} for name in "abc"]
+    cursors = ["7", "12", None]
+    node.replies = [
+        {"items": [task], "next": cursor} for task, cursor in zip(tasks, cursors, strict=True)
+    ]
+    assert json.loads((await cli(node.directory, "task", "list", "--json")).out) == tasks
+    assert [fields for _, fields in node.asked] == [{}, {"after": "7"}, {"after": "12"}]
 
 
 async def test_a_problem_sets_the_exit_status(node):
@@ -199,6 +219,7 @@ async def test_buy_passes_prompt_and_result_exactly(node):
     [
         (ORDER | {"state": "paid", "accepted": False}, ["--no-wait"], 1, "paid"),
         (KeyError(), [], 1, "unknown"),
+        ({"state": "completed"}, [], 1, "unknown"),  # The reply cannot be decoded.
     ],
 )
 async def test_buy_tells_how_it_ended(node, reply, flags, code, state):
@@ -207,7 +228,7 @@ async def test_buy_tells_how_it_ended(node, reply, flags, code, state):
     value = json.loads(done.out)
     assert (done.code, value["task_id"], value["state"]) == (code, "t1", state)
     assert "result_ref" in value
-    assert node.asked[0][1]["wait"] == (not flags)
+    assert node.asked[0][1].get("wait", True) == (not flags)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +280,14 @@ def test_ordinary_text_is_not_escaped():
     assert escape(text) == text
 
 
+@pytest.mark.parametrize(
+    ("name", "columns"), [("太郎", 4), ("e\u0301", 1), ("😀", 2), ("é\x1b", 5), ("bob", 3)]
+)
+def test_a_table_aligns_by_terminal_columns(name, columns):
+    lines = table([(name, "x"), ("long name", "y")])
+    assert lines == [escape(name) + " " * (11 - columns) + "x", "long name  y"]
+
+
 async def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(node):
     node.replies = [STATUS, STATUS]
     reader, writer = os.pipe()
@@ -275,7 +304,7 @@ async def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(node):
 def failure_of_status(path):
     daemon = connection.AdminClient(path)
     with pytest.raises(Failure) as caught:
-        daemon.get("/v1/status")
+        daemon.call(status.STATUS)
     daemon.close()
     return caught.value
 

@@ -9,14 +9,14 @@ import pytest
 from tests.support.daemon import TALLYNODE
 
 
-def test_tab_completes_commands_options_files_and_peers(market, screen, tmp_path):
+def test_tab_completes_commands_options_files_and_peers(nodes, screen, tmp_path):
     (tmp_path / "prompts.txt").touch()
     path = f"{Path(TALLYNODE).parent}:{os.environ['PATH']}"
     with subprocess.Popen(
         ["bash", "--norc", "--noprofile", "-i"],
         cwd=tmp_path,
         env={"PATH": path, "PS1": "ready> ", "TERM": "dumb", "HOME": str(tmp_path)}
-        | {"TALLYNODE_CONFIG": str(market.buyer.config)},
+        | {"TALLYNODE_CONFIG": str(nodes.buyer.config)},
         start_new_session=True,
         **dict.fromkeys(("stdin", "stdout", "stderr"), screen.device),
     ) as bash:

@@ -13,7 +13,7 @@ NASTY = "a\x1b[2Jb\u202ec"
 SHOWN = r"a\x1b[2Jb\u202ec"
 
 
-def said(node, *arguments, exits=0):
+def output_of(node, *arguments, exits=0):
     done = node.cli(*arguments)
     assert done.returncode == exits, done.stderr
     return (done.stdout if exits == 0 else done.stderr).decode()
@@ -25,109 +25,113 @@ def follow(hint):
     return subprocess.check_output([TALLYNODE, *arguments], text=True)
 
 
-def test_buy_shows_its_progress_on_a_terminal_and_leaves_only_the_result(market, spawn, screen):
+def test_buy_shows_its_progress_on_a_terminal_and_leaves_only_the_result(nodes, spawn, screen):
     buy = ["buy", "seller", "echo", "sleep:2", "--task-id", "seen"]
-    process = spawn(market.buyer, *buy, stdout=screen.device, stderr=screen.device)
+    process = spawn(nodes.buyer, *buy, stdout=screen.device, stderr=screen.device)
     screen.wait_for("sleep:2\r\n")
     assert process.wait(60) == 0
     assert "s] seller: running" in screen.text
     assert screen.lines() == ["sleep:2", ""]
-    again = market.buyer.cli(*buy)
+    again = nodes.buyer.cli(*buy)
     assert (again.stdout, again.stderr) == (b"sleep:2", b"")
 
 
-def test_ctrl_c_stops_the_watching_and_not_the_purchase(market, spawn):
-    before = market.seller.runs()
-    process = spawn(market.buyer, "buy", "seller", "echo", "sleep:3", "--json")
-    [task_id] = eventually(lambda: market.seller.runs() - before)
+def test_ctrl_c_stops_the_watching_and_not_the_purchase(nodes, spawn):
+    before = nodes.seller.runs()
+    process = spawn(nodes.buyer, "buy", "seller", "echo", "sleep:3", "--json")
+    [task_id] = eventually(lambda: nodes.seller.runs() - before)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate(timeout=60)
     assert (process.returncode, json.loads(out)["state"]) == (-signal.SIGINT, "unknown")
     assert err.decode().rstrip().endswith(f"--task-id {task_id}")
-    eventually(lambda: market.buyer.order(task_id)["state"] == "completed")
+    eventually(lambda: nodes.buyer.order(task_id)["state"] == "completed")
 
 
-def test_max_price_is_kept_to_the_unit(market):
+def test_max_price_is_kept_to_the_unit(nodes):
     buy = ["buy", "seller", "echo", "hi", "--task-id", "capped", "--max-price"]
-    refused = market.buyer.json(*buy, 24, exits=1)
+    refused = nodes.buyer.json(*buy, 24, exits=1)
     assert (refused["state"], refused["refusal"]["reason"]) == ("refused", "max_price")
-    assert "capped" not in market.seller.runs()
-    assert market.buyer.json(*buy, 25)["amount"] == "25"
+    assert "capped" not in nodes.seller.runs()
+    assert nodes.buyer.json(*buy, 25)["amount"] == "25"
 
 
-def test_hints_can_be_pasted(market):
-    buyer = market.buyer
-    accepted = said(buyer, "buy", "seller", "echo", "hi", "--no-wait", "--task-id=-it's")
+def test_hints_can_be_pasted(nodes):
+    buyer = nodes.buyer
+    accepted = output_of(buyer, "buy", "seller", "echo", "hi", "--no-wait", "--task-id=-it's")
     assert accepted.startswith("seller accepted task -it's.\n")
     assert "-it's" in follow(accepted)
-    assert "paid 25 musd" in follow(said(buyer, "buy", "seller", "echo", "fail", exits=1))
-    assert "25 musd on mock:net" in follow(said(buyer, "buy", "seller", "eco", "hi", exits=1))
+    assert "paid 25 musd" in follow(output_of(buyer, "buy", "seller", "echo", "fail", exits=1))
+    assert "25 musd on mock:net" in follow(output_of(buyer, "buy", "seller", "eco", "hi", exits=1))
     assert buyer.json("buy", "nobody", "echo", "hi", exits=1)["state"] == "refused"
 
 
-def test_buy_any_names_the_provider_that_accepted(market):
-    accepted = said(market.buyer, "buy", "any", "echo", "hi", "--no-wait", "--task-id", "whoever")
+def test_buy_any_names_the_provider_that_accepted(nodes):
+    accepted = output_of(
+        nodes.buyer, "buy", "any", "echo", "hi", "--no-wait", "--task-id", "whoever"
+    )
     assert accepted.startswith("seller accepted task whoever.\n")
     assert "whoever" in follow(accepted)
 
 
-def test_an_order_step_by_step_and_its_task(market):
-    buyer, seller, task_id = market.buyer, market.seller, "t &1"
+def test_an_order_step_by_step_and_its_task(nodes):
+    buyer, seller, task_id = nodes.buyer, nodes.seller, "t &1"
     order, task = ("seller", task_id), (buyer.node_id, task_id)
-    assert "25 musd" in said(
+    assert "25 musd" in output_of(
         buyer, "order", "prepare", "seller", "echo", NASTY, "--task-id", task_id
     )
     assert buyer.json("order", "submit", *order, exits=1)["ok"] is False
-    assert "transaction:" in said(buyer, "order", "purchase", *order)
-    said(buyer, "order", "submit", *order)
-    eventually(lambda: SHOWN in said(buyer, "order", "status", *order))
-    assert "Z  paid 25 musd" in said(buyer, "order", "show", *order)
-    assert task_id in said(buyer, "order", "list")
+    assert "transaction:" in output_of(buyer, "order", "purchase", *order)
+    output_of(buyer, "order", "submit", *order)
+    eventually(lambda: SHOWN in output_of(buyer, "order", "status", *order))
+    assert "Z  paid 25 musd" in output_of(buyer, "order", "show", *order)
+    assert task_id in output_of(buyer, "order", "list")
 
-    assert task_id in said(seller, "task", "list")
-    assert SHOWN in said(seller, "task", "show", *task)
-    assert said(seller, "task", "output", *task) == NASTY
-    assert "refund" in said(seller, "task", "refund", *task)
-    assert "retired" in said(seller, "task", "forget", *task)
+    assert task_id in output_of(seller, "task", "list")
+    assert SHOWN in output_of(seller, "task", "show", *task)
+    assert output_of(seller, "task", "output", *task) == NASTY
+    assert "refund" in output_of(seller, "task", "refund", *task)
+    assert "retired" in output_of(seller, "task", "forget", *task)
 
     buyer.json("order", "prepare", "seller", "echo", "hi", "--task-id", "unwanted")
-    assert "cancelled" in said(buyer, "order", "cancel", "seller", "unwanted")
+    assert "cancelled" in output_of(buyer, "order", "cancel", "seller", "unwanted")
 
 
-def test_upkeep_goes_through_the_daemon(market, tmp_path):
-    command = [TALLYNODE, "--config", market.seller.config, "backup", "copy.db"]
+def test_backup_verify_and_reload_go_through_the_daemon(nodes, tmp_path):
+    command = [TALLYNODE, "--config", nodes.seller.config, "backup", "copy.db"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert (tmp_path / "copy.db").read_bytes().startswith(b"SQLite")
-    assert "all is well" in said(market.seller, "verify")
-    assert said(market.buyer, "reload") == "Reloaded: 0 services, 1 peer.\n"
+    assert "all is well" in output_of(nodes.seller, "verify")
+    assert output_of(nodes.buyer, "reload") == "Reloaded: 0 services, 1 peer.\n"
 
 
-def test_a_backup_into_a_missing_directory_does_not_blame_the_journal(market, tmp_path):
-    problem = market.seller.json("backup", tmp_path / "absent" / "copy.db", exits=1)
+def test_a_backup_into_a_missing_directory_does_not_blame_the_journal(nodes, tmp_path):
+    problem = nodes.seller.json("backup", tmp_path / "absent" / "copy.db", exits=1)
     assert problem["code"] == "no_such_directory"
     assert problem["detail"].startswith(f"{tmp_path / 'absent'} is not a directory")
 
 
-def test_status_imports_nothing_slow(market):
-    command = [sys.executable, "-X", "importtime", TALLYNODE, "--config", market.seller.config]
+def test_status_imports_nothing_slow(nodes):
+    command = [sys.executable, "-X", "importtime", TALLYNODE, "--config", nodes.seller.config]
     done = subprocess.run([*command, "status"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "h2" in imported
     assert not imported & {"trio", "nacl", "attrs", "sqlite3"}
 
 
-def test_watch_follows_both_sides(market, spawn):
-    lines = spawn(market.seller, "watch", "--json", "--task-id", "watched")
-    words = spawn(market.buyer, "watch")
+def test_watch_follows_both_sides(nodes, spawn):
+    lines = spawn(nodes.seller, "watch", "--json", "--task-id", "watched")
+    words = spawn(nodes.buyer, "watch")
     assert json.loads(lines.stdout.readline()) == {"type": "hello"}
     assert words.stderr.readline().startswith(b"Watching")
     for task_id in ("other", "watched"):
-        market.buyer.json("buy", "seller", "echo", "hi", "--task-id", task_id)
+        nodes.buyer.json("buy", "seller", "echo", "hi", "--task-id", task_id)
     for event in map(json.loads, lines.stdout):
         assert event["task"]["task_id"] == "watched"
         if event["task"]["state"] == "completed":
             break
-    assert any(it.endswith(b"Z  order seller watched  echo  completed\n") for it in words.stdout)
+    assert any(
+        line.endswith(b"Z  order seller watched  echo  completed\n") for line in words.stdout
+    )
     lines.send_signal(signal.SIGINT)
     assert lines.wait(60) == -signal.SIGINT
     assert b"interrupted" not in lines.stdout.read()
@@ -144,15 +148,15 @@ def test_a_crash_shows_in_status_and_is_resolved_with_the_commands_given(daemons
     seller.kill()
     assert watch.wait(60) == 69
 
-    attention = said(seller.start(), "status").splitlines()
+    attention = output_of(seller.start(), "status").splitlines()
     assert attention[0].startswith("! Unresolved: 1 task, 0 orders")
     queue = follow(attention[1])
-    said(seller, "unresolved", "--check", exits=1)
-    assert "unresolved tasks and orders: 1" in said(seller, "doctor")
-    assert "closed" in said(buyer, "order", "resolve", "seller", "cut", "--closed", "by mail")
+    output_of(seller, "unresolved", "--check", exits=1)
+    assert "unresolved tasks and orders: 1" in output_of(seller, "doctor")
+    assert "closed" in output_of(buyer, "order", "resolve", "seller", "cut", "--closed", "by mail")
     resolve = next(line for line in queue.splitlines() if "--failed" in line)
     assert "failed" in follow(resolve)
-    assert said(seller, "unresolved", "--check") == "Nothing is unresolved.\n"
+    assert output_of(seller, "unresolved", "--check") == "Nothing is unresolved.\n"
 
 
 def test_status_fits_a_screen_and_earnings_add_up(daemons):
@@ -166,26 +170,26 @@ def test_status_fits_a_screen_and_earnings_add_up(daemons):
     for entry in seller.services:
         del entry["worker"]
         entry["command"] = ["cat"]
-    assert said(seller.start(), "earnings") == "This node has earned nothing yet.\n"
-    lines = "".join(json.dumps({"prompt": "hi", "service": it}) + "\n" for it in names[:4] * 2)
+    assert output_of(seller.start(), "earnings") == "This node has earned nothing yet.\n"
+    lines = "".join(json.dumps({"prompt": "hi", "service": name}) + "\n" for name in names[:4] * 2)
     batch = ["buy", "seller", "--batch", "-", "--format", "jsonl"]
     first, *_ = buyer.start().json(*batch, stdin=lines.encode())
     seller.json("task", "refund", buyer.node_id, first["task_id"])
     eventually(lambda: seller.json("earnings")["totals"][0]["refunds"])
 
-    screen = said(seller, "status").splitlines()
+    screen = output_of(seller, "status").splitlines()
     assert len(screen) <= 24
     assert max(map(len, screen)) <= 80
     assert "and 27 more (1 of 31 connected); --json lists all" in screen
     assert "and 21 more (25 in all); --json lists all" in screen
     assert any(line.startswith("earned:") and line.endswith("175 in all") for line in screen)
-    assert f"today, of at most {2 * big}" in said(buyer, "status")
+    assert f"today, of at most {2 * big}" in output_of(buyer, "status")
 
-    total = said(seller, "earnings").splitlines()[-1]
+    total = output_of(seller, "earnings").splitlines()[-1]
     assert total.split() == ["total", "mock:net", "musd", "8", "200", "1", "25", "175"]
     assert seller.json("earnings", "--until", "2001-01-01") == {"items": [], "totals": []}
     assert seller.json("earnings", "--since", "2999-01-01")["items"] == []
-    rows = list(csv.DictReader(said(seller, "earnings", "--csv").splitlines()))
+    rows = list(csv.DictReader(output_of(seller, "earnings", "--csv").splitlines()))
     assert {row["service"] for row in rows} == {"echo", "'=1+1", "'007", "a;'=2"}
     assert sum(int(row["net"]) for row in rows) == 175
 

@@ -82,21 +82,19 @@ def test_readable_output_is_escaped_and_says_what_is_next(pair, cli):
 
 def test_a_write_whose_answer_is_lost_prints_the_key_that_repeats_it(pair, cli, monkeypatch):
     say = ("do", hired(cli, pair), "message", "hi", "--as", "client", "--json")
-    post = client.AdminClient.post
+    call = client.AdminClient.call
 
     def lose(*arguments, **fields):
-        post(*arguments, **fields)
+        call(*arguments, **fields)
         raise client.DaemonLost("went away")
 
     with monkeypatch.context() as patch:
-        patch.setattr(client.AdminClient, "post", lose)
+        patch.setattr(client.AdminClient, "call", lose)
         lost = cli(pair.host, *say)
     assert lost.status == 69
     assert cli(pair.host, *say, lost.err.split()[-1]).value["version"] == 3
 
 
 def test_a_peers_list_that_never_ends_is_refused(pair, cli, monkeypatch):
-    monkeypatch.setattr(
-        client.AdminClient, "get_bytes", lambda *_, **__: b'{"items":[],"next":"1"}'
-    )
+    monkeypatch.setattr(client.PendingCall, "body", lambda *_, **__: b'{"items":[],"next":"1"}')
     assert cli(pair.guest, "search", *AT, "--json").value["code"] == "bad_reply"

@@ -1,0 +1,189 @@
+"""The `buy` command: its options, and the purchase of a single task."""
+
+import shlex
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from tallynode.client.failure import Failure
+from tallynode.node.cli.support import attachments, results, terminal
+from tallynode.node.cli.support.arguments import (
+    complete_file,
+    complete_peer,
+    max_price_option,
+    text,
+)
+from tallynode.node.cli.support.format import duration, peer_of
+from tallynode.node.cli.support.invocation import Invocation, command, interrupted
+from tallynode.node.cli.support.orders import NoOrder, new_task_id, order_failure, succeeded
+from tallynode.node.cli.support.progress import REDRAW_SECS, TransferPoller
+from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest
+
+if TYPE_CHECKING:
+    from tallynode.client.connection import AdminClient
+
+DEFAULT_JOBS = 4
+MAX_JOBS = 32  # By default, a provider lets one peer hold this many reservations.
+
+
+def _how_to_resume(task_id: str) -> str:
+    return (
+        f"To resume without paying twice, repeat the command with --task-id {shlex.quote(task_id)}"
+    )
+
+
+def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str) -> BuyReply:
+    progress = terminal.ProgressLine()
+    if not progress.is_visible:
+        return daemon.call(BUY, request)
+    from tallynode.wire.admin.events import EVENTS, EventFilter, OrderEvent
+
+    # If the daemon refuses the stream of events, the progress line only shows the time.
+    events = daemon.begin(EVENTS, EventFilter(task_id))
+    purchase = daemon.begin(BUY, request)
+    began, peer, latest = time.monotonic(), request.peer, "waiting for an answer"
+    transfers = TransferPoller(daemon, task_id)
+    try:
+        while not purchase.ended:
+            for event in events.take_events():
+                if isinstance(event, OrderEvent) and peer in (
+                    event.order.peer,
+                    event.order.peer_name,
+                    ANY_PEER,
+                ):
+                    latest = event.event
+            elapsed = duration(time.monotonic() - began)
+            progress.show(transfers.line() or f"[{elapsed}] {peer}: {latest}")
+            daemon.advance(REDRAW_SECS)
+    finally:
+        progress.clear()
+    return purchase.result()
+
+
+def _buy_one(
+    invocation: Invocation, request: BuyRequest, attach: tuple[str, ...], output: str | None
+) -> None:
+    is_new = request.task_id is None
+    task_id = request.task_id = new_task_id() if request.task_id is None else request.task_id
+    sent = False
+    try:
+        results.require_writable(output)
+        request = attachments.with_inputs(invocation, request, attach)
+        daemon = invocation.daemon
+        if is_new:
+            terminal.print_note(f"task id: {task_id}")
+        sent = True
+        order = _buy_with_progress(daemon, request, task_id)
+    except KeyboardInterrupt:
+        if sent:
+            terminal.print_note("", "The purchase goes on in the daemon.", _how_to_resume(task_id))
+        invocation.answer(NoOrder.after(task_id, interrupted()))
+        raise
+    except Failure as failure:
+        if sent and NoOrder.after(task_id, failure).state == "unknown":
+            failure.detail += f"\n{_how_to_resume(task_id)}"
+        invocation.answer(NoOrder.after(task_id, failure))
+        raise
+
+    if order.state == "completed" and order.result_bytes is not None:
+        results.deliver(invocation, order.peer, order, output)
+        return
+    invocation.answer(order)
+    if not succeeded(order, request.wait):
+        raise order_failure(invocation, order)
+    if request.wait:
+        retry = invocation.command_line("order fetch", order.peer, task_id)
+        cause = f"task {task_id} completed, but its result has not come: {order.result_error}"
+        raise Failure(
+            "not_fetched", "\n".join(map(terminal.escape, (cause, f"Try again:  {retry}")))
+        )
+    if not invocation.as_json:
+        follow = invocation.command_line("order status", request.peer, task_id)
+        accepted = f"{peer_of(order)} accepted task {task_id}."
+        terminal.print_lines([accepted, f"For its state and result:  {follow}"])
+
+
+@command("buy")
+@click.argument("peer", type=text, required=False, shell_complete=complete_peer)
+@click.argument("service", type=text, required=False)
+@click.argument("prompt", type=text, required=False)
+@click.option(
+    "--task-id",
+    type=text,
+    metavar="ID",
+    help="Name the task. Repeating an id resumes its purchase.",
+)
+@max_price_option
+@click.option("--no-wait", is_flag=True, help="Return once the seller has accepted the task.")
+@attachments.attach_option
+@results.output_option
+@click.option(
+    "--batch",
+    metavar="FILE",
+    shell_complete=complete_file,
+    help="Buy a task for each line of FILE. - means standard input.",
+)
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["text", "jsonl"], case_sensitive=False),
+    help="The format of a batch file whose name does not end in .txt or .jsonl.",
+)
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, MAX_JOBS),
+    metavar="N",
+    help=f"How many tasks of a batch to buy at once. Default: {DEFAULT_JOBS}.",
+)
+@click.option(
+    "--batch-id", type=text, metavar="ID", help="Name the batch. A new id buys its tasks again."
+)
+def buy(
+    invocation: Invocation,
+    peer: str | None,
+    service: str | None,
+    prompt: str | None,
+    task_id: str | None,
+    max_price: str | None,
+    no_wait: bool,
+    attach: tuple[str, ...],
+    output: str | None,
+    batch: str | None,
+    file_format: str | None,
+    jobs: int | None,
+    batch_id: str | None,
+) -> None:
+    """Buy a task, or a file of tasks, and print the result.
+
+    \b
+      tallynode buy PEER SERVICE PROMPT
+      tallynode buy [PEER SERVICE] --batch FILE
+
+    PEER is a name, a node id, or `any` for the cheapest seller that answers. A PROMPT of - is
+    read from standard input.
+
+    Each line of a batch file is a prompt (.txt), or a JSON object with `prompt` and optionally
+    `peer`, `service` and `task_id` (.jsonl). Repeating the command resumes the batch, and buys
+    nothing twice.
+    """
+    if batch is None:
+        if (file_format, jobs, batch_id) != (None, None, None):
+            raise click.UsageError("--format, --jobs and --batch-id go with --batch FILE.")
+        if peer is None or service is None or prompt is None:
+            raise click.UsageError("Give PEER, SERVICE and PROMPT, or --batch FILE.")
+        if no_wait and output is not None:
+            raise click.UsageError("With --no-wait there is no result yet; use `order fetch`.")
+        request = BuyRequest(peer, service, prompt, task_id, wait=not no_wait, max_price=max_price)
+        _buy_one(invocation, request, attach, output)
+        return
+    if attach or output is not None:
+        raise click.UsageError("--attach and --output go with one task, not with --batch.")
+    if (prompt, task_id) != (None, None):
+        raise click.UsageError("With --batch, prompts and task ids come from the file.")
+    from tallynode.node.cli.commands.buy import batch_file, batch_plan
+    from tallynode.node.cli.commands.buy.batch import buy_batch
+
+    lines = batch_file.read(batch, file_format, peer, service)
+    tasks = batch_plan.plan(invocation.daemon, batch, lines, batch_id or "")
+    buy_batch(invocation, tasks, jobs or DEFAULT_JOBS, wait=not no_wait, max_price=max_price)

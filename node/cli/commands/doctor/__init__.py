@@ -1,0 +1,1 @@
+"""The `doctor` command and its checks, which change nothing and never open the journal."""

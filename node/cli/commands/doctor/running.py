@@ -1,0 +1,59 @@
+"""Checks what a running daemon reports about itself and its wallet."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from tallynode.config.model import Config
+from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
+from tallynode.node.cli.support.invocation import Invocation
+from tallynode.wire.admin.money import WalletView
+from tallynode.wire.admin.status import NodeStatus
+
+
+def _needs_reload(config: Config, status: NodeStatus) -> bool:
+    """Compare the parts of the config that the status shows: the peers and the services."""
+    loaded_peers = {(peer.name, peer.node_id) for peer in status.peers if peer.name}
+    loaded_services = {(sold.service_id, sold.revision, sold.amount) for sold in status.services}
+    peers = {(peer.name, str(peer.node_id)) for peer in config.peers}
+    services = {
+        (service.id, service.revision, service.price and str(service.price.amount))
+        for service in config.services
+    }
+    return loaded_peers != peers or loaded_services != services
+
+
+def check_daemon(
+    invocation: Invocation, config: Config | None, status: NodeStatus
+) -> Iterator[Finding]:
+    found = []
+    if error := status.journal_error:
+        fix = "Free space or repair the disk. The daemon keeps trying, and its log has the details."
+        found.append(problem("daemon", f"cannot use the journal: {error}", fix))
+    if error := status.facilitator_error:
+        fix = "Check facilitator_url and its token. Sales resume once the facilitator answers."
+        found.append(problem("daemon", f"refuses new quotes: {error}", fix))
+    if status.stopping:
+        found.append(warning("daemon", "is stopping", "Wait for the running tasks to end."))
+    if status.version != (installed := version("tallynode")):
+        detail = f"is version {status.version}, and this command is {installed}"
+        found.append(warning("daemon", detail, "Restart the daemon from this installation."))
+    if config and _needs_reload(config, status):
+        detail = "has other peers or services than the config has"
+        found.append(warning("daemon", detail, f"Run:  {invocation.command_line('reload')}"))
+    if unresolved := status.unresolved.tasks + status.unresolved.orders:
+        detail = f"unresolved tasks and orders: {unresolved}"
+        found.append(warning("daemon", detail, f"See:  {invocation.command_line('unresolved')}"))
+    if status.awaiting_approval:
+        detail = f"orders that wait for approval: {status.awaiting_approval}"
+        found.append(warning("daemon", detail, f"See:  {invocation.command_line('order list')}"))
+    yield from found or [ok("daemon", f"running, on {status.listen}")]
+
+
+def check_wallet(wallet: WalletView) -> Iterator[Finding]:
+    for balance in wallet.assets:
+        if balance.error is None:
+            yield ok("wallet", f"{balance.shown} on {balance.network}")
+        else:
+            detail = f"cannot read {balance.symbol} on {balance.network}: {balance.error}"
+            fix = "Check rpc_url. The node reads the chain to decide payments that are in doubt."
+            yield warning("wallet", detail, fix)

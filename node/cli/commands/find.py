@@ -1,0 +1,70 @@
+"""The commands `find` and `describe`, which show what other nodes sell."""
+
+import click
+
+from tallynode.node.cli.support.arguments import (
+    peer_argument,
+    text,
+)
+from tallynode.node.cli.support.format import price
+from tallynode.node.cli.support.invocation import Invocation, command
+from tallynode.node.cli.support.terminal import table
+from tallynode.wire.admin.offers import (
+    DESCRIBE,
+    FIND,
+    DescribeRequest,
+    FindRequest,
+    OfferView,
+    ProviderView,
+)
+
+
+def _provider_row(provider: ProviderView) -> tuple[object, ...]:
+    dialable = "yes" if provider.dialable else "no"
+    if provider.revision is None:
+        return provider.node_id, provider.peer_name, "?", "?", dialable
+    prices = price(*provider.prices) if provider.prices else "free"
+    return provider.node_id, provider.peer_name, provider.revision, prices, dialable
+
+
+def _provider_lines(providers: list[ProviderView]) -> list[str]:
+    if not providers:
+        return ["No node on the mesh offers this service."]
+    headings = ("NODE ID", "PEER", "REVISION", "PRICE", "DIALABLE")
+    lines = table(map(_provider_row, providers), headings)
+    if any(provider.revision is None for provider in providers):
+        lines += [
+            "",
+            "? This node sells something, but could not be asked for its services.",
+            "  A Net node does not announce its key. To reach one, add it to [[peers]].",
+        ]
+    return lines
+
+
+@command("find")
+@click.argument("service", type=text)
+def find(invocation: Invocation, service: str) -> None:
+    """List the nodes on the mesh that sell a service, cheapest first."""
+    invocation.answer(invocation.daemon.call(FIND, FindRequest(service)).items, _provider_lines)
+
+
+def _offer_row(offer: OfferView) -> tuple[object, ...]:
+    prices = price(offer, *offer.other_prices)
+    return offer.service_id, offer.revision, prices, offer.max_prompt_bytes, offer.description
+
+
+def _offer_lines(offers: list[OfferView]) -> list[str]:
+    if not offers:
+        return ["The peer offers no services."]
+    headings = ("SERVICE", "REVISION", "PRICE", "MAX PROMPT BYTES", "DESCRIPTION")
+    return table(map(_offer_row, offers), headings)
+
+
+@command("describe")
+@peer_argument
+def describe(invocation: Invocation, peer: str) -> None:
+    """List what a peer sells.
+
+    PEER is a name or a node id.
+    """
+    invocation.answer(invocation.daemon.call(DESCRIBE, DescribeRequest(peer)).items, _offer_lines)

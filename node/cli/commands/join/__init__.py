@@ -1,0 +1,1 @@
+"""The `join` command (`command.py`), and the changes that it makes to a node (`apply.py`)."""

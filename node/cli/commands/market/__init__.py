@@ -1,0 +1,13 @@
+"""The `market` commands, for this node's market or a peer's. The daemon enforces every rule."""
+
+import click
+
+from tallynode.node.cli.commands.market import accounts, listings, tasks
+
+market = click.Group(
+    "market",
+    [*accounts.COMMANDS, *listings.COMMANDS, *tasks.COMMANDS],
+    help="Hire, post listings and review work.\n\n"
+    "With --as NAME you act as that profile, and without it you act as the operator. With --at "
+    "PEER you use that peer's market. A TEXT of - is read from standard input.",
+)

@@ -1,0 +1,153 @@
+"""The market commands for profiles, their money, and signing in to the console."""
+
+import click
+
+from tallynode.node.cli.commands.market import format
+from tallynode.node.cli.commands.market.client import MarketClient, market_command
+from tallynode.node.cli.support import terminal
+from tallynode.node.cli.support.arguments import (
+    amount,
+    text,
+)
+from tallynode.node.cli.support.invocation import Invocation, command
+from tallynode.node.cli.support.orders import order_failure
+from tallynode.node.cli.support.terminal import table
+from tallynode.wire.admin import market as operations
+from tallynode.wire.admin import market_requests as requests
+from tallynode.wire.admin.market_views import (
+    Line,
+    PayoutView,
+    ProfileView,
+)
+from tallynode.wire.admin.orders import BuyReply
+
+_amount_argument = click.argument("written", metavar="AMOUNT", type=amount)
+
+
+@market_command("add", profile=None, writes=True)
+@click.argument("name", type=text)
+@click.option("--owner", type=text, metavar="OWNER", help="A node id or a local name.")
+def add_profile(market: MarketClient, name: str, owner: str | None) -> None:
+    """Make a profile. With --at, this node owns the profile."""
+    params = requests.AddProfile(name=name, owner=owner)
+    market.answer(market.write(operations.ADD_PROFILE, params), format.profile_lines)
+
+
+def _profile_table(profiles: list[ProfileView]) -> list[str]:
+    rows = [(profile.name, profile.owner, profile.available, profile.held) for profile in profiles]
+    return table(rows, ("PROFILE", "OWNER", "AVAILABLE", "HELD")) if rows else ["No profiles."]
+
+
+@market_command("list", profile=None)
+def list_profiles(market: MarketClient) -> None:
+    """List the profiles that you can act as."""
+    pages = market.pages(operations.PROFILES, requests.ListProfiles())
+    market.answer([profile for page in pages for profile in page.items], _profile_table)
+
+
+@market_command("deposit", profile=None, writes=True)
+@click.argument("name", type=text)
+@_amount_argument
+def deposit(market: MarketClient, name: str, written: str) -> None:
+    """Credit a profile, as the operator."""
+    params = requests.Deposit(name=name, amount=market.atomic(written))
+    market.answer(market.write(operations.DEPOSIT, params), format.profile_lines)
+
+
+@market_command("balance")
+def balance(market: MarketClient) -> None:
+    """Show a profile's available and held balances."""
+    params = requests.AsProfile(actor=market.profile)
+    market.answer(market.read(operations.BALANCE, params), format.profile_lines)
+
+
+@market_command("withdraw", writes=True)
+@_amount_argument
+@click.option("--to", type=text, metavar="ADDRESS", help="The address to send a real token to.")
+def withdraw(market: MarketClient, written: str, to: str | None) -> None:
+    """Take a payout from a profile's available balance."""
+    params = requests.Withdraw(actor=market.profile, amount=market.atomic(written), to=to)
+    market.answer(market.write(operations.WITHDRAW, params), format.profile_lines)
+
+
+def _statement_table(entries: list[Line]) -> list[str]:
+    rows = [
+        (
+            format.safe_timestamp(entry.at),
+            entry.kind,
+            entry.available,
+            entry.held,
+            entry.counterparty,
+            entry.reference,
+        )
+        for entry in entries
+    ]
+    headings = ("TIME", "KIND", "AVAILABLE", "HELD", "COUNTERPARTY", "REFERENCE")
+    return table(rows, headings) if rows else ["No ledger entries."]
+
+
+@market_command("statement")
+def statement(market: MarketClient) -> None:
+    """List a profile's ledger entries, newest first."""
+    pages = market.pages(operations.STATEMENT, requests.Statement(actor=market.profile))
+    market.answer([entry for page in pages for entry in page.items], _statement_table)
+
+
+def _payout_table(payouts: list[PayoutView]) -> list[str]:
+    columns: tuple[str, ...] = ("profile", "owner", "amount", "id")
+    if any(payout.to for payout in payouts):
+        columns += ("to", "transaction")
+    rows = [
+        (format.safe_timestamp(payout.at), *(getattr(payout, name) for name in columns))
+        for payout in payouts
+    ]
+    return table(rows, ("TIME", *map(str.upper, columns))) if rows else ["No payouts."]
+
+
+@market_command("payouts", profile=None)
+def list_payouts(market: MarketClient) -> None:
+    """List the withdrawals, and where a real token was sent."""
+    pages = market.pages(operations.PAYOUTS, requests.ListPayouts())
+    market.answer([payout for page in pages for payout in page.items], _payout_table)
+
+
+@market_command("reopen", profile=None, writes=True)
+def reopen(market: MarketClient) -> None:
+    """Let members withdraw a real token again, after a restore."""
+    info = market.write(operations.REOPEN, requests.Request())
+    market.answer(info, lambda _: ["Members may withdraw."])
+
+
+def _funded_lines(order: BuyReply) -> list[str]:
+    return [f"Paid {order.price} on {order.network} into the balance."]
+
+
+@market_command("fund", writes=True)
+@_amount_argument
+def fund(market: MarketClient, written: str) -> None:
+    """Pay into a profile's balance on a peer's market."""
+    if market.at is None:
+        raise click.UsageError("Give --at PEER. On your own market, use `market deposit`.")
+    if market.key_is_new:
+        terminal.print_note(f"key: {market.key}")
+    request = operations.FundRequest(
+        actor=market.profile, amount=market.atomic(written), at=market.at, key=market.key
+    )
+    order = market.send_write(operations.FUND, request)
+    market.answer(order, _funded_lines if order.state == "completed" else None)
+    if order.state != "completed":
+        raise order_failure(market.invocation, order)
+
+
+@command("login")
+@click.option("--owner", type=text, metavar="OWNER", help="Sign in as this owner, not as operator.")
+def login(invocation: Invocation, owner: str | None) -> None:
+    """Print a one-time link that signs in to the web console."""
+    link = invocation.daemon.call(operations.LOGIN, operations.LoginRequest(owner))
+    invocation.answer(link, lambda _: [link.url])
+
+
+COMMANDS = [
+    click.Group("profile", [add_profile, list_profiles], help="Make and list profiles."),
+    *(deposit, balance, withdraw, statement, list_payouts, reopen, fund, login),
+]

@@ -1,1 +1,0 @@
-"""Checks of a node and its host. They change nothing, and never open the journal."""

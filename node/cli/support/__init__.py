@@ -1,0 +1,1 @@
+"""What the commands share: arguments, printing, formatting and transfers of files."""

@@ -1,0 +1,67 @@
+"""What `buy`, `order` and `market fund` share: task ids, and reporting how a purchase ended."""
+
+import os
+
+from msgspec import Struct
+
+from tallynode.client.failure import Exit, Failure
+from tallynode.node.cli.support.format import peer_of
+from tallynode.node.cli.support.invocation import Invocation
+from tallynode.node.cli.support.terminal import escape
+from tallynode.wire.admin.orders import BuyReply, OrderView
+
+
+class NoOrder(Struct, kw_only=True):
+    """What `buy --json` prints for a task if the daemon did not reply with an order."""
+
+    task_id: str
+    state: str
+    result_ref: None = None
+    error: str
+    code: str
+
+    @classmethod
+    def after(cls, task_id: str, failure: Failure) -> "NoOrder":
+        # A script may take `refused` to mean that no money moved, so any doubt gives `unknown`.
+        lost_daemon = failure.exit_status is Exit.NO_DAEMON
+        in_doubt = lost_daemon or failure.code in ("bad_reply", "internal_error", "interrupted")
+        state = "unknown" if in_doubt else "refused"
+        return cls(task_id=task_id, state=state, error=failure.detail, code=failure.code)
+
+
+def new_task_id() -> str:
+    return os.urandom(16).hex()
+
+
+def succeeded(order: BuyReply, wait: bool) -> bool:
+    """Say whether the task completed or, for a buyer that does not wait, was accepted."""
+    return order.state == "completed" if wait else order.accepted
+
+
+def cause_of(order: OrderView) -> str | None:
+    refusal = order.refusal.message if order.refusal else None
+    return order.error or refusal or order.detail or None
+
+
+def order_failure(invocation: Invocation, order: OrderView) -> Failure:
+    """Explain why an order did not get as far as the user asked, and what the user can do."""
+    peer, cause = peer_of(order), cause_of(order)
+    code = (order.refusal.reason if order.refusal else None) or "order_failed"
+    summary = f"task {order.task_id} at {peer}: {order.state}"
+    lines = [f"{summary}: {cause}" if cause else summary]
+    if order.phase == "awaiting_approval":
+        code = "needs_approval"
+        lines += [
+            f"To pay:     {invocation.command_line('order approve', peer, order.task_id)}",
+            f"To refuse:  {invocation.command_line('order deny', peer, order.task_id)}",
+            "Nothing is paid until then. For the result, repeat the command with that task id.",
+        ]
+    elif order.amount is not None:
+        show = invocation.command_line("order show", peer, order.task_id)
+        lines.append(f"To see what happened to the money:  {show}")
+    if code == "spend_limit":
+        lines.append(f"The limits are the [[spend]] entries of {invocation.config_path}.")
+    if code == "no_such_service":
+        lines.append(f"To see what the peer sells:  {invocation.command_line('describe', peer)}")
+    # The cause may be the peer's text, which must not add lines of its own to the message.
+    return Failure(code, "\n".join(map(escape, lines)))
