@@ -1,4 +1,4 @@
-"""Withdrawals from a market in a real token: booked first, then sent from the wallet, once."""
+"""Pays out withdrawals in a real token. Each is recorded first, and then sent exactly once."""
 
 import logging
 from contextlib import suppress
