@@ -1,4 +1,4 @@
-"""Serves a service's `function`. It is run as a script, by a Python that need not have tallynode.
+"""The worker of a `function` service. The Python that runs this script need not have tallynode.
 
 Usage: python _function.py FILE.py:NAME | MODULE:NAME
 """
@@ -20,17 +20,18 @@ def _load(name: str, path: str) -> ModuleType:
 
 
 def main(target: str) -> None:
-    # By its path, so that nothing else of tallynode's environment gets into the function's.
-    helper = _load("tallynode", os.path.join(os.path.dirname(__file__), "__init__.py"))
-    helper._take_pipes()
-    place, _, name = target.rpartition(":")
-    if place.endswith(".py"):
-        sys.path[0], file = os.path.split(os.path.abspath(place))
-        module = _load(file.removesuffix(".py"), os.path.abspath(place))
+    # The worker API is loaded by its path. Adding its directory to sys.path instead would let
+    # tallynode's libraries shadow those of the function's own environment.
+    worker_api = _load("tallynode", os.path.join(os.path.dirname(__file__), "__init__.py"))
+    worker_api._redirect_stdio()
+    source, _, name = target.rpartition(":")
+    if source.endswith(".py"):
+        sys.path[0], file = os.path.split(os.path.abspath(source))
+        module = _load(file.removesuffix(".py"), os.path.abspath(source))
     else:
         sys.path[0] = os.getcwd()
-        module = importlib.import_module(place)
-    helper.worker(getattr(module, name))
+        module = importlib.import_module(source)
+    worker_api.worker(getattr(module, name))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Feeding one short-lived child and collecting what it writes."""
+"""Writing the input of a command or a hook, and collecting its output."""
 
 from contextlib import closing, suppress
 from typing import Literal
@@ -6,7 +6,12 @@ from typing import Literal
 import trio
 from attrs import frozen
 
-from tallynode.node.executors.process import LINGER_SECS, Child, remainder, wait_for_exit
+from tallynode.node.executors.process import (
+    LINGER_SECS,
+    ChildProcess,
+    read_remaining,
+    wait_for_exit,
+)
 from tallynode.node.executors.spool import SPILL_BYTES, Spool
 
 STDERR_TAIL_BYTES = 2048
@@ -14,14 +19,16 @@ STDERR_TAIL_BYTES = 2048
 
 @frozen
 class Captured:
+    """What a process wrote, how it exited, and the limit that stopped it, if one did."""
+
     returncode: int | None
     output: bytes
     stderr_tail: str
-    cut_short: Literal["deadline", "overflow"] | None
+    stopped_by: Literal["deadline", "overflow"] | None
 
 
 async def capture(
-    child: Child,
+    child: ChildProcess,
     document: bytes,
     *,
     deadline: float,
@@ -30,44 +37,46 @@ async def capture(
     cancel: trio.Event,
     spool: Spool | None = None,
 ) -> Captured:
-    """However this returns or is cancelled, the child's group has ended.
+    """Write `document` to the child, and collect the child's output until the child exits.
 
-    With a `spool`, the output returned is only what follows that which the spool has taken.
+    When this returns or is cancelled, the child's whole process group has ended. With a `spool`,
+    a large output is written to the spool, and only the part not yet written there is returned.
     """
-    output, tail = bytearray(), bytearray()
-    cut_short: Literal["deadline", "overflow"] | None = None
+    output, error_tail = bytearray(), bytearray()
+    stopped_by: Literal["deadline", "overflow"] | None = None
     running = trio.CancelScope(deadline=deadline)
     output_closed = trio.Event()
 
-    def take_output(chunk: bytes | bytearray) -> None:
-        nonlocal cut_short
+    def add_output(chunk: bytes | bytearray) -> None:
+        nonlocal stopped_by
         room = max_output_bytes - len(output) - (spool.size if spool else 0)
         output.extend(chunk[:room])
         if len(chunk) > room and on_overflow == "stop":
-            cut_short = cut_short or "overflow"
+            stopped_by = stopped_by or "overflow"
             running.cancel()
 
-    def take_errors(chunk: bytes | bytearray) -> None:
-        tail.extend(chunk[-STDERR_TAIL_BYTES:])
-        del tail[:-STDERR_TAIL_BYTES]
+    def add_errors(chunk: bytes | bytearray) -> None:
+        error_tail.extend(chunk[-STDERR_TAIL_BYTES:])
+        del error_tail[:-STDERR_TAIL_BYTES]
 
-    async def feed() -> None:
-        with closing(child.stdin), suppress(trio.BrokenResourceError):  # It need not read.
+    async def write_input() -> None:
+        # A program is free to exit without reading its input.
+        with closing(child.stdin), suppress(trio.BrokenResourceError):
             await child.stdin.send_all(document)
 
     async def read_output() -> None:
         async for chunk in child.stdout:
-            take_output(chunk)
+            add_output(chunk)
             if spool and len(output) > SPILL_BYTES:
                 await spool.write(output)
                 output.clear()
-                if spool.fault:
+                if spool.error:
                     running.cancel()
         output_closed.set()
 
     async def read_errors() -> None:
         async for chunk in child.stderr:
-            take_errors(chunk)
+            add_errors(chunk)
 
     async def watch_cancel() -> None:
         await cancel.wait()
@@ -75,7 +84,7 @@ async def capture(
 
     with closing(child):
         async with trio.open_nursery() as nursery:
-            for task in (feed, read_output, read_errors, watch_cancel):
+            for task in (write_input, read_output, read_errors, watch_cancel):
                 nursery.start_soon(task)
             try:
                 with running:
@@ -84,12 +93,12 @@ async def capture(
                         running.deadline = trio.current_time() + LINGER_SECS
                         await output_closed.wait()
                 if child.process.poll() is None:
-                    cut_short = cut_short or "deadline"
+                    stopped_by = stopped_by or "deadline"
             finally:
                 await child.end()
             nursery.cancel_scope.cancel()
-        take_output(remainder(child.stdout))
-        take_errors(remainder(child.stderr))
+        add_output(read_remaining(child.stdout))
+        add_errors(read_remaining(child.stderr))
     return Captured(
-        child.process.returncode, bytes(output), tail.decode(errors="replace"), cut_short
+        child.process.returncode, bytes(output), error_tail.decode(errors="replace"), stopped_by
     )

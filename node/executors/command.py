@@ -1,4 +1,4 @@
-"""The `command` executor: one process for each task."""
+"""The `command` executor, which starts one process for each task."""
 
 import trio
 from attrs import evolve
@@ -10,21 +10,22 @@ from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
 from tallynode.node.executors.spool import Spool, unstored
 
 
-def _attachments(job: Job) -> dict[str, str]:
-    paths = [it.path for it in job.attachments]
+def _attachment_variables(job: Job) -> dict[str, str]:
+    paths = [attachment.path for attachment in job.attachments]
     numbered = {f"TALLYNODE_ATTACHMENT_{n}": path for n, path in enumerate(paths, 1)}
     return numbered | {"TALLYNODE_ATTACHMENTS": "\n".join(paths)} if paths else {}
 
 
 async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome:
+    """Give the prompt to a new process on standard input, and take its output as the result."""
     prompt = job.prompt.encode()
     variables = {
         "TALLYNODE_TASK_ID": job.task_id,
         "TALLYNODE_SERVICE": job.service,
         "TALLYNODE_REVISION": job.revision,
-        **_attachments(job),
+        **_attachment_variables(job),
     }
-    await spawner.take_turn()
+    await spawner.wait_for_turn()
     if cancel.is_set():
         return outcomes.WITHDRAWN
     program = job.program
@@ -43,21 +44,22 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome
         spool=spool,
     )
     if spool and spool.size and captured.returncode == 0:
-        await spool.write(captured.output)
+        await spool.write(captured.output)  # The end of an output whose start is in the file.
     if cancel.is_set():
-        ending = outcomes.CANCELLED
-    elif spool and spool.fault:
-        ending = unstored(spool.fault)
-    elif captured.cut_short == "deadline":
-        ending = outcomes.timed_out(job)
-    elif captured.cut_short == "overflow":
-        ending = outcomes.too_much_output(job)
-    elif spawner.closed:  # We signalled it, so even exit 0 does not say that the work is whole.
-        ending = outcomes.STOPPED
+        outcome = outcomes.CANCELLED
+    elif spool and spool.error:
+        outcome = unstored(spool.error)
+    elif captured.stopped_by == "deadline":
+        outcome = outcomes.timed_out(job)
+    elif captured.stopped_by == "overflow":
+        outcome = outcomes.too_much_output(job)
+    elif spawner.closed:
+        # The stopping daemon signalled the process, so even status 0 may mean unfinished work.
+        outcome = outcomes.STOPPED
     elif captured.returncode == 0 and spool and spool.size:
-        ending = Outcome("completed", in_file=True)
+        outcome = Outcome("completed", in_file=True)
     elif captured.returncode == 0:
-        ending = Outcome("completed", captured.output)
+        outcome = Outcome("completed", captured.output)
     else:
-        ending = Outcome("failed", error=describe_exit(captured.returncode))
-    return evolve(ending, log=captured.stderr_tail)
+        outcome = Outcome("failed", error=describe_exit(captured.returncode))
+    return evolve(outcome, log=captured.stderr_tail)

@@ -1,4 +1,4 @@
-"""The process that ends a daemon's tasks when the daemon is killed."""
+"""The guardian, a small process that ends the daemon's tasks if the daemon is killed."""
 
 import logging
 import os
@@ -14,18 +14,19 @@ log = logging.getLogger(__name__)
 
 RESTART_SECS = 1.0
 
-# It waits as a shell, which is far smaller than Python. Nobody writes to its input, so `read`
-# returns only when the daemon's end of the pipe closes.
+# The guardian waits as a shell, which needs far less memory than Python. Its input is a pipe to
+# which nobody writes, so `read` returns only when the daemon dies and the pipe closes. The shell
+# then replaces itself with reaper.py.
 _SCRIPT = 'trap "" HUP INT TERM; read line; exec "$@"'
 
 
 async def guard(
     mark: int, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
-    """Keep a guardian alive until cancelled. If the first cannot start, neither does the daemon."""
-    watched, held = os.pipe()
+    """Keep a guardian running until cancelled. Raises OSError if the first one cannot start."""
+    read_end, write_end = os.pipe()
     try:
-        guardian = _start(mark, watched)
+        guardian = _start(mark, read_end)
         task_status.started()
         while True:
             try:
@@ -37,19 +38,19 @@ async def guard(
             log.warning("the guardian of running tasks has ended; starting another")
             await trio.sleep(RESTART_SECS)
             try:
-                guardian = _start(mark, watched)
+                guardian = _start(mark, read_end)
             except OSError as error:
                 log.error("cannot start a guardian: %s", error)
     finally:
-        os.close(watched)
-        os.close(held)
+        os.close(read_end)
+        os.close(write_end)
 
 
-def _start(mark: int, watched: int) -> subprocess.Popen[bytes]:
-    sweep = [sys.executable, "-I", "-S", reaper.__file__, str(mark)]
+def _start(mark: int, read_end: int) -> subprocess.Popen[bytes]:
+    reap = [sys.executable, "-I", "-S", reaper.__file__, str(mark)]
     return subprocess.Popen(
-        ["/bin/sh", "-c", _SCRIPT, "tallynode-guardian", *sweep],
-        stdin=watched,
+        ["/bin/sh", "-c", _SCRIPT, "tallynode-guardian", *reap],
+        stdin=read_end,
         stdout=subprocess.DEVNULL,
         cwd="/",
         env=child_environment(),

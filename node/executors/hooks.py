@@ -1,4 +1,4 @@
-"""Short programs that say yes or no: preflights and the `on_unresolved` hook."""
+"""Hooks, which are short programs that answer yes or no: preflights and `on_unresolved`."""
 
 import logging
 
@@ -11,33 +11,40 @@ from tallynode.node.executors.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 
-ASK_SECS = 10
-MAX_ASKS_AT_ONCE = 32
+HOOK_TIMEOUT_SECS = 10
+MAX_HOOKS_AT_ONCE = 32
 MAX_ANSWER_BYTES = 4096
 
 
-class Asker:
+class Hooks:
+    """Runs a bounded number of hooks at once. Waiting for a slot counts towards the timeout."""
+
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
-        self._slots = trio.CapacityLimiter(MAX_ASKS_AT_ONCE)
+        self._slots = trio.CapacityLimiter(MAX_HOOKS_AT_ONCE)
         self._log = ThrottledLog(log, logging.WARNING)
-        self._stderr_log = ThrottledLog(log, logging.DEBUG)  # It may quote a prompt.
+        # Standard error may quote a prompt, so it is logged only at the level debug.
+        self._stderr_log = ThrottledLog(log, logging.DEBUG)
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        """NoAnswer's message may reach a buyer, so paths and standard error go only to the log."""
-        deadline = trio.current_time() + ASK_SECS
+        """Run a hook, whose exit status 0 means yes.
+
+        The message of a NoAnswer may reach a requester, so paths and standard error go only to
+        the log.
+        """
+        deadline = trio.current_time() + HOOK_TIMEOUT_SECS
         with trio.move_on_at(deadline) as waiting:
             await self._slots.acquire()
         if waiting.cancelled_caught:
-            raise NoAnswer(f"found no free slot in {ASK_SECS} s")
+            raise NoAnswer(f"found no free slot in {HOOK_TIMEOUT_SECS} s")
         try:
             captured = await self._run(argv, directory, document, deadline)
         finally:
             self._slots.release()
-        if captured.stderr_tail and (captured.cut_short or captured.returncode != 0):
+        if captured.stderr_tail and (captured.stopped_by or captured.returncode != 0):
             self._stderr_log.write("%r wrote to standard error: %r", argv[0], captured.stderr_tail)
-        if captured.cut_short:
-            raise NoAnswer(f"timed out after {ASK_SECS} s")
+        if captured.stopped_by:
+            raise NoAnswer(f"timed out after {HOOK_TIMEOUT_SECS} s")
         if self._spawner.closed:
             raise NoAnswer("the node is stopping")
         if captured.returncode is None or captured.returncode < 0:
@@ -50,7 +57,7 @@ class Asker:
     async def _run(
         self, argv: tuple[str, ...], directory: str, document: bytes, deadline: float
     ) -> Captured:
-        await self._spawner.take_turn()
+        await self._spawner.wait_for_turn()
         try:
             child = self._spawner.spawn(argv, directory, {})
         except SpawnFailed as error:

@@ -1,26 +1,32 @@
-"""The seam between the daemon and whatever runs programs for it."""
+"""The interface through which the daemon runs programs, and the values that cross it."""
 
 from typing import Literal, Protocol
 
 import trio
 from attrs import field, frozen
 
-MAX_HELD_OUTPUT_BYTES = 64 << 20  # A larger output can only be a file.
+MAX_HELD_OUTPUT_BYTES = 64 << 20  # The most output that is held in memory. More must be a file.
 
 
 @frozen(kw_only=True)
 class Program:
+    """How to start a service's command or worker. Equal programs share one pool of workers."""
+
     kind: Literal["command", "worker"]
     argv: tuple[str, ...]
     directory: str
     max_memory_bytes: int | None = None
     processes: int = 1
-    reattach: bool = False  # Its work goes on elsewhere, so a cancel only withdraws a request.
+    # The worker passes its tasks to another system, where they outlive this daemon. Cancelling a
+    # job then withdraws only that one request; a job with the verb `abort` ends the work itself.
+    reattach: bool = False
     secrets: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
 
 @frozen
 class Attachment:
+    """One of a task's input files, as the program is told of it."""
+
     ref: str
     name: str
     path: str
@@ -29,8 +35,10 @@ class Attachment:
 
 @frozen(kw_only=True)
 class Job:
+    """One request to a program, which is usually the request to run a task."""
+
     program: Program
-    id: str  # The admission id: unlike `task_id`, no two owners share one.
+    id: str  # The admission id. Two requesters may choose the same `task_id`, but never share this.
     task_id: str
     service: str
     revision: str
@@ -40,9 +48,9 @@ class Job:
     timeout_secs: int
     max_output_bytes: int
     attachments: tuple[Attachment, ...] = ()
-    result_file: str | None = None  # Where a large output goes.
+    result_file: str | None = None  # The path to which a large output is written.
     verb: Literal["run", "attach", "abort", "health"] = "run"  # Only `run` starts work.
-    # For a program that re-attaches. The times are Unix seconds.
+    # The last three fields are for a program with `reattach`. The times are in Unix seconds.
     handle: str | None = None
     started_at: int = 0
     deadline: int = 0
@@ -52,38 +60,42 @@ class Job:
 class Outcome:
     """How a job ended.
 
-    `not_started` promises that no program saw the job. `lost` means that one did, and nobody
-    knows what came of it.
+    The kind `not_started` promises that none of the work was done. The kind `lost` means that a
+    program received the job, and that nobody knows whether the work was done.
     """
 
     kind: Literal["completed", "failed", "cancelled", "not_started", "lost"]
-    output: bytes = b""  # Whole, with any final newline.
-    error: str = ""  # For the buyer: no paths, and nothing from standard error.
-    log: str = ""  # For the operator: the end of standard error, or why nothing started.
-    unseen: bool = False  # It was cancelled before any program saw it.
-    in_file: bool = False  # The output is the job's `result_file`.
-    handle: str | None = None  # It is `lost` to this call, and goes on under this name.
-    final: bool = False  # A program that re-attaches has said so, and asking again is of no use.
+    output: bytes = b""  # The whole output, including any final newline.
+    error: str = ""  # The requester reads this, so it has no paths and nothing from standard error.
+    log: str = ""  # The operator reads this: the end of standard error, or why nothing started.
+    unseen: bool = False  # The job was cancelled before any program received it.
+    in_file: bool = False  # The output is in the job's `result_file`.
+    # With the kind `lost`: the work continues in another system, which knows it by this name.
+    handle: str | None = None
+    # A program with `reattach` reported this outcome itself, so asking again would not change it.
+    final: bool = False
 
 
 @frozen
 class Answer:
-    """What a short helper program, such as a preflight, said."""
+    """The yes or no of a hook, such as a preflight, with the text that the hook printed."""
 
     ok: bool
     text: str
 
 
 class NoAnswer(Exception):
-    """A helper program could not start, was killed or took too long: neither yes nor no."""
+    """A hook said neither yes nor no, because it could not start, was killed or timed out."""
 
 
 class Launcher(Protocol):
+    """Runs tasks and hooks."""
+
     async def run(self, job: Job, cancel: trio.Event) -> Outcome:
-        """Run a job at most once, until it ends, times out or `cancel` is set."""
+        """Run a job at most once, until the job ends or times out, or `cancel` is set."""
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        """Run a helper program with `document` as its input. Raises NoAnswer."""
+        """Run a hook with `document` as its standard input. Raises NoAnswer."""
 
     def keep(self, programs: frozenset[Program]) -> None:
-        """Name the programs of the catalog. Other workers stop once they are idle."""
+        """Keep workers running for the catalog's programs. Other workers stop when idle."""

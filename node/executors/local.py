@@ -1,4 +1,4 @@
-"""The launcher that runs programs as children of the daemon."""
+"""The launcher that runs programs as children of this process."""
 
 import logging
 import os
@@ -13,23 +13,25 @@ import trio
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.command import run_command
 from tallynode.node.executors.guardian import guard
-from tallynode.node.executors.hooks import Asker
+from tallynode.node.executors.hooks import Hooks
 from tallynode.node.executors.launcher import Answer, Job, Launcher, Outcome, Program
 from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
 from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
-from tallynode.node.executors.worker.pool import Pool
+from tallynode.node.executors.worker.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-WANTED_OPEN_FILES = 1 << 16  # A running command takes three or four.
+WANTED_OPEN_FILES = 1 << 16  # Each running command needs three or four descriptors.
 
 
 class LocalLauncher:
+    """Starts a process for each command, and keeps a pool of processes for each worker."""
+
     def __init__(self, spawner: Spawner, nursery: trio.Nursery) -> None:
         self._spawner = spawner
         self._nursery = nursery
-        self._asker = Asker(spawner)
-        self._pools: dict[Program, Pool] = {}
+        self._hooks = Hooks(spawner)
+        self._pools: dict[Program, WorkerPool] = {}
         self._catalog_known = False
 
     async def run(self, job: Job, cancel: trio.Event) -> Outcome:
@@ -40,11 +42,13 @@ class LocalLauncher:
             return outcomes.WITHDRAWN
         if self._spawner.closed:
             return outcomes.not_started("the node is stopping")
-        pool = self._pools.get(job.program) or self._open_pool(job.program, not self._catalog_known)
+        if (pool := self._pools.get(job.program)) is None:
+            # A program that is not in the catalog gets workers only for as long as it has jobs.
+            pool = self._open_pool(job.program, kept=not self._catalog_known)
         return await pool.run(job, cancel)
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        return await self._asker.ask(argv, directory, document)
+        return await self._hooks.ask(argv, directory, document)
 
     def keep(self, programs: frozenset[Program]) -> None:
         self._catalog_known = True
@@ -54,12 +58,12 @@ class LocalLauncher:
             if program.kind == "worker" and not self._spawner.closed:
                 self._open_pool(program, kept=True)
 
-    def _open_pool(self, program: Program, kept: bool) -> Pool:
-        pool = self._pools[program] = Pool(program, self._spawner, kept=kept)
+    def _open_pool(self, program: Program, kept: bool) -> WorkerPool:
+        pool = self._pools[program] = WorkerPool(program, self._spawner, kept=kept)
         self._nursery.start_soon(self._supervise, program, pool)
         return pool
 
-    async def _supervise(self, program: Program, pool: Pool) -> None:
+    async def _supervise(self, program: Program, pool: WorkerPool) -> None:
         try:
             await pool.supervise(self._nursery)
         finally:
@@ -68,14 +72,19 @@ class LocalLauncher:
 
 @asynccontextmanager
 async def open_local_launcher(directory: Path) -> AsyncIterator[Launcher]:
-    """Enter only with the journal's lock held: it ends whatever this node started before."""
+    """Open a launcher for the node in `directory`, and end all of its programs on leaving.
+
+    Entering ends every process that an earlier run of this node left behind. So the daemon must
+    hold the journal's lock, which proves that no other daemon is running in this directory.
+    """
     _prepare_this_process()
     marks = node_marks(directory)
     if report := await trio.to_thread.run_sync(end_marked, marks, ORPHAN_GRACE_SECS):
         log.warning("tasks outlived the last run of this node; %s", report)
     mark = marks[os.getpid()]
     spawner = Spawner(mark)
-    # Shielded, so that the guardian goes last: the daemon may be killed while it is stopping.
+    # The shield keeps the guardian until the very end, since the daemon may be killed while it is
+    # stopping.
     guarding = trio.CancelScope(shield=True)
     async with trio.open_nursery() as nursery:
         await nursery.start(_guard_within, guarding, mark)
@@ -104,10 +113,11 @@ async def _guard_within(
 
 
 def _prepare_this_process() -> None:
+    # reaper.py marks each child by setting this limit to a very large number.
     if resource.getrlimit(RLIMIT_LOCKS)[1] != resource.RLIM_INFINITY:
         raise OSError("the hard limit on file locks (`ulimit -Hx`, LimitLOCKS=) must be unlimited")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard))
-    # Under an inherited SIG_IGN, Linux discards exit statuses and every failure would read as 0.
+    # While SIGCHLD is ignored, Linux discards exit statuses, and every failure would look like 0.
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

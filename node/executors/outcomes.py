@@ -1,4 +1,4 @@
-"""The endings that commands and workers have in common."""
+"""The outcomes that commands, workers and the runner have in common."""
 
 from tallynode.node.executors.launcher import Job, Outcome
 

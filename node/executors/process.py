@@ -1,4 +1,4 @@
-"""Starting a child in a session of its own, and ending its whole process group."""
+"""Starting a child process in its own session, and ending the child's whole process group."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ from tallynode.node.executors.reaper import KILL_WAIT_SECS, marking, pidfd_open,
 
 log = logging.getLogger(__name__)
 
-TERM_GRACE_SECS = 2.0
+TERM_GRACE_SECS = 2.0  # The time between SIGTERM and SIGKILL.
 # After a program exits, a filter that it started (such as `tee`) may still be passing on output.
 LINGER_SECS = 0.5
 _MAX_PIPE_BYTES = 1 << 20  # The most that Linux lets an ordinary user's pipe hold.
@@ -27,6 +27,7 @@ _INHERITED = frozenset({"PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "
 
 
 def child_environment() -> dict[bytes, bytes]:
+    """Return the few variables that a child inherits. The others may hold the node's secrets."""
     return {
         os.fsencode(name): os.fsencode(value)
         for name, value in os.environ.items()
@@ -46,11 +47,12 @@ def describe_exit(returncode: int | None) -> str:
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes]) -> None:
-    """Wait and reap, without a thread."""
+    """Wait for the process to exit, and reap it. This needs no thread."""
     while process.poll() is None:
         try:
             pidfd = pidfd_open(process.pid)
-        except OSError:  # Out of descriptors, which must not lose a running task.
+        except OSError:
+            # Running out of descriptors must not make the daemon lose a running task, so poll.
             await trio.sleep(_POLL_SECS)
             continue
         try:
@@ -59,8 +61,11 @@ async def wait_for_exit(process: subprocess.Popen[bytes]) -> None:
             os.close(pidfd)
 
 
-def remainder(pipe: trio.lowlevel.FdStream) -> bytes:
-    """What the pipe holds now. Whoever escaped the group may keep it open for ever."""
+def read_remaining(pipe: trio.lowlevel.FdStream) -> bytes:
+    """Return what the pipe holds at this moment, without waiting for the pipe to close.
+
+    A process that has left the child's group may keep the pipe open for ever.
+    """
     try:
         return os.read(pipe.fileno(), _MAX_PIPE_BYTES)
     except BlockingIOError:
@@ -68,23 +73,25 @@ def remainder(pipe: trio.lowlevel.FdStream) -> bytes:
 
 
 @define
-class Census:
-    """The groups that have a live process. One reading of /proc serves all who ask."""
+class _GroupScanner:
+    """Finds the process groups that have a live member. All callers share one scan of /proc."""
 
     _groups: set[int] = field(factory=set)
-    _taken_at: float = -math.inf
+    _scanned_at: float = -math.inf
 
-    def has(self, group: int, since: float) -> bool:
-        if trio.current_time() - self._taken_at >= _POLL_SECS:
+    def has_live_member(self, group: int, since: float) -> bool:
+        """Return False only if a scan made after the time `since` found no live member."""
+        if trio.current_time() - self._scanned_at >= _POLL_SECS:
             try:
                 self._groups = {_live_group(pid) for pid in process_ids()}
             except OSError:
                 return True
-            self._taken_at = trio.current_time()
-        return self._taken_at < since or group in self._groups
+            self._scanned_at = trio.current_time()
+        return self._scanned_at < since or group in self._groups
 
 
 def _live_group(pid: int) -> int:
+    """Return the process's group, or 0 if the process is gone or is a zombie."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             state, _parent, group, *_ = file.read().rpartition(b")")[2].split()
@@ -94,15 +101,17 @@ def _live_group(pid: int) -> int:
 
 
 @define
-class Child:
+class ChildProcess:
+    """A process that leads its own group, and the parent's ends of its three pipes."""
+
     process: subprocess.Popen[bytes]
     stdin: trio.lowlevel.FdStream
     stdout: trio.lowlevel.FdStream
     stderr: trio.lowlevel.FdStream
-    _census: Census
+    _scanner: _GroupScanner
 
     async def end(self) -> None:
-        """End what is left of the group. It cannot be cancelled, and takes a bounded time."""
+        """End every process in the group. This cannot be cancelled, but takes a bounded time."""
         with trio.CancelScope(shield=True):
             if not self._signal(signal.SIGTERM):
                 return
@@ -123,12 +132,16 @@ class Child:
     async def _wait_for_group(self) -> None:
         await wait_for_exit(self.process)
         since = trio.current_time()
-        # Zombies count as members, and in a container nobody may ever reap them.
-        while self._signal(0) and self._census.has(self.process.pid, since):  # noqa: ASYNC110
+        group = self.process.pid
+        # Signal 0 also finds zombies, which in a container may never be reaped. The scan does not.
+        while self._signal(0) and self._scanner.has_live_member(group, since):  # noqa: ASYNC110
             await trio.sleep(_POLL_SECS / 4)
 
     def _signal(self, number: int) -> bool:
-        """Whether the group exists. While it does, Linux gives its id to no other process."""
+        """Signal the group, and return whether the group exists.
+
+        While a group has members, Linux gives its id to no other process.
+        """
         try:
             with suppress(PermissionError):
                 os.killpg(self.process.pid, number)
@@ -138,29 +151,36 @@ class Child:
 
 
 def _memory_limiter(max_bytes: int | None) -> Callable[[], None] | None:
-    """It limits data, not address space, of which Node.js, Go and Java reserve gigabytes."""
+    """Return the function that limits a child's memory, if there is a limit.
+
+    The limit is on data and not on address space, because Node.js, Go and Java reserve gigabytes
+    of address space that they never use.
+    """
     if max_bytes is None:
         return None
     if (hard := resource.getrlimit(resource.RLIMIT_DATA)[1]) != resource.RLIM_INFINITY:
         max_bytes = min(max_bytes, hard)
-    # Between fork and exec: one call into C, which takes no lock that another thread could hold.
+    # This runs between fork and exec. That is safe here, because it is a single call into C and
+    # takes no lock that another thread could have held at the fork.
     return partial(resource.setrlimit, resource.RLIMIT_DATA, (max_bytes, max_bytes))
 
 
 class SpawnFailed(Exception):
-    """No program ran. The message is for the operator."""
+    """A program could not be started. The message is for the operator."""
 
 
 class Spawner:
+    """Starts children with this daemon's mark (see reaper.py), until `closed` is set."""
+
     def __init__(self, mark: int) -> None:
         self.closed = False
         self._mark = mark
         self._environment = child_environment()
-        self._census = Census()
+        self._scanner = _GroupScanner()
         self._turns = trio.CapacityLimiter(_SPAWNS_PER_TURN)
 
-    async def take_turn(self) -> None:
-        """A spawn blocks the event loop briefly, so a burst of them is spread over many turns."""
+    async def wait_for_turn(self) -> None:
+        """Spread a burst of spawns over many turns of the event loop, which each spawn blocks."""
         async with self._turns:
             await trio.lowlevel.checkpoint()
 
@@ -170,12 +190,13 @@ class Spawner:
         directory: str,
         variables: Mapping[str, str],
         max_memory_bytes: int | None = None,
-    ) -> Child:
+    ) -> ChildProcess:
         if self.closed:
             raise SpawnFailed("the node is stopping")
         try:
             return self._spawn(argv, directory, variables, max_memory_bytes)
-        # ValueError: a NUL in the environment. SubprocessError: the limit could not be set.
+        # A ValueError means that a variable holds a NUL, and a SubprocessError means that the
+        # memory limit could not be set.
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise SpawnFailed(f"cannot start {argv[0]!r}: {error}") from None
 
@@ -185,22 +206,22 @@ class Spawner:
         directory: str,
         variables: Mapping[str, str],
         max_memory_bytes: int | None,
-    ) -> Child:
+    ) -> ChildProcess:
         environment = self._environment | {k.encode(): v.encode() for k, v in variables.items()}
         with ExitStack() as always, ExitStack() as on_failure:
-            ours, theirs = [], []
+            parent_ends, child_ends = [], []
             for child_reads in (True, False, False):
                 reading, writing = os.pipe()
-                theirs.append(reading if child_reads else writing)
-                always.callback(os.close, theirs[-1])
-                ours.append(trio.lowlevel.FdStream(writing if child_reads else reading))
-                on_failure.callback(ours[-1].close)
+                child_ends.append(reading if child_reads else writing)
+                always.callback(os.close, child_ends[-1])
+                parent_ends.append(trio.lowlevel.FdStream(writing if child_reads else reading))
+                on_failure.callback(parent_ends[-1].close)
             with marking(self._mark):
                 process = subprocess.Popen(
                     argv,
-                    stdin=theirs[0],
-                    stdout=theirs[1],
-                    stderr=theirs[2],
+                    stdin=child_ends[0],
+                    stdout=child_ends[1],
+                    stderr=child_ends[2],
                     cwd=directory,
                     env=environment,
                     close_fds=True,
@@ -208,4 +229,4 @@ class Spawner:
                     preexec_fn=_memory_limiter(max_memory_bytes),
                 )
             on_failure.pop_all()
-        return Child(process, ours[0], ours[1], ours[2], self._census)
+        return ChildProcess(process, parent_ends[0], parent_ends[1], parent_ends[2], self._scanner)

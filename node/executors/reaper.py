@@ -1,11 +1,13 @@
-"""Finding and ending every process that a node started, however it has detached itself.
+"""Finding and ending every process that a node started, even one that has detached itself.
 
-Each child is born with a mark: its soft limit on file locks, which Linux has not enforced since
-2.4. All descendants inherit it, across `setsid` and a cleared environment, and it dies with the
-process. So there is no list of process ids to keep, and no moment when a child is not on it.
+Each child starts with a mark, which is a number stored as the child's soft limit on file locks.
+Linux has not enforced that limit since version 2.4, so the number has no effect. Every descendant
+inherits the mark, even after `setsid` or with a cleared environment, and /proc shows it. So the
+daemon needs no list of process ids, which could be out of date at the moment of a crash.
 
-A mark is 1, then 40 bits that name the node's directory, then the 22 of the daemon's process id.
-The last part keeps a dead daemon's guardian off the tasks of the next daemon.
+From the top, a mark's bits are a 1, then 40 bits of a hash of the node's directory, then the 22
+bits of the daemon's process id. The process id stops the guardian of a dead daemon from ending the
+tasks of the next daemon.
 
 The guardian runs this file as a script, so it imports only the standard library.
 """
@@ -29,7 +31,7 @@ PID_BITS = 22
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
 
-# Ours.
+# Chosen by tallynode.
 ORPHAN_GRACE_SECS = 0.4
 KILL_WAIT_SECS = 5.0
 _POLL_SECS = 0.02
@@ -45,12 +47,12 @@ def _system_call(*arguments: int) -> int:
 
 
 def pidfd_open(pid: int) -> int:
-    """Do what `os.pidfd_open` does. Some builds of Python, such as conda-forge's, lack that."""
+    """Do what `os.pidfd_open` does. Some builds of Python, such as conda-forge's, lack it."""
     return _system_call(_PIDFD_OPEN, pid, 0)
 
 
 def node_marks(directory: Path) -> range:
-    """The marks of every daemon that runs, or ever ran, in this directory."""
+    """Return the marks of every daemon that runs, or ever ran, in this directory."""
     status = directory.stat()
     place = b"%d:%d:%b" % (status.st_dev, status.st_ino, os.fsencode(directory.resolve()))
     name = int.from_bytes(hashlib.blake2s(place, digest_size=5).digest())
@@ -60,7 +62,10 @@ def node_marks(directory: Path) -> range:
 
 @contextmanager
 def marking(mark: int) -> Iterator[None]:
-    """Whatever this process starts inside the block has the mark, so nothing in it may `await`."""
+    """Give the mark to every process that is started inside the block.
+
+    The block must not `await`, because another task could then start a process and mark it too.
+    """
     soft, hard = resource.getrlimit(RLIMIT_LOCKS)
     resource.setrlimit(RLIMIT_LOCKS, (mark, hard))
     try:
@@ -70,11 +75,15 @@ def marking(mark: int) -> Iterator[None]:
 
 
 def end_marked(marks: range, grace_secs: float) -> str:
-    """SIGTERM, then SIGKILL. Blocks until they are gone, and says what it found, if anything."""
+    """Send SIGTERM, and later SIGKILL, to the marked processes, and block until they are gone.
+
+    Returns a report for the log, which is empty if there was no such process.
+    """
     found = alive = _signal_marked(marks, signal.SIGTERM)
     kill_at = time.monotonic() + grace_secs
     empty_scans = 0 if alive else 1
-    # A process that forks and exits during a scan hides its child from that scan.
+    # A scan can miss the child of a process that forks and exits meanwhile, so two scans in a row
+    # must find nothing.
     while empty_scans < 2 and time.monotonic() < kill_at + KILL_WAIT_SECS:
         time.sleep(_POLL_SECS)
         alive = _signal_marked(marks, signal.SIGKILL if time.monotonic() >= kill_at else 0)
@@ -110,7 +119,11 @@ def _has_mark(pid: int, marks: range) -> bool:
 
 
 def _signal(pid: int, marks: range, number: int) -> bool:
-    """Whether it was alive. The mark is read again under a pidfd, which no newcomer can take."""
+    """Signal the process if it is alive and marked, and return whether it was.
+
+    Linux may have given the id to a new process since the scan. A pidfd refers to one process for
+    good, so the mark is read again after the pidfd is open, and the signal goes through the pidfd.
+    """
     try:
         pidfd = pidfd_open(pid)
     except (FileNotFoundError, ProcessLookupError):

@@ -6,7 +6,7 @@ import trio
 
 from tallynode.node.executors.launcher import Outcome
 
-SPILL_BYTES = 1 << 20
+SPILL_BYTES = 1 << 20  # An output that grows past this size goes to the file.
 
 NO_RESULT_FILE = Outcome("failed", error="the worker named a result_file that is no regular file")
 
@@ -16,23 +16,25 @@ def unstored(cause: str) -> Outcome:
 
 
 class Spool:
+    """A result file that is written in pieces. `size` counts the bytes given to `write`."""
+
     def __init__(self, path: str) -> None:
         self.size = 0
-        self.fault: str | None = None  # After one, what comes is dropped.
+        self.error: str | None = None  # After a write has failed, later data is dropped.
         self._path = path
 
     async def write(self, data: bytes | bytearray) -> None:
-        """If this is cancelled, none of `data` was taken."""
-        if self.fault is None:
+        """Append `data` to the file. If this is cancelled, none of `data` was written."""
+        if self.error is None:
             await trio.to_thread.run_sync(self._append, data)
         self.size += len(data)
 
     def _append(self, data: bytes | bytearray) -> None:
-        # The first write makes the file, so nothing that a task has put there is followed.
+        # The first write must create the file, so that a link that a task put there is refused.
         flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         flags |= os.O_APPEND if self.size else os.O_CREAT | os.O_EXCL
         try:
             with open(os.open(self._path, flags, 0o600), "wb") as file:
                 file.write(data)
         except OSError as error:
-            self.fault = error.strerror or str(error)
+            self.error = error.strerror or str(error)

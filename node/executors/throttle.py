@@ -11,6 +11,12 @@ LINES_PER_SEC = 10
 
 
 class ThrottledLog:
+    """Limits the lines from one source, such as one worker, and says how many were dropped.
+
+    The log's handler has a limit too, but shares it among all the sources of one message. Without
+    this class, one noisy worker would use that limit up and hide the lines of the others.
+    """
+
     def __init__(self, log: logging.Logger, level: int) -> None:
         self._log = log
         self._level = level
@@ -26,4 +32,5 @@ class ThrottledLog:
         self._log.log(self._level, message + note, *arguments)
 
     def drop(self, lines: int) -> None:
+        """Count lines that the caller has dropped without offering them."""
         self._dropped += lines

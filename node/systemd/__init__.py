@@ -1,1 +1,1 @@
-"""Living under systemd: notifications, the watchdog, the users and the installer."""
+"""Installing a node as a systemd service, and keeping its files from the user that runs tasks."""

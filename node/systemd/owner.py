@@ -1,4 +1,4 @@
-"""Root works on a node as the node's user, and so leaves no file that the daemon cannot open."""
+"""Running root's commands as the node's user, so that the daemon can open what they create."""
 
 import os
 from pathlib import Path
@@ -12,9 +12,10 @@ _READ_ANYTHING = 1 << 2  # CAP_DAC_READ_SEARCH
 
 
 def become_owner(directory: Path) -> None:
-    """For good, and before any thread starts. Of root's powers only that of reading is kept.
+    """If this process is root, switch permanently to the user who owns the node's directory.
 
-    So a backup or a credential in a place of root's can still be read.
+    Call this before any thread starts, because capabilities belong to one thread. The process keeps
+    only root's capability to read any file, so that it can read a backup or a credential of root's.
     """
     if os.geteuid() != 0:
         return
@@ -36,6 +37,7 @@ def become_owner(directory: Path) -> None:
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    # Effective and permitted. In a container root may lack it, and then keeps nothing.
+    # The first two numbers are the effective and the permitted capabilities. In a container, root
+    # may lack this capability, and the process then keeps none.
     if libc.capset(header, (ctypes.c_uint32 * 6)(_READ_ANYTHING, _READ_ANYTHING)) != 0:
         libc.capset(header, (ctypes.c_uint32 * 6)())

@@ -1,4 +1,7 @@
-"""Tasks may enter the node's directory, so only its files' modes keep them from the secrets."""
+"""Keeping the node's secret files private.
+
+Tasks may enter the node's directory, so only the files' modes stop a task from reading them.
+"""
 
 import logging
 import os
@@ -18,7 +21,7 @@ _GROUP_AND_OTHERS = 0o077
 
 
 def secret_files(config_path: Path) -> list[Path]:
-    """With the copies that editors and `restore` leave, and any other key, such as a wallet's."""
+    """List the config, the journal and all keys, with any copies left by editors or `restore`."""
     names = (config_path.name, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
     return [
         path
@@ -28,23 +31,23 @@ def secret_files(config_path: Path) -> list[Path]:
 
 
 def payment_secrets(config: Config) -> list[Path]:
-    """Whatever their names. A systemd credential is systemd's to guard."""
+    """List the wallet's key and the facilitator's token, unless they are systemd credentials."""
     wallet, facilitator = config.wallet, config.facilitator
     named = wallet.key_file if wallet else None, facilitator.token_file if facilitator else None
     return [path for path in named if path and path != credential_for(path)]
 
 
 def close_secrets(config_path: Path, more: Iterable[Path] = ()) -> None:
-    """Raises ConfigError for an open file that is not ours to close."""
+    """Remove other users' access to each secret file. Raises ConfigError if that fails."""
     for path in (*secret_files(config_path), *more):
         try:
             mode = stat.S_IMODE(path.stat().st_mode)
             if mode & _GROUP_AND_OTHERS:
                 path.chmod(mode & ~_GROUP_AND_OTHERS)
                 log.warning("%r had mode %o; it is now closed to tasks", str(path), mode)
-        except FileNotFoundError:  # An editor's, and gone again.
+        except FileNotFoundError:  # An editor's temporary file may be gone already.
             continue
         except OSError:
             name, directory = shlex.quote(str(path)), shlex.quote(str(path.parent))
-            mend = f"sudo chown --reference={directory} {name} && sudo chmod 600 {name}"
-            raise ConfigError(path, None, f"is open to other users; close it:  {mend}") from None
+            fix = f"sudo chown --reference={directory} {name} && sudo chmod 600 {name}"
+            raise ConfigError(path, None, f"is open to other users; close it:  {fix}") from None

@@ -38,10 +38,10 @@ def _lines(data):
     splitter = worker_protocol.LineSplitter(8000)
     lines = [line for at in range(0, len(data), 999) for line in splitter.feed(data[at : at + 999])]
     for line in (*lines, splitter.finish()):
-        if isinstance(line, worker_protocol.Overlong):
+        if isinstance(line, worker_protocol.OverlongLine):
             assert isinstance(line.id, str | None)
         elif not isinstance(reply := worker_protocol.parse_reply(line), str):
-            msgspec.msgpack.encode(reply.ending(JOB))  # As the runner sends it on.
+            msgspec.msgpack.encode(reply.outcome(JOB))  # As the runner sends it on.
 
 
 class _Stream:
@@ -55,7 +55,7 @@ class _Stream:
 
 def _frames(decoder, data):
     async def read():
-        return [message async for message in runner_protocol.Reader(_Stream(data), decoder)]
+        return [message async for message in runner_protocol.MessageReader(_Stream(data), decoder)]
 
     try:
         read().send(None)  # Nothing here waits, so it needs no event loop.
@@ -73,7 +73,7 @@ def _framed(rng, data):
 
 def _runner(decoder, *messages):
     valid = [runner_protocol.pack(it) for it in messages]
-    return Target(partial(_frames, decoder), valid, _framed, runner_protocol.BadFrame)
+    return Target(partial(_frames, decoder), valid, _framed, runner_protocol.BadMessage)
 
 
 TARGETS = {
@@ -81,14 +81,14 @@ TARGETS = {
         _lines, [json.dumps({"id": "id"} | it).encode() for it in ANSWERS], as_json, refusal=()
     ),
     "runner request": _runner(
-        runner_protocol.REQUESTS,
-        runner_protocol.Run(1, JOB),
-        runner_protocol.Ask(1, ("ask",), "/", b"{}"),
-        runner_protocol.Keep(frozenset({PROGRAM}), 20),
+        runner_protocol.DAEMON_MESSAGES,
+        runner_protocol.RunJob(1, JOB),
+        runner_protocol.RunHook(1, ("ask",), "/", b"{}"),
+        runner_protocol.KeepPrograms(frozenset({PROGRAM}), 20),
     ),
     "runner reply": _runner(
-        runner_protocol.REPLIES,
-        runner_protocol.Hello(1),
-        runner_protocol.Reply(1, Outcome("completed", b"output"), Answer(True, "text")),
+        runner_protocol.RUNNER_MESSAGES,
+        runner_protocol.RunnerHello(1),
+        runner_protocol.RunnerReply(1, Outcome("completed", b"output"), Answer(True, "text")),
     ),
 }

@@ -1,4 +1,7 @@
-"""The worker of an `a2a` service. The message id is the admission's, and the handle the task's."""
+"""The worker of an `a2a` service, which passes each task to a standard A2A agent.
+
+The message that is sent has the admission's id. The handle is the id of the agent's own task.
+"""
 
 import asyncio
 import ssl
@@ -17,11 +20,11 @@ from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 
 from tallynode import Cancelled, Failed, Handle, NotStarted, Retry, Task, Unknown
 from tallynode.node.executors.adapters import artifacts
-from tallynode.node.executors.adapters.serving import LATE_START_SECS, about, serve
+from tallynode.node.executors.adapters.serving import LATE_START_SECS, serve, task_metadata
 
-CALL_SECS = 30
-HEALTH_CALL_SECS = 4
-MAX_RESPONSE_BYTES = 96 << 20  # The largest result, as base64.
+CALL_TIMEOUT_SECS = 30
+HEALTH_CALL_TIMEOUT_SECS = 4
+MAX_RESPONSE_BYTES = 96 << 20  # This is enough for the largest result in base64.
 MAX_CONNECTIONS = 1024
 SHORTEST_POLL_SECS = 0.05
 LONGEST_POLL_SECS = 2.0
@@ -51,7 +54,7 @@ _REFUSALS = (
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
-class _Bounded(httpx.AsyncByteStream):
+class _BoundedStream(httpx.AsyncByteStream):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -66,10 +69,10 @@ class _Bounded(httpx.AsyncByteStream):
         await self._stream.aclose()
 
 
-async def _bound(response: httpx.Response) -> None:
+async def _limit_response(response: httpx.Response) -> None:
     if response.headers.get("content-encoding", "identity").lower() != "identity":
         raise Failed("the agent compressed its answer, although it was asked not to")
-    response.stream = _Bounded(response.stream)
+    response.stream = _BoundedStream(response.stream)
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
@@ -82,24 +85,26 @@ def _status_of(error: errors.A2AError) -> int:
 
 
 def _was_refused(error: errors.A2AError) -> bool:
-    """Whether a send that ended so is known to have started nothing."""
+    """Return whether this error proves that sending the message started no work."""
     unsent = isinstance(error, _REFUSALS) or isinstance(error.__cause__, _UNSENT)
     return unsent or 300 <= _status_of(error) < 500
 
 
-def _outcome(found: a2a.Task) -> str | bytes:
-    said = artifacts.text_of(found.status.message)
-    match found.status.state:
+def _outcome(agent_task: a2a.Task) -> str | bytes:
+    text = artifacts.text_of(agent_task.status.message)
+    match agent_task.status.state:
         case TaskState.TASK_STATE_COMPLETED:
-            return artifacts.result_of_task(found)
+            return artifacts.result_of_task(agent_task)
         case TaskState.TASK_STATE_CANCELED:
-            raise Cancelled(said)
+            raise Cancelled(text)
         case TaskState.TASK_STATE_REJECTED:
-            raise NotStarted(said or "the agent rejected the task")
-    raise Failed(said or "the agent failed the task")
+            raise NotStarted(text or "the agent rejected the task")
+    raise Failed(text or "the agent failed the task")
 
 
-class Agent:
+class AgentAdapter:
+    """Sends each task to the agent at most once, and then polls for the result."""
+
     def __init__(self, url: str, token_header: str | None) -> None:
         self._url = httpx.URL(url)
         self._token_header = token_header
@@ -107,13 +112,13 @@ class Agent:
         self._client: Client | None = None
 
     async def health(self, task: Task) -> None:
-        """A card may be a static file, so the agent itself is asked too, with the token."""
+        """Read the agent's card, which may be a static file, and then call the agent itself."""
         try:
             client = await self._read_card(task.secrets)
             with suppress(errors.TaskNotFoundError, errors.InvalidParamsError):
                 await client.get_task(
                     a2a.GetTaskRequest(id="00000000-0000-0000-0000-000000000000"),
-                    context=ClientCallContext(timeout=HEALTH_CALL_SECS),
+                    context=ClientCallContext(timeout=HEALTH_CALL_TIMEOUT_SECS),
                 )
         except (errors.A2AError, ValueError, ssl.SSLError) as error:
             raise Failed(str(error)) from None
@@ -126,12 +131,10 @@ class Agent:
         message = a2a.Message(
             message_id=task.id, role=a2a.Role.ROLE_USER, parts=[a2a.Part(text=prompt)]
         )
-        message.metadata.update(about(task))
-        # An agent that makes no task answers only when it is done.
-        patience = ClientCallContext(timeout=task.deadline - task.started_at + CALL_SECS)
-        replies: Any = client.send_message(
-            a2a.SendMessageRequest(message=message), context=patience
-        )
+        message.metadata.update(task_metadata(task))
+        # An agent may reply with a message and no task. It then replies only when the work is done.
+        context = ClientCallContext(timeout=task.deadline - task.started_at + CALL_TIMEOUT_SECS)
+        replies: Any = client.send_message(a2a.SendMessageRequest(message=message), context=context)
         try:
             async with aclosing(replies):
                 reply = await anext(replies)
@@ -150,15 +153,16 @@ class Agent:
         if task.handle is None:
             return Handle(await self._find(client, task))
         since = time.monotonic()
-        while (found := await self._get(client, task.handle)).status.state not in _ENDED:
-            if wanted := _WAITS_FOR.get(found.status.state):
-                with suppress(errors.A2AError):  # It is at rest, so nothing goes on if this fails.
+        while (agent_task := await self._get(client, task.handle)).status.state not in _ENDED:
+            if wanted := _WAITS_FOR.get(agent_task.status.state):
+                # The agent's task is paused, so no work continues even if the cancel fails.
+                with suppress(errors.A2AError):
                     await client.cancel_task(a2a.CancelTaskRequest(id=task.handle))
-                said = artifacts.text_of(found.status.message)
-                raise Failed(f"the agent needs {wanted}" + (f": {said}" if said else ""))
+                text = artifacts.text_of(agent_task.status.message)
+                raise Failed(f"the agent needs {wanted}" + (f": {text}" if text else ""))
             pause = (time.monotonic() - since) / 10
             await asyncio.sleep(min(max(pause, SHORTEST_POLL_SECS), LONGEST_POLL_SECS))
-        return _outcome(found)
+        return _outcome(agent_task)
 
     async def abort(self, task: Task) -> object:
         client = await self._connect(task)
@@ -168,10 +172,10 @@ class Agent:
             await client.cancel_task(a2a.CancelTaskRequest(id=handle))
         except errors.A2AError as error:
             refusal = error
-        found = await self._get(client, handle)
-        if found.status.state in _ENDED:
-            return _outcome(found)
-        if found.status.state in _WAITS_FOR:
+        agent_task = await self._get(client, handle)
+        if agent_task.status.state in _ENDED:
+            return _outcome(agent_task)
+        if agent_task.status.state in _WAITS_FOR:
             raise Cancelled("the agent was waiting for input")
         raise Retry("the agent has not cancelled the task") from refusal
 
@@ -184,12 +188,12 @@ class Agent:
             raise Retry("the agent did not answer") from error
 
     async def _find(self, client: Client, task: Task) -> str:
-        """The task that our message made, if the answer that named it was lost."""
+        """Find the agent's task for our message, after the reply with the task's id was lost."""
         give_up_at = time.monotonic() + LATE_START_SECS
         try:
             while (handle := await self._search(client, task)) is None:
                 if time.monotonic() >= give_up_at:
-                    raise Unknown("the agent lists no task for the message, which it may have had")
+                    raise Unknown("the agent may have received the message, but lists no task")
                 await asyncio.sleep(LONGEST_POLL_SECS)
         except (*_REFUSALS, NotImplementedError) as error:
             raise Unknown("the task's id was lost, and the agent does not list tasks") from error
@@ -221,7 +225,7 @@ class Agent:
         url = str(self._url)
         base, card_path = url.rsplit("/", 1) if url.endswith(".json") else (url, None)
         resolver = A2ACardResolver(http, base, card_path or AGENT_CARD_WELL_KNOWN_PATH)
-        card = await resolver.get_agent_card(http_kwargs={"timeout": HEALTH_CALL_SECS})
+        card = await resolver.get_agent_card(http_kwargs={"timeout": HEALTH_CALL_TIMEOUT_SECS})
         config = ClientConfig(
             httpx_client=http,
             streaming=False,
@@ -237,7 +241,7 @@ class Agent:
             name = self._token_header
             headers[name or "Authorization"] = token if name else f"Bearer {token}"
 
-        async def stay_home(request: httpx.Request) -> None:
+        async def refuse_other_origins(request: httpx.Request) -> None:
             if token is not None and _origin(request.url) != _origin(self._url):
                 where = request.url.netloc.decode()
                 raise httpx.ConnectError(f"its card names {where}, which must not get the token")
@@ -245,12 +249,13 @@ class Agent:
         return httpx.AsyncClient(
             headers=headers,
             verify=ssl.create_default_context(cadata=secrets.get("ca")),
-            timeout=CALL_SECS,
-            # A send is never repeated, so it must not meet a connection that the agent is closing.
+            timeout=CALL_TIMEOUT_SECS,
+            # A message is never sent twice, so it must not be lost on an idle connection that the
+            # agent is just closing. A short keep-alive makes this side close first.
             limits=httpx.Limits(max_connections=MAX_CONNECTIONS, keepalive_expiry=1),
-            event_hooks={"request": [stay_home], "response": [_bound]},
+            event_hooks={"request": [refuse_other_origins], "response": [_limit_response]},
         )
 
 
 if __name__ == "__main__":
-    serve(Agent)
+    serve(AgentAdapter)

@@ -1,4 +1,4 @@
-"""What a standard A2A task or message gives, as one result. Pure."""
+"""Turning the artifacts of a standard A2A task, or the parts of a message, into one result."""
 
 import json
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ def result_of_task(task: Task) -> str | bytes:
         return _result(task.artifacts)
     if task.status.HasField("message"):
         return result_of_message(task.status.message)
-    said = [message for message in task.history if message.role == Role.ROLE_AGENT]
-    return result_of_message(said[-1]) if said else ""
+    replies = [message for message in task.history if message.role == Role.ROLE_AGENT]
+    return result_of_message(replies[-1]) if replies else ""
 
 
 def result_of_message(message: Message) -> str | bytes:
@@ -27,16 +27,18 @@ def result_of_message(message: Message) -> str | bytes:
 def _result(artifacts: Sequence[Artifact]) -> str | bytes:
     parts = [part for artifact in artifacts for part in artifact.parts]
     if all(part.HasField("text") for part in parts):
-        # An artifact that was streamed has a part for each piece, so nothing goes between them.
-        return "\n".join("".join(part.text for part in it.parts) for it in artifacts)
+        # A streamed artifact has one part for each piece, so its parts are joined directly.
+        return "\n".join("".join(part.text for part in artifact.parts) for artifact in artifacts)
     if len(artifacts) == 1 and all(part.HasField("raw") for part in parts):
         return b"".join(part.raw for part in parts)
     if len(parts) == 1:
-        return _alone(parts[0])
-    return json.dumps({"artifacts": [MessageToDict(it) for it in artifacts]}, ensure_ascii=False)
+        return _single_part_result(parts[0])
+    return json.dumps(
+        {"artifacts": [MessageToDict(artifact) for artifact in artifacts]}, ensure_ascii=False
+    )
 
 
-def _alone(part: Part) -> str:
+def _single_part_result(part: Part) -> str:
     if part.HasField("data"):
         return json.dumps(MessageToDict(part.data), ensure_ascii=False, sort_keys=True)
     return part.url

@@ -1,4 +1,7 @@
-"""The worker of a `temporal` service. The workflow id is made from the admission's id."""
+"""The worker of a `temporal` service, which starts a Temporal workflow for each task.
+
+The workflow's id is made from the admission's id, so Temporal itself refuses a second start.
+"""
 
 import asyncio
 import time
@@ -16,14 +19,16 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from tallynode import Cancelled, Failed, Handle, NotStarted, Retry, Task, Unknown
-from tallynode.node.executors.adapters.serving import LATE_START_SECS, about, serve
+from tallynode.node.executors.adapters.serving import LATE_START_SECS, serve, task_metadata
 
 ID_PREFIX = "tallynode-"
-CALL = timedelta(seconds=LATE_START_SECS - 1)  # So that a start is over before it is given up.
-HEALTH_CALL = timedelta(seconds=4)
-CLEAN_UP_SECS = 10  # For a cancelled workflow, before it is terminated.
-OVERTIME_SECS = 60  # After its time limit Temporal ends a workflow, even with the node gone.
-LOOK_AGAIN_SECS = 0.5
+# A request to start a workflow must have timed out before `_find` gives up on the workflow.
+CALL_TIMEOUT = timedelta(seconds=LATE_START_SECS - 1)
+HEALTH_CALL_TIMEOUT = timedelta(seconds=4)
+CLEAN_UP_SECS = 10  # A cancelled workflow has this long to clean up before it is terminated.
+# Temporal ends a workflow this long after the task's deadline, even if the node is gone.
+OVERTIME_SECS = 60
+POLL_SECS = 0.5
 
 _REFUSALS = (
     RPCStatusCode.INVALID_ARGUMENT,
@@ -34,7 +39,7 @@ _REFUSALS = (
 
 
 @contextmanager
-def _calling(workflow_id: str) -> Iterator[None]:
+def _translating_errors(workflow_id: str) -> Iterator[None]:
     try:
         yield
     except RPCError as error:
@@ -54,13 +59,16 @@ async def _outcome(handle: WorkflowHandle[Any, Any]) -> object:
         cause = cause.cause or RuntimeError(cause.message)
     if isinstance(cause, exceptions.TimeoutError):
         raise Failed("the workflow timed out") from cause
-    # An exception that nobody meant for the buyer has its class as its type, and may hold a key.
+    # Temporal wraps an unexpected exception in an ApplicationError whose `type` names the class.
+    # Such a message may hold a secret, so only an error with no `type` is shown to the requester.
     if isinstance(cause, exceptions.ApplicationError) and not cause.type:
         raise Failed(cause.message)
     raise Failed("the workflow failed") from cause
 
 
-class Workflows:
+class TemporalAdapter:
+    """Starts, follows and cancels the workflows of one service."""
+
     def __init__(
         self,
         server: str,
@@ -87,7 +95,7 @@ class Workflows:
         )
         try:
             service = (await self._connect(task)).workflow_service
-            queue = await service.describe_task_queue(request, timeout=HEALTH_CALL)
+            queue = await service.describe_task_queue(request, timeout=HEALTH_CALL_TIMEOUT)
         except (Retry, RPCError) as error:
             raise Failed(f"Temporal at {self._server}: {error}") from None
         if self._needs_pollers and not queue.pollers:
@@ -109,11 +117,12 @@ class Workflows:
                 execution_timeout=timedelta(
                     seconds=task.deadline - task.started_at + OVERTIME_SECS
                 ),
-                memo=about(task),  # Under one key, since Temporal drops a key that holds [].
-                rpc_timeout=CALL,
+                # The fields are nested under one key, because Temporal drops a key that holds [].
+                memo=task_metadata(task),
+                rpc_timeout=CALL_TIMEOUT,
             )
         except exceptions.WorkflowAlreadyStartedError:
-            pass  # It has this admission's id, so it is this task's one run.
+            pass  # That workflow has this admission's id, so it is this task's one run.
         except RPCError as error:
             if error.status in _REFUSALS:
                 raise NotStarted("the workflow was refused") from error
@@ -121,45 +130,48 @@ class Workflows:
         return Handle(ID_PREFIX + task.id)
 
     async def attach(self, task: Task) -> object:
-        with _calling(ID_PREFIX + task.id):
+        with _translating_errors(ID_PREFIX + task.id):
             handle = await self._find(task)
             return Handle(handle.id) if task.handle is None else await _outcome(handle)
 
     async def abort(self, task: Task) -> object:
-        with _calling(ID_PREFIX + task.id):
+        with _translating_errors(ID_PREFIX + task.id):
             handle = await self._find(task)
-            with suppress(RPCError):  # It has ended, or the next call fails too.
-                await handle.cancel(rpc_timeout=CALL)
+            # If the cancel fails, either the workflow has ended or the next call fails too.
+            with suppress(RPCError):
+                await handle.cancel(rpc_timeout=CALL_TIMEOUT)
             with suppress(TimeoutError):
                 return await asyncio.wait_for(_outcome(handle), CLEAN_UP_SECS)
             with suppress(RPCError):
                 await handle.terminate(
-                    reason="its task was cancelled or timed out", rpc_timeout=CALL
+                    reason="its task was cancelled or timed out", rpc_timeout=CALL_TIMEOUT
                 )
             return await _outcome(handle)
 
     async def _find(self, task: Task) -> WorkflowHandle[Any, Any]:
+        """Return the task's workflow. With no stored handle, first check that it was started."""
         client = await self._connect(task)
         handle = client.get_workflow_handle(ID_PREFIX + task.id)
         give_up_at = time.monotonic() + LATE_START_SECS
         while task.handle is None:
-            is_last = time.monotonic() >= give_up_at
+            is_last_attempt = time.monotonic() >= give_up_at
             try:
-                await handle.describe(rpc_timeout=CALL)
+                await handle.describe(rpc_timeout=CALL_TIMEOUT)
                 break
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
-                if is_last:
-                    if await self._would_remember(client, task):
+                if is_last_attempt:
+                    if await self._is_within_retention(client, task):
                         raise NotStarted("the task could not be started") from error
                     raise
-            await asyncio.sleep(LOOK_AGAIN_SECS)
+            await asyncio.sleep(POLL_SECS)
         return handle
 
-    async def _would_remember(self, client: Client, task: Task) -> bool:
+    async def _is_within_retention(self, client: Client, task: Task) -> bool:
+        """Return whether Temporal would still have a record of the workflow, had it started."""
         request = DescribeNamespaceRequest(namespace=self._namespace)
-        namespace = await client.workflow_service.describe_namespace(request, timeout=CALL)
+        namespace = await client.workflow_service.describe_namespace(request, timeout=CALL_TIMEOUT)
         retention = namespace.config.workflow_execution_retention_ttl.seconds
         return time.time() - task.started_at < retention
 
@@ -184,11 +196,11 @@ class Workflows:
                     api_key=task.secrets.get("api_key"),
                     tls=self._tls and tls,
                 ),
-                HEALTH_CALL.total_seconds(),
+                HEALTH_CALL_TIMEOUT.total_seconds(),
             )
         except (RuntimeError, ValueError, TimeoutError) as error:
             raise Retry(f"cannot connect: {str(error) or 'timed out'}") from None
 
 
 if __name__ == "__main__":
-    serve(Workflows)
+    serve(TemporalAdapter)

@@ -1,4 +1,8 @@
-"""The daemon's connection to its runner. A call that no runner can have seen goes to the next."""
+"""The daemon's connection to the runner, which is opened again whenever a runner ends.
+
+A call that was sent whole may have started a task, so it is never sent again. A call that was not
+sent, or was sent only in part, waits for the next runner.
+"""
 
 import logging
 from collections import OrderedDict
@@ -20,141 +24,153 @@ RECONNECT_SECS = 0.5
 
 
 @define(eq=False)
-class Call:
+class RunnerCall:
+    """A request to the runner, from the moment that it is queued until it is done."""
+
     number: int
-    frame: bytes
-    sent: bool = False  # Its last byte was written, so the runner may have acted on it.
-    withdrawn: bool = False  # It is not to be offered to another runner.
-    reply: protocol.Reply | None = None
+    message: bytes
+    sent: bool = False  # The last byte was written, so the runner may have acted on the call.
+    withdrawn: bool = False  # The call must not wait for another runner.
+    reply: protocol.RunnerReply | None = None
     spool: Spool | None = None
-    left: trio.Event = field(factory=trio.Event)  # Sent or done.
+    dequeued: trio.Event = field(factory=trio.Event)  # The call is sent or done.
     done: trio.Event = field(factory=trio.Event)
 
-    def settle(self) -> None:
-        self.left.set()
+    @property
+    def received_bytes(self) -> int:
+        return self.spool.size if self.spool else 0
+
+    def finish(self) -> None:
+        self.dequeued.set()
         self.done.set()
 
 
-class RunnerLink:
+class RunnerConnection:
+    """Sends queued calls to the current runner, and matches its replies to those calls."""
+
     def __init__(self, address: str) -> None:
         self.connected = False
-        self.met = trio.Event()
-        self.trouble = "it does not answer"
+        self.has_connected = trio.Event()
+        self.last_error = "the runner does not answer"
         self._address = address
-        # Both are bounded by the callers, who each wait for their call.
-        self._unsent: OrderedDict[int, Call] = OrderedDict()
-        self._taken: dict[int, Call] = {}  # Sent, or being sent.
+        # Each call has a caller waiting for it, so admission control bounds these two tables.
+        self._unsent: OrderedDict[int, RunnerCall] = OrderedDict()
+        self._in_flight: dict[int, RunnerCall] = {}  # The calls that are sent or being sent.
         self._cancels: set[int] = set()
         self._programs: frozenset[Program] | None = None
-        self._work = trio.Event()
-        self._connection = trio.CancelScope()
+        self._has_work = trio.Event()
+        self._connection_scope = trio.CancelScope()
 
     def keep(self, programs: frozenset[Program]) -> None:
         self._programs = programs
-        self._work.set()
+        self._has_work.set()
 
-    def enqueue(self, request: protocol.Run | protocol.Ask) -> Call:
-        call = self._unsent[request.call] = Call(request.call, protocol.pack(request))
-        self._work.set()
+    def enqueue(self, request: protocol.RunJob | protocol.RunHook) -> RunnerCall:
+        call = self._unsent[request.call] = RunnerCall(request.call, protocol.pack(request))
+        self._has_work.set()
         return call
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: RunnerCall) -> None:
+        """Finish the call if it is still queued, and keep it from being queued again."""
         call.withdrawn = True
         if self._unsent.pop(call.number, None):
-            call.settle()
+            call.finish()
 
     @contextmanager
-    def cancelling(self, call: Call) -> Iterator[None]:
-        """Asks the runner to end that call, for as long as its caller waits."""
+    def cancelling(self, call: RunnerCall) -> Iterator[None]:
+        """Queue a cancel for the call. If the block ends first, the cancel is not sent."""
         self._cancels.add(call.number)
-        self._work.set()
+        self._has_work.set()
         try:
             yield
         finally:
             self._cancels.discard(call.number)
 
-    def hang_up(self, trouble: str) -> None:
-        """Which settles every call that the runner had taken."""
-        self.trouble = trouble
-        self._connection.cancel()
+    def disconnect(self, reason: str) -> None:
+        """Close the connection, which finishes every call that was sent to this runner."""
+        self.last_error = reason
+        self._connection_scope.cancel()
 
     async def stay_connected(self) -> NoReturn:
-        """Under systemd, connecting is also what starts a runner."""
+        """Connect, and reconnect for ever. Under systemd, a connection starts a new runner."""
         logged = None
         while True:
             try:
                 async with await trio.open_unix_socket(self._address) as stream:
-                    await self._converse(stream)
-            except (OSError, protocol.BadFrame) as error:
-                self.trouble = str(error)
-            if self.connected or self.trouble != logged:
-                log.error("no runner at %s, so tasks wait: %s", self._address, self.trouble)
-            logged, self.connected = self.trouble, False
+                    await self._exchange_messages(stream)
+            except (OSError, protocol.BadMessage) as error:
+                self.last_error = str(error)
+            if self.connected or self.last_error != logged:
+                log.error("no runner at %s, so tasks wait: %s", self._address, self.last_error)
+            logged, self.connected = self.last_error, False
             await trio.sleep(RECONNECT_SECS)
 
-    async def _converse(self, stream: trio.SocketStream) -> None:
-        replies = protocol.Reader(stream, protocol.REPLIES)
+    async def _exchange_messages(self, stream: trio.SocketStream) -> None:
+        replies = protocol.MessageReader(stream, protocol.RUNNER_MESSAGES)
         hello = None
         with trio.move_on_after(HELLO_SECS):
             hello = await anext(replies, None)
         if hello is None:
-            raise protocol.BadFrame("it does not answer")
-        if hello != protocol.Hello(protocol.VERSION):
-            raise protocol.BadFrame("it is of another release; restart the daemon")
-        if self.met.is_set():
+            raise protocol.BadMessage("the runner does not answer")
+        if hello != protocol.RunnerHello(protocol.VERSION):
+            raise protocol.BadMessage("the runner is of another release; restart the daemon")
+        if self.has_connected.is_set():
             log.info("a runner is back")
-        self.connected, self.trouble = True, "it went away"
-        self.met.set()
+        self.connected, self.last_error = True, "the runner went away"
+        self.has_connected.set()
         try:
             async with trio.open_nursery() as nursery:
-                self._connection = nursery.cancel_scope
+                self._connection_scope = nursery.cancel_scope
                 nursery.start_soon(self._write, stream)
                 await self._read(replies)
                 nursery.cancel_scope.cancel()
         finally:
-            self._give_up_taken()
+            self._release_in_flight()
 
-    async def _read(self, replies: protocol.Reader[protocol.Said]) -> None:
+    async def _read(self, replies: protocol.MessageReader[protocol.RunnerMessage]) -> None:
         try:
             async for reply in replies:
-                if isinstance(reply, protocol.Hello) or not (call := self._taken.get(reply.call)):
+                if isinstance(reply, protocol.RunnerHello) or not (
+                    call := self._in_flight.get(reply.call)
+                ):
                     continue
-                if isinstance(reply, protocol.Reply):
-                    del self._taken[reply.call]
+                if isinstance(reply, protocol.RunnerReply):
+                    del self._in_flight[reply.call]
                     call.reply, call.sent = reply, True
-                    call.settle()
+                    call.finish()
                 elif call.spool:
                     await call.spool.write(reply.data)
-        except protocol.BadFrame as error:
-            self.trouble = str(error)
+        except protocol.BadMessage as error:
+            self.last_error = str(error)
 
     async def _write(self, stream: trio.SocketStream) -> None:
-        told = None
-        # After a failed write the reader goes on, since answers may be on their way.
+        sent_programs = None
+        # After a failed write, reading continues, because replies may still be on their way.
         with suppress(trio.BrokenResourceError):
             while True:
-                if self._programs is not None and self._programs is not told:
-                    told = self._programs
+                if self._programs is not None and self._programs is not sent_programs:
+                    sent_programs = self._programs
                     await stream.send_all(
-                        protocol.pack(protocol.Keep(told, log.getEffectiveLevel()))
+                        protocol.pack(protocol.KeepPrograms(sent_programs, log.getEffectiveLevel()))
                     )
                 elif self._cancels:
-                    await stream.send_all(protocol.pack(protocol.Cancel(self._cancels.pop())))
+                    await stream.send_all(protocol.pack(protocol.CancelJob(self._cancels.pop())))
                 elif self._unsent:
                     number, call = self._unsent.popitem(last=False)
-                    self._taken[number] = call
-                    await stream.send_all(call.frame)  # It raises only with bytes unwritten.
+                    self._in_flight[number] = call
+                    # If this raises, part of the message is unwritten, so the runner cannot act.
+                    await stream.send_all(call.message)
                     call.sent = True
-                    call.left.set()
+                    call.dequeued.set()
                 else:
-                    self._work = trio.Event()
-                    await self._work.wait()
+                    self._has_work = trio.Event()
+                    await self._has_work.wait()
 
-    def _give_up_taken(self) -> None:
-        while self._taken:
-            number, call = self._taken.popitem()
+    def _release_in_flight(self) -> None:
+        while self._in_flight:
+            number, call = self._in_flight.popitem()
             if call.sent or call.withdrawn:
-                call.settle()
+                call.finish()
             else:
                 self._unsent[number] = call
                 self._unsent.move_to_end(number, last=False)

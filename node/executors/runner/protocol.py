@@ -1,67 +1,78 @@
-"""What the daemon and its runner say to each other: msgpack, each message behind its length."""
+"""The messages between the daemon and the runner. Each is a 4-byte length and then msgpack.
+
+The daemon numbers its calls, and every message about a call carries that number in `call`.
+"""
 
 from collections.abc import AsyncIterator
 from typing import Generic, TypeVar
 
 import msgspec
 import trio
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
 
-# The two ends differ only if tallynode was upgraded under a running daemon.
+# The two ends can have different versions only if tallynode was upgraded under a running daemon.
 VERSION = 2
-MAX_FRAME_BYTES = 65 << 20  # Above the longest prompt, and the largest output held in memory.
+MAX_MESSAGE_BYTES = 65 << 20  # This exceeds the longest prompt and the largest held output.
 _LENGTH_BYTES = 4
 _READ_BYTES = 1 << 18
 
 T = TypeVar("T")
 
 
-class Run(Struct, tag=True):
+class RunJob(Struct, tag="Run"):
+    """Asks the runner to call `Launcher.run`."""
+
     call: int
     job: Job
 
 
-class Ask(Struct, tag=True):
+class RunHook(Struct, tag="Ask"):
+    """Asks the runner to call `Launcher.ask`."""
+
     call: int
     argv: tuple[str, ...]
     directory: str
     document: bytes
 
 
-class Cancel(Struct, tag=True):
+class CancelJob(Struct, tag="Cancel"):
+    """Asks the runner to cancel a job. The job still gets a reply."""
+
     call: int
 
 
-class Keep(Struct, tag=True):
-    """Sent first, and after each reload."""
+class KeepPrograms(Struct, tag="Keep"):
+    """Asks the runner to call `Launcher.keep`. It is sent first, and again after each reload."""
 
     programs: frozenset[Program]
     log_level: int  # The runner cannot read the config.
 
 
-class Hello(Struct, tag=True):
-    """No earlier task is left, and the runner reads from now on."""
+class RunnerHello(Struct, tag="Hello"):
+    """The runner's first message. It says that no task of an earlier runner is still alive."""
 
     version: int
 
 
-class Reply(Struct, tag=True):
+class RunnerReply(Struct, tag="Reply"):
+    """Ends a call, with the outcome of a job, the answer of a hook, or why a hook gave none."""
+
     call: int
-    ending: Outcome | None = None
+    outcome: Outcome | None = field(default=None, name="ending")
     answer: Answer | None = None
     why_no_answer: str = ""
 
 
-class Piece(Struct, tag=True):
-    """The next bytes of a result that is a file. Its Reply follows the last."""
+class ResultChunk(Struct, tag="Piece"):
+    """The next bytes of a job's result file. The job's reply follows the last chunk."""
 
     call: int
     data: bytes
 
 
-class BadFrame(Exception):
+class BadMessage(Exception):
     """The other end broke the protocol."""
 
 
@@ -70,8 +81,8 @@ def pack(message: Struct) -> bytes:
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-class Reader(Generic[T]):
-    """The messages of a stream, until it ends. Half a message is no message."""
+class MessageReader(Generic[T]):
+    """Iterates over the messages of a stream. A message that the stream cuts off is dropped."""
 
     def __init__(self, stream: trio.abc.ReceiveStream, decoder: msgspec.msgpack.Decoder[T]) -> None:
         self._stream = stream
@@ -82,15 +93,15 @@ class Reader(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        length = int.from_bytes(await self._take(_LENGTH_BYTES))
-        if length > MAX_FRAME_BYTES:
-            raise BadFrame(f"a message is over the limit of {MAX_FRAME_BYTES} bytes")
+        length = int.from_bytes(await self._read_exactly(_LENGTH_BYTES))
+        if length > MAX_MESSAGE_BYTES:
+            raise BadMessage(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
         try:
-            return self._decoder.decode(await self._take(length))
+            return self._decoder.decode(await self._read_exactly(length))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise BadFrame(f"a message is malformed: {error!r}") from None
+            raise BadMessage(f"a message is malformed: {error!r}") from None
 
-    async def _take(self, count: int) -> bytearray:
+    async def _read_exactly(self, count: int) -> bytearray:
         while len(self._buffer) < count:
             try:
                 chunk = await self._stream.receive_some(_READ_BYTES)
@@ -99,12 +110,12 @@ class Reader(Generic[T]):
             if not chunk:
                 raise StopAsyncIteration
             self._buffer += chunk
-        taken = self._buffer[:count]
+        data = self._buffer[:count]
         del self._buffer[:count]
-        return taken
+        return data
 
 
-Request = Run | Ask | Cancel | Keep
-REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-Said = Hello | Reply | Piece
-REPLIES: msgspec.msgpack.Decoder[Said] = msgspec.msgpack.Decoder(Said)
+DaemonMessage = RunJob | RunHook | CancelJob | KeepPrograms
+DAEMON_MESSAGES: msgspec.msgpack.Decoder[DaemonMessage] = msgspec.msgpack.Decoder(DaemonMessage)
+RunnerMessage = RunnerHello | RunnerReply | ResultChunk
+RUNNER_MESSAGES: msgspec.msgpack.Decoder[RunnerMessage] = msgspec.msgpack.Decoder(RunnerMessage)

@@ -1,7 +1,9 @@
-"""The runner: runs programs for one connection of one daemon, and ends them all when it closes.
+"""The runner, which runs programs for one connection and ends them when that connection closes.
 
-systemd holds the listening socket. It kills whatever a runner leaves in its control group before
-it starts the next, so no task is alive while a runner starts and is still open to its own user.
+systemd holds the listening socket, and starts a new runner for the daemon's next connection. The
+runner has the same user as the tasks, so a task could trace a runner that has not yet made itself
+undumpable. That cannot happen, because systemd kills everything in the old runner's control group
+before it starts the new runner.
 """
 
 import logging
@@ -20,7 +22,7 @@ import trio
 from attrs import evolve
 
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.dumpable import close_to_tasks
+from tallynode.node.executors.dumpable import make_undumpable
 from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner import protocol
@@ -32,14 +34,18 @@ from tallynode.node.support.sd_notify import Notifier
 log = logging.getLogger(__name__)
 
 # Fixed by Linux and systemd.
-_CREDENTIALS = struct.Struct("iII")  # Process, user, group.
+_CREDENTIALS = struct.Struct("iII")  # The process id, user id and group id of SO_PEERCRED.
 _PASSED_DESCRIPTOR = 3
 
-_PIECE_BYTES = 1 << 20
-_SCRATCH = "/var/tmp"  # On disk, unlike many a /tmp. The unit has its own, and clears it.
+_CHUNK_BYTES = 1 << 20
+# /var/tmp is on disk, whereas /tmp is often in memory. The systemd unit gives the runner a private
+# /var/tmp, which is emptied when the runner stops.
+_SCRATCH = "/var/tmp"
 
 
 class _Session:
+    """Serves the calls of one connection with a local launcher."""
+
     def __init__(self, stream: trio.SocketStream, launcher: Launcher) -> None:
         self._stream = stream
         self._launcher = launcher
@@ -47,57 +53,66 @@ class _Session:
         self._cancels: dict[int, trio.Event] = {}
 
     async def serve(self) -> None:
-        await self._send(protocol.Hello(protocol.VERSION))
+        await self._send(protocol.RunnerHello(protocol.VERSION))
         async with trio.open_nursery() as nursery:
             try:
-                async for request in protocol.Reader(self._stream, protocol.REQUESTS):
-                    self._take(request, nursery)
-            except protocol.BadFrame as error:
-                log.error("hanging up on the daemon: %s", error)
+                async for request in protocol.MessageReader(self._stream, protocol.DAEMON_MESSAGES):
+                    self._handle(request, nursery)
+            except protocol.BadMessage as error:
+                log.error("closing the connection to the daemon: %s", error)
             finally:
-                # At once, so that no job is sent here, and lost, while the programs are ended.
+                # Ending the programs takes time. Close first, so that the daemon keeps new jobs
+                # for the next runner and does not lose them here.
                 self._stream.socket.close()
             nursery.cancel_scope.cancel()
 
-    def _take(self, request: protocol.Request, nursery: trio.Nursery) -> None:
+    def _handle(self, request: protocol.DaemonMessage, nursery: trio.Nursery) -> None:
         match request:
-            case protocol.Run():
+            case protocol.RunJob():
                 self._cancels[request.call] = trio.Event()
                 nursery.start_soon(self._run, request)
-            case protocol.Ask():
+            case protocol.RunHook():
                 nursery.start_soon(self._ask, request)
-            case protocol.Cancel() if request.call in self._cancels:
+            case protocol.CancelJob() if request.call in self._cancels:
                 self._cancels[request.call].set()
-            case protocol.Keep():
+            case protocol.KeepPrograms():
                 logging.getLogger("tallynode.node.executors").setLevel(request.log_level)
                 self._launcher.keep(request.programs)
 
-    async def _run(self, request: protocol.Run) -> None:
+    async def _run(self, request: protocol.RunJob) -> None:
         job, cancel = request.job, self._cancels[request.call]
         if job.result_file is None:
-            ending = await self._launcher.run(job, cancel)
+            outcome = await self._launcher.run(job, cancel)
         else:
-            ending = await self._run_with_file(request.call, job, cancel)
+            outcome = await self._run_with_file(request.call, job, cancel)
         del self._cancels[request.call]
-        await self._send(protocol.Reply(request.call, ending=ending))
+        await self._send(protocol.RunnerReply(request.call, outcome=outcome))
 
     async def _run_with_file(self, call: int, job: Job, cancel: trio.Event) -> Outcome:
-        """Tasks cannot write where the daemon wants the result, so it goes there in pieces."""
+        """Run a job with a scratch file for its result, and send that file to the daemon.
+
+        The tasks' user cannot write to the `result_file` that the daemon has chosen.
+        """
         try:
             scratch = tempfile.mkdtemp(prefix="tallynode-", dir=os.environ.get("TMPDIR", _SCRATCH))
         except OSError as error:
-            return outcomes.not_started(f"there is no place for its result: {error}")
+            return outcomes.not_started(f"there is no place for the result file: {error}")
         path = os.path.join(scratch, "result")
         try:
-            ending = await self._launcher.run(evolve(job, result_file=path), cancel)
-            if ending.in_file and (failure := await self._pour(call, path, job, cancel)):
-                return evolve(failure, log=ending.log)
-            return ending
+            outcome = await self._launcher.run(evolve(job, result_file=path), cancel)
+            if outcome.in_file and (
+                failure := await self._send_result_file(call, path, job, cancel)
+            ):
+                return evolve(failure, log=outcome.log)
+            return outcome
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(partial(shutil.rmtree, scratch, ignore_errors=True))
 
-    async def _pour(self, call: int, path: str, job: Job, cancel: trio.Event) -> Outcome | None:
+    async def _send_result_file(
+        self, call: int, path: str, job: Job, cancel: trio.Event
+    ) -> Outcome | None:
+        """Return None if the whole file was sent, or else the outcome that the job must have."""
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
@@ -107,10 +122,11 @@ class _Session:
                 return NO_RESULT_FILE
             size = 0
             while not cancel.is_set():
-                data = await trio.to_thread.run_sync(os.read, descriptor, _PIECE_BYTES)
+                data = await trio.to_thread.run_sync(os.read, descriptor, _CHUNK_BYTES)
                 if (size := size + len(data)) > job.max_output_bytes:
                     return outcomes.too_much_output(job)
-                await self._send(protocol.Piece(call, data))  # An empty one makes an empty file.
+                # The last chunk is empty. It is sent too, so that an empty result creates its file.
+                await self._send(protocol.ResultChunk(call, data))
                 if not data:
                     return None
             return outcomes.CANCELLED
@@ -119,8 +135,8 @@ class _Session:
         finally:
             os.close(descriptor)
 
-    async def _ask(self, request: protocol.Ask) -> None:
-        reply = protocol.Reply(request.call)
+    async def _ask(self, request: protocol.RunHook) -> None:
+        reply = protocol.RunnerReply(request.call)
         try:
             reply.answer = await self._launcher.ask(
                 request.argv, request.directory, request.document
@@ -129,14 +145,15 @@ class _Session:
             reply.why_no_answer = str(error)
         await self._send(reply)
 
-    async def _send(self, message: protocol.Said) -> None:
+    async def _send(self, message: protocol.RunnerMessage) -> None:
         async with self._sending:
-            with suppress(trio.BrokenResourceError, trio.ClosedResourceError):  # The reader knows.
+            # The loop in `serve` also sees that the connection is gone, and ends the session.
+            with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await self._stream.send_all(protocol.pack(message))
 
 
 async def _accept_daemon(listener: trio.SocketListener) -> trio.SocketStream:
-    """The daemon's user is the one who owns the socket's file, whatever its mode."""
+    """Accept only the user who owns the socket's file, even if the file's mode allows others."""
     owner = os.stat(listener.socket.getsockname()).st_uid
     while True:
         stream = await listener.accept()
@@ -154,7 +171,8 @@ async def _stop_on_signal(scope: trio.CancelScope) -> None:
         scope.cancel()
 
 
-async def _loop_turns() -> bool:
+async def _is_responsive() -> bool:
+    """The check for systemd's watchdog. Being called at all proves that the event loop runs."""
     return True
 
 
@@ -163,7 +181,7 @@ async def _serve(sock: socket.socket, directory: Path) -> None:
     notifier, status = Notifier(), "Running the daemon's programs"
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_stop_on_signal, nursery.cancel_scope)
-        nursery.start_soon(watchdog.feed, notifier, _loop_turns, lambda: status)
+        nursery.start_soon(watchdog.feed, notifier, _is_responsive, lambda: status)
         notifier.ready(status)
         async with (
             await _accept_daemon(listener) as stream,
@@ -174,9 +192,10 @@ async def _serve(sock: socket.socket, directory: Path) -> None:
 
 
 def run(directory: Path) -> None:
+    """Serve one connection on the socket that systemd has passed to this process."""
     if (os.environ.get("LISTEN_PID"), os.environ.get("LISTEN_FDS")) != (str(os.getpid()), "1"):
         raise Refused("no_socket", "the runner is started by its socket unit, not by hand")
-    close_to_tasks("runner")
+    make_undumpable("runner")
     with socket.socket(fileno=_PASSED_DESCRIPTOR) as sock:
         sock.set_inheritable(False)
         trio.run(_serve, sock, directory)

@@ -1,4 +1,4 @@
-"""The `worker` executor: the queue of one program, and the succession of its processes."""
+"""The pool of one worker program: its queue of jobs, and the restarting of its processes."""
 
 import logging
 from collections import OrderedDict
@@ -9,136 +9,156 @@ from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import Job, Outcome, Program
 from tallynode.node.executors.process import Spawner, SpawnFailed
 from tallynode.node.executors.worker import protocol
-from tallynode.node.executors.worker.process import Ticket, Worker
+from tallynode.node.executors.worker.process import PendingJob, WorkerProcess
+from tallynode.node.support.aio import backoff
 
 log = logging.getLogger(__name__)
 
-CANCEL_GRACE_SECS = 2.0
+CANCEL_GRACE_SECS = 2.0  # A worker that takes longer to answer a cancel is replaced.
 FIRST_RESTART_SECS = 0.1
 MAX_RESTART_SECS = 5.0
-HEALTHY_SECS = 10.0
+HEALTHY_SECS = 10.0  # After a worker has lived this long, the pause before a restart is reset.
 
 
-class Pool:
-    """Up to `processes` workers take jobs. Others are there only while they drain."""
+class WorkerPool:
+    """Sends a program's jobs to at most `program.processes` workers, and replaces those that end.
+
+    A retired worker gets no more jobs. It runs beside its replacement until its jobs are over.
+    A pool that is `kept` has workers at all times, and any other pool only while it has jobs.
+    """
 
     def __init__(self, program: Program, spawner: Spawner, *, kept: bool) -> None:
         self._program = program
         self._spawner = spawner
         self._kept = kept
-        self._queue = OrderedDict[str, Ticket]()  # Bounded by the callers, who wait in `run`.
-        self._open: set[str] = set()
-        self._workers: list[Worker] = []
+        # Each queued job has a caller waiting in `run`, so admission control bounds the queue.
+        self._queue = OrderedDict[str, PendingJob]()
+        self._open_job_ids: set[str] = set()
+        self._workers: list[WorkerProcess] = []
 
     def keep(self, kept: bool) -> None:
         self._kept = kept
         self._retire_if_unwanted()
 
     async def run(self, job: Job, cancel: trio.Event) -> Outcome:
-        if job.id in self._open:
+        if job.id in self._open_job_ids:
             raise RuntimeError(f"job {job.id} is running already")
-        ticket = Ticket(job, protocol.request_line(job))
-        self._open.add(job.id)
-        self._queue[job.id] = ticket
-        self._deal()
+        pending = PendingJob(job, protocol.request_line(job))
+        self._open_job_ids.add(job.id)
+        self._queue[job.id] = pending
+        self._dispatch()
         try:
-            return await self._wait(ticket, cancel)
+            return await self._wait(pending, cancel)
         finally:
-            self._open.remove(job.id)
+            self._open_job_ids.remove(job.id)
             self._retire_if_unwanted()
 
-    def _deal(self) -> None:
-        """Each waiting job goes to the worker that has the fewest, among those that read."""
-        while self._queue and (ready := [it for it in self._workers if it.ready]):
-            worker = ready[0] if len(ready) == 1 else min(ready, key=lambda it: it.load)
-            if worker.take(next(iter(self._queue.values()))):
+    def _dispatch(self) -> None:
+        """Send each queued job to the least busy of the workers that are reading their input."""
+        while self._queue and (ready := [worker for worker in self._workers if worker.ready]):
+            worker = ready[0] if len(ready) == 1 else min(ready, key=lambda each: each.job_count)
+            if worker.send(next(iter(self._queue.values()))):
                 self._queue.popitem(last=False)
 
-    async def _wait(self, ticket: Ticket, cancel: trio.Event) -> Outcome:
-        ticket.waiting.relative_deadline = ticket.job.timeout_secs
+    async def _wait(self, pending: PendingJob, cancel: trio.Event) -> Outcome:
+        pending.wait_scope.relative_deadline = pending.job.timeout_secs
         try:
-            with ticket.waiting:
+            with pending.wait_scope:
                 await cancel.wait()
         except trio.Cancelled:
-            await self._recall(ticket)
-            if (worker := ticket.worker) and worker.ending:
+            await self._cancel(pending)
+            if (worker := pending.worker) and worker.is_stopping:
                 with trio.CancelScope(shield=True):
-                    await worker.gone.wait()  # Bounded, as ending a group is.
+                    await worker.exited.wait()  # Ending a process group takes a bounded time.
             raise
-        ending = ticket.ending
-        if ending is None:
-            await self._recall(ticket)
-            ending = outcomes.timed_out(ticket.job)
-            if ticket.worker is None:
-                ending = outcomes.not_started("no worker read the job before its timeout")
-        said = ticket.ending
-        if said and self._program.reattach and (said.handle or said.kind == "completed"):
-            return said  # It may be the only trace of the work.
+        outcome = pending.outcome
+        if outcome is None:
+            await self._cancel(pending)
+            outcome = outcomes.timed_out(pending.job)
+            if pending.worker is None:
+                outcome = outcomes.not_started("no worker read the job before its timeout")
+        reported = pending.outcome
+        if (
+            reported
+            and self._program.reattach
+            and (reported.handle or reported.kind == "completed")
+        ):
+            # Even after a cancel or a timeout, this reply must not be dropped. It may be the only
+            # record of work that another system has started or finished.
+            return reported
         if cancel.is_set():
-            return outcomes.WITHDRAWN if ticket.worker is None else outcomes.CANCELLED
-        return ending
+            return outcomes.WITHDRAWN if pending.worker is None else outcomes.CANCELLED
+        return outcome
 
-    async def _recall(self, ticket: Ticket) -> None:
-        if ticket.ending is not None:
+    async def _cancel(self, pending: PendingJob) -> None:
+        """Take a job out of the queue, or else ask its worker to cancel it and wait briefly."""
+        if pending.outcome is not None:
             return
-        if ticket.worker is None:
-            del self._queue[ticket.job.id]
+        if pending.worker is None:
+            del self._queue[pending.job.id]
             return
-        if ticket.job.verb == "health" and not ticket.worker.answered:
-            # It may still be loading. If it were replaced, it would never get to the end.
-            ticket.worker.forget(ticket)
+        if pending.job.verb == "health" and not pending.worker.has_answered:
+            # The worker may still be loading. If every unanswered health check replaced the
+            # worker, a slow one would never finish loading.
+            pending.worker.forget(pending)
             return
-        ticket.worker.cancel(ticket)
-        with trio.move_on_after(CANCEL_GRACE_SECS, shield=True) as ticket.waiting:
+        pending.worker.cancel(pending)
+        with trio.move_on_after(CANCEL_GRACE_SECS, shield=True) as pending.wait_scope:
             await trio.sleep_forever()
-        if ticket.ending is None:
-            ticket.worker.abandon(ticket)
+        if pending.outcome is None:
+            pending.worker.abandon(pending)
 
     def _retire_if_unwanted(self) -> None:
-        if not self._kept and not self._open:
+        if not self._kept and not self._open_job_ids:
             for worker in self._workers:
                 worker.retire()
 
     async def supervise(self, nursery: trio.Nursery) -> None:
-        """Returns, with no checkpoint after its last look, once no process is wanted."""
+        """Keep the workers running, and return once the pool is neither kept nor has jobs.
+
+        There is no checkpoint between the last test of the queue and the return, so the caller can
+        drop the pool before another job is queued.
+        """
         try:
             while self._kept or self._queue:
-                async with trio.open_nursery() as seats:
+                async with trio.open_nursery() as slots:
                     for _ in range(self._program.processes):
-                        seats.start_soon(self._keep_one, nursery)
+                        slots.start_soon(self._keep_one_running, nursery)
         finally:
             self._refuse_queued("the node is stopping")
 
-    async def _keep_one(self, nursery: trio.Nursery) -> None:
-        delay = FIRST_RESTART_SECS
-        while self._kept or self._open:
+    async def _keep_one_running(self, nursery: trio.Nursery) -> None:
+        pauses = backoff(FIRST_RESTART_SECS, MAX_RESTART_SECS)
+        while self._kept or self._open_job_ids:
             started_at = trio.current_time()
             if (worker := self._start(nursery)) is not None:
                 self._workers.append(worker)
                 await worker.retired.wait()
                 self._workers.remove(worker)
-                if worker.answered or trio.current_time() - started_at >= HEALTHY_SECS:
-                    delay = FIRST_RESTART_SECS
+                if worker.has_answered or trio.current_time() - started_at >= HEALTHY_SECS:
+                    pauses = backoff(FIRST_RESTART_SECS, MAX_RESTART_SECS)
                 if not worker.died:
                     continue
-                if worker.ending:  # Its successor may need a port or a lock that it held.
-                    await worker.gone.wait()
-            await trio.sleep(delay)
-            delay = min(2 * delay, MAX_RESTART_SECS)
+                if worker.is_stopping:
+                    # The next worker may need a port or a lock that this one still holds.
+                    await worker.exited.wait()
+            await trio.sleep(next(pauses))
 
-    def _start(self, nursery: trio.Nursery) -> Worker | None:
-        it = self._program
+    def _start(self, nursery: trio.Nursery) -> WorkerProcess | None:
+        program = self._program
         try:
-            child = self._spawner.spawn(it.argv, it.directory, {}, it.max_memory_bytes)
+            child = self._spawner.spawn(
+                program.argv, program.directory, {}, program.max_memory_bytes
+            )
         except SpawnFailed as error:
             log.warning("worker: %s", error)
             if not self._workers:
                 self._refuse_queued(str(error))
             return None
-        worker = Worker(child, it, self._deal)
+        worker = WorkerProcess(child, program, self._dispatch)
         nursery.start_soon(worker.serve)
         return worker
 
-    def _refuse_queued(self, why: str) -> None:
+    def _refuse_queued(self, reason: str) -> None:
         while self._queue:
-            self._queue.popitem()[1].settle(outcomes.not_started(why))
+            self._queue.popitem()[1].finish(outcomes.not_started(reason))

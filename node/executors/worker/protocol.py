@@ -1,4 +1,4 @@
-"""The worker protocol's JSON lines, with no I/O."""
+"""The worker protocol: writing requests as JSON lines, and reading replies. There is no I/O."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Job, Outcom
 
 MAX_ERROR_BYTES = 2048
 MAX_HANDLE_BYTES = 512
-EDGE_BYTES = 1024
+EDGE_BYTES = 1024  # This much is kept from each end of a line that is over the limit.
 _LINE_SLACK_BYTES = 1 << 16
 _MAX_ESCAPE_BYTES = 6  # One byte of a result may be written as \u0001.
 
@@ -34,7 +34,7 @@ def request_line(job: Job) -> bytes:
         "tags": job.tags,
     }
     if job.attachments:
-        message["attachments"] = [asdict(it) for it in job.attachments]
+        message["attachments"] = [asdict(attachment) for attachment in job.attachments]
     if job.result_file:
         message["result_file"] = job.result_file
     if job.program.reattach:
@@ -53,18 +53,19 @@ def cancel_line(job: Job) -> bytes:
 def _line(message: Mapping[str, object]) -> bytes:
     line = msgspec.json.encode(message)
     if not line.isascii():
-        # Some line readers also split at U+2028 and U+0085, and some decode by the locale. A
-        # buyer's text must not confuse either.
+        # Some line readers also split at U+2028 and U+0085, and some decode by the locale. So
+        # everything but ASCII is escaped, and a requester's text cannot confuse such a reader.
         line = json.dumps(message, separators=(",", ":")).encode()
     return line + b"\n"
 
 
 def line_limit(max_output_bytes: int) -> int:
+    """Return the length of the longest reply that could hold a result within the limit."""
     return _MAX_ESCAPE_BYTES * min(max_output_bytes, MAX_HELD_OUTPUT_BYTES) + _LINE_SLACK_BYTES
 
 
 @frozen
-class Overlong:
+class OverlongLine:
     """The two ends of a line that was over the limit."""
 
     head: bytes
@@ -72,19 +73,20 @@ class Overlong:
 
     @property
     def id(self) -> str | None:
+        """The id of the job, if the reply has `id` as its first or last member."""
         match = _FIRST_ID.match(self.head) or _LAST_ID.search(self.tail)
         return match[1].decode(errors="replace") if match else None
 
 
 class LineSplitter:
-    """Holds at most `limit` bytes and one chunk."""
+    """Splits a stream into lines, while holding no more than `limit` bytes and one chunk."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._partial = bytearray()
         self._head: bytes | None = None  # Set while the middle of a line is being dropped.
 
-    def feed(self, chunk: bytes) -> Iterator[bytes | Overlong]:
+    def feed(self, chunk: bytes) -> Iterator[bytes | OverlongLine]:
         *lines, rest = chunk.split(b"\n")
         for line in lines:
             if self._partial or len(line) > self.limit:
@@ -94,11 +96,11 @@ class LineSplitter:
                 yield line
         self._extend(rest)
 
-    def finish(self) -> bytes | Overlong:
-        """The line so far, which at the end of the stream needs no newline."""
+    def finish(self) -> bytes | OverlongLine:
+        """Return the unfinished line. The last line of a stream needs no newline."""
         head, line = self._head, bytes(self._partial)
         self._head, self._partial = None, bytearray()
-        return line if head is None else Overlong(head, line)
+        return line if head is None else OverlongLine(head, line)
 
     def _extend(self, piece: bytes) -> None:
         self._partial += piece
@@ -108,7 +110,13 @@ class LineSplitter:
             del self._partial[:-EDGE_BYTES]
 
 
-class Reply(msgspec.Struct, gc=False):
+class WorkerReply(msgspec.Struct, gc=False):
+    """One line from a worker.
+
+    The members have the type `object`, so that a value of the wrong type fails its own job with a
+    clear error. Otherwise the line would be skipped, and the job would wait for its timeout.
+    """
+
     id: str
     result: object = UNSET
     error: object = UNSET
@@ -123,11 +131,11 @@ class Reply(msgspec.Struct, gc=False):
 
     @property
     def is_answer(self) -> bool:
-        """A line with none of these, such as a note of progress, ends nothing."""
+        """Whether the line ends its job. A note of progress, for example, does not."""
         if self.result is not UNSET or self.error is not UNSET or self.result_file:
             return True
         others = self.result_base64, self.not_started, self.cancelled, self.unknown, self.retry
-        return any(isinstance(it, str) for it in (*others, self.handle))
+        return any(isinstance(value, str) for value in (*others, self.handle))
 
     @property
     def _has_result(self) -> bool:
@@ -137,19 +145,21 @@ class Reply(msgspec.Struct, gc=False):
             or self.result not in (None, UNSET)
         )
 
-    def ending(self, job: Job) -> Outcome:
-        ending = self._ending(job)
+    def outcome(self, job: Job) -> Outcome:
+        outcome = self._outcome(job)
         if isinstance(self.log, str) and self.log:
             log = self.log.encode(errors="replace")[-MAX_ERROR_BYTES:].decode(errors="ignore")
-            ending = evolve(ending, log=f"{ending.log}: {log}" if ending.log else log)
-        if job.program.reattach and (ending.kind != "lost" or isinstance(self.unknown, str)):
-            return evolve(ending, final=True)
-        return ending
+            outcome = evolve(outcome, log=f"{outcome.log}: {log}" if outcome.log else log)
+        if job.program.reattach and (outcome.kind != "lost" or isinstance(self.unknown, str)):
+            return evolve(outcome, final=True)
+        return outcome
 
-    def _ending(self, job: Job) -> Outcome:
+    def _outcome(self, job: Job) -> Outcome:
         if self.error is not UNSET:
             if isinstance(self.error, str) and (self.error or not self._has_result):
-                return Outcome("failed", error=_cut(self.error) or "the worker gave an empty error")
+                return Outcome(
+                    "failed", error=_truncated(self.error) or "the worker gave an empty error"
+                )
             if self.error not in (None, ""):
                 return Outcome("failed", error="the worker gave an error that is not a string")
         if self.result_file:
@@ -169,23 +179,25 @@ class Reply(msgspec.Struct, gc=False):
             except ValueError:
                 return Outcome("failed", error="the worker gave a result that is not base64")
         if isinstance(self.not_started, str):
-            return Outcome("not_started", error=_cut(self.not_started) or "it was not started")
+            return Outcome(
+                "not_started", error=_truncated(self.not_started) or "the task was not started"
+            )
         if isinstance(self.cancelled, str):
-            return Outcome("cancelled", log=_cut(self.cancelled))
+            return Outcome("cancelled", log=_truncated(self.cancelled))
         if isinstance(self.handle, str):
-            return _handed_over(job, self.handle)
-        for why in (self.unknown, self.retry):
-            if isinstance(why, str):
-                return Outcome("lost", log=_cut(why))
+            return _handle_outcome(job, self.handle)
+        for reason in (self.unknown, self.retry):
+            if isinstance(reason, str):
+                return Outcome("lost", log=_truncated(reason))
         return Outcome("failed", error="the worker gave a result that is not a string")
 
 
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     return text.encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")
 
 
 def too_long(job: Job) -> Outcome:
-    """For a result that came in a line, which is held in memory."""
+    """Return the outcome for a result that is too long to be sent inside a reply."""
     held = evolve(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
     return evolve(outcomes.too_much_output(held), final=job.program.reattach)
 
@@ -196,7 +208,7 @@ def _completed(job: Job, output: bytes) -> Outcome:
     return Outcome("completed", output)
 
 
-def _handed_over(job: Job, handle: str) -> Outcome:
+def _handle_outcome(job: Job, handle: str) -> Outcome:
     if not job.program.reattach:
         return Outcome("lost", log="the worker gave a handle, but `reattach` is not set")
     if not (handle.isprintable() and 0 < len(handle.encode()) <= MAX_HANDLE_BYTES):
@@ -204,11 +216,11 @@ def _handed_over(job: Job, handle: str) -> Outcome:
     return Outcome("lost", handle=handle)
 
 
-_REPLIES = msgspec.json.Decoder(Reply)
+_REPLIES = msgspec.json.Decoder(WorkerReply)
 
 
-def parse_reply(line: bytes) -> Reply | str:
-    """The reply, or what is wrong with the line, in words that quote none of it."""
+def parse_reply(line: bytes) -> WorkerReply | str:
+    """Return the reply, or else what is wrong with the line, in words that do not quote it."""
     try:
         reply = _REPLIES.decode(line)
     except (ValueError, RecursionError):
@@ -218,8 +230,8 @@ def parse_reply(line: bytes) -> Reply | str:
     return reply if reply.is_answer else 'has neither "result" nor "error"'
 
 
-def _parse_leniently(line: bytes) -> Reply | str:
-    """Bad UTF-8 gets through here, so that the task which it belongs to can be failed."""
+def _parse_leniently(line: bytes) -> WorkerReply | str:
+    """Parse a line even if it has bad UTF-8, so that the job to which it belongs can be failed."""
     if not line.lstrip().startswith(b"{"):
         return "is not a JSON object"
     try:
@@ -228,4 +240,6 @@ def _parse_leniently(line: bytes) -> Reply | str:
         return "is not a JSON object"
     if not isinstance(message.get("id"), str):
         return 'has no string "id"'
-    return Reply(**{name: message[name] for name in Reply.__struct_fields__ if name in message})
+    return WorkerReply(
+        **{name: message[name] for name in WorkerReply.__struct_fields__ if name in message}
+    )

@@ -11,7 +11,7 @@ from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner.client import open_remote_launcher
 from tests.node.executors.conftest import bench  # noqa: F401
-from tests.node.executors.test_remote import runners  # noqa: F401
+from tests.node.executors.test_runner import runners  # noqa: F401
 from tests.support.artifacts import MIB, buy, pair
 from tests.support.trading import paid, trading
 

@@ -76,18 +76,18 @@ class Running:
         self.cancel = trio.Event()
         self.done = trio.Event()
         self.scope = trio.CancelScope()
-        self._ending = None
+        self._outcome = None
         nursery.start_soon(self._run, launcher, job)
 
     async def _run(self, launcher, job):
         with self.scope:
-            self._ending = await launcher.run(job, self.cancel)
+            self._outcome = await launcher.run(job, self.cancel)
         self.done.set()
 
-    async def ending(self):
+    async def outcome(self):
         with trio.fail_after(60):
             await self.done.wait()
-        return self._ending
+        return self._outcome
 
 
 @pytest.fixture

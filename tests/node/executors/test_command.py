@@ -19,8 +19,8 @@ async def test_the_prompt_goes_in_and_the_output_comes_back_whole(bench, run):
     [("true", 0), ("head -c 300000 /dev/zero; cat", 600000), ("exec <&- >&-; sleep 0.1", 0)],
 )
 async def test_a_program_need_not_read_first_or_at_all(bench, run, script, size):
-    ending = await run(bench.shell(script), "x" * 300000)
-    assert (ending.kind, len(ending.output)) == ("completed", size)
+    outcome = await run(bench.shell(script), "x" * 300000)
+    assert (outcome.kind, len(outcome.output)) == ("completed", size)
 
 
 async def test_a_child_inherits_next_to_nothing(bench, monkeypatch):
@@ -48,10 +48,10 @@ async def test_a_child_inherits_next_to_nothing(bench, monkeypatch):
     ("last", "error"), [("exit 3", "exit status 3"), ("kill -9 $$", "killed by SIGKILL")]
 )
 async def test_standard_error_is_for_the_operator_alone(bench, run, last, error):
-    ending = await run(bench.shell(f"echo partial; seq 100000 >&2; {last}"))
-    assert (ending.kind, ending.error, ending.output) == ("failed", error, b"")
-    assert len(ending.log) == 2048
-    assert ending.log.endswith("99999\n100000\n")
+    outcome = await run(bench.shell(f"echo partial; seq 100000 >&2; {last}"))
+    assert (outcome.kind, outcome.error, outcome.output) == ("failed", error, b"")
+    assert len(outcome.log) == 2048
+    assert outcome.log.endswith("99999\n100000\n")
 
 
 async def test_the_output_limit(bench, run):
@@ -64,25 +64,25 @@ async def test_the_output_limit(bench, run):
 
 async def test_what_cannot_be_spawned_is_not_started(bench, run):
     before = len(os.listdir("/proc/self/fd"))
-    ending = await run(bench.program("./missing"))
-    assert ending.kind == "not_started"
-    assert "missing" in ending.log
-    assert "missing" not in ending.error
+    outcome = await run(bench.program("./missing"))
+    assert outcome.kind == "not_started"
+    assert "missing" in outcome.log
+    assert "missing" not in outcome.error
     assert (await run(bench.program("true"), task_id="a\0b")).kind == "not_started"
     assert (await run(bench.program("true"))).kind == "completed"
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
 async def test_a_timeout_fails_even_a_program_that_then_exits_0(bench, run):
-    ending = await run(bench.shell("trap 'exit 0' TERM; sleep 300 & wait"), timeout_secs=1)
-    assert (ending.kind, ending.error) == ("failed", "timed out after 1 s")
+    outcome = await run(bench.shell("trap 'exit 0' TERM; sleep 300 & wait"), timeout_secs=1)
+    assert (outcome.kind, outcome.error) == ("failed", "timed out after 1 s")
 
 
 async def test_cancel_ends_a_group_that_ignores_sigterm(bench, launcher, nursery):
     running = bench.start(nursery, launcher, bench.job(bench.shell(STUBBORN)))
     pids = await bench.pids(2)
     running.cancel.set()
-    assert (await running.ending()).kind == "cancelled"
+    assert (await running.outcome()).kind == "cancelled"
     assert not bench.alive(*pids)
 
 
@@ -91,7 +91,7 @@ async def test_cancelling_the_call_sends_sigterm_first_and_waits(bench, launcher
     running = bench.start(nursery, launcher, bench.job(bench.shell(script)))
     pids = await bench.pids()
     running.scope.cancel()
-    assert await running.ending() is None
+    assert await running.outcome() is None
     assert bench.lines("said") == ["bye"]
     assert not bench.alive(*pids)
 
@@ -105,8 +105,8 @@ async def test_a_job_cancelled_beforehand_never_starts(bench, launcher):
 
 
 async def test_the_group_ends_with_its_main_process(bench, run):
-    ending = await run(bench.shell("trap '' TERM; sleep 300 & echo $! >> pids; echo done"))
-    assert ending == Outcome("completed", b"done\n")
+    outcome = await run(bench.shell("trap '' TERM; sleep 300 & echo $! >> pids; echo done"))
+    assert outcome == Outcome("completed", b"done\n")
     assert not bench.alive(*await bench.pids())
 
 
@@ -126,7 +126,7 @@ async def test_leaving_the_launcher_loses_running_tasks(bench, nursery):
         runs = [bench.start(nursery, launcher, job) for job in jobs]
         pids = await bench.pids(3)
     assert not bench.alive(*pids)
-    assert [(await running.ending()).kind for running in runs] == ["lost", "lost"]
+    assert [(await running.outcome()).kind for running in runs] == ["lost", "lost"]
     for program in (polite, bench.worker):
         assert (await launcher.run(bench.job(program), trio.Event())).kind == "not_started"
 
@@ -144,7 +144,7 @@ async def test_a_thousand_at_once_from_the_usual_descriptor_limit(bench, nursery
             runs = [bench.start(nursery, launcher, bench.job(program, f"{n}")) for n in range(1000)]
             await bench.pids(1000)
             os.write(gate, b"\n" * 1000)
-            assert [int((await running.ending()).output) for running in runs] == list(range(1000))
+            assert [int((await running.outcome()).output) for running in runs] == list(range(1000))
     finally:
         os.close(gate)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

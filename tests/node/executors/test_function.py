@@ -85,9 +85,9 @@ async def test_results_and_errors_pass_whatever_is_printed(run, program):
         ("throw(NotStarted('closed'))", "not_started", b"closed"),
         ("throw(ValueError('private'))", "failed", b"raised ValueError"),
     ]:
-        ending = await run(steered, prompt)
-        assert (ending.kind, ending.output or ending.error.encode()) == (kind, said)
-    assert "ValueError: private" in ending.log
+        outcome = await run(steered, prompt)
+        assert (outcome.kind, outcome.output or outcome.error.encode()) == (kind, said)
+    assert "ValueError: private" in outcome.log
 
 
 async def test_a_function_reads_attachments_and_writes_a_result_file(bench, run, program):
@@ -95,8 +95,8 @@ async def test_a_function_reads_attachments_and_writes_a_result_file(bench, run,
     given.write_text("pages")
     files = {"attachments": (Attachment("blob:0", "a", str(given), 5),), "result_file": str(result)}
     copy = "__import__('shutil').copyfile(task.attachments[0]['path'], task.result_file)"
-    ending = await run(program(STEERED), copy, **files)
-    assert (ending.kind, ending.in_file, result.read_text()) == ("completed", True, "pages")
+    outcome = await run(program(STEERED), copy, **files)
+    assert (outcome.kind, outcome.in_file, result.read_text()) == ("completed", True, "pages")
 
 
 async def test_a_plain_function_hears_of_a_cancel_and_its_worker_goes_on(run, program, caplog):
@@ -115,8 +115,8 @@ async def test_an_async_function_is_cancelled_and_others_wait_their_turn(bench, 
         await trio.sleep(0.2)
         assert not second.done.is_set()
         first.cancel.set()
-        assert ((await first.ending()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
-        assert int((await second.ending()).output) == pid
+        assert ((await first.outcome()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
+        assert int((await second.outcome()).output) == pid
 
 
 @pytest.mark.parametrize("function", ["nap", "lambda prompt: nap(prompt)"])
@@ -131,7 +131,7 @@ async def test_an_exit_fails_one_task_and_a_wrapped_function_is_awaited(
         assert (await run(napper, "os.sys.exit(2)")).error == "raised SystemExit"
         assert (int((await run(napper, "0")).output), other.done.is_set()) == (pid, False)
         other.cancel.set()
-        assert ((await other.ending()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
+        assert ((await other.outcome()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
 
 
 async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(bench, launcher, program):
@@ -151,7 +151,7 @@ async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(bench, launch
                 answerer = int((await launcher.run(bench.job(pool, "0"), trio.Event())).output)
         for task in tasks:
             task.cancel.set()
-        kinds = [(await task.ending()).kind for task in tasks]
+        kinds = [(await task.outcome()).kind for task in tasks]
     assert sorted(kinds) == ["cancelled"] * 4 + ["lost"] * 2
     assert bench.lines("cancelled") == ["300"] * 4  # The two that were lost were sent to nobody.
 

@@ -16,8 +16,8 @@ async def test_a_command_cannot_allocate_past_its_limit(bench, run):
     free = bench.program(sys.executable, "-ISc", "bytes(int(input()))")
     limited = evolve(free, max_memory_bytes=LIMIT)
     assert (await run(limited, str(LIMIT // 2))).kind == "completed"
-    ending = await run(limited, str(LIMIT))
-    assert (ending.kind, ending.log.split()[-1]) == ("failed", "MemoryError")
+    outcome = await run(limited, str(LIMIT))
+    assert (outcome.kind, outcome.log.split()[-1]) == ("failed", "MemoryError")
     assert (await run(free, str(LIMIT))).kind == "completed"
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
 

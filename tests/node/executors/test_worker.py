@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
-from tallynode.node.executors.worker.protocol import LineSplitter, Overlong
+from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine
 
 
 async def seen(bench, count):
@@ -23,8 +23,8 @@ async def seen(bench, count):
 
 async def test_what_a_worker_reads(bench, run):
     prompt = 'echo "é\u2028\n😀'
-    ending = await run(bench.worker, prompt, id="a1", context_refs=("blob://c",), tags=("x",))
-    assert ending == Outcome("completed", prompt[5:].encode())
+    outcome = await run(bench.worker, prompt, id="a1", context_refs=("blob://c",), tags=("x",))
+    assert outcome == Outcome("completed", prompt[5:].encode())
     assert await seen(bench, 1) == [
         {
             "type": "run",
@@ -42,7 +42,7 @@ async def test_what_a_worker_reads(bench, run):
 async def test_one_process_takes_many_jobs_once_each(bench, launcher, nursery):
     texts = [f"{n:x>900}" for n in range(500)] + ["y" * 200000]
     runs = [bench.start(nursery, launcher, bench.job(bench.worker, f"echo {t}")) for t in texts]
-    assert [(await running.ending()).output.decode() for running in runs] == texts
+    assert [(await running.outcome()).output.decode() for running in runs] == texts
     assert len(bench.lines("pids")) == 1
     assert len(bench.lines("seen")) == len(texts)
 
@@ -63,8 +63,8 @@ async def test_one_process_takes_many_jobs_once_each(bench, launcher, nursery):
     ],
 )
 async def test_replies(bench, run, members, kind, text):
-    ending = await run(bench.worker, f'raw {{"id": "ID", {members}}}\r')
-    assert (ending.kind, ending.error or ending.output.decode()) == (kind, text)
+    outcome = await run(bench.worker, f'raw {{"id": "ID", {members}}}\r')
+    assert (outcome.kind, outcome.error or outcome.output.decode()) == (kind, text)
 
 
 async def test_odd_lines_are_skipped(bench, run, caplog):
@@ -104,7 +104,7 @@ def test_lines_do_not_depend_on_how_they_are_chunked(lines, cuts):
     splitter = LineSplitter(limit=8)
     bounds = pairwise([0, *sorted(cuts), None])
     found = [line for start, stop in bounds for line in splitter.feed(stream[start:stop])]
-    assert [None if isinstance(line, Overlong) else line for line in found] == [
+    assert [None if isinstance(line, OverlongLine) else line for line in found] == [
         None if len(line) > 8 else line for line in lines
     ]
 
@@ -112,9 +112,9 @@ def test_lines_do_not_depend_on_how_they_are_chunked(lines, cuts):
 async def test_a_dead_workers_jobs_are_lost_and_never_sent_again(bench, launcher, nursery, run):
     held = bench.start(nursery, launcher, bench.job(bench.worker, "hold"))
     await seen(bench, 1)
-    ending = await run(bench.worker, "die")
-    assert (ending.kind, ending.error) == ("lost", "the worker ended (exit status 3)")
-    assert (await held.ending()).kind == "lost"
+    outcome = await run(bench.worker, "die")
+    assert (outcome.kind, outcome.error) == ("lost", "the worker ended (exit status 3)")
+    assert (await held.outcome()).kind == "lost"
     assert (await run(bench.worker, "echo back")).output == b"back"
     assert [message["prompt"] for message in await seen(bench, 3)] == ["hold", "die", "echo back"]
 
@@ -136,7 +136,7 @@ async def test_unsent_jobs_go_to_the_successor(bench, launcher, nursery):
     jobs = [bench.job(program, "echo " + "x" * 10000) for _ in range(200)]
     runs = [bench.start(nursery, launcher, job) for job in jobs]
     os.kill((await bench.pids())[0], signal.SIGKILL)
-    kinds = {job.id: (await r.ending()).kind for job, r in zip(jobs, runs, strict=True)}
+    kinds = {job.id: (await r.outcome()).kind for job, r in zip(jobs, runs, strict=True)}
     assert set(kinds.values()) == {"lost", "completed"}
     completed = sorted(job for job, kind in kinds.items() if kind == "completed")
     assert sorted(message["id"] for message in await seen(bench, 1)) == completed
@@ -148,7 +148,7 @@ async def test_a_job_that_nobody_read_did_not_start(bench, launcher, nursery, ru
     pids = await bench.pids()
     assert (await run(program, timeout_secs=1)).kind == "not_started"
     blocker.scope.cancel()
-    await blocker.ending()
+    await blocker.outcome()
     assert not bench.alive(*pids)
 
 
@@ -161,7 +161,7 @@ async def test_a_worker_that_answers_cancels_goes_on(bench, launcher, nursery, r
     held = bench.start(nursery, launcher, bench.job(bench.worker, "hold", id="a"))
     await seen(bench, 1)
     held.cancel.set()
-    assert await held.ending() == Outcome("cancelled")
+    assert await held.outcome() == Outcome("cancelled")
     assert (await seen(bench, 2))[1] == {"type": "cancel", "id": "a"}
     timed_out = Outcome("failed", error="timed out after 1 s")
     assert await run(bench.worker, "hold", timeout_secs=1) == timed_out
@@ -175,11 +175,11 @@ async def test_a_deaf_worker_is_drained_then_killed(bench, launcher, nursery, ru
     await seen(bench, 2)
     await bench.until(lambda: "skipped a line" in caplog.text)
     deaf.cancel.set()
-    assert (await deaf.ending()).kind == "cancelled"
+    assert (await deaf.outcome()).kind == "cancelled"
     assert (await run(bench.worker, "echo fresh")).output == b"fresh"
     old, new = await bench.pids(2)
     os.kill(old, signal.SIGUSR1)
-    assert (await other.ending()).output == b"late"
+    assert (await other.outcome()).output == b"late"
     await bench.until(lambda: bench.alive(old, new) == [new])
 
 
@@ -211,14 +211,14 @@ async def test_leaving_the_launcher_ends_its_workers(bench, nursery):
         running = bench.start(nursery, launcher, bench.job(bench.worker, "deaf"))
         await seen(bench, 1)
     assert not bench.alive(*await bench.pids())
-    assert (await running.ending()).kind == "lost"
+    assert (await running.outcome()).kind == "lost"
 
 
 async def test_an_answer_that_the_job_did_not_allow_ends_it_safely(bench, run):
     async def answer(members, **changes):
         program = evolve(bench.worker, **changes)
-        ending = await run(program, f'raw {{"id": "ID", {members}}}')
-        return ending.kind, ending.final, ending.handle, ending.error or ending.log
+        outcome = await run(program, f'raw {{"id": "ID", {members}}}')
+        return outcome.kind, outcome.final, outcome.handle, outcome.error or outcome.log
 
     assert await answer('"handle": "h"', reattach=True) == ("lost", False, "h", "")
     assert await answer('"retry": "down"', reattach=True) == ("lost", False, None, "down")

@@ -55,8 +55,8 @@ class Sample(AgentExecutor):
         if verb == "raise":
             raise RuntimeError("a private detail")
         endings = {"fail": task.failed, "reject": task.reject, "ask": task.requires_input}
-        if ending := (endings | {"quit": task.cancel, "say": task.complete}).get(verb):
-            await ending(task.new_agent_message([Part(text=rest)]))
+        if outcome := (endings | {"quit": task.cancel, "say": task.complete}).get(verb):
+            await outcome(task.new_agent_message([Part(text=rest)]))
             return
         await task.add_artifact(PARTS.get(verb) or [Part(text=it) for it in prompt.upper()])
         await task.complete()

@@ -56,11 +56,13 @@ async def launcher(runners):
 
 
 async def test_commands_workers_and_preflights_run_there(bench, launcher, run, runners):
-    ending = await run(bench.shell("cat; echo $PPID; ls /proc/$$/fd; printf %s $LISTEN_FDS"), "é\n")
-    assert ending == Outcome("completed", f"é\n{runners.started[0].pid}\n0\n1\n2\n".encode())
+    outcome = await run(
+        bench.shell("cat; echo $PPID; ls /proc/$$/fd; printf %s $LISTEN_FDS"), "é\n"
+    )
+    assert outcome == Outcome("completed", f"é\n{runners.started[0].pid}\n0\n1\n2\n".encode())
     most = 64 << 20
-    ending = await run(bench.shell(f"head -c {most} /dev/zero"), max_output_bytes=most)
-    assert len(ending.output) == most
+    outcome = await run(bench.shell(f"head -c {most} /dev/zero"), max_output_bytes=most)
+    assert len(outcome.output) == most
     assert (await run(bench.program("./missing"))).kind == "not_started"
 
     place = str(bench.directory)
@@ -79,8 +81,8 @@ async def test_either_kind_of_cancel_ends_the_program_first(bench, launcher, nur
     pids = await bench.pids(2)
     by_buyer.cancel.set()
     by_stop.scope.cancel()
-    assert (await by_buyer.ending()).kind == "cancelled"
-    assert await by_stop.ending() is None
+    assert (await by_buyer.outcome()).kind == "cancelled"
+    assert await by_stop.outcome() is None
     assert not bench.alive(*pids)
 
 
@@ -93,16 +95,16 @@ async def test_a_dead_runner_loses_what_it_had_and_the_next_gets_the_rest(
     pids = await bench.pids()
     await bench.until(lambda: bench.lines("workers"))
     runners.started[0].send_signal(number)
-    assert (await sent.ending()).kind == "lost"
+    assert (await sent.outcome()).kind == "lost"
     await bench.until(lambda: not bench.alive(*pids))
 
     waiting = bench.start(nursery, launcher, bench.job(bench.program("cat"), "later"))
     dropped = bench.start(nursery, launcher, bench.job(bench.shell(NAP)))
     await trio.sleep(0.05)
     dropped.cancel.set()
-    assert (await dropped.ending()).kind == "cancelled"
+    assert (await dropped.outcome()).kind == "cancelled"
     runners.start()
-    assert await waiting.ending() == Outcome("completed", b"later")
+    assert await waiting.outcome() == Outcome("completed", b"later")
     await bench.until(lambda: len(bench.lines("workers")) == 2)
     assert await bench.pids() == pids
 
@@ -116,12 +118,12 @@ async def test_half_a_job_was_not_sent_and_goes_to_the_next_runner(
     await trio.sleep(0.2)
     runners.started[0].kill()
     runners.start()
-    assert (await running.ending()).output == b"8000000\n"
+    assert (await running.outcome()).output == b"8000000\n"
     assert len(bench.lines("pids")) == 1
 
 
 async def test_a_silent_runner_is_given_up(bench, launcher, run, runners, monkeypatch):
-    for name in ("OVERDUE_SECS", "RUNNER_WAIT_SECS", "ASK_SECS"):
+    for name in ("OVERDUE_SECS", "RUNNER_WAIT_SECS", "HOOK_TIMEOUT_SECS"):
         monkeypatch.setattr(client, name, 0.2)
     runners.started[0].send_signal(signal.SIGSTOP)
     assert (await run(bench.program("true"), timeout_secs=0)).kind == "lost"
@@ -134,7 +136,7 @@ async def test_the_runner_ends_its_tasks_and_itself_when_the_daemon_goes(bench, 
     runner = runners.start()
     job = bench.job(bench.shell(f"setsid sh -c '{NAP}' & {NAP}"))
     async with await trio.open_unix_socket(runners.address) as stream:
-        await stream.send_all(protocol.pack(protocol.Run(1, job)))
+        await stream.send_all(protocol.pack(protocol.RunJob(1, job)))
         pids = await bench.pids(2)
     await bench.until(lambda: runner.poll() is not None)
     assert (runner.returncode, bench.alive(*pids)) == (0, [])
@@ -153,7 +155,7 @@ async def test_only_the_sockets_owner_is_served(bench, runners):
 @pytest.mark.parametrize(
     ("greeting", "cause"),
     [
-        (protocol.pack(protocol.Hello(protocol.VERSION + 1)), "another release"),
+        (protocol.pack(protocol.RunnerHello(protocol.VERSION + 1)), "another release"),
         (b"\xff\xff\xff\xff", "over the limit"),
         (b"\0\0\0\1\xc1", "malformed"),
     ],

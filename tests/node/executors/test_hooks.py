@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from tallynode.node.executors import hooks as ask_module
+from tallynode.node.executors import hooks
 from tallynode.node.executors.launcher import Answer, NoAnswer
 
 
@@ -35,12 +35,12 @@ async def test_few_run_at_once_and_waiting_counts_against_the_limit(bench, ask, 
         with pytest.raises(NoAnswer, match=cause):
             await ask("echo $$ >> pids; exec sleep 300")
 
-    monkeypatch.setattr(ask_module, "ASK_SECS", 100)
+    monkeypatch.setattr(hooks, "HOOK_TIMEOUT_SECS", 100)
     async with trio.open_nursery() as nursery:
-        for _ in range(ask_module.MAX_ASKS_AT_ONCE):
+        for _ in range(hooks.MAX_HOOKS_AT_ONCE):
             nursery.start_soon(hang, "never")
-        await bench.pids(ask_module.MAX_ASKS_AT_ONCE)
-        monkeypatch.setattr(ask_module, "ASK_SECS", 0.5)
+        await bench.pids(hooks.MAX_HOOKS_AT_ONCE)
+        monkeypatch.setattr(hooks, "HOOK_TIMEOUT_SECS", 0.5)
         await hang("no free slot")
         nursery.cancel_scope.cancel()
     await hang("timed out after 0.5 s")
