@@ -161,6 +161,8 @@ class OrderDriver:
 
     async def _watch(self, key: Key, order: Order, wait: bool) -> Order:
         watch_deadline = trio.current_time() + WATCH_TIMEOUT_SECS
+        if key not in self._active:
+            return self._orders.find(key) or order
         while (active := self._active.get(key)) is not None:
             order = active.order
             deadline = min(active.answered_at + SILENCE_TIMEOUT_SECS, watch_deadline)
@@ -170,7 +172,8 @@ class OrderDriver:
                 return order
             with trio.move_on_at(deadline):
                 await active.changed.wait()
-        return self._orders.find(key) or order
+            order = active.order
+        return order
 
     async def _drive(self, key: Key, active: _ActiveOrder) -> None:
         """Take the order's steps until none is left, and pause after each that made no progress.
@@ -180,7 +183,9 @@ class OrderDriver:
         """
         while True:
             try:
-                order = self._orders.require(key)
+                # After the first step the journal is read, because a write that reported a failure
+                # may have been committed without a call to `order_changed`.
+                order = active.order if active.phase is None else self._orders.require(key)
                 if (step := self._next_step(order)) is None:
                     break
                 active.begin_step(order.phase)
@@ -197,6 +202,7 @@ class OrderDriver:
             elif order.refusal or order.accepted or order.phase is active.phase:
                 await active.pause(self._pause_before(step, order, active))
         del self._active[key]
+        active.order = order
         active.changed.set()
 
     def _next_step(self, order: Order) -> lifecycle.Step | None:

@@ -195,7 +195,7 @@ async def test_a_hash_gives_another_owner_nothing(nodes):
 async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
     seller, buyer = await pair(nodes)
 
-    async def objection(work):
+    async def refusal_of(work):
         try:
             await buyer.node.requester.providers.get(seller.node_id).reserve(work)
         except StepError as setback:
@@ -207,20 +207,20 @@ async def test_nothing_is_reserved_until_its_inputs_are_verified(nodes):
     assert await ask(buyer, seller, FinishUpload(DIGEST)) == UploadProgress(0, False)
     assert await code_of(ask(buyer, seller, Put(DIGEST, len(DOC), b"x"))) == "wrong_size"
     assert await ask(buyer, seller, Put(DIGEST, 0, bytes(1000))) == UploadProgress(len(DOC), False)
-    assert "has not been sent" in await objection(work)
+    assert "has not been sent" in await refusal_of(work)
     assert await code_of(ask(buyer, seller, FinishUpload(DIGEST))) == "corrupt"
-    assert "has not been sent" in await objection(work)
+    assert "has not been sent" in await refusal_of(work)
 
     assert await ask(buyer, seller, stage(), Staged) == Staged((UploadProgress(0, False),))
     await ask(buyer, seller, Put(DIGEST, 0, DOC))
     assert (await ask(buyer, seller, FinishUpload(DIGEST))).whole
-    await ask(buyer, seller, Put(DIGEST, 0, bytes(1000)))  # Changes nothing any more.
-    assert await objection(work) is None
+    await ask(buyer, seller, Put(DIGEST, 0, bytes(1000)))  # A late piece changes nothing.
+    assert await refusal_of(work) is None
     assert [path.read_bytes() for path in files_of(seller)] == [DOC]
 
     as_prompt = brief(prompt="", task_id="p", context_refs=(f"blob:{DIGEST}#prompt",))
     await ask(buyer, seller, Stage(as_prompt, stage().items), Staged)
-    assert await objection(as_prompt) == "the prompt is not UTF-8"
+    assert await refusal_of(as_prompt) == "the prompt is not UTF-8"
 
 
 @trading
@@ -298,7 +298,7 @@ async def test_a_transfer_resumes_after_a_crash(nodes, monkeypatch, victim, dire
         results.append(await fetch(buyer, order))
 
     def synced():
-        return sum(it.synced for it in stored(receiver) if it.size == len(whole))
+        return sum(artifact.synced for artifact in stored(receiver) if artifact.size == len(whole))
 
     buyer.node.nursery.start_soon(work)
     with trio.fail_after(60):
@@ -349,7 +349,7 @@ async def test_a_transfer_to_a_provider_that_stays_away_ends(nodes):
 
 
 @trading
-async def test_only_what_no_task_needs_makes_way_or_expires(nodes):
+async def test_only_what_no_task_needs_is_evicted_or_expires(nodes):
     limits = ArtifactSettings(max_bytes_per_peer=2500, retention_secs=100)
     seller, buyer = await pair(nodes, artifacts=limits)
     waiting = await attached(buyer, {"a": noise(1000, 1)}, task_id="waiting")
@@ -385,7 +385,7 @@ async def test_a_result_stays_until_it_is_fetched_or_retired(nodes):
     second = await buy(buyer, seller, {"a": half, "b": half, "c": b"!"}, task_id="3")
     await seller.node.provider.operator.forget(seller.key(buyer, "3"))
     await trio.sleep(6)
-    assert all(it.size < MIB for it in stored(seller))
+    assert all(artifact.size < MIB for artifact in stored(seller))
     assert await code_of(fetch(buyer, second)) == "no_result"
 
 
@@ -434,14 +434,14 @@ async def test_the_references_of_a_net_buyer_stay_text(nodes):
     await until(lambda: seller.launcher.jobs)
     (job,) = seller.launcher.jobs
     assert (job.context_refs, job.attachments) == (refs, ())
-    # So it can send no file that its task would then run without.
+    # A Net buyer therefore cannot send a file that its task would then run without.
     staging = dump(stage(task_id="2"))
     assert b"sealed link" in (await net.call(seller.node_id, SERVICE, staging)).body
 
 
 @pytest.mark.parametrize("service", ["paid", "free"])
 @trading
-async def test_a_lapsed_reservation_makes_way_and_needs_its_room_again(nodes, service):
+async def test_a_lapsed_reservation_is_evicted_and_must_claim_its_quota_again(nodes, service):
     limits = ArtifactSettings(max_bytes_per_peer=2 * MIB + 1500)
     keys = {
         "max_output_bytes": 2 * MIB,

@@ -30,7 +30,7 @@ async def http():
         yield opened
 
 
-class Relay(BaseHTTPRequestHandler):
+class RpcProxy(BaseHTTPRequestHandler):
     def do_POST(self):
         call = json.loads(self.rfile.read(int(self.headers["content-length"])))
         status, body = self.server.answer(call["method"], call["params"]) or (200, None)
@@ -49,7 +49,7 @@ class Relay(BaseHTTPRequestHandler):
 @pytest.fixture
 def hosted(chain):
     """Passes calls on to the chain, but for those that `answer` gives a status and body for."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), RpcProxy) as server:
         server.chain, server.url = chain, f"http://127.0.0.1:{server.server_port}/{SECRET}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -59,63 +59,69 @@ def hosted(chain):
 async def authorize(chain, life=600):
     payer, payee, now = chain.wallet(1000), chain.wallet(), chain.time()
     nonce = "0x" + os.urandom(32).hex()
-    it = evm.Authorization(payer.address, payee.address, 250, now - 60, now + life, nonce)
-    return payer, it, await KeySigner(payer.key).sign(TOKEN, it)
+    authorization = evm.Authorization(
+        payer.address, payee.address, 250, now - 60, now + life, nonce
+    )
+    return payer, authorization, await KeySigner(payer.key).sign(TOKEN, authorization)
 
 
 async def test_what_the_facilitator_settles_is_found_with_its_depth(chain, facilitator, http):
     reader = RpcChain(http, NETWORK, chain.url)
-    _, it, signature = await authorize(chain)
-    assert await authorization_status(reader, ASSET, it) == Pending()
-    terms = Requirements("exact", NETWORK, "250", ASSET, it.payee, 60)
-    payload = json.loads(evm.write_payload(terms, it, signature))
+    _, authorization, signature = await authorize(chain)
+    assert await authorization_status(reader, ASSET, authorization) == Pending()
+    terms = Requirements("exact", NETWORK, "250", ASSET, authorization.payee, 60)
+    payload = json.loads(evm.write_payload(terms, authorization, signature))
     payload["accepted"]["extra"] = {"name": "USDC", "version": "2"}
     body = json.dumps({"paymentPayload": payload, "paymentRequirements": payload["accepted"]})
     reply = await http.request("POST", facilitator.url + "/settle", body=body.encode(), timeout=60)
     sent = json.loads(reply.body)["transaction"]
     block = int(chain.rpc("eth_getTransactionReceipt", sent)["blockNumber"], 16)
     chain.mine(5)
-    other = chain.send("mint(address,uint256)", it.payer, 1)
+    other = chain.send("mint(address,uint256)", authorization.payer, 1)
     for hint in (None, sent, other, "0x" + "5e" * 32, "not a hash"):
-        fate = await authorization_status(reader, ASSET, it, hint=hint)
-        assert fate.transfer == TokenTransfer(sent, it.payer, it.payee, 250, block)
-        assert 7 <= fate.depth <= (await reader.block()).number - block + 1
-    assert [await reader.balance(ASSET, who) for who in (it.payer, it.payee)] == [751, 250]
+        status = await authorization_status(reader, ASSET, authorization, hint=hint)
+        assert status.transfer == TokenTransfer(
+            sent, authorization.payer, authorization.payee, 250, block
+        )
+        assert 7 <= status.depth <= (await reader.block()).number - block + 1
+    assert [
+        await reader.balance(ASSET, who) for who in (authorization.payer, authorization.payee)
+    ] == [751, 250]
     assert await reader.transfer(ASSET, sent, "0x" + "00" * 32) is None
-    assert await reader.transfer(ASSET, sent, it.nonce, it.payee) is None
-    assert await reader.transfer(it.payee, sent, it.nonce) is None
+    assert await reader.transfer(ASSET, sent, authorization.nonce, authorization.payee) is None
+    assert await reader.transfer(authorization.payee, sent, authorization.nonce) is None
 
 
 async def test_expiry_goes_by_the_time_of_a_block_that_is_deep_enough(chain, http):
     reader = RpcChain(http, NETWORK, chain.url)
-    _, it, signature = await authorize(chain)
+    _, authorization, signature = await authorize(chain)
     with chain.ahead(700):
-        assert isinstance(await authorization_status(reader, ASSET, it), Expired)
-        assert await authorization_status(reader, ASSET, it, 50) == Pending()
+        assert isinstance(await authorization_status(reader, ASSET, authorization), Expired)
+        assert await authorization_status(reader, ASSET, authorization, 50) == Pending()
         chain.mine(50)
-        assert isinstance(await authorization_status(reader, ASSET, it, 50), Expired)
-    assert await authorization_status(reader, ASSET, it) == Pending()
-    chain.execute(it, signature)
+        assert isinstance(await authorization_status(reader, ASSET, authorization, 50), Expired)
+    assert await authorization_status(reader, ASSET, authorization) == Pending()
+    chain.execute(authorization, signature)
 
 
-async def test_a_cancelled_authorization_is_void(chain, http):
+async def test_a_cancelled_authorization_counts_as_expired(chain, http):
     from eth_account import Account
 
-    payer, it, _ = await authorize(chain)
+    payer, authorization, _ = await authorize(chain)
     kinds = [{"name": "authorizer", "type": "address"}, {"name": "nonce", "type": "bytes32"}]
     signed = Account.sign_typed_data(
         payer.key,
-        evm.typed_data(TOKEN, it)["domain"],
+        evm.typed_data(TOKEN, authorization)["domain"],
         {"CancelAuthorization": kinds},
-        {"authorizer": it.payer, "nonce": it.nonce},
+        {"authorizer": authorization.payer, "nonce": authorization.nonce},
     )
     function = "cancelAuthorization(address,bytes32,uint8,bytes32,bytes32)"
-    chain.send(function, it.payer, it.nonce, signed.v, signed.r, signed.s)
+    chain.send(function, authorization.payer, authorization.nonce, signed.v, signed.r, signed.s)
     reader = RpcChain(http, NETWORK, chain.url)
-    assert await authorization_status(reader, ASSET, it) == Expired(
+    assert await authorization_status(reader, ASSET, authorization) == Expired(
         "the authorization was cancelled"
     )
-    assert await authorization_status(reader, ASSET, it, 1000) == Pending()
+    assert await authorization_status(reader, ASSET, authorization, 1000) == Pending()
 
 
 @pytest.mark.parametrize("status", [200, 400])
@@ -129,15 +135,15 @@ async def test_an_old_transfer_is_found_through_a_cap_on_log_queries(chain, host
         return None
 
     hosted.answer = capped
-    _, it, signature = await authorize(chain)
-    sent = chain.execute(it, signature)
+    _, authorization, signature = await authorize(chain)
+    sent = chain.execute(authorization, signature)
     chain.mine(25)
     with chain.ahead(700):
         chain.mine(150)
-        fate = await authorization_status(
-            RpcChain(http, NETWORK, hosted.url), ASSET, evolve(it, valid_after=0)
+        status = await authorization_status(
+            RpcChain(http, NETWORK, hosted.url), ASSET, evolve(authorization, valid_after=0)
         )
-    assert isinstance(fate, Used) and fate.transfer.transaction == sent
+    assert isinstance(status, Used) and status.transfer.transaction == sent
     assert 3 <= spans.count(10) < 10  # It began where the authorization ended, not at the head.
 
 

@@ -93,7 +93,7 @@ async def test_approval_lifts_no_limit(nodes):
 
 
 @trading
-async def test_a_denial_is_for_good(nodes):
+async def test_a_denial_is_permanent(nodes):
     seller, buyer = await nodes.pair(spend=CAREFUL)
     await buyer.buy(seller, "paid", "hi")
     denied = await buyer.step("resolve", seller, Deny("too dear"))

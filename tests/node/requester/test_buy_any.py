@@ -1,4 +1,4 @@
-"""`buy any` on the mock clock: whom it picks, when it moves on, and what a crash cannot undo."""
+"""`buy any` on the mock clock: which provider it picks, when it moves on, and crashes."""
 
 from functools import partial
 
@@ -31,8 +31,8 @@ from tests.support.trading import (
 WORK = Brief("t", "hi", service="paid")
 
 
-async def bazaar(nodes, *services, **settings):
-    sellers = [await nodes.seller(it) for it in services]
+async def buyer_and_sellers(nodes, *services, **settings):
+    sellers = [await nodes.seller(service) for service in services]
     buyer = await nodes.buyer(*sellers, **settings)
     await trio.sleep(2)
     return buyer, *sellers
@@ -43,22 +43,24 @@ def buy_any(buyer, wanted=WORK, **terms):
 
 
 def ran(*sellers):
-    return [sum(it.runs().values()) for it in sellers]
+    return [sum(seller.runs().values()) for seller in sellers]
 
 
 def charged(*sellers):
-    return [sum(units for _, units in set(it.settler.charges)) for it in sellers]
+    return [sum(units for _, units in set(seller.settler.charges)) for seller in sellers]
 
 
 @trading
 async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(nodes):
-    buyer, *sellers = await bazaar(nodes, paid(30), paid(10), paid(20), service("other"))
+    buyer, *sellers = await buyer_and_sellers(nodes, paid(30), paid(10), paid(20), service("other"))
     orders = await together(*[partial(buy_any, buyer)] * 3)
     sellers[0].sell(paid(1))
     await buyer.restart()
     orders.append(await buy_any(buyer))
 
-    assert {(it.provider, it.state.result_ref) for it in orders} == {(sellers[1].node_id, "hi")}
+    assert {(order.provider, order.state.result_ref) for order in orders} == {
+        (sellers[1].node_id, "hi")
+    }
     assert (ran(*sellers), charged(*sellers)) == ([0, 1, 0, 0], [0, 10, 0, 0])
     assert buyer.node.requester.chosen_key("t") == (sellers[1].node_id, "t")
     with pytest.raises(Refused, match="other work"):
@@ -67,23 +69,23 @@ async def test_the_cheapest_is_bought_once_even_after_a_cheaper_one_appears(node
 
 def test_assets_compare_by_the_order_of_the_spend_entries():
     limits = [SpendLimit("n", "b", 9, 9), SpendLimit("n", "a", 9, 9)]
-    prices = [None, *(Money("n", *it) for it in ("b2", "b9", "a1", "c1"))]
-    ranks = [spend_policy.rank(it, limits) for it in prices]
+    prices = [None, *(Money("n", *text) for text in ("b2", "b9", "a1", "c1"))]
+    ranks = [spend_policy.rank(price, limits) for price in prices]
     assert ranks == sorted(set(ranks))
 
 
 @trading
 async def test_equal_prices_share_the_work(nodes):
-    buyer, *sellers = await bazaar(nodes, paid(), paid())
+    buyer, *sellers = await buyer_and_sellers(nodes, paid(), paid())
     for number in range(12):
         await buy_any(buyer, Brief(f"t{number}", "hi", service="paid"))
     assert sum(ran(*sellers)) == 12 and min(ran(*sellers)) > 0
 
 
 @trading
-async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(nodes):
+async def test_providers_that_are_gone_full_closed_or_unwilling_are_skipped(nodes):
     closed = paid(3, audience=Audience(frozenset()))
-    buyer, *sellers = await bazaar(
+    buyer, *sellers = await buyer_and_sellers(
         nodes, paid(1), paid(2, max_in_flight=0), closed, paid(4, preflight=("ask",)), paid(5)
     )
     await sellers[0].crash()
@@ -93,12 +95,12 @@ async def test_those_that_are_gone_full_closed_or_unwilling_are_passed_over(node
 
     began = trio.current_time()
     await buy_any(buyer, Brief("u", "hi", service="paid"))
-    assert trio.current_time() - began < 1  # The silent one is not waited for again.
+    assert trio.current_time() - began < 1  # The silent seller is not waited for again.
 
 
 @trading
 async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(nodes):
-    buyer, dear, capped = await bazaar(nodes, paid(5001), paid(6000))
+    buyer, dear, capped = await buyer_and_sellers(nodes, paid(5001), paid(6000))
     with pytest.raises(Refused, match=r"(?s)(?=.*max_per_task)(?=.*cap of 5500)") as refusal:
         await buy_any(buyer, max_price="5500")
     assert refusal.value.code == "no_provider"
@@ -113,39 +115,39 @@ async def test_a_refusal_names_each_reason_and_leaves_the_task_id_free(nodes):
 
 
 @trading
-async def test_when_all_are_busy_it_waits_for_a_slot(nodes):
-    buyer, seller = await bazaar(nodes, paid(max_in_flight=1))
+async def test_buy_any_waits_for_a_slot_when_all_providers_are_busy(nodes):
+    buyer, seller = await buyer_and_sellers(nodes, paid(max_in_flight=1))
     await buyer.buy(seller, "paid", "sleep:10", "first", wait=False)
     assert (await buy_any(buyer)).state.state == "completed"
 
 
 @trading
 async def test_an_announced_price_is_not_taken_on_trust(nodes):
-    buyer, bait, honest = await bazaar(nodes, paid(1), paid(20))
-    bait.node.mesh.set_metadata = lambda metadata: []
-    bait.sell(paid(4000))
+    buyer, misleading, honest = await buyer_and_sellers(nodes, paid(1), paid(20))
+    misleading.node.mesh.set_metadata = lambda metadata: []
+    misleading.sell(paid(4000))
     assert (await buy_any(buyer)).provider == honest.node_id
 
 
 @trading
-async def test_nor_is_a_described_one(nodes):
-    buyer, bait, honest = await bazaar(nodes, paid(1), paid(20))
+async def test_a_described_price_is_not_taken_on_trust(nodes):
+    buyer, misleading, honest = await buyer_and_sellers(nodes, paid(1), paid(20))
     describe = buyer.node.requester.finder.offer
 
     async def then_switch(*arguments):
         offer = await describe(*arguments)
-        bait.sell(paid(4000))
+        misleading.sell(paid(4000))
         return offer
 
     buyer.node.requester.finder.offer = then_switch
     assert (await buy_any(buyer)).provider == honest.node_id
-    await until(lambda: not bait.tasks())  # Its slot is given back.
-    assert charged(bait, honest) == [0, 20]
+    await until(lambda: not misleading.tasks())  # Its slot is given back.
+    assert charged(misleading, honest) == [0, 20]
 
 
 @trading
-async def test_an_abandoned_order_cannot_be_carried_forward(nodes):
-    buyer, first, second = await bazaar(nodes, paid(10), paid(20))
+async def test_an_abandoned_order_cannot_be_continued(nodes):
+    buyer, first, second = await buyer_and_sellers(nodes, paid(10), paid(20))
     assert (await buyer.node.requester.prepare_any(WORK)).provider == first.node_id
     await first.crash()
     assert (await buy_any(buyer)).provider == second.node_id
@@ -162,7 +164,7 @@ async def test_an_abandoned_order_cannot_be_carried_forward(nodes):
 
 @trading
 async def test_a_provider_that_has_gone_is_sent_no_money(nodes):
-    buyer, only = await bazaar(nodes, paid())
+    buyer, only = await buyer_and_sellers(nodes, paid())
     await buyer.node.requester.prepare_any(WORK)
     await only.crash()
     with pytest.raises(Refused, match="no answer"):
@@ -174,7 +176,7 @@ async def test_a_provider_that_has_gone_is_sent_no_money(nodes):
     ("step", "answer"), [("pay", SILENCE), ("pay", Response(0x8001, b"no")), ("submit", SILENCE)]
 )
 @trading
-async def test_it_stays_once_money_is_exposed(nodes, step, answer):
+async def test_the_provider_is_kept_once_a_payment_may_have_left(nodes, step, answer):
     cheap, other = await nodes.start(ScriptedProvider), await nodes.seller(paid(100))
     buyer = await nodes.buyer(cheap, other)
     cheap.script[step] = answer
@@ -184,8 +186,8 @@ async def test_it_stays_once_money_is_exposed(nodes, step, answer):
 
 
 @trading
-async def test_it_stays_once_free_work_may_have_started(nodes):
-    buyer, free, other = await bazaar(nodes, paid(None), paid(1))
+async def test_the_provider_is_kept_once_free_work_may_have_started(nodes):
+    buyer, free, other = await buyer_and_sellers(nodes, paid(None), paid(1))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(buy_any, buyer)
         while not free.runs():  # noqa: ASYNC110 - on the mock clock.
@@ -199,9 +201,9 @@ async def test_it_stays_once_free_work_may_have_started(nodes):
 
 
 @trading
-async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(nodes):
-    """As it would to a buyer whose journal has been restored from an earlier backup."""
-    buyer, first, other = await bazaar(nodes, paid(None), paid(1))
+async def test_a_provider_that_says_it_has_run_the_task_is_kept(nodes):
+    """A provider says this to a buyer whose journal has been restored from an earlier backup."""
+    buyer, first, other = await buyer_and_sellers(nodes, paid(None), paid(1))
     await buyer.node.requester.providers.get(first.node_id).submit(
         brief(), Proof(None, None), durable=True
     )
@@ -213,7 +215,7 @@ async def test_it_stays_with_a_provider_that_says_it_has_run_this_task(nodes):
 
 @trading
 async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(nodes):
-    buyer, cheap, dear = await bazaar(nodes, paid(10), paid(20))
+    buyer, cheap, dear = await buyer_and_sellers(nodes, paid(10), paid(20))
     await buyer.buy(dear, "paid", "hi")
     assert (await buy_any(buyer)).provider == dear.node_id
 
@@ -226,7 +228,7 @@ async def test_an_order_placed_by_name_is_resumed_and_a_cancelled_one_stays_so(n
 @trading
 async def test_an_order_that_waits_for_approval_stays_with_its_provider(nodes):
     limit = evolve(SPEND, approve_above=5)
-    buyer, cheap, dear = await bazaar(nodes, paid(10), paid(20), spend=(limit,))
+    buyer, cheap, dear = await buyer_and_sellers(nodes, paid(10), paid(20), spend=(limit,))
     assert (await buy_any(buyer)).phase == "awaiting_approval"
     await cheap.crash()
     order = await buy_any(buyer)
@@ -236,7 +238,7 @@ async def test_an_order_that_waits_for_approval_stays_with_its_provider(nodes):
 @trading
 async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(nodes):
     limit = evolve(SPEND, max_per_provider_per_day=25)
-    buyer, *sellers = await bazaar(nodes, paid(10), paid(20), spend=(limit,))
+    buyer, *sellers = await buyer_and_sellers(nodes, paid(10), paid(20), spend=(limit,))
     for task_id in "abc":
         await buy_any(buyer, Brief(task_id, "hi", service="paid"))
     assert charged(*sellers) == [20, 20]
@@ -244,28 +246,28 @@ async def test_a_limit_for_each_provider_sends_the_rest_elsewhere(nodes):
 
 @trading
 async def test_verify_finds_a_live_order_that_was_left(nodes):
-    buyer, _ = await bazaar(nodes, paid())
+    buyer, _ = await buyer_and_sellers(nodes, paid())
     await buyer.node.requester.prepare_any(WORK)
     await buyer.node.journal.write(lambda db: choices.abandon(db, "t"))
     assert "is not withdrawn" in buyer.node.journal.read(audit).problems[0]
     await buyer.crash()
 
 
-class Fragile(TradingHost):
-    """Dies just before or just after the sync at which `fuse` burns down."""
+class CrashingHost(TradingHost):
+    """Crashes just before or just after a sync, when `syncs_until_crash` reaches zero."""
 
-    fuse = None
+    syncs_until_crash = None
 
     async def run_blocking(self, call):
-        await self._burn()
+        await self._count_down()
         result = await super().run_blocking(call)
-        await self._burn()
+        await self._count_down()
         return result
 
-    async def _burn(self):
-        if self.fuse is not None:
-            self.fuse -= 1
-            if self.fuse == 0:
+    async def _count_down(self):
+        if self.syncs_until_crash is not None:
+            self.syncs_until_crash -= 1
+            if self.syncs_until_crash == 0:
                 self._life.cancel()
                 await trio.lowlevel.checkpoint()
 
@@ -275,42 +277,44 @@ class Fragile(TradingHost):
 async def test_a_crash_at_any_sync_of_a_move_buys_once(nodes, prices):
     """The first choice is away, and is back as the cheapest of all when the buyer tries again."""
     sellers = first, second, _ = [await nodes.seller(paid(price)) for price in prices]
-    buyer = await nodes.start(Fragile, dials=sellers)
+    buyer = await nodes.start(CrashingHost, dials=sellers)
     winners = set()
-    for fuse in range(1, 100):
-        work = Brief(f"t{fuse}", "hi", service="paid")
+    for syncs_until_crash in range(1, 100):
+        work = Brief(f"t{syncs_until_crash}", "hi", service="paid")
         second.sell(paid(25))
         await trio.sleep(15)
         assert (await buyer.node.requester.prepare_any(work)).provider == first.node_id
         second.sell(paid(prices[1]))
         await first.crash()
         await trio.sleep(11)
-        buyer.fuse = fuse
+        buyer.syncs_until_crash = syncs_until_crash
         buyer.node.nursery.start_soon(buy_any, buyer, work)
         await trio.sleep(15)
-        survived, buyer.fuse = buyer.node is not None, None
+        survived, buyer.syncs_until_crash = buyer.node is not None, None
         await first.start()
         await buyer.restart()
         orders = await together(*[partial(buy_any, buyer, work)] * 2)
         await trio.sleep(5)
 
-        (winner,) = (it for it in sellers if it.runs()[work.task_id])
+        (winner,) = (seller for seller in sellers if seller.runs()[work.task_id])
         winners.add(winner)
-        assert {(it.provider, it.state.state) for it in orders} == {(winner.node_id, "completed")}
-        assert sum(ran(*sellers)) == fuse
+        assert {(order.provider, order.state.state) for order in orders} == {
+            (winner.node_id, "completed")
+        }
+        assert sum(ran(*sellers)) == syncs_until_crash
         paid_for = ran(first)[0] * prices[0], ran(second)[0] * (prices[1] or 0), 0
         assert (tuple(charged(*sellers)), buyer.spent()) == (paid_for, sum(paid_for))
         if survived:
             break
-    assert survived and fuse > 8 and winners == {first, second}
+    assert survived and syncs_until_crash > 8 and winners == {first, second}
 
 
 @trading
 async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now_cheaper(nodes):
     first, second = await nodes.seller(paid(10)), await nodes.seller(paid(20))
-    buyer = await nodes.start(Fragile, dials=[first, second])
+    buyer = await nodes.start(CrashingHost, dials=[first, second])
     await trio.sleep(2)
-    buyer.fuse = 2
+    buyer.syncs_until_crash = 2
     buyer.node.nursery.start_soon(buy_any, buyer)
     await until(lambda: buyer.node is None)
     assert first.tasks() == []  # The choice is on disk before the provider hears of it.
@@ -322,8 +326,10 @@ async def test_a_choice_that_is_only_journalled_is_resumed_though_another_is_now
 
 @pytest.mark.parametrize(("paid_only", "reason"), [(False, "existing"), (True, "already_paid")])
 @trading
-async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(nodes, paid_only, reason):
-    buyer, first, other = await bazaar(nodes, paid(10), paid(20))
+async def test_a_new_journal_keeps_the_provider_that_the_old_journal_had_paid(
+    nodes, paid_only, reason
+):
+    buyer, first, other = await buyer_and_sellers(nodes, paid(10), paid(20))
     await (buyer.pay_for(first) if paid_only else buy_any(buyer))
     await buyer.crash()
     for file in buyer.directory.glob("journal.db*"):
@@ -343,8 +349,8 @@ async def test_with_a_new_journal_it_stays_where_the_old_one_had_paid(nodes, pai
 
 @trading
 async def test_an_order_placed_by_name_counts_though_its_provider_is_no_longer_listed(nodes):
-    buyer, *sellers = await bazaar(nodes, paid(10), paid(20), paid(30))
-    quoted, gone, _ = sorted(sellers, key=lambda it: it.node_id)
+    buyer, *sellers = await buyer_and_sellers(nodes, paid(10), paid(20), paid(30))
+    quoted, gone, _ = sorted(sellers, key=lambda seller: seller.node_id)
     await buyer.prepare(quoted)
     await buyer.buy(gone, "paid", "hi")
     await gone.crash()

@@ -1,4 +1,4 @@
-"""Between tallynodes a purchase takes two calls, and a task's end is told, not polled for."""
+"""Between tallynodes a purchase takes two calls, and the provider announces a task's end."""
 
 from collections import Counter
 
@@ -68,7 +68,9 @@ async def test_a_remembered_price_refuses_nothing(nodes):
 
 @pytest.mark.parametrize(("lost", "late_secs"), [((), 0.05), ((extensions.ENDED,), 5.05)])
 @trading
-async def test_the_end_of_a_long_task_is_told_or_else_found(nodes, lost, late_secs):
+async def test_the_end_of_a_long_task_is_learned_from_a_notice_or_by_polling(
+    nodes, lost, late_secs
+):
     seller, buyer = await nodes.pair()
     calls, _, began = count_calls(buyer), count_calls(seller, lost), trio.current_time()
     assert (await buyer.buy(seller, "paid", "sleep:101.3")).state.state == "completed"
@@ -77,7 +79,7 @@ async def test_the_end_of_a_long_task_is_told_or_else_found(nodes, lost, late_se
 
 
 @trading
-async def test_a_buy_that_does_not_wait_is_not_kept_for_the_end(nodes):
+async def test_a_buy_that_does_not_wait_returns_before_the_task_ends(nodes):
     seller, buyer = await nodes.pair()
     await buyer.buy(seller, "paid", "hi", "first")
     began = trio.current_time()
@@ -160,7 +162,7 @@ async def test_a_series_stops_at_the_first_refusal(nodes):
         SeriesCall(documents.SUBMIT, wrap(brief("free"))),
     ]
     reply = await client.call(series.SERVICE, series.write_request(calls))
-    assert [it.status == OK for it in series.read_reply(reply.body)] == [True, False]
+    assert [response.status == OK for response in series.read_reply(reply.body)] == [True, False]
     assert seller.tasks() == []
 
 

@@ -25,7 +25,7 @@ async def around_a_hub(nodes, *catalogs):
 
 
 def linked(host):
-    return {it.node_id for it in host.node.mesh.peers() if it.connected}
+    return {peer.node_id for peer in host.node.mesh.peers() if peer.connected}
 
 
 @trading
@@ -90,7 +90,9 @@ async def test_a_provider_with_no_catalog_is_not_listed(nodes):
 async def test_a_node_that_has_just_started_finds_beyond_its_peer(nodes):
     buyer, seller = await around_a_hub(nodes, [paid()])
     await buyer.restart()
-    assert [it.node_id for it in await buyer.node.requester.finder.find("paid")] == [seller.node_id]
+    assert [listing.node_id for listing in await buyer.node.requester.finder.find("paid")] == [
+        seller.node_id
+    ]
 
 
 @trading

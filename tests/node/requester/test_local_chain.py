@@ -116,7 +116,11 @@ def test_a_purchase_with_approval_and_its_refund_as_the_operator_sees_them(trade
     assert trade.paid() == 0
     sent = [body["paymentPayload"]["payload"] for _, body in trade.facilitator.calls if body]
     visible = buyer.log() + repr(trade.order("dear"))
-    for secret in (trade.chain.url, trade.payer.key.hex(), *(it["signature"][2:] for it in sent)):
+    for secret in (
+        trade.chain.url,
+        trade.payer.key.hex(),
+        *(payload["signature"][2:] for payload in sent),
+    ):
         assert secret not in visible
 
 
@@ -146,7 +150,7 @@ def test_an_external_signer_pays(trade):
     assert (trade.buy("external")["state"], trade.paid()) == ("completed", PRICE)
     wallet = get(trade.buyer, "/v1/wallet")
     assert (wallet["address"], wallet["signer"]) == (trade.payer.address, "command")
-    assert [it["balance"] for it in wallet["assets"]] == [str(3 * PRICE)]
+    assert [asset["balance"] for asset in wallet["assets"]] == [str(3 * PRICE)]
 
 
 def test_too_few_funds_are_refused_before_anything_is_signed(trade):

@@ -28,29 +28,32 @@ QUOTED = Quoted(
     reserved_until=2 * NOW,
 )
 UNSIGNED = replace(QUOTED, payload=b"", price=Money("eip155:1", "0x1", "25"))
-PASSING, FINAL = Refusal("busy", "later", True), Refusal("rejected", "no", False)
+RETRYABLE, PERMANENT = Refusal("busy", "later", True), Refusal("rejected", "no", False)
 DETAILS = ("outcome_unknown", "paid_not_started")
 EVENTS = (
     on.Drive(),
-    on.Stalled(PASSING),
-    on.AttemptRefused(PASSING),
-    on.AttemptRefused(FINAL),
-    on.ApprovalNeeded(FINAL),
+    on.Stalled(RETRYABLE),
+    on.AttemptRefused(RETRYABLE),
+    on.AttemptRefused(PERMANENT),
+    on.ApprovalNeeded(PERMANENT),
     on.Approve(),
     on.Deny(),
     on.Paying(),
     on.Signed(b"bearer secret", 3 * NOW),
     on.Transferred("0x2"),
-    on.Unpaid(PASSING),
+    on.Unpaid(RETRYABLE),
     on.ReceiptReceived(None, None),
     on.Sending(),
-    on.NotSent(PASSING),
-    *(on.Observed(it) for it in (State("running"), State("cancelled"), *map(interrupted, DETAILS))),
-    on.Lost(FINAL),
+    on.NotSent(RETRYABLE),
+    *(
+        on.Observed(state)
+        for state in (State("running"), State("cancelled"), *map(interrupted, DETAILS))
+    ),
+    on.Lost(PERMANENT),
     on.Withdraw(),
     on.RefundClaimed(RefundClaim("note", "0x3", 3 * NOW)),
     on.Refunded("note"),
-    *(on.Resolve(it) for it in ("paid", "not_paid", "closed")),
+    *(on.Resolve(resolution) for resolution in ("paid", "not_paid", "closed")),
     on.Restored(),
 )
 ONLY_ON_CHAIN = on.Signed | on.Transferred | on.Unpaid | on.RefundClaimed
@@ -83,7 +86,7 @@ def moves():
 
 @pytest.mark.behaviour(99)
 def test_each_event_moves_or_is_refused_and_the_walk_misses_none():
-    assert {it.phase for it in graph()} == set(OrderPhase)
+    assert {order.phase for order in graph()} == set(OrderPhase)
     assert {type(event) for _, event, _ in moves()} == set(get_args(on.Event))
     assert any(on.Resolve("closed") not in taken for taken in graph().values())
 
@@ -93,16 +96,16 @@ def test_the_changes_that_mypy_checks_have_the_types_of_the_order_s_fields():
 
 
 @pytest.mark.behaviour(86, 90)
-def test_only_the_operator_or_the_chain_makes_an_exposed_order_payable_again():
+def test_only_the_operator_or_the_chain_allows_a_second_payment():
     for old, event, new in moves():
         if old.spent_on is not None:
             assert not isinstance(event, on.Prepared | on.Paying)
-            if event not in (on.Resolve("not_paid"), on.Unpaid(PASSING)):
+            if event not in (on.Resolve("not_paid"), on.Unpaid(RETRYABLE)):
                 assert new.phase not in lifecycle.UNPAID
                 assert (new.spent_on is None) == isinstance(event, on.Refunded)
-    for it in graph():
-        if it.quoted and (lifecycle.may_submit(it) or it.phase is OrderPhase.PAYING):
-            assert it.spent_on is not None
+    for order in graph():
+        if order.quoted and (lifecycle.may_submit(order) or order.phase is OrderPhase.PAYING):
+            assert order.spent_on is not None
 
 
 @pytest.mark.behaviour(89, 91)
@@ -121,33 +124,33 @@ def test_late_news_does_not_undo_what_is_settled():
 
 @pytest.mark.behaviour(98)
 def test_money_that_is_out_is_followed_or_queued():
-    for it in graph():
-        if it.spent_on is not None and it.phase not in lifecycle.SETTLED:
-            assert it.unfinished
-            assert it.queue_from is not None or lifecycle.next_step(it) == "status"
+    for order in graph():
+        if order.spent_on is not None and order.phase not in lifecycle.SETTLED:
+            assert order.unfinished
+            assert order.queue_from is not None or lifecycle.next_step(order) == "status"
 
 
 def test_the_daemon_pays_only_for_buy_and_does_nothing_for_a_restored_order():
-    for it in graph():
-        if it.restored:
-            assert lifecycle.next_step(it) is None
-        if it.quoted and not it.driven and it.phase is not OrderPhase.SUBMITTING:
-            assert lifecycle.next_step(it) in (None, "status", "reconcile")
+    for order in graph():
+        if order.restored:
+            assert lifecycle.next_step(order) is None
+        if order.quoted and not order.driven and order.phase is not OrderPhase.SUBMITTING:
+            assert lifecycle.next_step(order) in (None, "status", "reconcile")
 
 
 def test_every_queued_state_has_an_entry_whose_commands_are_taken():
     events = {"--paid": "paid", "--not-paid": "not_paid", "--closed": "closed"}
     reasons = set()
-    for it, taken in graph().items():
-        if it.queue_from is not None:
-            entry = unresolved.order_entry(it, NOW + 7 * 10**9)
+    for order, taken in graph().items():
+        if order.queue_from is not None:
+            entry = unresolved.order_entry(order, NOW + 7 * 10**9)
             reasons.add(entry.reason)
-            assert (entry.age_secs, entry.amount) == (7, it.quoted and "25")
+            assert (entry.age_secs, entry.amount) == (7, order.quoted and "25")
             assert entry.known
             assert "bearer secret" not in repr(entry)
             flags = [line.split()[5] for line in entry.commands if " resolve 1 t " in line]
             assert flags
-            assert all(on.Resolve(events[flag]) in taken for flag in flags), (it.phase, entry)
+            assert all(on.Resolve(events[flag]) in taken for flag in flags), (order.phase, entry)
     assert reasons == {
         "restored",
         "payment_unknown",

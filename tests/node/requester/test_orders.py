@@ -49,7 +49,7 @@ def finished(buyer, seller, task_id="t"):
     ids=["lost", "journal", "not settled", "capacity", "bare"],
 )
 @trading
-async def test_a_passing_refusal_is_retried_with_the_same_proof(nodes, answer):
+async def test_a_retryable_refusal_is_retried_with_the_same_proof(nodes, answer):
     provider, buyer = await nodes.scripted()
     provider.script["submit"] = answer
     await buyer.pay_for(provider)
@@ -81,7 +81,7 @@ async def test_a_passing_refusal_is_retried_with_the_same_proof(nodes, answer):
     ],
 )
 @trading
-async def test_a_refusal_that_no_retry_cures_is_queued_with_its_evidence(nodes, reason):
+async def test_a_permanent_refusal_is_queued_with_its_evidence(nodes, reason):
     provider, buyer = await nodes.scripted()
     in_body = reason == "rejected"
     provider.script["submit"] = reply(Ack.refused("not allowed")) if in_body else denial(reason)
@@ -116,7 +116,7 @@ async def test_a_revoked_task_is_queued_on_both_sides_until_its_refund_settles_b
 @pytest.mark.behaviour(87, 94)
 @pytest.mark.parametrize("victim", ["buyer", "seller"])
 @trading
-async def test_buy_is_carried_on_after_a_crash_at_any_write(nodes, victim):
+async def test_buy_resumes_after_a_crash_at_any_write(nodes, victim):
     seller, buyer = await nodes.pair()
     host = buyer if victim == "buyer" else seller
     crashed_in = set()
@@ -136,14 +136,14 @@ async def test_buy_is_carried_on_after_a_crash_at_any_write(nodes, victim):
         )
         await host.restart()
         await until(
-            lambda it=task_id: (
-                (order := buyer.order(seller, it))
+            lambda task_id=task_id: (
+                (order := buyer.order(seller, task_id))
                 and order.phase in (OrderPhase.FINISHED, OrderPhase.INTERRUPTED)
             )
         )
         assert seller.runs()[task_id] <= 1
         assert len(set(seller.settler.charges)) * PRICE == buyer.spent() == commits * PRICE
-    assert len({it.phase for it in crashed_in}) == writes
+    assert len({order.phase for order in crashed_in}) == writes
     # Only the seller's crash after its claim loses an outcome.
     expected = (["outcome_unknown"], ["interrupted"]) if host is seller else ([], [])
     assert (seller.queue(), buyer.queue()) == expected

@@ -1,4 +1,4 @@
-"""Prepare learns the price, moves no money, and believes nothing that it can check."""
+"""Prepare learns the price, moves no money, and checks everything that the provider sends."""
 
 from functools import partial
 
@@ -136,7 +136,7 @@ async def test_a_quote_for_anything_else_is_not_paid(nodes):
 
 
 @trading
-async def test_an_offer_or_reservation_that_does_not_hold_gets_no_quote_request(nodes):
+async def test_an_invalid_offer_or_reservation_gets_no_quote_request(nodes):
     provider, buyer = await nodes.scripted()
     own, capability = provider.identity.entity_id, provider.capability
     for changes, reason in (

@@ -118,7 +118,7 @@ async def test_a_refusal_after_the_payload_left_keeps_the_spend(nodes, answer):
 
 @pytest.mark.parametrize("billing", [{"amount": 1}, {"quote_id": "other"}, None])
 @trading
-async def test_a_receipt_that_does_not_hold_is_noted(nodes, billing):
+async def test_an_invalid_receipt_is_recorded(nodes, billing):
     provider, buyer = await nodes.scripted()
     provider.billing = billing
     if billing is None:
@@ -171,7 +171,7 @@ async def test_the_operator_decides_an_ambiguous_payment(nodes, resolution, phas
     ids=["none", "other asset", "per task", "per day"],
 )
 @trading
-async def test_a_purchase_outside_the_limits_exposes_nothing(nodes, spend):
+async def test_a_purchase_outside_the_limits_sends_no_payment(nodes, spend):
     seller, buyer = await nodes.pair(spend=spend)
     assert (await buyer.buy(seller, "paid", "hi")).refusal.reason == "spend_limit"
     assert seller.tasks() == []
@@ -198,8 +198,12 @@ async def test_the_daily_limit_is_exact_under_load_and_restart_until_utc_midnigh
     await nodes.skip(5)
     assert (await buy_many("c"), len(seller.settler.charges)) == (3, 6)
 
-    await seller.node.provider.operator.refund(next(it.key for it in seller.tasks() if it.payment))
-    await until(lambda: any(it.payment and it.payment.note_delivered for it in seller.tasks()))
+    await seller.node.provider.operator.refund(
+        next(task.key for task in seller.tasks() if task.payment)
+    )
+    await until(
+        lambda: any(task.payment and task.payment.note_delivered for task in seller.tasks())
+    )
     assert buyer.spent() == 3 * PRICE  # Yesterday's refund does not raise today's limit.
 
 

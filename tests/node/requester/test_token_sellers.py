@@ -19,12 +19,12 @@ BLIND = {"rpc_url": None}
 WORK = Brief("t", "hi", service="paid")
 
 
-async def bazaar(nodes, selling, buying, prices=(PRICE,), limit=LIMIT):
+async def buyer_and_sellers(nodes, selling, buying, prices=(PRICE,), limit=LIMIT):
     chain = nodes.cluster.chain = MemoryChain(TOKEN)
     nodes.cluster.facilitator = settling.MemoryFacilitator(chain)
     chain.mint(ASSET, PAYER.address, 100)
-    works = [evolve(paid(), price=settling.price(it, PAYEE.address)) for it in prices]
-    sellers = [await nodes.seller(it, spend=(), **settling.settings(**selling)) for it in works]
+    works = [evolve(paid(), price=settling.price(price, PAYEE.address)) for price in prices]
+    sellers = [await nodes.seller(work, spend=(), **settling.settings(**selling)) for work in works]
     wallet = settling.settings(PAYER, **buying) | {"facilitator": None}
     buyer = await nodes.buyer(*sellers, spend=(limit,), **wallet)
     await trio.sleep(2)
@@ -39,7 +39,7 @@ def earned(nodes):
 @pytest.mark.parametrize("confirmations", [8, 9, 45], ids=["14 s", "16 s", "past its end"])
 @trading
 async def test_one_call_for_pay_and_submit_waits_for_confirmations(nodes, confirmations, buying):
-    buyer, seller = await bazaar(nodes, {"confirmations": confirmations}, buying)
+    buyer, seller = await buyer_and_sellers(nodes, {"confirmations": confirmations}, buying)
     order = await buyer.buy(seller, "paid", "hi", "t")
     (moved,) = nodes.cluster.chain.uses.values()
     assert nodes.cluster.chain.head.number - moved.block + 1 >= confirmations
@@ -51,7 +51,7 @@ async def test_one_call_for_pay_and_submit_waits_for_confirmations(nodes, confir
 @pytest.mark.parametrize("buying", [{}, BLIND], ids=["with a chain", "blind"])
 @trading
 async def test_buy_stops_watching_a_seller_that_waits_for_its_operator(nodes, buying):
-    buyer, seller = await bazaar(nodes, BLIND, buying)
+    buyer, seller = await buyer_and_sellers(nodes, BLIND, buying)
     nodes.cluster.facilitator.faults["settled"].append("drop")
     with trio.fail_after(600):
         order = await buyer.buy(seller, "paid", "hi", "t")
@@ -64,7 +64,7 @@ async def test_buy_stops_watching_a_seller_that_waits_for_its_operator(nodes, bu
 @pytest.mark.parametrize("fault", ["hang", 503])
 @trading
 async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(nodes, fault):
-    buyer, seller = await bazaar(nodes, {}, {})
+    buyer, seller = await buyer_and_sellers(nodes, {}, {})
     nodes.cluster.facilitator.lasting["settle"] = fault
     assert (await buyer.buy(seller, "paid", "hi", "t")).refusal.reason == "not_paid"
     nodes.cluster.facilitator.lasting.clear()
@@ -74,7 +74,9 @@ async def test_the_same_buy_works_as_soon_as_the_chain_has_freed_it(nodes, fault
 
 @trading
 async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
-    buyer, dear, cheap = await bazaar(nodes, {}, {}, (30, 20), evolve(LIMIT, approve_above=10))
+    buyer, dear, cheap = await buyer_and_sellers(
+        nodes, {}, {}, (30, 20), evolve(LIMIT, approve_above=10)
+    )
     for _ in range(2):
         order = await buyer.node.requester.buy_any(WORK, wait=True)
         assert (order.phase, order.provider, earned(nodes)) == (
@@ -90,7 +92,7 @@ async def test_buy_any_waits_for_approval_with_the_cheapest(nodes):
 
 @trading
 async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(nodes):
-    buyer, dear, cheap = await bazaar(nodes, {}, BLIND, (30, 20))
+    buyer, dear, cheap = await buyer_and_sellers(nodes, {}, BLIND, (30, 20))
     nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     order = await buyer.node.requester.buy_any(WORK, wait=True)
     assert order.phase is OrderPhase.AMBIGUOUS
@@ -107,7 +109,7 @@ async def test_buy_any_stays_with_a_seller_that_holds_a_live_payment(nodes):
 @pytest.mark.parametrize("away", [0, 100, 4000], ids=["present", "past its end", "past the quote"])
 @trading
 async def test_a_payment_that_was_refused_and_then_settled_buys_its_task(nodes, away):
-    buyer, seller = await bazaar(nodes, {}, {})
+    buyer, seller = await buyer_and_sellers(nodes, {}, {})
     nodes.cluster.facilitator.faults["verify"].append({"isValid": False})
     buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi", "t")
     await trio.sleep(10)

@@ -55,18 +55,18 @@ def settings(wallet, **asset):
     return settling.settings(wallet, **asset) | {"facilitator": None}
 
 
-class Shop:
+class TokenPurchase:
     """A buyer with 100, and a scripted provider that settles only when the test does."""
 
     def __init__(self, monkeypatch):
         self.signed, self.signing = [], partial(trio.sleep, 0.01)
         sign = KeySigner.sign
 
-        async def watched(signer, token, it):
+        async def watched(signer, token, authorization):
             if signer.address == PAYER.address:
                 await self.signing()
-                self.signed.append(it)
-            return await sign(signer, token, it)
+                self.signed.append(authorization)
+            return await sign(signer, token, authorization)
 
         monkeypatch.setattr(KeySigner, "sign", watched)
 
@@ -80,35 +80,42 @@ class Shop:
         return provider, self.buyer
 
     def offer(self, *prices):
-        it = self.provider
-        terms = write_terms(it.identity.entity_id, it.capability, tuple(map(encode, prices)))
-        it.offer = replace(it.offer, pricing_terms=terms)
+        provider = self.provider
+        terms = write_terms(
+            provider.identity.entity_id, provider.capability, tuple(map(encode, prices))
+        )
+        provider.offer = replace(provider.offer, pricing_terms=terms)
 
     async def buy(self, task_id="t", cap=None):
-        wanted, follower = Brief(task_id, "hi", service="paid"), self.buyer.node.requester
-        return await follower.buy(self.provider.node_id, wanted, wait=True, max_price=cap)
+        wanted, requester = Brief(task_id, "hi", service="paid"), self.buyer.node.requester
+        return await requester.buy(self.provider.node_id, wanted, wait=True, max_price=cap)
 
     def order(self, task_id="t"):
         return self.buyer.order(self.provider, task_id)
 
     def sent(self):
-        return {decode(it.body, pay.PayCall).payload_b64 for it in self.provider.requests["pay"]}
+        return {
+            decode(request.body, pay.PayCall).payload_b64
+            for request in self.provider.requests["pay"]
+        }
 
     def spent(self):
         return self.buyer.spent(NETWORK, ASSET)
 
     async def send_back(self, task_id="t", **changes):
         nonce = evm.refund_nonce(self.order(task_id).quoted.quote_id)
-        it = evm.Authorization(PAYEE.address, PAYER.address, PRICE, 0, 2**40, nonce)
-        it = evolve(it, **changes)
-        self.chain.mint(ASSET, PAYEE.address, it.value)
-        return self.chain.execute(ASSET, it, await KeySigner(PAYEE.key).sign(TOKEN, it))
+        authorization = evm.Authorization(PAYEE.address, PAYER.address, PRICE, 0, 2**40, nonce)
+        authorization = evolve(authorization, **changes)
+        self.chain.mint(ASSET, PAYEE.address, authorization.value)
+        return self.chain.execute(
+            ASSET, authorization, await KeySigner(PAYEE.key).sign(TOKEN, authorization)
+        )
 
     async def note(self, transaction, task_id="t"):
         provider, buyer = self.provider, self.buyer
         note = refund.RefundNote(
             "tally.refund.note@1",
-            *(it.identity.entity_id.hex() for it in (provider, buyer)),
+            *(host.identity.entity_id.hex() for host in (provider, buyer)),
             *(self.order(task_id).quoted.quote_id, None, NETWORK, ASSET, str(PRICE)),
             *(transaction, provider.now_ns()),
         )
@@ -118,25 +125,32 @@ class Shop:
 
 
 @pytest.fixture
-def shop(monkeypatch):
-    return Shop(monkeypatch)
+def purchase(monkeypatch):
+    return TokenPurchase(monkeypatch)
 
 
 @trading
-async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(nodes, shop):
-    provider, buyer = await shop.open(nodes)
+async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(nodes, purchase):
+    provider, buyer = await purchase.open(nodes)
     provider.quoting = {"expires_at_ns": buyer.now_ns() + 86400 * SECOND}
     quoted = (await buyer.prepare(provider)).quoted
-    assert (quoted.payload, shop.signed) == (b"", [])
+    assert (quoted.payload, purchase.signed) == (b"", [])
     await together(*[partial(buyer.step, "purchase", provider)] * 3)
     now, nonce = buyer.now_ns() // SECOND, evm.payment_nonce(quoted.quote_id, PAYER.address)
-    (it,) = shop.signed
-    assert (it.payer, it.payee, it.value, it.nonce) == (PAYER.address, PAYEE.address, 25, nonce)
-    assert it.valid_after < now - 50 and now + 55 < it.valid_before <= now + 60
-    assert shop.sent() == {shop.order().quoted.payload}
-    shop.chain.settle(*shop.sent())
-    assert shop.order().history[-1][1] == "paid 0.000025 USDC"
-    assert opened(*shop.sent())[2].hex() not in repr(shop.order())
+    (authorization,) = purchase.signed
+    assert (authorization.payer, authorization.payee, authorization.value, authorization.nonce) == (
+        PAYER.address,
+        PAYEE.address,
+        25,
+        nonce,
+    )
+    assert (
+        authorization.valid_after < now - 50 and now + 55 < authorization.valid_before <= now + 60
+    )
+    assert purchase.sent() == {purchase.order().quoted.payload}
+    purchase.chain.settle(*purchase.sent())
+    assert purchase.order().history[-1][1] == "paid 0.000025 USDC"
+    assert opened(*purchase.sent())[2].hex() not in repr(purchase.order())
 
 
 @pytest.mark.parametrize(
@@ -163,33 +177,33 @@ async def test_only_the_purchase_signs_and_it_signs_the_offered_terms(nodes, sho
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @trading
-async def test_what_may_not_be_paid_is_not_signed(nodes, shop, terms, spend, reason, cause):
-    provider, buyer = await shop.open(nodes, terms, spend=spend)
-    refusal = (await shop.buy()).refusal
+async def test_what_may_not_be_paid_is_not_signed(nodes, purchase, terms, spend, reason, cause):
+    provider, buyer = await purchase.open(nodes, terms, spend=spend)
+    refusal = (await purchase.buy()).refusal
     assert refusal.reason == reason and cause in refusal.message
     if (await buyer.prepare(provider, task_id="by steps")).quoted:
         await buyer.step("purchase", provider, task_id="by steps")
-    assert (shop.signed, shop.sent(), shop.spent(), buyer.queue()) == ([], set(), 0, [])
+    assert (purchase.signed, purchase.sent(), purchase.spent(), buyer.queue()) == ([], set(), 0, [])
 
 
 @pytest.mark.parametrize(
     "change", [{"amount": "26"}, {"pay_to": STRANGER.address}, {"asset": SEPOLIA.asset}], ids=str
 )
 @trading
-async def test_a_quote_that_differs_from_the_offer_is_not_signed(nodes, shop, change):
-    provider, _ = await shop.open(nodes)
+async def test_a_quote_that_differs_from_the_offer_is_not_signed(nodes, purchase, change):
+    provider, _ = await purchase.open(nodes)
     provider.quoting = {"requirements": encode(replace(TERMS, **change))}
-    assert ((await shop.buy()).refusal.reason, shop.signed) == ("bad_quote", [])
+    assert ((await purchase.buy()).refusal.reason, purchase.signed) == ("bad_quote", [])
 
 
 @trading
-async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(nodes, shop):
+async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(nodes, purchase):
     other = SpendLimit(SEPOLIA.network, SEPOLIA.asset, 50, 1000)
     solana = replace(TERMS, network=settling.SOLANA.network, asset=settling.SOLANA.asset)
     prices = solana, replace(ON_SEPOLIA, amount="20"), replace(TERMS, amount="30"), TERMS
-    await shop.open(nodes, *prices, spend=(evolve(LIMIT, max_per_day=60), other))
+    await purchase.open(nodes, *prices, spend=(evolve(LIMIT, max_per_day=60), other))
     caps = None, "0.00002 usdc", "25", None
-    bought = [(await shop.buy(f"t{n}", cap)).quoted.price for n, cap in enumerate(caps)]
+    bought = [(await purchase.buy(f"t{n}", cap)).quoted.price for n, cap in enumerate(caps)]
     base, sepolia = Money(NETWORK, ASSET, "25"), Money(SEPOLIA.network, SEPOLIA.asset, "20")
     assert bought == [base, sepolia, base, sepolia]
     for cap, cause in (
@@ -197,156 +211,174 @@ async def test_of_several_prices_the_first_spend_entry_that_allows_one_is_paid(n
         ("5 DAI", "is in DAI"),
         ("0.0000251 USDC", "finer than"),
     ):
-        assert cause in (await shop.buy("capped", cap)).refusal.message
+        assert cause in (await purchase.buy("capped", cap)).refusal.message
 
 
 @trading
-async def test_racing_purchases_sign_only_what_fits_however_the_asset_is_spelled(nodes, shop):
-    _, buyer = await shop.open(nodes, spend=(evolve(LIMIT, max_per_day=99),))
-    await shop.buy()
-    shop.offer(replace(TERMS, asset=ASSET.lower(), pay_to=PAYEE.address.lower()))
-    await together(*(partial(shop.buy, f"t{n}") for n in range(6)))
-    assert (len(shop.signed), len(shop.sent()), shop.spent()) == (3, 3, 75)
+async def test_racing_purchases_sign_only_what_fits_however_the_asset_is_spelled(nodes, purchase):
+    _, buyer = await purchase.open(nodes, spend=(evolve(LIMIT, max_per_day=99),))
+    await purchase.buy()
+    purchase.offer(replace(TERMS, asset=ASSET.lower(), pay_to=PAYEE.address.lower()))
+    await together(*(partial(purchase.buy, f"t{n}") for n in range(6)))
+    assert (len(purchase.signed), len(purchase.sent()), purchase.spent()) == (3, 3, 75)
     buyer.configure(spend=(evolve(LIMIT, max_per_provider_per_day=99),))
-    assert "max_per_provider_per_day" in (await shop.buy("more")).refusal.message
+    assert "max_per_provider_per_day" in (await purchase.buy("more")).refusal.message
 
 
 @trading
-async def test_a_signature_that_cannot_be_stored_never_leaves(nodes, shop):
-    provider, buyer = await shop.open(nodes, rpc_url=None)
+async def test_a_signature_that_cannot_be_stored_never_leaves(nodes, purchase):
+    provider, buyer = await purchase.open(nodes, rpc_url=None)
 
     async def fill_the_disk():
         buyer.disk = "full"
 
-    shop.signing = fill_the_disk
+    purchase.signing = fill_the_disk
     with pytest.raises(JournalUnavailable):
         await buyer.pay_for(provider)
     buyer.disk = "sound"
     await trio.sleep(30)
-    assert (len(shop.signed), shop.sent(), shop.spent()) == (1, set(), 0)
-    assert (shop.order().phase, buyer.queue()) == (OrderPhase.REFUSED, [])
+    assert (len(purchase.signed), purchase.sent(), purchase.spent()) == (1, set(), 0)
+    assert (purchase.order().phase, buyer.queue()) == (OrderPhase.REFUSED, [])
 
 
 @trading
-async def test_a_signer_that_fails_or_outlasts_the_quote_costs_nothing(nodes, shop):
-    await shop.open(nodes)
+async def test_a_signer_that_fails_or_outlasts_the_quote_costs_nothing(nodes, purchase):
+    await purchase.open(nodes)
 
     async def refuse():
         raise CannotSign("the signer refused")
 
-    for shop.signing, cause in ((refuse, "refused"), (partial(trio.sleep, 55), "too long")):
-        refusal = (await shop.buy()).refusal
-        assert (refusal.reason, shop.sent(), shop.spent()) == ("cannot_sign", set(), 0)
+    for purchase.signing, cause in ((refuse, "refused"), (partial(trio.sleep, 55), "too long")):
+        refusal = (await purchase.buy()).refusal
+        assert (refusal.reason, purchase.sent(), purchase.spent()) == ("cannot_sign", set(), 0)
         assert cause in refusal.message
 
 
 @each_doubt
 @trading
-async def test_a_payment_that_the_chain_shows_is_carried_on(nodes, shop, answer):
-    provider, buyer = await shop.open(nodes, confirmations=5)
+async def test_an_order_continues_when_the_chain_shows_its_payment(nodes, purchase, answer):
+    provider, buyer = await purchase.open(nodes, confirmations=5)
     provider.script["pay"] = answer
-    nodes.cluster.nursery.start_soon(shop.buy)
-    await until(shop.sent)
+    nodes.cluster.nursery.start_soon(purchase.buy)
+    await until(purchase.sent)
     await trio.sleep(21)
-    transaction = shop.chain.settle(*shop.sent())
-    shop.chain.halted_at = shop.chain.head.number + 3
+    transaction = purchase.chain.settle(*purchase.sent())
+    purchase.chain.halted_at = purchase.chain.head.number + 3
     await trio.sleep(80)
     assert (provider.requests["submit"], buyer.queue()) == ([], [])  # It is only four deep.
-    shop.chain.halted_at = None
-    await until(lambda: shop.order().phase is OrderPhase.FINISHED)
-    assert (shop.order().transaction, shop.spent(), len(shop.signed)) == (transaction, PRICE, 1)
+    purchase.chain.halted_at = None
+    await until(lambda: purchase.order().phase is OrderPhase.FINISHED)
+    assert (purchase.order().transaction, purchase.spent(), len(purchase.signed)) == (
+        transaction,
+        PRICE,
+        1,
+    )
 
 
 @each_doubt
 @pytest.mark.parametrize("by_steps", [False, True])
 @trading
-async def test_a_payment_that_expired_unused_is_released(nodes, shop, answer, by_steps):
-    provider, buyer = await shop.open(nodes)
+async def test_a_payment_that_expired_unused_is_released(nodes, purchase, answer, by_steps):
+    provider, buyer = await purchase.open(nodes)
     provider.script["pay"] = answer
-    nodes.cluster.nursery.start_soon(partial(buyer.pay_for, provider) if by_steps else shop.buy)
-    await until(shop.sent)
+    nodes.cluster.nursery.start_soon(partial(buyer.pay_for, provider) if by_steps else purchase.buy)
+    await until(purchase.sent)
     await trio.sleep(25)
-    while shop.chain.head.time < shop.signed[0].valid_before:
-        assert (shop.spent(), buyer.queue()) == (PRICE, [])
+    while purchase.chain.head.time < purchase.signed[0].valid_before:
+        assert (purchase.spent(), buyer.queue()) == (PRICE, [])
         await trio.sleep(0.5)
-    await until(lambda: shop.order().phase is OrderPhase.REFUSED, 40)
-    assert (shop.order().refusal.reason, shop.spent(), buyer.queue()) == ("not_paid", 0, [])
+    await until(lambda: purchase.order().phase is OrderPhase.REFUSED, 40)
+    assert (purchase.order().refusal.reason, purchase.spent(), buyer.queue()) == ("not_paid", 0, [])
 
     del provider.script["pay"]
-    assert (await shop.buy()).phase is OrderPhase.FINISHED
-    assert len({it.nonce for it in shop.signed}) == 2 and shop.spent() == PRICE
+    assert (await purchase.buy()).phase is OrderPhase.FINISHED
+    assert (
+        len({authorization.nonce for authorization in purchase.signed}) == 2
+        and purchase.spent() == PRICE
+    )
 
 
 @pytest.mark.parametrize("trouble", ["down", "halted", "unnamed"])
 @pytest.mark.parametrize("was_paid", [False, True])
 @trading
-async def test_only_what_the_chain_cannot_tell_reaches_the_operator(nodes, shop, trouble, was_paid):
-    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if trouble == "unnamed" else {}))
+async def test_only_what_the_chain_cannot_tell_reaches_the_operator(
+    nodes, purchase, trouble, was_paid
+):
+    provider, buyer = await purchase.open(
+        nodes, **({"rpc_url": None} if trouble == "unnamed" else {})
+    )
     provider.script["pay"] = REJECTED
-    shop.chain.down, shop.chain.halted_at = trouble == "down", 0 if trouble == "halted" else None
-    assert (await shop.buy()).phase is OrderPhase.AMBIGUOUS
+    purchase.chain.down, purchase.chain.halted_at = (
+        trouble == "down",
+        0 if trouble == "halted" else None,
+    )
+    assert (await purchase.buy()).phase is OrderPhase.AMBIGUOUS
     if was_paid:
-        shop.chain.halted_at = 1
-        shop.chain.settle(*shop.sent())
-        shop.chain.halted_at = 0
+        purchase.chain.halted_at = 1
+        purchase.chain.settle(*purchase.sent())
+        purchase.chain.halted_at = 0
     await buyer.restart()
     await trio.sleep(30)
-    assert (buyer.queue(), shop.spent()) == (["funds_ambiguous"], PRICE)
+    assert (buyer.queue(), purchase.spent()) == (["funds_ambiguous"], PRICE)
 
-    shop.chain.down, shop.chain.halted_at = False, None
+    purchase.chain.down, purchase.chain.halted_at = False, None
     buyer.configure(**settings(PAYER))
     await trio.sleep(60)
     expected = (OrderPhase.FINISHED, PRICE) if was_paid else (OrderPhase.REFUSED, 0)
-    assert (shop.order().phase, shop.spent(), buyer.queue()) == (*expected, [])
+    assert (purchase.order().phase, purchase.spent(), buyer.queue()) == (*expected, [])
 
 
 @trading
-async def test_a_provider_that_bills_late_is_asked_for_its_receipt(nodes, shop):
-    provider, _ = await shop.open(nodes)
+async def test_a_provider_that_bills_late_is_asked_for_its_receipt(nodes, purchase):
+    provider, _ = await purchase.open(nodes)
     provider.script = {"pay": DOUBTS["in progress"], "submit": denial("not_settled")}
-    nodes.cluster.nursery.start_soon(shop.buy)
-    await until(shop.sent)
-    transaction = shop.chain.settle(*shop.sent())
-    await until(lambda: shop.order().phase is OrderPhase.PAID)
+    nodes.cluster.nursery.start_soon(purchase.buy)
+    await until(purchase.sent)
+    transaction = purchase.chain.settle(*purchase.sent())
+    await until(lambda: purchase.order().phase is OrderPhase.PAID)
     provider.script.clear()
-    await until(lambda: shop.order().phase is OrderPhase.FINISHED)
-    assert shop.order().billing_event and shop.order().transaction == transaction
+    await until(lambda: purchase.order().phase is OrderPhase.FINISHED)
+    assert purchase.order().billing_event and purchase.order().transaction == transaction
 
 
 @trading
-async def test_a_refund_frees_the_spend_once_it_is_deep_enough(nodes, shop):
-    _, buyer = await shop.open(nodes, confirmations=3)
-    await shop.buy()
-    transaction = await shop.send_back()
-    shop.chain.halted_at = shop.chain.head.number + 1
-    await shop.note(transaction)
+async def test_a_refund_frees_the_spend_once_it_is_deep_enough(nodes, purchase):
+    _, buyer = await purchase.open(nodes, confirmations=3)
+    await purchase.buy()
+    transaction = await purchase.send_back()
+    purchase.chain.halted_at = purchase.chain.head.number + 1
+    await purchase.note(transaction)
     await buyer.restart()
     await trio.sleep(60)
-    assert (shop.order().phase, shop.spent(), buyer.queue()) == (OrderPhase.FINISHED, PRICE, [])
-    shop.chain.halted_at = None
-    await until(lambda: shop.order().phase is OrderPhase.REFUNDED)
-    assert (shop.spent(), buyer.queue()) == (0, [])
+    assert (purchase.order().phase, purchase.spent(), buyer.queue()) == (
+        OrderPhase.FINISHED,
+        PRICE,
+        [],
+    )
+    purchase.chain.halted_at = None
+    await until(lambda: purchase.order().phase is OrderPhase.REFUNDED)
+    assert (purchase.spent(), buyer.queue()) == (0, [])
 
 
 @pytest.mark.parametrize("lie", ["absent", "short", "elsewhere", "another's", "no rpc_url"])
 @trading
-async def test_a_note_that_the_chain_does_not_bear_out_frees_nothing(nodes, shop, lie):
-    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if " " in lie else {}))
+async def test_a_refund_note_that_the_chain_does_not_confirm_frees_nothing(nodes, purchase, lie):
+    provider, buyer = await purchase.open(nodes, **({"rpc_url": None} if " " in lie else {}))
     for task_id in ("t", "other"):
-        await shop.buy(task_id)
+        await purchase.buy(task_id)
     changes = {"short": {"value": PRICE - 1}, "elsewhere": {"payee": STRANGER.address}}
-    transaction = await shop.send_back(
+    transaction = await purchase.send_back(
         "other" if lie == "another's" else "t", **changes.get(lie, {})
     )
-    await shop.note("0x" + "5e" * 32 if lie == "absent" else transaction)
+    await purchase.note("0x" + "5e" * 32 if lie == "absent" else transaction)
     if lie == "another's":
-        await shop.note(transaction, "other")
+        await purchase.note(transaction, "other")
     await trio.sleep(100)
     held = PRICE if lie == "another's" else 2 * PRICE
-    assert (buyer.queue(), shop.spent()) == (["refund_unconfirmed"], held)
-    assert (await shop.buy()).phase is OrderPhase.FINISHED
+    assert (buyer.queue(), purchase.spent()) == (["refund_unconfirmed"], held)
+    assert (await purchase.buy()).phase is OrderPhase.FINISHED
     order = await buyer.step("resolve", provider, Resolve("closed", "asked them"))
-    assert (order.phase, buyer.queue(), shop.spent()) == (OrderPhase.FINISHED, [], held)
+    assert (order.phase, buyer.queue(), purchase.spent()) == (OrderPhase.FINISHED, [], held)
 
 
 @pytest.mark.parametrize("pause", [0, 65])
@@ -390,53 +422,55 @@ async def test_a_crash_at_any_write_pays_a_real_seller_exactly_once(nodes, pause
 @pytest.mark.parametrize("was_taken", [False, True])
 @trading
 async def test_not_paid_signs_no_second_payment_while_the_first_lives(
-    nodes, shop, witness, was_taken
+    nodes, purchase, witness, was_taken
 ):
-    provider, buyer = await shop.open(nodes, **({"rpc_url": None} if witness == "provider" else {}))
-    shop.chain.down = "down" in witness
+    provider, buyer = await purchase.open(
+        nodes, **({"rpc_url": None} if witness == "provider" else {})
+    )
+    purchase.chain.down = "down" in witness
     provider.script["pay"] = REJECTED
     await buyer.pay_for(provider)
-    (first,) = shop.sent()
+    (first,) = purchase.sent()
     order = await buyer.step("resolve", provider, Resolve("not_paid"))
-    assert (order.phase, shop.spent(), buyer.queue()) == (OrderPhase.REFUSED, 0, [])
+    assert (order.phase, purchase.spent(), buyer.queue()) == (OrderPhase.REFUSED, 0, [])
     for step in (buyer.prepare, partial(buyer.step, "cancel")):
         with pytest.raises(Refused, match="can still be settled"):
             await step(provider)
 
     await buyer.restart()
-    nodes.cluster.nursery.start_soon(shop.buy)
+    nodes.cluster.nursery.start_soon(purchase.buy)
     await trio.sleep(40)
-    assert len(shop.signed) == 1
+    assert len(purchase.signed) == 1
     if was_taken:
-        shop.chain.settle(first)
+        purchase.chain.settle(first)
         del provider.script["pay"]
-        await until(lambda: shop.order().phase is OrderPhase.FINISHED)
-        assert shop.order().billing_event and shop.sent() == {first}
+        await until(lambda: purchase.order().phase is OrderPhase.FINISHED)
+        assert purchase.order().billing_event and purchase.sent() == {first}
     else:
-        await until(lambda: len(shop.signed) == 2)
-        assert shop.chain.head.time >= shop.signed[0].valid_before
-    assert shop.spent() == PRICE
+        await until(lambda: len(purchase.signed) == 2)
+        assert purchase.chain.head.time >= purchase.signed[0].valid_before
+    assert purchase.spent() == PRICE
 
 
 @trading
-async def test_a_payment_that_lands_after_not_paid_is_not_lost_track_of(nodes, shop):
-    provider, buyer = await shop.open(nodes)
+async def test_a_payment_that_lands_after_not_paid_is_not_lost_track_of(nodes, purchase):
+    provider, buyer = await purchase.open(nodes)
     provider.script["pay"] = REJECTED
     await buyer.pay_for(provider)
     await buyer.step("resolve", provider, Resolve("not_paid"))
-    shop.chain.settle(*shop.sent())
+    purchase.chain.settle(*purchase.sent())
     await trio.sleep(310)
-    assert (buyer.queue(), shop.spent()) == (["paid_not_submitted"], PRICE)
+    assert (buyer.queue(), purchase.spent()) == (["paid_not_submitted"], PRICE)
 
 
 @trading
-async def test_a_submit_is_not_refused_for_good_before_the_provider_has_the_payment(nodes, shop):
-    provider, _ = await shop.open(nodes)
+async def test_a_refused_submit_is_retried_until_the_provider_has_the_payment(nodes, purchase):
+    provider, _ = await purchase.open(nodes)
     provider.script = {"pay": SILENCE, "submit": denial("unknown_quote")}
-    nodes.cluster.nursery.start_soon(shop.buy)
-    await until(shop.sent)
-    shop.chain.settle(*shop.sent())
+    nodes.cluster.nursery.start_soon(purchase.buy)
+    await until(purchase.sent)
+    purchase.chain.settle(*purchase.sent())
     await until(lambda: provider.requests["submit"])
     await trio.sleep(1)
     provider.script.clear()
-    await until(lambda: shop.order().phase is OrderPhase.FINISHED)
+    await until(lambda: purchase.order().phase is OrderPhase.FINISHED)
