@@ -140,7 +140,7 @@ class Node:
     async def start(self) -> None:
         """Recover from the last stop, and only then take requests from the mesh."""
         journal, nursery = self.journal, self.nursery
-        nursery.start_soon(journal.run, self._resume, self.observer.tally.commits.observe)
+        nursery.start_soon(journal.run, self._resume, self.observer.totals.commits.observe)
         await journal.write(lambda db: claim_journal(db, self.config))
         if self.market:
             await self.market.recover()

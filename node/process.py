@@ -1,4 +1,9 @@
-"""The daemon as a process: the real world, signals, the log and systemd."""
+"""Runs a node as a process.
+
+This module gives the node its real socket, clock and launcher. It starts what the operator talks
+to, which is the admin socket, the metrics port and the console. It also handles signals, and
+reports to systemd.
+"""
 
 import gc
 import logging
@@ -13,13 +18,30 @@ from pathlib import Path
 
 import trio
 
+from tallynode.config import layout
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
-from tallynode.config.model import Config
+from tallynode.config.model import Config, HostPort
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.thread import AdaptiveCommitter, in_thread
-from tallynode.node.admin.api import start_admin
-from tallynode.node.admin.http.server import AdminSocketError
+from tallynode.journal.writer import Journal
+from tallynode.node.admin.http.listener import AdminSocketError, GroupRefused
+from tallynode.node.admin.http.routing import Routes
+from tallynode.node.admin.http.server import serve_admin
+from tallynode.node.admin.routes import (
+    artifacts,
+    conversations,
+    events,
+    maintenance,
+    market,
+    metrics,
+    money,
+    offers,
+    orders,
+    peers,
+    status,
+    tasks,
+)
 from tallynode.node.chain.http import Http
 from tallynode.node.chain.rpc import rpc_chains
 from tallynode.node.daemon import Node, World, open_node, own_journal
@@ -27,34 +49,34 @@ from tallynode.node.executors.launcher import Launcher
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner.client import open_remote_launcher
 from tallynode.node.mesh.udp import open_udp
+from tallynode.node.observe.gauges import Gauges, read_gauges
+from tallynode.node.observe.http import serve_metrics
 from tallynode.node.recovery.offline import check
 from tallynode.node.settlement.settler import MockSettler
-from tallynode.node.support import logs, watchdog
-from tallynode.node.support.errors import Refused
+from tallynode.node.support import logs
+from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
 from tallynode.node.systemd.secrets import close_secrets, payment_secrets
 
 log = logging.getLogger(__name__)
 
-# What may stop the start, and is then the operator's to read without a traceback.
+# These errors can stop the start. The operator is shown their message, without a traceback.
 _EXPLAINED = (AdminSocketError, ConfigError, JournalUnavailable, Refused)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-# How long systemd is asked to wait. Asked once for each step, so that a hang still ends.
+# systemd is asked to wait this long for each step of the start, so that a hang still times out.
 _START_STEP_SECS = 600
 _STOP_MARGIN_SECS = 60
 _ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 def run(config_path: Path) -> None:
+    """Run the daemon until it is told to stop."""
     config = check(config_path)
     logs.configure(config.log_level)
     try:
         trio.run(_serve, config, Notifier(), os.environ.get("TALLYNODE_RUNNER"))
     except* _EXPLAINED as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise first_error(group) from None
 
 
 def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextManager[Launcher]:
@@ -64,17 +86,126 @@ def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextMa
     return open_remote_launcher(runner)
 
 
-def _status(node: Node) -> str:
+def _systemd_status(node: Node) -> str:
     connected = sum(peer.connected for peer in node.mesh.peers())
     load = f"{node.provider.running_tasks} task(s) running, {connected} peer(s) connected"
     state = "Stopping" if node.provider.stopping else "Ready"
     return f"{state}: {node.journal.failure or load}"
 
 
+async def _journal_answers(journal: Journal) -> bool:
+    """Check that the journal takes a write. A sync that hangs makes the watchdog fire."""
+    try:
+        await journal.write(lambda db: None)
+    except JournalUnavailable:
+        # A write that failed shows that the writer is alive, and a restart would not free any disk
+        # space. A write that was refused because the queue is full shows no such thing.
+        return journal.failure is not None
+    return True
+
+
+def _gauges(node: Node) -> Gauges:
+    return read_gauges(node.config, node.journal, node.queues, node.world.now_ns())
+
+
+def _metrics(node: Node) -> metrics.Metrics:
+    return metrics.Metrics(
+        config=lambda: node.config,
+        mesh=node.mesh,
+        provider=node.provider,
+        totals=node.observer.totals,
+        read_gauges=partial(_gauges, node),
+        counters=node.world.counters,
+    )
+
+
+def admin_routes(
+    node: Node,
+    mesh_address: HostPort,
+    reload: Callable[[], Awaitable[None]],
+    create_login_link: market.CreateLoginLink | None = None,
+) -> Routes:
+    """Build the admin API's route table. Each subject receives only the parts that it uses."""
+    journal, world, requester = node.journal, node.world, node.requester
+
+    def config() -> Config:
+        return node.config
+
+    return [
+        *status.routes(
+            config=config,
+            journal=journal,
+            mesh=node.mesh,
+            mesh_address=mesh_address,
+            provider=node.provider,
+            income=node.observer.income,
+            read_gauges=partial(_gauges, node),
+            counters=world.counters,
+        ),
+        *metrics.routes(_metrics(node)),
+        *maintenance.routes(config, journal, world.now_ns, reload),
+        *peers.routes(config, journal, node.mesh),
+        *money.routes(config, journal, node.chain),
+        *events.routes(config, node.observer.feed),
+        *offers.routes(config, requester),
+        *orders.routes(config, journal, requester, world.random),
+        *conversations.routes(config, journal, world.now_ns),
+        *artifacts.routes(config, journal, node.artifact_store, requester),
+        *tasks.routes(config, journal, node.provider),
+        *market.routes(
+            config=config,
+            market=node.market,
+            remote_markets=node.remote_markets,
+            requester=requester,
+            random=world.random,
+            create_login_link=create_login_link,
+        ),
+    ]
+
+
+async def _start_console(node: Node) -> market.CreateLoginLink | None:
+    """Start the console if the config asks for one, and return the function that signs users in."""
+    settings = node.config.market
+    if node.market is None or settings is None or settings.console is None:
+        return None
+    # These are imported here, so that a node without a console does not load the web libraries.
+    from tallynode.node.console.context import Backend
+    from tallynode.node.console.server import serve_console
+    from tallynode.node.console.signin import SignIns
+
+    backend = Backend(
+        market=node.market,
+        provider=node.provider,
+        requester=node.requester,
+        config=lambda: node.config,
+        now_ns=node.world.now_ns,
+    )
+    sign_ins: SignIns = await node.nursery.start(
+        serve_console, backend, settings.console, node.world.random
+    )
+    return sign_ins.login_link
+
+
+async def _start_operator_servers(
+    node: Node, mesh_address: HostPort, reload: Callable[[], Awaitable[None]]
+) -> None:
+    """Return once the metrics port, the console and the admin socket are listening."""
+    config, nursery = node.config, node.nursery
+    if config.metrics_listen is not None:
+        bound = await nursery.start(serve_metrics, config.metrics_listen, _metrics(node).scrape)
+        log.info("metrics are at http://%s/metrics", bound)
+    routes = admin_routes(node, mesh_address, reload, await _start_console(node))
+    socket = config.directory / layout.ADMIN_SOCKET
+    try:
+        await nursery.start(serve_admin, socket, routes, config.read_group)
+    except GroupRefused as error:
+        raise ConfigError(config.path, "admin.read_group", str(error)) from None
+
+
 async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None:
     counters: Counter[str] = Counter()
     async with AsyncExitStack() as stack:
-        # The receiver passes on what is left unread when it closes, which must not kill us.
+        # When the receiver closes, it raises its unread signals again. Those must not kill us.
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         signals = stack.enter_context(trio.open_signal_receiver(*_SIGNALS))
@@ -99,10 +230,10 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
         )
         node = await stack.enter_async_context(open_node(config, journal, world))
 
-        one_at_a_time = trio.Lock()
+        reload_lock = trio.Lock()
 
         async def reload() -> None:
-            async with one_at_a_time:
+            async with reload_lock:
                 with notifier.reloading():
                     if runner:
                         close_secrets(config.path)
@@ -114,26 +245,31 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
                     logs.set_level(new.log_level)
             log.info("reloaded %s", config.path)
 
-        await start_admin(node, udp.address, reload)
+        node.nursery.start_soon(logs.keep_reporting_dropped)
+        await _start_operator_servers(node, udp.address, reload)
         log.info("node %d is ready on %s", config.identity.node_id, udp.address)
         if config.settlement == "mock":
             log.warning("settlement is mock: payments move no value")
-        # What the start made lives for ever. A task leaves few cycles, so look for them seldom.
+        # The objects made so far live until the end, so the garbage collector can skip them. A task
+        # leaves few reference cycles behind, so the collector seldom needs to run.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        notifier.ready(_status(node))
-        is_alive = partial(watchdog.writer_answers, journal)
-        node.nursery.start_soon(watchdog.feed, notifier, is_alive, partial(_status, node))
-        await _obey(signals, node, notifier, reload)
+        notifier.ready(_systemd_status(node))
+        is_alive = partial(_journal_answers, journal)
+        node.nursery.start_soon(notifier.feed_watchdog, is_alive, partial(_systemd_status, node))
+        await _handle_signals(signals, node, notifier, reload)
 
 
-async def _obey(
+async def _handle_signals(
     signals: AsyncIterator[int],
     node: Node,
     notifier: Notifier,
     reload: Callable[[], Awaitable[None]],
 ) -> None:
-    """Returns once the node has drained."""
+    """Reload on SIGHUP, and drain on SIGTERM or SIGINT. Return once the node has drained.
+
+    A second signal to stop interrupts the tasks that are still running.
+    """
     hurry = trio.Event()
     async with trio.open_nursery() as stopping:
 
@@ -152,6 +288,6 @@ async def _obey(
             else:
                 running = node.provider.running_tasks
                 log.info("stopping; %d task(s) are running", running)
-                patience = node.config.stop_timeout_secs + _STOP_MARGIN_SECS
-                notifier.stopping(f"Stopping: {running} task(s) running", patience)
+                timeout = node.config.stop_timeout_secs + _STOP_MARGIN_SECS
+                notifier.stopping(f"Stopping: {running} task(s) running", timeout)
                 stopping.start_soon(stop)

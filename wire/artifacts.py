@@ -3,7 +3,6 @@
 import re
 from typing import Annotated, Any
 
-from blake3 import blake3
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -51,6 +50,8 @@ def inputs_of(brief: Brief) -> list[Input]:
 
 def with_prompt_as_artifact(brief: Brief) -> Brief:
     """The same work, with its prompt as an artifact."""
+    from blake3 import blake3  # Every command imports this module, and few of them need the hash.
+
     ref = f"blob:{blake3(brief.prompt.encode()).hexdigest()}#prompt"
     return replace(brief, prompt="", context_refs=(*brief.context_refs, ref))
 

@@ -1,38 +1,17 @@
-"""What requests have in common: pages, and the names of peers, owners and orders."""
+"""Turns the names that requests use for peers and owners into ids, and makes page cursors."""
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, TypeVar
-
-from msgspec import Meta, Struct
 
 from tallynode.config.model import Config
-from tallynode.journal.orders import Key
 from tallynode.journal.values import Owner
-from tallynode.node.daemon import Node
-from tallynode.node.requester.requester import ANY
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.endpoint import PageRequest
 from tallynode.wire.json_codec import MAX_U64
-
-T = TypeVar("T")
-
-Text = Annotated[str, Meta(max_length=4096)]
-
-
-class Params(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class PageParams(Params):
-    after: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # The `next` of the page before.
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
-
-
-def cursor(rows: Sequence[tuple[int, T]], asked: PageParams) -> str | None:
-    return str(rows[-1][0]) if len(rows) == asked.limit else None
 
 
 def peer_id(config: Config, name: str) -> int:
+    """Return the node id that `name` means. It is a configured peer's name, or a node id."""
     for peer in config.peers:
         if peer.name == name:
             return peer.node_id
@@ -42,13 +21,13 @@ def peer_id(config: Config, name: str) -> int:
     raise Refused("unknown_peer", f"{name!r} is no node id and no peer's name (peers: {names})")
 
 
-def order_key(node: Node, peer: str, task_id: str) -> Key:
-    if peer == ANY:
-        return node.requester.chosen_key(task_id)
-    return peer_id(node.config, peer), task_id
-
-
 def owner_named(config: Config, name: str) -> Owner:
+    """Return the owner of a sold task: `entity:HEX`, `local`, a peer's name or a node id."""
     if re.fullmatch("entity:[0-9a-f]{64}", name):
         return Owner("entity", bytes.fromhex(name.removeprefix("entity:")))
     return Owner("local", b"") if name == "local" else Owner.peer(peer_id(config, name))
+
+
+def next_cursor(rows: Sequence[tuple[int, object]], request: PageRequest) -> str | None:
+    """Return the `next` of a page, which is the position of its last row if the page is full."""
+    return str(rows[-1][0]) if len(rows) == request.limit else None

@@ -1,137 +1,103 @@
-"""Tasks and orders as the API shows them. Node ids and amounts are decimal text."""
+"""Turns the journal's admissions and orders into the views that the admin API returns."""
 
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tallynode.config.model import Config
-from tallynode.journal import admissions, orders
-from tallynode.journal.admissions import Admission
-from tallynode.journal.orders import Order
+from tallynode.journal.admissions import Admission, Phase
+from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import SECOND, History
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import refusal_view, stake
-from tallynode.wire.a2a.documents import State
-from tallynode.wire.admin.common import PriceView
-from tallynode.wire.admin.orders import RefusalView
+from tallynode.wire.admin.common import HistoryEntry, TokenView, WorkView
+from tallynode.wire.admin.orders import ApprovalView, OrderView
+from tallynode.wire.admin.tasks import TaskView
 from tallynode.wire.admin.unresolved import OrderEntry
+from tallynode.wire.payments import mock
+
+ViewT = TypeVar("ViewT", TaskView, OrderView, OrderEntry)
 
 
-class Moment(Struct):
-    at: int
-    event: str
+def task_view(config: Config, admission: Admission) -> TaskView:
+    payment, state = admission.payment, wire_state(admission)
+    phase = Phase.RESERVED if admission.phase is Phase.SETTLING else admission.phase
+    return TaskView(
+        owner=str(admission.owner),
+        task_id=admission.task_id,
+        service=admission.service,
+        revision=admission.revision,
+        state=state.state if state else phase.value,
+        result_ref=state.result_ref if state else None,
+        error=state.error if state else None,
+        detail=state.detail if state else None,
+        quote_id=payment.quote_id if payment else None,
+        payment=payment.state if payment else None,
+        transaction=payment.transaction if payment else None,
+        doubt=payment.doubt if payment else None,
+        updated_at=admission.updated_at // SECOND,
+        **stake(payment.price if payment else admission.price, config.assets),
+    )
 
 
-class _Work(PriceView, kw_only=True):
-    task_id: str
-    service: str | None
-    state: str
-    result_ref: str | None
-    error: str | None
-    detail: str | None
-    quote_id: str | None
-    updated_at: int
+def order_view(config: Config, order: Order, *, prefer_task_state: bool = False) -> OrderView:
+    """Return the view of an order.
+
+    The `state` of an order that is refunded or closed is normally that phase. With
+    `prefer_task_state`, the `state` says how the task ended instead, if that is known.
+    """
+    state, quoted, approval = order.state, order.quoted, order.approval
+    state_name: str = state.state if state else order.phase.value
+    is_written_off = order.phase in (OrderPhase.REFUNDED, OrderPhase.CLOSED)
+    if is_written_off and not (prefer_task_state and state and state.ended):
+        state_name = order.phase.value
+    error = state.error if state else None
+    if error is None and order.refusal is not None:
+        error = order.refusal.message
+    return OrderView(
+        peer=str(order.provider),
+        peer_name=peer_name(config, order.provider),
+        task_id=order.brief.task_id,
+        service=order.brief.service,
+        phase=order.phase.value,
+        state=state_name,
+        result_ref=state.result_ref if state else None,
+        error=error,
+        detail=state.detail if state else None,
+        quote_id=quoted.quote_id if quoted else None,
+        approval=ApprovalView(at=approval.at // SECOND, **stake(approval.price, config.assets))
+        if approval
+        else None,
+        transaction=order.transaction,
+        refusal=refusal_view(order.refusal) if order.refusal else None,
+        updated_at=order.updated_at // SECOND,
+        **stake(quoted.price if quoted else None, config.assets),
+    )
 
 
-class TaskView(_Work, kw_only=True):
-    owner: str
-    revision: str
-    payment: str | None
-    transaction: str | None
-    doubt: str | None  # What keeps its payment or refund from a verdict.
-
-
-class TaskDetail(TaskView, kw_only=True):
-    log: str
-    billing_event: str | None
-    refund_note: str | None
-    history: list[Moment]
-
-
-class ApprovalView(PriceView, kw_only=True):
-    at: int
-
-
-class OrderView(_Work, kw_only=True):
-    peer: str
-    peer_name: str | None
-    phase: str
-    approval: ApprovalView | None
-    transaction: str | None
-    refusal: RefusalView | None
-
-
-class OrderDetail(OrderView, kw_only=True):
-    prompt: str
-    billing_event: str | None
-    refund_note: str | None
-    history: list[Moment]
-
-
-V = TypeVar("V", TaskView, OrderView, OrderEntry)
-
-
-def without_text(view: V) -> V:
-    """For read-only callers. An error or a refusal may quote a prompt, so those go too."""
+def without_text(view: ViewT) -> ViewT:
+    """Remove what a read-only caller must not see: the result, and messages that may quote text."""
     hidden: dict[str, object] = {}
-    if isinstance(view, _Work):
+    if isinstance(view, WorkView):
         hidden |= {"result_ref": None, "error": None}
     if refusal := getattr(view, "refusal", None):
         hidden["refusal"] = replace(refusal, message="")
     return replace(view, **hidden)
 
 
-def moments(history: History) -> list[Moment]:
-    return [Moment(at // SECOND, event) for at, event in history]
+def peer_name(config: Config, node_id: int) -> str | None:
+    return next((peer.name for peer in config.peers if peer.node_id == node_id), None)
 
 
-def _state(state: State | None, otherwise: str) -> dict[str, Any]:
-    if state is None:
-        return {"state": otherwise, "result_ref": None, "error": None, "detail": None}
-    return {name: getattr(state, name) for name in State.__struct_fields__}
+def history_view(history: History) -> list[HistoryEntry]:
+    return [HistoryEntry(at // SECOND, event) for at, event in history]
 
 
-def task_fields(config: Config, it: Admission) -> dict[str, Any]:
-    phase = admissions.Phase.RESERVED if it.phase is admissions.Phase.SETTLING else it.phase
-    return {
-        "owner": str(it.owner),
-        "task_id": it.task_id,
-        "service": it.service,
-        "revision": it.revision,
-        "quote_id": it.payment and it.payment.quote_id,
-        "payment": it.payment and it.payment.state,
-        "transaction": it.payment and it.payment.transaction,
-        "doubt": it.payment and it.payment.doubt,
-        "updated_at": it.updated_at // SECOND,
-        **_state(wire_state(it), phase.value),
-        **stake(it.payment.price if it.payment else it.price, config.assets),
-    }
-
-
-def order_fields(config: Config, it: Order, *, of_task: bool = False) -> dict[str, Any]:
-    """`of_task` asks how the work ended, if known, even of an order that is refunded or closed."""
-    state = _state(it.state, it.phase.value)
-    ended = it.state is not None and it.state.ended
-    if not (of_task and ended) and it.phase in (
-        orders.OrderPhase.REFUNDED,
-        orders.OrderPhase.CLOSED,
-    ):
-        state["state"] = it.phase.value
-    if state["error"] is None and it.refusal is not None:
-        state["error"] = it.refusal.message
-    return {
-        "peer": str(it.provider),
-        "peer_name": next((p.name for p in config.peers if p.node_id == it.provider), None),
-        "task_id": it.brief.task_id,
-        "service": it.brief.service,
-        "phase": it.phase.value,
-        "quote_id": it.quoted and it.quoted.quote_id,
-        "approval": it.approval
-        and ApprovalView(at=it.approval.at // SECOND, **stake(it.approval.price, config.assets)),
-        "transaction": it.transaction,
-        "refusal": refusal_view(it.refusal),
-        "updated_at": it.updated_at // SECOND,
-        **state,
-        **stake(it.quoted.price if it.quoted else None, config.assets),
-    }
+def token_views(config: Config, assets: Iterable[tuple[str, str]]) -> list[TokenView]:
+    """Describe each (network, asset) pair that is a real token and that this node knows."""
+    return [
+        TokenView(network, asset, token.symbol, token.decimals)
+        for network, asset in sorted(set(assets))
+        if network != mock.NETWORK and (token := config.assets.find(network, asset))
+    ]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tallynode.journal import admissions, earnings, orders
 from tallynode.journal.values import day_of
-from tallynode.node.admin.views import TaskView, task_fields
+from tallynode.node.admin.views import task_view
 from tallynode.node.console.chart import charts
 from tallynode.node.console.context import Page, PageData, PageRequest
 from tallynode.node.market.context import next_cursor, page_bounds
@@ -24,7 +24,7 @@ async def _prepaid(request: PageRequest) -> PageData:
     bounds = page_bounds(None if after is None else int(after))
     rows = request.backend.provider.store.read(lambda db: admissions.newest(db, *bounds))
     sold = [
-        replace(TaskView(**task_fields(request.backend.config(), admission)), result_ref=None)
+        replace(task_view(request.backend.config(), admission), result_ref=None)
         for _, admission in rows
     ]
     return {"sold": sold, "next": next_cursor(rows)}

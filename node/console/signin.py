@@ -12,6 +12,7 @@ from attrs import frozen
 from tallynode.config.model import HostPort
 from tallynode.journal.values import SECOND
 from tallynode.node.market.context import Caller
+from tallynode.wire.admin.market import LoginLink
 
 LINK_SECS = 5 * 60
 SIGN_IN_SECS = 12 * 3600
@@ -67,6 +68,11 @@ class SignIns:
         token, link = self._random(24).hex(), Link(caller, self._now() + LINK_SECS * SECOND)
         _keep(self._links, token, link)
         return token, link
+
+    def login_link(self, caller: Caller) -> LoginLink:
+        """Make a link as the admin API returns it."""
+        token, link = self.create_link(caller)
+        return LoginLink(f"http://{self.address}/login/{token}", link.expires_at // SECOND)
 
     def redeem(self, token: str) -> tuple[str, SignIn] | None:
         """Use up a link. Return the cookie and the sign-in, or None if the link is not valid."""

@@ -18,6 +18,7 @@ from tallynode.node.executors.launcher import Answer, Job, Launcher, Outcome, Pr
 from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
 from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
 from tallynode.node.executors.worker.pool import WorkerPool
+from tallynode.node.support.errors import Refused
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,8 @@ async def _guard_within(
 def _prepare_this_process() -> None:
     # reaper.py marks each child by setting this limit to a very large number.
     if resource.getrlimit(RLIMIT_LOCKS)[1] != resource.RLIM_INFINITY:
-        raise OSError("the hard limit on file locks (`ulimit -Hx`, LimitLOCKS=) must be unlimited")
+        why = "the hard limit on file locks (`ulimit -Hx`, LimitLOCKS=) must be unlimited"
+        raise Refused("bad_limit", why)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard))
     # While SIGCHLD is ignored, Linux discards exit statuses, and every failure would look like 0.

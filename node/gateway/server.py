@@ -56,7 +56,7 @@ async def serve_gateway(admin: AsyncAdminClient, settings: Settings) -> None:
             tasks = Tasks(nursery, admin, skills, settings.max_price)
             app = Gateway(url, settings.token, skills, tasks, cards)
             nursery.start_soon(cards.keep_fresh)
-            nursery.start_soon(logs.tell_dropped)
+            nursery.start_soon(logs.keep_reporting_dropped)
             nursery.start_soon(serve_http, listeners, app, "gateway")
             log.info("the gateway is at %s; its token is in %s", url, settings.token_path)
             await anext(signals)

@@ -1,1 +1,1 @@
-"""What the node shows of itself: events, metrics, and a log line for each end."""
+"""Monitoring: the stream of changes, the values behind the metrics, and the metrics port."""

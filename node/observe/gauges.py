@@ -1,63 +1,61 @@
-"""What status and metrics both ask of the journal. None of it grows with history."""
+"""The current values that both `status` and the metrics report.
 
-from attrs import frozen
+Reading them takes the same time however much history the journal holds.
+"""
 
-from tallynode.config.model import SpendLimit
+from attrs import Factory, define
+
+from tallynode.config.model import Config, SpendLimit
 from tallynode.journal import admissions, artifacts, orders
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import Money, Owner, day_of
-from tallynode.node.daemon import Node
+from tallynode.journal.writer import Journal
 from tallynode.node.market import payouts
-from tallynode.node.recovery.queues import Size
+from tallynode.node.recovery.queues import QueueWatcher, Size
 
-_ANYONE = Owner("local", b"")
+# `slot_usage` also counts the slots of one owner. Only its total is used, so any owner will do.
+_ANY_OWNER = Owner("local", b"")
 
 
-@frozen(kw_only=True)
-class Readings:
+@define(kw_only=True)
+class Gauges:
+    """The values at one moment. Those with a default keep it if the journal cannot be read."""
+
     now: int
     journal_error: str | None
-    sold: Size
-    bought: Size
-    # These are empty while the journal cannot be read.
-    in_flight: dict[str, int]
-    spent_today: dict[SpendLimit, int]
-    awaiting_approval: int
-    artifact_bytes: int
-    payouts_overdue: int
+    unresolved_tasks: Size
+    unresolved_orders: Size
+    in_flight: dict[str, int] = Factory(dict)
+    spent_today: dict[SpendLimit, int] = Factory(dict)
+    awaiting_approval: int = 0
+    artifact_bytes: int = 0
+    payouts_overdue: int = 0
 
 
-def take_readings(node: Node) -> Readings:
-    now, config, error = node.world.now_ns(), node.config, node.journal.failure
-
-    def read(db: Db) -> tuple[dict[str, int], dict[SpendLimit, int]]:
-        services = dict.fromkeys(it.id for it in config.services)
-        return (
-            {name: admissions.slot_usage(db, name, _ANYONE, now).held for name in services},
-            {
-                it: orders.spent(db, day_of(now), Money(it.network, it.asset, "0"))
-                for it in config.spend
-            },
-        )
-
-    stored = 0
-    try:
-        stored = node.journal.read(artifacts.usage).bytes
-        in_flight, spent_today = node.journal.read(read)
-        awaiting = node.journal.read(orders.awaiting_approval)
-        overdue = len(node.journal.read(lambda db: payouts.overdue(db, now)))
-    except JournalUnavailable as cause:
-        overdue = 0
-        in_flight, spent_today, awaiting, error = {}, {}, 0, error or str(cause)
-    return Readings(
+def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int) -> Gauges:
+    gauges = Gauges(
         now=now,
-        journal_error=error,
-        sold=node.queues.tasks.size(now),
-        bought=node.queues.orders.size(now),
-        in_flight=in_flight,
-        spent_today=spent_today,
-        awaiting_approval=awaiting,
-        artifact_bytes=stored,
-        payouts_overdue=overdue,
+        journal_error=journal.failure,
+        unresolved_tasks=queues.tasks.size(now),
+        unresolved_orders=queues.orders.size(now),
     )
+
+    def read(db: Db) -> None:
+        gauges.artifact_bytes = artifacts.usage(db).bytes
+        gauges.in_flight = {
+            service: admissions.slot_usage(db, service, _ANY_OWNER, now).held
+            for service in dict.fromkeys(service.id for service in config.services)
+        }
+        gauges.spent_today = {
+            limit: orders.spent(db, day_of(now), Money(limit.network, limit.asset, "0"))
+            for limit in config.spend
+        }
+        gauges.awaiting_approval = orders.awaiting_approval(db)
+        gauges.payouts_overdue = len(payouts.overdue(db, now))
+
+    try:
+        journal.read(read)
+    except JournalUnavailable as error:
+        gauges.journal_error = gauges.journal_error or str(error)
+    return gauges

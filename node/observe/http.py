@@ -1,4 +1,7 @@
-"""/metrics on a TCP port, as Prometheus cannot scrape a unix socket. One request a connection."""
+"""Serves /metrics on a TCP port, because Prometheus cannot scrape a unix socket.
+
+Each connection carries one request.
+"""
 
 import logging
 from collections.abc import Callable
@@ -9,25 +12,25 @@ import h11
 import trio
 
 from tallynode.config.model import HostPort
-from tallynode.node.observe.exposition import CONTENT_TYPE
 from tallynode.node.support.tcp import listen, serve_at_most
+from tallynode.wire.admin.status import PROMETHEUS_TEXT
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
 MAX_REQUEST_BYTES = 8192
 CONNECTION_SECS = 10
-FRESH_SECS = 0.1  # Anyone who reaches the port may ask, so a page is made only this often.
+FRESH_SECS = 0.1  # Anyone who reaches the port may ask, so a page is reused for this long.
 
 
-async def _request(stream: trio.SocketStream, http: h11.Connection) -> h11.Request | None:
-    """None if the client left. Raises RemoteProtocolError."""
-    room = MAX_REQUEST_BYTES
+async def _read_request(stream: trio.SocketStream, http: h11.Connection) -> h11.Request | None:
+    """Return None if the client has left. Raises RemoteProtocolError."""
+    bytes_left = MAX_REQUEST_BYTES
     while (event := http.next_event()) is h11.NEED_DATA:
-        if not room:
+        if not bytes_left:
             raise h11.RemoteProtocolError("too long", HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
-        data = await stream.receive_some(room)
-        room -= len(data)
+        data = await stream.receive_some(bytes_left)
+        bytes_left -= len(data)
         http.receive_data(data)
     return event if isinstance(event, h11.Request) else None
 
@@ -41,14 +44,14 @@ def _status(request: h11.Request) -> HTTPStatus:
 async def _answer(stream: trio.SocketStream, page: Callable[[], bytes]) -> None:
     http, head_only = h11.Connection(h11.SERVER), False
     try:
-        if (request := await _request(stream, http)) is None:
+        if (request := await _read_request(stream, http)) is None:
             return
         status, head_only = _status(request), request.method == b"HEAD"
     except h11.RemoteProtocolError as error:
         status = HTTPStatus(error.error_status_hint)
     body = page() if status is HTTPStatus.OK else b"This port serves only GET /metrics.\n"
     headers = [
-        ("content-type", CONTENT_TYPE if status is HTTPStatus.OK else "text/plain"),
+        ("content-type", PROMETHEUS_TEXT if status is HTTPStatus.OK else "text/plain"),
         ("content-length", str(len(body))),
         ("allow", "GET, HEAD"),
         ("connection", "close"),
@@ -68,7 +71,7 @@ async def serve_metrics(
     *,
     task_status: trio.TaskStatus[HostPort] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Serve until cancelled. Starts with the address that it got."""
+    """Serve until cancelled. `nursery.start` returns the address that was bound."""
     made_at, latest = -FRESH_SECS, b""
 
     def page() -> bytes:
@@ -81,7 +84,7 @@ async def serve_metrics(
         try:
             with trio.move_on_after(CONNECTION_SECS), suppress(trio.BrokenResourceError):
                 await _answer(stream, page)
-        except Exception:  # The boundary: nothing on one connection may end the daemon.
+        except Exception:  # A bug on one connection must not end the daemon.
             log.exception("a metrics connection failed")
 
     listeners, bound = await listen(address, "metrics.listen")

@@ -1,63 +1,142 @@
-"""Hears of each change once it is on disk, and counts it, logs it and passes it on."""
+"""Receives each change of an admission or an order once it is on disk, and counts and logs it."""
 
 import logging
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 
-from tallynode.journal.admissions import Admission
-from tallynode.journal.orders import Order
-from tallynode.node.observe import outcomes
-from tallynode.node.observe.counters import Counters
-from tallynode.node.observe.feed import Feed
-from tallynode.node.observe.income import Income
+from attrs import Factory, define
+
+from tallynode.journal.admissions import Admission, Phase
+from tallynode.journal.orders import Order, OrderPhase
+from tallynode.node.observe.feed import ChangeFeed
+from tallynode.node.observe.income import AssetKey, Income
 from tallynode.node.recovery.queues import QueueWatcher, order_log_fields, task_log_fields
 
 log = logging.getLogger(__name__)
 
+TASK_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "revoked")
+ORDER_OUTCOMES = ("completed", "failed", "cancelled", "interrupted", "refused", "closed")
+COMMIT_BOUNDS_SECS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0)
+
+_ENDED_PHASES = (Phase.FINISHED, Phase.INTERRUPTED, Phase.REVOKED)
+_OUTCOME_OF_ORDER_PHASE = {
+    OrderPhase.INTERRUPTED: "interrupted",
+    OrderPhase.DENIED: "refused",
+    OrderPhase.AMBIGUOUS: "refused",
+    OrderPhase.UNEXECUTABLE: "refused",
+    OrderPhase.CLOSED: "closed",
+}
+
+
+class Histogram:
+    """Counts values in buckets with fixed upper bounds. The last bucket has no upper bound."""
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+@define
+class Totals:
+    """What has happened since the daemon started.
+
+    Every key comes from the config or from our own code, so a peer cannot make these grow.
+    """
+
+    tasks: Counter[tuple[str, str]] = Factory(Counter)  # The key is a service and an outcome.
+    orders: Counter[str] = Factory(Counter)  # The key is an outcome.
+    earned: Counter[AssetKey] = Factory(Counter)
+    refunded: Counter[AssetKey] = Factory(Counter)
+    spent: Counter[AssetKey] = Factory(Counter)
+    returned: Counter[AssetKey] = Factory(Counter)
+    commits: Histogram = Factory(lambda: Histogram(COMMIT_BOUNDS_SECS))
+
+
+def _task_outcome(old: Admission | None, new: Admission) -> str | None:
+    """Return how the task ended, if this change ended it. A later resolution is not counted."""
+    if new.phase not in _ENDED_PHASES or (old is not None and old.phase in _ENDED_PHASES):
+        return None
+    if new.phase is Phase.FINISHED and new.outcome is not None:
+        return new.outcome.state
+    return new.phase.value
+
+
+def _order_outcome(order: Order) -> str | None:
+    """Return how the order ended, or None if the order is still in progress."""
+    if order.phase is OrderPhase.FINISHED and order.state is not None:
+        return order.state.state
+    if order.phase is OrderPhase.REFUSED and not order.driven:  # A driven order is tried again.
+        return "refused"
+    if order.phase is OrderPhase.REFUNDED:
+        # The refund note can arrive before the requester has learned how the task ended.
+        return order.state.state if order.state is not None and order.state.ended else None
+    if order.phase is OrderPhase.AMBIGUOUS and order.quoted and order.quoted.decided_by:
+        return None  # The chain will show whether the payment was made.
+    return _OUTCOME_OF_ORDER_PHASE.get(order.phase)
+
 
 class Observer:
+    """Keeps the totals, the event streams and the unresolved queues up to date with the journal."""
+
     def __init__(self, queues: QueueWatcher, now_ns: Callable[[], int]) -> None:
-        self.feed = Feed()
-        self.tally = Counters()
+        self.feed = ChangeFeed()
+        self.totals = Totals()
         self.income = Income()
         self._queues = queues
         self._now = now_ns
 
     def resume(self) -> None:
-        """Call at the start, and after a failed commit, which may have landed unheard."""
-        self.income.forget()
+        """Call this at the start, and after a failed commit, which may have reached the disk."""
+        self.income.clear_cache()
         self._queues.reload()
 
     def task_changed(self, old: Admission | None, new: Admission | None) -> None:
         if new is None:
             if old is not None:
-                self.feed.publish(old, (self._now(), "released"))
+                self.feed.publish(old, self._now(), "released")
             return
-        self.feed.publish(new, new.history[-1])
+        if self.feed.listeners:
+            self.feed.publish(new, *new.history[-1])
         self._queues.tasks.update(new)
-        if (payment := new.payment) and not new.is_funding:
+        payment, old_payment = new.payment, old.payment if old else None
+        # Most changes leave the payment's state alone, and then no money has moved.
+        if (
+            payment
+            and not (old_payment and old_payment.state == payment.state)
+            and not new.is_funding
+        ):
             asset = payment.price.network, payment.price.asset
-            if outcomes.is_earned(new) and not outcomes.is_earned(old):
-                self.tally.earned[asset] += payment.price.units
-                self.income.moved_at(payment.paid_at)
-            if outcomes.is_refunded(new) and not outcomes.is_refunded(old):
-                self.tally.refunded[asset] += payment.price.units
-                self.income.moved_at(new.updated_at)
+            if payment.has_settled and not (old_payment and old_payment.has_settled):
+                self.totals.earned[asset] += payment.price.units
+                self.income.money_moved(payment.paid_at)
+            if payment.state == "refunded":
+                self.totals.refunded[asset] += payment.price.units
+                self.income.money_moved(new.updated_at)
                 log.info("a task was refunded", extra=task_log_fields(new))
-        if outcome := outcomes.task_outcome(old, new):
-            self.tally.tasks[new.service, outcome] += 1
+        if outcome := _task_outcome(old, new):
+            self.totals.tasks[new.service, outcome] += 1
             log.info("a task ended", extra=task_log_fields(new, outcome=outcome))
 
     def order_changed(self, old: Order | None, new: Order) -> None:
-        self.feed.publish(new, new.history[-1])
+        if self.feed.listeners:
+            self.feed.publish(new, *new.history[-1])
         self._queues.orders.update(new)
-        if new.quoted and outcomes.is_spent(old) != outcomes.is_spent(new):
+        # An order has `spent_on` for as long as its price counts against the spend limit.
+        was_spent, is_spent = old is not None and old.spent_on is not None, new.spent_on is not None
+        if new.quoted and was_spent != is_spent:
             price = new.quoted.price
-            total = self.tally.spent if outcomes.is_spent(new) else self.tally.returned
+            total = self.totals.spent if is_spent else self.totals.returned
             total[price.network, price.asset] += price.units
-        if outcome := outcomes.order_outcome(old, new):
+        if (outcome := _order_outcome(new)) and (old is None or _order_outcome(old) is None):
             self.order_ended(new, outcome)
 
-    def order_ended(self, it: Order, outcome: str) -> None:
-        self.tally.orders[outcome] += 1
-        reason = it.refusal and it.refusal.reason
-        log.info("an order ended", extra=order_log_fields(it, outcome=outcome, reason=reason))
+    def order_ended(self, order: Order, outcome: str) -> None:
+        self.totals.orders[outcome] += 1
+        reason = order.refusal and order.refusal.reason
+        log.info("an order ended", extra=order_log_fields(order, outcome=outcome, reason=reason))

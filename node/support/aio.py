@@ -1,10 +1,16 @@
 """Small helpers for trio: retry pauses, interruptible waits, and work that outlives its caller."""
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import trio
+
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.node.support.errors import Refused
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -42,20 +48,39 @@ async def move_on_when(event: trio.Event) -> AsyncIterator[None]:
 
 
 async def detached(nursery: trio.Nursery, work: Callable[[], Awaitable[T]]) -> T:
-    """Run `work` in `nursery` and return its result. Cancelling the caller ends only the wait."""
+    """Run `work` in `nursery` and return its result. Cancelling the caller ends only the wait.
+
+    An exception from `work` is raised in the caller, or is logged if the caller was cancelled.
+    """
     done = trio.Event()
     results: list[T] = []
     errors: list[Exception] = []
+    abandoned = False
 
     async def run() -> None:
         try:
             results.append(await work())
         except Exception as error:  # noqa: BLE001 - the error belongs to the caller.
             errors.append(error)
+            if abandoned:
+                _log_unclaimed(error)
         done.set()
 
     nursery.start_soon(run)
-    await done.wait()
+    try:
+        await done.wait()
+    except trio.Cancelled:
+        abandoned = True
+        if errors:  # The work failed after the cancellation, and before this task ran again.
+            _log_unclaimed(errors[0])
+        raise
     if errors:
         raise errors[0]
     return results[0]
+
+
+def _log_unclaimed(error: Exception) -> None:
+    if isinstance(error, Refused | JournalUnavailable):  # These are not bugs, so need no traceback.
+        log.warning("a step was refused after its caller had stopped waiting: %s", error)
+    else:
+        log.error("a step failed after its caller had stopped waiting", exc_info=error)

@@ -1,4 +1,8 @@
-"""The daemon's log: one line of key=value pairs for each record, on standard error."""
+"""The daemon's log: one line of key=value pairs for each record, on standard error.
+
+The handler limits how often each message template is written, and it is the only such limit. Code
+that may log very often therefore needs nothing but a fixed template for each of its messages.
+"""
 
 import json
 import logging
@@ -17,22 +21,23 @@ from tallynode.wire.rate_limit import RateLimiter
 # Fixed by syslog, whose numbers journald reads from the start of a line.
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 
-# Ours.
+# Chosen by us. One message template may write BURST_LINES lines at once, and as many again in each
+# WINDOW_SECS after that.
 WINDOW_SECS = 10.0
-LINES_PER_WINDOW = 100  # Of one message template.
+BURST_LINES = 100
 MAX_VALUE_CHARACTERS = 4000
 
 _BARE = re.compile(r"[A-Za-z0-9_.:/@+-]+")
 
 
 def fields(**values: object) -> dict[str, object]:
-    """As a record's `extra`: pairs to write after its message. None is left out."""
+    """Make a log call's `extra`: pairs to write after the message. A value of None is left out."""
     return {"fields": values}
 
 
 def _quoted(value: object) -> str:
     text = str(value)
-    if len(text) > MAX_VALUE_CHARACTERS:  # A traceback's cause is at its end.
+    if len(text) > MAX_VALUE_CHARACTERS:  # Keep the end too, where a traceback names its cause.
         text = f"{text[: MAX_VALUE_CHARACTERS // 2]}...{text[-MAX_VALUE_CHARACTERS // 2 :]}"
     if _BARE.fullmatch(text):
         return text
@@ -43,11 +48,13 @@ def _quoted(value: object) -> str:
 
 
 def _escaped(character: str) -> str:
-    """As in JSON, which is how readers of logfmt take a quoted value."""
+    """Escape as JSON does, because that is how logfmt parsers read a quoted value."""
     return json.dumps(character)[1:-1]
 
 
-class Lines(logging.Formatter):
+class LogfmtFormatter(logging.Formatter):
+    """Writes a record as one line. For journald, the line has a priority instead of a time."""
+
     def __init__(self, *, journald: bool) -> None:
         super().__init__()
         self._journald = journald
@@ -80,31 +87,31 @@ class RateLimitedHandler(logging.StreamHandler[TextIO]):
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(stream)
         self._clock = clock
-        self._limiter = RateLimiter(LINES_PER_WINDOW / WINDOW_SECS, LINES_PER_WINDOW)
+        self._limiter = RateLimiter(BURST_LINES / WINDOW_SECS, BURST_LINES)
         self._dropped: dict[str, _DroppedLines] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         template, now = str(record.msg), self._clock()
         if self._dropped:
-            self._report_dropped(now)
+            self._report_due(now)
         if self._limiter.allows(now, template):
             super().emit(record)
         else:
             first = _DroppedLines(now + WINDOW_SECS, record.levelno)
             self._dropped.setdefault(template, first).count += 1
 
-    def tell_dropped(self, ahead_secs: float = 0.0) -> None:
+    def report_dropped(self, ahead_secs: float = 0.0) -> None:
         self.acquire()
         try:
-            self._report_dropped(self._clock() + ahead_secs)
+            self._report_due(self._clock() + ahead_secs)
         finally:
             self.release()
 
     def close(self) -> None:
-        self.tell_dropped(WINDOW_SECS)
+        self.report_dropped(WINDOW_SECS)
         super().close()
 
-    def _report_dropped(self, now: float) -> None:
+    def _report_due(self, now: float) -> None:
         for template, dropped in list(self._dropped.items()):
             if dropped.report_at <= now:
                 del self._dropped[template]
@@ -116,16 +123,16 @@ class RateLimitedHandler(logging.StreamHandler[TextIO]):
 
 
 def _is_journald(stream: TextIO) -> bool:
-    """The variable is inherited, so it counts only if it names this very stream."""
+    """Child processes inherit $JOURNAL_STREAM, so check that the variable names this stream."""
     status = os.fstat(stream.fileno())
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
 
 
 def configure(level: str = "info") -> None:
-    if sys.stderr is None:  # Started with standard error closed.
+    if sys.stderr is None:  # The process was started with standard error closed.
         return
     handler = RateLimitedHandler(sys.stderr)
-    handler.setFormatter(Lines(journald=_is_journald(sys.stderr)))
+    handler.setFormatter(LogfmtFormatter(journald=_is_journald(sys.stderr)))
     # Libraries stay at warning: at debug, the HTTP/2 decoder logs every header.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
@@ -136,10 +143,10 @@ def set_level(level: str) -> None:
     logging.getLogger("tallynode").setLevel(level.upper())
 
 
-async def tell_dropped() -> NoReturn:
-    """Without this, the count of a flood's lines would wait for the next line."""
+async def keep_reporting_dropped() -> NoReturn:
+    """Report dropped lines regularly. Otherwise the report would wait for the next log line."""
     while True:
         await trio.sleep(WINDOW_SECS)
         for handler in logging.getLogger().handlers:
             if isinstance(handler, RateLimitedHandler):
-                handler.tell_dropped()
+                handler.report_dropped()

@@ -1,19 +1,25 @@
-"""Telling systemd how this process is doing. Without $NOTIFY_SOCKET it does nothing."""
+"""Tells systemd how this process is doing, and feeds systemd's watchdog."""
 
 import logging
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+
+import trio
 
 log = logging.getLogger(__name__)
 
 SEND_SECS = 5.0
+STATUS_SECS = 2.0
+FEEDS_PER_PERIOD = 4  # How often the watchdog is fed within each WatchdogSec.
 _USECS = 1_000_000
 
 
 class Notifier:
+    """Sends sd_notify messages. Without $NOTIFY_SOCKET, its methods do nothing."""
+
     def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
         address = environment.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -23,22 +29,28 @@ class Notifier:
         watched = usecs.isdecimal() and pid in (None, str(os.getpid()))
         self.watchdog_secs = int(usecs) / _USECS if watched else 0.0
 
-    @property
-    def is_heard(self) -> bool:
-        return bool(self._address)
-
     def starting(self, status: str, within_secs: float) -> None:
         self._send(f"STATUS={status}", f"EXTEND_TIMEOUT_USEC={int(within_secs * _USECS)}")
 
     def ready(self, status: str) -> None:
         self._send("READY=1", f"STATUS={status}")
 
-    def alive(self, status: str) -> None:
-        self._send(f"STATUS={status}", *(["WATCHDOG=1"] if self.watchdog_secs else []))
+    async def feed_watchdog(
+        self, is_alive: Callable[[], Awaitable[bool]], status: Callable[[], str]
+    ) -> None:
+        """Send the status and a sign of life regularly, for as long as `is_alive` confirms one.
+
+        This runs on the event loop, so systemd also notices an event loop that is blocked.
+        """
+        pause = min(STATUS_SECS, self.watchdog_secs / FEEDS_PER_PERIOD or STATUS_SECS)
+        while self._address:
+            await trio.sleep(pause)
+            if await is_alive():
+                self._send(f"STATUS={status()}", *(["WATCHDOG=1"] if self.watchdog_secs else []))
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        """A refused config leaves the node as ready as it was."""
+        """Report a reload. The node is ready afterwards, even if the new config was refused."""
         if self._stopping:
             yield
             return

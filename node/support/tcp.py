@@ -1,4 +1,4 @@
-"""A TCP port, and a limit on its connections."""
+"""Listens on a TCP port, and limits the number of its connections."""
 
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
@@ -10,7 +10,7 @@ from tallynode.node.support.errors import Refused
 
 
 async def listen(address: HostPort, setting: str) -> tuple[list[trio.SocketListener], HostPort]:
-    """The listeners, and the address that they got. `setting` is what named the address."""
+    """Return the listeners and their bound address. An error names `setting` as the source."""
     try:
         listeners = await trio.open_tcp_listeners(address.port, host=address.host)
     except OSError as error:
@@ -24,7 +24,7 @@ async def serve_at_most(
     serve: Callable[[trio.SocketStream], Awaitable[None]],
     listeners: list[trio.SocketListener],
 ) -> NoReturn:
-    """A connection past the limit is closed at once."""
+    """Serve until cancelled. A connection past the limit is closed at once."""
     connections = 0
 
     async def count(stream: trio.SocketStream) -> None:

@@ -1,5 +1,9 @@
-"""An HTTP port. Hypercorn speaks HTTP; accepting is ours, as in its own loop one malformed request
-can end the process. `TCPServer` is not its public interface, hence the pinned version."""
+"""Serves an ASGI application on a TCP port, for the console and the gateway.
+
+Hypercorn speaks HTTP on each connection. This module accepts the connections itself, because in
+Hypercorn's own accept loop one malformed request can end the process. `TCPServer` is not part of
+Hypercorn's public interface, which is why pyproject.toml limits Hypercorn's version.
+"""
 
 import logging
 import sys
@@ -13,18 +17,20 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, LifespanState
 from starlette.types import ASGIApp, Receive, Scope
 
+from tallynode.node.support.errors import first_error
 from tallynode.node.support.tcp import serve_at_most
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 128
-MAX_HEAD_BYTES = 64 << 10  # Every other server on this host adds its cookies to a request.
+# This is generous because a browser also sends the cookies of every other server on this host.
+MAX_HEAD_BYTES = 64 << 10
 # Many clients show no reply until they have sent everything, so this much is read and dropped.
 MAX_DROPPED_BYTES = 64 << 20
-IDLE_SECS = 10  # Also the time in which a request's head must arrive.
+IDLE_SECS = 10  # A request's headers must also arrive within this time.
 REQUEST_SECS = 30
 
-_DEADLINE = "deadline"  # In a request's state: the cancel scope of its connection.
+_DEADLINE = "deadline"  # The key of the connection's cancel scope in a request's ASGI state.
 
 
 def renew_deadline(scope: Scope, seconds: float = REQUEST_SECS) -> None:
@@ -32,7 +38,7 @@ def renew_deadline(scope: Scope, seconds: float = REQUEST_SECS) -> None:
 
 
 async def read_body(receive: Receive, limit: int) -> bytes | None:
-    """At most one byte over the limit. None if the client left."""
+    """Return the body, or None if the client has left. A long body is cut to `limit` + 1 bytes."""
     body, size = bytearray(), 0
     while (message := await receive())["type"] == "http.request":
         size += len(message["body"])
@@ -44,20 +50,20 @@ async def read_body(receive: Receive, limit: int) -> bytes | None:
 
 def _settings() -> Config:
     config = Config()
-    config.accesslog = None  # A sign-in link is a path.
+    config.accesslog = None  # A path may hold a sign-in token, which must not be logged.
     config.errorlog = log
     config.include_server_header = False
     config.h11_max_incomplete_size = MAX_HEAD_BYTES
     config.keep_alive_timeout = IDLE_SECS
     config.keep_alive_max_requests = sys.maxsize
-    config.h2_max_concurrent_streams = 1  # Only to be told that HTTP/2 is not served.
+    config.h2_max_concurrent_streams = 1  # One stream is enough to say that HTTP/2 is not served.
     return config
 
 
 class _Connection(TCPServer):
     async def _read_data(self) -> None:
         await super()._read_data()
-        # Or a client that has left would keep its place until a timer ran out.
+        # Otherwise a client that has left would count against the limit until its deadline.
         self.state[_DEADLINE].cancel()
 
 
@@ -79,16 +85,13 @@ async def serve_http(listeners: list[trio.SocketListener], app: ASGIApp, name: s
                 nursery.cancel_scope.relative_deadline = REQUEST_SECS
                 nursery.start_soon(_close_when_cancelled, stream)
                 state = LifespanState({_DEADLINE: nursery.cancel_scope})
-                # It takes a plain stream too, whatever its annotation says.
+                # Hypercorn accepts a plain stream too, although its annotation says SSLStream.
                 plain = cast("trio.SSLStream[trio.SocketStream]", stream)
                 await _Connection(wrapped, config, WorkerContext(None), state, plain).run()
                 nursery.cancel_scope.cancel()
         except* Exception as group:  # noqa: BLE001
-            # The boundary: nothing on one connection may end the process. Only the kind of error
-            # is logged, as its text may quote the request, and so a token.
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            log.warning("a %s connection ended with %s", name, type(error).__name__)
+            # A fault on one connection must not end the process. Only the type of the error is
+            # logged, because its text may quote the request, and the request may hold a token.
+            log.warning("a %s connection ended with %s", name, type(first_error(group)).__name__)
 
     await serve_at_most(MAX_CONNECTIONS, serve, listeners)

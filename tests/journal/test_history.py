@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from tallynode.journal import admissions, database, orders
 from tallynode.journal.values import Owner
 from tallynode.journal.writer import offline_transaction
-from tallynode.node.admin.api import routes
-from tallynode.node.admin.http.routing import NoParams
+from tallynode.node.process import admin_routes
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.admin.endpoint import NoFields
 from tests.support.memory import open_cluster, run_seeded, service
 
 HISTORY = 300
@@ -58,9 +58,9 @@ async def exercise(directory, copies, steps):
             )
         await buyer.node.requester.steps.purchase((seller.node_id, "refunded"))
         for host in (seller, buyer):
-            for route in routes(host.node, host.config.listen, None):
-                if route.path in ("/v1/status", "/v1/unresolved", "/metrics"):
-                    await route.handler(NoParams())
+            for route in admin_routes(host.node, host.config.listen, None):
+                if route.endpoint.path in ("/v1/status", "/v1/unresolved", "/metrics"):
+                    await route.handler(NoFields())
         await trio.sleep(15)
         assert seller.node.provider.store.get((owner, "new")).phase == "retired"
         assert seller.node.provider.store.get((owner, "dropped")) is None

@@ -234,3 +234,13 @@ def test_root_works_on_a_node_as_its_owner(daemons):
     node.json("backup", node.directory / "copy.db")
     node.json("restore", node.directory / "copy.db")
     assert {path.stat().st_uid for path in node.directory.iterdir()} == {12345}
+
+
+def test_a_limit_on_file_locks_is_explained_without_a_traceback(daemons):
+    node = daemons("node")
+    node.write_config()
+    limited = [program("bash"), "-c", 'ulimit -x 100 && exec "$@"', "bash"]
+    command = [*limited, node.program, "--config", node.config, "run"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 1 and "`ulimit -Hx`" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -10,7 +10,7 @@ from tallynode.wire.admin import market_views as views
 from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, ReplyT, Text
 from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, Name
 from tallynode.wire.admin.orders import BuyReply
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 
 ParamsT = TypeVar("ParamsT", bound=requests.Request)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 
 MAX_TEXT_BYTES = 16 << 10
 MAX_ARTIFACT_BYTES = 512 << 10

@@ -1,12 +1,17 @@
 """Amounts in a token's own units, such as "0.25 USDC". Exact both ways: no float is involved.
 
-The command line imports this, so it imports nothing.
+The command line imports this module, so the module must stay quick to import.
 """
 
 import re
+from typing import Annotated
+
+from msgspec import Meta
 
 MAX_AMOUNT = 2**128 - 1
 MAX_DECIMALS = 38  # One whole token must fit an amount.
+
+Amount = Annotated[str, Meta(pattern=r"\A(0|[1-9][0-9]{0,38})\Z")]  # In atomic units.
 
 SYMBOL = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,15}")
 _WRITTEN = re.compile(rf"([0-9]{{1,64}})(?:\.([0-9]{{1,64}}))?\s+({SYMBOL.pattern})")

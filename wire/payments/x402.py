@@ -11,7 +11,7 @@ from tallynode.wire.payments import units
 
 MAX_AMOUNT = units.MAX_AMOUNT
 
-Amount = Annotated[str, Meta(pattern=r"\A(0|[1-9][0-9]{0,38})\Z")]
+Amount = units.Amount
 Network = Annotated[str, Meta(pattern=r"\A[-a-z0-9]{3,8}:[-_a-zA-Z0-9]{1,32}\Z")]
 _Text = Annotated[str, Meta(min_length=1)]
 

@@ -1,6 +1,6 @@
 """One HTTP/2 connection: a reader, a writer, and a task for each request.
 
-Only the writer touches the socket's sending side, so cancelling a request cannot tear a frame.
+Only the writer sends on the socket, so cancelling a request cannot leave a frame half sent.
 """
 
 import logging
@@ -18,7 +18,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError, StreamClosedError
 from h2.settings import SettingCodes, Settings
 
-from tallynode.node.admin.http.access import Access
+from tallynode.node.admin.http.access import AccessLevel
 from tallynode.node.admin.http.routing import Problem, Response, Router
 
 log = logging.getLogger(__name__)
@@ -26,16 +26,18 @@ log = logging.getLogger(__name__)
 # Fixed by HTTP/2.
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
-# Ours.
+# Chosen by us.
 MAX_STREAMS = 256
 MAX_HANDLERS = 2 * MAX_STREAMS  # The handler of a reset stream may take a while to unwind.
 MAX_BODY_BYTES = 1 << 20
 MAX_HEADER_BYTES = 1 << 16
-MAX_OUTBOX_BYTES = 1 << 21  # Replies wait outside it; only a client that never reads can fill it.
-IDLE_SECS = 60  # With no request open.
-STALL_SECS = 600  # With a request that the client neither finishes sending nor reads.
-FAREWELL_SECS = 1
-WINDOW_BYTES = 1 << 21  # With larger frames, for the pieces of attachments.
+# Replies are not queued in the outbox, so only a client that never reads can fill the outbox.
+MAX_OUTBOX_BYTES = 1 << 21
+IDLE_SECS = 60  # The timeout while no request is open.
+STALL_SECS = 600  # The timeout for a client that stops sending a request or reading a reply.
+CLOSE_SECS = 1
+# The window and the frames are larger than HTTP/2's defaults, so that attachments upload quickly.
+WINDOW_BYTES = 1 << 21
 FRAME_BYTES = 1 << 18
 READ_BYTES = 1 << 16
 WRITE_BYTES = 1 << 18
@@ -73,16 +75,17 @@ def _open_h2() -> H2Connection:
     h2.initiate_connection()
     h2.increment_flow_control_window(WINDOW_BYTES)
     h2.max_inbound_frame_size = FRAME_BYTES
-    # h2 answers one stream too many by ending them all. With this slack we refuse only that one.
+    # h2 closes the whole connection when a client opens one stream too many. The client has been
+    # told the real limit, and h2 is given a higher one, so that we can refuse just that stream.
     h2.local_settings = _settings(8 * MAX_STREAMS)
     return h2
 
 
-async def _say_farewell(stream: trio.SocketStream, data: bytes) -> None:
-    with trio.move_on_after(FAREWELL_SECS):
+async def _send_and_close(stream: trio.SocketStream, data: bytes) -> None:
+    with trio.move_on_after(CLOSE_SECS):
         await stream.send_all(data)
         await stream.send_eof()
-        # A client that is still writing would otherwise see a broken pipe, and not our words.
+        # A client that is still writing would otherwise see a broken pipe instead of our reply.
         async for _ in stream:
             pass
 
@@ -95,13 +98,15 @@ class _Request:
     body: bytearray = Factory(bytearray)
     scope: trio.CancelScope = Factory(trio.CancelScope)
     response: Response | None = None
-    unsent: memoryview | None = None  # Of the response's body, once its headers are out.
-    framed: trio.Event | None = None  # Set when a chunk of an endless reply has all been framed.
+    # The rest of the response's body. It is None until the headers have been framed.
+    unsent: memoryview | None = None
+    # A streaming reply has this event, which is set when its current chunk has all been framed.
+    framed: trio.Event | None = None
 
 
 class _Connection:
     def __init__(
-        self, stream: trio.SocketStream, router: Router, access: Access, nursery: trio.Nursery
+        self, stream: trio.SocketStream, router: Router, access: AccessLevel, nursery: trio.Nursery
     ) -> None:
         self._access = access
         self._stream = stream
@@ -114,14 +119,14 @@ class _Connection:
         self._outbox = bytearray()
         self._wake = trio.Event()
 
-    def farewell(self) -> bytes:
-        """What is left to send, ending in GOAWAY."""
+    def closing_bytes(self) -> bytes:
+        """Return what is left to send, which ends with a GOAWAY frame."""
         if self._h2.state_machine.state is not ConnectionState.CLOSED:
             self._h2.close_connection()
         return bytes(self._outbox) + self._h2.data_to_send()
 
     async def read(self, data: bytes) -> None:
-        """Returns when the connection is over."""
+        """Process `data` and all that follows it. Return when the connection is over."""
         while data:
             try:
                 received = self._h2.receive_data(data)
@@ -155,12 +160,12 @@ class _Connection:
 
     def _set_deadline(self) -> None:
         if self._handlers:
-            patience = math.inf  # A purchase may take hours.
+            timeout = math.inf  # A purchase may take hours.
         elif self._requests or self._outbox:
-            patience = STALL_SECS
+            timeout = STALL_SECS
         else:
-            patience = IDLE_SECS
-        self._nursery.cancel_scope.deadline = trio.current_time() + patience
+            timeout = IDLE_SECS
+        self._nursery.cancel_scope.deadline = trio.current_time() + timeout
 
     def _on_event(self, event: events.Event) -> None:
         match event:
@@ -194,7 +199,7 @@ class _Connection:
             return
         headers = dict(event.headers)
         method = headers[b":method"].decode("latin-1")
-        target = headers.get(b":path", b"")  # CONNECT has none.
+        target = headers.get(b":path", b"")  # A CONNECT request has no path.
         self._requests[event.stream_id] = _Request(event.stream_id, method, target)
 
     async def _handle(self, request: _Request) -> None:
@@ -207,19 +212,19 @@ class _Connection:
                 if response.chunks is None:
                     self._reply(request, response)
                 else:
-                    await self._pour(request, response, response.chunks)
+                    await self._send_stream(request, response, response.chunks)
         self._handlers -= 1
         self._set_deadline()
 
-    async def _pour(
+    async def _send_stream(
         self, request: _Request, response: Response, chunks: AsyncGenerator[bytes, None]
     ) -> None:
-        """Ask for a chunk only when the last is on its way, so that none pile up here."""
+        """Ask for a chunk only when the previous one is framed, so that chunks do not pile up."""
         headers = [(":status", str(response.status)), ("content-type", response.content_type)]
         self._h2.send_headers(request.stream_id, headers)
         async with aclosing(chunks):
             async for chunk in chunks:
-                await trio.lowlevel.checkpoint_if_cancelled()  # A reset stream takes no frame.
+                await trio.lowlevel.checkpoint_if_cancelled()  # The stream may have been reset.
                 request.unsent, request.framed = memoryview(chunk), trio.Event()
                 self._reply(request, response)
                 with trio.move_on_after(STALL_SECS) as stall:
@@ -238,7 +243,7 @@ class _Connection:
         self._wake.set()
 
     def _frame_replies(self) -> None:
-        """Frame about one write's worth, a frame of each reply in turn, as the windows allow."""
+        """Frame up to about WRITE_BYTES, taking the replies in turn as flow control allows."""
         framed, blocked = len(self._outbox), 0
         while blocked < len(self._replying) and framed < WRITE_BYTES:
             request = self._replying.popleft()
@@ -274,8 +279,11 @@ class _Connection:
         return len(chunk)
 
 
-async def serve_connection(stream: trio.SocketStream, router: Router, access: Access) -> None:
-    """Answer requests until the client leaves, errs or idles; then cancel what it began."""
+async def serve_connection(stream: trio.SocketStream, router: Router, access: AccessLevel) -> None:
+    """Answer requests until the client leaves, breaks the protocol or times out.
+
+    Handlers that are still running then are cancelled.
+    """
     data = b""
     with trio.move_on_after(IDLE_SECS):
         while len(data) < len(PREFACE) and PREFACE.startswith(data):
@@ -283,20 +291,20 @@ async def serve_connection(stream: trio.SocketStream, router: Router, access: Ac
                 return
             data += more
     if not data.startswith(PREFACE):
-        await _say_farewell(stream, _HTTP1_REPLY)
+        await _send_and_close(stream, _HTTP1_REPLY)
         return
     async with trio.open_nursery() as nursery:
         connection = _Connection(stream, router, access, nursery)
         nursery.start_soon(connection.write)
         await connection.read(data)
         nursery.cancel_scope.cancel()
-    await _say_farewell(stream, connection.farewell())
+    await _send_and_close(stream, connection.closing_bytes())
 
 
-async def turn_away(stream: trio.SocketStream, reason: str) -> None:
-    """Tell a client that none of its requests will be looked at."""
+async def reject_connection(stream: trio.SocketStream, reason: str) -> None:
+    """Tell a client that none of its requests will be processed."""
     h2 = _open_h2()
     h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())
-    # No waiting for the client: a connection past the limit must not keep its descriptor.
-    with trio.move_on_after(FAREWELL_SECS):
+    # Do not wait for the client to close, because that would keep the file descriptor in use.
+    with trio.move_on_after(CLOSE_SECS):
         await stream.send_all(h2.data_to_send())

@@ -1,4 +1,7 @@
-"""The socket file: made private, never taken from a live daemon, and removed on exit."""
+"""Creates the admin socket's file, and removes the file on exit.
+
+The file is private from the start, and is never taken over from a daemon that is still listening.
+"""
 
 import os
 import socket
@@ -26,7 +29,7 @@ def _is_live(address: str) -> bool:
         except ConnectionRefusedError:
             return False
         except BlockingIOError:
-            pass  # Its backlog is full, so someone listens.
+            pass  # The socket's backlog is full, so some process is listening.
     return True
 
 
@@ -38,12 +41,12 @@ def _remove_stale(path: Path, address: str) -> None:
     if not stat.S_ISSOCK(mode):
         raise AdminSocketError(
             f"cannot listen on {path}: something that is not a socket has that name\n"
-            "It was left alone. Move it away and start again."
+            "That file was left alone. Move it away and start again."
         )
     if _is_live(address):
         raise AdminSocketError(
             f"cannot listen on {path}: another process is listening there\n"
-            "It was left alone. For a second node, use a config file in another directory."
+            "Nothing was changed. For a second node, use a config file in another directory."
         )
     path.unlink()
 
@@ -56,7 +59,7 @@ def _remove_own(path: Path, own: os.stat_result) -> None:
 
 
 class GroupRefused(AdminSocketError):
-    """The daemon may not give its socket to the group that is to read it."""
+    """The daemon has no permission to give its socket to `read_group`."""
 
 
 def _share(path: Path, group: int) -> None:
@@ -65,14 +68,14 @@ def _share(path: Path, group: int) -> None:
     except OSError as error:
         raise GroupRefused(
             f"cannot give {path.name} to group {group}: {error.strerror}; the daemon's user "
-            "must be a member of it (under systemd, SupplementaryGroups=)"
+            "must be a member of that group (under systemd, SupplementaryGroups=)"
         ) from None
-    path.chmod(SHARED_MODE)  # Only now, so that no other group could ever connect.
+    path.chmod(SHARED_MODE)  # This follows the chown, so that no other group can ever connect.
 
 
 @contextmanager
 def listening(path: Path, read_group: int | None) -> Iterator[socket.socket]:
-    """The caller holds the journal's lock, so no second daemon races it for the name."""
+    """Listen on `path`. The caller holds the journal's lock, so no other daemon races for it."""
     with ExitStack() as stack:
         try:
             sock = stack.enter_context(socket.socket(socket.AF_UNIX))

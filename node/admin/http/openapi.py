@@ -6,33 +6,23 @@ from typing import Any
 
 import msgspec
 
-from tallynode.node.admin.http.routing import (
-    JSON,
-    NDJSON,
-    PROBLEM_JSON,
-    Endless,
-    ProblemDetails,
-    Raw,
-    Route,
-)
+from tallynode.node.admin.http.routing import Route
+from tallynode.wire.admin.endpoint import JSON, OCTET_STREAM, PROBLEM_JSON, ProblemDetails
 
 Schema = dict[str, Any]
 
 
-def _reply(route: Route[Any, Any]) -> Any:
-    return route.line if route.reply is Endless else route.reply
-
-
 def _operation(route: Route[Any, Any], refs: dict[Any, Schema], components: Schema) -> Schema:
-    params = components[refs[route.params]["$ref"].rpartition("/")[2]]
+    endpoint = route.endpoint
+    params = components[refs[endpoint.request]["$ref"].rpartition("/")[2]]
     required = params.get("required", [])
     reply: Schema = {"*/*": {}}
-    if route.reply is not Raw:
-        reply = {NDJSON if route.reply is Endless else JSON: {"schema": refs[_reply(route)]}}
+    if endpoint.reply is not bytes:
+        reply = {endpoint.content_type: {"schema": refs[endpoint.reply]}}
     operation: Schema = {
-        "operationId": route.method.lower() + route.path.replace("/", "_").replace(".", "_"),
-        "summary": route.summary,
-        "x-read-only-access": route.for_readers is not None,
+        "operationId": endpoint.method.lower() + endpoint.path.replace("/", "_").replace(".", "_"),
+        "summary": endpoint.summary,
+        "x-read-only-access": route.read_only_handler is not None,
         "responses": {
             "200": {"description": "Done.", "content": reply},
             "default": {
@@ -41,31 +31,36 @@ def _operation(route: Route[Any, Any], refs: dict[Any, Schema], components: Sche
             },
         },
     }
-    if route.method in ("GET", "PUT"):
+    if endpoint.method in ("GET", "PUT"):
         operation["parameters"] = [
             {"name": name, "in": "query", "required": name in required, "schema": schema}
             for name, schema in params["properties"].items()
             if name != "data"
         ]
-        if route.method == "PUT":
-            operation["requestBody"] = {"content": {"application/octet-stream": {}}}
+        if endpoint.method == "PUT":
+            operation["requestBody"] = {"content": {OCTET_STREAM: {}}}
     else:
         operation["requestBody"] = {
             "required": bool(required),
-            "content": {JSON: {"schema": refs[route.params]}},
+            "content": {JSON: {"schema": refs[endpoint.request]}},
         }
     return operation
 
 
 def describe(routes: Sequence[Route[Any, Any]]) -> Schema:
-    kinds = [ProblemDetails, *(k for r in routes for k in (r.params, _reply(r)) if k is not Raw)]
+    kinds: list[Any] = [ProblemDetails]
+    for route in routes:
+        kinds += [
+            kind for kind in (route.endpoint.request, route.endpoint.reply) if kind is not bytes
+        ]
     schemas, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
     refs = dict(zip(kinds, schemas, strict=True))
     paths: dict[str, Schema] = {}
     for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, refs, components)
+        operations = paths.setdefault(route.endpoint.path, {})
+        operations[route.endpoint.method.lower()] = _operation(route, refs, components)
     return {
         "openapi": "3.1.0",
         "info": {

@@ -1,4 +1,4 @@
-"""The admin server: accepts connections and keeps each one's faults to itself."""
+"""The admin server: it accepts connections, and keeps a fault in one from affecting the others."""
 
 import logging
 from collections import Counter
@@ -11,30 +11,30 @@ from typing import Any
 import trio
 
 from tallynode.node.admin.http import openapi
-from tallynode.node.admin.http.access import Access, access_of
-from tallynode.node.admin.http.connection import serve_connection, turn_away
-from tallynode.node.admin.http.listener import AdminSocketError, listening
-from tallynode.node.admin.http.routing import JSON, NoParams, Raw, Route, Router
+from tallynode.node.admin.http.access import AccessLevel, access_of
+from tallynode.node.admin.http.connection import reject_connection, serve_connection
+from tallynode.node.admin.http.listener import listening
+from tallynode.node.admin.http.routing import Route, Router, Routes
 from tallynode.wire import json_codec
-
-__all__ = ["AdminSocketError", "serve_admin"]
+from tallynode.wire.admin.endpoint import NoFields
+from tallynode.wire.admin.status import OPENAPI
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-MAX_GUEST_CONNECTIONS = 32  # For each lesser level of access, so that none shuts the operator out.
+# Each lower level of access has this limit separately, so that nobody can shut the operator out.
+MAX_UNPRIVILEGED_CONNECTIONS = 32
 
 
-def _with_openapi(routes: Sequence[Route[Any, Any]]) -> list[Route[Any, Any]]:
+def _with_openapi(routes: Sequence[Route[Any, Any]]) -> Routes:
     @cache
-    def made() -> Raw:
-        return Raw(json_codec.encode(openapi.describe(table)), JSON)
+    def document() -> bytes:
+        return json_codec.encode(openapi.describe(table))
 
-    async def describe(_: NoParams) -> Raw:
-        return made()
+    async def describe(_: NoFields) -> bytes:
+        return document()
 
-    own = Route("GET", "/v1/openapi.json", "This document.", NoParams, Raw, describe, describe)
-    table = [*routes, own]
+    table: Routes = [*routes, Route(OPENAPI, describe, read_only_handler=describe)]
     return table
 
 
@@ -47,21 +47,21 @@ async def serve_admin(
 ) -> None:
     """Serve `routes` on the unix socket `path` until cancelled."""
     router = Router(_with_openapi(routes))
-    connections: Counter[Access] = Counter()
+    connections: Counter[AccessLevel] = Counter()
 
     async def serve(stream: trio.SocketStream) -> None:
         access = access_of(stream, read_group)
-        limit = MAX_CONNECTIONS if access is Access.FULL else MAX_GUEST_CONNECTIONS
+        limit = MAX_CONNECTIONS if access is AccessLevel.FULL else MAX_UNPRIVILEGED_CONNECTIONS
         if connections[access] >= limit:
             with suppress(trio.BrokenResourceError):
-                await turn_away(stream, f"{limit} connections are open already")
+                await reject_connection(stream, f"{limit} connections are open already")
             return
         connections[access] += 1
         try:
             await serve_connection(stream, router, access)
         except* (trio.BrokenResourceError, ConnectionError):
             pass  # The client hung up.
-        except* Exception:  # The boundary: nothing on one connection may end another.
+        except* Exception:  # A bug on one connection must not end the other connections.
             log.exception("an admin connection failed")
         finally:
             connections[access] -= 1

@@ -1,101 +1,62 @@
-"""The stream of changes."""
+"""The route that streams each change of a task or an order."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from typing import Any
-
-from msgspec import Struct
 
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission
 from tallynode.journal.values import SECOND
-from tallynode.node.admin.http.access import Access
-from tallynode.node.admin.http.routing import Endless, Problem, Route
-from tallynode.node.admin.params import Params, Text
-from tallynode.node.admin.views import OrderView, TaskView, order_fields, task_fields, without_text
-from tallynode.node.daemon import Node
-from tallynode.node.observe.feed import Change
+from tallynode.node.admin.http.access import AccessLevel
+from tallynode.node.admin.http.routing import LineStream, Problem, Route, Routes
+from tallynode.node.admin.views import order_view, task_view, without_text
+from tallynode.node.observe.feed import ChangeFeed, RecordChange
 from tallynode.wire import json_codec
+from tallynode.wire.admin import events as api
 
-MAX_LISTENERS = 32  # For each level of access, so that monitoring cannot shut the operator out.
-LINES_PER_CHUNK = 64  # Others get a turn between chunks.
-
-
-class EventParams(Params):
-    task_id: Text | None = None
-
-
-class Hello(Struct, tag="hello"):
-    """Every change from here on is told."""
+# Each level of access has this limit separately, so that monitoring cannot shut the operator out.
+MAX_LISTENERS = 32
+# Other tasks can run between two chunks, so a long backlog does not block the event loop.
+LINES_PER_CHUNK = 64
 
 
-class TaskEvent(Struct, tag="task"):
-    at: int
-    event: str
-    task: TaskView
+def _event(config: Config, change: RecordChange, access: AccessLevel) -> api.EventLine:
+    record, at, sees_text = change.record, change.at // SECOND, access is AccessLevel.FULL
+    # A line of history may quote a result or a refusal, so a read-only caller gets only the phase.
+    event = change.event if sees_text or change.event == "released" else record.phase.value
+    if isinstance(record, Admission):
+        task = task_view(config, record)
+        return api.TaskEvent(at, event, task if sees_text else without_text(task))
+    order = order_view(config, record)
+    return api.OrderEvent(at, event, order if sees_text else without_text(order))
 
 
-class OrderEvent(Struct, tag="order"):
-    at: int
-    event: str
-    order: OrderView
-
-
-class Lagged(Struct, tag="lagged"):
-    missed: int
-
-
-Line = Hello | TaskEvent | OrderEvent | Lagged
-
-
-def _event(config: Config, change: Change, access: Access) -> TaskEvent | OrderEvent:
-    it, at, full = change.subject, change.at // SECOND, access is Access.FULL
-    # A history line may quote a result or a refusal.
-    event = change.event if full or change.event == "released" else it.phase.value
-    if isinstance(it, Admission):
-        task = TaskView(**task_fields(config, it))
-        return TaskEvent(at, event, task if full else without_text(task))
-    order = OrderView(**order_fields(config, it))
-    return OrderEvent(at, event, order if full else without_text(order))
-
-
-def _chunk(*lines: Line) -> bytes:
+def _chunk(*lines: api.EventLine) -> bytes:
     return b"".join(json_codec.encode(line) + b"\n" for line in lines)
 
 
-def routes(node: Node) -> list[Route[Any, Any]]:
-    listening: Counter[Access] = Counter()
+def routes(config: Callable[[], Config], feed: ChangeFeed) -> Routes:
+    open_streams: Counter[AccessLevel] = Counter()
 
-    async def chunks(access: Access, task_id: str | None) -> AsyncGenerator[bytes, None]:
-        listening[access] += 1
+    async def chunks(access: AccessLevel, task_id: str | None) -> AsyncGenerator[bytes, None]:
+        open_streams[access] += 1
         try:
-            with node.observer.feed.listen(task_id) as listener:
-                yield _chunk(Hello())
+            with feed.listen(task_id) as listener:
+                yield _chunk(api.HelloEvent())
                 while True:
                     changes, missed = await listener.take()
                     for start in range(0, len(changes), LINES_PER_CHUNK):
-                        some = changes[start : start + LINES_PER_CHUNK]
-                        yield _chunk(*(_event(node.config, it, access) for it in some))
+                        batch = changes[start : start + LINES_PER_CHUNK]
+                        yield _chunk(*(_event(config(), change, access) for change in batch))
                     if missed:
-                        yield _chunk(Lagged(missed))
+                        yield _chunk(api.LaggedEvent(missed))
         finally:
-            listening[access] -= 1
+            open_streams[access] -= 1
 
-    async def events(access: Access, params: EventParams) -> Endless:
-        if listening[access] >= MAX_LISTENERS:
+    async def stream(access: AccessLevel, request: api.EventFilter) -> LineStream:
+        if open_streams[access] >= MAX_LISTENERS:
             raise Problem(503, "too_many_listeners", f"{MAX_LISTENERS} streams are open already")
-        return Endless(chunks(access, params.task_id))
+        return LineStream(chunks(access, request.task_id))
 
-    return [
-        Route(
-            "GET",
-            "/v1/events",
-            "Each change of a task or an order, once it is on disk. The schema is of one line.",
-            EventParams,
-            Endless,
-            partial(events, Access.FULL),
-            for_readers=partial(events, Access.READ),
-            line=Line,
-        )
-    ]
+    full, read_only = partial(stream, AccessLevel.FULL), partial(stream, AccessLevel.READ)
+    return [Route(api.EVENTS, full, read_only_handler=read_only)]

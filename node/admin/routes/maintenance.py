@@ -1,97 +1,64 @@
-"""Routes about the node as a whole."""
+"""The routes for the unresolved queues, a reload, and the journal's backup and audit."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from tallynode.journal import admissions, orders
-from tallynode.journal import backup as copies
+from tallynode.config.model import Config
+from tallynode.journal import admissions, backup, orders
 from tallynode.journal.database import Db
-from tallynode.node.admin.http.routing import NoParams, Problem, Route
-from tallynode.node.admin.params import Params, Text
+from tallynode.journal.writer import Journal
+from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.admin.views import without_text
-from tallynode.node.daemon import Node
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import require_new
-from tallynode.node.recovery.unresolved import payout_entries
-from tallynode.wire.admin.maintenance import Audit
-from tallynode.wire.admin.unresolved import OrderEntry, PayoutEntry, TaskEntry
+from tallynode.wire.admin import maintenance as api
+from tallynode.wire.admin.endpoint import NoFields
+from tallynode.wire.admin.unresolved import UNRESOLVED, UnresolvedQueues
 
 
-class Queues(Struct, omit_defaults=True):
-    tasks: list[TaskEntry]
-    orders: list[OrderEntry]
-    payouts: tuple[PayoutEntry, ...] = ()
+def routes(
+    config: Callable[[], Config],
+    journal: Journal,
+    now_ns: Callable[[], int],
+    reload_config: Callable[[], Awaitable[None]],
+) -> Routes:
+    def read_queues(db: Db, *, with_text: bool) -> UnresolvedQueues:
+        now, assets = now_ns(), config().assets
+        sold = admissions.queued(db, now)
+        bought = [unresolved.order_entry(order, now, assets) for order in orders.queued(db, now)]
+        if not with_text:
+            sold = [replace(admission, log="") for admission in sold]
+            bought = [without_text(entry) for entry in bought]
+        tasks = [unresolved.task_entry(admission, now, assets) for admission in sold]
+        return UnresolvedQueues(tasks, bought, unresolved.payout_entries(db, now, assets))
 
+    async def queues(_: NoFields) -> UnresolvedQueues:
+        return journal.read(lambda db: read_queues(db, with_text=True))
 
-class Reloaded(Struct):
-    services: int
-    peers: int
+    async def queues_without_text(_: NoFields) -> UnresolvedQueues:
+        return journal.read(lambda db: read_queues(db, with_text=False))
 
+    async def reload(_: NoFields) -> api.ReloadReply:
+        await reload_config()
+        return api.ReloadReply(len(config().services), len(config().peers))
 
-class BackupParams(Params):
-    file: Text  # An absolute path, which the daemon writes.
-
-
-class Backup(Struct):
-    file: str
-    bytes: int
-
-
-def routes(node: Node, reload: Callable[[], Awaitable[None]]) -> list[Route[Any, Any]]:
-    journal, now = node.journal, node.world.now_ns
-
-    async def queues(_: NoParams) -> Queues:
-        def read(db: Db) -> Queues:
-            at, assets = now(), node.config.assets
-            return Queues(
-                [unresolved.task_entry(it, at, assets) for it in admissions.queued(db, at)],
-                [unresolved.order_entry(it, at, assets) for it in orders.queued(db, at)],
-                payout_entries(db, at, assets),
-            )
-
-        return journal.read(read)
-
-    async def bare(_: NoParams) -> Queues:
-        def read(db: Db) -> Queues:
-            at, assets = now(), node.config.assets
-            return Queues(
-                [
-                    unresolved.task_entry(replace(it, log=""), at, assets)
-                    for it in admissions.queued(db, at)
-                ],
-                [
-                    without_text(unresolved.order_entry(it, at, assets))
-                    for it in orders.queued(db, at)
-                ],
-                payout_entries(db, at, assets),
-            )
-
-        return journal.read(read)
-
-    async def reloaded(_: NoParams) -> Reloaded:
-        await reload()
-        return Reloaded(len(node.config.services), len(node.config.peers))
-
-    async def backup(params: BackupParams) -> Backup:
-        file = Path(params.file)
-        if not file.is_absolute() or "\0" in params.file:
+    async def back_up(request: api.BackupRequest) -> api.BackupReply:
+        file = Path(request.file)
+        if not file.is_absolute() or "\0" in request.file:
             raise Problem(400, "bad_request", "`file` must be an absolute path")
         require_new(file)
-        return Backup(params.file, await journal.scan(lambda db: copies.backup(db, file, now())))
+        size = await journal.scan(lambda db: backup.backup(db, file, now_ns()))
+        return api.BackupReply(request.file, size)
 
-    async def verify(_: NoParams) -> Audit:
+    async def verify(_: NoFields) -> api.Audit:
         return await journal.scan(audit)
 
     return [
-        Route("GET", "/v1/unresolved", "Both unresolved queues.", NoParams, Queues, queues, bare),
-        Route(
-            "POST", "/v1/reload", "Apply node.toml, or none of it.", NoParams, Reloaded, reloaded
-        ),
-        Route("POST", "/v1/backup", "Copy the journal.", BackupParams, Backup, backup),
-        Route("POST", "/v1/verify", "Audit the whole journal.", NoParams, Audit, verify),
+        Route(UNRESOLVED, queues, read_only_handler=queues_without_text),
+        Route(api.RELOAD, reload),
+        Route(api.BACKUP, back_up),
+        Route(api.VERIFY, verify),
     ]

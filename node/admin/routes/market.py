@@ -1,17 +1,34 @@
-"""A route for each operation of a market: this node's, as its operator, or a peer's."""
+"""The routes of the market: one for each operation, and those for funding and console sign-in.
 
+An operation without `at` is performed on this node's own market, with the operator's rights. An
+operation with `at` is sent to that peer's market.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
-from msgspec import defstruct
+from blake3 import blake3
 
-from tallynode.node.admin.http.routing import Problem, Route
-from tallynode.node.admin.params import Text, peer_id
-from tallynode.node.daemon import Node
+from tallynode.config.model import Config
+from tallynode.journal.values import Owner
+from tallynode.node.admin.http.routing import Problem, Route, Routes
+from tallynode.node.admin.params import peer_id
+from tallynode.node.admin.routes.orders import buy_reply
+from tallynode.node.market.accounts import owner_named
+from tallynode.node.market.market import Market
 from tallynode.node.market.operations import OPERATIONS, Operation
-from tallynode.node.market.rpc.client import OutcomeUnknown
+from tallynode.node.market.rpc.client import OutcomeUnknown, RemoteMarkets
+from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin import market as api
+from tallynode.wire.admin.orders import BuyReply
+from tallynode.wire.msgpack_codec import dump
+from tallynode.wire.payments import funding
 
-_STATUSES = {
+# Makes a link that signs an owner in to the console. An owner of None means the operator.
+CreateLoginLink = Callable[[Owner | None], api.LoginLink]
+
+_CODES_BY_STATUS = {
     400: ("bad_request",),
     403: ("forbidden", "bad_signature", "bad_expiry"),
     404: (
@@ -23,40 +40,51 @@ _STATUSES = {
     502: ("unreachable", "bad_reply"),
     503: ("busy",),
 }
-_STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}
+_STATUS_OF = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes}
 
 
-def _route(node: Node, operation: Operation[Any, Any]) -> Route[Any, Any]:
-    own = operation.params
-    added = ("at", "key") if operation.writes else ("at",)
-    params = defstruct(
-        f"Market{operation.name.title().replace('_', '')}Params",
-        [(name, Text | None, None) for name in added],
-        bases=(own,),
-        module=__name__,
-        frozen=True,
-        kw_only=True,
-    )
+def routes(
+    *,
+    config: Callable[[], Config],
+    market: Market | None,
+    remote_markets: RemoteMarkets,
+    requester: Requester,
+    random: Callable[[int], bytes],
+    create_login_link: CreateLoginLink | None,
+) -> Routes:
+    def route_of(operation: Operation[Any, Any]) -> Route[Any, Any]:
+        async def perform(request: Any) -> Any:
+            names = operation.params.__struct_fields__
+            params = operation.params(**{name: getattr(request, name) for name in names})
+            key = request.key if operation.writes else None
+            try:
+                if request.at is None:
+                    if market is None:
+                        why = "this node hosts no market; it has no [market] in its config"
+                        raise Refused("no_market", why)
+                    return await market.perform(operation, params, None, key)
+                peer = peer_id(config(), request.at)
+                return await remote_markets.perform(peer, operation, params, key)
+            except Refused as error:
+                raise Problem(_STATUS_OF.get(error.code, 409), error.code, str(error)) from None
+            except OutcomeUnknown as error:
+                raise Problem(504, "outcome_unknown", str(error)) from None
 
-    async def handle(given: Any) -> Any:
-        request = own(**{name: getattr(given, name) for name in own.__struct_fields__})
-        key = given.key if operation.writes else None
-        try:
-            if given.at is None:
-                if node.market is None:
-                    why = "this node hosts no market; it has no [market] in its config"
-                    raise Refused("no_market", why)
-                return await node.market.perform(operation, request, None, key)
-            peer = peer_id(node.config, given.at)
-            return await node.remote_markets.perform(peer, operation, request, key)
-        except Refused as error:
-            raise Problem(_STATUS_OF.get(error.code, 409), error.code, str(error)) from None
-        except OutcomeUnknown as error:
-            raise Problem(504, "outcome_unknown", str(error)) from None
+        return Route(operation.endpoint, perform)
 
-    method, path = "POST" if operation.writes else "GET", f"/v1/market/{operation.name}"
-    return Route(method, path, operation.summary, params, operation.reply, handle)
+    async def fund(request: api.FundRequest) -> BuyReply:
+        wanted = funding.FundingRequest(request.actor.lower(), request.amount)
+        key = request.key or random(16).hex()
+        # The same profile and key give the same task id, and a task id is paid for only once.
+        task_id = "fund:" + blake3(dump([wanted.profile, key])).hexdigest()[:32]
+        host = peer_id(config(), request.at)
+        order = await requester.buy(host, funding.brief(task_id, wanted), wait=True)
+        return buy_reply(config(), order)
 
+    async def login(request: api.LoginRequest) -> api.LoginLink:
+        if create_login_link is None:
+            advice = 'set console = "127.0.0.1:7452" under [market], and restart'
+            raise Refused("no_console", f"this node serves no web console; {advice}")
+        return create_login_link(None if request.owner is None else owner_named(request.owner))
 
-def routes(node: Node) -> list[Route[Any, Any]]:
-    return [_route(node, operation) for operation in OPERATIONS]
+    return [*map(route_of, OPERATIONS), Route(api.FUND, fund), Route(api.LOGIN, login)]

@@ -1,152 +1,114 @@
-"""The node at a glance. It answers also while the journal cannot be read."""
+"""The route that summarizes the node. It answers even while the journal cannot be read."""
 
+from collections import Counter
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
 
 import trio
-from msgspec import Struct
 
-from tallynode.config.model import HostPort
+from tallynode.config.model import Config, HostPort
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND
-from tallynode.node.admin.http.routing import NoParams, Raw, Route
-from tallynode.node.admin.routes.metrics import scrape
-from tallynode.node.admin.tokens import Token, tokens
-from tallynode.node.daemon import Node
-from tallynode.node.observe import exposition
-from tallynode.node.observe.gauges import Readings, take_readings
+from tallynode.journal.writer import Journal
+from tallynode.node.admin.http.routing import Route, Routes
+from tallynode.node.admin.views import token_views
+from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.observe.gauges import Gauges
+from tallynode.node.observe.income import Income
+from tallynode.node.provider.provider import Provider
 from tallynode.node.recovery.unresolved import stake
-from tallynode.wire.admin.common import PriceView
+from tallynode.wire.admin import status as api
+from tallynode.wire.admin.endpoint import NoFields
 
 
-class PeerStatus(Struct):
-    node_id: str
-    name: str | None
-    address: str | None
-    connected: bool
-    heard_secs_ago: float | None
-
-
-class ServiceStatus(PriceView, kw_only=True):
-    service_id: str
-    revision: str
-    in_flight: int | None
-    max_in_flight: int
-
-
-class QueueSizes(Struct):
-    tasks: int
-    orders: int
-    oldest_secs: int | None
-
-
-class Earned(Struct):
-    """Payments less refunds."""
-
-    network: str
-    asset: str
-    today: str
-    total: str
-
-
-class Spend(Struct):
-    network: str
-    asset: str
-    today: str
-    max_per_day: str
-
-
-class Status(Struct, kw_only=True):
-    version: str
-    node_id: str
-    entity_id: str
-    noise_public_key: str
-    listen: str
-    settlement: str | None
-    now: int
-    uptime_secs: int
-    stopping: bool
-    running: int
-    journal_error: str | None
-    facilitator_error: str | None
-    payouts_overdue: int
-    peers: list[PeerStatus]
-    services: list[ServiceStatus]
-    earnings: list[Earned]
-    spend: list[Spend]
-    awaiting_approval: int
-    unresolved: QueueSizes
-    counters: dict[str, int]
-    tokens: list[Token]
-
-
-def _services(node: Node, read: Readings) -> list[ServiceStatus]:
+def _services(config: Config, provider: Provider, gauges: Gauges) -> list[api.ServiceStatus]:
     return [
-        ServiceStatus(
+        api.ServiceStatus(
             service_id=service,
             revision=revision,
-            in_flight=read.in_flight.get(service),
+            in_flight=gauges.in_flight.get(service),
             max_in_flight=terms.offer.bounds.max_in_flight,
-            **stake(terms.price, node.config.assets),
+            **stake(terms.price, config.assets),
         )
-        for (service, revision), terms in node.provider.catalog.served.items()
+        for (service, revision), terms in provider.catalog.served.items()
     ]
 
 
-def _earnings(node: Node, now: int) -> list[Earned]:
-    priced = {(price.network, price.asset) for it in node.config.services for price in it.prices}
-    net = node.journal.read(lambda db: node.observer.income.read(db, now))
-    net = dict.fromkeys(priced, (0, 0)) | net
-    return [Earned(*asset, str(today), str(total)) for asset, (today, total) in sorted(net.items())]
+def _peers(mesh: Mesh) -> list[api.PeerStatus]:
+    return [
+        api.PeerStatus(
+            str(peer.node_id), peer.name, peer.address, peer.connected, peer.heard_secs_ago
+        )
+        for peer in mesh.peers()
+    ]
 
 
-def routes(node: Node, address: HostPort) -> list[Route[Any, Any]]:
+def _earnings(config: Config, journal: Journal, income: Income, now: int) -> list[api.EarnedStatus]:
+    """List each asset that was ever earned, and each asset that a service is priced in."""
+    priced = {
+        (price.network, price.asset) for service in config.services for price in service.prices
+    }
+    net = dict.fromkeys(priced, (0, 0)) | journal.read(lambda db: income.read(db, now))
+    return [
+        api.EarnedStatus(*asset, str(today), str(total))
+        for asset, (today, total) in sorted(net.items())
+    ]
+
+
+def _queue_sizes(gauges: Gauges) -> api.QueueSizes:
+    tasks, orders = gauges.unresolved_tasks, gauges.unresolved_orders
+    ages = [size.oldest_secs for size in (tasks, orders) if size.oldest_secs is not None]
+    return api.QueueSizes(tasks.count, orders.count, max(ages, default=None))
+
+
+def routes(
+    *,
+    config: Callable[[], Config],
+    journal: Journal,
+    mesh: Mesh,
+    mesh_address: HostPort,
+    provider: Provider,
+    income: Income,
+    read_gauges: Callable[[], Gauges],
+    counters: Counter[str],
+) -> Routes:
     started, release = trio.current_time(), version("tallynode")
 
-    async def status(_: NoParams) -> Status:
-        identity, read = node.config.identity, take_readings(node)
-        journal_error = read.journal_error
+    async def status(_: NoFields) -> api.NodeStatus:
+        current, gauges = config(), read_gauges()
+        journal_error = gauges.journal_error
         try:
-            earnings = _earnings(node, read.now)
+            earnings = _earnings(current, journal, income, gauges.now)
         except JournalUnavailable as error:
             earnings, journal_error = [], journal_error or str(error)
-        ages = [it.oldest_secs for it in (read.sold, read.bought) if it.oldest_secs is not None]
-        return Status(
+        spend = [
+            api.SpendStatus(limit.network, limit.asset, str(today), str(limit.max_per_day))
+            for limit, today in gauges.spent_today.items()
+        ]
+        assets = [(row.network, row.asset) for row in earnings]
+        assets += [(row.network, row.asset) for row in spend]
+        return api.NodeStatus(
             version=release,
-            node_id=str(identity.node_id),
-            entity_id=identity.entity_id.hex(),
-            noise_public_key=identity.noise_public.hex(),
-            listen=str(address),
-            settlement=node.config.settlement,
-            now=read.now // SECOND,
+            node_id=str(current.identity.node_id),
+            entity_id=current.identity.entity_id.hex(),
+            noise_public_key=current.identity.noise_public.hex(),
+            listen=str(mesh_address),
+            settlement=current.settlement,
+            now=gauges.now // SECOND,
             uptime_secs=int(trio.current_time() - started),
-            stopping=node.provider.stopping,
-            running=node.provider.running_tasks,
+            stopping=provider.stopping,
+            running=provider.running_tasks,
             journal_error=journal_error,
-            facilitator_error=node.provider.facilitator_error,
-            payouts_overdue=read.payouts_overdue,
-            peers=[
-                PeerStatus(str(it.node_id), it.name, it.address, it.connected, it.heard_secs_ago)
-                for it in node.mesh.peers()
-            ],
-            services=_services(node, read),
+            facilitator_error=provider.facilitator_error,
+            payouts_overdue=gauges.payouts_overdue,
+            peers=_peers(mesh),
+            services=_services(current, provider, gauges),
             earnings=earnings,
-            spend=[
-                Spend(limit.network, limit.asset, str(today), str(limit.max_per_day))
-                for limit, today in read.spent_today.items()
-            ],
-            awaiting_approval=read.awaiting_approval,
-            unresolved=QueueSizes(read.sold.count, read.bought.count, max(ages, default=None)),
-            tokens=tokens(node.config, [*earnings, *read.spent_today]),
-            counters=dict(
-                sorted(node.world.counters.items()), journal_commits=node.journal.commits
-            ),
+            spend=spend,
+            awaiting_approval=gauges.awaiting_approval,
+            unresolved=_queue_sizes(gauges),
+            tokens=token_views(current, assets),
+            counters=dict(sorted(counters.items()), journal_commits=journal.commits),
         )
 
-    async def metrics(_: NoParams) -> Raw:
-        return Raw(scrape(node), exposition.CONTENT_TYPE)
-
-    return [
-        Route("GET", "/v1/status", "Identity, peers and load.", NoParams, Status, status, status),
-        Route("GET", "/metrics", "Metrics for Prometheus.", NoParams, Raw, metrics, metrics),
-    ]
+    return [Route(api.STATUS, status, read_only_handler=status)]

@@ -27,8 +27,7 @@ from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
-from tallynode.node.support import watchdog
-from tallynode.node.support.errors import Refused
+from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
 
 log = logging.getLogger(__name__)
@@ -181,7 +180,7 @@ async def _serve(sock: socket.socket, directory: Path) -> None:
     notifier, status = Notifier(), "Running the daemon's programs"
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_stop_on_signal, nursery.cancel_scope)
-        nursery.start_soon(watchdog.feed, notifier, _is_responsive, lambda: status)
+        nursery.start_soon(notifier.feed_watchdog, _is_responsive, lambda: status)
         notifier.ready(status)
         async with (
             await _accept_daemon(listener) as stream,
@@ -198,4 +197,7 @@ def run(directory: Path) -> None:
     make_undumpable("runner")
     with socket.socket(fileno=_PASSED_DESCRIPTOR) as sock:
         sock.set_inheritable(False)
-        trio.run(_serve, sock, directory)
+        try:
+            trio.run(_serve, sock, directory)
+        except* Refused as group:
+            raise first_error(group) from None

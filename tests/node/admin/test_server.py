@@ -19,8 +19,10 @@ from h2.errors import ErrorCodes
 
 from tallynode.client.address import socket_address
 from tallynode.node.admin.http import connection, server
-from tallynode.node.admin.http.routing import Endless, NoParams, Problem, Raw, Route
-from tallynode.node.admin.http.server import AdminSocketError, serve_admin
+from tallynode.node.admin.http.listener import AdminSocketError
+from tallynode.node.admin.http.routing import LineStream, Problem, Route
+from tallynode.node.admin.http.server import serve_admin
+from tallynode.wire.admin.endpoint import JSON_LINES, OCTET_STREAM, Endpoint, NoFields
 from tests.support.external import program
 
 
@@ -46,7 +48,7 @@ def make_routes(state):
         return Text(params.text * params.times)
 
     async def blob(params):
-        return Raw(pattern(params.size), "application/octet-stream")
+        return pattern(params.size)
 
     async def wait(_):
         state.waiting += 1
@@ -72,16 +74,16 @@ def make_routes(state):
             state.waiting -= 1
 
     async def endless(params):
-        return Endless(chunks(params.size))
+        return LineStream(chunks(params.size))
 
     return [
-        Route("GET", "/endless", "Chunks.", Size, Endless, endless, line=Text),
-        Route("GET", "/echo", "Echo.", Echo, Text, echo),
-        Route("POST", "/echo", "Echo.", Echo, Text, echo),
-        Route("GET", "/blob", "Bytes.", Size, Raw, blob),
-        Route("GET", "/wait", "Wait.", NoParams, Text, wait),
-        Route("POST", "/refuse", "Refuse.", NoParams, Text, refuse),
-        Route("GET", "/crash", "Crash.", NoParams, Text, crash),
+        Route(Endpoint("GET", "/endless", Size, Text, "Chunks.", JSON_LINES), endless),
+        Route(Endpoint("GET", "/echo", Echo, Text, "Echo."), echo),
+        Route(Endpoint("POST", "/echo", Echo, Text, "Echo."), echo),
+        Route(Endpoint("GET", "/blob", Size, bytes, "Bytes.", OCTET_STREAM), blob),
+        Route(Endpoint("GET", "/wait", NoFields, Text, "Wait."), wait),
+        Route(Endpoint("POST", "/refuse", NoFields, Text, "Refuse."), refuse),
+        Route(Endpoint("GET", "/crash", NoFields, Text, "Crash."), crash),
     ]
 
 
@@ -375,7 +377,7 @@ async def test_connections_past_the_limit_are_told_so(admin, client, monkeypatch
 
 async def test_readers_cannot_use_up_the_operator_s_connections(admin, client, monkeypatch):
     assert await client.works()
-    monkeypatch.setattr(server, "MAX_GUEST_CONNECTIONS", 1)
+    monkeypatch.setattr(server, "MAX_UNPRIVILEGED_CONNECTIONS", 1)
     with monkeypatch.context() as patch:
         patch.setattr(server, "access_of", lambda *_: server.Access.READ)
         reader = await Client.open(admin.path)
@@ -405,7 +407,7 @@ async def test_an_http1_client_gets_a_hint(admin, flag):
 async def test_openapi_describes_every_route(admin, client):
     document = json.loads((await client.call("GET", "/v1/openapi.json")).body)
     described = {(m.upper(), path) for path, item in document["paths"].items() for m in item}
-    routes = {(route.method, route.path) for route in make_routes(admin)}
+    routes = {(route.endpoint.method, route.endpoint.path) for route in make_routes(admin)}
     assert described == routes | {("GET", "/v1/openapi.json")}
 
     def schema(holder):

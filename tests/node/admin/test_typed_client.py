@@ -96,4 +96,12 @@ print(*sys.modules)
 """
     imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "tallynode.wire.admin.market" in imported
-    assert not imported & {"trio", "nacl", "cryptography", "attrs", "sqlite3", "tallynode.node"}
+    assert not imported & {
+        "trio",
+        "nacl",
+        "blake3",
+        "cryptography",
+        "attrs",
+        "sqlite3",
+        "tallynode.node",
+    }

@@ -16,9 +16,10 @@ import trio
 from tallynode.client import connection
 from tallynode.client.failure import Failure
 from tallynode.node.admin.http import server
-from tallynode.node.admin.http.routing import Problem, Raw, Route
+from tallynode.node.admin.http.routing import Problem, Route
 from tallynode.node.cli.support.terminal import escape, table
 from tallynode.wire.admin import status
+from tallynode.wire.admin.endpoint import Endpoint
 from tests.support.external import ROOT
 
 PROGRAM = [sys.executable, "-c", "from tallynode.node.cli.main import main; main()"]
@@ -83,10 +84,10 @@ async def node(tmp_path, nursery):
         reply = node.replies.pop(0)
         if isinstance(reply, Exception):
             raise reply
-        return Raw(reply if isinstance(reply, bytes) else json.dumps(reply).encode(), "x/y")
+        return reply if isinstance(reply, bytes) else json.dumps(reply).encode()
 
     routes = [
-        Route(method, f"/v1/{name}", "", Params, Raw, partial(handle, name))
+        Route(Endpoint(method, f"/v1/{name}", Params, bytes, ""), partial(handle, name))
         for method, names in (("GET", GETS), ("POST", POSTS))
         for name in names.split()
     ]

@@ -26,7 +26,7 @@ def parsed(line):
 def new_log():
     it = SimpleNamespace(now=0.0, stream=io.StringIO(), log=logging.Logger("test"))
     it.handler = logs.RateLimitedHandler(it.stream, lambda: it.now)
-    it.handler.setFormatter(logs.Lines(journald=False))
+    it.handler.setFormatter(logs.LogfmtFormatter(journald=False))
     it.log.addHandler(it.handler)
     it.lines = lambda: [parsed(line) for line in it.stream.getvalue().splitlines()]
     return it
@@ -57,13 +57,13 @@ def test_a_flood_is_counted_and_hides_no_other_message(then):
     for number in range(250):
         it.log.error("flood %d", number)
     it.log.info("other")
-    it.handler.tell_dropped()
+    it.handler.report_dropped()
     assert [line["msg"] for line in it.lines()] == [*(f"flood {n}" for n in range(100)), "other"]
     if then == "the exit":
         it.handler.close()
     else:
         it.now += logs.WINDOW_SECS
-        it.log.error("flood %d", 0) if then == "another line" else it.handler.tell_dropped()
+        it.log.error("flood %d", 0) if then == "another line" else it.handler.report_dropped()
     told, *more = it.lines()[101:]
     assert (told["level"], told["dropped"], told["like"]) == ("error", "150", "flood %d")
     assert [line["msg"] for line in more] == ["flood 0"] * (then == "another line")

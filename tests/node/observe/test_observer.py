@@ -12,11 +12,12 @@ from tallynode.journal import admissions, earnings
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Refusal
 from tallynode.journal.values import SECOND, Owner
-from tallynode.node.admin import api, views
-from tallynode.node.admin.http.access import Access
+from tallynode.node.admin import views
+from tallynode.node.admin.http.access import AccessLevel
 from tallynode.node.admin.http.routing import Router
 from tallynode.node.admin.routes import events
 from tallynode.node.observe import feed
+from tallynode.node.process import admin_routes
 from tallynode.node.requester.events import AttemptRefused, Resolve
 from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, service
@@ -32,11 +33,11 @@ async def pair(tmp_path):
 
 
 def router(host):
-    return Router(api.routes(host.node, HostPort(*host.address), lambda: None))
+    return Router(admin_routes(host.node, HostPort(*host.address), lambda: None))
 
 
 async def get(host, target):
-    response = await router(host).respond("GET", target.encode(), b"", Access.FULL)
+    response = await router(host).respond("GET", target.encode(), b"", AccessLevel.FULL)
     assert response.status == 200
     return json.loads(response.body) if target.startswith("/v1") else response.body.decode()
 
@@ -119,8 +120,8 @@ async def test_an_order_that_is_closed_before_its_task_ended_says_so(pair, autoj
     seller, buyer = pair
     order = await buyer.buy(seller, "paid", "sleep:100", wait=False)
     order = await buyer.node.requester.steps.resolve(order.key, Resolve("closed", ""))
-    assert views.order_fields(buyer.config, order, of_task=True)["state"] == "closed"
-    assert buyer.node.observer.tally.orders == {"closed": 1}
+    assert views.order_view(buyer.config, order, prefer_task_state=True).state == "closed"
+    assert buyer.node.observer.totals.orders == {"closed": 1}
 
 
 async def test_a_reader_gets_an_unresolved_order_without_the_provider_s_words(pair, autojump_clock):
@@ -132,7 +133,7 @@ async def test_a_reader_gets_an_unresolved_order_without_the_provider_s_words(pa
     await buyer.node.requester.orders.apply(
         order.key, AttemptRefused(Refusal("no", "a quoted prompt", False))
     )
-    for access, message in ((Access.FULL, "a quoted prompt"), (Access.READ, "")):
+    for access, message in ((AccessLevel.FULL, "a quoted prompt"), (AccessLevel.READ, "")):
         response = await router(buyer).respond("GET", b"/v1/unresolved", b"", access)
         [entry] = json.loads(response.body)["orders"]
         assert (entry["refusal"]["reason"], entry["refusal"]["message"]) == ("no", message)
@@ -144,13 +145,13 @@ async def test_a_reader_gets_an_imported_task_without_its_log(pair, autojump_clo
     old = seller.node.provider.store.get((Owner.peer(buyer.node_id), "t"))
     new = replace(old, imported="digest", log="a quoted prompt")
     await seller.node.journal.write(lambda db: admissions.save(db, old, new))
-    for access in (Access.FULL, Access.READ):
+    for access in (AccessLevel.FULL, AccessLevel.READ):
         response = await router(seller).respond("GET", b"/v1/unresolved", b"", access)
         [entry] = json.loads(response.body)["tasks"]
-        assert (new.log in entry["known"]) == (access is Access.FULL)
+        assert (new.log in entry["known"]) == (access is AccessLevel.FULL)
 
 
-async def listen(routes, access=Access.FULL):
+async def listen(routes, access=AccessLevel.FULL):
     chunks = (await routes.respond("GET", b"/v1/events", b"", access)).chunks
     assert await anext(chunks) == b'{"type":"hello"}\n'
     return chunks
@@ -193,8 +194,8 @@ async def test_a_slow_reader_is_told_what_it_missed(pair, autojump_clock, monkey
 async def test_readers_cannot_use_up_the_operator_s_streams(pair, autojump_clock, monkeypatch):
     monkeypatch.setattr(events, "MAX_LISTENERS", 1)
     routes = router(pair[0])
-    reader = await listen(routes, Access.READ)
-    assert (await routes.respond("GET", b"/v1/events", b"", Access.READ)).status == 503
+    reader = await listen(routes, AccessLevel.READ)
+    assert (await routes.respond("GET", b"/v1/events", b"", AccessLevel.READ)).status == 503
     await (await listen(routes)).aclose()
     await reader.aclose()
-    await (await listen(routes, Access.READ)).aclose()
+    await (await listen(routes, AccessLevel.READ)).aclose()

@@ -1,0 +1,61 @@
+"""The routes that ask one peer for its services, and search the mesh for a service."""
+
+from collections.abc import Callable
+
+from tallynode.config.model import Config
+from tallynode.config.tokens import Assets
+from tallynode.node.admin.http.routing import Route, Routes
+from tallynode.node.admin.params import peer_id
+from tallynode.node.admin.views import peer_name
+from tallynode.node.recovery.unresolved import stake
+from tallynode.node.requester import checks
+from tallynode.node.requester.requester import Requester
+from tallynode.node.requester.selection.finder import ProviderListing
+from tallynode.wire.a2a.documents import Offer
+from tallynode.wire.admin import offers as api
+from tallynode.wire.admin.common import PriceView
+
+
+def _offer_view(offer: Offer, assets: Assets) -> api.OfferView:
+    first_price, prices = stake(None, assets), []
+    if offer.pricing_terms is not None:
+        options = checks.price_options(offer.pricing_terms)
+        prices = [stake(option.price, assets) for option in options]
+        # A service whose prices cannot be read must not be shown as free.
+        first_price = prices[0] if prices else dict.fromkeys(first_price, "unreadable")
+    return api.OfferView(
+        service_id=offer.service_id,
+        revision=offer.revision,
+        description=offer.description,
+        max_prompt_bytes=offer.bounds.max_prompt_bytes,
+        max_in_flight=offer.bounds.max_in_flight,
+        other_prices=[PriceView(**price) for price in prices[1:]],
+        **first_price,
+    )
+
+
+def _provider_view(config: Config, service: str, listing: ProviderListing) -> api.ProviderView:
+    prices = [PriceView(**stake(price, config.assets)) for price in listing.prices]
+    return api.ProviderView(
+        node_id=str(listing.node_id),
+        peer_name=peer_name(config, listing.node_id),
+        service_id=service,
+        revision=listing.revision,
+        prices=None if listing.revision is None else prices,
+        dialable=listing.dialable,
+        **stake(listing.prices[0] if listing.prices else None, config.assets),
+    )
+
+
+def routes(config: Callable[[], Config], requester: Requester) -> Routes:
+    async def describe(request: api.DescribeRequest) -> api.OfferList:
+        offers = await requester.describe(peer_id(config(), request.peer))
+        return api.OfferList([_offer_view(offer, config().assets) for offer in offers])
+
+    async def find(request: api.FindRequest) -> api.ProviderList:
+        listings = await requester.find(request.service)
+        return api.ProviderList(
+            [_provider_view(config(), request.service, listing) for listing in listings]
+        )
+
+    return [Route(api.DESCRIBE, describe), Route(api.FIND, find)]
