@@ -16,8 +16,8 @@ from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
 from tallynode.node.cli.format import Record
 from tallynode.node.mcp.tool import Arguments, Name, Peer, Progress, Tool, Unsuccessful
-from tallynode.node.requester.spend_policy import Cap
 from tallynode.node.support.aio import backoff
+from tallynode.wire.admin.orders import MaxPrice
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Buy(Arguments, frozen=True):
         Annotated[Name, Meta(description="Your own unique name for it, which makes a retry safe.")]
         | None
     ) = None
-    max_price: Annotated[Cap, Meta(description=_CAP)] | None = None
+    max_price: Annotated[MaxPrice, Meta(description=_CAP)] | None = None
     wait_secs: Wait = WAIT_SECS
 
 

@@ -2,15 +2,13 @@
 
 A price is allowed if it is within the cap given to `buy`, and within the limits of the `[[spend]]`
 entry for its asset. An allowed price above `approve_above` also needs the operator's approval.
+A cap is written in atomic units, or in a token's own units, as in "0.25 USDC".
 
 There are no exchange rates. Free work ranks first, then the assets in the order of their
 `[[spend]]` entries, and only within one asset does the lower amount rank first.
 """
 
 from collections.abc import Sequence
-from typing import Annotated
-
-from msgspec import Meta
 
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
@@ -23,10 +21,6 @@ from tallynode.node.requester.checks import PriceOption
 from tallynode.node.requester.refusals import QUOTE_EXPIRED, permanent_error
 from tallynode.wire.identity import node_id_of
 from tallynode.wire.payments import units
-
-# A cap is the most that one task may cost, in atomic units or in a token's own, as in "0.25 USDC".
-_IN_TOKENS = rf"[0-9]{{1,39}}(\.[0-9]{{1,38}})? {units.SYMBOL.pattern}"
-Cap = Annotated[str, Meta(pattern=rf"\A(0|[1-9][0-9]{{0,38}}|{_IN_TOKENS})\Z")]
 
 Rank = tuple[int, int]  # A lower rank is a cheaper price.
 FREE: Rank = (-1, 0)
