@@ -1,4 +1,10 @@
-"""SQL for artifacts: which files there are, whose they are, and which tasks need them."""
+"""The records of artifacts: which files exist, who owns them, and which tasks need them.
+
+An artifact belongs to one owner, so two peers that send the same bytes have a file each. The owner
+`local` has what this node uploads and downloads as a requester. A *hold* ties an artifact to one
+of its owner's tasks. An artifact is *spare*, and may be evicted, when its lease has ended and no
+task that holds it still needs it.
+"""
 
 from sqlite3 import Connection
 from typing import Literal
@@ -7,8 +13,6 @@ from attrs import frozen
 
 from tallynode.journal.values import SECOND, Owner
 
-# An artifact belongs to one owner: two who send the same bytes have a file each. `local` owns
-# what this node sends and fetches as a buyer. A hold ties an artifact to a task of its owner's.
 TABLES = """
 CREATE TABLE artifact (
     id INTEGER PRIMARY KEY,
@@ -37,7 +41,7 @@ CREATE TABLE artifact_hold (
 CREATE INDEX artifact_hold_task ON artifact_hold (task_id, slot);
 """
 
-RESULT = -1  # As a hold's slot. Other slots are places among the brief's `context_refs`.
+RESULT = -1  # The slot of a result's hold. Any other slot is an index into `context_refs`.
 
 _FIELDS = "a.id, a.file, a.digest, a.size, a.synced, a.state, a.is_text"
 _OWNED = "a.owner_kind = :kind AND a.owner_id = :owner AND a.state != 'dropped'"
@@ -45,12 +49,14 @@ _TASK = (
     "LEFT JOIN admission t ON t.owner_kind = a.owner_kind AND t.owner_id = a.owner_id"
     " AND t.task_id = h.task_id"
 )
+# A hold is live while its task has not ended, or while the task's result has not been fetched.
 _LIVE = f"""coalesce(
     t.phase NOT IN ('finished', 'retired', 'interrupted', 'revoked')
     OR (h.slot = {RESULT} AND a.state = 'whole' AND t.phase = 'finished' AND NOT h.fetched)
     OR (a.owner_kind = 'local' AND h.task_id IN (SELECT task_id FROM purchase WHERE unfinished)),
     0)"""
-_LAPSE_GRACE_NS = 900 * SECOND  # A quote can outlast its reservation, by far less than this.
+# A lapsed reservation keeps its files this much longer, because its quote may still be paid.
+_LAPSE_GRACE_NS = 900 * SECOND
 _LAPSED = f"coalesce(t.phase = 'reserved' AND t.holds_until <= :now - {_LAPSE_GRACE_NS}, 0)"
 _SPARE = f"""a.state != 'dropped' AND a.leased_until <= :now AND NOT EXISTS (
     SELECT 1 FROM artifact_hold h {_TASK}
@@ -63,24 +69,28 @@ _OUTPUT = (
 
 @frozen
 class Artifact:
+    """One file of the artifact store."""
+
     id: int
-    file: str  # Its name in the store: random, so that a name is never used twice.
-    digest: str | None  # None while it is `awaited`: room kept for a task's result.
+    file: str  # The name in the store, which is random so that no name is ever used twice.
+    digest: str | None  # None in the state `awaited`, which is room reserved for a task's result.
     size: int
-    synced: int  # So many of its first bytes are on disk.
+    synced: int  # This many bytes from the start of the file are known to be on disk.
     state: Literal["partial", "whole", "awaited", "dropped"]
     is_text: bool
 
 
 @frozen
 class Usage:
+    """How much of the store one owner uses, or all owners together."""
+
     files: int
     bytes: int
-    unwritten: int  # Promised, and not yet on disk. Dropped files count against it.
-    awaited: int
+    unwritten: int  # Bytes reserved and not yet written, less the bytes of dropped files.
+    awaited: int  # The number of results for which room is reserved.
 
 
-def _whose(owner: Owner) -> dict[str, object]:
+def _owner_values(owner: Owner) -> dict[str, object]:
     return {"kind": owner.kind, "owner": owner.id}
 
 
@@ -91,18 +101,18 @@ def _where(db: Connection, condition: str, **values: object) -> list[Artifact]:
 
 def find(db: Connection, owner: Owner, digest: str) -> Artifact | None:
     condition = f"{_OWNED} AND digest = :digest ORDER BY state = 'whole' DESC"
-    return next(iter(_where(db, condition, digest=digest, **_whose(owner))), None)
+    return next(iter(_where(db, condition, digest=digest, **_owner_values(owner))), None)
 
 
 def held(
     db: Connection, owner: Owner, task_id: str, slot: int, digest: str | None
 ) -> tuple[Artifact, str] | None:
-    """With the name that the task has for it."""
+    """Return the artifact that a task holds in one slot, and the task's file name for it."""
     rows = db.execute(
         f"SELECT {_FIELDS}, h.name FROM artifact_hold h CROSS JOIN artifact a ON a.id = h.artifact"
         f" WHERE h.task_id = :task AND h.slot = :slot AND {_OWNED} AND a.digest IS :digest"
         " ORDER BY a.state = 'whole' DESC",
-        {"task": task_id, "slot": slot, "digest": digest, **_whose(owner)},
+        {"task": task_id, "slot": slot, "digest": digest, **_owner_values(owner)},
     ).fetchall()
     return (Artifact(*rows[0][:-1]), rows[0][-1]) if rows else None
 
@@ -126,20 +136,20 @@ def usage(db: Connection, owner: Owner | None = None) -> Usage:
         " total(CASE state WHEN 'dropped' THEN -synced ELSE size - synced END),"
         " count(*) FILTER (WHERE state = 'awaited')"
         f" FROM artifact a WHERE {'1' if owner is None else _OWNED}",
-        {} if owner is None else _whose(owner),
+        {} if owner is None else _owner_values(owner),
     ).fetchall()[0]
     return Usage(*map(int, row))
 
 
 def spare(db: Connection, owner: Owner | None, now: int, limit: int) -> list[Artifact]:
-    """Those that no task needs, the longest unused first."""
-    whose = {} if owner is None else _whose(owner)
-    condition = f"{_OWNED if whose else '1'} AND {_SPARE} ORDER BY used_at LIMIT :limit"
-    return _where(db, condition, now=now, limit=limit, **whose)
+    """Return spare artifacts, the least recently used first."""
+    owner_values = {} if owner is None else _owner_values(owner)
+    condition = f"{_OWNED if owner_values else '1'} AND {_SPARE} ORDER BY used_at LIMIT :limit"
+    return _where(db, condition, now=now, limit=limit, **owner_values)
 
 
 def expired(db: Connection, now: int, unused_since: int) -> list[Artifact]:
-    """Spare ones that are past their retention, or are for a result that will never be read."""
+    """Return spare artifacts that are past their retention, or whose result will never be read."""
     retired = (
         f"SELECT 1 FROM artifact_hold h {_TASK}"
         f" WHERE h.artifact = a.id AND h.slot = {RESULT} AND t.phase = 'retired'"
@@ -159,44 +169,44 @@ def add(
     return Artifact(added.lastrowid or 0, file, digest, size, 0, state, False)
 
 
-# Changes go by `file`: a row's id may be given out again once it is deleted.
+# The updates below select by `file`, because SQLite may reuse the id of a deleted row.
 
 
-def lease(db: Connection, it: Artifact, now: int, until: int) -> None:
+def lease(db: Connection, artifact: Artifact, now: int, until: int) -> None:
     query = "UPDATE artifact SET used_at = ?, leased_until = ? WHERE file = ?"
-    db.execute(query, (now, until, it.file))
+    db.execute(query, (now, until, artifact.file))
 
 
-def note_synced(db: Connection, it: Artifact, synced: int) -> None:
+def mark_synced(db: Connection, artifact: Artifact, synced: int) -> None:
     query = "UPDATE artifact SET synced = ? WHERE file = ? AND state = 'partial'"
-    db.execute(query, (synced, it.file))
+    db.execute(query, (synced, artifact.file))
 
 
-def note_whole(db: Connection, it: Artifact, digest: str, size: int, is_text: bool) -> None:
+def mark_whole(db: Connection, artifact: Artifact, digest: str, size: int, is_text: bool) -> None:
     db.execute(
         "UPDATE artifact SET state = 'whole', digest = ?, size = ?, synced = ?, is_text = ?"
         " WHERE file = ? AND state != 'dropped'",
-        (digest, size, size, is_text, it.file),
+        (digest, size, size, is_text, artifact.file),
     )
 
 
-def drop(db: Connection, it: Artifact) -> None:
-    """Its row stays until its file is gone, so that no crash leaves a file unaccounted for."""
-    db.execute("UPDATE artifact SET state = 'dropped' WHERE file = ?", (it.file,))
+def drop(db: Connection, artifact: Artifact) -> None:
+    """Mark an artifact for removal. The row stays until the file is gone, in case of a crash."""
+    db.execute("UPDATE artifact SET state = 'dropped' WHERE file = ?", (artifact.file,))
 
 
-def delete(db: Connection, it: Artifact) -> None:
-    db.execute("DELETE FROM artifact WHERE file = ?", (it.file,))
+def delete(db: Connection, artifact: Artifact) -> None:
+    db.execute("DELETE FROM artifact WHERE file = ?", (artifact.file,))
 
 
-def hold(db: Connection, it: Artifact, task_id: str, slot: int, name: str) -> None:
+def hold(db: Connection, artifact: Artifact, task_id: str, slot: int, name: str) -> None:
     query = "INSERT OR IGNORE INTO artifact_hold VALUES (?, ?, ?, ?, 0)"
-    db.execute(query, (it.id, task_id, slot, name))
+    db.execute(query, (artifact.id, task_id, slot, name))
 
 
-def note_fetched(db: Connection, it: Artifact) -> None:
+def mark_fetched(db: Connection, artifact: Artifact) -> None:
     query = f"UPDATE artifact_hold SET fetched = 1 WHERE artifact = ? AND slot = {RESULT}"
-    db.execute(query, (it.id,))
+    db.execute(query, (artifact.id,))
 
 
 def trim_holds(db: Connection, owner: Owner, keep: int) -> None:
@@ -206,14 +216,14 @@ def trim_holds(db: Connection, owner: Owner, keep: int) -> None:
         f" JOIN artifact_hold h ON h.artifact = a.id {_TASK}"
         f" WHERE {_OWNED} AND h.slot != {RESULT} AND NOT {_LIVE}"
         " ORDER BY h.rowid DESC LIMIT -1 OFFSET :keep)",
-        {"keep": keep, **_whose(owner)},
+        {"keep": keep, **_owner_values(owner)},
     )
 
 
 def output_piece(
     db: Connection, owner: Owner, task_id: str, offset: int, length: int
 ) -> tuple[int, bytes] | None:
-    """The size of an output that the journal itself holds, and a part of it."""
+    """Return the size of an output that is kept in the journal, and one piece of that output."""
     rows = db.execute(_OUTPUT, (owner.kind, owner.id, task_id)).fetchall()
     if not rows:
         return None

@@ -52,7 +52,7 @@ from tallynode.node.mesh.udp import open_udp
 from tallynode.node.observe.gauges import Gauges, read_gauges
 from tallynode.node.observe.http import serve_metrics
 from tallynode.node.recovery.offline import check
-from tallynode.node.settlement.settler import MockSettler
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier

@@ -1,1 +1,1 @@
-"""Large inputs and results: files named by their BLAKE3 hash, and their way between nodes."""
+"""Large inputs and results: files named by their BLAKE3 hash, and their transfer between nodes."""

@@ -1,8 +1,8 @@
-"""The files under `artifacts/`. Every function blocks, and is for `World.offload` to run.
+"""The files under a node's `artifacts/`. Every function blocks, so `World.offload` runs them.
 
-Under systemd, tasks have another user, which may pass through the node's directory. `store` is
-closed to it. `work` can be passed through but not listed, and has a directory with a random name
-for each running task, with links to that task's inputs.
+Under systemd, tasks run as another user, who may traverse the node's directory. That user cannot
+enter `store`, and can traverse `work` but not list it. In `work`, each running task has a
+directory with a random name, which holds hard links to that task's inputs.
 """
 
 import codecs
@@ -24,10 +24,12 @@ _READ_BYTES = 1 << 20
 
 
 @frozen
-class Survey:
+class FileSummary:
+    """What was learned by reading a file from start to end."""
+
     digest: str
     size: int
-    is_text: bool  # UTF-8, and short enough to be a prompt.
+    is_text: bool  # The file is UTF-8, and short enough to be a prompt.
 
 
 @contextmanager
@@ -49,11 +51,11 @@ def _make(directory: Path, mode: int) -> bool:
         directory.mkdir(0o700)
     except FileExistsError:
         return False
-    directory.chmod(mode)  # Whatever the umask.
+    directory.chmod(mode)  # Unlike `mkdir`, this is not limited by the umask.
     return True
 
 
-def lay_out(root: Path) -> None:
+def make_directories(root: Path) -> None:
     for directory, mode in ((root, 0o711), (root / STORE, 0o700), (root / WORK, 0o711)):
         if _make(directory, mode):
             _sync(directory.parent.resolve())
@@ -83,7 +85,7 @@ def sync(path: Path) -> None:
     _sync(path.parent)
 
 
-def survey(path: Path) -> Survey:
+def summarize(path: Path) -> FileSummary:
     hasher, size, is_text = blake3(), 0, True
     decoder = codecs.getincrementaldecoder("utf-8")()
     with _opened(path, os.O_RDONLY) as descriptor:
@@ -97,18 +99,18 @@ def survey(path: Path) -> Survey:
                 except UnicodeDecodeError:
                     is_text = False
             if not data:
-                return Survey(hasher.hexdigest(), size, is_text)
+                return FileSummary(hasher.hexdigest(), size, is_text)
 
 
-def seal(path: Path) -> Survey:
-    """Sync the file, which may be empty and so not yet there, and read it back."""
+def finish(path: Path) -> FileSummary:
+    """Sync the file and read it back. An empty file is created here, since no piece wrote it."""
     with _opened(path, os.O_RDONLY | os.O_CREAT):
         sync(path)
-    return survey(path)
+    return summarize(path)
 
 
 def regular_size(path: Path) -> int | None:
-    """None for a link, a pipe or nothing at all, any of which a task may have left."""
+    """Return the size of a regular file. A task may instead have left a link, a pipe or nothing."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:
@@ -116,9 +118,9 @@ def regular_size(path: Path) -> int | None:
     return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
-def take_in(source: Path, path: Path) -> Survey:
+def move_in(source: Path, path: Path) -> FileSummary:
     os.rename(source, path)
-    return seal(path)
+    return finish(path)
 
 
 def open_workspace(directory: Path, links: Collection[tuple[Path, Path]]) -> None:
@@ -137,12 +139,13 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def take_stock(root: Path, known: Collection[str], older_than_ns: int) -> set[str]:
-    """Clear what the last run left, and return the store's files.
+def clean_up(root: Path, known: Collection[str], older_than_ns: int) -> set[str]:
+    """Remove what the daemon's last run left behind, and return the names of the store's files.
 
-    A file that the journal does not know is newer than a restored backup. It is kept for a while.
+    A file that is not `known` to the journal may be newer than a restored backup, so such a file
+    is removed only once it is older than `older_than_ns`.
     """
-    lay_out(root)
+    make_directories(root)
     for path in (root / WORK).iterdir():
         remove(path)
     for path in (root / STORE).iterdir():

@@ -1,4 +1,4 @@
-"""Quotas: whether there is room for one more artifact, once spare ones have made way."""
+"""The quotas of the artifact store, and the eviction of artifacts that no task needs."""
 
 from collections.abc import Callable
 
@@ -13,13 +13,18 @@ MAX_FILES_PER_PEER = 4096
 MAX_FILES = 32_768
 _EVICTED_AT_ONCE = 64
 
-CROWDED = "crowded"  # No room until some of the owner's own tasks have ended.
+# The code of a refusal that is temporary: there will be room once some of the owner's tasks end.
+CROWDED = "crowded"
 
 
 def make_room(
     db: Db, owner: Owner, size: int, limits: ArtifactSettings, free_bytes: int, now: int
 ) -> None:
-    """Raises Refused, and may by then have dropped artifacts: the caller must roll back."""
+    """Evict spare artifacts until one more of `size` bytes fits within every limit.
+
+    If that is not possible, this raises Refused. Some artifacts may have been dropped by then, so
+    the caller must roll the transaction back.
+    """
 
     def over_own(used: Usage) -> bool:
         return used.files >= MAX_FILES_PER_PEER or used.bytes + size > limits.max_bytes_per_peer
@@ -48,13 +53,16 @@ def make_room(
 
 
 def _evict(db: Db, owner: Owner | None, is_over: Callable[[Usage], bool], now: int) -> bool:
+    """Drop spare artifacts while `is_over` holds. Return False if too few are spare."""
     used = artifacts.usage(db, owner)
     while is_over(used):
         if not (spare := artifacts.spare(db, owner, now, _EVICTED_AT_ONCE)):
             return False
-        for it in spare:
+        for artifact in spare:
             if not is_over(used):
                 break
-            artifacts.drop(db, it)
-            used = Usage(used.files - 1, used.bytes - it.size, used.unwritten - it.size, 0)
+            artifacts.drop(db, artifact)
+            used = Usage(
+                used.files - 1, used.bytes - artifact.size, used.unwritten - artifact.size, 0
+            )
     return True

@@ -1,20 +1,20 @@
-"""The provider's side of `tally.blob`. A caller reaches only its own artifacts and tasks."""
+"""The provider's side of the RPC service `tally.blob`. A caller reaches only what it owns."""
 
 from collections import Counter
+from collections.abc import Callable
 
-from tallynode.journal import artifacts
-from tallynode.journal.admissions import Admission, Phase
+from tallynode.journal import admissions, artifacts
+from tallynode.journal.admissions import Admission, Phase, Terms
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.access.guard import Access, owned
 from tallynode.node.access.rules import Caller
 from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.artifacts.tasks import TaskFiles, sends_files
 from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.provider.admission import AdmissionControl
-from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
+from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.artifacts import (
     ANY_CALL,
     NOT_A_BLOB,
@@ -34,19 +34,22 @@ from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
 
 class BlobService:
+    """Receives the inputs of tasks, and sends their results.
+
+    `terms_for` returns the terms on which a new brief would be admitted, or why it would not be.
+    """
+
     def __init__(
         self,
         store: ArtifactStore,
         files: TaskFiles,
-        book: AdmissionStore,
-        gate: AdmissionControl,
+        terms_for: Callable[[Caller, Brief], Terms | str],
         access: Access,
         counters: Counter[str],
     ) -> None:
         self._store = store
         self._files = files
-        self._book = book
-        self._gate = gate
+        self._terms_for = terms_for
         self._access = access
         self._counters = counters
 
@@ -80,30 +83,32 @@ class BlobService:
             case FinishUpload():
                 return await self._store.seal(owner, call.digest)
             case Get():
-                return await self._get(self._task(caller, call.task_id), call)
+                return await self._get(self._finished_task(caller, call.task_id), call)
             case ResultReceived():
-                task = self._task(caller, call.task_id)
-                if file := self._book.read(lambda db: self._files.result_file(db, task)):
-                    await self._store.journal.write(lambda db: artifacts.note_fetched(db, file))
+                task = self._finished_task(caller, call.task_id)
+                if file := self._store.journal.read(lambda db: self._files.result_file(db, task)):
+                    await self._store.journal.write(lambda db: artifacts.mark_fetched(db, file))
                 return None
 
     async def _stage(self, caller: Caller, call: Stage) -> Staged:
         brief = call.brief
-        known = owned(caller, self._book.get((caller.owner, brief.task_id)))
+        known = self._find(caller, brief.task_id)
         if not sends_files(known.origin if known else caller.origin):
             raise Refused("rejected", "only a task made on a sealed link has inputs; use a new id")
         if known is not None and known.brief == brief and known.terms is not None:
             terms = known.terms  # A reservation keeps its offer.
-        elif isinstance(
-            found := reasons.invalid_brief(brief) or self._gate.resolve(caller, brief), str
-        ):
+        elif isinstance(found := self._terms_for(caller, brief), str):
             raise Refused("rejected", found)
         else:
             terms = found
         return Staged(await self._files.stage(caller.owner, brief, terms, call.items))
 
-    def _task(self, caller: Caller, task_id: str) -> Admission:
-        task = owned(caller, self._book.get((caller.owner, task_id)))
+    def _find(self, caller: Caller, task_id: str) -> Admission | None:
+        key = caller.owner, task_id
+        return owned(caller, self._store.journal.read(lambda db: admissions.get(db, key)))
+
+    def _finished_task(self, caller: Caller, task_id: str) -> Admission:
+        task = self._find(caller, task_id)
         if task is None or task.phase is not Phase.FINISHED:
             raise Refused(
                 "no_result", "the provider has no result for this task, or has retired it"
@@ -116,6 +121,7 @@ class BlobService:
             raise Refused(NOT_A_BLOB, "this task's result is not an artifact")
         if (content := self._files.output(task)) is None:
             raise Refused("no_result", "the provider does not have this result's content")
+        # A task may print text that only looks like a reference. That text is then the result.
         if content.size <= len(ref) + 1 and await content.read(0, len(ref)) == ref.encode():
             raise Refused(NOT_A_BLOB, "this task's result is the reference itself")
         data = await content.read(call.offset, call.length)

@@ -13,7 +13,7 @@ from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market import agents
 from tallynode.node.market.agents import Agents
 from tallynode.node.market.funding import Funding
-from tallynode.node.market.payouts import Payouts
+from tallynode.node.market.payouts import send_payouts
 from tallynode.node.market.rpc.server import MarketServer
 from tallynode.node.market.selling import MarketSelling
 from tallynode.node.market.store import MarketStore
@@ -76,7 +76,7 @@ class Market:
         self._nursery.start_soon(self.store.enforce_deadlines)
         self._nursery.start_soon(Agents(self.store, self.selling, provider, self._config).run)
         if self._config().settlement == "x402":
-            self._nursery.start_soon(Payouts(self._journal, provider.x402).run)
+            self._nursery.start_soon(send_payouts, self._journal, provider.x402)
 
     def check_config(self, config: Config) -> None:
         """Raise ConfigError if the market cannot run with `config`."""

@@ -1,8 +1,9 @@
 """Pays out withdrawals in a real token. Each is recorded first, and then sent exactly once."""
 
 import logging
+import math
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import trio
 from msgspec.structs import replace
@@ -15,11 +16,10 @@ from tallynode.journal.payouts import Payout
 from tallynode.journal.values import SECOND, Money
 from tallynode.journal.writer import Journal
 from tallynode.node.market.context import MarketContext
-from tallynode.node.settlement.settler import Confirming, Undecided
-from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS
-from tallynode.node.settlement.x402.send import Sending
+from tallynode.node.settlement.retry import TransferRunner
+from tallynode.node.settlement.settler import AlreadyDecided, Declined, Undecided
+from tallynode.node.settlement.x402.send import OutgoingTransfer
 from tallynode.node.settlement.x402.settler import X402Settler
-from tallynode.node.support.aio import backoff
 from tallynode.node.support.errors import Refused
 from tallynode.wire.payments import evm, mock
 from tallynode.wire.payments.signing import digest
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_OWED = 1024
 MAX_OWED_PER_PROFILE = 16
 MAX_AT_ONCE = 4
-LONGEST_PAUSE_SECS = 60
+CHECK_EVERY_SECS = 1.0
 # A payout that is still owed after this time appears in the unresolved queue.
 OVERDUE_AFTER_NS = 120 * SECOND
 
@@ -74,65 +74,57 @@ def overdue(db: Db, now: int) -> list[Payout]:
     ]
 
 
-class Payouts:
-    def __init__(self, journal: Journal, cashier: X402Settler) -> None:
+class PayoutTransfer:
+    """The sending of one payout, as the retry loop's `OwedTransfer`."""
+
+    def __init__(self, journal: Journal, settler: X402Settler, payout: Payout) -> None:
+        self.name = payout.id
         self._journal = journal
-        self._cashier = cashier
-        self._slots = trio.Semaphore(MAX_AT_ONCE)
-        self._under_way: set[str] = set()
+        self._settler = settler
+        self._payout = payout
 
-    async def run(self) -> NoReturn:
-        async with trio.open_nursery() as nursery:
-            while True:
-                with suppress(JournalUnavailable):
-                    for it in self._journal.read(payouts.owed_payouts):
-                        if it.id not in self._under_way:
-                            self._under_way.add(it.id)
-                            nursery.start_soon(self._until_sent, it.id)
-                await trio.sleep(LOOK_EVERY_SECS / 2)
+    async def attempt(self) -> str:
+        payout = self._journal.read(lambda db: payouts.payout(db, self.name))
+        if payout is None or payout.transaction is not None:
+            raise AlreadyDecided
+        self._payout = payout
+        if (wallet := payout.wallet) is None:
+            wallet = self._settler.wallet()
+            await self._save(replace(payout, wallet=wallet))
+        transfer = OutgoingTransfer(
+            asset=self._settler.asset(payout.money),
+            wallet=wallet,
+            to=payout.to,
+            amount=payout.money.units,
+            nonce="0x" + digest(b"tally.payout.nonce@1", payout.id.encode()),
+            since=payout.asked_at,
+        )
+        return await self._settler.send(transfer)
 
-    async def _until_sent(self, payout_id: str) -> None:
-        pauses = backoff(1, LONGEST_PAUSE_SECS)
+    async def record_outcome(self, outcome: str | Declined) -> None:
+        if isinstance(outcome, Declined):  # `send` never declines a debt, so this would be a bug.
+            raise outcome
+        await self._save(replace(self._payout, transaction=outcome, doubt=None))
+        log.info("%s to %s is sent, in %s", self.name, self._payout.profile, outcome)
+
+    async def record_doubt(self, error: Undecided) -> None:
+        if self._payout.doubt != str(error):
+            await self._save(replace(self._payout, doubt=str(error)))
+
+    def max_pause_secs(self) -> float:
+        return math.inf
+
+    async def _save(self, payout: Payout) -> None:
+        await self._journal.write(lambda db: payouts.save_payout(db, payout))
+        self._payout = payout
+
+
+async def send_payouts(journal: Journal, settler: X402Settler) -> NoReturn:
+    """Hand every payout that the journal says is owed to the retry loop."""
+    async with trio.open_nursery() as nursery:
+        runner: TransferRunner[PayoutTransfer] = TransferRunner(nursery, MAX_AT_ONCE)
         while True:
-            try:
-                async with self._slots:
-                    await self._attempt(payout_id)
-            except Confirming:
-                await trio.sleep(LOOK_EVERY_SECS)
-            except Undecided as error:
-                await trio.sleep(max(next(pauses), error.wait_secs))
-            except JournalUnavailable:
-                await trio.sleep(next(pauses))
-            else:
-                self._under_way.remove(payout_id)
-                return
-
-    async def _attempt(self, payout_id: str) -> None:
-        it = self._journal.read(lambda db: payouts.payout(db, payout_id))
-        if it is None or it.transaction is not None:
-            return
-        try:
-            if (wallet := it.wallet) is None:
-                it = await self._keep(it, wallet=(wallet := self._cashier.wallet()))
-            sending = Sending(
-                asset=self._cashier.asset(it.money),
-                wallet=wallet,
-                to=it.to,
-                amount=it.money.units,
-                nonce="0x" + digest(b"tally.payout.nonce@1", it.id.encode()),
-                since=it.asked_at,
-            )
-            transaction = await self._cashier.send(sending)
-        except Undecided as error:
-            if it.doubt != str(error):
-                if not isinstance(error, Confirming):
-                    log.warning("%s is still owed: %s", it.id, error)
-                await self._keep(it, doubt=str(error))
-            raise
-        await self._keep(it, transaction=transaction, doubt=None)
-        log.info("%s to %s is sent, in %s", it.id, it.profile, transaction)
-
-    async def _keep(self, old: Payout, **fields: Any) -> Payout:
-        new = replace(old, **fields)
-        await self._journal.write(lambda db: payouts.save_payout(db, new))
-        return new
+            with suppress(JournalUnavailable):
+                for payout in journal.read(payouts.owed_payouts):
+                    runner.start(PayoutTransfer(journal, settler, payout))
+            await trio.sleep(CHECK_EVERY_SECS)

@@ -1,1 +1,1 @@
-"""Selling: catalog, admission, launch and recovery."""
+"""Selling tasks. Start with `provider.py`, which builds the parts, and then read `lifecycle.py`."""

@@ -1,4 +1,4 @@
-"""What this node sells now, and on which terms."""
+"""The catalog: which services this node sells now, and on which terms."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,10 +17,11 @@ from tallynode.wire.payments import evm, funding, mock
 from tallynode.wire.payments.terms import write_terms
 from tallynode.wire.payments.x402 import Requirements
 
-_PAYMENT_TIMEOUT_SECS = 60  # x402 demands the field; Net does not use it.
+_PAYMENT_TIMEOUT_SECS = 60  # x402 requires this field, and Net does not use it.
 
 
 def _template(identity: Identity, price: Price) -> bytes:
+    """Return a price as x402 requirements, which a requester copies into its quote request."""
     requirements = Requirements(
         scheme=mock.SCHEME if price.network == mock.NETWORK else evm.SCHEME,
         network=price.network,
@@ -39,7 +40,8 @@ def _pricing_terms(identity: Identity, service: Service) -> str:
 
 
 def terms_of(identity: Identity, service: Service) -> Terms:
-    prices = [Money(it.network, it.asset, str(it.amount)) for it in service.prices]
+    """Return a configured service as the terms that are offered and stored with each task."""
+    prices = [Money(price.network, price.asset, str(price.amount)) for price in service.prices]
     return Terms(
         offer=Offer(
             service_id=service.id,
@@ -82,7 +84,8 @@ def _advert(terms: Terms) -> advert.Advert:
     return advert.Advert(terms.offer.revision, prices)
 
 
-def _undescribable(offers: Sequence[Offer]) -> str | None:
+def _paging_problem(offers: Sequence[Offer]) -> str | None:
+    """Return the reason why `net.a2a.describe` could not list these offers, if there is one."""
     after = None
     for _ in range(bodies.MAX_PAGES):
         page = bodies.page_after(offers, after)
@@ -95,6 +98,12 @@ def _undescribable(offers: Sequence[Offer]) -> str | None:
 
 
 class Catalog:
+    """The terms of every configured service.
+
+    Several revisions of a service can be `served` at once. Only the last of them in the config is
+    `described` to requesters. `funding_terms` is given on a node that has a market.
+    """
+
     def __init__(
         self, config: Config, funding_terms: Callable[[Brief], Terms | str | None] | None = None
     ) -> None:
@@ -102,21 +111,24 @@ class Catalog:
         self.replace(config)
 
     def replace(self, config: Config) -> None:
-        """Raises ConfigError, and then changes nothing."""
+        """Take the services of a new config. If this raises ConfigError, nothing has changed."""
         services = config.services
-        served = {(s.id, s.revision): terms_of(config.identity, s) for s in services}
+        served = {
+            (service.id, service.revision): terms_of(config.identity, service)
+            for service in services
+        }
         described = {service_id: terms for (service_id, _), terms in served.items()}
         if funding.SERVICE_ID in described:
             raise ConfigError(config.path, "services", f"the id {funding.SERVICE_ID!r} is reserved")
         offers = [described[service_id].offer for service_id in sorted(described)]
-        if (cause := _undescribable(offers)) is not None:
+        if (cause := _paging_problem(offers)) is not None:
             raise ConfigError(config.path, "services", cause)
         self.served, self.offers, self.described = served, offers, described
-        self._audiences = {(s.id, s.revision): s.audience for s in services}
+        self._audiences = {(service.id, service.revision): service.audience for service in services}
         self._programs = {
             terms.executor_spec: program_of(terms.executor_spec) for terms in served.values()
         }
-        defaults = [served[s.id, s.revision] for s in services if s.default]
+        defaults = [served[service.id, service.revision] for service in services if service.default]
         self._default = defaults[-1] if defaults else None
 
     @property
@@ -130,11 +142,11 @@ class Catalog:
     def programs(self) -> frozenset[Program]:
         return frozenset(self._programs.values())
 
-    def program(self, recipe: ExecutorSpec) -> Program:
-        return self._programs.get(recipe) or program_of(recipe)
+    def program(self, spec: ExecutorSpec) -> Program:
+        return self._programs.get(spec) or program_of(spec)
 
     def resolve(self, brief: Brief) -> Terms | str:
-        """The terms on which a new brief is taken, or the reason why it is not."""
+        """Return the terms on which a new brief is admitted, or the reason for refusing it."""
         if brief.service is None and self._default is not None:
             terms = self._default
         elif brief.service == funding.SERVICE_ID and self._funding_terms is not None:
@@ -151,20 +163,29 @@ class Catalog:
         return reasons.out_of_bounds(brief, terms.offer.bounds) or terms
 
     def audiences(self, offer: Offer) -> list[Audience]:
-        """Its own and the described revision's, so that an old revision is no way round a list."""
+        """Return the allow lists of this revision and of the described one.
+
+        A caller must satisfy both, so that naming an old revision does not bypass a newer list.
+        """
         if (described := self.described.get(offer.service_id)) is None:
             return []
         keys = (offer.service_id, offer.revision), (offer.service_id, described.offer.revision)
         return [self._audiences[key] for key in keys if key in self._audiences]
 
     def current(self, admission: Admission) -> Terms:
-        """For how to run it, never for what was agreed: a moved script must not fail paid work."""
+        """Return the configured terms of an admission's revision, or else the stored ones.
+
+        Use these for how the task runs, so that moving a script does not make paid work fail. What
+        was agreed with the requester is always in `admission.terms`.
+        """
         terms = self.served.get((admission.service, admission.revision), admission.terms)
         if terms is None:
             raise LookupError(f"task {admission.task_id!r} is {admission.phase} and has no terms")
         return terms
 
-    def most_in_flight(self, admission: Admission) -> int:
-        """The widest limit under which any slot of its service may have been given out."""
-        terms = [t for (name, _), t in self.served.items() if name == admission.service]
-        return max(t.offer.bounds.max_in_flight for t in (*terms, admission.terms) if t)
+    def highest_max_in_flight(self, admission: Admission) -> int:
+        """Return the highest limit under which a slot of this service may have been given out."""
+        served = [terms for (name, _), terms in self.served.items() if name == admission.service]
+        return max(
+            terms.offer.bounds.max_in_flight for terms in (*served, admission.terms) if terms
+        )

@@ -1,4 +1,4 @@
-"""What can happen to an admission, and what the daemon must then do."""
+"""The events that can happen to an admission, and the effects that `lifecycle.step` can ask for."""
 
 from enum import Enum, auto
 
@@ -9,7 +9,7 @@ from tallynode.wire.a2a.documents import State
 
 
 class Effect(Enum):
-    """Carried out only after the change that asks for it is on disk."""
+    """Something that the daemon does only after the change that asks for it is on disk."""
 
     SETTLE = auto()
     LAUNCH = auto()
@@ -18,9 +18,10 @@ class Effect(Enum):
 
 @frozen
 class Renew:
-    """A lapsed reservation was prepared again, and won a slot."""
+    """A lapsed reservation was prepared again, and a slot was free for it."""
 
-    still_offered: bool = True  # If not, it is kept no longer than was first promised.
+    # If its price is not offered any more, the reservation is kept only as long as first promised.
+    still_offered: bool = True
 
 
 @frozen
@@ -30,12 +31,14 @@ class Release:
 
 @frozen
 class Pay:
+    """The requester has sent a payment for its reservation."""
+
     payment: Payment
 
 
 @frozen
 class Progressed:
-    """A real transfer got further, or met an obstacle, and has no verdict yet."""
+    """A payment or refund has advanced or met an obstacle, and is still undecided."""
 
     note: str
     payment: Payment
@@ -43,47 +46,55 @@ class Progressed:
 
 @frozen
 class Settled:
+    """The payment has arrived."""
+
     transaction: str
     billing_event: str
 
 
 @frozen
-class Declined:
-    """The settler is sure that no money moved."""
+class PaymentDeclined:
+    """It is certain that no money has moved for the payment, and that none will."""
 
     reason: str
 
 
 @frozen
 class Claim:
-    quote_id: str | None  # Of the proof that was checked.
-    outside: ExternalRun | None = None
+    """The task was submitted, and takes its only chance to be launched."""
+
+    quote_id: str | None  # The quote named by the proof of payment, which the caller has checked.
+    external_run: ExternalRun | None = None
 
 
 @frozen
-class HandedOver:
-    """Its work goes on outside the daemon, under a handle."""
-
-    outside: ExternalRun
+class ClaimConfirmed:
+    """A claim reached the disk although its commit reported a failure, and is launched now."""
 
 
 @frozen
-class CancelAsked:
-    """Its work outside the daemon is to be ended."""
+class HandleReceived:
+    """A worker has named the external work by which the task continues."""
+
+    external_run: ExternalRun
 
 
 @frozen
-class Reclaim:
-    """A claim landed although its commit reported failure, so nothing was started for it."""
+class CancelRequested:
+    """The owner has cancelled a task whose work runs outside the daemon."""
 
 
 @frozen
 class Revoke:
+    """The preflight has refused a task that was already paid for."""
+
     reason: str
 
 
 @frozen
 class Ended:
+    """A running task has an outcome. `refund` says whether its payment is to be returned."""
+
     outcome: State
     log: str = ""
     refund: bool = False
@@ -91,42 +102,46 @@ class Ended:
 
 @frozen
 class Restarted:
-    pass
+    """The daemon has started, and found the task running or paid for."""
 
 
 @frozen
 class Restored:
-    pass
+    """The journal was restored from a backup in which the admission was unfinished."""
 
 
 @frozen
 class Due:
-    """Its `due_at` has passed."""
+    """The admission's `due_at` has passed."""
 
 
 @frozen
 class Resolve:
+    """The operator records the outcome of a task that is unresolved."""
+
     outcome: State
 
 
 @frozen
 class Refund:
-    pass
+    """The operator asks for the payment to be returned."""
 
 
 @frozen
 class Forget:
-    pass
+    """The operator deletes a result before its retention has ended."""
 
 
 @frozen
 class Refunded:
+    """The payment has been returned. `note` is the signed refund note."""
+
     note: str
 
 
 @frozen
 class NoteDelivered:
-    pass
+    """The requester has stored the refund note."""
 
 
 Event = (
@@ -135,11 +150,11 @@ Event = (
     | Pay
     | Progressed
     | Settled
-    | Declined
+    | PaymentDeclined
     | Claim
-    | HandedOver
-    | CancelAsked
-    | Reclaim
+    | ClaimConfirmed
+    | HandleReceived
+    | CancelRequested
     | Revoke
     | Ended
     | Restarted

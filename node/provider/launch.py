@@ -1,171 +1,247 @@
-"""Running claimed tasks, and recording how they ended."""
+"""Launching each claimed task, and recording its outcome."""
 
 import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import trio
 from attrs import evolve
+from blake3 import blake3
 
 from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase
 from tallynode.journal.database import Db
-from tallynode.node.artifacts.tasks import Launch, Result, TaskFiles
-from tallynode.node.executors.launcher import Job, Launcher, Outcome, Program
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.node.artifacts.tasks import ResultFile, TaskFiles, needs_workspace, without_workspace
+from tallynode.node.executors import outcomes
+from tallynode.node.executors.launcher import Job, Launcher, Outcome
 from tallynode.node.provider import events as on
-from tallynode.node.provider import results
 from tallynode.node.provider.catalog import Catalog
-from tallynode.node.provider.health import Health
-from tallynode.node.provider.reattach import Tracker, note_cancel, outside_of
+from tallynode.node.provider.reattach import ExternalRunTracker, record_cancel
+from tallynode.node.provider.rules import external_run_for
 from tallynode.node.provider.store import AdmissionStore, Transaction
-from tallynode.wire.a2a.documents import Brief
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.bodies import fits_reply
+from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, Brief, Record, State
+from tallynode.wire.a2a.reasons import shorten
+from tallynode.wire.artifacts import ref_of
 
 log = logging.getLogger(__name__)
 
 _STOPPED = Outcome("lost", log="the daemon stopped before the task had ended")
-
-
-def _job(admission: Admission, brief: Brief, recipe: ExecutorSpec, program: Program) -> Job:
-    return Job(
-        program=program,
-        id=admission.admission_id,
-        task_id=brief.task_id,
-        service=admission.service,
-        revision=admission.revision,
-        prompt=brief.prompt,
-        context_refs=brief.context_refs,
-        tags=brief.tags,
-        timeout_secs=recipe.timeout_secs,
-        max_output_bytes=recipe.max_output_bytes,
-    )
-
-
-def _as_told(key: Key, ending: Outcome, cancel: trio.Event) -> Outcome:
-    """An owner whose cancel was taken was told that the task would end so."""
-    if cancel.is_set() and ending.kind not in ("cancelled", "lost"):
-        return evolve(ending, kind="cancelled", unseen=ending.kind == "not_started")
-    if ending.kind in ("not_started", "lost"):
-        # Not its log, which may quote the prompt.
-        log.warning("task %r of %s: %s; see `task show`", key[1], key[0], ending.kind)
-    return ending
-
-
-def _record(
-    key: Key, ending: Outcome, result: Result | None, event: on.Event, draft: Transaction
-) -> None:
-    if (it := draft.require(key)).phase is Phase.RUNNING:
-        if ending.output:  # First, for whatever follows from the end.
-            admissions.put_output(draft.db, key, ending.output)
-        elif result and ending.kind == "completed":
-            result.record(draft.db, draft.now)
-        draft.apply(it, event)
+_LATEST_TIME = 10**10 - 1  # This has as many digits as any time that a status reply will carry.
+_SHORTEST_ERROR_BYTES = 32
 
 
 class TaskLauncher:
+    """Runs claimed tasks, each in a trio task of its own, until their outcomes are on disk."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
-        book: AdmissionStore,
+        store: AdmissionStore,
         catalog: Catalog,
         launcher: Launcher,
         files: TaskFiles,
     ) -> None:
         self._nursery = nursery
-        self._book = book
+        self._store = store
         self._catalog = catalog
         self._launcher = launcher
         self._files = files
-        # Every task that this process claimed is in one of the two until its end is on disk.
+        # Every launched task has a scope until its outcome is on disk. During that time the task is
+        # either running, with an event that cancels it, or ended, with the name of its service.
+        self._scopes: dict[Key, trio.CancelScope] = {}
         self._running: dict[Key, trio.Event] = {}
         self._ended: dict[Key, str] = {}
-        self._scopes: dict[Key, trio.CancelScope] = {}
-        self._one_recorded = trio.Event()
-        # Those whose work outlives the daemon, and whether a stop need no longer wait for them.
-        self._outside: dict[Key, bool] = {}
-        self.health = Health(nursery, launcher)
+        # For each task whose work outlives the daemon: whether a restart could re-attach to it.
+        self._can_reattach: dict[Key, bool] = {}
+        self._changed = trio.Event()
 
-    def launch(self, admission: Admission, *, confirm: bool = False) -> None:
-        self._running[admission.key] = cancel = trio.Event()
-        self._scopes[admission.key] = trio.CancelScope()
+    def launch(self, admission: Admission, *, confirm_claim: bool = False) -> None:
+        """Start a task whose claim is on disk."""
+        key = admission.key
+        self._running[key] = trio.Event()
+        self._scopes[key] = trio.CancelScope()
         if admission.external_run is not None:
-            self._outside[admission.key] = False
-        self._nursery.start_soon(self._run, admission, cancel, confirm)
+            self._can_reattach[key] = False
+        self._nursery.start_soon(self._run, key, admission, confirm_claim)
 
     def adopt(self, admission: Admission) -> None:
-        """Re-attach after a restart, or launch a claim whose commit reported failure."""
+        """Take up a task that the journal shows running and that this process has not launched.
+
+        That is either external work after a restart, or a claim whose commit reported a failure.
+        """
         if admission.key not in self._running and admission.key not in self._ended:
-            self.launch(
-                admission, confirm=not (admission.external_run and admission.external_run.resumed)
-            )
+            is_resumed = admission.external_run is not None and admission.external_run.resumed
+            self.launch(admission, confirm_claim=not is_resumed)
 
     def cancel(self, key: Key) -> bool:
+        """Ask a task to end. Return False if the task is not running."""
         if (cancel := self._running.get(key)) is not None:
             cancel.set()
         return cancel is not None
 
-    async def store_cancel(self, key: Key) -> None:
-        """Work that outlives the daemon needs a cancel that does too."""
-        if key in self._outside:
-            await self._book.change(partial(note_cancel, key))
+    async def persist_cancel(self, key: Key) -> None:
+        """Journal the cancellation of work that outlives the daemon, so that a crash keeps it."""
+        if key in self._can_reattach:
+            await self._store.change(partial(record_cancel, key))
 
     def is_active(self, key: Key) -> bool:
         return key in self._scopes
 
     @property
     def active(self) -> int:
-        """How many tasks run, or have ended and are not yet recorded."""
+        """The number of tasks that are running, or whose outcome is not yet on disk."""
         return len(self._scopes)
 
     async def wait_idle(self) -> None:
-        while not all(map(self._outside.get, self._scopes)):
-            await self._one_recorded.wait()
+        """Wait until the only tasks left are those to which a restart could re-attach."""
+        while not all(map(self._can_reattach.get, self._scopes)):
+            await self._changed.wait()
 
     def interrupt_all(self) -> None:
-        """End every task's processes. Nobody knows how far they got, and that is what is stored."""
+        """End the processes of every task. The tasks are recorded as interrupted."""
         for scope in self._scopes.values():
             scope.cancel()
 
     def unrecorded(self, db: Db, service: str) -> int:
-        """How many slots the journal counts as taken by tasks that have ended."""
+        """Return how many tasks of a service have ended while the journal shows them running."""
         ended = (key for key, name in self._ended.items() if name == service)
         return sum(admissions.is_running(db, key) for key in ended)
 
-    async def _run(self, admission: Admission, cancel: trio.Event, confirm: bool) -> None:
-        key, brief = admission.key, admission.brief
-        if brief is None:
+    async def _run(self, key: Key, admission: Admission, confirm_claim: bool) -> None:
+        if (brief := admission.brief) is None:
             raise LookupError(f"task {admission.task_id!r} was claimed without a brief")
-        if confirm:
-            await self._book.commit_with_retry(
-                lambda draft: draft.apply(draft.require(key), on.Reclaim())
+        if confirm_claim:
+            # The claim can be read but may not be synced. A successful commit after it syncs both.
+            await self._store.commit_with_retry(
+                lambda transaction: transaction.apply(transaction.require(key), on.ClaimConfirmed())
             )
-        recipe = self._catalog.current(admission).executor_spec
-        job = _job(admission, brief, recipe, self._catalog.program(recipe))
-        ending, result = _STOPPED, None
+        cancel, spec = self._running[key], self._catalog.current(admission).executor_spec
+        outcome, result = _STOPPED, None
         with self._scopes[key] as scope:
-            launch = self._launch_for(admission, recipe)
-            ending, result = await self._files.run(admission, job, cancel, launch)
-        # Work that outlives the daemon stays running at a stop, for the next start to re-attach.
-        if not (scope.cancelled_caught and key in self._outside):
-            self._outside.pop(key, None)
+            outcome, result = await self._execute(admission, brief, spec, cancel)
+        # At a stop, external work stays running in the journal, and the next start re-attaches.
+        if not (scope.cancelled_caught and key in self._can_reattach):
+            self._can_reattach.pop(key, None)
             del self._running[key]
             self._ended[key] = admission.service
-            ending = _as_told(key, ending, cancel)
-            event = results.event_for(ending, brief, recipe, result.digest if result else None)
-            await self._book.commit_with_retry(partial(_record, key, ending, result, event))
+            outcome = _reported_outcome(key, outcome, cancel)
+            event = event_for(outcome, brief, spec, result.digest if result else None)
+            await self._store.commit_with_retry(partial(_record, key, outcome, result, event))
             del self._ended[key]
         del self._scopes[key]
-        self._wake()
+        self._wake_waiters()
 
-    def _launch_for(self, admission: Admission, recipe: ExecutorSpec) -> Launch:
-        outside = admission.external_run or outside_of(recipe, admission.updated_at)
-        if outside is None:
-            return self._launcher.run
-        parts = self._book, self._catalog, self._launcher, admission, outside
-        return Tracker(*parts, partial(self._may_leave, admission.key)).follow
+    async def _execute(
+        self, admission: Admission, brief: Brief, spec: ExecutorSpec, cancel: trio.Event
+    ) -> tuple[Outcome, ResultFile | None]:
+        """Hand the task to its executor, with its files if it has any, and wait for the outcome."""
+        job = Job(
+            program=self._catalog.program(spec),
+            id=admission.admission_id,
+            task_id=brief.task_id,
+            service=admission.service,
+            revision=admission.revision,
+            prompt=brief.prompt,
+            context_refs=brief.context_refs,
+            tags=brief.tags,
+            timeout_secs=spec.timeout_secs,
+            max_output_bytes=spec.max_output_bytes,
+        )
+        run: Callable[[Job, trio.Event], Awaitable[Outcome]] = self._launcher.run
+        external_run = admission.external_run or external_run_for(spec, admission.updated_at)
+        if external_run is not None:
+            on_handle = partial(self._note_can_reattach, admission.key)
+            run = ExternalRunTracker(
+                self._store, self._catalog, self._launcher, admission, external_run, on_handle
+            ).run
+        if not needs_workspace(admission, job):
+            return await run(job, cancel), None
+        if external_run is not None and external_run.resumed:  # The work has had its inputs.
+            return await run(without_workspace(job), cancel), None
+        async with self._files.workspace() as directory:
+            try:
+                job, room = await self._files.prepare_job(admission, brief, job, directory)
+            except (Refused, JournalUnavailable) as error:
+                return outcomes.not_started(f"its files could not be prepared: {error}"), None
+            outcome = await run(job, cancel)
+            return await self._files.collect_result(job, outcome, room)
 
-    def _may_leave(self, key: Key) -> None:
-        self._outside[key] = True
-        self._wake()
+    def _note_can_reattach(self, key: Key) -> None:
+        self._can_reattach[key] = True
+        self._wake_waiters()
 
-    def _wake(self) -> None:
-        self._one_recorded.set()
-        self._one_recorded = trio.Event()
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+
+def _reported_outcome(key: Key, outcome: Outcome, cancel: trio.Event) -> Outcome:
+    """An owner whose cancellation was accepted must see the task cancelled, even if it finished."""
+    if cancel.is_set() and outcome.kind not in ("cancelled", "lost"):
+        return evolve(outcome, kind="cancelled", unseen=outcome.kind == "not_started")
+    if outcome.kind in ("not_started", "lost"):
+        # The task's own log is left out, because it may quote the prompt.
+        log.warning("task %r of %s: %s; see `task show`", key[1], key[0], outcome.kind)
+    return outcome
+
+
+def _record(
+    key: Key, outcome: Outcome, result: ResultFile | None, event: on.Ended, transaction: Transaction
+) -> None:
+    if (admission := transaction.require(key)).phase is Phase.RUNNING:
+        # The output is stored first, because the market reads it when the event is applied.
+        if outcome.output:
+            admissions.put_output(transaction.db, key, outcome.output)
+        elif result and outcome.kind == "completed":
+            result.record(transaction.db, transaction.now)
+        transaction.apply(admission, event)
+
+
+def fits_status(brief: Brief, state: State) -> bool:
+    """Whether a status reply can carry this brief with this state."""
+    return fits_reply(Record(brief, state, _LATEST_TIME))
+
+
+def event_for(
+    outcome: Outcome, brief: Brief, spec: ExecutorSpec, digest: str | None = None
+) -> on.Ended:
+    """Turn the outcome of a job into an event, with a state that fits in a status reply.
+
+    `digest` is given if the output is a file in the artifact store.
+    """
+    match outcome.kind:
+        case "completed" if digest:
+            return on.Ended(State("completed", result_ref=ref_of(digest)), outcome.log)
+        case "completed":
+            return on.Ended(_completed(brief, outcome.output, spec), outcome.log)
+        case "failed":
+            return on.Ended(_failed(brief, outcome.error), outcome.log, spec.refund_on_failure)
+        case "not_started":
+            return on.Ended(_failed(brief, outcome.error), outcome.log, refund=True)
+        case "cancelled":
+            return on.Ended(State("cancelled"), outcome.log, refund=outcome.unseen)
+        case "lost":
+            return on.Ended(State("interrupted", detail=OUTCOME_UNKNOWN), outcome.log)
+
+
+def _completed(brief: Brief, output: bytes, spec: ExecutorSpec) -> State:
+    """The result is the output itself if that is short text, and otherwise a reference to it."""
+    # A command's final newline is dropped. A worker sends a JSON string, so its newline is meant.
+    result = output.removesuffix(b"\n") if spec.executor == "command" else output
+    with suppress(UnicodeDecodeError):
+        state = State("completed", result_ref=result.decode())
+        if fits_status(brief, state):
+            return state
+    return State("completed", result_ref=ref_of(blake3(output).hexdigest()))
+
+
+def _failed(brief: Brief, error: str) -> State:
+    state = State("failed", error=shorten(error))
+    if fits_status(brief, state):
+        return state
+    # JSON escapes have made the shortened text too long, so it is shortened much further.
+    return State("failed", error=shorten(error, _SHORTEST_ERROR_BYTES))

@@ -1,11 +1,88 @@
-"""Every change that an admission can go through. Pure: time comes in, effects go out."""
+"""Every change that an admission can go through.
 
-from typing import Any
+Theory of operation
+===================
 
+An admission is the provider's record of one task. `step` takes an admission, an event and the
+time, and returns the changed admission and at most one effect. It does no I/O and reads no clock.
+The caller (`store.py`) commits the changed admission first and starts the effect second, so a
+crash between the two leaves a record from which the next start can tell what to do.
+
+An admission consists of two state machines: the `phase` of its work, and the `state` of its
+payment.
+
+The phase
+---------
+
+A paid task normally goes from left to right. A free task is claimed straight from RESERVED.
+
+             Pay            Settled        Claim           Ended           Due, Forget
+    RESERVED ---> SETTLING --------> PAID ------> RUNNING ------> FINISHED -----------> RETIRED
+
+The other phases are for tasks that leave this path:
+
+    RESERVED        -- Release, Due ------------------>  (the record is deleted)
+    SETTLING        -- PaymentDeclined --------------->  RESERVED
+    PAID            -- Restarted --------------------->  STRANDED
+    STRANDED        -- Claim ------------------------->  RUNNING
+    PAID, STRANDED  -- Revoke, Due, Refund ----------->  REVOKED, with a refund owed
+    RUNNING         -- Restarted, or an unseen end --->  INTERRUPTED
+    RUNNING and every phase before it -- Restored ---->  INTERRUPTED
+    PAID, STRANDED, INTERRUPTED, REVOKED -- Resolve -->  FINISHED
+    INTERRUPTED, REVOKED, once refunded -- Due, Forget -->  RETIRED
+
+There are two special cases. A task with an `external_run` stays RUNNING across a restart, because
+its work goes on elsewhere and the daemon re-attaches to that work. A task that funds a market
+balance runs nothing, so its claim takes it straight to FINISHED.
+
+The payment
+-----------
+
+           Pay             Settled          (see below)              Refunded
+    (none) ---> settling ---------> settled -----------> refund_owed --------> refunded
+
+A payment only moves forwards, except that `PaymentDeclined` removes one that is still settling. A
+refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded, when
+the operator asks, or when money arrives for a task that was already resolved as not completed.
+Entering `settling` asks for the effect SETTLE, and entering `refund_owed` asks for REFUND.
+
+What the rules guarantee
+------------------------
+
+- A task launches at most once. Only `Claim` asks for LAUNCH. It sets `launched`, which nothing
+  clears, and it is refused when `launched` is set. No event leads from RUNNING, or from any later
+  phase, back to a phase in which a task can be claimed.
+- A priced task is claimed only with a settled payment of its price, for the quote that the
+  requester has proved (`_may_launch`).
+- Money that has moved, or may have, is never forgotten. Until it has become finished work or a
+  refund, or the operator has resolved the task, the admission is running or has a time at which
+  it enters the unresolved queue (`_unresolved_since`). Such an admission is never retired.
+- A backup cannot know what happened after it was made. An admission that is `restored` therefore
+  refuses every event that could launch work or move money, until the operator resolves it.
+
+How to read `_transition`
+-------------------------
+
+The function is one `match` on the phase and the event, and the first case that fits wins. Each
+case returns the note for the admission's history, the fields that change, and the effect. An event
+that fits no case is refused. Afterwards `indexed` derives the three times that the journal indexes.
+"""
+
+from typing import TypedDict
+
+from attrs import frozen
 from msgspec.structs import replace
 
-from tallynode.journal.admissions import Admission, Origin, Payment, Phase, Terms
-from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Owner, noted
+from tallynode.journal.admissions import (
+    Admission,
+    ExternalRun,
+    Origin,
+    Payment,
+    PaymentChanges,
+    Phase,
+    Terms,
+)
+from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Money, Owner, noted
 from tallynode.node.provider import events as on
 from tallynode.node.provider.events import Effect, Event
 from tallynode.node.support.errors import Refused
@@ -18,18 +95,54 @@ from tallynode.wire.a2a.documents import (
     State,
 )
 
-SETTLING_GRACE_NS = 30 * SECOND  # A settlement that takes longer is the operator's business.
+# A payment that is undecided for longer than this is shown to the operator, unless its settler
+# expects to need more time.
+SETTLING_GRACE_NS = 30 * SECOND
 
-WAITING = (Phase.PAID, Phase.STRANDED)
-OPEN = (Phase.RESERVED, Phase.SETTLING, *WAITING)
-_CUT_SHORT = (Phase.INTERRUPTED, Phase.REVOKED)
-_UNKNOWN = State("interrupted", detail=OUTCOME_UNKNOWN)
-_REVOKED: dict[str, Any] = {
+AWAITING_SUBMIT = (Phase.PAID, Phase.STRANDED)
+OPEN = (Phase.RESERVED, Phase.SETTLING, *AWAITING_SUBMIT)  # In these phases a task may yet launch.
+_ENDED_EARLY = (Phase.INTERRUPTED, Phase.REVOKED)
+
+
+class AdmissionChanges(TypedDict, total=False):
+    """The fields of an `Admission` that an event can change, in a form that mypy checks."""
+
+    phase: Phase
+    price: Money | None
+    brief: Brief | None
+    terms: Terms | None
+    expires_at: int
+    kept_until: int
+    payment: Payment | None
+    launched: bool
+    external_run: ExternalRun | None
+    outcome: State | None
+    log: str
+    restored: bool
+
+
+@frozen
+class AdmissionTransition:
+    """What one event does to an admission."""
+
+    note: str  # For the admission's history.
+    changes: AdmissionChanges
+    effect: Effect | None = None
+
+
+_INTERRUPTED: AdmissionChanges = {
+    "phase": Phase.INTERRUPTED,
+    "outcome": State("interrupted", detail=OUTCOME_UNKNOWN),
+}
+_STRANDED: AdmissionChanges = {
+    "phase": Phase.STRANDED,
+    "outcome": State("interrupted", detail=PAID_NOT_STARTED),
+}
+_REVOKED: AdmissionChanges = {
     "phase": Phase.REVOKED,
     "outcome": State("interrupted", detail=ADMISSION_REVOKED),
 }
-_DECIDED: dict[str, Any] = {"overdue_at": 0, "doubt": None}
-_RETIRED: dict[str, Any] = {
+_RETIRED: AdmissionChanges = {
     "phase": Phase.RETIRED,
     "brief": None,
     "terms": None,
@@ -37,6 +150,7 @@ _RETIRED: dict[str, Any] = {
     "outcome": None,
     "log": "",
 }
+_DECIDED: PaymentChanges = {"overdue_at": 0, "doubt": None}
 
 
 def reserve(
@@ -48,7 +162,9 @@ def reserve(
     now: int,
     origin: Origin | None = None,
 ) -> Admission:
+    """Return a new admission, which holds a slot until its reservation expires."""
     offer = terms.offer
+    expires_at, kept_until = _reservation_times(terms, now)
     return indexed(
         Admission(
             owner=owner,
@@ -65,221 +181,281 @@ def reserve(
             terms=terms,
             retention_secs=offer.retention_secs,
             updated_at=now,
+            expires_at=expires_at,
+            kept_until=kept_until,
             history=((now, "reserved"),),
-            **_term(terms, now),
         )
     )
 
 
 def step(old: Admission, event: Event, now: int) -> tuple[Admission | None, Effect | None]:
-    """The admission after `event`, or None if it is dropped. Raises Refused if it cannot be."""
-    change = _change(old, event, now)
-    if change is None:
+    """Return the admission after `event`, or None if it is deleted, and the effect to start.
+
+    Raises Refused if the event cannot happen to this admission.
+    """
+    if (transition := _transition(old, event, now)) is None:
         return None, None
-    note, fields, effect = change
-    new = replace(old, updated_at=now, history=noted(old.history, now, note), **fields)
-    return indexed(new), effect
+    history = noted(old.history, now, transition.note)
+    new = replace(old, updated_at=now, history=history, **transition.changes)
+    return indexed(new), transition.effect
 
 
-def _change(
-    it: Admission, event: Event, now: int
-) -> tuple[str, dict[str, Any], Effect | None] | None:
-    payment, terms = it.payment, it.terms
-    money = payment and payment.state
-    if it.restored and not isinstance(event, on.Resolve | on.NoteDelivered):
+def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransition | None:
+    if admission.restored and not isinstance(event, on.Resolve | on.NoteDelivered):
         raise Refused("restored", "this task comes from a backup; settle it with `task resolve`")
+    payment, terms, run = admission.payment, admission.terms, admission.external_run
+    money = payment.state if payment else None
+    changes: AdmissionChanges
 
-    match it.phase, event:
+    match admission.phase, event:
+        # Reserving.
         case Phase.RESERVED, on.Renew(still_offered) if terms:
-            fields = _term(terms, now)
+            expires_at, kept_until = _reservation_times(terms, now)
             if not still_offered:
-                fields = {"expires_at": min(fields["expires_at"], it.kept_until)}
-            return "reserved again", fields, None
+                kept_until = admission.kept_until
+            changes = {"expires_at": min(expires_at, kept_until), "kept_until": kept_until}
+            return AdmissionTransition("reserved again", changes)
         case Phase.RESERVED, on.Release() | on.Due():
             return None
 
-        case Phase.RESERVED, on.Pay(offered) if offered.price in (terms.prices if terms else ()):
-            fields = {"phase": Phase.SETTLING, "payment": offered, "price": offered.price}
-            return "payment received", fields, Effect.SETTLE
-        case _, on.Progressed(note, further) if pending_effect(it) and further.state == money:
-            return note, {"payment": further}, None
-        case _, on.Settled(transaction, billing) if payment and money == "settling":
-            receipt: dict[str, Any] = {"transaction": transaction, "billing_event": billing}
-            paid = replace(payment, state="settled", **receipt, **_DECIDED)
-            if it.phase is not Phase.SETTLING or terms is None:  # Resolved before the money came.
-                if it.outcome is None or it.outcome.state != "completed":
-                    return _owe(paid, f"paid {paid.price} too late; refund owed", {})
-                return f"paid {paid.price}", {"payment": paid}, None
-            kept_until = max(it.expires_at, _term(terms, now)["kept_until"])
-            fields = {"phase": Phase.PAID, "payment": paid, "kept_until": kept_until}
-            return f"paid {paid.price}", fields, None
-        case _, on.Declined(reason) if money == "settling":
-            phase = Phase.RESERVED if it.phase is Phase.SETTLING else it.phase
-            return f"payment declined: {reason}", {"phase": phase, "payment": None}, None
+        # Paying.
+        case Phase.RESERVED, on.Pay(offered) if terms and offered.price in terms.prices:
+            changes = {"phase": Phase.SETTLING, "payment": offered, "price": offered.price}
+            return AdmissionTransition("payment received", changes, Effect.SETTLE)
+        case _, on.Progressed(note, later) if pending_effect(admission) and later.state == money:
+            return AdmissionTransition(note, {"payment": later})
+        case _, on.Settled() as settled if payment and money == "settling":
+            return _settle(admission, payment, settled, now)
+        case phase, on.PaymentDeclined(reason) if money == "settling":
+            changes = {"phase": Phase.RESERVED if phase is Phase.SETTLING else phase}
+            return AdmissionTransition(f"payment declined: {reason}", changes | {"payment": None})
 
-        case _, on.Claim(quote_id, outside) if _may_launch(it, quote_id):
-            if it.is_funding:
-                return "credited", _credited(it), None
-            running = {"phase": Phase.RUNNING, "launched": True, "outcome": None}
-            return "launched", running | {"external_run": outside}, Effect.LAUNCH
-        case Phase.RUNNING, on.HandedOver(outside):
-            return f"goes on as {outside.handle}", {"external_run": outside}, None
-        case Phase.RUNNING, on.CancelAsked() if it.external_run:
-            return "cancel asked", {"external_run": replace(it.external_run, cancelled=True)}, None
-        case Phase.RUNNING, on.Reclaim():
-            return "claim confirmed after a journal fault", {}, None
+        # Running.
+        case _, on.Claim(quote_id, new_run) if _may_launch(admission, quote_id):
+            if admission.is_funding:
+                return AdmissionTransition("credited", _credit(admission))
+            changes = {
+                "phase": Phase.RUNNING,
+                "launched": True,
+                "outcome": None,
+                "external_run": new_run,
+            }
+            return AdmissionTransition("launched", changes, Effect.LAUNCH)
+        case Phase.RUNNING, on.ClaimConfirmed():
+            return AdmissionTransition("claim confirmed after a journal fault", {})
+        case Phase.RUNNING, on.HandleReceived(named):
+            return AdmissionTransition(f"goes on as {named.handle}", {"external_run": named})
+        case Phase.RUNNING, on.CancelRequested() if run:
+            changes = {"external_run": replace(run, cancelled=True)}
+            return AdmissionTransition("cancel asked", changes)
         case Phase.RUNNING, on.Ended(outcome, log) if outcome.state == "interrupted":
-            return "interrupted", {"phase": Phase.INTERRUPTED, "outcome": outcome, "log": log}, None
+            changes = {"phase": Phase.INTERRUPTED, "outcome": outcome, "log": log}
+            return AdmissionTransition("interrupted", changes)
         case Phase.RUNNING, on.Ended(outcome, log, refund) if outcome.ended:
-            fields = {"phase": Phase.FINISHED, "outcome": outcome, "log": log, "terms": None}
-            fields["external_run"] = None
+            changes = _finish(outcome) | {"log": log, "external_run": None}
             if refund and payment:
-                return _owe(payment, f"{outcome.state}; refund owed", fields)
-            return outcome.state, fields, None
+                return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
+            return AdmissionTransition(outcome.state, changes)
 
-        case Phase.RUNNING, on.Restarted() if it.external_run:
-            resuming = {"external_run": replace(it.external_run, resumed=True)}
-            return "re-attaching: the daemon stopped", resuming, None
+        # Restarting the daemon, and restoring a backup.
+        case Phase.RUNNING, on.Restarted() if run:
+            changes = {"external_run": replace(run, resumed=True)}
+            return AdmissionTransition("re-attaching: the daemon stopped", changes)
         case Phase.RUNNING, on.Restarted():
-            interrupted = {"phase": Phase.INTERRUPTED, "outcome": _UNKNOWN}
-            return "interrupted: the daemon stopped", interrupted, None
+            return AdmissionTransition("interrupted: the daemon stopped", _INTERRUPTED)
         case Phase.PAID, on.Restarted():
-            outcome = State("interrupted", detail=PAID_NOT_STARTED)
-            stranded = {"phase": Phase.STRANDED, "outcome": outcome}
-            return "not started when the daemon stopped", stranded, None
-        case _, on.Restored() if is_unfinished(it):
-            fields = {"restored": True}
-            if payment and money == "settling":  # It may have been sent since the backup.
-                fields["payment"] = replace(payment, sent=True)
-            if it.phase in OPEN or it.phase is Phase.RUNNING:
-                # It may have run since the backup, so it must never become launchable again.
-                fields |= {"phase": Phase.INTERRUPTED, "outcome": _UNKNOWN}
-            return "restored from a backup", fields, None
+            return AdmissionTransition("not started when the daemon stopped", _STRANDED)
+        case phase, on.Restored() if is_unfinished(admission):
+            changes = {"restored": True}
+            if payment and money == "settling":
+                # The payment may have been sent to the facilitator since the backup was made.
+                changes["payment"] = payment.changed(sent=True)
+            if phase in OPEN or phase is Phase.RUNNING:
+                # The task may have run since the backup was made, so it must never launch again.
+                changes |= _INTERRUPTED
+            return AdmissionTransition("restored from a backup", changes)
 
+        # Refunding.
         case Phase.PAID | Phase.STRANDED, on.Revoke(reason) if payment:
-            return _owe(payment, f"revoked: {reason}; refund owed", _REVOKED | {"log": reason})
+            changes = _REVOKED | {"log": reason}
+            return _owe_refund(payment, f"revoked: {reason}; refund owed", changes)
         case Phase.PAID | Phase.STRANDED, on.Due() if payment:
-            return _owe(payment, "never submitted; refund owed", _REVOKED)
-        case _, on.Refund() if it.is_credited:
+            return _owe_refund(payment, "never submitted; refund owed", _REVOKED)
+        case _, on.Refund() if admission.is_credited:
             why = "this payment is in a market balance; its owner takes it out by `market withdraw`"
             raise Refused("wrong_state", why)
         case phase, on.Refund() if payment and money == "settled" and phase is not Phase.RUNNING:
-            asked = replace(payment, refund_asked=True)
-            return _owe(asked, "operator: refund", _REVOKED if phase in WAITING else {})
+            changes = _REVOKED if phase in AWAITING_SUBMIT else {}
+            return _owe_refund(payment.changed(refund_asked=True), "operator: refund", changes)
         case _, on.Refund() if payment and awaits_approval(payment):
-            return _owe(replace(payment, refund_asked=True, doubt=None), "operator: refund", {})
+            approved = payment.changed(refund_asked=True, doubt=None)
+            return _owe_refund(approved, "operator: refund", {})
         case _, on.Refunded(note) if payment and money == "refund_owed":
-            refunded = replace(payment, state="refunded", refund_note=note, **_DECIDED)
-            return f"refunded {payment.price}", {"payment": refunded}, None
+            refunded = payment.changed(**_DECIDED | {"state": "refunded", "refund_note": note})
+            return AdmissionTransition(f"refunded {payment.price}", {"payment": refunded})
         case _, on.NoteDelivered() if payment and money == "refunded":
-            return "buyer has the note", {"payment": replace(payment, note_delivered=True)}, None
+            changes = {"payment": payment.changed(note_delivered=True)}
+            return AdmissionTransition("buyer has the note", changes)
 
-        case phase, on.Resolve(outcome) if it.restored or phase in WAITING + _CUT_SHORT:
-            fields = {"restored": False}
-            if phase not in (Phase.FINISHED, Phase.RETIRED):
-                fields |= {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
-                if it.is_funding and outcome.state == "completed":
-                    fields |= _credited(it)
-            said = outcome.result_ref if outcome.error is None else outcome.error
-            resumed = pending_effect(replace(it, restored=False)) if it.restored else None
-            return f"operator: resolved as {outcome.state}: {said}", fields, resumed
-        case _, on.Due() if _is_closed(it):
-            return "result retired", _RETIRED, None
-        case _, on.Forget() if _is_closed(it):
-            return "operator: result forgotten", _RETIRED, None
+        # Closing.
+        case phase, on.Resolve(outcome) if (
+            admission.restored or phase in AWAITING_SUBMIT or phase in _ENDED_EARLY
+        ):
+            return _resolve(admission, outcome)
+        case _, on.Due() if _is_closed(admission):
+            return AdmissionTransition("result retired", _RETIRED)
+        case _, on.Forget() if _is_closed(admission):
+            return AdmissionTransition("operator: result forgotten", _RETIRED)
 
-    raise Refused("wrong_state", _why_not(it, event))
+    raise Refused("wrong_state", _explain_refusal(admission, event))
 
 
-def _why_not(it: Admission, event: Event) -> str:
-    money = it.payment.state if it.payment else None
-    if isinstance(event, on.Refund) and money != "settled":
-        return {
-            None: "nothing was paid for this task",
-            "settling": "its payment is still being settled",
-            "refund_owed": "its refund is already owed, and is sent until it is confirmed",
-            "refunded": "it was already refunded",
-        }[money]
-    if isinstance(event, on.Forget) and it.queue_from is not None:
-        return "this task is unresolved; settle it first"
-    return f"cannot {type(event).__name__.lower()} a task that is {it.phase}"
+def _reservation_times(terms: Terms, now: int) -> tuple[int, int]:
+    """Return `expires_at` and `kept_until` for a reservation that is made now."""
+    ttl, retention = terms.offer.reservation_ttl_secs, terms.offer.reservation_retention_secs
+    return now + min(ttl, retention) * SECOND, now + retention * SECOND
 
 
-def _term(terms: Terms, now: int) -> dict[str, Any]:
-    ttl, kept = terms.offer.reservation_ttl_secs, terms.offer.reservation_retention_secs
-    return {"expires_at": now + min(ttl, kept) * SECOND, "kept_until": now + kept * SECOND}
+def _settle(
+    admission: Admission, payment: Payment, event: on.Settled, now: int
+) -> AdmissionTransition:
+    receipt: PaymentChanges = {
+        "state": "settled",
+        "transaction": event.transaction,
+        "billing_event": event.billing_event,
+    }
+    paid = payment.changed(**_DECIDED | receipt)
+    note = f"paid {paid.price}"
+    if admission.phase is Phase.SETTLING and admission.terms is not None:
+        # The requester's time to submit the task starts again with the payment.
+        kept_until = max(admission.expires_at, _reservation_times(admission.terms, now)[1])
+        return AdmissionTransition(
+            note, {"phase": Phase.PAID, "payment": paid, "kept_until": kept_until}
+        )
+    # The operator resolved the task before the money arrived.
+    if admission.outcome is not None and admission.outcome.state == "completed":
+        return AdmissionTransition(note, {"payment": paid})
+    return _owe_refund(paid, f"{note} too late; refund owed", {})
 
 
-def _owe(payment: Payment, note: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any], Effect]:
-    return note, fields | {"payment": replace(payment, state="refund_owed")}, Effect.REFUND
-
-
-def _credited(it: Admission) -> dict[str, Any]:
-    """Funding runs nothing: the journal books the credit with the claim."""
-    if it.payment is None or it.payment.state != "settled":
-        raise Refused("wrong_state", "it has no settled payment to credit; resolve it as failed")
-    outcome = State("completed", result_ref=f"credited {it.payment.price}")
-    return {"phase": Phase.FINISHED, "launched": True, "outcome": outcome, "terms": None}
-
-
-def _may_launch(it: Admission, quote_id: str | None) -> bool:
-    if it.launched:
+def _may_launch(admission: Admission, quote_id: str | None) -> bool:
+    if admission.launched:
         return False
-    if it.price is None:
-        return it.phase is Phase.RESERVED
-    paid = it.payment
+    if admission.price is None:
+        return admission.phase is Phase.RESERVED
+    payment = admission.payment
     return (
-        it.phase in WAITING
-        and paid is not None
-        and (paid.state, paid.price, paid.quote_id) == ("settled", it.price, quote_id)
+        admission.phase in AWAITING_SUBMIT
+        and payment is not None
+        and payment.state == "settled"
+        and payment.price == admission.price
+        and payment.quote_id == quote_id
     )
 
 
+def _finish(outcome: State) -> AdmissionChanges:
+    return {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
+
+
+def _credit(admission: Admission) -> AdmissionChanges:
+    """Finish a funding task. The market credits the balance in the same transaction."""
+    if admission.payment is None or admission.payment.state != "settled":
+        why = "this task has no settled payment to credit; resolve it as failed"
+        raise Refused("wrong_state", why)
+    outcome = State("completed", result_ref=f"credited {admission.payment.price}")
+    return _finish(outcome) | {"launched": True}
+
+
+def _owe_refund(payment: Payment, note: str, changes: AdmissionChanges) -> AdmissionTransition:
+    owed = payment.changed(state="refund_owed")
+    return AdmissionTransition(note, changes | {"payment": owed}, Effect.REFUND)
+
+
+def _resolve(admission: Admission, outcome: State) -> AdmissionTransition:
+    changes: AdmissionChanges = {"restored": False}
+    if admission.phase not in (Phase.FINISHED, Phase.RETIRED):  # An outcome is never replaced.
+        changes |= _finish(outcome)
+        if admission.is_funding and outcome.state == "completed":
+            changes |= _credit(admission)
+    # A transfer that was held back because the admission was restored now carries on.
+    effect = _effect_for(admission.payment) if admission.restored else None
+    text = outcome.result_ref if outcome.error is None else outcome.error
+    return AdmissionTransition(f"operator: resolved as {outcome.state}: {text}", changes, effect)
+
+
+def _explain_refusal(admission: Admission, event: Event) -> str:
+    money = admission.payment.state if admission.payment else None
+    if isinstance(event, on.Refund) and money != "settled":
+        return {
+            None: "nothing was paid for this task",
+            "settling": "this task's payment is still being settled",
+            "refund_owed": "this task's refund is already owed, and is sent until it is confirmed",
+            "refunded": "this task was already refunded",
+        }[money]
+    if isinstance(event, on.Forget) and admission.queue_from is not None:
+        return "this task is unresolved; settle it first"
+    return f"cannot {type(event).__name__.lower()} a task that is {admission.phase}"
+
+
 def awaits_approval(payment: Payment) -> bool:
-    """A refund that the wallet would not send unasked."""
+    """Whether a refund is owed that the wallet will not send unless the operator asks for it."""
     is_held = payment.doubt is not None and not (payment.refund_asked or payment.refund_from)
     return payment.state == "refund_owed" and is_held
 
 
-def pending_effect(it: Admission) -> Effect | None:
-    """The transfer that this admission has asked for and has no answer to."""
-    if it.restored or it.payment is None:
+def pending_effect(admission: Admission) -> Effect | None:
+    """Return the transfer that the admission has asked for and whose outcome is not recorded."""
+    return None if admission.restored else _effect_for(admission.payment)
+
+
+def _effect_for(payment: Payment | None) -> Effect | None:
+    if payment is None:
         return None
-    return {"settling": Effect.SETTLE, "refund_owed": Effect.REFUND}.get(it.payment.state)
+    return {"settling": Effect.SETTLE, "refund_owed": Effect.REFUND}.get(payment.state)
 
 
-def is_unfinished(it: Admission) -> bool:
-    return not _is_closed(it) and (it.phase is not Phase.RETIRED or _queue_from(it) is not None)
+def is_unfinished(admission: Admission) -> bool:
+    """Whether anything but the deletion of its result can still happen to the admission."""
+    if admission.phase is Phase.RETIRED:
+        return _unresolved_since(admission) is not None
+    return not _is_closed(admission)
 
 
-def _is_closed(it: Admission) -> bool:
-    return it.phase in (Phase.FINISHED, *_CUT_SHORT) and _queue_from(it) is None
+def _is_closed(admission: Admission) -> bool:
+    """Whether the task has ended and its money is accounted for, so that it can be retired."""
+    has_ended = admission.phase is Phase.FINISHED or admission.phase in _ENDED_EARLY
+    return has_ended and _unresolved_since(admission) is None
 
 
-def _queue_from(it: Admission) -> int | None:
-    money = it.payment.state if it.payment else None
-    if it.payment and it.payment.overdue_at and not it.restored:
-        return it.payment.overdue_at
-    if it.restored or money == "refund_owed":
+def _unresolved_since(admission: Admission) -> int | None:
+    """Return when the admission enters the unresolved queue if nothing else happens to it."""
+    payment, phase = admission.payment, admission.phase
+    money = payment.state if payment else None
+    if admission.restored:
+        return AT_ONCE
+    if payment and payment.overdue_at:
+        return payment.overdue_at
+    if money == "refund_owed":
         return AT_ONCE
     if money == "settling":
-        return it.updated_at + SETTLING_GRACE_NS
-    if it.phase is Phase.PAID:
-        return it.expires_at
-    if it.phase in (Phase.STRANDED, *_CUT_SHORT) and money != "refunded":
+        return admission.updated_at + SETTLING_GRACE_NS
+    if phase is Phase.PAID:
+        return admission.expires_at
+    if (phase is Phase.STRANDED or phase in _ENDED_EARLY) and money != "refunded":
         return AT_ONCE
     return None
 
 
-def indexed(it: Admission) -> Admission:
-    """With the slot that it holds, its next deadline and its place in the unresolved queue."""
-    holds_until = due_at = None
-    if it.phase is Phase.RUNNING:
+def indexed(admission: Admission) -> Admission:
+    """Return the admission with `holds_until`, `due_at` and `queue_from` derived afresh."""
+    phase, holds_until, due_at = admission.phase, None, None
+    if phase is Phase.RUNNING:
         holds_until = NEVER
-    elif it.phase in (Phase.RESERVED, Phase.SETTLING, Phase.PAID):
-        holds_until = it.expires_at
-    if it.phase in (Phase.RESERVED, *WAITING):
-        due_at = it.kept_until
-    elif _is_closed(it):
-        due_at = min(it.updated_at + it.retention_secs * SECOND, NEVER)
-    return replace(it, holds_until=holds_until, due_at=due_at, queue_from=_queue_from(it))
+    elif phase in (Phase.RESERVED, Phase.SETTLING, Phase.PAID):
+        holds_until = admission.expires_at
+    if phase is Phase.RESERVED or phase in AWAITING_SUBMIT:
+        due_at = admission.kept_until
+    elif _is_closed(admission):
+        due_at = min(admission.updated_at + admission.retention_secs * SECOND, NEVER)
+    queue_from = _unresolved_since(admission)
+    return replace(admission, holds_until=holds_until, due_at=due_at, queue_from=queue_from)

@@ -1,4 +1,9 @@
-"""Telling a buyer that its task has ended. It is only a hint: the buyer polls too, slowly."""
+"""Telling a requester that its task has ended, so that the requester need not poll often.
+
+A requester can wait briefly for a quick task with `tally.task.await`. Otherwise this node calls
+the requester's `tally.task.ended`. Both are only hints: the requester then asks for the task's
+status, and it also polls slowly in case a hint is lost.
+"""
 
 from contextlib import suppress
 
@@ -15,26 +20,28 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc.frames import BAD_REQUEST, OK, Response
 
 AWAIT_SECS = 0.1
-TELL_SECS = 5.0
-MAX_TELLING = 1024
+NOTIFY_SECS = 5.0
+MAX_NOTIFYING = 1024
 
 _DONE = Response(OK, b"")
 
 
 class CompletionNotifier:
-    def __init__(self, nursery: trio.Nursery, mesh: Mesh, runner: TaskLauncher) -> None:
+    """Answers `tally.task.await`, and calls `tally.task.ended` for tasks that nobody awaits."""
+
+    def __init__(self, nursery: trio.Nursery, mesh: Mesh, tasks: TaskLauncher) -> None:
         self._nursery = nursery
         self._mesh = mesh
-        self._runner = runner
+        self._tasks = tasks
         self._awaited: dict[Key, trio.Event] = {}
-        self._telling = 0
+        self._notifying = 0
 
     async def handle_await(self, request: Request) -> Response:
         try:
             key = Owner.peer(request.peer), extensions.read_task(request.body)
         except Malformed:
             return Response(BAD_REQUEST, b"the body is not a task id")
-        if self._runner.is_active(key) and key not in self._awaited:
+        if self._tasks.is_active(key) and key not in self._awaited:
             self._awaited[key] = ended = trio.Event()
             try:
                 with trio.move_on_after(AWAIT_SECS):
@@ -43,17 +50,18 @@ class CompletionNotifier:
                 del self._awaited[key]
         return _DONE
 
-    def task_ended(self, new: Admission) -> None:
-        if (ended := self._awaited.get(new.key)) is not None:
+    def task_ended(self, admission: Admission) -> None:
+        """Call this when an admission has a new outcome on disk."""
+        if (ended := self._awaited.get(admission.key)) is not None:
             ended.set()
-        elif new.owner.kind == "peer" and self._telling < MAX_TELLING:
-            peer = int.from_bytes(new.owner.id, "big")
+        elif admission.owner.kind == "peer" and self._notifying < MAX_NOTIFYING:
+            peer = int.from_bytes(admission.owner.id, "big")
             if self._mesh.announces(peer, extensions.ENDED):
-                self._telling += 1
-                self._nursery.start_soon(self._tell, peer, new.task_id)
+                self._notifying += 1
+                self._nursery.start_soon(self._notify, peer, admission.task_id)
 
-    async def _tell(self, peer: int, task_id: str) -> None:
+    async def _notify(self, peer: int, task_id: str) -> None:
         with suppress(CallFailed):
             body = extensions.write_task(task_id)
-            await self._mesh.call(peer, extensions.ENDED, body, timeout=TELL_SECS)
-        self._telling -= 1
+            await self._mesh.call(peer, extensions.ENDED, body, timeout=NOTIFY_SECS)
+        self._notifying -= 1

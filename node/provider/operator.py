@@ -1,71 +1,119 @@
-"""What a provider's operator can do to a task. Each act stays in the task's history."""
+"""What the operator can do to a task that this node sold. Each action stays in its history."""
 
 import logging
+from collections.abc import Callable
+from typing import Literal
 
 import trio
 
 from tallynode.journal import payouts
-from tallynode.journal.admissions import Admission, Key
+from tallynode.journal.admissions import Admission, Key, Payment
 from tallynode.node.provider import events as on
-from tallynode.node.provider.results import fits_status
+from tallynode.node.provider.launch import fits_status
 from tallynode.node.provider.store import AdmissionStore, Transaction, no_such_task
-from tallynode.node.settlement.resolution import Finding, undecided
-from tallynode.node.settlement.transfers import Transfers
+from tallynode.node.provider.transfers import Transfers, success_event
+from tallynode.node.settlement.settler import Settlers
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments.facilitator import MAX_TRANSACTION_BYTES, is_transaction
 
 log = logging.getLogger(__name__)
 
 REFUND_WAIT_SECS = 15
 
+# What the operator has found on the chain about a payment or a refund.
+Finding = Literal["paid", "not_paid", "refunded"]
+
 
 class Operator:
-    def __init__(self, book: AdmissionStore, transfers: Transfers) -> None:
-        self._book = book
+    """The operator's commands on admissions. Each raises Refused if it does not apply."""
+
+    def __init__(
+        self, identity: Identity, store: AdmissionStore, transfers: Transfers, settlers: Settlers
+    ) -> None:
+        self._identity = identity
+        self._store = store
         self._transfers = transfers
+        self._settlers = settlers
 
     def require(self, key: Key) -> Admission:
-        if (admission := self._book.get(key)) is None:
+        if (admission := self._store.get(key)) is None:
             raise no_such_task(key)
         return admission
 
     async def resolve(self, key: Key, outcome: State) -> Admission:
-        def decide(draft: Transaction) -> Admission:
-            it = draft.require(key)
-            if it.brief is not None and not fits_status(it.brief, outcome):
-                raise Refused("too_long", "the text is too long for a status reply; shorten it")
-            return draft.apply(it, on.Resolve(outcome))
+        """Record how an unresolved task ended. This never launches or refunds the task."""
 
-        return self._logged(await self._book.change(decide), "resolved")
+        def decide(transaction: Transaction, admission: Admission) -> Admission:
+            if admission.brief is not None and not fits_status(admission.brief, outcome):
+                raise Refused("too_long", "the text is too long for a status reply; shorten it")
+            return transaction.apply(admission, on.Resolve(outcome))
+
+        return await self._act(key, f"resolved the task as {outcome.state}", decide)
 
     async def refund(self, key: Key) -> Admission:
-        """Waits a little for the refund to be confirmed. If it is not, it stays owed and queued."""
-        owed = self._logged(await self._book.apply(key, on.Refund()), "refunded")
+        """Return a payment. A refund that is not confirmed after a short wait stays owed."""
+        owed = await self._act(key, "asked for a refund", _applying(on.Refund()))
         if owed.payment is not None:
-            self._transfers.wake(owed.payment.quote_id)
+            self._transfers.wake(owed.payment)
             with trio.move_on_after(REFUND_WAIT_SECS):
-                await self._transfers.finished(owed.payment.quote_id, "refund_owed")
+                await self._transfers.wait(owed.payment)
         return self.require(key)
 
     async def decide_payment(
-        self, key: Key, finding: Finding, transaction: str | None
+        self, key: Key, finding: Finding, transaction_id: str | None
     ) -> Admission:
-        def decide(draft: Transaction) -> Admission:
-            it = draft.require(key)
-            payment = undecided(it, finding, transaction, draft.now)
-            draft.call_after_commit(lambda: self._transfers.wake(payment.quote_id))
-            it = draft.apply(it, on.Progressed(f"operator: found it {finding}", payment))
-            if transaction is None:
-                return draft.apply(it, on.Declined("it was not paid"))
-            if finding == "paid":  # So that no later payload can claim it too.
-                payouts.credit(draft.db, payment.price.network, transaction)
-            return draft.apply(it, self._transfers.verdict(payment, transaction))
+        """Record the outcome of a payment or refund that the daemon cannot decide."""
 
-        return self._logged(await self._book.change(decide), "decided the payment of")
+        def decide(transaction: Transaction, admission: Admission) -> Admission:
+            payment = self._undecided_payment(admission, finding, transaction_id)
+            # The transfer's retry loop ends when it next finds that the transfer is decided.
+            transaction.call_after_commit(lambda: self._transfers.wake(payment))
+            noted = on.Progressed(f"operator: found it {finding}", payment)
+            admission = transaction.apply(admission, noted)
+            if transaction_id is None:
+                return transaction.apply(admission, on.PaymentDeclined("it was not paid"))
+            if finding == "paid":  # No later payload may claim the same transaction.
+                payouts.credit(transaction.db, payment.price.network, transaction_id)
+            event = success_event(self._identity, payment, transaction_id, transaction.now)
+            return transaction.apply(admission, event)
+
+        return await self._act(key, f"recorded the payment as {finding}", decide)
 
     async def forget(self, key: Key) -> Admission:
-        return self._logged(await self._book.apply(key, on.Forget()), "forgot")
+        """Delete a result now, instead of at the end of its retention."""
+        return await self._act(key, "deleted the result", _applying(on.Forget()))
 
-    def _logged(self, admission: Admission, act: str) -> Admission:
-        log.info("task %r of %s: the operator %s it", admission.task_id, admission.owner, act)
+    async def _act(
+        self, key: Key, action: str, decide: Callable[[Transaction, Admission], Admission]
+    ) -> Admission:
+        admission = await self._store.change(
+            lambda transaction: decide(transaction, transaction.require(key))
+        )
+        log.info("task %r of %s: the operator %s", admission.task_id, admission.owner, action)
         return admission
+
+    def _undecided_payment(
+        self, admission: Admission, finding: Finding, transaction_id: str | None
+    ) -> Payment:
+        """Return the payment that this finding decides, or raise Refused."""
+        if (finding == "not_paid") != (transaction_id is None):
+            why = "`paid` and `refunded` need a transaction, and `not_paid` takes none"
+            raise Refused("bad_request", why)
+        if transaction_id is not None and not is_transaction(transaction_id):
+            why = f"give only the hash: up to {MAX_TRANSACTION_BYTES} letters and digits"
+            raise Refused("bad_request", why)
+        payment = admission.payment
+        needed = "refund_owed" if finding == "refunded" else "settling"
+        if payment is None or payment.state != needed:
+            found = f"the payment is {payment.state}" if payment else "the task has no payment"
+            raise Refused("wrong_state", f"{found}; `{finding}` is for a payment that is {needed}")
+        settler = self._settlers.for_network(payment.price.network)
+        if objection := settler.operator_objection(payment, as_unpaid=finding == "not_paid"):
+            raise Refused("wrong_state", objection)
+        return payment
+
+
+def _applying(event: on.Event) -> Callable[[Transaction, Admission], Admission]:
+    return lambda transaction, admission: transaction.apply(admission, event)

@@ -1,4 +1,4 @@
-"""From how a service is said to run, to the program that the launcher starts."""
+"""Turning the stored `ExecutorSpec` of a service into the program that the launcher starts."""
 
 import importlib.util
 import logging
@@ -13,45 +13,46 @@ from tallynode.node.executors.launcher import Program
 
 log = logging.getLogger(__name__)
 
-_BRIDGES = {
+_ADAPTERS = {
     "a2a": "tallynode.node.executors.adapters.agent",
     "temporal": "tallynode.node.executors.adapters.workflow",
 }
-_PLAIN = WorkerSettings()
+_DEFAULTS = WorkerSettings()
 
 
-def program_of(recipe: ExecutorSpec) -> Program:
-    """Reads its secrets, of which a recipe holds only the paths."""
-    options = recipe.worker or _PLAIN
+def program_of(spec: ExecutorSpec) -> Program:
+    """Build the program. This reads its secrets, because a spec holds only their paths."""
+    settings = spec.worker or _DEFAULTS
     return Program(
-        kind=recipe.executor,
-        argv=_argv(recipe.argv, options.builtin),
-        directory=recipe.directory,
-        max_memory_bytes=recipe.max_memory_bytes,
-        processes=options.processes,
-        reattach=options.reattach,
-        secrets=_secrets(options),
+        kind=spec.executor,
+        argv=_argv(spec.argv, settings.builtin),
+        directory=spec.directory,
+        max_memory_bytes=spec.max_memory_bytes,
+        processes=settings.processes,
+        reattach=settings.reattach,
+        secrets=_secrets(settings),
     )
 
 
 def _argv(argv: tuple[str, ...], builtin: str | None) -> tuple[str, ...]:
-    """Our own files are looked for now: tallynode may have moved since the recipe was stored."""
+    """Locate a built-in worker afresh, because tallynode may have moved since the spec was made."""
     if builtin is None:
         return argv
     python, argument = argv
-    if builtin in _BRIDGES:
-        return sys.executable, "-P", "-m", _BRIDGES[builtin], argument
-    helper = importlib.util.find_spec("tallynode")
-    if helper is None or helper.origin is None:
+    if builtin in _ADAPTERS:
+        return sys.executable, "-P", "-m", _ADAPTERS[builtin], argument
+    package = importlib.util.find_spec("tallynode")
+    if package is None or package.origin is None:
         raise LookupError("the package `tallynode` is missing from this installation")
-    return python, str(Path(helper.origin).with_name("_function.py")), argument
+    return python, str(Path(package.origin).with_name("_function.py")), argument
 
 
-def _secrets(options: WorkerSettings) -> tuple[tuple[str, str], ...]:
+def _secrets(settings: WorkerSettings) -> tuple[tuple[str, str], ...]:
     found = []
-    for name, path in options.secrets:
+    for name, path in settings.secrets:
         try:
             found.append((name, read_secret(Path(path))))
-        except ConfigError as error:  # Of a service that has left the config, whose tasks drain.
+        except ConfigError as error:
+            # The service has left the config, and only its remaining tasks are being run.
             log.warning("a worker goes without its secret %r: %s", name, error)
     return tuple(found)

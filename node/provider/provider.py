@@ -35,16 +35,17 @@ from tallynode.node.provider import lifecycle, recovery
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.events import Effect
+from tallynode.node.provider.health import HealthCheck
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
-from tallynode.node.provider.services import Services
+from tallynode.node.provider.pay import PayService
+from tallynode.node.provider.quotes import QuoteService
+from tallynode.node.provider.refund_notes import deliver_notes
+from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
-from tallynode.node.settlement.pay import PayService
-from tallynode.node.settlement.quotes import Quotes
-from tallynode.node.settlement.refund_notes import deliver_notes
-from tallynode.node.settlement.settler import Settler
-from tallynode.node.settlement.transfers import Transfers
+from tallynode.node.provider.transfers import Transfers
+from tallynode.node.settlement.settler import Settler, Settlers
 from tallynode.node.settlement.x402.facilitator import Web
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.node.support.aio import move_on_when
@@ -114,27 +115,29 @@ class Provider:
         )
         self.files = TaskFiles(artifact_store)
         self.tasks = TaskLauncher(nursery, store, catalog, launcher, self.files)
-        self.admission = AdmissionControl(
+        self.admission = admission = AdmissionControl(
             node_id=identity.node_id,
-            book=store,
+            store=store,
             catalog=catalog,
-            runner=self.tasks,
+            tasks=self.tasks,
+            health=HealthCheck(nursery, launcher),
             launcher=launcher,
             files=self.files,
             random=random,
         )
         self.x402 = X402Settler(config, chain, web, now_ns, counters)
-        self._transfers = Transfers(nursery, identity, store, mock_settler, self.x402)
+        settlers = Settlers(config, {"mock": mock_settler, "x402": self.x402})
+        self._transfers = transfers = Transfers(nursery, identity, store, settlers)
         self._notifier = CompletionNotifier(nursery, mesh, self.tasks)
-        self.operator = Operator(store, self._transfers)
+        self.operator = Operator(identity, store, transfers, settlers)
 
         market_record = market.task_record if market else None
-        services = Services(
-            store, catalog, self.admission, self.tasks, access, counters, market_record
+        services = TaskServices(
+            store, catalog, admission, self.tasks, access, counters, market_record
         )
-        quotes = Quotes(identity, store, self.x402, counters)
-        payments = PayService(identity, store, quotes, self._transfers, self.x402, counters)
-        blobs = BlobService(artifact_store, self.files, store, self.admission, access, counters)
+        quotes = QuoteService(identity, store, settlers, counters)
+        payments = PayService(identity, store, quotes, transfers, settlers, counters)
+        blobs = BlobService(artifact_store, self.files, admission.terms_for, access, counters)
         for name, handler in services.handlers().items():
             mesh.serve(name, handler)
         mesh.serve(quote.SERVICE, quotes.handle)
@@ -156,7 +159,7 @@ class Provider:
     @property
     def facilitator_error(self) -> str | None:
         """Why the x402 facilitator could not settle this node's prices when it was last asked."""
-        return self.x402.readiness.fault
+        return self.x402.readiness.error
 
     async def check_settlement(self, config: Config) -> None:
         """Raise ConfigError if the facilitator that `config` names cannot settle its prices."""

@@ -1,12 +1,15 @@
-"""Following work that goes on outside the daemon and its workers, and so outlives both.
+"""Following work that runs in another system, such as Temporal, and so outlives the daemon.
 
-Only the process that claimed a task sends its `run`, and only once. Whatever goes wrong after
-that leads to an `attach` or an `abort`, and neither starts anything.
+A worker takes three verbs for such work. `run` starts the work and answers with a handle for it.
+`attach` waits for work that was started before, and `abort` ends that work. Only the process that
+claimed a task sends `run`, and only once. Whatever goes wrong after that leads to `attach` or
+`abort`, and neither of those starts anything.
 """
 
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import trio
@@ -24,145 +27,150 @@ from tallynode.node.support.aio import backoff
 
 log = logging.getLogger(__name__)
 
-ABORT_SECS = 60  # After that nobody knows whether the work has stopped.
+ABORT_SECS = 60  # If the work cannot be ended in this time, the task is recorded as interrupted.
 FIRST_PAUSE_SECS = 0.1
 LONGEST_PAUSE_SECS = 5.0
-_SLACK_SECS = 5  # So that the time limit is met here first, and not in the launcher.
+# Added to each job's timeout, so that the deadline passes here before it does in the launcher.
+_MARGIN_SECS = 5
 
 
-def outside_of(recipe: ExecutorSpec, now: int) -> ExternalRun | None:
-    """What is stored with the claim of a task that runs by this recipe."""
-    if recipe.worker is None or not recipe.worker.reattach:
-        return None
-    return ExternalRun(executor_spec=recipe, started_at=now)
+def record_cancel(key: Key, transaction: Transaction) -> None:
+    """Record that a task's external work is to be ended, if that work is still running."""
+    admission = transaction.find(key)
+    if admission is None or admission.phase is not Phase.RUNNING:
+        return
+    if admission.external_run is not None and not admission.external_run.cancelled:
+        transaction.apply(admission, on.CancelRequested())
 
 
-def note_cancel(key: Key, draft: Transaction) -> bool:
-    """Whether the task's work goes on outside, and so will now be ended even after a crash."""
-    it = draft.find(key)
-    if it is None or it.phase is not Phase.RUNNING or it.external_run is None:
-        return False
-    if not it.external_run.cancelled:
-        draft.apply(it, on.CancelAsked())
-    return True
-
-
-def _later(job: Job, verb: Literal["attach", "abort"]) -> Job:
-    """Without its input, which may be large and is of no use to what must start nothing."""
+def _follow_up(job: Job, verb: Literal["attach", "abort"]) -> Job:
+    """Leave out the input, which may be large and is not needed by a job that starts nothing."""
     return evolve(job, verb=verb, prompt="", attachments=())
 
 
-class Tracker:
+class ExternalRunTracker:
+    """Starts or re-attaches to the external work of one task, and follows it to its outcome.
+
+    `on_handle` is called once a restart of the daemon would be able to find the work again.
+    """
+
     def __init__(
         self,
-        book: AdmissionStore,
+        store: AdmissionStore,
         catalog: Catalog,
         launcher: Launcher,
         admission: Admission,
-        outside: ExternalRun,
+        external_run: ExternalRun,
         on_handle: Callable[[], None],
     ) -> None:
-        self._book = book
+        self._store = store
         self._catalog = catalog
         self._launcher = launcher
         self._admission = admission
-        self._outside = outside
-        self._on_handle = on_handle  # Called once a restart would lose nothing.
-        self._stop = trio.Event()  # The buyer has cancelled, or the time is up.
-        self._trouble = ""
+        self._run = external_run
+        self._on_handle = on_handle
+        self._stop = trio.Event()  # Set when the owner has cancelled or the deadline has passed.
+        self._last_error = ""
 
-    async def follow(self, job: Job, cancel: trio.Event) -> Outcome:
-        outside, limit = self._outside, self._outside.executor_spec.timeout_secs
-        job = evolve(job, timeout_secs=limit, started_at=outside.started_at // SECOND)
-        job = evolve(job, deadline=job.started_at + limit + 1)
-        left = min(limit, limit + (outside.started_at - self._book.now()) / SECOND)
+    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
+        """Do what `Launcher.run` does. The timeout counts from the claim, across restarts."""
+        started_at, timeout = self._run.started_at, self._run.executor_spec.timeout_secs
+        job = evolve(job, timeout_secs=timeout, started_at=started_at // SECOND)
+        job = evolve(job, deadline=job.started_at + timeout + 1)
+        left = min(timeout, timeout + (started_at - self._store.now()) / SECOND)
         deadline = trio.current_time() + left
-        if outside.cancelled:
+        if self._run.cancelled:
             cancel.set()
         if cancel.is_set() or left <= 0:
             self._stop.set()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stop_at, deadline, cancel)
-            ending = await self._watch(job, deadline)
+            outcome = await self._wait_for_outcome(job, deadline)
             nursery.cancel_scope.cancel()
-        if ending is None:
+        if outcome is None:
             if cancel.is_set():
-                await self._book.commit_with_retry(
-                    lambda draft: note_cancel(self._admission.key, draft)
-                )
-            ending = await self._abort(job)
-            if ending.kind == "cancelled" and not cancel.is_set():
+                await self._store.commit_with_retry(partial(record_cancel, self._admission.key))
+            outcome = await self._abort(job)
+            if outcome.kind == "cancelled" and not cancel.is_set():
                 return outcomes.timed_out(job)
-        return ending
+        return outcome
 
     async def _stop_at(self, deadline: float, cancel: trio.Event) -> None:
         with trio.move_on_at(deadline):
             await cancel.wait()
         self._stop.set()
 
-    async def _watch(self, job: Job, deadline: float) -> Outcome | None:
-        """None if the work may still go on, and is to be ended."""
-        if self._outside.resumed:
+    async def _wait_for_outcome(self, job: Job, deadline: float) -> Outcome | None:
+        """Return None if the work may still be running and must be aborted."""
+        if self._run.resumed:
             self._on_handle()
         else:
-            ending = await self._ask(job, deadline, self._stop)
-            if ending.final or ending.kind == "not_started":
-                return ending
-            if ending.unseen:
+            outcome = await self._send(job, deadline, self._stop)
+            if outcome.final or outcome.kind == "not_started":
+                return outcome
+            if outcome.unseen:
                 return outcomes.not_started("no worker read the job before it was withdrawn")
-        job, pauses = _later(job, "attach"), backoff(FIRST_PAUSE_SECS, LONGEST_PAUSE_SECS)
+        job, pauses = _follow_up(job, "attach"), backoff(FIRST_PAUSE_SECS, LONGEST_PAUSE_SECS)
         while not self._stop.is_set():
-            known = self._outside.handle
-            ending = await self._ask(job, deadline, self._stop)
-            if ending.final:
-                return ending
-            if known is not None or self._outside.handle is None:
+            had_handle = self._run.handle is not None
+            outcome = await self._send(job, deadline, self._stop)
+            if outcome.final:
+                return outcome
+            # After the answer that first names the handle, the next attach follows at once.
+            if had_handle or self._run.handle is None:
                 with trio.move_on_after(next(pauses)):
                     await self._stop.wait()
         return None
 
     async def _abort(self, job: Job) -> Outcome:
-        job, pauses = _later(job, "abort"), backoff(FIRST_PAUSE_SECS, LONGEST_PAUSE_SECS)
+        job, pauses = _follow_up(job, "abort"), backoff(FIRST_PAUSE_SECS, LONGEST_PAUSE_SECS)
         deadline = trio.current_time() + ABORT_SECS
         while trio.current_time() < deadline:
-            if (ending := await self._ask(job, deadline, trio.Event())).final:
-                return ending
+            if (outcome := await self._send(job, deadline, trio.Event())).final:
+                return outcome
             await trio.sleep(next(pauses))
-        why = f"its work could not be ended in {ABORT_SECS} s, and may go on: {self._trouble}"
-        return Outcome("lost", log=why)
+        why = f"the task's work could not be ended in {ABORT_SECS} s, and may go on"
+        return Outcome("lost", log=f"{why}: {self._last_error}")
 
-    async def _ask(self, job: Job, deadline: float, stop: trio.Event) -> Outcome:
-        seconds = math.ceil(max(0, deadline - trio.current_time())) + _SLACK_SECS
-        program = self._catalog.program(self._recipe())
-        request = evolve(job, program=program, timeout_secs=seconds, handle=self._outside.handle)
-        ending = await self._launcher.run(request, stop)
-        if ending.handle is not None:
-            await self._store(ending.handle)
-        elif not ending.final and not stop.is_set():
-            if not self._trouble:
-                it = self._admission
-                log.warning("task %r of %s: lost sight of its work", it.task_id, it.owner)
-            self._trouble = ": ".join(filter(None, (ending.error, ending.log))) or "no answer"
-        return ending
+    async def _send(self, job: Job, deadline: float, stop: trio.Event) -> Outcome:
+        """Give one job to a worker, and journal the handle if the worker answers with one."""
+        seconds = math.ceil(max(0, deadline - trio.current_time())) + _MARGIN_SECS
+        program = self._catalog.program(self._executor_spec())
+        request = evolve(job, program=program, timeout_secs=seconds, handle=self._run.handle)
+        outcome = await self._launcher.run(request, stop)
+        if outcome.handle is not None:
+            await self._record_handle(outcome.handle)
+        elif not outcome.final and not stop.is_set():
+            if not self._last_error:
+                owner, task_id = self._admission.key
+                log.warning("task %r of %s: its external work cannot be reached", task_id, owner)
+            self._last_error = ": ".join(filter(None, (outcome.error, outcome.log))) or "no answer"
+        return outcome
 
-    def _recipe(self) -> ExecutorSpec:
-        """Today's, for a moved script or a new key, unless that would look in another place."""
-        then = self._outside.executor_spec
-        now = self._catalog.current(self._admission).executor_spec
-        if now.worker is None or then.worker is None or not now.worker.reattach:
-            return then
-        if now.worker.builtin != then.worker.builtin:
-            return then
-        return now if now.worker.builtin is None or now.argv[1:] == then.argv[1:] else then
+    def _executor_spec(self) -> ExecutorSpec:
+        """Prefer the current config, which knows of a moved script or a new key.
 
-    async def _store(self, handle: str) -> None:
-        if handle == self._outside.handle:
+        Keep the spec from the time of the claim if the current one would look for the work in
+        another system, or could not re-attach at all.
+        """
+        claimed = self._run.executor_spec
+        current = self._catalog.current(self._admission).executor_spec
+        if current.worker is None or claimed.worker is None or not current.worker.reattach:
+            return claimed
+        if current.worker.builtin != claimed.worker.builtin:
+            return claimed
+        is_same_target = current.worker.builtin is None or current.argv[1:] == claimed.argv[1:]
+        return current if is_same_target else claimed
+
+    async def _record_handle(self, handle: str) -> None:
+        if handle == self._run.handle:
             return
-        self._outside = outside = replace(self._outside, handle=handle)
+        self._run = replace(self._run, handle=handle)
 
-        def store(draft: Transaction) -> None:
-            if (it := draft.require(self._admission.key)).phase is Phase.RUNNING:
-                draft.apply(it, on.HandedOver(replace(it.external_run or outside, handle=handle)))
+        def record(transaction: Transaction) -> None:
+            if (admission := transaction.require(self._admission.key)).phase is Phase.RUNNING:
+                named = replace(admission.external_run or self._run, handle=handle)
+                transaction.apply(admission, on.HandleReceived(named))
 
-        await self._book.commit_with_retry(store)
+        await self._store.commit_with_retry(record)
         self._on_handle()

@@ -1,6 +1,14 @@
-"""How prepare and submit are answered, given what is on record. Pure."""
+"""How prepare and submit are answered, given what is on record. These functions do no I/O."""
 
-from tallynode.journal.admissions import Admission, Payment, Phase, SlotUsage, Terms
+from tallynode.journal.admissions import (
+    Admission,
+    ExecutorSpec,
+    ExternalRun,
+    Payment,
+    Phase,
+    SlotUsage,
+    Terms,
+)
 from tallynode.journal.values import SECOND
 from tallynode.node.provider.lifecycle import OPEN
 from tallynode.wire.a2a import hashes, reasons, schematic
@@ -20,58 +28,61 @@ from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.identity import SIGNATURE_BYTES
 from tallynode.wire.payments.proof import Proof
 
-_MAX_ECHOED_QUOTE_ID = 128  # A refusal repeats the id, and must still fit its header.
+# A refusal repeats the quote id that the requester sent, and must still fit in a header.
+_MAX_ECHOED_QUOTE_ID = 128
 
 
-def reservation(it: Admission, provider: int) -> Reservation:
+def reservation(admission: Admission, provider: int) -> Reservation:
+    """Return the reply to a prepare that has reserved this admission."""
     return Reservation(
-        task_id=it.task_id,
-        admission_id=it.admission_id,
-        commitment=it.commitment,
-        purchase_hash=hashes.purchase_hash(it.admission_id, it.commitment),
-        capability=capability(provider, it.service),
-        pricing_terms=it.terms.offer.pricing_terms if it.terms else None,
-        expires_at=it.expires_at // SECOND,
+        task_id=admission.task_id,
+        admission_id=admission.admission_id,
+        commitment=admission.commitment,
+        purchase_hash=hashes.purchase_hash(admission.admission_id, admission.commitment),
+        capability=capability(provider, admission.service),
+        pricing_terms=admission.terms.offer.pricing_terms if admission.terms else None,
+        expires_at=admission.expires_at // SECOND,
     )
 
 
-def _is_barred(it: Admission) -> bool:
-    return it.restored or (it.phase not in OPEN and not it.launched)
+def _can_never_launch(admission: Admission) -> bool:
+    return admission.restored or (admission.phase not in OPEN and not admission.launched)
 
 
-def prepared_already(it: Admission, brief: Brief, provider: int) -> PrepareReply | None:
-    """The answer to a prepare that the record alone decides."""
-    if it.phase is Phase.RETIRED:
-        return Retired(it.task_id)
-    if it.brief != brief:
-        return Rejected(reasons.id_reused(it.task_id))
-    if _is_barred(it):
-        return Reconciliation(it.task_id)
-    if it.launched:
-        return Existing(it.task_id)
-    return None if it.phase is Phase.RESERVED else reservation(it, provider)
+def prepared_already(admission: Admission, brief: Brief, provider: int) -> PrepareReply | None:
+    """Return the reply to a repeated prepare, or None if the task is still only reserved."""
+    if admission.phase is Phase.RETIRED:
+        return Retired(admission.task_id)
+    if admission.brief != brief:
+        return Rejected(reasons.id_reused(admission.task_id))
+    if _can_never_launch(admission):
+        return Reconciliation(admission.task_id)
+    if admission.launched:
+        return Existing(admission.task_id)
+    return None if admission.phase is Phase.RESERVED else reservation(admission, provider)
 
 
-def submitted_already(it: Admission, brief: Brief) -> Ack | Schematic | None:
-    """The answer to a submit that the record alone decides. No proof is looked at."""
-    if it.phase is not Phase.RETIRED and it.brief != brief:
-        return Ack.refused(reasons.id_reused(it.task_id))
-    if _is_barred(it):
-        quote_id = it.payment.quote_id if it.payment else None
-        return schematic.refusal("admission_revoked", tool_id(it.service), quote_id)
-    if it.phase is Phase.RETIRED:
-        if it.price is None:
-            return Ack.refused(reasons.retired(it.task_id))
-        return schematic.refusal("retired", tool_id(it.service))
-    return Ack(it.task_id, True) if it.launched else None
+def submitted_already(admission: Admission, brief: Brief) -> Ack | Schematic | None:
+    """Return the reply to a submit if the record decides it, without a look at the proof."""
+    if admission.phase is not Phase.RETIRED and admission.brief != brief:
+        return Ack.refused(reasons.id_reused(admission.task_id))
+    if _can_never_launch(admission):
+        quote_id = admission.payment.quote_id if admission.payment else None
+        return schematic.refusal("admission_revoked", tool_id(admission.service), quote_id)
+    if admission.phase is Phase.RETIRED:
+        if admission.price is None:
+            return Ack.refused(reasons.retired(admission.task_id))
+        return schematic.refusal("retired", tool_id(admission.service))
+    return Ack(admission.task_id, True) if admission.launched else None
 
 
-def redeem(it: Admission, proof: Proof, shown: Payment | None) -> Schematic | None:
-    """Why `proof` does not pay for this admission. `shown` is the payment that it names.
+def proof_refusal(admission: Admission, proof: Proof, named: Payment | None) -> Schematic | None:
+    """Return why `proof` does not pay for this admission, or None if it does.
 
-    A payment belongs to one admission from the start, so redeeming it again changes nothing.
+    `named` is the payment whose quote the proof names. A payment belongs to one admission from the
+    start, so a proof is never used up, and checking it again changes nothing.
     """
-    tool = tool_id(it.service)
+    tool, own = tool_id(admission.service), admission.payment
     if proof.quote_id is None:
         return schematic.refusal("missing_quote", tool)
     echoed = proof.quote_id[:_MAX_ECHOED_QUOTE_ID]
@@ -81,32 +92,39 @@ def redeem(it: Admission, proof: Proof, shown: Payment | None) -> Schematic | No
 
     if proof.signature is None:
         return refuse("binding_required")
-    if shown is None:
-        if it.payment is None or it.payment.state == "settling":
+    if named is None:
+        if own is None or own.state == "settling":
             return refuse("unknown_quote")
         message = schematic.PAID_BY_ANOTHER_QUOTE
-        return schematic.refusal("binding_rejected", tool, it.payment.quote_id, message)
+        return schematic.refusal("binding_rejected", tool, own.quote_id, message)
     if len(proof.signature) != SIGNATURE_BYTES:
         return refuse("binding_malformed")
-    if not proof.is_signed_by(shown.payer, tool):
+    if not proof.is_signed_by(named.payer, tool):
         return refuse("binding_rejected")
-    if shown.state == "settling":
+    if named.state == "settling":
         return refuse("not_settled")
-    if shown.capability.partition("/")[2] != tool:
-        return refuse("wrong_tool_binding", schematic.wrong_tool(shown.capability, tool))
-    if it.payment is None or it.payment.quote_id != shown.quote_id:
+    if named.capability.partition("/")[2] != tool:
+        return refuse("wrong_tool_binding", schematic.wrong_tool(named.capability, tool))
+    if own is None or own.quote_id != named.quote_id:
         return refuse("input_binding_mismatch")
     return None
 
 
-def has_free_slot(terms: Terms, load: SlotUsage) -> bool:
-    return load.held < terms.offer.bounds.max_in_flight
+def has_free_slot(terms: Terms, usage: SlotUsage) -> bool:
+    return usage.held < terms.offer.bounds.max_in_flight
 
 
-def may_reserve(terms: Terms, load: SlotUsage) -> bool:
+def may_reserve(terms: Terms, usage: SlotUsage) -> bool:
     limit = terms.executor_spec.max_reservations_per_peer
-    return has_free_slot(terms, load) and load.unpaid_by_owner < limit
+    return has_free_slot(terms, usage) and usage.unpaid_by_owner < limit
 
 
-def holds_slot(it: Admission, now: int) -> bool:
-    return it.holds_until is not None and it.holds_until > now
+def holds_slot(admission: Admission, now: int) -> bool:
+    return admission.holds_until is not None and admission.holds_until > now
+
+
+def external_run_for(spec: ExecutorSpec, now: int) -> ExternalRun | None:
+    """Return what is stored with a claim if the task's work will outlive the daemon."""
+    if spec.worker is None or not spec.worker.reattach:
+        return None
+    return ExternalRun(executor_spec=spec, started_at=now)

@@ -1,4 +1,4 @@
-"""The five `net.a2a.*` services: bodies in, replies out."""
+"""The five RPC services `net.a2a.*`: describe, prepare, submit, status and cancel."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -27,30 +27,34 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
-# Status `null` would say that the task is unknown, and cancel `false` that it is over.
+# When the journal cannot be read, status and cancel answer with an error. A status of `null` would
+# say that the task is unknown, and a cancel of `false` would say that the task has ended.
 _UNREADABLE = Response(INTERNAL, b"the journal is unavailable; try again")
 
 
 def wire_state(admission: Admission) -> State | None:
+    """Return the state that a status reply gives, or None if the task has none yet."""
     return State("running") if admission.phase is Phase.RUNNING else admission.outcome
 
 
-class Services:
+class TaskServices:
+    """Decodes the `net.a2a.*` calls, passes them on, counts refusals and encodes the replies."""
+
     def __init__(
         self,
-        book: AdmissionStore,
+        store: AdmissionStore,
         catalog: Catalog,
-        gate: AdmissionControl,
-        runner: TaskLauncher,
+        admission_control: AdmissionControl,
+        tasks: TaskLauncher,
         access: Access,
         counters: Counter[str],
         market_record: Callable[[Owner, str], Record | None] | None,
     ) -> None:
         self._access = access
-        self._book = book
+        self._store = store
         self._catalog = catalog
-        self._gate = gate
-        self._runner = runner
+        self._admission_control = admission_control
+        self._tasks = tasks
         self._counters = counters
         self._market_record = market_record
 
@@ -61,7 +65,9 @@ class Services:
             documents.STATUS: self._status,
             documents.CANCEL: self._cancel,
         }
-        handlers = {name: self._access.reporting_denials(it) for name, it in guarded.items()}
+        handlers = {
+            name: self._access.reporting_denials(handler) for name, handler in guarded.items()
+        }
         return handlers | {documents.DESCRIBE: self._describe}
 
     async def _describe(self, request: Request) -> Response:
@@ -77,14 +83,14 @@ class Services:
         except Malformed as error:
             return Response(OK, wrap(Rejected(self._undecodable(error))))
         caller = self._access.checked_caller(request)
-        if (
-            expected := extensions.header_text(request.headers, extensions.OFFER_HEADER)
-        ) is not None:
+        # A tallynode that has not just described the service says which offer it relies on.
+        expected = extensions.header_text(request.headers, extensions.OFFER_HEADER)
+        if expected is not None:
             described = self._catalog.described.get(brief.service or "")
             if described is None or hashes.offer_hash(described.offer) != expected:
                 return Response(STATUS_REFUSED, b"the offer has changed; describe it again")
         try:
-            reply = await self._gate.prepare(caller.owner, caller, brief)
+            reply = await self._admission_control.prepare(caller.owner, caller, brief)
         except JournalUnavailable:
             reply = Busy()
         if isinstance(reply, Rejected):
@@ -101,7 +107,7 @@ class Services:
             return Response(OK, wrap(Ack.refused(self._undecodable(error))))
         caller, proof = self._access.checked_caller(request), Proof.read(request.headers)
         try:
-            reply = await self._gate.submit(caller.owner, caller, brief, proof)
+            reply = await self._admission_control.submit(caller.owner, caller, brief, proof)
         except JournalUnavailable:
             tool = documents.tool_id(reasons.shorten(brief.service or ""))
             reply = schematic.refusal("journal_unavailable", tool)
@@ -121,30 +127,33 @@ class Services:
                 if self._market_record is None or profile_refusal(caller):
                     return Response(OK, wrap(None))
                 return Response(OK, wrap(self._market_record(*key)))
-            it = owned(caller, self._book.get(key)) if key else None
+            admission = owned(caller, self._store.get(key)) if key else None
         except JournalUnavailable:
             return _UNREADABLE
-        if it is None or it.brief is None or (state := wire_state(it)) is None:
+        if admission is None or admission.brief is None or (state := wire_state(admission)) is None:
             return Response(OK, wrap(None))
         if state.state == "interrupted":
-            terms = self._catalog.served.get((it.service, it.revision), it.terms)
+            terms = self._catalog.served.get(
+                (admission.service, admission.revision), admission.terms
+            )
             if terms is not None and terms.executor_spec.interrupted_as_failed:
                 state = State("failed", error=f"interrupted: {state.detail}")
-        return Response(OK, wrap(Record(it.brief, state, it.updated_at // SECOND)))
+        return Response(OK, wrap(Record(admission.brief, state, admission.updated_at // SECOND)))
 
     async def _cancel(self, request: Request) -> Response:
         caller = self._access.checked_caller(request)
         if (key := self._key(request)) is None:
             return Response(OK, wrap(False))
         try:
-            if owned(caller, self._book.get(key)) is None:
+            if owned(caller, self._store.get(key)) is None:
                 return Response(OK, wrap(False))
-            # A claim may be committed while the release waits its turn, so look again after it.
-            done = self._runner.cancel(key) or await self._gate.release(key)
-            if not done and owned(caller, self._book.get(key)):
-                done = self._runner.cancel(key)
+            # A claim may be committed while the release is queued, so a release that fails is
+            # followed by a second attempt to cancel the running task.
+            done = self._tasks.cancel(key) or await self._admission_control.release(key)
+            if not done and owned(caller, self._store.get(key)):
+                done = self._tasks.cancel(key)
             if done:
-                await self._runner.store_cancel(key)
+                await self._tasks.persist_cancel(key)
             return Response(OK, wrap(done))
         except JournalUnavailable:
             return _UNREADABLE

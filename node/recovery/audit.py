@@ -57,7 +57,9 @@ def _task_problems(db: Db, admission: Admission) -> Iterator[str]:
     if admission.launched_by_net:
         if admission.imported is None or not admission.launched or admission.phase is Phase.RUNNING:
             yield "the task is marked as run by Net, yet is not imported or has not ended"
-    elif admission.price is not None and (admission.launched or admission.phase in selling.WAITING):
+    elif admission.price is not None and (
+        admission.launched or admission.phase in selling.AWAITING_SUBMIT
+    ):
         if payment is None or payment.state == "settling":
             yield f"the task is {admission.phase} without a settled payment"
         elif payment.price != admission.price:

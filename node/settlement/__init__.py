@@ -1,1 +1,1 @@
-"""Quotes, settlement and refunds."""
+"""Moving money: collecting payments and sending refunds and payouts, behind one `Settler`."""

@@ -1,43 +1,115 @@
-"""How an attempt to move money can end, and the seam for the mock network's settler."""
+"""The interface of a settler, which moves money on one kind of network, and how an attempt ends.
 
-from typing import Protocol
+A settler knows nothing about tasks. It is given a payment, makes one attempt to collect or refund
+that payment, and returns the transaction or raises one of the exceptions below. `retry.py` repeats
+the attempt until the transfer is decided.
+"""
 
-from tallynode.journal.admissions import Payment
-from tallynode.wire.payments import mock
-from tallynode.wire.payments.signing import digest
+from collections.abc import Callable, Mapping
+from typing import Protocol, Unpack
+
+from tallynode.config.model import Config
+from tallynode.journal.admissions import Payment, PaymentChanges
+from tallynode.journal.database import Db
+from tallynode.wire.payments.x402 import Payload
 
 
 class Declined(Exception):
-    """No money moved for this payment, and none will."""
+    """No money has moved for this payment, and none will."""
 
 
 class Undecided(Exception):
-    """Money may or may not have moved. The same call is made again later."""
+    """Money may or may not have moved, so the attempt is repeated later."""
 
-    wait_secs: float = 0  # No sooner than this.
+    wait_secs: float = 0  # The least time to wait before the next attempt.
 
 
 class Confirming(Undecided):
-    """All is well: the chain only needs more time."""
+    """Nothing is wrong, but the chain needs more blocks before the transfer can be decided."""
 
 
 class Stuck(Undecided):
-    """Waiting is unlikely to help, so the operator is told at once."""
+    """Waiting is unlikely to help, so the transfer is shown to the operator at once."""
+
+
+class AlreadyDecided(Exception):
+    """The outcome of the transfer has been recorded by other means, such as by the operator."""
+
+
+class PaymentProgress(Protocol):
+    """A payment that is being collected or refunded, and a way to journal how far that has got."""
+
+    payment: Payment
+
+    async def save(
+        self,
+        note: str,
+        only_if: Callable[[Db], bool] | None = None,
+        **changes: Unpack[PaymentChanges],
+    ) -> bool:
+        """Change the payment, add `note` to its history, and return True once that is on disk.
+
+        `only_if` runs in the same transaction. If it returns False, the payment is left unchanged
+        and this method returns False. Raises AlreadyDecided or JournalUnavailable.
+        """
 
 
 class Settler(Protocol):
-    """Each call returns its transaction. Repeated for one quote, it moves nothing again."""
+    """Collects and refunds payments on one kind of network."""
 
-    async def settle(self, payment: Payment) -> str: ...
+    def handles(self, network: str) -> bool:
+        """Whether payments on this network go through this settler."""
 
-    async def refund(self, payment: Payment) -> str: ...
+    async def quote_objection(self, requirements: bytes) -> str | None:
+        """Return the reason why a payment of these requirements could not be settled just now."""
+
+    def replay_key(self, payload: Payload) -> str:
+        """Return a key that is equal for all payloads that would move the same money.
+
+        Raises Malformed.
+        """
+
+    def accept(self, payment: Payment, *, has_arrived: bool) -> Payment | str:
+        """Return a new payment as it should be recorded, or the reason for refusing it.
+
+        This method does no I/O. `has_arrived` says that the money is known to have moved already.
+        """
+
+    async def has_arrived(self, payment: Payment) -> bool:
+        """Whether somebody else has already settled this payment, which is not yet recorded."""
+
+    async def collect(self, progress: PaymentProgress) -> str:
+        """Make one attempt to collect the payment, and return its transaction.
+
+        However often this is repeated, the money moves once. Raises Declined or Undecided.
+        """
+
+    async def refund(self, progress: PaymentProgress) -> str:
+        """Make one attempt to return the payment, with the same guarantees as `collect`."""
+
+    def max_pause_secs(self, payment: Payment) -> float:
+        """Return the longest time that may pass before the next attempt on this payment."""
+
+    def operator_objection(self, payment: Payment, *, as_unpaid: bool) -> str | None:
+        """Return the reason why the operator may not record the outcome of this transfer now."""
 
 
-class MockSettler:
-    """Net's mock network, which has no balances: every payment succeeds and moves no value."""
+class Settlers:
+    """Chooses the settler for a payment. `by_name` is keyed by the values of `settlement`."""
 
-    async def settle(self, payment: Payment) -> str:
-        return mock.transaction(payment.payload)
+    def __init__(self, config: Callable[[], Config], by_name: Mapping[str, Settler]) -> None:
+        self._config = config
+        self._by_name = by_name
 
-    async def refund(self, payment: Payment) -> str:
-        return "mock:" + digest(b"tally.refund.mock.tx@1", payment.quote_id.encode())[:32]
+    @property
+    def configured(self) -> Settler:
+        """The only settler through which new payments are accepted."""
+        return self._by_name[self._config().settlement or "mock"]
+
+    def for_network(self, network: str) -> Settler:
+        """Return the settler of a network, whatever the config says.
+
+        A payment stays with its own settler after the config has changed, so that a real payment
+        can never be settled by the mock.
+        """
+        return next(settler for settler in self._by_name.values() if settler.handles(network))

@@ -18,7 +18,7 @@ import trio
 from tallynode.config.load import load as load_config
 from tallynode.node.daemon import World, open_node, own_journal
 from tallynode.node.mesh.udp import open_udp
-from tallynode.node.settlement.settler import MockSettler
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a.documents import Brief
 from tests.bench.cpu import resident_mb
 from tests.bench.pairs import NET_RELEASE, Tallynode, load

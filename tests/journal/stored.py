@@ -16,7 +16,8 @@ from tallynode.config.model import MarketSettings
 from tallynode.journal import schema
 from tallynode.journal.values import Owner
 from tallynode.node.market import operations as op
-from tallynode.node.settlement.settler import MockSettler, Undecided
+from tallynode.node.settlement.mock import MockSettler
+from tallynode.node.settlement.settler import Undecided
 from tallynode.wire.a2a.documents import Brief
 from tests.support.memory import open_cluster, run_seeded, service
 
@@ -35,10 +36,10 @@ def load(path, format_=schema.FORMAT):
 
 
 class _Stuck(MockSettler):
-    async def settle(self, payment):
+    async def collect(self, progress):
         raise Undecided("no answer")
 
-    refund = settle
+    refund = collect
 
 
 async def trade(cluster, **settings):

@@ -100,13 +100,13 @@ class Watched(memory.MockSettler):
     def __init__(self):
         self.calls = []
 
-    async def settle(self, payment):
+    async def collect(self, progress):
         self.calls.append("settle")
-        return await super().settle(payment)
+        return await super().collect(progress)
 
-    async def refund(self, payment):
+    async def refund(self, progress):
         self.calls.append("refund")
-        return await super().refund(payment)
+        return await super().refund(progress)
 
 
 async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, autojump_clock):

@@ -1,14 +1,15 @@
 """Fixed seeds in which money is a token, and faults planted where only those can find them."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from tallynode.node.chain.authorization import Used
 from tallynode.node.chain.reader import TokenTransfer
-from tallynode.node.settlement.settler import Declined
+from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.settlement.x402 import collect
-from tallynode.node.settlement.x402.authorization import Watch, reported
+from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
 from tests.sim.simulation import FIRST_CHAIN_SEED, simulate
 
 SEEDS = range(FIRST_CHAIN_SEED, FIRST_CHAIN_SEED + 20)
@@ -31,31 +32,33 @@ def test_no_seed_breaks_an_invariant():
 
 
 def believe_success(patch):
-    async def settle(watch, facilitator, payload, terms):
-        reply, it = await facilitator.settle(payload, terms), watch.it
-        transaction = reported(reply, watch.asset.network, it.value)
-        if isinstance(fate := await watch.fate(), Used):
-            return fate
-        return Used(TokenTransfer(transaction, it.payer, it.payee, it.value, 0), 100)
+    async def settle(on_chain, facilitator, payload, requirements):
+        signed, network = on_chain.authorization, on_chain.asset.network
+        transaction = await facilitator.settle(payload, requirements, network, signed.value)
+        if isinstance(status := await on_chain.status(), Used):
+            return status
+        return Used(TokenTransfer(transaction, signed.payer, signed.payee, signed.value, 0), 100)
 
-    patch.setattr(Watch, "settle", settle)
+    patch.setattr(AuthorizationOnChain, "settle", settle)
 
 
 def believe_failure(patch):
-    async def settle(watch, facilitator, payload, terms):
-        await facilitator.settle(payload, terms)
-        if not isinstance(fate := await watch.fate(), Used):
-            raise Declined("it said so")
-        return fate
+    async def settle(on_chain, facilitator, payload, requirements):
+        network, amount = on_chain.asset.network, on_chain.authorization.value
+        with suppress(Undecided):
+            await facilitator.settle(payload, requirements, network, amount)
+        if not isinstance(status := await on_chain.status(), Used):
+            raise Declined("the facilitator did not report success")
+        return status
 
-    patch.setattr(Watch, "settle", settle)
+    patch.setattr(AuthorizationOnChain, "settle", settle)
 
 
 def settle_with_no_intent(patch):
-    async def skip(case):
+    async def skip(progress):
         pass
 
-    patch.setattr(collect, "_intend", skip)
+    patch.setattr(collect, "_record_intent", skip)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import pytest
+from attrs import evolve
 
 from tallynode.journal import admissions, schema
 from tallynode.journal.admissions import ExternalRun, Phase
@@ -10,15 +11,14 @@ from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import Owner
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.provider import events as on
-from tallynode.node.provider import lifecycle, recovery, rules
+from tallynode.node.provider import lifecycle, recovery, refund_notes, rules
 from tallynode.node.provider.events import Effect
-from tallynode.node.provider.reattach import Tracker
-from tallynode.node.provider.services import Services
+from tallynode.node.provider.reattach import ExternalRunTracker
+from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.requester.steps import Steps
-from tallynode.node.settlement import refund_notes
 from tallynode.wire.a2a.bodies import unwrap
 from tests.sim import simulation
 
@@ -76,21 +76,21 @@ def quote_again_on_retry(patch):
 
 def skip_redemption(patch):
     without_the_paid_launch_trigger(patch)
-    patch.setattr(rules, "redeem", lambda it, proof, shown: None)
+    patch.setattr(rules, "proof_refusal", lambda admission, proof, named: None)
     patch.setattr(lifecycle, "_may_launch", lambda it, quote_id: not it.launched)
 
 
 def refund_without_barring_the_launch(patch):
     without_the_paid_launch_trigger(patch)
-    change = lifecycle._change
+    transition = lifecycle._transition
 
-    def leave_open(it, event, now):
-        result = change(it, event, now)
-        if isinstance(event, on.Refund) and it.phase in lifecycle.WAITING:
-            return result[0], {"payment": result[1]["payment"]}, result[2]
+    def leave_open(admission, event, now):
+        result = transition(admission, event, now)
+        if isinstance(event, on.Refund) and admission.phase in lifecycle.AWAITING_SUBMIT:
+            return evolve(result, changes={"payment": result.changes["payment"]})
         return result
 
-    patch.setattr(lifecycle, "_change", leave_open)
+    patch.setattr(lifecycle, "_transition", leave_open)
     patch.setattr(lifecycle, "_may_launch", lambda it, quote_id: not it.launched)
 
 
@@ -107,10 +107,10 @@ def pay_before_the_payload_is_stored(patch):
 
 
 def keep_interrupted_tasks_out_of_the_queue(patch):
-    queue_from = lifecycle._queue_from
+    queue_from = lifecycle._unresolved_since
     patch.setattr(
         lifecycle,
-        "_queue_from",
+        "_unresolved_since",
         lambda it: None if it.phase is Phase.INTERRUPTED else queue_from(it),
     )
 
@@ -130,11 +130,11 @@ def stop_counting_a_paid_order(patch):
 def find_tasks_by_id_alone(patch):
     def anyones(services, request):
         task_id = unwrap(request.body, str)
-        everything = services._book.read(lambda db: list(admissions.everything(db)))
+        everything = services._store.read(lambda db: list(admissions.everything(db)))
         keys = [it.key for it in everything if it.task_id == task_id]
         return keys[0] if keys else (Owner.peer(request.peer), task_id)
 
-    patch.setattr(Services, "_key", anyones)
+    patch.setattr(TaskServices, "_key", anyones)
     patch.setattr("tallynode.node.provider.services.owned", lambda caller, it: it)
 
 
@@ -154,7 +154,7 @@ def give_up_on_outside_work(patch):
     async def give_up(follower, job):
         return Outcome("lost")
 
-    patch.setattr(Tracker, "_abort", give_up)
+    patch.setattr(ExternalRunTracker, "_abort", give_up)
 
 
 def never_send_refund_notes(patch):
@@ -168,7 +168,7 @@ def raise_in_a_handler(patch):
     async def broken(services, request):
         raise ZeroDivisionError
 
-    patch.setattr(Services, "_cancel", broken)
+    patch.setattr(TaskServices, "_cancel", broken)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import trio
 
 from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.settlement.settler import Declined, MockSettler
+from tallynode.node.settlement.mock import MockSettler
+from tallynode.node.settlement.settler import Declined
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import unwrap, wrap
@@ -28,7 +29,7 @@ def handlers_of(host):
 
 async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, autojump_clock):
     class Declining(MockSettler):
-        async def settle(self, payment):
+        async def collect(self, progress):
             await trio.sleep(0.1)
             raise Declined("no funds")
 

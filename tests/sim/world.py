@@ -12,6 +12,7 @@ from tallynode.node.daemon import World, open_node, own_journal
 from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester.refusals import StepError
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.rpc.frames import Response
@@ -30,11 +31,14 @@ class Ledger:
         self.has_expired = lambda quote_id: False  # Unused, which only a chain can show.
 
 
-class Settler:
+class FaultySettler(MockSettler):
+    """Moves money in the ledger, and declines, stalls or crashes as the seed decides."""
+
     def __init__(self, host):
         self._host, self._sim = host, host.sim
 
-    async def settle(self, payment):
+    async def collect(self, progress):
+        payment = progress.payment
         sim, ledger, quote_id = self._sim, self._sim.ledger, payment.quote_id
         await trio.lowlevel.checkpoint_if_cancelled()
         sim.checker.settling(self._host, payment)
@@ -48,7 +52,8 @@ class Settler:
         await self._travel("after moving money")
         return f"charge:{quote_id[:16]}"
 
-    async def refund(self, payment):
+    async def refund(self, progress):
+        payment = progress.payment
         sim, quote_id = self._sim, payment.quote_id
         await trio.lowlevel.checkpoint_if_cancelled()
         sim.checker.refunding(self._host, payment)
@@ -232,7 +237,7 @@ class Host:
             now_ns=self.now_ns,
             random=random.Random(sim.rng.random()).randbytes,
             launcher=Launcher(self),
-            settler=Settler(self),
+            settler=FaultySettler(self),
             counters=Counter(),
             **sim.outside(self),
         )

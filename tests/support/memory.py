@@ -12,7 +12,7 @@ from tallynode.config.model import Config, HostPort, Peer, Price, Service, Spend
 from tallynode.journal import database
 from tallynode.node.daemon import World, open_node, own_journal
 from tallynode.node.executors.launcher import Answer, Outcome
-from tallynode.node.settlement.settler import MockSettler
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.identity import Identity
 from tests.support.network import Network

@@ -18,7 +18,7 @@ from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import quarantine
-from tallynode.node.settlement.settler import MockSettler
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a import documents, hashes, schematic
 from tallynode.wire.a2a.bodies import STATUS_PAYMENT, unwrap, wrap
 from tallynode.wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, Record, Reservation, State
@@ -108,13 +108,13 @@ class RecordingSettler(MockSettler):
             raise self.fault
         record.append((payment.quote_id, payment.price.units))
 
-    async def settle(self, payment):
-        await self._move(self.charges, payment)
-        return await super().settle(payment)
+    async def collect(self, progress):
+        await self._move(self.charges, progress.payment)
+        return await super().collect(progress)
 
-    async def refund(self, payment):
-        await self._move(self.refunds, payment)
-        return await super().refund(payment)
+    async def refund(self, progress):
+        await self._move(self.refunds, progress.payment)
+        return await super().refund(progress)
 
 
 class SlowLauncher(MemoryLauncher):

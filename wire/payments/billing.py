@@ -12,6 +12,8 @@ from tallynode.wire.payments.x402 import Amount
 
 
 class BillingEvent(Struct, frozen=True, omit_defaults=True):
+    """A receipt, which the payee signs once a quote has been paid."""
+
     object: Literal["net.billing.event@1"]
     billing_event_id: str
     idempotency_key: str

@@ -12,7 +12,7 @@ from tallynode.wire.payments.signing import digest, framed
 from tallynode.wire.payments.x402 import Payload, Requirements
 
 SCHEME = "exact"
-# The order of secp256k1. A private key is above 0 and below it.
+# The order of the curve secp256k1. A private key is greater than 0 and less than this.
 CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 
 _NETWORK = re.compile(r"eip155:([1-9][0-9]{0,18})")
@@ -30,7 +30,7 @@ _Number = Annotated[str, Meta(pattern=r"\A[0-9]{1,78}\Z")]
 
 @frozen
 class Token:
-    """A token contract, with the name and version that it signs under."""
+    """A token contract, with the name and version of its EIP-712 domain."""
 
     network: str
     address: str
@@ -40,7 +40,7 @@ class Token:
 
 @frozen
 class Authorization:
-    """Leave to move `value` once, in a block whose time lies strictly between the two bounds."""
+    """Permission to move `value` once, in a block whose time is strictly between the two bounds."""
 
     payer: str
     payee: str
@@ -60,13 +60,13 @@ class _Message(Struct, frozen=True, rename="camel"):
 
 
 def keccak(data: bytes) -> bytes:
-    from Crypto.Hash import keccak  # Of the `x402` extra, which a node on mock does without.
+    from Crypto.Hash import keccak  # This is in the `x402` extra, which mock nodes do not need.
 
     return keccak.new(data=data, digest_bits=256).digest()
 
 
 def chain_id(network: str) -> int | None:
-    """None for a network that is not an EVM chain."""
+    """Return the chain id of an EVM network, or None for any other network."""
     found = _NETWORK.fullmatch(network)
     return int(found[1]) if found else None
 
@@ -76,12 +76,12 @@ def is_address(text: str) -> bool:
 
 
 def same(one: str, other: str) -> bool:
-    """For addresses and hashes, whose letter case is only a checksum."""
+    """Compare two addresses or hashes, whose letter case is only a checksum."""
     return one.lower() == other.lower()
 
 
 def checksummed(text: str) -> str:
-    """An address in the case of EIP-55. Mixed case that is not that one shows a typing error."""
+    """Return an address in EIP-55's letter case. Raise ValueError for any other mixed case."""
     if not is_address(text):
         raise ValueError("must be an address: 0x and 40 hex digits")
     digits = text[2:].lower()
@@ -93,33 +93,33 @@ def checksummed(text: str) -> str:
 
 
 def address_of(public_key: bytes) -> str:
-    """Of a secp256k1 point in its long form, of 65 bytes."""
+    """Return the address of an uncompressed secp256k1 public key, which has 65 bytes."""
     return checksummed("0x" + keccak(public_key[1:])[12:].hex())
 
 
 def word(value: int | str) -> bytes:
-    """A number, or an address or hash in hex, as the ABI's 32 bytes."""
+    """Encode a number, or an address or hash in hex, as one 32-byte ABI word."""
     return (int(value, 16) if isinstance(value, str) else value).to_bytes(32, "big")
 
 
 def payment_nonce(quote_id: str, payer: str) -> str:
-    """Net's. It follows from the quote, so signing a quote twice cannot pay it twice."""
+    """Derive the nonce from the quote, as Net does, so that a quote cannot be paid twice."""
     return "0x" + digest(b"net.payments.exact_evm.nonce@1", quote_id.encode(), payer.encode())
 
 
 def refund_nonce(quote_id: str) -> str:
-    """What ties a transfer to the one payment that it returns. Both sides can compute it."""
+    """Derive the nonce that ties a refund to its payment. Provider and requester both do this."""
     return "0x" + digest(b"tally.refund.nonce@1", quote_id.encode())
 
 
-def _message(it: Authorization) -> dict[str, str]:
+def _message(authorization: Authorization) -> dict[str, str]:
     return {
-        "from": it.payer,
-        "nonce": it.nonce,
-        "to": it.payee,
-        "validAfter": str(it.valid_after),
-        "validBefore": str(it.valid_before),
-        "value": str(it.value),
+        "from": authorization.payer,
+        "nonce": authorization.nonce,
+        "to": authorization.payee,
+        "validAfter": str(authorization.valid_after),
+        "validBefore": str(authorization.valid_before),
+        "value": str(authorization.value),
     }
 
 
@@ -133,8 +133,8 @@ def _chain_of(token: Token) -> int:
     return number
 
 
-def typed_data(token: Token, it: Authorization) -> dict[str, Any]:
-    """As `eth_signTypedData_v4` takes it."""
+def typed_data(token: Token, authorization: Authorization) -> dict[str, Any]:
+    """Return the authorization in the form that `eth_signTypedData_v4` takes."""
     return {
         "domain": {
             "chainId": _chain_of(token),
@@ -142,7 +142,7 @@ def typed_data(token: Token, it: Authorization) -> dict[str, Any]:
             "verifyingContract": token.address,
             "version": token.version,
         },
-        "message": _message(it),
+        "message": _message(authorization),
         "primaryType": _PRIMARY_TYPE,
         "types": {"EIP712Domain": _members(_DOMAIN), _PRIMARY_TYPE: _members(_MESSAGE)},
     }
@@ -152,11 +152,18 @@ def _struct_hash(kind: str, *words: bytes) -> bytes:
     return keccak(keccak(kind.encode()) + b"".join(words))
 
 
-def signing_digest(token: Token, it: Authorization) -> bytes:
+def signing_digest(token: Token, authorization: Authorization) -> bytes:
     names = keccak(token.name.encode()), keccak(token.version.encode())
     place = word(_chain_of(token)), word(token.address)
     values: list[int | str]
-    values = [it.payer, it.payee, it.value, it.valid_after, it.valid_before, it.nonce]
+    values = [
+        authorization.payer,
+        authorization.payee,
+        authorization.value,
+        authorization.valid_after,
+        authorization.valid_before,
+        authorization.nonce,
+    ]
     return keccak(
         b"\x19\x01"
         + _struct_hash(f"EIP712Domain({_DOMAIN})", *names, *place)
@@ -164,22 +171,27 @@ def signing_digest(token: Token, it: Authorization) -> bytes:
     )
 
 
-def write_payload(requirements: Requirements, it: Authorization, signature: bytes) -> bytes:
-    inner = {"authorization": _message(it), "signature": "0x" + signature.hex()}
+def write_payload(
+    requirements: Requirements, authorization: Authorization, signature: bytes
+) -> bytes:
+    inner = {"authorization": _message(authorization), "signature": "0x" + signature.hex()}
     return json_codec.encode(Payload(2, requirements, inner))
 
 
 def read_authorization(payment: Payload) -> Authorization:
-    """What the payload claims. Its signature is for the token to check."""
-    it = json_codec.convert(payment.payload.get("authorization"), _Message)
-    value, after, before = int(it.value), int(it.valid_after), int(it.valid_before)
+    """Read the authorization in a payload. Only the token contract checks its signature."""
+    message = json_codec.convert(payment.payload.get("authorization"), _Message)
+    value, after, before = int(message.value), int(message.valid_after), int(message.valid_before)
     if max(value, after, before) >= 2**256:
         raise Malformed("a number in the authorization does not fit 256 bits")
-    return Authorization(it.payer, it.to, value, after, before, it.nonce.lower())
+    return Authorization(message.payer, message.to, value, after, before, message.nonce.lower())
 
 
 def replay_key(payment: Payload) -> str:
-    """Net's: what makes two payloads the same authorization, however they are spelled."""
-    terms, it = payment.accepted, read_authorization(payment)
-    bare = (part.lower().removeprefix("0x") for part in (terms.asset, it.payer, it.nonce))
+    """Return Net's key for an authorization, which is the same however the payload is written."""
+    terms, authorization = payment.accepted, read_authorization(payment)
+    bare = (
+        part.lower().removeprefix("0x")
+        for part in (terms.asset, authorization.payer, authorization.nonce)
+    )
     return digest(b"net.payments.replay_identity@2", framed(terms.scheme, terms.network, *bare))

@@ -1,4 +1,4 @@
-"""What a seller can tell of an `exact` payment on any network, before it asks anyone."""
+"""The checks of an x402 `exact` payment that a provider can make without a facilitator or chain."""
 
 import base64
 
@@ -8,14 +8,15 @@ from tallynode.wire.payments import evm
 from tallynode.wire.payments.signing import digest, framed
 from tallynode.wire.payments.x402 import Payload, Requirements
 
-# An authorization pins its reservation for as long as it lives. Net's live up to an hour.
+# A reservation cannot be released while its authorization is valid, so that time is limited.
+# Net's authorizations are valid for up to an hour.
 LONGEST_LIFE_SECS = 2 * 3600
 
 EXPIRED = "the authorization has expired"
 
 
 def is_eip3009(terms: Requirements) -> bool:
-    """Any other method's payloads are for the facilitator alone to read."""
+    """Whether payloads for these terms are EIP-3009, the only kind that this node can read."""
     method = terms.extra.get("assetTransferMethod") if isinstance(terms.extra, dict) else None
     return evm.chain_id(terms.network) is not None and method in (None, "eip3009")
 
@@ -26,7 +27,7 @@ def authorization_in(payload: bytes) -> evm.Authorization | None:
 
 
 def replay_key(payment: Payload) -> str:
-    """What makes two payloads the same payment. Net's, for the networks that Net knows."""
+    """Return a key that is equal for payloads of one payment. It is Net's, where Net has one."""
     terms, inner = payment.accepted, payment.payload
     if is_eip3009(terms):
         return evm.replay_key(payment)
@@ -45,20 +46,20 @@ def replay_key(payment: Payload) -> str:
 
 
 def objection(payment: Payload, now_secs: int) -> str | None:
-    """Why this cannot pay the requirements that it accepts, whatever a facilitator may say."""
+    """Return why a payload cannot pay its own requirements, whatever a facilitator may say."""
     terms = payment.accepted
     if not is_eip3009(terms):
         return None
-    it = evm.read_authorization(payment)
-    # With another member beside these, a facilitator might settle that one instead.
+    authorization = evm.read_authorization(payment)
+    # If the payload held a second kind of payment, a facilitator might settle that one instead.
     if payment.payload.keys() != {"authorization", "signature"}:
         return "the payload must hold an authorization and a signature, and nothing else"
-    if not evm.same(it.payee, terms.pay_to):
+    if not evm.same(authorization.payee, terms.pay_to):
         return "the authorization is for another payee than the quote"
-    if it.value != int(terms.amount):
+    if authorization.value != int(terms.amount):
         return "the authorization is for another amount than the quote"
-    if it.valid_before <= now_secs:
+    if authorization.valid_before <= now_secs:
         return EXPIRED
-    if it.valid_before > now_secs + LONGEST_LIFE_SECS:
+    if authorization.valid_before > now_secs + LONGEST_LIFE_SECS:
         return f"the authorization must end within {LONGEST_LIFE_SECS} s"
     return None

@@ -1,17 +1,18 @@
-"""Funding a market profile: a prepaid task whose revision is the amount, and prompt the profile."""
+"""Funding a market profile, as a paid task: the revision is the amount, the prompt the profile."""
 
-from attrs import frozen
+from msgspec import Struct
 
 from tallynode.wire.a2a.documents import Brief
 
-SERVICE_ID = "tally.market.funding"  # Built in, and never described.
+SERVICE_ID = "tally.market.funding"  # This service is built in, and `describe` never lists it.
 OFFER_SERVICE = (
     "tally.market.funding_offer"  # Takes a `FundingRequest`, and answers with an A2A offer.
 )
 
 
-@frozen
-class FundingRequest:
+class FundingRequest(Struct, frozen=True):
+    """An amount with which a profile is to be funded."""
+
     profile: str
     amount: str
 

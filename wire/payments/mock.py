@@ -16,7 +16,7 @@ def payload(requirements: Requirements, quote_id: str, caller: bytes) -> bytes:
 
 
 def replay_key(payment: Payload) -> str:
-    """What makes two payloads the same payment, however they are spelled."""
+    """Return a key that is equal for payloads of one payment, however they are written."""
     terms = payment.accepted
     identity = json_codec.canonical(payment.payload)
     return digest(
@@ -27,3 +27,7 @@ def replay_key(payment: Payload) -> str:
 
 def transaction(payload: bytes) -> str:
     return "mock:" + digest(b"net.payments.mock.tx@1", payload)[:32]
+
+
+def refund_transaction(quote_id: str) -> str:
+    return "mock:" + digest(b"tally.refund.mock.tx@1", quote_id.encode())[:32]

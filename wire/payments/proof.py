@@ -17,7 +17,7 @@ def _binding(quote_id: str, tool_id: str) -> bytes:
 
 @frozen
 class Proof:
-    """As the submitter sent it: either part may be missing, and neither is checked yet."""
+    """A proof of payment as it was sent. Either part may be missing, and neither is checked yet."""
 
     quote_id: str | None
     signature: bytes | None

@@ -1,4 +1,4 @@
-"""Asking for a price and naming one: the two signed halves of `net.payments.quote.v1`."""
+"""The signed request and the signed reply of the RPC service `net.payments.quote.v1`."""
 
 from typing import Literal
 
@@ -19,7 +19,7 @@ _MAX_REQUEST_LIFE_NS = 60 * _SECOND
 _MAX_NONCE_BYTES = 128
 CLOCK_SKEW_NS = 5 * _SECOND
 
-# Our refusals that pass by themselves. A requester that reads one prepares again.
+# These refusals of a tallynode are temporary. A requester that gets one prepares the task again.
 LAPSED = "this reservation has lapsed; prepare the task again"
 SETTLING = "an earlier payment for this reservation is still being settled; try again"
 PAID = "this reservation is already paid for"
@@ -27,15 +27,21 @@ TOO_MANY = "too many quotes for this reservation; try again in a minute"
 
 
 class QuoteCall(Struct, frozen=True):
+    """The request: a signed `QuoteRequest`, and the price that it asks to be quoted."""
+
     request_b64: bytes
     template_b64: bytes
 
 
 class QuoteReply(Struct, frozen=True):
+    """The reply, which holds a signed `Quote`."""
+
     quote_b64: bytes
 
 
 class QuoteRequest(Struct, frozen=True, omit_defaults=True):
+    """A requester's signed request for a quote. `input_hash` names the reservation."""
+
     object: Literal["net.payment.quote_request@1"]
     caller: Hex32
     provider: Hex32
@@ -48,6 +54,8 @@ class QuoteRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class Quote(Struct, frozen=True, omit_defaults=True):
+    """A provider's signed price for one reservation and one caller."""
+
     object: Literal["net.payment.quote@1"]
     quote_id: Hex32
     provider: Hex32
@@ -86,7 +94,7 @@ def write_request(
 
 
 def read_request(call: QuoteCall, provider: bytes, now_ns: int) -> QuoteRequest:
-    """A request that is signed, current, meant for `provider` and about this template."""
+    """Check that a request is signed, current, addressed to `provider` and for this template."""
     request = verify_envelope(call.request_b64, QuoteRequest, "caller")
     if len(request.nonce.encode()) > _MAX_NONCE_BYTES:
         raise Malformed(f"quote request nonce is longer than {_MAX_NONCE_BYTES} bytes")
@@ -145,7 +153,7 @@ def write_quote(
 
 
 def read_quote(data: bytes) -> Quote:
-    """A quote that its provider signed and whose hashes hold. Whose it is, the caller checks."""
+    """Check a quote's signature and hashes. The caller must check who its provider is."""
     quote = verify_envelope(data, Quote, "provider")
     terms_hash = _terms_hash(
         quote.capability, quote.input_hash, quote.requirements, quote.asset_registry

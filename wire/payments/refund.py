@@ -1,6 +1,6 @@
-"""The refund note: a provider's signed word that it returned a payment. Net has no such thing.
+"""The refund note: a provider's signed statement that it returned a payment. Net has no refunds.
 
-A provider delivers it by calling the buyer's `tally.refund.note` until the buyer has it on disk.
+The provider calls the requester's `tally.refund.note` until the requester has the note on disk.
 """
 
 from typing import Literal
@@ -17,8 +17,10 @@ SERVICE = "tally.refund.note"
 
 
 class RefundNote(Struct, frozen=True):
+    """A provider's signed statement that it has returned one payment."""
+
     object: Literal["tally.refund.note@1"]
-    payee: Hex32  # The provider: it was paid, and it signs.
+    payee: Hex32  # The provider, which received the payment and signs this note.
     payer: Hex32
     quote_id: str
     billing_event_id: str | None
@@ -30,6 +32,8 @@ class RefundNote(Struct, frozen=True):
 
 
 class NoteDelivery(Struct, frozen=True):
+    """The request of `tally.refund.note`: a signed note, and the task that it is about."""
+
     task_id: str
     note: str
 

@@ -17,7 +17,7 @@ def digest(*parts: bytes) -> str:
 
 
 def framed(*parts: bytes | str) -> bytes:
-    """Each part after its length. Hex digests go in as text, and keys as raw bytes."""
+    """Join the parts, each after its length. Net frames hex digests as text, and keys as bytes."""
     data = (part.encode() if isinstance(part, str) else part for part in parts)
     return b"".join(len(part).to_bytes(8, "little") + part for part in data)
 
@@ -29,7 +29,7 @@ def sign_envelope(envelope: msgspec.Struct, signer: Identity) -> bytes:
 
 
 def verify_envelope(data: bytes, kind: type[T], signer_field: str) -> T:
-    """Check the signature of the party named in `signer_field`. It covers unknown keys too."""
+    """Check the signature of the party named in `signer_field`, over unknown keys as well."""
     members: dict[str, Any] = json_codec.convert(json_codec.parse(data, floats=False), dict)
     try:
         signer = bytes.fromhex(members[signer_field])

@@ -16,7 +16,8 @@ _BASE_USDC = "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913"
 _SOLANA_USDC = "EPjFWdd5AufqSSqeM2qN1xzybapC8G4wEGGkZwyTDt1v"
 _SOLANA = "solana:5eykt4UsFv8P8NJdTREpY1vzqKqZKvdp"
 
-# Net's own list. With it our offers hash as Net's do, so a node that moves here keeps them.
+# This is Net's default list of assets. With the same list, an offer has the same hash as under Net,
+# so a node that is imported from Net keeps its reservations.
 _ASSETS = [
     {"id": name, "x402_asset": asset, "decimals": 6, "symbol": symbol, "display_name": label} | more
     for name, asset, symbol, label, more in (
@@ -36,15 +37,19 @@ _ASSETS = [
 
 
 class RegistryRef(Struct, frozen=True):
+    """The version and hash of the list of assets that a provider uses."""
+
     version: str
     hash: str
 
 
 class PricingTerms(Struct, frozen=True):
+    """The prices of one service, any one of which pays for a task."""
+
     object: Literal["net.pricing.terms@1"]
     provider: Hex32
     capability: str
-    accepts: Annotated[tuple[bytes, ...], Meta(min_length=1)]  # x402 requirements: the templates.
+    accepts: Annotated[tuple[bytes, ...], Meta(min_length=1)]  # Each price as x402 requirements.
     asset_registry: RegistryRef
 
 

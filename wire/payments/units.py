@@ -1,4 +1,4 @@
-"""Amounts in a token's own units, such as "0.25 USDC". Exact both ways: no float is involved.
+"""Amounts in a token's own units, such as "0.25 USDC". Conversions are exact, without floats.
 
 The command line imports this module, so the module must stay quick to import.
 """
@@ -18,13 +18,13 @@ _WRITTEN = re.compile(rf"([0-9]{{1,64}})(?:\.([0-9]{{1,64}}))?\s+({SYMBOL.patter
 
 
 def symbol_in(text: str) -> str | None:
-    """The symbol of an amount that is written in a token's units."""
+    """Return the symbol of an amount that is written in a token's units, or None."""
     written = _WRITTEN.fullmatch(text.strip())
     return written[3] if written else None
 
 
 def parse(text: str, symbol: str, decimals: int) -> int:
-    """Atomic units. Raises ValueError, with the cause and the fix. Nothing is ever rounded."""
+    """Return the amount in atomic units. Raise ValueError instead of rounding or guessing."""
     if (written := _WRITTEN.fullmatch(text.strip())) is None:
         raise ValueError(
             f'must be written as "0.25 {symbol}": digits with at most a point, a space, the symbol'

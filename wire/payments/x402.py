@@ -1,4 +1,4 @@
-"""The x402 documents inside Net's envelopes. Their bytes are carried, never written again."""
+"""The x402 documents inside Net's envelopes. Their bytes are passed on, never re-encoded."""
 
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -17,6 +17,8 @@ _Text = Annotated[str, Meta(min_length=1)]
 
 
 class Requirements(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """One price: how much of which asset is to be paid to whom."""
+
     scheme: _Text
     network: Network
     amount: Amount
@@ -31,6 +33,8 @@ class Requirements(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 class Payload(Struct, frozen=True, rename="camel"):
+    """A signed payment, with the requirements that it accepts."""
+
     x402_version: Literal[2]
     accepted: Requirements
     payload: dict[str, Any]
@@ -39,7 +43,7 @@ class Payload(Struct, frozen=True, rename="camel"):
 @lru_cache(256)
 def read_requirements(data: bytes) -> Requirements:
     members = json_codec.decode(data, dict[str, Any])
-    if "maxAmountRequired" in members:  # The first version's name, which Net still takes.
+    if "maxAmountRequired" in members:  # This is x402 version 1's name, which Net still accepts.
         if "amount" in members:
             raise Malformed("requirements have both `amount` and `maxAmountRequired`")
         members["amount"] = members["maxAmountRequired"]

@@ -1,4 +1,4 @@
-"""Taking one EIP-3009 authorization through the facilitator, with the chain as the judge."""
+"""Settling one EIP-3009 authorization through the facilitator, and checking that on the chain."""
 
 from contextlib import suppress
 
@@ -13,77 +13,68 @@ from tallynode.node.chain.authorization import (
     authorization_status,
 )
 from tallynode.node.chain.reader import Chain, ChainUnavailable, WrongChain
+from tallynode.node.settlement.retry import POLL_CHAIN_SECS
 from tallynode.node.settlement.settler import Confirming, Stuck, Undecided
-from tallynode.node.settlement.x402.facilitator import Facilitator, reason
+from tallynode.node.settlement.x402.facilitator import Facilitator
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.evm import Authorization
-from tallynode.wire.payments.facilitator import Settlement
 
-LOOK_EVERY_SECS = 2.0
-MAX_TRANSACTION_BYTES = 128
-
-
-def is_transaction(text: str) -> bool:
-    return 0 < len(text) <= MAX_TRANSACTION_BYTES and text.isascii() and text.isalnum()
-
-
-def reported(reply: Settlement, network: str, amount: int) -> str:
-    """The transaction of a reply that claims this very payment. Raises Undecided."""
-    if not reply.success:
-        raise Undecided(f"the facilitator did not settle: {reason(reply.error_reason)}")
-    if reply.network != network or reply.amount not in (None, str(amount)):
-        raise Undecided("the facilitator reports a transfer of another amount or network")
-    if not is_transaction(transaction := reply.transaction or ""):
-        raise Undecided("the facilitator reports success with no readable transaction")
-    return transaction
+NOT_ON_CHAIN = "the chain does not show the transfer that the facilitator reported"
 
 
 @frozen
-class Watch:
+class AuthorizationOnChain:
+    """An authorization together with the chain that decides whether it was used."""
+
     chain: Chain
     asset: Asset
-    it: Authorization
-    since: int  # Unix seconds, before which it cannot have been used.
+    authorization: Authorization
+    since: int  # The authorization cannot have been used before this time, in Unix seconds.
 
-    async def fate(self, hint: str | None = None) -> AuthorizationStatus:
-        asset, depth = self.asset.asset, self.asset.confirmations
+    async def status(self, hint: str | None = None) -> AuthorizationStatus:
+        """Ask the chain. `hint` is a transaction that is said to have used the authorization."""
+        token, depth = self.asset.asset, self.asset.confirmations
         try:
             return await authorization_status(
-                self.chain, asset, self.it, depth, since=self.since, hint=hint
+                self.chain, token, self.authorization, depth, since=self.since, hint=hint
             )
         except WrongChain as error:
             raise Stuck(str(error)) from None
         except ChainUnavailable as error:
             raise Undecided(f"the chain cannot be read: {error}") from None
 
-    def require_deep(self, used: Used) -> None:
+    def require_confirmations(self, used: Used) -> None:
         if used.depth < self.asset.confirmations:
-            raise Confirming(f"it waits for {self.asset.confirmations} confirmations")
+            raise Confirming(f"the transfer waits for {self.asset.confirmations} confirmations")
 
-    def is_whole(self, used: Used) -> bool:
-        """A nonce may have been spent by another authorization than the one that we hold."""
-        moved = used.transfer
-        return evm.same(moved.payee, self.it.payee) and moved.amount == self.it.value
+    def matches(self, used: Used) -> bool:
+        """Whether the transfer that used the nonce has this authorization's payee and amount.
 
-    async def settle(self, facilitator: Facilitator, payload: bytes, terms: bytes) -> Used:
-        """Raises Undecided unless the chain then shows its nonce used."""
-        hint, fault = None, Undecided("the chain does not show what the facilitator reported")
+        The payer may have signed a different authorization with the same nonce.
+        """
+        moved, expected = used.transfer, self.authorization
+        return evm.same(moved.payee, expected.payee) and moved.amount == expected.value
+
+    async def settle(self, facilitator: Facilitator, payload: bytes, requirements: bytes) -> Used:
+        """Ask the facilitator to settle. Raise Undecided unless the chain shows the nonce used."""
+        transaction, error = None, Undecided(NOT_ON_CHAIN)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._cancel_once_used, nursery.cancel_scope)
+            nursery.start_soon(self._cancel_once_decided, nursery.cancel_scope)
             try:
-                reply = await facilitator.settle(payload, terms)
-                hint = reported(reply, self.asset.network, self.it.value)
-            except Undecided as error:
-                fault = error
+                transaction = await facilitator.settle(
+                    payload, requirements, self.asset.network, self.authorization.value
+                )
+            except Undecided as failure:
+                error = failure
             nursery.cancel_scope.cancel()
-        if isinstance(fate := await self.fate(hint), Used):
-            return fate
-        raise fault
+        if isinstance(status := await self.status(transaction), Used):
+            return status
+        raise error
 
-    async def _cancel_once_used(self, call: trio.CancelScope) -> None:
-        """A facilitator that has settled and then hangs is not waited for."""
+    async def _cancel_once_decided(self, call: trio.CancelScope) -> None:
+        """Stop waiting for a facilitator that has settled and then does not reply."""
         while True:
-            await trio.sleep(LOOK_EVERY_SECS)
+            await trio.sleep(POLL_CHAIN_SECS)
             with suppress(Undecided):
-                if not isinstance(await self.fate(), Pending):
+                if not isinstance(await self.status(), Pending):
                     call.cancel()

@@ -1,4 +1,4 @@
-"""Calls to the x402 facilitator. Neither its URL nor its token is ever in a message."""
+"""The client of an x402 facilitator. Its URL and its token never appear in an error message."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from attrs import frozen
 
 from tallynode.config.model import FacilitatorSettings
 from tallynode.node.chain.http import HttpReply, NoReply
-from tallynode.node.settlement.settler import Undecided
+from tallynode.node.settlement.settler import Stuck, Undecided
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import facilitator as wire
@@ -26,6 +26,8 @@ _CODE = re.compile(r"[A-Za-z0-9_.:-]{1,100}")
 
 
 class Web(Protocol):
+    """Makes HTTP requests. A simulation passes a stand-in."""
+
     async def __call__(
         self,
         method: str,
@@ -35,25 +37,25 @@ class Web(Protocol):
         headers: Mapping[str, str] | None = None,
         timeout: float = ...,
     ) -> HttpReply:
-        """One HTTP request. Raises NoReply."""
+        """Make one request. Raises NoReply."""
 
 
 async def no_web(method: str, url: str, **request: object) -> HttpReply:
-    raise NoReply("this node has no way to reach it", sent=False)
+    raise NoReply("this node has no HTTP client", sent=False)
 
 
 class Unauthorized(Undecided):
-    pass
+    """The facilitator does not accept this node's credentials."""
 
 
-def reason(code: str | None) -> str:
-    """Only a plain code is passed on. Free text may quote the payload, which is a secret."""
+def _safe_reason(code: str | None) -> str:
+    """Pass on only a plain error code, because free text may quote the payload, which is secret."""
     return code if code and _CODE.fullmatch(code) else "no readable reason"
 
 
 @frozen
 class Facilitator:
-    """Each call raises Undecided unless it gets a reply of the specified form."""
+    """One facilitator. A call raises Undecided unless the reply has the form that x402 defines."""
 
     settings: FacilitatorSettings
     web: Web
@@ -63,18 +65,28 @@ class Facilitator:
         return await self._call("supported", None, Supported, SUPPORTED_SECS)
 
     async def objection(self, payload: bytes, requirements: bytes) -> str | None:
-        """Why it would not settle this payment. Verifying moves nothing."""
+        """Verify a payment, which moves no money. Return the reason if the payment is invalid."""
         body = wire.request(payload, requirements)
         verdict = await self._call(
-            "verify", body, Verified, VERIFY_SECS, lambda it: not it.is_valid
+            "verify", body, Verified, VERIFY_SECS, lambda reply: not reply.is_valid
         )
         if not verdict.is_valid and verdict.invalid_reason in wire.RETRYABLE_REASONS:
-            raise self._fault(f"could not verify: {verdict.invalid_reason}")
-        return None if verdict.is_valid else reason(verdict.invalid_reason)
+            raise self._error(f"could not verify: {verdict.invalid_reason}")
+        return None if verdict.is_valid else _safe_reason(verdict.invalid_reason)
 
-    async def settle(self, payload: bytes, requirements: bytes) -> Settlement:
+    async def settle(self, payload: bytes, requirements: bytes, network: str, amount: int) -> str:
+        """Settle a payment of `amount` on `network`, and return the reported transaction."""
         body = wire.request(payload, requirements)
-        return await self._call("settle", body, Settlement, SETTLE_SECS, lambda it: not it.success)
+        reply = await self._call(
+            "settle", body, Settlement, SETTLE_SECS, lambda reply: not reply.success
+        )
+        if not reply.success:
+            raise Undecided(f"the facilitator did not settle: {_safe_reason(reply.error_reason)}")
+        if reply.network != network or reply.amount not in (None, str(amount)):
+            raise Undecided("the facilitator reports a transfer of another amount or network")
+        if not wire.is_transaction(transaction := reply.transaction or ""):
+            raise Undecided("the facilitator reports success with no readable transaction")
+        return transaction
 
     async def _call(
         self,
@@ -82,7 +94,7 @@ class Facilitator:
         body: bytes | None,
         kind: type[T],
         timeout: float,
-        is_refusal: Callable[[T], bool] = lambda it: False,
+        is_refusal: Callable[[T], bool] = lambda reply: False,
     ) -> T:
         url, token = f"{self.settings.url}/{route}", self.settings.token
         headers = {"authorization": f"Bearer {token}"} if token else {}
@@ -90,23 +102,29 @@ class Facilitator:
         try:
             reply = await self.web(method, url, body=body, headers=headers, timeout=timeout)
         except NoReply as error:
-            raise self._fault(f"did not answer /{route}: {error}") from None
+            raise self._error(f"did not answer /{route}: {error}") from None
         if reply.status in (401, 403):
-            raise self._fault(f"refuses our credentials ({reply.status})", Unauthorized)
-        if reply.status in (200, 400, 402):  # A refusal in the specified form may come as either.
+            raise self._error(f"refuses our credentials ({reply.status})", Unauthorized)
+        if reply.status in (200, 400, 402):  # Facilitators send refusals with any of these.
             try:
                 answer = json_codec.decode(reply.body, kind)
             except Malformed:
-                raise self._fault(
+                raise self._error(
                     f"gave an unreadable reply ({reply.status}) to /{route}"
                 ) from None
             if reply.status == 200 or is_refusal(answer):
                 return answer
-        fault = self._fault(f"answered {reply.status} to /{route}")
+        failure = self._error(f"answered {reply.status} to /{route}")
         if re.fullmatch("[0-9]{1,9}", reply.retry_after or ""):
-            fault.wait_secs = min(int(reply.retry_after or 0), LONGEST_RETRY_AFTER_SECS)
-        raise fault
+            failure.wait_secs = min(int(reply.retry_after or 0), LONGEST_RETRY_AFTER_SECS)
+        raise failure
 
-    def _fault(self, what: str, kind: type[Undecided] = Undecided) -> Undecided:
+    def _error(self, what: str, kind: type[Undecided] = Undecided) -> Undecided:
         self.counters["facilitator_faults"] += 1
         return kind(f"the facilitator {what}")
+
+
+def require_facilitator(facilitator: Facilitator | None) -> Facilitator:
+    if facilitator is None:
+        raise Stuck("the config has no facilitator_url")
+    return facilitator

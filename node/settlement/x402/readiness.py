@@ -1,4 +1,4 @@
-"""Whether the facilitator is there, and settles what this node sells."""
+"""Checking that the facilitator can be reached, and that it settles what this node sells."""
 
 import logging
 import math
@@ -16,12 +16,12 @@ from tallynode.wire.payments.facilitator import Supported
 
 log = logging.getLogger(__name__)
 
-FRESH_SECS = 1.0  # Quotes within this time share one answer.
-LOOK_EVERY_SECS = 60.0  # With no quotes to prompt it, so that `status` stays true.
+FRESH_SECS = 1.0  # Quotes within this time share one answer from the facilitator.
+REFRESH_EVERY_SECS = 60.0  # This keeps `status` up to date while nobody asks for a quote.
 
 
-def _sold(config: Config) -> Iterator[tuple[str, str, str]]:
-    """The key, network and asset of everything that takes money."""
+def _priced_assets(config: Config) -> Iterator[tuple[str, str, str]]:
+    """Yield the config key, network and asset of everything for which this node takes money."""
     for index, service in enumerate(config.services):
         key = f"services[{index}].price (service {service.id!r})"
         yield from ((key, price.network, price.asset) for price in service.prices)
@@ -29,7 +29,8 @@ def _sold(config: Config) -> Iterator[tuple[str, str, str]]:
         yield "market.network", market.network, market.asset
 
 
-def _gap(config: Config, supported: Supported, network: str, name: str) -> str | None:
+def _mismatch(config: Config, supported: Supported, network: str, name: str) -> str | None:
+    """Return the reason why the facilitator could not settle this asset as it is configured."""
     if (kind := supported.kind(evm.SCHEME, network)) is None:
         return f'the facilitator does not settle the scheme "{evm.SCHEME}" on {network}'
     asset = config.assets.find(network, name)
@@ -42,73 +43,78 @@ def _gap(config: Config, supported: Supported, network: str, name: str) -> str |
 
 
 class Readiness:
+    """Remembers the facilitator's last answer to `/supported`, and what is wrong with it."""
+
     def __init__(
-        self, config: Callable[[], Config], reach: Callable[[Config], Facilitator | None]
+        self, config: Callable[[], Config], facilitator_of: Callable[[Config], Facilitator | None]
     ) -> None:
-        self.fault: str | None = None  # As of the last look.
+        self.error: str | None = None  # What was wrong when the facilitator was last asked.
         self._config = config
-        self._reach = reach
+        self._facilitator_of = facilitator_of
         self._supported: Supported | None = None
-        self._seen: tuple[object, float] = None, -math.inf
-        self._looking = trio.Lock()
+        self._last_asked: tuple[object, float] = None, -math.inf
+        self._refreshing = trio.Lock()
 
     async def check(self, config: Config) -> None:
-        """At the start and before a reload. Raises ConfigError for what waiting will not mend.
+        """Raise ConfigError for a problem that waiting will not fix. Call before using a config.
 
-        A facilitator that is merely down stops neither: free and paid-for work do not need it.
+        A facilitator that is only down prevents neither a start nor a reload, because free tasks
+        and tasks that are already paid for do not need the facilitator.
         """
-        if (facilitator := self._reach(config)) is None:
+        if (facilitator := self._facilitator_of(config)) is None:
             return
         try:
             supported = await facilitator.supported()
         except Unauthorized as error:
             raise ConfigError(config.path, "payments.facilitator_token_file", str(error)) from None
         except Undecided as error:
-            self._note(config, None, str(error))
+            self._remember(config, None, str(error))
             return
-        for key, network, asset in _sold(config):
-            if gap := _gap(config, supported, network, asset):
-                raise ConfigError(config.path, key, gap)
-        self._note(config, supported, None)
+        for key, network, asset in _priced_assets(config):
+            if mismatch := _mismatch(config, supported, network, asset):
+                raise ConfigError(config.path, key, mismatch)
+        self._remember(config, supported, None)
 
     async def objection(self, network: str, asset: str) -> str | None:
-        """Why no quote can be given in this asset now."""
-        await self._look()
+        """Return the reason why no quote can be given in this asset now, if there is one."""
+        await self._refresh()
         if self._supported is None:
             return "the facilitator is unavailable"
-        return _gap(self._config(), self._supported, network, asset)
+        return _mismatch(self._config(), self._supported, network, asset)
 
     async def watch(self) -> NoReturn:
         while True:
-            await trio.sleep(LOOK_EVERY_SECS)
-            await self._look()
+            await trio.sleep(REFRESH_EVERY_SECS)
+            await self._refresh()
 
-    async def _look(self) -> None:
-        async with self._looking:
-            if (facilitator := self._reach(config := self._config())) is None:
-                self._supported = self.fault = None
+    async def _refresh(self) -> None:
+        async with self._refreshing:
+            if (facilitator := self._facilitator_of(config := self._config())) is None:
+                self._supported = self.error = None
                 return
-            settings, when = self._seen
+            settings, when = self._last_asked
             if settings == facilitator.settings and trio.current_time() < when + FRESH_SECS:
                 return
             try:
-                self._note(config, await facilitator.supported(), None)
+                self._remember(config, await facilitator.supported(), None)
             except Undecided as error:
-                self._note(config, None, str(error), error.wait_secs)
+                self._remember(config, None, str(error), error.wait_secs)
 
-    def _note(
+    def _remember(
         self,
         config: Config,
         supported: Supported | None,
-        fault: str | None,
+        problem: str | None,
         wait_secs: float = 0,
     ) -> None:
         if supported is not None:
-            gaps = (_gap(config, supported, *asset) for _, *asset in _sold(config))
-            fault = next(filter(None, gaps), None)
-        if fault and not self.fault:
-            log.error("new quotes are refused: %s", fault)
-        elif self.fault and not fault:
+            mismatches = (
+                _mismatch(config, supported, *asset) for _, *asset in _priced_assets(config)
+            )
+            problem = next(filter(None, mismatches), None)
+        if problem and not self.error:
+            log.error("new quotes are refused: %s", problem)
+        elif self.error and not problem:
             log.info("the facilitator is back")
-        self._supported, self.fault = supported, fault
-        self._seen = config.facilitator, trio.current_time() + wait_secs
+        self._supported, self.error = supported, problem
+        self._last_asked = config.facilitator, trio.current_time() + wait_secs

@@ -1,4 +1,4 @@
-"""Real money, in and out, by whatever the config names now."""
+"""The settler of real money, through the facilitator, wallet and chains that the config names."""
 
 import math
 from collections import Counter
@@ -6,148 +6,178 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import trio
-from msgspec.structs import replace
 
 from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal import payouts
 from tallynode.journal.admissions import Payment
+from tallynode.journal.database import Db
 from tallynode.journal.values import SECOND, Money, day_of
 from tallynode.node.chain.authorization import Used, confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients
-from tallynode.node.provider.lifecycle import SETTLING_GRACE_NS
-from tallynode.node.provider.store import Transaction
-from tallynode.node.settlement.settler import Stuck, Undecided
+from tallynode.node.settlement.retry import POLL_CHAIN_SECS
+from tallynode.node.settlement.settler import PaymentProgress, Stuck, Undecided
 from tallynode.node.settlement.x402 import collect, send
-from tallynode.node.settlement.x402.authorization import LOOK_EVERY_SECS, Watch
+from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
 from tallynode.node.settlement.x402.facilitator import Facilitator, Web
-from tallynode.node.settlement.x402.progress import Case
 from tallynode.node.settlement.x402.readiness import Readiness
-from tallynode.node.settlement.x402.send import Sending
+from tallynode.node.settlement.x402.send import OutgoingTransfer
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm, exact, mock
 from tallynode.wire.payments.evm import Authorization
-from tallynode.wire.payments.x402 import Payload
+from tallynode.wire.payments.x402 import Payload, read_requirements
 
-_QUOTE_AGE_SECS = 3600  # Above the longest life of a quote, with room for the chain's clock.
-_LATE_LOOK_SECS = 5.0
-_END_WATCH_SECS = 30
+# How far before a payment the chain is searched. This exceeds the longest life of a quote, with a
+# margin for the chain's clock.
+_SEARCH_BACK_SECS = 3600
+_ARRIVAL_TIMEOUT_SECS = 5.0
+# For this long after an authorization has expired, the chain is polled without backing off.
+_POLL_AFTER_EXPIRY_SECS = 30
 
 
 class X402Settler:
+    """A `Settler` for every network but the mock one. It also sends a market's payouts."""
+
     def __init__(
         self,
         config: Callable[[], Config],
-        purse: ChainClients,
+        chains: ChainClients,
         web: Web,
         now_ns: Callable[[], int],
         counters: Counter[str],
     ) -> None:
         self._config = config
-        self._purse = purse
+        self._chains = chains
         self._web = web
         self._now = now_ns
         self._counters = counters
         self.readiness = Readiness(config, self._facilitator)
 
-    @property
-    def is_real(self) -> bool:
-        return self._config().settlement == "x402"
+    def handles(self, network: str) -> bool:
+        return network != mock.NETWORK
 
-    def takes(self, network: str) -> bool:
-        """A reservation keeps its offer, even one made under the other kind of settlement."""
-        return (network == mock.NETWORK) != self.is_real
+    async def quote_objection(self, requirements: bytes) -> str | None:
+        price = read_requirements(requirements)
+        if not self.handles(price.network):  # Such a quote is refused for good, by the caller.
+            return None
+        return await self.readiness.objection(price.network, price.asset)
 
-    def receive(self, payment: Payment, *, arrived: bool = False) -> Payment | str:
-        """As it is to be recorded, or why it is refused before anyone else has seen it."""
-        now = self._now()
-        if not self.takes(payment.price.network):
-            return f"this node no longer takes payments on {payment.price.network}"
-        if payment.price.network == mock.NETWORK:
-            return payment
-        objection = exact.objection(json_codec.decode(payment.payload, Payload), now // SECOND)
-        if objection and not (arrived and objection == exact.EXPIRED):
+    def replay_key(self, payload: Payload) -> str:
+        return exact.replay_key(payload)
+
+    def accept(self, payment: Payment, *, has_arrived: bool) -> Payment | str:
+        now_secs = self._now() // SECOND
+        objection = exact.objection(json_codec.decode(payment.payload, Payload), now_secs)
+        if objection and not (has_arrived and objection == exact.EXPIRED):
             return objection
-        overdue_at = now + SETTLING_GRACE_NS
-        if watch := self._watch(payment):
-            end = max(watch.it.valid_before, now // SECOND)
-            overdue_at = (end + confirmation_timeout_secs(watch.asset)) * SECOND
-        return replace(payment, overdue_at=overdue_at)
+        if (on_chain := self._on_chain(payment)) is None:
+            return payment
+        # The chain decides the payment by the authorization's expiry, without the operator.
+        expiry = max(on_chain.authorization.valid_before, now_secs)
+        overdue_at = (expiry + confirmation_timeout_secs(on_chain.asset)) * SECOND
+        return payment.changed(overdue_at=overdue_at)
 
     async def has_arrived(self, payment: Payment) -> bool:
         """Whether the chain shows this quote paid. Anyone who holds a payload can settle it."""
-        if (watch := self._watch(payment)) and collect.is_bound(payment, watch.it):
-            with trio.move_on_after(_LATE_LOOK_SECS), suppress(Undecided):
-                return isinstance(fate := await watch.fate(), Used) and watch.is_whole(fate)
+        on_chain = self._on_chain(payment)
+        if on_chain and collect.is_bound_to_quote(payment, on_chain.authorization):
+            with trio.move_on_after(_ARRIVAL_TIMEOUT_SECS), suppress(Undecided):
+                status = await on_chain.status()
+                return isinstance(status, Used) and on_chain.matches(status)
         return False
 
-    def longest_pause(self, payment: Payment) -> float:
-        """The end of an authorization frees its reservation, so it is not slept through."""
-        if payment.state != "settling" or (it := _authorization(payment)) is None:
-            return math.inf
-        left = it.valid_before - self._now() / SECOND
-        return max(left, LOOK_EVERY_SECS) if left > -_END_WATCH_SECS else math.inf
-
-    async def collect(self, case: Case) -> str:
+    async def collect(self, progress: PaymentProgress) -> str:
         facilitator = self._facilitator(self._config())
-        if watch := self._watch(case.payment):
-            return await collect.by_chain(case, facilitator, watch, self._now())
-        return await collect.by_word(case, facilitator, self._now())
+        if on_chain := self._on_chain(progress.payment):
+            return await collect.checking_chain(progress, facilitator, on_chain, self._now())
+        return await collect.trusting_facilitator(progress, facilitator, self._now())
 
-    async def refund(self, case: Case) -> str:
-        payment = case.payment
+    async def refund(self, progress: PaymentProgress) -> str:
+        payment = progress.payment
         if (paid := _authorization(payment)) is None:
             raise Stuck("only an EIP-3009 payment whose payload is on record can be sent back")
         asset = self.asset(payment.price)
-        sending = Sending(
+        transfer = OutgoingTransfer(
             asset=asset,
-            wallet=payment.refund_from or await self._choose_wallet(case, asset, paid),
+            wallet=payment.refund_from or await self._choose_wallet(progress, asset, paid),
             to=paid.payer,
             amount=payment.price.units,
             nonce=evm.refund_nonce(payment.quote_id),
             since=payment.paid_at,
         )
-        return await self.send(sending)
+        return await self.send(transfer)
 
-    async def send(self, sending: Sending) -> str:
-        return await send.send(sending, self._purse, self._facilitator(self._config()), self._now())
+    def max_pause_secs(self, payment: Payment) -> float:
+        """Do not sleep through an authorization's expiry, which frees its reservation."""
+        if payment.state != "settling" or (authorization := _authorization(payment)) is None:
+            return math.inf
+        left = authorization.valid_before - self._now() / SECOND
+        return max(left, POLL_CHAIN_SECS) if left > -_POLL_AFTER_EXPIRY_SECS else math.inf
+
+    def operator_objection(self, payment: Payment, *, as_unpaid: bool) -> str | None:
+        authorization = _authorization(payment) if as_unpaid else None
+        if authorization and (left := authorization.valid_before - self._now() // SECOND) > 0:
+            return (
+                f"the payment's authorization can still be used for {left} s; "
+                "look at the chain after that"
+            )
+        return None
+
+    async def send(self, transfer: OutgoingTransfer) -> str:
+        """Make one attempt to send money from the wallet, and return the transaction."""
+        facilitator = self._facilitator(self._config())
+        return await send.send(transfer, self._chains, facilitator, self._now())
 
     def asset(self, money: Money) -> Asset:
+        """Return the configured asset of an amount. Raises Stuck."""
         if (asset := self._config().assets.find(money.network, money.asset)) is None:
             raise Stuck(f"the config has no [[assets]] entry for {money.asset}")
         return asset
 
     def wallet(self) -> str:
-        if (signer := self._purse.signer()) is None:
-            raise Stuck("the config has no wallet to send it from")
+        """Return the address of the configured wallet. Raises Stuck."""
+        if (signer := self._chains.signer()) is None:
+            raise Stuck("the config has no wallet to send the money from")
         return signer.address
 
-    async def _choose_wallet(self, case: Case, asset: Asset, paid: Authorization) -> str:
-        """Unasked, the wallet returns only what it received, or what its budget allows."""
-        wallet, price = self.wallet(), case.payment.price
+    async def _choose_wallet(
+        self, progress: PaymentProgress, asset: Asset, paid: Authorization
+    ) -> str:
+        """Journal the wallet that will send a refund, if that wallet is allowed to.
 
-        def is_allowed(draft: Transaction) -> bool:
-            if case.payment.refund_asked or evm.same(wallet, paid.payee):
+        Unless the operator asked for the refund, the wallet returns only payments that it received
+        itself, and others up to `max_refunds_per_day`.
+        """
+        wallet, payment, now = self.wallet(), progress.payment, self._now()
+
+        def is_allowed(db: Db) -> bool:
+            if payment.refund_asked or evm.same(wallet, paid.payee):
                 return True
             budget = asset.max_refunds_per_day or 0
-            return payouts.draw_refund(draft.db, day_of(draft.now), price, budget)
+            return payouts.draw_refund(db, day_of(self._now()), payment.price, budget)
 
-        overdue_at = self._now() + confirmation_timeout_secs(asset) * SECOND
-        fields = {"refund_from": wallet, "overdue_at": overdue_at, "doubt": None}
-        if not await case.keep(f"refunding from {wallet}", is_allowed, **fields):
+        if not await progress.save(
+            f"refunding from {wallet}",
+            only_if=is_allowed,
+            refund_from=wallet,
+            overdue_at=now + confirmation_timeout_secs(asset) * SECOND,
+            doubt=None,
+        ):
             raise Stuck(
-                "the wallet was not the payee, and max_refunds_per_day does not cover it; "
-                "`task refund` sends it all the same"
+                "the wallet was not the payee, and max_refunds_per_day does not cover this refund; "
+                "`task refund` sends the refund anyway"
             )
         return wallet
 
-    def _watch(self, payment: Payment) -> Watch | None:
+    def _on_chain(self, payment: Payment) -> AuthorizationOnChain | None:
+        """Return None unless the payment is EIP-3009 and its asset has an `rpc_url`."""
         asset = self._config().assets.find(payment.price.network, payment.price.asset)
-        chain, it = self._purse.chain(asset), _authorization(payment)
-        if asset is None or chain is None or it is None:
+        chain, authorization = self._chains.chain(asset), _authorization(payment)
+        if asset is None or chain is None or authorization is None:
             return None
-        return Watch(chain, asset, it, payment.paid_at // SECOND - _QUOTE_AGE_SECS)
+        since = payment.paid_at // SECOND - _SEARCH_BACK_SECS
+        return AuthorizationOnChain(chain, asset, authorization, since)
 
     def _facilitator(self, config: Config) -> Facilitator | None:
         if config.facilitator is None:
@@ -158,5 +188,5 @@ class X402Settler:
 def _authorization(payment: Payment) -> Authorization | None:
     try:
         return exact.authorization_in(payment.payload)
-    except Malformed:  # An imported payment may have no payload.
+    except Malformed:  # A payment that was imported from Net may have no payload.
         return None

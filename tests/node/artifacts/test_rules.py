@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tallynode.node.artifacts.extents import MAX_GAPS, Extents
+from tallynode.node.artifacts.store import MAX_GAPS, Extents
 from tallynode.wire.artifacts import file_name
 
 

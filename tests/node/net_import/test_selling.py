@@ -144,12 +144,12 @@ class ImportedHost(memory.Host):
 class Untouched(memory.MockSettler):
     allowed = False
 
-    async def settle(self, payment):
+    async def collect(self, progress):
         raise AssertionError("imported money was settled")
 
-    async def refund(self, payment):
+    async def refund(self, progress):
         assert self.allowed, "imported money was refunded"
-        return await super().refund(payment)
+        return await super().refund(progress)
 
 
 async def both_sides(cluster, migration, **terms):

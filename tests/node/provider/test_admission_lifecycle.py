@@ -1,12 +1,19 @@
 """Every state that an admission can reach, against every event."""
 
 from functools import cache
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal.admissions import ExternalRun, Payment, Phase, Terms
+from tallynode.journal.admissions import (
+    Admission,
+    ExternalRun,
+    Payment,
+    PaymentChanges,
+    Phase,
+    Terms,
+)
 from tallynode.journal.values import Money, Owner
 from tallynode.node.provider import events as on
 from tallynode.node.provider import lifecycle, rules
@@ -29,11 +36,11 @@ EVENTS = (
     on.Pay(replace(PAYMENT, price=replace(PRICE, amount="1"))),
     on.Progressed("sent", replace(PAYMENT, sent=True, overdue_at=NOW + 1)),
     on.Settled("transaction", "bill"),
-    on.Declined("no"),
+    on.PaymentDeclined("no"),
     *(on.Claim(quote_id) for quote_id in ("q", "other", None)),
-    on.HandedOver(ExternalRun(executor_spec=EXECUTOR_SPEC, started_at=NOW, handle="h")),
-    on.CancelAsked(),
-    on.Reclaim(),
+    on.HandleReceived(ExternalRun(executor_spec=EXECUTOR_SPEC, started_at=NOW, handle="h")),
+    on.CancelRequested(),
+    on.ClaimConfirmed(),
     on.Revoke("no"),
     *(on.Ended(it) for it in (DONE, State("running"), interrupted("outcome_unknown"))),
     on.Ended(FAILED, refund=True),
@@ -118,7 +125,7 @@ def test_what_has_left_the_open_states_never_returns():
 def test_money_only_goes_forward_and_each_transfer_is_asked_for():
     order = [None, "settling", "settled", "refund_owed", "refunded"]
     for old, event, new, effect in moves():
-        if not isinstance(event, on.Declined):
+        if not isinstance(event, on.PaymentDeclined):
             assert order.index(money(new)) >= order.index(money(old))
         if money(new) != money(old) and money(new) in ("settling", "refund_owed"):
             assert effect is lifecycle.pending_effect(new) is not None
@@ -180,3 +187,10 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         "paid_not_started",
         "outcome_unknown",
     }
+
+
+@pytest.mark.parametrize(
+    ("changes", "record"), [(lifecycle.AdmissionChanges, Admission), (PaymentChanges, Payment)]
+)
+def test_the_changes_that_mypy_checks_have_the_types_of_the_records_fields(changes, record):
+    assert get_type_hints(changes).items() <= get_type_hints(record).items()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tallynode.config.model import Price
 from tallynode.config.values import MAX_NAME_BYTES
 from tallynode.node.executors.launcher import Outcome
-from tallynode.node.provider.results import event_for
+from tallynode.node.provider.launch import event_for
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.bodies import MAX_BRIEF_BYTES, MAX_REPLY_BYTES, wrap
 from tallynode.wire.a2a.documents import Brief, Record, Reservation

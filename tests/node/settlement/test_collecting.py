@@ -147,7 +147,7 @@ async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_to
 
     stall.facilitator.faults["settled"] = [FAILURE]  # As when another seller got there first.
     assert await client.pay(*await stall.order(nonce="0x" + "79" * 32)) == InProgress()
-    assert "does not name this quote" in seller.entries()[0].known
+    assert "is not derived from this quote" in seller.entries()[0].known
 
 
 @trading
@@ -196,7 +196,7 @@ async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, stal
         await trio.sleep(TTL + 100)
         assert seller.queue() == ["settling"]
         await decide(key, "not_paid", None)
-    with pytest.raises(Refused, match="only for one that is settling"):
+    with pytest.raises(Refused, match="for a payment that is settling"):
         await decide(key, "paid", "0xabc")
     assert seller.queue() == []
 

@@ -135,9 +135,7 @@ async def test_a_pay_that_cannot_be_read_is_an_rpc_error(nodes):
 async def test_a_declined_payment_leaves_the_reservation_open(nodes):
     seller, client, signed = await quoted(nodes)
     seller.settler.fault = Declined("insufficient_funds")
-    assert await client.pay(signed) == PaymentRejected(
-        "facilitator settle failed: insufficient_funds"
-    )
+    assert await client.pay(signed) == PaymentRejected("insufficient_funds")
     assert (await client.submit(brief(), client.proof(signed))).reason == "unknown_quote"
     seller.settler.fault = None
     await client.run(brief())

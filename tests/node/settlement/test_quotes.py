@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tallynode.journal.values import SECOND
-from tallynode.node.settlement.quotes import MAX_QUOTES_PER_RESERVATION
+from tallynode.node.provider.quotes import MAX_QUOTES_PER_RESERVATION
 from tallynode.wire.a2a.documents import capability
 from tallynode.wire.payments import quote
 from tallynode.wire.payments.terms import read_terms

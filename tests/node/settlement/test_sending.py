@@ -83,7 +83,7 @@ async def test_a_refund_that_one_wallet_began_is_not_sent_by_the_next(nodes, sta
     old = seller.config.wallet
     seller.configure(wallet=WalletSettings(key=stall.float.key))
     await trio.sleep(100)
-    assert "no other may send it" in seller.entries()[0].known
+    assert "no other wallet may send it" in seller.entries()[0].known
     seller.configure(wallet=old)
     await until(lambda: stall.state() == "refunded", 1)
     assert stall.held(stall.payer, stall.payee, stall.float) == [100, 0, 1000]

@@ -1,0 +1,202 @@
+"""The RPC service `net.payments.pay.v1`, which takes one payment for one reservation.
+
+A payment takes three steps. This module checks the payment and commits it as `settling`. That
+commit starts a transfer (`transfers.py`), in which a settler collects the money. The transfer then
+commits the outcome, and this module answers the requester with that outcome.
+"""
+
+from collections import Counter
+from functools import partial
+
+import trio
+
+from tallynode.journal import admissions
+from tallynode.journal.admissions import Admission, Payment, Phase
+from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import Money
+from tallynode.node.access.rules import WEAKER, may_pay
+from tallynode.node.mesh.rpc.dispatch import Request
+from tallynode.node.provider import events as on
+from tallynode.node.provider.lifecycle import SETTLING_GRACE_NS
+from tallynode.node.provider.quotes import QuoteService
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.provider.transfers import Transfers
+from tallynode.node.settlement.settler import Declined, Settler, Settlers
+from tallynode.wire import json_codec
+from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
+from tallynode.wire.a2a.reasons import shorten
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments import exact, pay
+from tallynode.wire.payments.pay import InProgress, PayCall, PaymentRejected, Served, Verdict
+from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.terms import read_terms
+from tallynode.wire.payments.x402 import Payload, read_requirements
+from tallynode.wire.rpc.frames import OK, UNAUTHORIZED, Response
+from tallynode.wire.trust import Trust
+
+# How long a call waits for its payment to settle. Net's requester stops waiting after 30 s.
+SETTLE_WAIT_SECS = 15
+_TOO_LATE = (PaymentRejected(pay.QUOTE_EXPIRED), PaymentRejected(exact.EXPIRED))
+
+
+class _SessionTooWeak(Exception):
+    """The session is less trusted than the reservation's. The requester may try another."""
+
+
+def _recorded_verdict(recorded: Payment, offered: Payment) -> Verdict:
+    """Answer a payment for a quote that already has one on record."""
+    if recorded.replay_key != offered.replay_key:
+        return PaymentRejected(pay.OTHER_PAYMENT)
+    if recorded.billing_event is None:
+        return InProgress()
+    return Served(recorded.billing_event, recorded.transaction)
+
+
+def _is_offered(admission: Admission, quote: Quote) -> bool:
+    """Whether the quote is for a price that the reservation offers.
+
+    This node's signature does not prove that. The identity may have been imported from Net, which
+    signs a quote for any price that it is sent.
+    """
+    if admission.terms is None or admission.terms.offer.pricing_terms is None:
+        return False
+    terms = read_terms(admission.terms.offer.pricing_terms)
+    return quote.capability == terms.capability and quote.requirements in terms.accepts
+
+
+class PayService:
+    """Answers `net.payments.pay.v1`. A repeated call gets the first call's receipt again."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        store: AdmissionStore,
+        quotes: QuoteService,
+        transfers: Transfers,
+        settlers: Settlers,
+        counters: Counter[str],
+    ) -> None:
+        self._provider = identity.entity_id.hex()
+        self._store = store
+        self._quotes = quotes
+        self._transfers = transfers
+        self._settlers = settlers
+        self._counters = counters
+
+    async def handle(self, request: Request) -> Response:
+        status = STATUS_BAD_REQUEST
+        try:
+            call = json_codec.decode(request.body, PayCall)
+            status = STATUS_REFUSED
+            quote = read_quote(call.quote_b64)
+            payload = json_codec.decode(call.payload_b64, Payload)
+            settler = self._settlers.for_network(payload.accepted.network)
+            offered = self._read_payment(settler, quote, payload, call.payload_b64)
+        except Malformed as error:
+            self._counters["refused_malformed"] += 1
+            return Response(status, shorten(str(error)).encode())
+        try:
+            if isinstance(offered, PaymentRejected):
+                verdict: Verdict = offered
+            else:
+                verdict = await self._take(settler, quote, offered, request.trust)
+        except JournalUnavailable:
+            verdict = InProgress()
+        except _SessionTooWeak:
+            return Response(UNAUTHORIZED, WEAKER.encode())
+        if isinstance(verdict, PaymentRejected):
+            self._counters["refused_payment"] += 1
+        return Response(OK, json_codec.encode(verdict))
+
+    def _read_payment(
+        self, settler: Settler, quote: Quote, payload: Payload, payload_bytes: bytes
+    ) -> Payment | PaymentRejected:
+        if quote.provider != self._provider:
+            return PaymentRejected("quote invalid: it was issued by another provider")
+        required = read_requirements(quote.requirements)
+        if payload.accepted != required:
+            return PaymentRejected(pay.OTHER_REQUIREMENTS)
+        try:
+            replay_key = settler.replay_key(payload)
+        except Malformed as error:
+            return PaymentRejected(shorten(f"quote invalid: {error}"))
+        now = self._store.now()
+        return Payment(
+            state="settling",
+            quote_id=quote.quote_id,
+            payer=bytes.fromhex(quote.caller),
+            capability=quote.capability,
+            price=Money(required.network, required.asset, required.amount),
+            paid_at=now,
+            requirements=quote.requirements,
+            payload=payload_bytes,
+            replay_key=replay_key,
+            overdue_at=now + SETTLING_GRACE_NS,
+        )
+
+    async def _take(
+        self, settler: Settler, quote: Quote, offered: Payment, trust: Trust
+    ) -> Verdict:
+        """Record the payment, and wait a while for its outcome."""
+        record = partial(self._record, settler, quote, offered, trust)
+        verdict = await self._store.change(record)
+        # A payment that is presented too late still counts if its money arrived in time.
+        if verdict in _TOO_LATE and self._is_unpaid(quote) and await settler.has_arrived(offered):
+            verdict = await self._store.change(partial(record, has_arrived=True))
+        if not isinstance(verdict, InProgress):
+            return verdict
+        recorded = None
+        with trio.move_on_after(SETTLE_WAIT_SECS):
+            recorded = await self._transfers.wait(offered)
+        if isinstance(recorded, Declined):
+            return PaymentRejected(shorten(str(recorded)))
+        if recorded is None:
+            admission = self._store.read(lambda db: admissions.by_quote(db, quote.quote_id))
+            if admission is None or (recorded := admission.payment) is None:
+                return InProgress()
+        self._quotes.forget_requests(quote.input_hash or "")
+        return _recorded_verdict(recorded, offered)
+
+    def _is_unpaid(self, quote: Quote) -> bool:
+        admission = self._store.read(lambda db: admissions.by_purchase(db, quote.input_hash or ""))
+        return admission is not None and admission.phase is Phase.RESERVED
+
+    def _record(
+        self,
+        settler: Settler,
+        quote: Quote,
+        offered: Payment,
+        trust: Trust,
+        transaction: Transaction,
+        *,
+        has_arrived: bool = False,
+    ) -> Verdict:
+        paid = admissions.by_quote(transaction.db, quote.quote_id)
+        admission = paid or admissions.by_purchase(transaction.db, quote.input_hash or "")
+        if admission is not None and not may_pay(trust, admission):
+            raise _SessionTooWeak
+        # This comes before any look at the clock, because a lost reply may be asked for much later.
+        if paid and paid.payment:
+            return _recorded_verdict(paid.payment, offered)
+        # A rejection says that no money moved. That is not known after a restore, nor while another
+        # payment for the reservation is being settled.
+        if admission is not None and (admission.restored or admission.phase is Phase.SETTLING):
+            return InProgress()
+        if transaction.now >= quote.expires_at_ns and not has_arrived:
+            return PaymentRejected(pay.QUOTE_EXPIRED)
+        if admissions.is_consumed(transaction.db, offered.replay_key or ""):
+            return PaymentRejected(pay.PAYLOAD_CONSUMED)
+        if admission is None or admission.phase is not Phase.RESERVED:
+            return PaymentRejected("the reservation was released, or is already paid for")
+        if not _is_offered(admission, quote):
+            return PaymentRejected("quote invalid: it is not for the price that was offered")
+        if settler is not self._settlers.configured:
+            return PaymentRejected(f"this node no longer takes payments on {offered.price.network}")
+        if isinstance(accepted := settler.accept(offered, has_arrived=has_arrived), str):
+            return PaymentRejected(accepted)
+        # This quote's transfer can still be under way if it was declined earlier in the same batch
+        # of writes. The repeated payment is then not recorded, and its call gets that refusal too.
+        if not self._store.stopping and not self._transfers.is_settling(quote.quote_id):
+            transaction.apply(admission, on.Pay(accepted))
+        return InProgress()

@@ -1,0 +1,192 @@
+"""Collecting and refunding the payments of admissions, and recording how each transfer ended."""
+
+from collections.abc import Callable
+from typing import Unpack
+
+import trio
+
+from tallynode.journal.admissions import Admission, Key, Payment, PaymentChanges, PaymentState
+from tallynode.journal.database import Db
+from tallynode.node.provider import events as on
+from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.settlement.retry import TransferRunner
+from tallynode.node.settlement.settler import (
+    AlreadyDecided,
+    Declined,
+    Settler,
+    Settlers,
+    Stuck,
+    Undecided,
+)
+from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import Identity
+from tallynode.wire.payments.billing import read_billing, write_billing
+from tallynode.wire.payments.refund import RefundNote, write_note
+
+MAX_ATTEMPTS_AT_ONCE = 32
+
+
+def success_event(
+    identity: Identity, payment: Payment, transaction_id: str, now: int
+) -> on.Settled | on.Refunded:
+    """Sign the receipt or the refund note for a transfer that has succeeded."""
+    price = payment.price
+    if payment.state == "settling":
+        billing_event = write_billing(
+            identity,
+            payer=payment.payer.hex(),
+            capability=payment.capability,
+            quote_id=payment.quote_id,
+            network=price.network,
+            asset=price.asset,
+            amount=price.units,
+            transaction=transaction_id,
+            now_ns=now,
+        )
+        return on.Settled(transaction_id, billing_event)
+    try:
+        billing_event_id = read_billing(payment.billing_event or "").billing_event_id
+    except Malformed:  # A payment that was imported from Net may have no receipt.
+        billing_event_id = None
+    note = RefundNote(
+        object="tally.refund.note@1",
+        payee=identity.entity_id.hex(),
+        payer=payment.payer.hex(),
+        quote_id=payment.quote_id,
+        billing_event_id=billing_event_id,
+        network=price.network,
+        asset=price.asset,
+        amount=price.amount,
+        transaction=transaction_id,
+        refunded_at_ns=now,
+    )
+    return on.Refunded(write_note(note, identity))
+
+
+def _name(quote_id: str, state: PaymentState) -> str:
+    return f"the {'payment' if state == 'settling' else 'refund'} for quote {quote_id}"
+
+
+class PaymentTransfer:
+    """The collection or the refund of one admission's payment.
+
+    The retry loop uses this object as an `OwedTransfer`, and the settler as a `PaymentProgress`.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        store: AdmissionStore,
+        settler: Settler,
+        key: Key,
+        payment: Payment,
+    ) -> None:
+        self.name = _name(payment.quote_id, payment.state)
+        self.payment = payment
+        # The payment as this transfer committed it, or the refusal that this transfer committed.
+        self.outcome: Payment | Declined | None = None
+        self._identity = identity
+        self._store = store
+        self._settler = settler
+        self._key = key
+        self._is_retry = False
+
+    async def attempt(self) -> str:
+        if self._is_retry:  # The operator may have decided or approved the transfer meanwhile.
+            _, self.payment = self._require_undecided(self._store.get(self._key))
+        self._is_retry = True
+        if self.payment.state == "settling":
+            return await self._settler.collect(self)
+        try:
+            return await self._settler.refund(self)
+        except Declined as refusal:  # A refund that was declined is still owed.
+            raise Undecided(str(refusal)) from None
+
+    async def record_outcome(self, outcome: str | Declined) -> None:
+        event: on.Event
+        if isinstance(outcome, Declined):
+            event = on.PaymentDeclined(str(outcome))
+        else:
+            event = success_event(self._identity, self.payment, outcome, self._store.now())
+
+        def record(transaction: Transaction) -> Admission:
+            admission, _ = self._require_undecided(transaction.find(self._key))
+            # A refusal holds even if this commit reports a failure. A receipt needs the commit.
+            self.outcome = outcome if isinstance(outcome, Declined) else None
+            return transaction.apply(admission, event)
+
+        recorded = await self._store.change(record)
+        self.outcome = self.outcome or recorded.payment
+
+    async def record_doubt(self, error: Undecided) -> None:
+        if self.payment.doubt != (doubt := str(error)):
+            overdue_at = self.payment.overdue_at
+            if isinstance(error, Stuck):
+                overdue_at = min(overdue_at, self._store.now())
+            await self.save(doubt, doubt=doubt, overdue_at=overdue_at)
+
+    def max_pause_secs(self) -> float:
+        return self._settler.max_pause_secs(self.payment)
+
+    async def save(
+        self,
+        note: str,
+        only_if: Callable[[Db], bool] | None = None,
+        **changes: Unpack[PaymentChanges],
+    ) -> bool:
+        def write(transaction: Transaction) -> tuple[Payment, bool]:
+            admission, old = self._require_undecided(transaction.find(self._key))
+            if (new := old.changed(**changes)) == old:
+                return old, True
+            if only_if is not None and not only_if(transaction.db):
+                return old, False
+            transaction.apply(admission, on.Progressed(note, new))
+            return new, True
+
+        self.payment, is_saved = await self._store.change(write)
+        return is_saved
+
+    def _require_undecided(self, admission: Admission | None) -> tuple[Admission, Payment]:
+        """Return the admission and its payment, if that payment still waits for this transfer."""
+        if admission is None or (stored := admission.payment) is None:
+            raise AlreadyDecided
+        if (stored.quote_id, stored.state) != (self.payment.quote_id, self.payment.state):
+            raise AlreadyDecided
+        return admission, stored
+
+
+class Transfers:
+    """The payments and refunds that this process is carrying out."""
+
+    def __init__(
+        self, nursery: trio.Nursery, identity: Identity, store: AdmissionStore, settlers: Settlers
+    ) -> None:
+        self._identity = identity
+        self._store = store
+        self._settlers = settlers
+        self._runner: TransferRunner[PaymentTransfer] = TransferRunner(
+            nursery, MAX_ATTEMPTS_AT_ONCE
+        )
+
+    def start(self, admission: Admission) -> None:
+        """Collect or refund the admission's payment, unless that is already under way."""
+        if (payment := admission.payment) is not None:
+            settler = self._settlers.for_network(payment.price.network)
+            self._runner.start(
+                PaymentTransfer(self._identity, self._store, settler, admission.key, payment)
+            )
+
+    def wake(self, payment: Payment | None = None) -> None:
+        """Retry the transfer of one payment, or all transfers, without waiting for the pause."""
+        self._runner.wake(_name(payment.quote_id, payment.state) if payment else None)
+
+    def is_settling(self, quote_id: str) -> bool:
+        return self._runner.is_under_way(_name(quote_id, "settling"))
+
+    async def wait(self, payment: Payment) -> Payment | Declined | None:
+        """Wait for the transfer of this payment to end, and return what the transfer committed.
+
+        Return None if no transfer is under way, or if the outcome was recorded by other means.
+        """
+        transfer = await self._runner.wait(_name(payment.quote_id, payment.state))
+        return transfer.outcome if transfer else None
