@@ -25,7 +25,6 @@ from tallynode.node.provider import events as sale
 from tallynode.node.provider import lifecycle as selling
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import Transaction
-from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import events as purchase
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.support.errors import Refused
@@ -92,6 +91,9 @@ def claim_journal(db: Db, config: Config) -> None:
 
 
 def verify(directory: Path) -> Audit:
+    # The audit imports most of the node, which `init`, `check` and `doctor` should not wait for.
+    from tallynode.node.recovery.audit import audit
+
     with offline_snapshot(directory / layout.JOURNAL) as db:
         return audit(db)
 

@@ -5,10 +5,7 @@ from pathlib import Path
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli.support.arguments import (
-    complete_file,
-    text,
-)
+from tallynode.node.cli.support.arguments import complete_file, text
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 from tallynode.wire.admin.maintenance import BACKUP, VERIFY, Audit, BackupRequest

@@ -2,10 +2,7 @@
 
 import click
 
-from tallynode.node.cli.support.arguments import (
-    peer_argument,
-    text,
-)
+from tallynode.node.cli.support.arguments import peer_argument, text
 from tallynode.node.cli.support.format import price
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table

@@ -7,11 +7,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.config import layout
-from tallynode.node.cli.support.arguments import (
-    complete_file,
-    max_price_option,
-    text,
-)
+from tallynode.node.cli.support.arguments import complete_file, max_price_option, text
 from tallynode.node.cli.support.invocation import Invocation, local_failures
 from tallynode.wire.admin.status import STATUS
 

@@ -6,13 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tallynode.node.cli.support.arguments import (
-    text,
-)
-from tallynode.node.cli.support.format import (
-    count,
-    section,
-)
+from tallynode.node.cli.support.arguments import text
+from tallynode.node.cli.support.format import count, section
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 from tallynode.node.cli.support.terminal import table
 

@@ -11,10 +11,7 @@ import click
 from tallynode.client.failure import Exit, Failure
 from tallynode.config import layout
 from tallynode.config.template import DEFAULT_LISTEN
-from tallynode.node.cli.support.arguments import (
-    complete_file,
-    text,
-)
+from tallynode.node.cli.support.arguments import complete_file, text
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 from tallynode.node.cli.support.terminal import fields

@@ -6,10 +6,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    peer_name,
-    text,
-)
+from tallynode.node.cli.support.arguments import peer_name, text
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 
 if TYPE_CHECKING:

@@ -5,11 +5,7 @@ import click
 from tallynode.client.failure import Failure
 from tallynode.config import layout
 from tallynode.config.errors import how_to_install
-from tallynode.node.cli.support.arguments import (
-    complete_peer,
-    max_price_option,
-    text,
-)
+from tallynode.node.cli.support.arguments import complete_peer, max_price_option, text
 from tallynode.node.cli.support.invocation import Invocation
 
 

@@ -3,17 +3,8 @@
 import click
 
 from tallynode.node.cli.support import attachments, results
-from tallynode.node.cli.support.arguments import (
-    peer_argument,
-    task_id_argument,
-    text,
-)
-from tallynode.node.cli.support.format import (
-    history,
-    peer_of,
-    price,
-    timestamp,
-)
+from tallynode.node.cli.support.arguments import peer_argument, task_id_argument, text
+from tallynode.node.cli.support.format import history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import new_task_id, order_failure
 from tallynode.node.cli.support.progress import call_with_progress

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli.support.arguments import (
-    peer_argument,
-)
+from tallynode.node.cli.support.arguments import peer_argument
 from tallynode.node.cli.support.format import count, duration
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table

@@ -3,16 +3,8 @@
 import click
 
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    task_id_argument,
-    text,
-)
-from tallynode.node.cli.support.format import (
-    history,
-    price,
-    section,
-    timestamp,
-)
+from tallynode.node.cli.support.arguments import task_id_argument, text
+from tallynode.node.cli.support.format import history, price, section, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import fields, table
 from tallynode.wire.admin import tasks

@@ -4,9 +4,7 @@ import click
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    text,
-)
+from tallynode.node.cli.support.arguments import text
 from tallynode.node.cli.support.format import count, peer_of, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.wire.admin.events import (

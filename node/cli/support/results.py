@@ -12,9 +12,7 @@ from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    complete_file,
-)
+from tallynode.node.cli.support.arguments import complete_file
 from tallynode.node.cli.support.invocation import Invocation
 from tallynode.node.cli.support.progress import PIECE_BYTES, PIECES_AT_ONCE, bar
 from tallynode.wire.admin.artifacts import ByteRange

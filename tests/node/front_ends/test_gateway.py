@@ -391,7 +391,7 @@ async def test_the_rate_is_limited_and_strangers_do_not_count(autojump_clock):
     [
         (["echo"], 2, "PEER/SERVICE"),
         (["seller/echo", "any/echo"], 2, "Two skills are named echo"),
-        (["selller/echo"], 1, "no peer's name"),
+        (["selller/echo"], 1, "nor a peer's name"),
         (["seller/echo", "--token-file", "SHORT"], 78, "at least 32"),
     ],
 )

@@ -8,9 +8,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    peer_name,
-)
+from tallynode.node.cli.support.arguments import peer_name
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 from tallynode.wire.admin.maintenance import RELOAD
 

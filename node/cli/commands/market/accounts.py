@@ -5,20 +5,13 @@ import click
 from tallynode.node.cli.commands.market import format
 from tallynode.node.cli.commands.market.client import MarketClient, market_command
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    amount,
-    text,
-)
+from tallynode.node.cli.support.arguments import amount, text
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import order_failure
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin import market as operations
 from tallynode.wire.admin import market_requests as requests
-from tallynode.wire.admin.market_views import (
-    Line,
-    PayoutView,
-    ProfileView,
-)
+from tallynode.wire.admin.market_views import Line, PayoutView, ProfileView
 from tallynode.wire.admin.orders import BuyReply
 
 _amount_argument = click.argument("written", metavar="AMOUNT", type=amount)

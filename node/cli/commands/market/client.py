@@ -11,10 +11,7 @@ from msgspec.structs import replace
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    complete_peer,
-    text,
-)
+from tallynode.node.cli.support.arguments import complete_peer, text
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.wire.admin.endpoint import Endpoint, ReplyT, RequestT
 from tallynode.wire.admin.market import INFO, MarketOperation, ParamsT

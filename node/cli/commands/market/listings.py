@@ -6,17 +6,11 @@ import click
 
 from tallynode.node.cli.commands.market import format
 from tallynode.node.cli.commands.market.client import MarketClient, market_command
-from tallynode.node.cli.support.arguments import (
-    amount,
-    read_prompt,
-    text,
-)
+from tallynode.node.cli.support.arguments import amount, read_prompt, text
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin import market as operations
 from tallynode.wire.admin import market_requests as requests
-from tallynode.wire.admin.market_views import (
-    ListingView,
-)
+from tallynode.wire.admin.market_views import ListingView
 
 _listing_argument = click.argument("listing", type=text)
 _text_argument = click.argument("body", metavar="TEXT", type=text)

@@ -11,12 +11,7 @@ from tallynode.client.failure import Failure
 from tallynode.node.cli.commands.market import format
 from tallynode.node.cli.commands.market.client import MarketClient, market_command
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import (
-    amount,
-    complete_file,
-    read_prompt,
-    text,
-)
+from tallynode.node.cli.support.arguments import amount, complete_file, read_prompt, text
 from tallynode.wire.admin import market as operations
 from tallynode.wire.admin import market_requests as requests
 
