@@ -7,7 +7,6 @@ import trio
 from tallynode.node.executors.capture import Captured, capture
 from tallynode.node.executors.launcher import Answer, NoAnswer
 from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
-from tallynode.node.executors.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +21,6 @@ class Hooks:
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
         self._slots = trio.CapacityLimiter(MAX_HOOKS_AT_ONCE)
-        self._log = ThrottledLog(log, logging.WARNING)
-        # Standard error may quote a prompt, so it is logged only at the level debug.
-        self._stderr_log = ThrottledLog(log, logging.DEBUG)
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
         """Run a hook, whose exit status 0 means yes.
@@ -42,7 +38,8 @@ class Hooks:
         finally:
             self._slots.release()
         if captured.stderr_tail and (captured.stopped_by or captured.returncode != 0):
-            self._stderr_log.write("%r wrote to standard error: %r", argv[0], captured.stderr_tail)
+            # Standard error may quote a prompt, so it is logged only at the level debug.
+            log.debug("hook %r wrote to standard error: %r", argv[0], captured.stderr_tail)
         if captured.stopped_by:
             raise NoAnswer(f"timed out after {HOOK_TIMEOUT_SECS} s")
         if self._spawner.closed:
@@ -61,7 +58,7 @@ class Hooks:
         try:
             child = self._spawner.spawn(argv, directory, {})
         except SpawnFailed as error:
-            self._log.write("%s", error)
+            log.warning("hook: %s", error)
             raise NoAnswer("could not be started") from error
         return await capture(
             child,

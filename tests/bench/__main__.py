@@ -13,7 +13,9 @@ from tests.bench.floors import floors
 from tests.bench.report import print_table
 from tests.bench.scenarios import empty, history, idle, status
 
-SCENARIOS = {it.__name__: it for it in (floors, empty, history, status, idle, crowd)}
+SCENARIOS = {
+    scenario.__name__: scenario for scenario in (floors, empty, history, status, idle, crowd)
+}
 
 
 def positive(text):

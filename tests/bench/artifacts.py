@@ -45,7 +45,7 @@ def main(mebibytes):
     buyer.peers = [seller.as_peer()]
     try:
         _, result = make_file(root / "input", mebibytes)
-        pids = [it.start().process.pid for it in (seller, buyer)]
+        pids = [daemon.start().process.pid for daemon in (seller, buyer)]
         buyer.json("describe", "seller")
         idle = [memory_mib(pid, "VmRSS") for pid in pids]
         invocation = Invocation(as_json=True)
@@ -82,9 +82,9 @@ def main(mebibytes):
                 secs, used = time.perf_counter() - began, cpu_seconds(pids) - used
                 print(f"| {name} | {mebibytes / secs:.0f} | {secs:.1f} | {used:.1f} |", flush=True)
         assert ref_of_file(root / "output") == result
-        for it, before in zip((seller, buyer), idle, strict=True):
-            growth = memory_mib(it.process.pid, "VmHWM") - before
-            print(f"The {it.name}'s resident memory grew by {growth:.0f} MiB at its peak.")
+        for daemon, before in zip((seller, buyer), idle, strict=True):
+            growth = memory_mib(daemon.process.pid, "VmHWM") - before
+            print(f"The {daemon.name}'s resident memory grew by {growth:.0f} MiB at its peak.")
     finally:
         seller.close()
         buyer.close()

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def family(pid):
-    """The process and all its living descendants."""
+def process_tree(pid):
+    """Return the process and all its living descendants."""
     children = defaultdict(list)
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -21,7 +21,7 @@ def family(pid):
 
 
 def cpu_seconds(pids):
-    # The clock that clock_getcpuclockid(3) names. /proc counts only hundredths of a second.
+    # This is the clock id that clock_getcpuclockid(3) returns. /proc counts only in hundredths.
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 

@@ -34,7 +34,9 @@ TASKS = BUYERS * TASKS_EACH
 
 def _p99_ms(client, seller, options):
     reports = [load(client, seller, "status", CALLS, 1) for _ in range(options.repeats)]
-    return median(it["p99_ms"] for it in reports), sum(CALLS - it["done"] for it in reports)
+    return median(report["p99_ms"] for report in reports), sum(
+        CALLS - report["done"] for report in reports
+    )
 
 
 def crowd(options):
@@ -47,7 +49,7 @@ def crowd(options):
         for buyer in buyers:
             buyer.peers = [seller.as_peer()]
             buyer.write_config()
-        command = [sys.executable, "-m", "tests.bench.crowd", *(it.config for it in buyers)]
+        command = [sys.executable, "-m", "tests.bench.crowd", *(buyer.config for buyer in buyers)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             try:
                 eventually(lambda: seller.runs() - earlier, 120)
@@ -57,12 +59,12 @@ def crowd(options):
                 busy_mb = resident_mb(seller.process.pid)
                 if time.monotonic() > began + TASK_SECS:
                     raise RuntimeError("the first task ended before the measurement did")
-                endings = json.loads(process.communicate(timeout=5 * TASK_SECS)[0])
+                states = json.loads(process.communicate(timeout=5 * TASK_SECS)[0])
             finally:
                 process.kill()
         if (ran := (seller.runs() - earlier)).total() - len(ran):
             raise RuntimeError("a task ran twice")
-    failed = idle_failed + busy_failed + TASKS - endings.get("completed", 0)
+    failed = idle_failed + busy_failed + TASKS - states.get("completed", 0)
     busy = f"{BUYERS} buyers, {TASKS:,} tasks running"
     rows = [("Idle", figure(idle_ms), figure(idle_mb)), (busy, figure(busy_ms), figure(busy_mb))]
     print_table("A Net client's status calls to our seller", ("", "p99 ms", "Seller MB"), rows)
@@ -87,19 +89,19 @@ async def _open_buyer(stack, path):
 
 
 async def _buy_all(paths):
-    endings = Counter()
+    states = Counter()
 
     async def buy(node):
         wanted = Brief(os.urandom(16).hex(), f"sleep:{TASK_SECS}", service="paid")
         order = await node.requester.buy(node.config.peers[0].node_id, wanted, wait=True)
-        endings[order.state.state if order.state else order.phase] += 1
+        states[order.state.state if order.state else order.phase] += 1
 
     async with AsyncExitStack() as stack:
         nodes = [await _open_buyer(stack, path) for path in paths]
         async with trio.open_nursery() as nursery:
             for node in nodes * TASKS_EACH:
                 nursery.start_soon(buy, node)
-        print(json.dumps(endings), flush=True)
+        print(json.dumps(states), flush=True)
 
 
 if __name__ == "__main__":

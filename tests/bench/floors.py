@@ -1,4 +1,4 @@
-"""What this machine charges for the things that no implementation can avoid."""
+"""The time that this machine takes for operations that no implementation can avoid."""
 
 import os
 import tempfile

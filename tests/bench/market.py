@@ -63,7 +63,7 @@ def main():
                 began = time.perf_counter()
                 ask(db, operation, **fields)
                 times[db].append(time.perf_counter() - began)
-            few, many = (median(it) * 1e6 for it in times.values())
+            few, many = (median(samples) * 1e6 for samples in times.values())
             ratios.append(many / few)
             print(f"| {name} | {few:.0f} | {many:.0f} | {many / few:.2f} |")
     return max(ratios) > LIMIT

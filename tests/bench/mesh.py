@@ -57,7 +57,9 @@ async def traffic(size):
         body = len(nodes[0].mesh._context.announcer.body(trio.current_time()))
         degree = max(len(node.mesh.peers()) for node in nodes)
         nursery.cancel_scope.cancel()
-    mean, most = (it(sent.values()) / MEASURED_SECS / 1000 for it in (statistics.mean, max))
+    mean, most = (
+        summary(sent.values()) / MEASURED_SECS / 1000 for summary in (statistics.mean, max)
+    )
     print(
         f"{size} nodes: {mean:.1f} kB/s sent by each, {most:.1f} by the busiest ({degree} links); "
         f"{cpu:.2%} of a core each; an announcement has {body} bytes",

@@ -4,17 +4,21 @@ import os
 import time
 from contextlib import closing
 from datetime import datetime
-from typing import NamedTuple
+
+from attrs import frozen
 
 from tests.bench.client import Client
-from tests.bench.cpu import cpu_seconds, family, resident_mb
+from tests.bench.cpu import cpu_seconds, process_tree, resident_mb
 from tests.support.daemon import service
 
 NET_RELEASE = "0.45.1"
 PRICE, PROMPT = 25, "ping"
 
 
-class Sample(NamedTuple):
+@frozen
+class Sample:
+    """The figures of one run. CPU time is for one task, and memory is the resident size."""
+
     per_sec: float
     seller_cpu_ms: float
     buyer_cpu_ms: float
@@ -29,7 +33,7 @@ class Pair:
     def measure(self, kind, count, at_once):
         """`kind` names the service: `paid` or `free`."""
         pids = self.seller.process.pid, self.buyer.process.pid
-        sides = family(pids[0]), family(pids[1]) + self.drivers
+        sides = process_tree(pids[0]), process_tree(pids[1]) + self.drivers
         runs = self.runs()
         before = [cpu_seconds(side) for side in sides]
         done, per_sec = self.buy(kind, count, at_once)
@@ -41,13 +45,15 @@ class Pair:
 
 
 def _ready_secs(daemon):
-    """Starts it. Its log has the moment, which polling would overshoot."""
+    """Start a daemon, and read from its log how long that took. Polling would overshoot."""
     began = time.time()
-    *_, line = (it for it in daemon.start().log().splitlines() if " is ready on " in it)
+    *_, line = (row for row in daemon.start().log().splitlines() if " is ready on " in row)
     return datetime.fromisoformat(line.split()[0].removeprefix("time=")).timestamp() - began
 
 
 class Tallynode(Pair):
+    """Two tallynode daemons. This process sends the buyer its requests."""
+
     name = "tallynode"
 
     def __init__(self, rig, **limits):
@@ -69,7 +75,9 @@ class Tallynode(Pair):
         with closing(Client(self.buyer.directory / "admin.sock")) as client:
             began = time.monotonic()
             orders = client.post_many("/v1/buy", fields, count, at_once)
-            done = sum((it["state"], it["result_ref"]) == ("completed", PROMPT) for it in orders)
+            done = sum(
+                (order["state"], order["result_ref"]) == ("completed", PROMPT) for order in orders
+            )
             return done, done / (time.monotonic() - began)
 
     def runs(self):
@@ -77,10 +85,14 @@ class Tallynode(Pair):
 
 
 class Net(Pair):
+    """Two Net nodes."""
+
     name = f"net-mesh {NET_RELEASE}"
 
-    def __init__(self, rig):
-        self.seller, self.buyer = rig.net(NET_RELEASE, "seller"), rig.net(NET_RELEASE, "buyer")
+    def __init__(self, rig, wrapper_for=lambda name: ()):
+        self.seller, self.buyer = (
+            rig.net(NET_RELEASE, name, wrapper=wrapper_for(name)) for name in ("seller", "buyer")
+        )
         self.drivers = []
         self._link()
 
@@ -101,7 +113,7 @@ class Net(Pair):
 
     def buy(self, kind, count, at_once):
         report = load(self.buyer, self.seller, kind, count, at_once)
-        # Its rate runs to the last success, so a call that Net loses does not count against it.
+        # The time ends at the last success, so a call that Net loses does not lower Net's rate.
         return report["done"], report["per_s"]
 
     def runs(self):
@@ -109,7 +121,7 @@ class Net(Pair):
 
 
 def load(net, seller, kind, count, at_once):
-    """The report of a Net node that makes `count` purchases, or as many `status` calls."""
+    """Have a Net node make `count` purchases or `status` calls, and return its report."""
     work = {"kind": kind, "service": "paid" if kind == "paid" else "free", "prompt": PROMPT}
     sizes = {"count": count, "concurrency": at_once, "seconds": 600, "timeout": 700}
     return net("load", node=seller.node_id, **work, **sizes)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from statistics import median
 
+from attrs import astuple
+
 _HEADINGS = ("Per second", "Seller CPU ms", "Buyer CPU ms", "Seller MB", "Buyer MB", "Failed")
 
 
@@ -32,7 +34,7 @@ class Samples(defaultdict):
     def print(self, title, heading):
         rows = []
         for names, runs in self.items():
-            rates, *costs, failed = zip(*runs, strict=True)
+            rates, *costs, failed = zip(*map(astuple, runs), strict=True)
             rows.append([*names, spread(rates), *(figure(median(c)) for c in costs), sum(failed)])
         print_table(title, (heading, "", *_HEADINGS), rows)
 

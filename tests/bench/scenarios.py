@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from tests.bench import chart
-from tests.bench.cpu import cpu_seconds, family, resident_mb
+from tests.bench.cpu import cpu_seconds, process_tree, resident_mb
+from tests.bench.history import add_history
 from tests.bench.pairs import NET_RELEASE, Net, Sample, Tallynode, load
-from tests.bench.past import add_past
 from tests.bench.report import Samples, at_least, at_most, figure, print_table
 from tests.support.netnode import Rig, link
 
@@ -36,13 +36,13 @@ def fresh(kind, options, service="paid", past=1):
         pair = kind(rig)
         pair.buy(service, 1, 1)  # The link, the subscriptions and the worker are then up.
         if past > 1:
-            add_past(pair, past)
+            add_history(pair, past)
             pair.buy(service, 1, 1)
         yield pair
 
 
 def in_turn(subjects, repeat):
-    """Whoever went first last time now goes last."""
+    """Reverse the order in every other repeat, so that neither subject always goes first."""
     return reversed(subjects) if repeat % 2 else subjects
 
 
@@ -65,7 +65,7 @@ def empty(options):
 
 
 def _tasks_at(kind, past, options):
-    """Enough for a steady figure, and too few to change the history much."""
+    """Return enough tasks for a steady figure, but too few to change the history much."""
     return 4 * options.tasks if kind is Tallynode else 2 if past > 1000 else 10
 
 
@@ -136,7 +136,7 @@ def idle(options):
     for repeat in range(min(options.repeats, 3)):
         for kind in in_turn(KINDS, repeat):
             with fresh(kind, options) as pair:
-                pids = family(pair.seller.process.pid)
+                pids = process_tree(pair.seller.process.pid)
                 before = cpu_seconds(pids)
                 time.sleep(IDLE_SECS)
                 share = 100 * (cpu_seconds(pids) - before) / IDLE_SECS

@@ -1,6 +1,7 @@
 """python -m tests.crash --kills 500 [--seed N]
 
-The seed fixes the victims, the pauses and the work. Where each kill lands is up to the machine.
+The seed fixes which daemon is killed, the pauses and the work. The machine's timing decides at
+which step of a purchase each kill lands.
 """
 
 import argparse
@@ -28,10 +29,10 @@ def progress(kills, tasks):
 print(
     f"seed {options.seed}; the nodes are in {directory}, and stay if anything is wrong", flush=True
 )
-tallies, problems = run(directory, options.kills, options.seed, progress)
-for name, number in tallies.items():
+statistics, problems = run(directory, options.kills, options.seed, progress)
+for name, number in statistics.items():
     print(f"{number:>10}  {name}")
 if problems:
     sys.exit("\n".join(problems))
 shutil.rmtree(directory)
-print("Nothing ran twice, nothing ran unpaid, and the books agree.")
+print("Nothing ran twice, nothing ran unpaid, and the two journals agree.")

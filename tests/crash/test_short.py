@@ -2,7 +2,9 @@ from tests.crash.run import run
 
 
 def test_ten_kills_under_paid_load(tmp_path):
-    tallies, problems = run(tmp_path, kills=10, seed=1)
+    statistics, problems = run(tmp_path, kills=10, seed=1)
     assert problems == []
-    assert tallies["kills of the seller"] and tallies["kills of the buyer"]
-    assert tallies["payments that ended as work"] and tallies["kills with a purchase under way"]
+    assert statistics["kills of the seller"] and statistics["kills of the buyer"]
+    assert (
+        statistics["payments that ended as work"] and statistics["kills with a purchase under way"]
+    )

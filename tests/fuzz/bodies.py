@@ -1,4 +1,4 @@
-"""The bodies of calls: tasks, payments, the market and artifacts."""
+"""Fuzz targets for the bodies of calls: tasks, payments, the market and artifacts."""
 
 import json
 from contextlib import suppress
@@ -95,7 +95,7 @@ PAYLOADS = [
 
 
 def _signed(rng, data):
-    """Changed, and then signed, as its author could."""
+    """Mutate a document and sign it again, as a dishonest author could."""
     data = as_json(rng, data)
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         members = json.loads(data)
@@ -154,16 +154,18 @@ def _artifact_call(data):
 
 
 def wrapped(kind, *values):
-    return Target(partial(bodies.unwrap, kind=kind), [bodies.wrap(it) for it in values], _wrapped)
+    return Target(
+        partial(bodies.unwrap, kind=kind), [bodies.wrap(value) for value in values], _wrapped
+    )
 
 
 def in_json(kind, *values):
-    valid = [json_codec.encode(it) for it in values]
+    valid = [json_codec.encode(value) for value in values]
     return Target(partial(json_codec.decode, kind=kind), valid, as_json)
 
 
 def in_msgpack(kind, *values):
-    valid = [dump(it) for it in values]
+    valid = [dump(value) for value in values]
     return Target(lambda data: load(data, kind), valid, as_msgpack)
 
 

@@ -1,4 +1,4 @@
-"""What workers and the runner write."""
+"""Fuzz targets for the worker protocol and the runner protocol."""
 
 import json
 from functools import partial
@@ -41,7 +41,7 @@ def _lines(data):
         if isinstance(line, worker_protocol.OverlongLine):
             assert isinstance(line.id, str | None)
         elif not isinstance(reply := worker_protocol.parse_reply(line), str):
-            msgspec.msgpack.encode(reply.outcome(JOB))  # As the runner sends it on.
+            msgspec.msgpack.encode(reply.outcome(JOB))  # The runner must be able to encode this.
 
 
 class _Stream:
@@ -72,13 +72,16 @@ def _framed(rng, data):
 
 
 def _runner(decoder, *messages):
-    valid = [runner_protocol.pack(it) for it in messages]
+    valid = [runner_protocol.pack(message) for message in messages]
     return Target(partial(_frames, decoder), valid, _framed, runner_protocol.BadMessage)
 
 
 TARGETS = {
     "worker line": Target(
-        _lines, [json.dumps({"id": "id"} | it).encode() for it in ANSWERS], as_json, refusal=()
+        _lines,
+        [json.dumps({"id": "id"} | answer).encode() for answer in ANSWERS],
+        as_json,
+        refusal=(),
     ),
     "runner request": _runner(
         runner_protocol.DAEMON_MESSAGES,

@@ -1,4 +1,4 @@
-"""Feeds a parser, and holds it to its declared refusal and to a bound on memory."""
+"""Feeds inputs to a parser, which may raise only its declared error and use bounded memory."""
 
 import random
 import tracemalloc
@@ -18,19 +18,21 @@ BYTES_PER_INPUT_BYTE = 128  # One byte of msgpack can make an empty dict, and a 
 
 @frozen
 class Target:
+    """A parser, its valid inputs, how to mutate them, and the error that the parser may raise."""
+
     parse: Callable
     valid: list[bytes]
     mutate: Callable = mutations.as_bytes
     refusal: type | tuple = Malformed
-    extra_bytes: int = 0  # What a stated limit lets it hold, whatever the size of the input.
+    extra_bytes: int = 0  # Memory that a stated limit allows, whatever the size of the input.
 
 
 class Finding(AssertionError):
-    pass
+    """A parser raised an undeclared error, or allocated too much memory."""
 
 
 def feed(target, data, *, again=False):
-    """Whether the input was taken."""
+    """Return whether the parser accepted the input."""
     tracemalloc.reset_peak()
     before, _ = tracemalloc.get_traced_memory()
     try:
@@ -42,14 +44,14 @@ def feed(target, data, *, again=False):
         raise Finding(f"{error!r:.300} from {data!r:.2000}") from error
     used = tracemalloc.get_traced_memory()[1] - before
     if used > BASE_BYTES + BYTES_PER_INPUT_BYTE * len(data) + target.extra_bytes:
-        if not again:  # It may have been Python's table of interned strings, growing.
+        if not again:  # Python's table of interned strings may have grown, so measure once more.
             return feed(target, data, again=True)
         raise Finding(f"{used} bytes allocated for the {len(data)} of {data!r:.2000}")
     return taken
 
 
 def fuzz(target, seed, count):
-    """How many of `count` inputs were taken (True) and refused (False)."""
+    """Return how many of `count` inputs were accepted (True) and refused (False)."""
     rng, outcomes = random.Random(seed), Counter()
     for data in target.valid:
         target.parse(data)  # Also loads whatever is loaded on first use.

@@ -1,4 +1,4 @@
-"""Datagrams, and what a session carries."""
+"""Fuzz targets for datagrams, and for the messages that a session carries."""
 
 import json
 import struct
@@ -17,19 +17,19 @@ from tests.fuzz.mutations import as_json
 
 PSK, SECRET = b"k" * 32, b"s" * 32
 HEADERS = (("name", b"value"), ("other", b""))
-ROOM = 64 << 20
+BUDGET_BYTES = 64 << 20
 _STEP = struct.Struct("<BHQQHHB")  # Header fields, the payload's length, and the pause after it.
 
 
 def _session(emit, *, native, budget=None):
     keys = noise.Keys(1, bytes(32), bytes(32), sealed=native)
-    session = Session(keys, 1, budget or Budget(ROOM), emit, lambda at: None, 0.0)
+    session = Session(keys, 1, budget or Budget(BUDGET_BYTES), emit, lambda at: None, 0.0)
     session.send(7, [b"short", bytes(3000), b"last"], 0.0)
     return session
 
 
 def _datagrams(*, native):
-    """What one session sends on hearing another like it."""
+    """Return the datagrams that two sessions send when one receives from the other."""
     sent = []
     one = _session(sent.append, native=native)
     one.tick(0.3)
@@ -47,16 +47,22 @@ def _datagrams(*, native):
 def _script(*, native):
     script = b""
     for datagram in _datagrams(native=native):
-        _, it, sealed = packet.decode(datagram)
-        payload = _session(id, native=native).cipher.open(it, sealed)
-        fields = it.flags, it.subprotocol, it.stream_id, it.sequence, it.event_count
+        _, header, sealed = packet.decode(datagram)
+        payload = _session(id, native=native).cipher.open(header, sealed)
+        fields = (
+            header.flags,
+            header.subprotocol,
+            header.stream_id,
+            header.sequence,
+            header.event_count,
+        )
         script += _STEP.pack(*fields, len(payload), 1) + payload
     return script
 
 
-def _play(script, *, native):
-    """A run of packets from a peer that has the keys. Raises the last refusal, if any."""
-    budget, now, at, refusal = Budget(ROOM), 0.0, 0, None
+def _receive_script(script, *, native):
+    """Give a session a run of packets from a peer that has the keys. Raises the last refusal."""
+    budget, now, at, refusal = Budget(BUDGET_BYTES), 0.0, 0, None
     session = _session(id, native=native, budget=budget)
     for _ in range(40):
         if at + _STEP.size > len(script):
@@ -71,7 +77,7 @@ def _play(script, *, native):
         now += pause**2 / 500
         assert session.tick(now) > now
     session.close()
-    assert budget.left == ROOM
+    assert budget.left == BUDGET_BYTES
     if refusal:
         raise refusal
 
@@ -85,7 +91,7 @@ def _respond(opening):
 
 
 def _signed_announcement(rng, data):
-    """Changed, and then signed, as its author could."""
+    """Mutate a document and sign it again, as a dishonest author could."""
     data = as_json(rng, data)
     with suppress(ValueError, TypeError, AttributeError, KeyError, RecursionError):
         members = json.loads(data)
@@ -117,9 +123,11 @@ TARGETS = {
         [_datagrams(native=False)[0], packet.encode_handshake(_OPENINGS[1], (1, 2))],
     ),
     "events": Target(partial(packet.decode_events, count=2), [packet.encode_events([b"a", b"bc"])]),
-    "net session": Target(partial(_play, native=False), [_script(native=False)]),
+    "net session": Target(partial(_receive_script, native=False), [_script(native=False)]),
     "native session": Target(
-        partial(_play, native=True), [_script(native=True)], extra_bytes=MAX_REASSEMBLY_BYTES
+        partial(_receive_script, native=True),
+        [_script(native=True)],
+        extra_bytes=MAX_REASSEMBLY_BYTES,
     ),
     "opening": Target(_respond, _OPENINGS),
     "handshake reply": Target(
@@ -168,7 +176,7 @@ TARGETS = {
         routing.decode_offer, [routing.encode_offer(routing.Offer(1, 2, 3, 4, 5, b"x"))]
     ),
     "address": Target(
-        routing.decode_address, [routing.encode_address(it, 1) for it in ("127.0.0.1", "::1")]
+        routing.decode_address, [routing.encode_address(host, 1) for host in ("127.0.0.1", "::1")]
     ),
     "frame": Target(
         frames.decode,

@@ -79,12 +79,12 @@ def relay(daemon):
 def bystander(rig, daemon, release):
     """Another peer, with one task running throughout, that buys more for as long as this lasts."""
     link(daemon, net := rig.net(release, "bystander"))
-    customer, done = NetBuyer(net, daemon), threading.Event()
-    customer.start("long", "sleep:600")
+    net_buyer, done = NetBuyer(net, daemon), threading.Event()
+    net_buyer.start("long", "sleep:600")
 
     def trade():
         for number in itertools.count():
-            assert customer.buy(f"by{number}", service="free") == completed("hi")
+            assert net_buyer.buy(f"by{number}", service="free") == completed("hi")
             if done.wait(0.02):
                 return
 
@@ -95,8 +95,8 @@ def bystander(rig, daemon, release):
         finally:
             done.set()
         trading.result()
-    assert customer.state("long") == {"state": "running"}
-    assert customer.buy("last") == completed("hi")
+    assert net_buyer.state("long") == {"state": "running"}
+    assert net_buyer.buy("last") == completed("hi")
 
 
 @contextmanager
@@ -119,10 +119,12 @@ def test_bad_datagrams(rig, release):
     with bystander(rig, daemon, release), relay(daemon) as (address, seen), udp_socket() as sock:
         net.dial(daemon, address)
         net("start")
-        customer = NetBuyer(net, daemon)
-        assert customer.buy("first") == completed("hi")
+        net_buyer = NetBuyer(net, daemon)
+        assert net_buyer.buy("first") == completed("hi")
         opening = seen[0]
-        calls = [it for it in seen if it.startswith(packet.MAGIC) and it[3] & packet.RELIABLE]
+        calls = [
+            sent for sent in seen if sent.startswith(packet.MAGIC) and sent[3] & packet.RELIABLE
+        ]
         call = max(calls, key=len)
         cases = {
             "dropped_truncated": [call[:size] for size in (2, 40, 68, 90, len(call) - 1)],
@@ -141,11 +143,11 @@ def test_bad_datagrams(rig, release):
             outsider.begin(
                 "connect", addr=daemon.address, public_key=daemon.public_key, node=daemon.node_id
             )
-        assert customer.buy("second") == completed("hi")
+        assert net_buyer.buy("second") == completed("hi")
 
     status = daemon.json("status")
     assert cases.keys() <= status["counters"].keys()
-    assert {it["name"] for it in status["peers"] if it["connected"]} == {"net", "bystander"}
+    assert {peer["name"] for peer in status["peers"] if peer["connected"]} == {"net", "bystander"}
     assert set(daemon.runs().values()) == {1}
 
 
@@ -164,7 +166,7 @@ def is_refusal(name, reply):
 
 def test_bad_bodies(rig, release):
     daemon, net = rig.pair(release, SERVICES)
-    customer = NetBuyer(net, daemon)
+    net_buyer = NetBuyer(net, daemon)
     plain = ["net.a2a.describe", "net.payments.quote.v1", "net.payments.pay.v1"]
     wrapping = [f"net.a2a.{name}" for name in ("task", "prepare", "status", "cancel")]
     cases = [
@@ -174,9 +176,9 @@ def test_bad_bodies(rig, release):
     with bystander(rig, daemon, release):
         for name, body in cases:
             with counted(daemon, "refused_malformed"):
-                reply = customer.raw(name, body)
+                reply = net_buyer.raw(name, body)
                 assert is_refusal(name, reply), (name, body[:60], reply)
-        assert customer.buy("after") == completed("hi")
+        assert net_buyer.buy("after") == completed("hi")
     shown = daemon.json("status")["counters"]
     assert shown["refused_malformed"] >= len(cases) and "handler_errors" not in shown
 
@@ -189,8 +191,8 @@ def test_a_closed_port_ends_nothing(rig, release, how):
     NetBuyer(net, daemon).start("orphan", "sleep:1")
     with bystander(rig, daemon, release), socket.socket(type=socket.SOCK_DGRAM) as keeper:
         net.close()
-        # Connected to itself, it keeps the port ours while the kernel calls it closed.
+        # A socket connected to itself holds the port, while senders are told that it is closed.
         keeper.bind(where(net))
         keeper.connect(where(net))
-        eventually(lambda: not is_connected(daemon, net))  # Our calls to it went unanswered.
+        eventually(lambda: not is_connected(daemon, net))  # Our calls to Net went unanswered.
     eventually(lambda: daemon.task("orphan")["state"] == "completed")

@@ -14,14 +14,16 @@ def test_a_catalog_of_many_pages_is_read_whole_both_ways(rig, release):
     names = [f"s{number:02}" for number in range(30)]
     text = "é" * 400
     daemon, net = rig.pair(release, [service(name, 5, description=text) for name in names])
-    customer = NetBuyer(net, daemon)
-    assert "next" in json.loads(customer.raw("net.a2a.describe", b"{}")["body"])
-    offers = customer("describe")
-    assert [(it["service_id"], it["description"]) for it in offers] == [(n, text) for n in names]
-    assert customer.buy("t", "hi", names[-1]) == completed("hi")
+    net_buyer = NetBuyer(net, daemon)
+    assert "next" in json.loads(net_buyer.raw("net.a2a.describe", b"{}")["body"])
+    offers = net_buyer("describe")
+    assert [(offer["service_id"], offer["description"]) for offer in offers] == [
+        (n, text) for n in names
+    ]
+    assert net_buyer.buy("t", "hi", names[-1]) == completed("hi")
 
     net("serve", services={name: {"price": 7, "description": text} for name in names})
-    seen = [(it["service_id"], it["amount"]) for it in daemon.json("describe", "net")]
+    seen = [(offer["service_id"], offer["amount"]) for offer in daemon.json("describe", "net")]
     assert seen == [(name, "7") for name in names]
     assert state_of(daemon.json("buy", "net", names[-1], "hi")) == completed("hi")
 
@@ -40,37 +42,39 @@ def test_tasks_belong_to_their_submitter(rig, release):
     assert stranger("cancel", task_id="t") is False
     assert stranger.buy("t", "mine") == completed("mine")
     assert owner.state("t") == {"state": "running"}
-    tasks = {it["owner"]: it["state"] for it in daemon.json("task", "list")}
+    tasks = {task["owner"]: task["state"] for task in daemon.json("task", "list")}
     assert tasks == {str(net.node_id): "running", str(other.node_id): "completed"}
 
 
 @pytest.mark.parametrize("revision", ["r1", "r2"])
 def test_a_reservation_outlives_a_change_of_price(rig, release, revision):
     daemon, net = rig.pair(release, [service("paid", 25)])
-    customer = NetBuyer(net, daemon)
-    paid, quoted = customer.pay("paid")[0], customer.prepare("quoted")
+    net_buyer = NetBuyer(net, daemon)
+    paid, quoted = net_buyer.pay("paid")[0], net_buyer.prepare("quoted")
     daemon.services = [service("paid", 40, revision=revision)]
     daemon.reload()
 
-    customer.purchase(quoted)
+    net_buyer.purchase(quoted)
     for prepared in (paid, quoted):
         assert net("submit_paid", prepared=prepared)["status"] == "accepted"
-    assert customer.outcome("paid") == customer.outcome("quoted") == completed("hi")
-    assert customer.buy("new") == completed("hi")
-    tasks = {it["task_id"]: (it["revision"], it["amount"]) for it in daemon.json("task", "list")}
+    assert net_buyer.outcome("paid") == net_buyer.outcome("quoted") == completed("hi")
+    assert net_buyer.buy("new") == completed("hi")
+    tasks = {
+        task["task_id"]: (task["revision"], task["amount"]) for task in daemon.json("task", "list")
+    }
     assert tasks == {"paid": ("r1", "25"), "quoted": ("r1", "25"), "new": (revision, "40")}
     assert daemon.runs() == dict.fromkeys(tasks, 1)
 
 
 def test_a_large_result_reaches_net_as_a_blob(rig, release):
     daemon, net = rig.pair(release, [service("paid", 25), service("free")])
-    customer = NetBuyer(net, daemon)
+    net_buyer = NetBuyer(net, daemon)
     for size in (2000, 500_000):
         name = f"blob:{blake3(b'x' * size).hexdigest()}"
-        assert customer.buy(f"t{size}", f"big:{size}") == completed(name)
-    assert customer.buy("fits", "big:1400") == completed("x" * 1400)
-    customer("submit", service="free", prompt="hi", task_id="passed on", context_refs=[name])
-    assert customer.outcome("passed on") == completed("hi")
+        assert net_buyer.buy(f"t{size}", f"big:{size}") == completed(name)
+    assert net_buyer.buy("fits", "big:1400") == completed("x" * 1400)
+    net_buyer("submit", service="free", prompt="hi", task_id="passed on", context_refs=[name])
+    assert net_buyer.outcome("passed on") == completed("hi")
     output = daemon.json("task", "output", net.node_id, "t500000")
     assert base64.b64decode(output["base64"]) == b"x" * 500_000
 
@@ -78,7 +82,7 @@ def test_a_large_result_reaches_net_as_a_blob(rig, release):
     net("serve", services={"paid": {"price": 7}})
     order = daemon.json("buy", "net", "paid", "big:5000", "--task-id", "lost", exits=1)
     assert order["refusal"]["reason"] == "reply_too_large"
-    assert [it["task_id"] for it in daemon.json("unresolved")["orders"]] == ["lost"]
+    assert [entry["task_id"] for entry in daemon.json("unresolved")["orders"]] == ["lost"]
 
 
 @pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
@@ -99,7 +103,7 @@ def test_we_buy_from_a_provider_with_no_catalog(rig, release, how):
     assert post(daemon, "/v1/orders/cancel", peer="net", task_id="c")["ok"]
     assert buy("c", "sleep:600")["state"] == "cancelled"
 
-    # It forgets everything in a restart, so it would run a repeated submit again.
+    # Such a provider forgets everything in a restart, so it would run a repeated submit again.
     net.restart()
     link(daemon, net, how)
     net("serve_free")

@@ -24,7 +24,7 @@ def mesh(tmp_path_factory):
 def test_one_peer_is_enough_to_find_and_buy(mesh, tmp_path):
     hub, net, far, buyer = mesh
     found = buyer.json("find", "paid")
-    assert [(it["node_id"], it["revision"], it["amount"], it["dialable"]) for it in found] == [
+    assert [(row["node_id"], row["revision"], row["amount"], row["dialable"]) for row in found] == [
         (str(far.node_id), "r1", "10", True),
         (str(hub.node_id), "r1", "30", True),
         (str(net.node_id), None, None, False),
@@ -40,7 +40,7 @@ def test_one_peer_is_enough_to_find_and_buy(mesh, tmp_path):
     (batch := tmp_path / "tasks.txt").write_text("one\ntwo\n")
     for _ in range(2):
         results = buyer.json("buy", "any", "paid", "--batch", batch)
-        assert [it["result_ref"] for it in results] == ["one", "two"]
+        assert [order["result_ref"] for order in results] == ["one", "two"]
     assert sorted(far.runs().values()) == [1, 1, 1]
 
     long = "word " * 2000 + "end"
@@ -60,17 +60,17 @@ def test_a_net_provider_that_we_reach_is_asked_and_chosen(mesh):
 
 def test_a_stock_net_node_meets_the_allow_list_and_the_strict_mode(mesh):
     hub, net, _, _ = mesh
-    customer = NetBuyer(net, hub)
+    net_buyer = NetBuyer(net, hub)
     hub.services += [
         service("listed", 5, allow=["net"], min_trust="claimed"),
         service("proved", 5, allow=["net"]),
     ]
     hub.reload()
-    assert customer.buy("a", service="listed") == completed("hi")
-    refusal = customer("prepare", service="proved", prompt="hi", task_id="b")
+    assert net_buyer.buy("a", service="listed") == completed("hi")
+    refusal = net_buyer("prepare", service="proved", prompt="hi", task_id="b")
     assert "have proved their identity" in str(refusal) and hub.task("b") is None
 
     hub.config.write_text(hub.config.read_text() + '[access]\nunproved = "refuse"\n')
     post(hub, "/v1/reload")
     with pytest.raises(NetError, match="only callers that have proved"):
-        customer.state("a")
+        net_buyer.state("a")

@@ -45,8 +45,8 @@ def test_idle_links_stay_up(rig):
 
 def test_thousands_of_calls_each_way_over_one_link(rig, release):
     daemon, net = rig.pair(release, [service("free")])
-    customer = NetBuyer(net, daemon)
-    report = customer(
+    net_buyer = NetBuyer(net, daemon)
+    report = net_buyer(
         "load",
         kind="status",
         count=CALLS,

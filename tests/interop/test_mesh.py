@@ -219,7 +219,7 @@ async def test_the_identity_proof_and_the_reflex_request_in_both_roles(version):
         with pytest.raises(WheelError, match=r"(?i)unknown"):  # The channel, after the proof.
             await wheel("prove", US.node_id)
         await echo_both_ways(wheel, us)
-        assert [it.trust for it in us.requests] == [Trust.ANNOUNCED, Trust.PROVED]
+        assert [request.trust for request in us.requests] == [Trust.ANNOUNCED, Trust.PROVED]
         assert await wheel("reflex", US.node_id) == f"127.0.0.1:{wheel.port}"
         with trio.fail_after(20):
             while not us.counters["proofs_given"]:  # noqa: ASYNC110 - a counter has no event.

@@ -27,11 +27,11 @@ def behind_nat(rig, name, bootstrap, nowhere, services=()):
 
 def link_to(daemon, other):
     links = get(daemon, "/v1/peers")["items"]
-    return next((it for it in links if it["node_id"] == str(other.node_id)), None)
+    return next((row for row in links if row["node_id"] == str(other.node_id)), None)
 
 
 def found(daemon, name):
-    return {int(it["node_id"]): it for it in get(daemon, "/v1/find", service=name)["items"]}
+    return {int(row["node_id"]): row for row in get(daemon, "/v1/find", service=name)["items"]}
 
 
 def buy(buyer, seller, name, prompt="hi"):
@@ -46,8 +46,12 @@ def test_tallynodes_find_and_pay_each_other_through_net(rig, release, nowhere):
     assert eventually(lambda: found(buyer, "paid"))[seller.node_id]["revision"] == "r1"
     assert seller.node_id in net("find", tags=[SELLS])
     assert buy(buyer, seller, "paid")["result_ref"] == "hi"
-    it = link_to(buyer, seller)
-    assert (it["path"], it["via"], it["trust"]) == ("relayed", str(net.node_id), "sealed")
+    relayed = link_to(buyer, seller)
+    assert (relayed["path"], relayed["via"], relayed["trust"]) == (
+        "relayed",
+        str(net.node_id),
+        "sealed",
+    )
     eventually(lambda: counters(buyer).get("proofs_given") == 1)
     assert post(buyer, "/v1/ping", peer="net")["ok"]
 
@@ -61,7 +65,7 @@ def test_net_nodes_find_and_call_each_other_through_a_tallynode(rig, release, no
     seller("serve_free")
     eventually(lambda: seller.node_id in buyer("find", tags=[SELLS]))
 
-    # A tallynode that is further off hears of it too, and needs only its key.
+    # A tallynode that is further off hears of the seller too, and needs only the seller's key.
     far = behind_nat(rig, "far", relay, nowhere, [service("free")])
     eventually(lambda: far.node_id in buyer("find", tags=[SELLS]))
     eventually(lambda: get(far, "/v1/peers")["announced"] >= 2)
@@ -69,8 +73,8 @@ def test_net_nodes_find_and_call_each_other_through_a_tallynode(rig, release, no
 
     reach = {"coordinator": relay.node_id}
     calls = [
-        buyer.begin("connect_via", node=it.node_id, public_key=it.public_key, **reach)
-        for it in (seller, far)
+        buyer.begin("connect_via", node=target.node_id, public_key=target.public_key, **reach)
+        for target in (seller, far)
     ]
     for call in calls:
         call.result(60)
@@ -115,13 +119,13 @@ def test_a_seller_behind_nat_as_its_operator_sees_it(rig, nowhere):
 @pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
 def test_a_net_requester_that_keeps_calling_is_served_after_our_restart(rig, release, how):
     seller, net = rig.pair(release, [service("paid", 25)], how)
-    customer = NetBuyer(net, seller)
+    net_buyer = NetBuyer(net, seller)
     for task_id in ("first", "second"):
-        assert customer.buy(task_id) == completed("hi")
+        assert net_buyer.buy(task_id) == completed("hi")
         seller.kill()
         seller.start()
         eventually(lambda: link_to(seller, net)["connected"])
-        assert customer.state(task_id) == completed("hi")
+        assert net_buyer.state(task_id) == completed("hi")
         assert "dials" not in counters(seller)
 
 

@@ -128,7 +128,7 @@ class NetSeller:
 
 
 @pytest.fixture(scope="module")
-def scene(release, tmp_path_factory):
+def parties(release, tmp_path_factory):
     with Rig(tmp_path_factory.mktemp("scene")) as rig:
         daemon = rig.daemon([service(k, **v, preflight=PREFLIGHT) for k, v in CATALOG.items()])
         buyer, seller = rig.net(release, "buyer"), rig.net(release, "seller", ["--preflight"])
@@ -138,12 +138,12 @@ def scene(release, tmp_path_factory):
         yield buyer, OurSeller(daemon), NetSeller(seller)
 
 
-def from_both(scene, provoke, task_id):
-    """Our answer, once it has proved equal to Net's but for quote ids, which are random."""
-    buyer, *sellers = scene
+def from_both(parties, provoke, task_id):
+    """Return our answer, after checking that it equals Net's except for the random quote ids."""
+    buyer, *sellers = parties
     ours, nets = (
         json.loads(re.sub(r"\b[0-9a-f]{64}\b", "ID", json.dumps(answer)))
-        for answer in [provoke(NetBuyer(buyer, it.node), it, task_id) for it in sellers]
+        for answer in [provoke(NetBuyer(buyer, side.node), side, task_id) for side in sellers]
     )
     assert ours == nets
     return ours
@@ -155,49 +155,49 @@ def refusal(call, *arguments, **options):
     return {"message": caught.value.message, "schematic": caught.value.schematic}
 
 
-def unknown_quote(customer, seller, task_id):
+def unknown_quote(net_buyer, seller, task_id):
     proof = {"quote_id": "ab" * 32, "binding_sig": [0] * 64}
-    return refusal(customer.submit, customer.prepare(task_id), proof)
+    return refusal(net_buyer.submit, net_buyer.prepare(task_id), proof)
 
 
-def binding_malformed(customer, seller, task_id):
-    prepared, proof = customer.pay(task_id)
-    return refusal(customer.submit, prepared, {**proof, "binding_sig": proof["binding_sig"][1:]})
+def binding_malformed(net_buyer, seller, task_id):
+    prepared, proof = net_buyer.pay(task_id)
+    return refusal(net_buyer.submit, prepared, {**proof, "binding_sig": proof["binding_sig"][1:]})
 
 
-def binding_rejected(customer, seller, task_id):
-    prepared, proof = customer.pay(task_id)
-    answer = refusal(customer.submit, prepared, {**proof, "binding_sig": [7] * 64})
+def binding_rejected(net_buyer, seller, task_id):
+    prepared, proof = net_buyer.pay(task_id)
+    answer = refusal(net_buyer.submit, prepared, {**proof, "binding_sig": [7] * 64})
     assert answer["schematic"]["quote_id"] == proof["quote_id"]
     return answer
 
 
-def proof_for_another_service(customer, seller, task_id):
-    _, proof = customer.pay(f"{task_id}-other", service="other")
-    return refusal(customer.submit, customer.prepare(task_id), proof)
+def proof_for_another_service(net_buyer, seller, task_id):
+    _, proof = net_buyer.pay(f"{task_id}-other", service="other")
+    return refusal(net_buyer.submit, net_buyer.prepare(task_id), proof)
 
 
-def input_binding_mismatch(customer, seller, task_id):
-    _, proof = customer.pay(f"{task_id}-other")
-    answer = refusal(customer.submit, customer.prepare(task_id), proof)
+def input_binding_mismatch(net_buyer, seller, task_id):
+    _, proof = net_buyer.pay(f"{task_id}-other")
+    answer = refusal(net_buyer.submit, net_buyer.prepare(task_id), proof)
     assert answer["schematic"]["quote_id"] == proof["quote_id"]
     return answer
 
 
-def no_reservation(customer, seller, task_id):
-    prepared, proof = customer.pay(f"{task_id}-other")
+def no_reservation(net_buyer, seller, task_id):
+    prepared, proof = net_buyer.pay(f"{task_id}-other")
     prepared["brief"]["task_id"] = task_id
-    return refusal(customer.submit, prepared, proof)
+    return refusal(net_buyer.submit, prepared, proof)
 
 
-def admission_revoked(customer, seller, task_id):
-    prepared, proof = customer.pay(task_id)
+def admission_revoked(net_buyer, seller, task_id):
+    prepared, proof = net_buyer.pay(task_id)
     with seller.objecting():
-        answer = refusal(customer.submit, prepared, proof)
+        answer = refusal(net_buyer.submit, prepared, proof)
     assert answer["schematic"]["quote_id"] == proof["quote_id"]
-    assert refusal(customer.submit, prepared, proof) == answer
-    assert customer.state(task_id) == {"state": "interrupted", "detail": "admission_revoked"}
-    assert customer.net("submit_paid", prepared=prepared)["status"] == "unexecutable"
+    assert refusal(net_buyer.submit, prepared, proof) == answer
+    assert net_buyer.state(task_id) == {"state": "interrupted", "detail": "admission_revoked"}
+    assert net_buyer.net("submit_paid", prepared=prepared)["status"] == "unexecutable"
     return answer
 
 
@@ -213,45 +213,45 @@ def admission_revoked(customer, seller, task_id):
         (admission_revoked, "admission_revoked"),
     ],
 )
-def test_a_refused_proof(scene, task_id, provoke, reason):
-    ours = scene[1]
+def test_a_refused_proof(parties, task_id, provoke, reason):
+    ours = parties[1]
     before = counters(ours.node).get(f"refused_{reason}", 0)
-    assert from_both(scene, provoke, task_id)["schematic"]["reason"] == reason
+    assert from_both(parties, provoke, task_id)["schematic"]["reason"] == reason
     assert counters(ours.node)[f"refused_{reason}"] > before
     assert ours.runs(task_id) == 0
 
 
-def test_a_missing_proof(scene, task_id):
+def test_a_missing_proof(parties, task_id):
     """The wheel shows the status and the text of these two, but not the header."""
 
-    def provoke(customer, seller, task_id):
-        prepared, proof = customer.pay(task_id)
+    def provoke(net_buyer, seller, task_id):
+        prepared, proof = net_buyer.pay(task_id)
         quote = QUOTE_HEADER, proof["quote_id"].encode()
         answers = [
-            refusal(customer, "submit", prompt="hi", service="paid", task_id=task_id)["message"],
-            customer.raw("net.a2a.task", wrapped(prepared["brief"]), [quote])["error"],
+            refusal(net_buyer, "submit", prompt="hi", service="paid", task_id=task_id)["message"],
+            net_buyer.raw("net.a2a.task", wrapped(prepared["brief"]), [quote])["error"],
         ]
         assert seller.runs(task_id) == 0
-        customer.submit(prepared, proof)
-        assert customer.outcome(task_id) == completed("hi")
+        net_buyer.submit(prepared, proof)
+        assert net_buyer.outcome(task_id) == completed("hi")
         return answers
 
-    no_quote, no_binding = from_both(scene, provoke, task_id)
+    no_quote, no_binding = from_both(parties, provoke, task_id)
     assert "without a payment quote header" in no_quote
     assert "0x8006" in no_binding and "without the payment binding signature" in no_binding
 
 
-async def test_the_headers_of_a_missing_proof(scene, task_id):
+async def test_the_headers_of_a_missing_proof(parties, task_id):
     """So here our own mesh calls both providers, and sees every byte."""
-    nodes = [seller.node for seller in scene[1:]]
+    nodes = [seller.node for seller in parties[1:]]
     peers = [
         Peer(
-            it.name,
-            it.node_id,
-            HostPort("127.0.0.1", int(it.address.rpartition(":")[2])),
-            bytes.fromhex(it.public_key),
+            node.name,
+            node.node_id,
+            HostPort("127.0.0.1", int(node.address.rpartition(":")[2])),
+            bytes.fromhex(node.public_key),
         )
-        for it in nodes
+        for node in nodes
     ]
     brief = wrapped({"task_id": task_id, "prompt": "hi", "service": "paid", "revision": "r1"})
     async with open_udp(HostPort("127.0.0.1", 0), Counter()) as udp, trio.open_nursery() as nursery:
@@ -270,7 +270,8 @@ async def test_the_headers_of_a_missing_proof(scene, task_id):
         quote = ((QUOTE_HEADER, b"ab" * 32),)
         for reason, headers in (("missing_quote", ()), ("binding_required", quote)):
             ours, nets = [
-                await mesh.call(it.node_id, "net.a2a.task", brief, headers=headers) for it in nodes
+                await mesh.call(node.node_id, "net.a2a.task", brief, headers=headers)
+                for node in nodes
             ]
             assert ours == nets
             ((name, value),) = ours.headers
@@ -278,48 +279,48 @@ async def test_the_headers_of_a_missing_proof(scene, task_id):
         nursery.cancel_scope.cancel()
 
 
-def test_a_journal_that_takes_no_write(scene, task_id):
-    def provoke(customer, seller, task_id):
-        prepared, proof = customer.pay(task_id)
+def test_a_journal_that_takes_no_write(parties, task_id):
+    def provoke(net_buyer, seller, task_id):
+        prepared, proof = net_buyer.pay(task_id)
         with seller.unable_to_write():
-            answer = refusal(customer.submit, prepared, proof)
-            assert customer.net("submit_paid", prepared=prepared)["status"] == "retry"
+            answer = refusal(net_buyer.submit, prepared, proof)
+            assert net_buyer.net("submit_paid", prepared=prepared)["status"] == "retry"
             assert seller.runs(task_id) == 0
-        eventually(lambda: customer.net("submit_paid", prepared=prepared)["status"] == "accepted")
-        assert (customer.outcome(task_id), seller.runs(task_id)) == (completed("hi"), 1)
+        eventually(lambda: net_buyer.net("submit_paid", prepared=prepared)["status"] == "accepted")
+        assert (net_buyer.outcome(task_id), seller.runs(task_id)) == (completed("hi"), 1)
         for part in (answer, answer["schematic"]):  # Net goes on to name its file.
             part["message"] = part["message"].partition(": ")[0]
         return answer
 
-    assert from_both(scene, provoke, task_id)["schematic"]["reason"] == "journal_unavailable"
+    assert from_both(parties, provoke, task_id)["schematic"]["reason"] == "journal_unavailable"
 
 
-def test_a_retired_task(scene, task_id):
-    def provoke(customer, seller, task_id):
-        prepared, proof = customer.pay(task_id)
-        customer.submit(prepared, proof)
-        customer.start(free_id := f"{task_id}-free", service="free")
+def test_a_retired_task(parties, task_id):
+    def provoke(net_buyer, seller, task_id):
+        prepared, proof = net_buyer.pay(task_id)
+        net_buyer.submit(prepared, proof)
+        net_buyer.start(free_id := f"{task_id}-free", service="free")
         for name in (task_id, free_id):
-            assert customer.outcome(name) == completed("hi")
+            assert net_buyer.outcome(name) == completed("hi")
         for name in (task_id, free_id):
-            seller.retire(customer.net, name)
-            assert customer.state(name) is None
+            seller.retire(net_buyer.net, name)
+            assert net_buyer.state(name) is None
         answers = [
-            refusal(customer.submit, prepared, proof),
-            refusal(customer.start, free_id, service="free"),
-            unwrapped(customer.raw("net.a2a.prepare", wrapped(prepared["brief"]))),
+            refusal(net_buyer.submit, prepared, proof),
+            refusal(net_buyer.start, free_id, service="free"),
+            unwrapped(net_buyer.raw("net.a2a.prepare", wrapped(prepared["brief"]))),
         ]
         assert (seller.runs(task_id), seller.runs(free_id)) == (1, 1)
         return answers
 
-    paid, free, prepare = from_both(scene, provoke, task_id)
+    paid, free, prepare = from_both(parties, provoke, task_id)
     assert paid["schematic"]["reason"] == prepare["reply"] == "retired"
     assert free["schematic"] is None and "has been retired" in free["message"]
 
 
-def at_both_doors(customer, task_id, **fields):
+def prepare_and_submit(net_buyer, task_id, **fields):
     brief = wrapped({"task_id": task_id, "prompt": "hi", "revision": "r1", **fields})
-    return [unwrapped(customer.raw(f"net.a2a.{door}", brief)) for door in ("prepare", "task")]
+    return [unwrapped(net_buyer.raw(f"net.a2a.{name}", brief)) for name in ("prepare", "task")]
 
 
 @pytest.mark.parametrize(
@@ -334,52 +335,54 @@ def at_both_doors(customer, task_id, **fields):
         ({"service": "small", "tags": ["éé"]}, "tag_bytes"),
     ],
 )
-def test_a_brief_outside_the_offer(scene, task_id, fields, words):
-    prepare, ack = from_both(scene, lambda it, _, id: at_both_doors(it, id, **fields), task_id)
+def test_a_brief_outside_the_offer(parties, task_id, fields, words):
+    prepare, ack = from_both(
+        parties, lambda buyer, _, id: prepare_and_submit(buyer, id, **fields), task_id
+    )
     assert (prepare["reply"], ack["accepted"]) == ("rejected", False)
     assert words in prepare["reason"] and words in ack["reason"]
 
 
-def test_a_brief_at_the_bounds_and_then_its_id_for_other_work(scene, task_id):
-    def provoke(customer, seller, task_id):
+def test_a_brief_at_the_bounds_and_then_its_id_for_other_work(parties, task_id):
+    def provoke(net_buyer, seller, task_id):
         brief = {"service": "small", "prompt": "é" * 5, "context_refs": ["a"], "tags": ["éx"]}
-        customer("submit", task_id=task_id, **brief)
-        assert customer.outcome(task_id) == completed(brief["prompt"])
-        return at_both_doors(customer, task_id, **brief) + at_both_doors(
-            customer, task_id, service="small"
+        net_buyer("submit", task_id=task_id, **brief)
+        assert net_buyer.outcome(task_id) == completed(brief["prompt"])
+        return prepare_and_submit(net_buyer, task_id, **brief) + prepare_and_submit(
+            net_buyer, task_id, service="small"
         )
 
-    prepare, ack, *others = from_both(scene, provoke, task_id)
+    prepare, ack, *others = from_both(parties, provoke, task_id)
     assert (prepare["reply"], ack["accepted"]) == ("existing", True)
-    assert all("different brief" in it["reason"] for it in others)
+    assert all("different brief" in answer["reason"] for answer in others)
 
 
-def test_a_preflight_that_objects(scene, task_id):
-    def provoke(customer, seller, task_id):
+def test_a_preflight_that_objects(parties, task_id):
+    def provoke(net_buyer, seller, task_id):
         with seller.objecting():
-            quoted = customer("prepare", service="paid", prompt="hi", task_id=task_id)
+            quoted = net_buyer("prepare", service="paid", prompt="hi", task_id=task_id)
             assert quoted["status"] == "rejected" and "today" in quoted["message"]
-            return at_both_doors(customer, task_id, service="free")
+            return prepare_and_submit(net_buyer, task_id, service="free")
 
-    assert [it["reason"] for it in from_both(scene, provoke, task_id)] == [OBJECTION] * 2
-    assert scene[1].runs(task_id) == 0
+    assert [answer["reason"] for answer in from_both(parties, provoke, task_id)] == [OBJECTION] * 2
+    assert parties[1].runs(task_id) == 0
 
 
-def test_a_service_at_capacity(scene, task_id):
-    def provoke(customer, seller, task_id):
+def test_a_service_at_capacity(parties, task_id):
+    def provoke(net_buyer, seller, task_id):
         first, first_paid = f"{task_id}-first", f"{task_id}-paid"
-        customer("submit", service="single", prompt="sleep:600", task_id=first)
-        customer.start(first_paid, "sleep:600", "single-paid")
-        answers = at_both_doors(customer, task_id, service="single")
-        quoted = customer("prepare", service="single-paid", prompt="hi", task_id=task_id)
+        net_buyer("submit", service="single", prompt="sleep:600", task_id=first)
+        net_buyer.start(first_paid, "sleep:600", "single-paid")
+        answers = prepare_and_submit(net_buyer, task_id, service="single")
+        quoted = net_buyer("prepare", service="single-paid", prompt="hi", task_id=task_id)
         assert quoted["status"] == "busy"
         for name in (first, first_paid):
-            assert customer("cancel", task_id=name)
-        eventually(lambda: at_both_doors(customer, task_id, service="single")[1]["accepted"])
-        assert customer.outcome(task_id) == completed("hi")
+            assert net_buyer("cancel", task_id=name)
+        eventually(lambda: prepare_and_submit(net_buyer, task_id, service="single")[1]["accepted"])
+        assert net_buyer.outcome(task_id) == completed("hi")
         return answers
 
-    prepare, ack = from_both(scene, provoke, task_id)
+    prepare, ack = from_both(parties, provoke, task_id)
     assert prepare == {"reply": "busy"} and "at capacity" in ack["reason"]
 
 
@@ -430,9 +433,9 @@ def record_another_payment(journal, row):
         ("admission_revoked", None),
     ],
 )
-def test_we_decode_a_final_refusal_and_queue_the_order(scene, task_id, reason, edit):
-    daemon, seller = scene[1].node, scene[2]
-    net_buyer, net_task_id = NetBuyer(scene[0], seller.node), f"{task_id}-net"
+def test_we_decode_a_final_refusal_and_queue_the_order(parties, task_id, reason, edit):
+    daemon, seller = parties[1].node, parties[2]
+    net_buyer, net_task_id = NetBuyer(parties[0], seller.node), f"{task_id}-net"
     key, net_purchase = paid_order(daemon, task_id), net_buyer.pay(net_task_id)
     for edited_task_id in (task_id, net_task_id) if edit else ():
         with seller.editing(edited_task_id) as (journal, row):
@@ -444,14 +447,14 @@ def test_we_decode_a_final_refusal_and_queue_the_order(scene, task_id, reason, e
     assert comparable(order["refusal"]) == comparable(expected)
     assert order["refusal"]["reason"] == reason
     assert order["refusal"]["tool_id"] == "net.a2a.task/paid"
-    (entry,) = [it for it in get(daemon, "/v1/unresolved")["orders"] if it["task_id"] == task_id]
+    (entry,) = [row for row in get(daemon, "/v1/unresolved")["orders"] if row["task_id"] == task_id]
     assert (entry["refusal"], entry["amount"]) == (order["refusal"], "25")
     assert entry["quote_id"] in entry["billing_event"]
 
 
-def test_we_keep_our_payment_while_net_cannot_write(scene, task_id):
-    daemon, seller = scene[1].node, scene[2]
-    net_buyer = NetBuyer(scene[0], seller.node)
+def test_we_keep_our_payment_while_net_cannot_write(parties, task_id):
+    daemon, seller = parties[1].node, parties[2]
+    net_buyer = NetBuyer(parties[0], seller.node)
     key, net_purchase = paid_order(daemon, task_id), net_buyer.pay(f"{task_id}-net")
     billed = len(seller.node("billing"))
     with seller.unable_to_write():
@@ -464,8 +467,8 @@ def test_we_keep_our_payment_while_net_cannot_write(scene, task_id):
     assert (seller.runs(task_id), len(seller.node("billing"))) == (1, billed)
 
 
-def test_we_pay_nothing_when_net_turns_us_down(scene, task_id):
-    daemon, seller = scene[1].node, scene[2]
+def test_we_pay_nothing_when_net_turns_us_down(parties, task_id):
+    daemon, seller = parties[1].node, parties[2]
     billed = len(seller.node("billing"))
 
     def reason(route, service, prompt="hi"):

@@ -13,7 +13,7 @@ def interrupted(detail):
 
 
 def queued(daemon, side):
-    return {it["task_id"]: it["reason"] for it in daemon.json("unresolved")[side]}
+    return {entry["task_id"]: entry["reason"] for entry in daemon.json("unresolved")[side]}
 
 
 def buy(daemon, task_id, prompt, **options):
@@ -28,13 +28,13 @@ def test_net_learns_what_our_crash_did_to_its_tasks(rig, release, how):
         service("old", 25, interrupted_as_failed=True),
     ]
     daemon, net = rig.pair(release, services, how)
-    customer = NetBuyer(net, daemon)
-    assert customer.buy("done") == completed("hi")
-    quoted = customer.prepare("quoted")
-    waiting, revoked = customer.pay("waiting"), customer.pay("revoked")
-    running = customer.pay("running", "sleep:600")
-    customer.submit(*running)
-    customer.start("old", "sleep:600", "old")
+    net_buyer = NetBuyer(net, daemon)
+    assert net_buyer.buy("done") == completed("hi")
+    quoted = net_buyer.prepare("quoted")
+    waiting, revoked = net_buyer.pay("waiting"), net_buyer.pay("revoked")
+    running = net_buyer.pay("running", "sleep:600")
+    net_buyer.submit(*running)
+    net_buyer.start("old", "sleep:600", "old")
     (daemon.directory / "refuse").write_text("no")
     assert net("submit_paid", prepared=revoked[0])["status"] == "unexecutable"
     (daemon.directory / "refuse").unlink()
@@ -46,31 +46,31 @@ def test_net_learns_what_our_crash_did_to_its_tasks(rig, release, how):
         net.dial(daemon)
     eventually(lambda: get(daemon, "/v1/status")["peers"][0]["connected"], 90)
 
-    assert customer.state("done") == completed("hi")
-    assert customer.state("quoted") is None
-    assert customer.state("waiting") == interrupted("paid_not_started")
-    assert customer.state("running") == interrupted("outcome_unknown")
-    assert customer.state("revoked") == interrupted("admission_revoked")
-    assert customer.state("old") == {"state": "failed", "error": "interrupted: outcome_unknown"}
+    assert net_buyer.state("done") == completed("hi")
+    assert net_buyer.state("quoted") is None
+    assert net_buyer.state("waiting") == interrupted("paid_not_started")
+    assert net_buyer.state("running") == interrupted("outcome_unknown")
+    assert net_buyer.state("revoked") == interrupted("admission_revoked")
+    assert net_buyer.state("old") == {"state": "failed", "error": "interrupted: outcome_unknown"}
     unknown = dict.fromkeys(["running", "old"], "outcome_unknown")
     assert queued(daemon, "tasks") == {"waiting": "paid_not_started", **unknown}
 
-    assert customer.submit(*running) == "running"
+    assert net_buyer.submit(*running) == "running"
     with pytest.raises(NetError) as refused:
-        customer.submit(*revoked)
+        net_buyer.submit(*revoked)
     assert refused.value.schematic["reason"] == "admission_revoked"
     for _ in range(2):
-        assert customer.submit(*waiting) == "waiting"
-        assert customer.outcome("waiting") == completed("hi")
-    assert customer.state("running") == interrupted("outcome_unknown")
+        assert net_buyer.submit(*waiting) == "waiting"
+        assert net_buyer.outcome("waiting") == completed("hi")
+    assert net_buyer.state("running") == interrupted("outcome_unknown")
     assert daemon.runs() == dict.fromkeys(["done", "waiting", "running", "old"], 1)
     assert queued(daemon, "tasks") == unknown
 
     daemon.json("task", "resolve", net.node_id, "running", "--completed", "by hand")
-    assert customer.state("running") == completed("by hand")
+    assert net_buyer.state("running") == completed("by hand")
     if how == "Net dials":  # Otherwise Net's wait may have outlasted the quote.
-        customer.submit(quoted, customer.purchase(quoted))
-        assert customer.outcome("quoted") == completed("hi")
+        net_buyer.submit(quoted, net_buyer.purchase(quoted))
+        assert net_buyer.outcome("quoted") == completed("hi")
 
 
 @pytest.mark.parametrize("how", ["Net dials", "we dial a started Net"])
@@ -98,8 +98,8 @@ def test_we_finish_our_purchases_after_our_crash(rig, release, how):
 def test_net_crashes_as_seller_and_buyer(rig, release, how):
     daemon, net = rig.pair(release, [service("paid", 25)], how)
     net("serve", services=NET_SERVICES)
-    customer, key = NetBuyer(net, daemon), net.public_key
-    prepared, _ = customer.pay("its")
+    net_buyer, key = NetBuyer(net, daemon), net.public_key
+    prepared, _ = net_buyer.pay("its")
     post(daemon, "/v1/orders/prepare", peer="net", service="paid", prompt="hi", task_id="waiting")
     assert post(daemon, "/v1/orders/purchase", peer="net", task_id="waiting")["ok"]
     assert buy(daemon, "running", "sleep:600", wait=False)["accepted"]
@@ -117,7 +117,7 @@ def test_net_crashes_as_seller_and_buyer(rig, release, how):
     assert (net("runs"), len(net("billing"))) == ({"running": 1, "waiting": 1}, 2)
 
     assert net("submit_paid", prepared=prepared)["status"] == "accepted"
-    assert (customer.outcome("its"), daemon.runs()) == (completed("hi"), {"its": 1})
+    assert (net_buyer.outcome("its"), daemon.runs()) == (completed("hi"), {"its": 1})
 
     owner = {"kind": "peer", "node": daemon.node_id}
     net("resolve", owner=owner, task_id="running", state=completed("by hand"))

@@ -42,7 +42,7 @@ class Shop:
         signer = [sys.executable, "-c", SIGN, self.payer.key.hex()]
         net("use_wallet", network=USDC["network"], address=self.payer.address, signer=signer)
         link(self.daemon, net)
-        self.customer = NetBuyer(net, self.daemon)
+        self.net_buyer = NetBuyer(net, self.daemon)
 
     def held(self):
         return self.chain.balances(self.payer, self.payee)
@@ -51,7 +51,7 @@ class Shop:
         """Through the wheel's RPC, as a requester that then signs whatever it likes."""
         brief = {"task_id": task_id, "prompt": "hi", "service": "paid", "revision": "r1"}
         brief |= {"context_refs": [], "tags": []}
-        reserved = unwrapped(self.customer.raw("net.a2a.prepare", wrapped(brief)))
+        reserved = unwrapped(self.net_buyer.raw("net.a2a.prepare", wrapped(brief)))
         terms = read_terms(reserved["pricing_terms"])
         call = quote.write_request(
             Identity.from_seed(bytes(32)),
@@ -62,19 +62,24 @@ class Shop:
             nonce=task_id,
             now_ns=time.time_ns(),
         )
-        reply = self.customer.raw(quote.SERVICE, encode(call))
+        reply = self.net_buyer.raw(quote.SERVICE, encode(call))
         return decode(reply["body"].encode(), quote.QuoteReply).quote_b64
 
     def sign(self, signed, **changes):
-        it, payer = quote.read_quote(signed), self.payer.address
-        life, nonce = (0, it.expires_at_ns // 10**9), evm.payment_nonce(it.quote_id, payer)
-        leave = evolve(evm.Authorization(payer, self.payee.address, PRICE, *life, nonce), **changes)
-        signature = trio.run(KeySigner(self.payer.key).sign, TOKEN, leave)
-        return evm.write_payload(read_requirements(it.requirements), leave, signature)
+        quoted, payer = quote.read_quote(signed), self.payer.address
+        validity, nonce = (
+            (0, quoted.expires_at_ns // 10**9),
+            evm.payment_nonce(quoted.quote_id, payer),
+        )
+        authorization = evolve(
+            evm.Authorization(payer, self.payee.address, PRICE, *validity, nonce), **changes
+        )
+        signature = trio.run(KeySigner(self.payer.key).sign, TOKEN, authorization)
+        return evm.write_payload(read_requirements(quoted.requirements), authorization, signature)
 
     def pay(self, signed, payload):
         def verdict():
-            reply = self.customer.raw(pay.SERVICE, encode(pay.PayCall(signed, payload)))
+            reply = self.net_buyer.raw(pay.SERVICE, encode(pay.PayCall(signed, payload)))
             found = decode(reply["body"].encode(), pay.ANY_VERDICT)
             return None if found == pay.InProgress() else [found]
 
@@ -90,7 +95,7 @@ def shop(request, chain, tmp_path_factory):
 def test_the_wheel_buys_although_the_settle_reply_is_lost(shop, task_id):
     payer, payee = shop.held()
     shop.facilitator.fail("settled", 502)
-    assert shop.customer.buy(task_id) == completed("hi")
+    assert shop.net_buyer.buy(task_id) == completed("hi")
     assert shop.held() == [payer - PRICE, payee + PRICE]
     assert shop.daemon.runs()[task_id] == 1
     assert get(shop.daemon, "/v1/unresolved") == {"tasks": [], "orders": []}

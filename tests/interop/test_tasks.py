@@ -39,7 +39,7 @@ def net(pair):
 
 
 @pytest.fixture
-def customer(daemon, net):
+def net_buyer(daemon, net):
     return NetBuyer(net, daemon)
 
 
@@ -53,22 +53,22 @@ def buy(daemon, task_id, kind, prompt, **options):
 
 
 @pytest.mark.parametrize("kind, amount", [("free", None), ("paid", "25"), ("script", "30")])
-def test_net_buys_a_task(daemon, net, customer, task_id, kind, amount):
-    assert customer.buy(task_id, "hello", kind) == completed("hello")
+def test_net_buys_a_task(daemon, net, net_buyer, task_id, kind, amount):
+    assert net_buyer.buy(task_id, "hello", kind) == completed("hello")
     task = sold(daemon, net, task_id)
     assert (task["state"], task["amount"], daemon.runs()[task_id]) == ("completed", amount, 1)
 
 
-def test_net_verifies_our_billing_event(daemon, net, customer, task_id):
-    customer.pay(task_id)
-    (attempt,) = [it for it in net("attempts") if it["key"]["task_id"] == task_id]
+def test_net_verifies_our_billing_event(daemon, net, net_buyer, task_id):
+    net_buyer.pay(task_id)
+    (attempt,) = [row for row in net("attempts") if row["key"]["task_id"] == task_id]
     kept = attempt["state"]["billing"]["billing_event"]  # Null if it did not verify.
     assert kept is not None and kept == sold(daemon, net, task_id)["billing_event"]
 
 
-def test_a_plain_submit_goes_to_the_default_service(daemon, net, customer, task_id):
-    customer("submit", prompt="plain", task_id=task_id, context_refs=["a"], tags=["b"])
-    record = customer("wait", task_id=task_id)
+def test_a_plain_submit_goes_to_the_default_service(daemon, net, net_buyer, task_id):
+    net_buyer("submit", prompt="plain", task_id=task_id, context_refs=["a"], tags=["b"])
+    record = net_buyer("wait", task_id=task_id)
     assert record["state"] == completed("plain")
     brief = {"task_id": task_id, "prompt": "plain", "context_refs": ["a"], "tags": ["b"]}
     assert record["brief"] == brief
@@ -76,27 +76,27 @@ def test_a_plain_submit_goes_to_the_default_service(daemon, net, customer, task_
 
 
 @each_kind
-def test_net_sees_a_task_fail(customer, task_id, kind):
-    assert customer.buy(task_id, "fail", kind) == {"state": "failed", "error": "asked to fail"}
+def test_net_sees_a_task_fail(net_buyer, task_id, kind):
+    assert net_buyer.buy(task_id, "fail", kind) == {"state": "failed", "error": "asked to fail"}
 
 
 @pytest.mark.parametrize("kind", ["free", "paid", "script"])
-def test_net_cancels_a_task(daemon, customer, task_id, kind):
-    customer.start(task_id, "sleep:600", kind)
+def test_net_cancels_a_task(daemon, net_buyer, task_id, kind):
+    net_buyer.start(task_id, "sleep:600", kind)
     eventually(lambda: daemon.runs()[task_id])
-    assert customer.state(task_id) == {"state": "running"}
-    assert customer("cancel", task_id=task_id) is True
-    assert customer.outcome(task_id) == {"state": "cancelled"}
-    assert customer("cancel", task_id=task_id) is False
+    assert net_buyer.state(task_id) == {"state": "running"}
+    assert net_buyer("cancel", task_id=task_id) is True
+    assert net_buyer.outcome(task_id) == {"state": "cancelled"}
+    assert net_buyer("cancel", task_id=task_id) is False
 
 
 @pytest.mark.parametrize("prompt", ["hi", "sleep:600"])
-def test_a_repeated_submit_from_net_runs_nothing(daemon, customer, task_id, prompt):
-    documents, free_id = customer.pay(task_id, prompt), f"{task_id}-free"
+def test_a_repeated_submit_from_net_runs_nothing(daemon, net_buyer, task_id, prompt):
+    documents, free_id = net_buyer.pay(task_id, prompt), f"{task_id}-free"
     for _ in range(3):
-        assert customer.submit(*documents) == task_id
-        customer.start(free_id, prompt, "free")
-    customer.buy(f"{task_id}-later", "hi", "free")  # The worker has read all that came before.
+        assert net_buyer.submit(*documents) == task_id
+        net_buyer.start(free_id, prompt, "free")
+    net_buyer.buy(f"{task_id}-later", "hi", "free")  # The worker has read all that came before.
     eventually(lambda: daemon.runs()[task_id] and daemon.runs()[free_id])
     assert (daemon.runs()[task_id], daemon.runs()[free_id]) == (1, 1)
 
@@ -142,9 +142,9 @@ def test_we_cancel_a_task(daemon, net, task_id, kind):
     assert net.runs(task_id) == 1
 
 
-def test_odd_text_hashes_alike_on_both_sides(daemon, customer, task_id):
+def test_odd_text_hashes_alike_on_both_sides(daemon, net_buyer, task_id):
     """Each buyer checks the seller's commitment against its own before it pays."""
     for number, prompt in enumerate(PROMPTS):
         name = f'{task_id} "{number}" \U0001f600 א'
-        assert customer.buy(name, prompt) == completed(prompt)
+        assert net_buyer.buy(name, prompt) == completed(prompt)
         assert state_of(buy(daemon, name, "paid", prompt)) == completed(prompt)

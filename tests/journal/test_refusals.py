@@ -19,6 +19,16 @@ from tests.journal import stored
 PAGE = 4096
 
 
+def test_an_old_sqlite_is_refused_with_the_version_that_is_needed(tmp_path, monkeypatch):
+    database.create(path := tmp_path / "journal.db")
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 29, 0))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.29.0")
+    with pytest.raises(JournalUnusable, match=r"needs SQLite 3\.30 or later.* has SQLite 3\.29\.0"):
+        database.connect(path)
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 30, 0))
+    database.connect(path).close()
+
+
 def sql(script):
     def change(path):
         with closing(sqlite3.connect(path)) as db:

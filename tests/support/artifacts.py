@@ -22,14 +22,14 @@ def ref_of(data):
 
 
 class FileLauncher(SlowLauncher):
-    """`cat` gives a job's attachments back, as a file. `seen` is what it could read at launch."""
+    """The prompt `cat` returns the attachments as a file. `seen` has each launch's files."""
 
     def __init__(self):
         super().__init__()
         self.seen = []
 
     async def run(self, job, cancel):
-        files = [(it.name, Path(it.path).read_bytes()) for it in job.attachments]  # noqa: ASYNC240
+        files = [(file.name, Path(file.path).read_bytes()) for file in job.attachments]  # noqa: ASYNC240
         self.seen.append(files)
         if job.prompt != "cat":
             return await super().run(job, cancel)
@@ -39,7 +39,7 @@ class FileLauncher(SlowLauncher):
 
 
 async def pair(nodes, *services, **settings):
-    """A seller with these settings, whose tasks read their files, and a buyer."""
+    """Start a seller with these settings, whose tasks read their files, and a buyer."""
     seller = await nodes.seller(*services, **settings)
     seller.launcher = FileLauncher()
     await seller.restart()
@@ -47,7 +47,7 @@ async def pair(nodes, *services, **settings):
 
 
 async def attached(buyer, files, prompt="cat", service="paid", task_id="t"):
-    """The brief of a task with these files, once the buyer's node has them."""
+    """Store the files at the buyer's node, and return the brief of a task that has them."""
     refs = [f"blob:{await buyer.node.artifact_store.keep(data)}" for data in files.values()]
     brief = Brief(task_id, prompt, tuple(refs), service=service)
     await buyer.node.requester.uploader.attach(brief, list(files))

@@ -1,7 +1,7 @@
 """A real chain on loopback: anvil, an EIP-3009 token, and the x402 package's facilitator.
 
-It has Base's chain id and USDC's address, the only ones that Net's wheel sells for. Its keys are
-public. Tests share it, so each takes wallets of its own.
+The chain has Base's chain id, and the token has USDC's address, because Net sells for no other
+token. All the keys are public. The tests share one chain, so each test takes wallets of its own.
 """
 
 import json
@@ -32,6 +32,8 @@ LONGEST_PAUSE_SECS = 120
 
 @frozen
 class Wallet:
+    """A throwaway key, derived from a name, and its address."""
+
     key: bytes
     address: str
 
@@ -41,13 +43,15 @@ class Wallet:
         return cls(key, KeySigner(key).address)
 
     def save(self, directory):
-        """As `wallet.key` in a node's directory."""
+        """Write the key to `wallet.key` in a node's directory."""
         path = directory / "wallet.key"
         path.touch(mode=0o600)
         path.write_text(self.key.hex() + "\n")
 
 
 class LocalChain:
+    """A client of the running anvil."""
+
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self._wallets = count()
@@ -61,7 +65,7 @@ class LocalChain:
         return answer["result"]
 
     def transact(self, **fields):
-        """From one of anvil's own accounts. Returns the receipt."""
+        """Send a transaction from one of anvil's own accounts, and return the receipt."""
         sent = self.rpc("eth_sendTransaction", {"from": self.rpc("eth_accounts")[0], **fields})
         return eventually(lambda: self.rpc("eth_getTransactionReceipt", sent))
 
@@ -72,7 +76,7 @@ class LocalChain:
         return receipt["transactionHash"]
 
     def wallet(self, funds=0):
-        """One that no other test has."""
+        """Return a wallet that no other test has."""
         wallet = Wallet.named(f"wallet {next(self._wallets)}")
         if funds:
             self.mint(wallet.address, funds)
@@ -88,10 +92,17 @@ class LocalChain:
     def balances(self, *wallets):
         return [self.balance(wallet.address) for wallet in wallets]
 
-    def execute(self, it, signature):
+    def execute(self, authorization, signature):
         """Settle an authorization with no facilitator. Returns the transaction."""
         kinds = "address,address,uint256,uint256,uint256,bytes32,uint8,bytes32,bytes32"
-        terms = it.payer, it.payee, it.value, it.valid_after, it.valid_before, it.nonce
+        terms = (
+            authorization.payer,
+            authorization.payee,
+            authorization.value,
+            authorization.valid_after,
+            authorization.valid_before,
+            authorization.nonce,
+        )
         parts = signature[64], signature[:32].hex(), signature[32:64].hex()
         return self.send(f"transferWithAuthorization({kinds})", *terms, *parts)
 
@@ -103,7 +114,7 @@ class LocalChain:
 
     @contextmanager
     def ahead(self, seconds):
-        """The chain's clock jumps. On leaving, all that happened meanwhile is undone."""
+        """Move the chain's clock ahead. Leaving the block undoes all that happened inside it."""
         snapshot = self.rpc("evm_snapshot")
         try:
             self.rpc("evm_increaseTime", seconds)
@@ -115,7 +126,7 @@ class LocalChain:
             self.rpc("evm_mine")
 
     def asset(self, **keys):
-        """The `[[assets]]` entry for the token."""
+        """Return the `[[assets]]` entry for the token."""
         return {**USDC, "eip712_name": TOKEN.name, "rpc_url": self.url, **keys}
 
 
@@ -148,6 +159,8 @@ def open_chain():
 
 
 class Pause:
+    """Holds one call to the facilitator until the test releases the call."""
+
     def __init__(self):
         self.reached, self.released = threading.Event(), threading.Event()
 
@@ -159,9 +172,11 @@ class Pause:
 
 
 class Facilitator(ThreadingHTTPServer):
-    """`calls` lists (route, body). With a `token`, it answers 401 to who does not bear it.
+    """The x402 package's facilitator behind HTTP, with faults that a test can inject.
 
-    A step is `supported`, `verify` or `settle`, before the work, or `settled`, after it.
+    `calls` lists each call as (route, body). If `token` is set, a call without that bearer token
+    gets the status 401. A fault is injected at a step. The steps `supported`, `verify` and `settle`
+    come before the work of that route, and the step `settled` comes after the money has moved.
     """
 
     def __init__(self, chain):
@@ -173,10 +188,11 @@ class Facilitator(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.calls, self.token = [], None
         self._faults, self._pauses, self._lasting = defaultdict(deque), [], {}
-        gas = chain.wallet()  # Its own, so that no other facilitator's transactions race with it.
+        # Each facilitator pays for gas from its own wallet, so that their nonces cannot collide.
+        gas = chain.wallet()
         chain.rpc("anvil_setBalance", gas.address, hex(10**20))
         signer = FacilitatorWeb3Signer(gas.key.hex(), chain.url, 60)
-        signer._w3.provider.global_ccip_read_enabled = False  # It would follow URLs in reverts.
+        signer._w3.provider.global_ccip_read_enabled = False  # Never fetch a URL from a revert.
         self.core = x402FacilitatorSync()
         self.core.register([NETWORK], ExactEvmScheme(signer))
 

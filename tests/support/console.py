@@ -36,7 +36,7 @@ class Page(HTMLParser):
             self.refusal += data
 
     def values(self, name):
-        """Of the inputs and buttons with this name."""
+        """Return the values of the inputs and buttons that have this name."""
         return [attrs.get("value") for _, attrs in self.tags if attrs.get("name") == name]
 
     def attribute(self, name):
@@ -44,7 +44,7 @@ class Page(HTMLParser):
 
 
 def multipart(fields):
-    """Text has CRLF line ends, as from a browser. A file is (name, bytes)."""
+    """Encode a form as a browser does, with CRLF line ends. A file is given as (name, bytes)."""
     boundary, body = secrets.token_hex(16), b""
     for name, value in fields.items():
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
@@ -98,7 +98,7 @@ class Console:
         return set(self.get(f"/tasks/{task_id}", profile).values("action"))
 
     def do(self, task_id, profile, action, **fields):
-        """Posts the form, offered or not. None if it was done, else the text of the refusal."""
+        """Post an action, even one that is not offered. Returns the refusal's text, or None."""
         path = f"/tasks/{task_id}"
         if fields.get("version") is None:
             fields["version"] = self.get(path, profile).attribute("data-version") or 0

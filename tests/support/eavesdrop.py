@@ -1,4 +1,4 @@
-"""What a holder of the mesh key makes of the datagrams that it has relayed between two nodes."""
+"""What a relay that holds the mesh key can read of the traffic between two other nodes."""
 
 from contextlib import suppress
 from hashlib import blake2s
@@ -8,8 +8,12 @@ from tallynode.wire.transport.cipher import Cipher
 
 
 def overheard(datagrams, psk, initiator, responder, responder_key):
-    """How many packets of the session it saw, and the plaintext of those that it can open."""
-    routed = [packet.decode(it) for it in datagrams if it.startswith(packet.ENVELOPE_MAGIC)]
+    """Return the number of the session's packets, and the plaintext of those that can be opened."""
+    routed = [
+        packet.decode(datagram)
+        for datagram in datagrams
+        if datagram.startswith(packet.ENVELOPE_MAGIC)
+    ]
     messages = {initiator: [], responder: []}
     for envelope, header, sealed in routed:
         if header.flags & packet.HANDSHAKE and envelope.destination in messages:
@@ -24,7 +28,7 @@ def overheard(datagrams, psk, initiator, responder, responder_key):
                 keys = noise.Keys.from_handshake_hash(
                     digest, initiator=envelope.destination == initiator
                 )
-                if header.session_id == keys.session_id:  # So it has the right hash.
+                if header.session_id == keys.session_id:  # The handshake hash is the right one.
                     seen += 1
                     with suppress(packet.Dropped):
                         opened.append(Cipher(keys).open(header, sealed))

@@ -9,7 +9,7 @@ from blake3 import blake3
 from tests.support.daemon import service
 
 MIB = 1 << 20
-# Gives its attachment back with another last byte, so that the result is another artifact.
+# Returns its attachment with the last byte changed, so that the result is a different artifact.
 ECHO = ["/bin/sh", "-c", 'echo ran >> ran; head -c -1 "$TALLYNODE_ATTACHMENT_1"; printf !']
 
 
@@ -18,7 +18,7 @@ def echo_service(price=None):
 
 
 def make_file(path, mebibytes, seed=0):
-    """Returns the references of the file, and of what `ECHO` makes of it."""
+    """Write a file. Returns its reference, and that of the result that `ECHO` gives for it."""
     block, hasher = bytearray(random.Random(seed).randbytes(MIB)), blake3()
     block[-1] = 0
     with open(path, "wb") as file:

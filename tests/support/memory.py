@@ -34,12 +34,16 @@ def service(name, price=None, **keys):
 
 
 class MemoryLauncher:
-    """`sleep:SECONDS` waits, `big:N` gives N bytes, `fail`, `lost` and `not_started` end so."""
+    """A launcher that starts no process.
+
+    The prompt `sleep:SECONDS` waits, and `big:N` gives N bytes. The prompts `fail`, `lost` and
+    `not_started` give those outcomes. Any other prompt is returned as the result.
+    """
 
     def __init__(self):
         self.jobs = []
         self.asked = []
-        self.answer = Answer(True, "")  # Or an exception to raise.
+        self.answer = Answer(True, "")  # The answer of every hook, or an exception to raise.
 
     async def run(self, job, cancel):
         if job.prompt == "not_started":
@@ -69,7 +73,7 @@ class Host:
 
     def __init__(self, cluster, name, services, dials, **settings):
         self.cluster, self.name = cluster, name
-        self.address = (f"10.0.0.{len(cluster.hosts) + 1}", 7450)  # Only `Network` ever sees it.
+        self.address = (f"10.0.0.{len(cluster.hosts) + 1}", 7450)  # Not a real address.
         self.identity = Identity.from_seed(cluster.rng.randbytes(32))
         self.node_id = self.identity.node_id
         self.directory = cluster.directory / name
@@ -95,7 +99,7 @@ class Host:
         return EPOCH_NS + round(trio.current_time() * 1e9) + self.clock_offset_ns
 
     async def run_blocking(self, call):
-        """Stands where the journal's thread would. A crash during the pause loses the commit."""
+        """Replaces the journal's thread. A crash during the pause loses the commit."""
         await trio.sleep(0.0002)
         return call()
 
@@ -154,6 +158,8 @@ class Host:
 
 
 class Cluster:
+    """The hosts of one test, and the network in memory that joins them."""
+
     def __init__(self, nursery, directory, seed):
         self.nursery, self.directory = nursery, directory
         self.rng = random.Random(seed)

@@ -21,10 +21,10 @@ class Reverted(Exception):
 
 
 class MemoryChain:
-    """A block every two seconds. A transaction joins the newest one at once.
+    """A chain that makes a block every two seconds. A transaction joins the newest block at once.
 
-    While `down` is true, or a function that says so, reads fail. While `halted_at` is a block's
-    number, the chain stands still at it.
+    Reads fail while `down` is true, or is a function that returns true. While `halted_at` is a
+    block's number, that block stays the newest.
     """
 
     def __init__(self, *tokens):
@@ -37,7 +37,7 @@ class MemoryChain:
         self._sent = 0
 
     def at(self, network, url):
-        """As `World.chain_at`."""
+        """Serves as `World.chain_at`."""
         return self
 
     @property
@@ -51,31 +51,37 @@ class MemoryChain:
     def mint(self, asset, owner, amount):
         self.balances[asset.lower(), owner.lower()] += amount
 
-    def check(self, asset, it, signature):
+    def check(self, asset, authorization, signature):
         """Raises Reverted where the token would."""
         for fault, found in (
             ("not a token", asset.lower() not in self.tokens),
-            ("not valid now", not it.valid_after < self.head.time < it.valid_before),
-            ("nonce used", _key(asset, it.payer, it.nonce) in self.uses),
-            ("too few funds", self.held(asset, it.payer) < it.value),
+            (
+                "not valid now",
+                not authorization.valid_after < self.head.time < authorization.valid_before,
+            ),
+            ("nonce used", _key(asset, authorization.payer, authorization.nonce) in self.uses),
+            ("too few funds", self.held(asset, authorization.payer) < authorization.value),
         ):
             if found:
                 raise Reverted(fault)
-        if not evm.same(signer_of(self.tokens[asset.lower()], it, signature) or "", it.payer):
+        if not evm.same(
+            signer_of(self.tokens[asset.lower()], authorization, signature) or "",
+            authorization.payer,
+        ):
             raise Reverted("bad signature")
 
-    def execute(self, asset, it, signature):
-        """`transferWithAuthorization`. Returns the transaction."""
-        self.check(asset, it, signature)
-        parties = evm.checksummed(it.payer), evm.checksummed(it.payee)
-        transfer = TokenTransfer(self._hash(), *parties, it.value, self.head.number)
-        self.uses[_key(asset, it.payer, it.nonce)] = transfer
-        self.mint(asset, it.payer, -it.value)
-        self.mint(asset, it.payee, it.value)
+    def execute(self, asset, authorization, signature):
+        """Do what `transferWithAuthorization` does. Returns the transaction."""
+        self.check(asset, authorization, signature)
+        parties = evm.checksummed(authorization.payer), evm.checksummed(authorization.payee)
+        transfer = TokenTransfer(self._hash(), *parties, authorization.value, self.head.number)
+        self.uses[_key(asset, authorization.payer, authorization.nonce)] = transfer
+        self.mint(asset, authorization.payer, -authorization.value)
+        self.mint(asset, authorization.payee, authorization.value)
         return transfer.transaction
 
     def settle(self, payload):
-        """`execute`, from the bytes of an x402 payload."""
+        """Execute the authorization in the bytes of an x402 payload."""
         return self.execute(*opened(payload))
 
     def cancel(self, asset, payer, nonce):
@@ -84,10 +90,10 @@ class MemoryChain:
 
     def reorg(self, transaction):
         """Take a transfer back out of the chain."""
-        key, it = next(use for use in self.uses.items() if use[1].transaction == transaction)
+        key, transfer = next(use for use in self.uses.items() if use[1].transaction == transaction)
         del self.uses[key]
-        self.mint(key[0], it.payer, it.amount)
-        self.mint(key[0], it.payee, -it.amount)
+        self.mint(key[0], transfer.payer, transfer.amount)
+        self.mint(key[0], transfer.payee, -transfer.amount)
 
     async def block(self, number=None):
         await self._read()
@@ -102,9 +108,9 @@ class MemoryChain:
         use = self.uses.get(_key(asset, payer, nonce))
         return use is not None and use.block <= block
 
-    async def search(self, asset, it, since):
+    async def search(self, asset, authorization, since):
         await self._read()
-        use = self.uses.get(_key(asset, it.payer, it.nonce))
+        use = self.uses.get(_key(asset, authorization.payer, authorization.nonce))
         return Consumed(use.transaction, use.block) if isinstance(use, TokenTransfer) else use
 
     async def transfer(self, asset, transaction, nonce, payer=None):
@@ -126,7 +132,7 @@ class MemoryChain:
 
 
 def opened(payload):
-    """The asset, authorization and signature in the bytes of an x402 payload."""
+    """Return the asset, authorization and signature in the bytes of an x402 payload."""
     payment = json_codec.decode(payload, Payload)
     signature = bytes.fromhex(payment.payload["signature"][2:])
     return payment.accepted.asset, evm.read_authorization(payment), signature

@@ -1,4 +1,4 @@
-"""A network in memory, for trio's mock clock. All its chance comes from one generator."""
+"""A network in memory, for trio's mock clock. All of its randomness is from one generator."""
 
 import hashlib
 import heapq

@@ -61,12 +61,12 @@ class LossyProxy:
     def _copies(self, datagram):
         routing = 0 if datagram.startswith(ENVELOPE_MAGIC) else ENVELOPE_BYTES
         if len(datagram) + routing + IP_AND_UDP_BYTES > self._mtu:
-            fate, copies = "too large", 0
+            verdict, copies = "too large", 0
         elif self._rng.random() < self._loss:
-            fate, copies = "lost", 0
+            verdict, copies = "lost", 0
         elif self._rng.random() < self._duplication:
-            fate, copies = "doubled", 2
+            verdict, copies = "doubled", 2
         else:
-            fate, copies = "carried", 1
-        self.counts[fate] += 1
+            verdict, copies = "carried", 1
+        self.counts[verdict] += 1
         return copies

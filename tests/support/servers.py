@@ -22,7 +22,7 @@ def is_listening(port):
 
 @contextmanager
 def running(argv, directory, port=None, **options):
-    """Its output is in `servers.log`."""
+    """Run a server, with its output in `servers.log`, and wait until it listens on `port`."""
     log = directory / "servers.log"
     with log.open("ab") as out:
         process = subprocess.Popen(
@@ -42,10 +42,10 @@ def running(argv, directory, port=None, **options):
 
 
 def kill_workers(daemon, word):
-    """Those of the daemon's own children that have `word` in their command line."""
+    """Kill those of the daemon's own children that have `word` in their command line."""
     pid = daemon.process.pid
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    chosen = [it for it in children if word in Path(f"/proc/{it}/cmdline").read_text()]
+    chosen = [child for child in children if word in Path(f"/proc/{child}/cmdline").read_text()]
     assert chosen
     for child in chosen:
         os.kill(int(child), signal.SIGKILL)

@@ -14,7 +14,7 @@ from tests.support.chain import ASSET, NETWORK
 from tests.support.memory_chain import Reverted, opened
 
 USDC = evolve(KNOWN.find(NETWORK, ASSET), eip712_name="USDC", rpc_url="https://chain.invalid")
-SOLANA = next(it for it in KNOWN.known if it.network.startswith("solana:"))
+SOLANA = next(asset for asset in KNOWN.known if asset.network.startswith("solana:"))
 
 
 def price(amount, pay_to, asset=USDC):
@@ -31,10 +31,11 @@ def settings(wallet=None, **asset):
 
 
 class MemoryFacilitator:
-    """`request` is a `World.web`. Like the x402 package's, it settles nothing twice.
+    """A facilitator whose `request` serves as `World.web`. It settles no payment twice.
 
-    `faults` has, for the steps `supported`, `verify`, `settle` and `settled`, what to answer next:
-    a status, a JSON reply, a Reply, "hang", "drop" or "lie". `lasting` has it for every call.
+    For each of the steps `supported`, `verify`, `settle` and `settled`, `faults` has a list of the
+    next answers, and `lasting` may have an answer for every call. An answer is a status, a JSON
+    reply, an HttpReply, "hang", "drop" or "lie".
     """
 
     def __init__(self, chain):
@@ -67,7 +68,7 @@ class MemoryFacilitator:
         if route == "supported":
             return {"kinds": self.kinds, "extensions": [], "signers": {}}
         payload, network = body["paymentPayload"], body["paymentRequirements"]["network"]
-        if network != NETWORK:  # Of such a payload, the first four characters are the transaction.
+        if network != NETWORK:  # The payload's first four characters name the transaction.
             name = sha256(payload["payload"]["transaction"][:4].encode()).hexdigest()
             return {"isValid": True, "success": True, "transaction": name, "network": network}
         try:

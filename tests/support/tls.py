@@ -18,7 +18,7 @@ _PREFACE_BYTES, _FRAME_HEAD_BYTES = 24, 9
 
 
 def _write_certificates(directory):
-    """`ca.pem`, and `own.pem` with `own.key`, which serve both ends."""
+    """Write `ca.pem`, and `own.pem` with `own.key`, which both the client and the server use."""
     pem, now = serialization.Encoding.PEM, datetime.datetime.now(datetime.UTC)
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", "own")}
     for name, key in keys.items():
@@ -51,7 +51,7 @@ def _authorizations(sent):
 
 @contextmanager
 def tls_front(directory, address):
-    """Gives its port, and the set of `authorization` headers that requests have had."""
+    """Yield the TLS port, and the set of `authorization` headers that requests have carried."""
     _write_certificates(directory)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=directory / "ca.pem")
     context.load_cert_chain(directory / "own.pem", directory / "own.key")

@@ -118,7 +118,7 @@ class RecordingSettler(MockSettler):
 
 
 class SlowLauncher(MemoryLauncher):
-    delay = 0  # Of a preflight or an alert.
+    delay = 0  # The seconds that a preflight or an alert takes.
 
     async def ask(self, argv, directory, document):
         await trio.sleep(self.delay)
@@ -162,8 +162,14 @@ class TradingHost(Host):
     def entries(self):
         now, read = self.now_ns(), self.node.journal.read
         return [
-            *(unresolved.task_entry(it, now) for it in read(partial(admissions.queued, now=now))),
-            *(unresolved.order_entry(it, now) for it in read(partial(orders.queued, now=now))),
+            *(
+                unresolved.task_entry(sale, now)
+                for sale in read(partial(admissions.queued, now=now))
+            ),
+            *(
+                unresolved.order_entry(order, now)
+                for order in read(partial(orders.queued, now=now))
+            ),
         ]
 
     def queue(self):
@@ -190,7 +196,7 @@ class BareMesh:
 
     def __init__(self, cluster, name, services, dials):
         self.cluster, self.name, self.dials = cluster, name, dials
-        self.address = (f"10.0.0.{len(cluster.hosts) + 1}", 7450)  # Only `Network` ever sees it.
+        self.address = (f"10.0.0.{len(cluster.hosts) + 1}", 7450)  # Not a real address.
         self.identity = Identity.from_seed(cluster.rng.randbytes(32))
         self.node_id, self.clock_offset_ns = self.identity.node_id, 0
         self.mesh = Mesh(
@@ -209,7 +215,7 @@ class BareMesh:
 
 
 class RawRequester(BareMesh):
-    """A requester with no memory and no policy, of the one provider that it dials."""
+    """Sends any call to the one provider that it dials. It has no journal and no spend policy."""
 
     async def call(self, name, body, headers=()):
         attempt = partial(self.mesh.call, self.dials[0].node_id, name, body, headers=headers)
@@ -231,7 +237,7 @@ class RawRequester(BareMesh):
         return await self._ask(documents.PREPARE, work, documents.ANY_PREPARE_REPLY)
 
     async def submit(self, work, proof=None, headers=()):
-        """An Ack, or the schematic of a refusal about money."""
+        """Return an Ack, or the schematic of a refusal about money."""
         headers = proof.headers() if proof else headers
         response = await self.call(documents.SUBMIT, wrap(work), headers)
         if response.status != STATUS_PAYMENT:
@@ -245,7 +251,7 @@ class RawRequester(BareMesh):
         return await self._ask(documents.STATUS, task_id, documents.RECORD_OR_NULL)
 
     async def state(self, task_id="t"):
-        """After a moment, in which a quick task ends."""
+        """Return the task's state, after a pause in which a quick task can end."""
         await trio.sleep(0.05)
         record = await self.status(task_id)
         return record and record.state
@@ -266,7 +272,7 @@ class RawRequester(BareMesh):
         return encode(quote.write_request(self.identity, **fields | changes))
 
     async def quote(self, reservation, **changes):
-        """The signed quote, or the text of the refusal."""
+        """Return the signed quote, or the text of the refusal."""
         response = await self.call(quote.SERVICE, self.quote_call(reservation, **changes))
         if response.status == OK:
             return decode(response.body, quote.QuoteReply).quote_b64
@@ -274,9 +280,9 @@ class RawRequester(BareMesh):
         return response.body.decode()
 
     def payload(self, signed):
-        it = quote.read_quote(signed)
-        required = read_requirements(it.requirements)
-        return mock.payload(required, it.quote_id, self.identity.entity_id)
+        quoted = quote.read_quote(signed)
+        required = read_requirements(quoted.requirements)
+        return mock.payload(required, quoted.quote_id, self.identity.entity_id)
 
     async def pay(self, signed, payload=None):
         call = pay.PayCall(signed, payload or self.payload(signed))
@@ -319,7 +325,8 @@ SILENCE = object()
 class ScriptedProvider(BareMesh):
     """A provider that agrees to everything, unless `script` has a Response or SILENCE for a call.
 
-    `quoting` and `billing` override fields of what it signs. `requests` is all that it was sent.
+    `quoting` and `billing` override fields of the quotes and billing events that the provider
+    signs. `requests` has every request that the provider received, by step.
     """
 
     plain = False
@@ -392,12 +399,12 @@ class ScriptedProvider(BareMesh):
         return verdict(quote.QuoteReply(quote.write_quote(**fields | self.quoting)))
 
     def _pay(self, body):
-        it = quote.read_quote(decode(body, pay.PayCall).quote_b64)
+        quoted = quote.read_quote(decode(body, pay.PayCall).quote_b64)
         fields = {
             "payee": self.identity,
-            "payer": it.caller,
-            "capability": it.capability,
-            "quote_id": it.quote_id,
+            "payer": quoted.caller,
+            "capability": quoted.capability,
+            "quote_id": quoted.quote_id,
             "network": mock.NETWORK,
             "asset": mock.ASSET,
             "amount": PRICE,
@@ -417,12 +424,14 @@ class ScriptedProvider(BareMesh):
 
 
 class PlainProvider(ScriptedProvider):
-    """Has no catalog, and takes no payments."""
+    """A provider that has no catalog and takes no payments."""
 
     plain = True
 
 
 class TradingNodes:
+    """Starts the nodes of one `@trading` test."""
+
     def __init__(self, cluster):
         self.cluster = cluster
 
@@ -442,12 +451,12 @@ class TradingNodes:
         return await self.start(TradingHost, dials=sellers, **settings)
 
     async def raw_pair(self, *services, **settings):
-        """A seller, and a raw requester."""
+        """Start a seller and a RawRequester."""
         seller = await self.seller(*services, **settings)
         return seller, await self.client(seller)
 
     async def pair(self, *services, **settings):
-        """A seller, and a whole node that buys."""
+        """Start a seller, and a whole node that buys."""
         seller = await self.seller(*services)
         return seller, await self.buyer(seller, **settings)
 
@@ -470,7 +479,7 @@ class TradingNodes:
 
 
 def trading(test):
-    """Run a test on a clock that jumps, with a Market as its first argument.
+    """Run a test on a clock that jumps, with TradingNodes as its first argument.
 
     Afterwards every journal must pass the audit, and no admission may have run twice.
     """
@@ -490,5 +499,5 @@ def trading(test):
 
     nodes, *others = inspect.signature(test).parameters.values()
     run.__signature__ = inspect.Signature([nodes.replace(name="tmp_path"), *others])
-    del run.__wrapped__  # Or pytest-trio would run it, on the real clock.
+    del run.__wrapped__  # Otherwise pytest-trio would run the test, on the real clock.
     return run

@@ -1,7 +1,7 @@
 """The work that test daemons sell, as a `command` or, with the argument `worker`, as a worker.
 
-Every start is first appended to runs.jsonl. The prompt steers it as it does the reference peer:
-`sleep:SECONDS` waits, `fail` fails, `big:N` gives N bytes, and anything else comes back.
+Every start is first appended to runs.jsonl. As with the Net driver, the prompt `sleep:SECONDS`
+waits, `fail` fails, `big:N` gives N bytes, and any other prompt is returned as the result.
 """
 
 import json

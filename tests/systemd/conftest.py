@@ -53,7 +53,10 @@ class Host:
 
 def own_cgroup():
     mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
-    tree = next((it[1] for it in mounts if it[2] == "cgroup2" and "rw" in it[3].split(",")), None)
+    tree = next(
+        (mount[1] for mount in mounts if mount[2] == "cgroup2" and "rw" in mount[3].split(",")),
+        None,
+    )
     if tree is None:
         pytest.skip("needs a writable cgroup2 tree")
     return Path(tree + Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.external import ROOT
 
-SOURCES = ("config", "journal", "node", "systemd", "tallynode", "wire")
+SOURCES = (".editable", "config", "journal", "node", "systemd", "tallynode", "wire")
 
 
 def call(*argv, **options):
@@ -35,7 +35,7 @@ def build_wheel(scratch):
 
 
 def install(what, environment, *options, python=sys.executable):
-    """Into a new environment, which has not even pip. Returns its `tallynode`."""
+    """Install into a new environment that has not even pip, and return its `tallynode`."""
     call(python, "-m", "venv", "--without-pip", environment, umask=0o022)
     pip = (sys.executable, "-m", "pip", "--python", environment / "bin/python")
     call(*pip, "install", *options, what, cwd=environment, umask=0o022)
@@ -43,7 +43,7 @@ def install(what, environment, *options, python=sys.executable):
 
 
 def lend_extras(opt, module):
-    """Those of this environment, which has `module`, as links if that can be."""
+    """Give an installation this environment's libraries, among which is `module`."""
     extras = Path(importlib.util.find_spec(module).origin).parents[1]
     call("sh", "-c", 'cp -alT "$0" "$1" || cp -aT "$0" "$1"', extras, opt / "extras")
     (packages,) = opt.glob("tallynode/lib/*/site-packages")

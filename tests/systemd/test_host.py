@@ -56,7 +56,9 @@ def start_nap(host, task_id, seconds):
 
 
 def state(host, task_id):
-    return next(it["state"] for it in host.json(f"{SELLER} task list") if it["task_id"] == task_id)
+    return next(
+        task["state"] for task in host.json(f"{SELLER} task list") if task["task_id"] == task_id
+    )
 
 
 def is_gone(host, pid):
@@ -74,7 +76,7 @@ def a_new_provider_sells_a_paid_task(host):
     host.sh(f"{{ cat; {SELLER} id; }} >> /var/lib/tallynode-buyer/node.toml", SPEND)
     host.sh("systemctl reload tallynode@buyer")
     assert buy(host, "summarize", "some text") == "SOME TEXT"
-    assert [it["amount"] for it in host.json(f"{SELLER} task list")] == ["2500"]
+    assert [task["amount"] for task in host.json(f"{SELLER} task list")] == ["2500"]
 
 
 def reload_adds_services_and_refuses_a_bad_file(host):

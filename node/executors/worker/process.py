@@ -17,13 +17,13 @@ from tallynode.node.executors.process import (
     read_remaining,
     wait_for_exit,
 )
-from tallynode.node.executors.throttle import BURST_LINES, ThrottledLog
 from tallynode.node.executors.worker import protocol
 from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine
 
 log = logging.getLogger(__name__)
 
 MAX_STDERR_LINE_BYTES = 2048
+_MAX_STDERR_LINES_PER_READ = 100
 _LINES_PER_TURN = 256
 
 
@@ -71,9 +71,6 @@ class WorkerProcess:
         self._output_closed = trio.Event()
         self._replies = LineSplitter(protocol.line_limit(0))
         self._errors = LineSplitter(MAX_STDERR_LINE_BYTES)
-        self._protocol_log = ThrottledLog(log, logging.WARNING)
-        # Standard error may quote a prompt, so it is logged only at the level debug.
-        self._stderr_log = ThrottledLog(log, logging.DEBUG)
 
     @property
     def idle(self) -> bool:
@@ -122,7 +119,7 @@ class WorkerProcess:
 
     def abandon(self, pending: PendingJob) -> None:
         """Retire a worker that ignored a cancel, since only ending the process stops the job."""
-        self._protocol_log.write("worker %s did not answer a cancel; replacing it", self._name)
+        log.warning("worker %s did not answer a cancel; replacing it", self._name)
         del self._sent[pending.job.id]
         self.retire()
 
@@ -244,7 +241,7 @@ class WorkerProcess:
             self.retire()
 
     def _skip(self, problem: str) -> None:
-        self._protocol_log.write("worker %s: skipped a line that %s", self._name, problem)
+        log.warning("worker %s: skipped a line that %s", self._name, problem)
 
     async def _read_errors(self) -> None:
         async for chunk in self._child.stderr:
@@ -252,12 +249,15 @@ class WorkerProcess:
 
     def _log_errors(self, chunk: bytes) -> None:
         lines = list(self._errors.feed(chunk))
-        self._stderr_log.drop(max(0, len(lines) - BURST_LINES))
-        for line in lines[-BURST_LINES:]:
+        # The log would drop most of a flood anyway, so no time is spent on offering every line.
+        if (skipped := len(lines) - _MAX_STDERR_LINES_PER_READ) > 0:
+            log.debug("worker %s: %d lines of standard error were not logged", self._name, skipped)
+        for line in lines[-_MAX_STDERR_LINES_PER_READ:]:
             text = line.head + b"..." if isinstance(line, OverlongLine) else line.rstrip()
             if text:
                 decoded = text.decode(errors="replace")
-                self._stderr_log.write("worker %s: %r", self._name, decoded)
+                # Standard error may quote a prompt, so it is logged only at the level debug.
+                log.debug("worker %s: %r", self._name, decoded)
                 # The last line often says why a worker cannot start, so it goes into the warning
                 # about the worker's death. Once the line could quote a prompt, it is not kept.
                 self._last_error = "" if self._has_seen_a_prompt else decoded

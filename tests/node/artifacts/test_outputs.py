@@ -10,7 +10,7 @@ import trio
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner.client import open_remote_launcher
-from tests.node.executors.conftest import bench  # noqa: F401
+from tests.node.executors.conftest import programs  # noqa: F401
 from tests.node.executors.test_runner import runners  # noqa: F401
 from tests.support.artifacts import MIB, buy, pair
 from tests.support.trading import paid, trading
@@ -24,17 +24,17 @@ for job in map(json.loads, sys.stdin):
 LIMIT = 3 * MIB
 
 
-async def outcomes(bench, launcher, program, prompts):  # noqa: F811
+async def outcomes(programs, launcher, program, prompts):  # noqa: F811
     found = []
     for prompt in prompts:
-        path = trio.Path(bench.directory, f"{program.kind}-{len(found)}")
-        job = bench.job(program, prompt, max_output_bytes=LIMIT, result_file=str(path))
+        path = trio.Path(programs.directory, f"{program.kind}-{len(found)}")
+        job = programs.job(program, prompt, max_output_bytes=LIMIT, result_file=str(path))
         ending = await launcher.run(job, trio.Event())
         found.append(await path.read_bytes() if ending.in_file else ending.error or ending.output)
     return found
 
 
-async def commands_spool_what_is_large(bench, launcher):  # noqa: F811
+async def commands_spool_what_is_large(programs, launcher):  # noqa: F811
     counted = "".join(f"{n}\n" for n in range(1, 300_001)).encode()
     prompts = [
         "echo hi",
@@ -43,7 +43,7 @@ async def commands_spool_what_is_large(bench, launcher):  # noqa: F811
         f"head -c {LIMIT + 1} /dev/zero",
     ]
     assert await outcomes(
-        bench, launcher, bench.program("sh"), [*prompts, "seq 300000; exit 3"]
+        programs, launcher, programs.program("sh"), [*prompts, "seq 300000; exit 3"]
     ) == [
         b"hi\n",
         counted,
@@ -51,31 +51,31 @@ async def commands_spool_what_is_large(bench, launcher):  # noqa: F811
         f"output is over the limit of {LIMIT} bytes",
         "exit status 3",
     ]
-    job = bench.job(
-        bench.program("sh"),
+    job = programs.job(
+        programs.program("sh"),
         "seq 300000",
         max_output_bytes=LIMIT,
-        result_file=str(bench.directory / "absent/result"),
+        result_file=str(programs.directory / "absent/result"),
     )
     assert "could not be stored" in (await launcher.run(job, trio.Event())).error
 
 
-async def test_the_daemon_spools_a_large_output(bench):  # noqa: F811
-    async with open_local_launcher(bench.directory) as launcher:
-        await commands_spool_what_is_large(bench, launcher)
+async def test_the_daemon_spools_a_large_output(programs):  # noqa: F811
+    async with open_local_launcher(programs.directory) as launcher:
+        await commands_spool_what_is_large(programs, launcher)
 
 
-async def test_a_runner_streams_results_and_leaves_nothing(bench, runners, monkeypatch):  # noqa: F811
-    (scratch := bench.directory / "scratch").mkdir()
+async def test_a_runner_streams_results_and_leaves_nothing(programs, runners, monkeypatch):  # noqa: F811
+    (scratch := programs.directory / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     runners.start()
     async with open_remote_launcher(runners.address) as launcher:
-        await commands_spool_what_is_large(bench, launcher)
-        worker = bench.program(sys.executable, "-ISc", WORKER, kind="worker")
+        await commands_spool_what_is_large(programs, launcher)
+        worker = programs.program(sys.executable, "-ISc", WORKER, kind="worker")
         write = "open(path, 'wb').write(bytes({}))".format
         unfit = ["", "os.symlink('/etc/passwd', path)", "os.mkfifo(path)", "os.mkdir(path)"]
         assert await outcomes(
-            bench, launcher, worker, [*map(write, (0, LIMIT, LIMIT + 1)), *unfit]
+            programs, launcher, worker, [*map(write, (0, LIMIT, LIMIT + 1)), *unfit]
         ) == [
             b"",
             bytes(LIMIT),

@@ -13,7 +13,7 @@ from tallynode.node.executors.local import open_local_launcher
 WORKER = str(Path(__file__).with_name("sample_worker.py"))
 
 
-class Bench:
+class Programs:
     def __init__(self, directory):
         self.directory = directory
         self._ids = itertools.count()
@@ -91,8 +91,8 @@ class Running:
 
 
 @pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
+def programs(tmp_path):
+    return Programs(tmp_path)
 
 
 @pytest.fixture
@@ -102,9 +102,9 @@ async def launcher(tmp_path):
 
 
 @pytest.fixture
-def run(bench, launcher):
+def run(programs, launcher):
     async def run(program, prompt="", **changes):
         with trio.fail_after(100):
-            return await launcher.run(bench.job(program, prompt, **changes), trio.Event())
+            return await launcher.run(programs.job(program, prompt, **changes), trio.Event())
 
     return run

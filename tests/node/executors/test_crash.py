@@ -41,52 +41,56 @@ def guardian_of(host):
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
-async def test_tasks_end_when_the_daemon_is_killed(bench, host, kill):
-    pids = [*await bench.pids(TASK_PROCESSES), guardian_of(host)]
-    assert bench.alive(*pids) == pids
+async def test_tasks_end_when_the_daemon_is_killed(programs, host, kill):
+    pids = [*await programs.pids(TASK_PROCESSES), guardian_of(host)]
+    assert programs.alive(*pids) == pids
     kill(host.pid, signal.SIGKILL)
-    await bench.until(lambda: not bench.alive(*pids))
-    assert "the daemon died with tasks running; ended 6 process(es)" in bench.lines("log")[-1]
+    await programs.until(lambda: not programs.alive(*pids))
+    assert "the daemon died with tasks running; ended 6 process(es)" in programs.lines("log")[-1]
 
 
-async def test_a_killed_guardian_is_replaced(bench, host):
-    pids = await bench.pids(TASK_PROCESSES)
+async def test_a_killed_guardian_is_replaced(programs, host):
+    pids = await programs.pids(TASK_PROCESSES)
     first = guardian_of(host)
     os.kill(first, signal.SIGKILL)
-    await bench.until(lambda: guardian_of(host) not in (None, first))
-    assert bench.alive(*pids) == pids
+    await programs.until(lambda: guardian_of(host) not in (None, first))
+    assert programs.alive(*pids) == pids
     host.kill()
-    await bench.until(lambda: not bench.alive(*pids))
+    await programs.until(lambda: not programs.alive(*pids))
 
 
-async def test_the_next_start_ends_survivors_and_nothing_else(bench, host, nursery, caplog):
-    pids = await bench.pids(TASK_PROCESSES)
+async def test_the_next_start_ends_survivors_and_nothing_else(programs, host, nursery, caplog):
+    pids = await programs.pids(TASK_PROCESSES)
     guardian = guardian_of(host)
     os.kill(guardian, signal.SIGSTOP)
     host.kill()
     host.wait()
     os.kill(guardian, signal.SIGKILL)
-    (bench.directory / "other").mkdir()
+    (programs.directory / "other").mkdir()
     bystander = await nursery.start(trio.run_process, ["sleep", "300"])
-    async with open_local_launcher(bench.directory / "other") as other:
-        bench.start(nursery, other, bench.job(bench.shell("echo $$ >> pids; exec sleep 300")))
-        everyone = [*await bench.pids(TASK_PROCESSES + 1), bystander.pid]
-        assert bench.alive(*everyone) == everyone
-        async with open_local_launcher(bench.directory):
-            assert bench.alive(*everyone) == everyone[len(pids) :]
-        assert bench.alive(*everyone) == everyone[len(pids) :]
+    async with open_local_launcher(programs.directory / "other") as other:
+        programs.start(
+            nursery, other, programs.job(programs.shell("echo $$ >> pids; exec sleep 300"))
+        )
+        everyone = [*await programs.pids(TASK_PROCESSES + 1), bystander.pid]
+        assert programs.alive(*everyone) == everyone
+        async with open_local_launcher(programs.directory):
+            assert programs.alive(*everyone) == everyone[len(pids) :]
+        assert programs.alive(*everyone) == everyone[len(pids) :]
     assert "tasks outlived the last run of this node; ended 6 process(es)" in caplog.text
 
 
-async def test_a_late_guardian_spares_the_next_daemons_tasks(bench, host, nursery):
-    await bench.pids(TASK_PROCESSES)
+async def test_a_late_guardian_spares_the_next_daemons_tasks(programs, host, nursery):
+    await programs.pids(TASK_PROCESSES)
     guardian = guardian_of(host)
     os.kill(guardian, signal.SIGSTOP)
     host.kill()
     host.wait()
-    async with open_local_launcher(bench.directory) as launcher:
-        bench.start(nursery, launcher, bench.job(bench.shell("echo $$ >> pids; exec sleep 300")))
-        *_, task = await bench.pids(TASK_PROCESSES + 1)
+    async with open_local_launcher(programs.directory) as launcher:
+        programs.start(
+            nursery, launcher, programs.job(programs.shell("echo $$ >> pids; exec sleep 300"))
+        )
+        *_, task = await programs.pids(TASK_PROCESSES + 1)
         os.kill(guardian, signal.SIGCONT)
-        await bench.until(lambda: not bench.alive(guardian))
-        assert bench.alive(task)
+        await programs.until(lambda: not programs.alive(guardian))
+        assert programs.alive(task)

@@ -56,13 +56,13 @@ worker(nap, concurrency=%s)
 
 
 @pytest.fixture
-def program(bench):
+def program(programs):
     """Its Python has the standard library, and a copy of the helper's one file."""
-    (bench.directory / "tallynode.py").write_text((ROOT / "tallynode/__init__.py").read_text())
+    (programs.directory / "tallynode.py").write_text((ROOT / "tallynode/__init__.py").read_text())
 
     def program(source, **changes):
-        (bench.directory / "agent.py").write_text(source)
-        return evolve(bench.program(sys.executable, "-SE", "agent.py", kind="worker"), **changes)
+        (programs.directory / "agent.py").write_text(source)
+        return evolve(programs.program(sys.executable, "-SE", "agent.py", kind="worker"), **changes)
 
     return program
 
@@ -90,8 +90,8 @@ async def test_results_and_errors_pass_whatever_is_printed(run, program):
     assert "ValueError: private" in outcome.log
 
 
-async def test_a_function_reads_attachments_and_writes_a_result_file(bench, run, program):
-    given, result = bench.directory / "given", bench.directory / "result"
+async def test_a_function_reads_attachments_and_writes_a_result_file(programs, run, program):
+    given, result = programs.directory / "given", programs.directory / "result"
     given.write_text("pages")
     files = {"attachments": (Attachment("blob:0", "a", str(given), 5),), "result_file": str(result)}
     copy = "__import__('shutil').copyfile(task.attachments[0]['path'], task.result_file)"
@@ -106,69 +106,73 @@ async def test_a_plain_function_hears_of_a_cancel_and_its_worker_goes_on(run, pr
     assert "did not answer a cancel" not in caplog.text
 
 
-async def test_an_async_function_is_cancelled_and_others_wait_their_turn(bench, launcher, program):
+async def test_an_async_function_is_cancelled_and_others_wait_their_turn(
+    programs, launcher, program
+):
     single = program(SLOW % 1)
     async with trio.open_nursery() as nursery:
-        first = bench.start(nursery, launcher, bench.job(single, "300"))
-        (pid,) = await bench.pids()
-        second = bench.start(nursery, launcher, bench.job(single, "0"))
+        first = programs.start(nursery, launcher, programs.job(single, "300"))
+        (pid,) = await programs.pids()
+        second = programs.start(nursery, launcher, programs.job(single, "0"))
         await trio.sleep(0.2)
         assert not second.done.is_set()
         first.cancel.set()
-        assert ((await first.outcome()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
+        assert ((await first.outcome()).kind, programs.lines("cancelled")) == ("cancelled", ["300"])
         assert int((await second.outcome()).output) == pid
 
 
 @pytest.mark.parametrize("function", ["nap", "lambda prompt: nap(prompt)"])
 async def test_an_exit_fails_one_task_and_a_wrapped_function_is_awaited(
-    bench, launcher, run, program, function
+    programs, launcher, run, program, function
 ):
     source = (SLOW % None).replace("worker(nap", f"worker({function}")
     napper = program(source.replace("float(prompt)", "eval(prompt)"))
     async with trio.open_nursery() as nursery:
-        other = bench.start(nursery, launcher, bench.job(napper, "300"))
-        (pid,) = await bench.pids()
+        other = programs.start(nursery, launcher, programs.job(napper, "300"))
+        (pid,) = await programs.pids()
         assert (await run(napper, "os.sys.exit(2)")).error == "raised SystemExit"
         assert (int((await run(napper, "0")).output), other.done.is_set()) == (pid, False)
         other.cancel.set()
-        assert ((await other.outcome()).kind, bench.lines("cancelled")) == ("cancelled", ["300"])
+        assert ((await other.outcome()).kind, programs.lines("cancelled")) == ("cancelled", ["300"])
 
 
-async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(bench, launcher, program):
+async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(programs, launcher, program):
     pool = program(SLOW % None, processes=3)
     launcher.keep(frozenset({pool}))
     await trio.sleep(0.1)
     async with trio.open_nursery() as nursery:
-        tasks = [bench.start(nursery, launcher, bench.job(pool, "300")) for _ in range(6)]
-        pids = await bench.pids(6)
+        tasks = [programs.start(nursery, launcher, programs.job(pool, "300")) for _ in range(6)]
+        pids = await programs.pids(6)
         assert [pids.count(pid) for pid in pids] == [2] * 6
         os.kill(pids[0], signal.SIGKILL)
-        await bench.until(lambda: sum(it.done.is_set() for it in tasks) == 2)
+        await programs.until(lambda: sum(task.done.is_set() for task in tasks) == 2)
         with trio.fail_after(60):
             answerer = pids[0]
             while answerer in pids:
                 await trio.sleep(0.05)
-                answerer = int((await launcher.run(bench.job(pool, "0"), trio.Event())).output)
+                answerer = int((await launcher.run(programs.job(pool, "0"), trio.Event())).output)
         for task in tasks:
             task.cancel.set()
         kinds = [(await task.outcome()).kind for task in tasks]
     assert sorted(kinds) == ["cancelled"] * 4 + ["lost"] * 2
-    assert bench.lines("cancelled") == ["300"] * 4  # The two that were lost were sent to nobody.
+    assert programs.lines("cancelled") == ["300"] * 4  # The two that were lost were sent to nobody.
 
 
-async def test_a_health_check_does_not_end_a_worker_that_is_still_loading(bench, run, program):
+async def test_a_health_check_does_not_end_a_worker_that_is_still_loading(programs, run, program):
     loading = "import os, time\nprint(os.getpid(), file=open('pids', 'a'), flush=True)\n"
     slow = program(f"{loading}while not os.path.exists('loaded'): time.sleep(0.02)\n{PROGRAM}")
     assert (await run(slow, verb="health", timeout_secs=1)).kind == "failed"
-    (bench.directory / "loaded").touch()
+    (programs.directory / "loaded").touch()
     assert (await run(slow, verb="health")).kind == "completed"
-    assert len(await bench.pids()) == 1
+    assert len(await programs.pids()) == 1
 
 
 def test_it_can_be_tried_by_hand(program):
-    it = program(PROGRAM)
+    worker = program(PROGRAM)
     line = b'{"type": "later"}\n\n{"type": "run", "id": "1", "prompt": "hi"}\n'
-    done = subprocess.run(it.argv, cwd=it.directory, input=line, capture_output=True, timeout=60)
+    done = subprocess.run(
+        worker.argv, cwd=worker.directory, input=line, capture_output=True, timeout=60
+    )
     assert (json.loads(done.stdout), done.stderr) == ({"id": "1", "result": "HI"}, b"")
 
 

@@ -6,8 +6,8 @@ from tallynode.node.executors.launcher import Answer, NoAnswer
 
 
 @pytest.fixture
-def ask(bench, launcher):
-    return lambda script: launcher.ask(("sh", "-c", script), str(bench.directory), b'{"a": 1}')
+def ask(programs, launcher):
+    return lambda script: launcher.ask(("sh", "-c", script), str(programs.directory), b'{"a": 1}')
 
 
 @pytest.mark.parametrize(
@@ -23,14 +23,14 @@ async def test_answers(ask, script, answer):
     assert await ask(script) == answer
 
 
-async def test_a_killed_or_missing_program_has_not_said_no(bench, launcher, ask):
+async def test_a_killed_or_missing_program_has_not_said_no(programs, launcher, ask):
     with pytest.raises(NoAnswer, match="killed by SIGKILL"):
         await ask("kill -9 $$")
     with pytest.raises(NoAnswer, match="could not be started"):
-        await launcher.ask(("./missing",), str(bench.directory), b"")
+        await launcher.ask(("./missing",), str(programs.directory), b"")
 
 
-async def test_few_run_at_once_and_waiting_counts_against_the_limit(bench, ask, monkeypatch):
+async def test_few_run_at_once_and_waiting_counts_against_the_limit(programs, ask, monkeypatch):
     async def hang(cause):
         with pytest.raises(NoAnswer, match=cause):
             await ask("echo $$ >> pids; exec sleep 300")
@@ -39,9 +39,9 @@ async def test_few_run_at_once_and_waiting_counts_against_the_limit(bench, ask, 
     async with trio.open_nursery() as nursery:
         for _ in range(hooks.MAX_HOOKS_AT_ONCE):
             nursery.start_soon(hang, "never")
-        await bench.pids(hooks.MAX_HOOKS_AT_ONCE)
+        await programs.pids(hooks.MAX_HOOKS_AT_ONCE)
         monkeypatch.setattr(hooks, "HOOK_TIMEOUT_SECS", 0.5)
         await hang("no free slot")
         nursery.cancel_scope.cancel()
     await hang("timed out after 0.5 s")
-    assert not bench.alive(*await bench.pids())
+    assert not programs.alive(*await programs.pids())

@@ -11,9 +11,9 @@ for job in map(json.loads, sys.stdin):
 """
 
 
-async def test_a_command_cannot_allocate_past_its_limit(bench, run):
+async def test_a_command_cannot_allocate_past_its_limit(programs, run):
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    free = bench.program(sys.executable, "-ISc", "bytes(int(input()))")
+    free = programs.program(sys.executable, "-ISc", "bytes(int(input()))")
     limited = evolve(free, max_memory_bytes=LIMIT)
     assert (await run(limited, str(LIMIT // 2))).kind == "completed"
     outcome = await run(limited, str(LIMIT))
@@ -22,8 +22,8 @@ async def test_a_command_cannot_allocate_past_its_limit(bench, run):
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
 
 
-async def test_nor_can_a_worker(bench, run):
-    worker = bench.program(sys.executable, "-ISc", WORKER, kind="worker")
+async def test_nor_can_a_worker(programs, run):
+    worker = programs.program(sys.executable, "-ISc", WORKER, kind="worker")
     worker = evolve(worker, max_memory_bytes=LIMIT)
     assert json.loads((await run(worker, "5")).output) == 5
     assert (await run(worker, str(LIMIT))).kind == "lost"

@@ -55,94 +55,96 @@ async def launcher(runners):
         yield launcher
 
 
-async def test_commands_workers_and_preflights_run_there(bench, launcher, run, runners):
+async def test_commands_workers_and_preflights_run_there(programs, launcher, run, runners):
     outcome = await run(
-        bench.shell("cat; echo $PPID; ls /proc/$$/fd; printf %s $LISTEN_FDS"), "é\n"
+        programs.shell("cat; echo $PPID; ls /proc/$$/fd; printf %s $LISTEN_FDS"), "é\n"
     )
     assert outcome == Outcome("completed", f"é\n{runners.started[0].pid}\n0\n1\n2\n".encode())
     most = 64 << 20
-    outcome = await run(bench.shell(f"head -c {most} /dev/zero"), max_output_bytes=most)
+    outcome = await run(programs.shell(f"head -c {most} /dev/zero"), max_output_bytes=most)
     assert len(outcome.output) == most
-    assert (await run(bench.program("./missing"))).kind == "not_started"
+    assert (await run(programs.program("./missing"))).kind == "not_started"
 
-    place = str(bench.directory)
+    place = str(programs.directory)
     assert await launcher.ask(("sh", "-c", "cat; false"), place, b"no") == Answer(False, "no")
     with pytest.raises(NoAnswer, match="could not be started"):
         await launcher.ask(("./missing",), place, b"")
 
-    launcher.keep(frozenset({bench.shell("echo $$ >> pids; exec cat", kind="worker")}))
-    workers = await bench.pids()
+    launcher.keep(frozenset({programs.shell("echo $$ >> pids; exec cat", kind="worker")}))
+    workers = await programs.pids()
     launcher.keep(frozenset())
-    await bench.until(lambda: not bench.alive(*workers))
+    await programs.until(lambda: not programs.alive(*workers))
 
 
-async def test_either_kind_of_cancel_ends_the_program_first(bench, launcher, nursery):
-    by_buyer, by_stop = (bench.start(nursery, launcher, bench.job(bench.shell(NAP))) for _ in "ab")
-    pids = await bench.pids(2)
+async def test_either_kind_of_cancel_ends_the_program_first(programs, launcher, nursery):
+    by_buyer, by_stop = (
+        programs.start(nursery, launcher, programs.job(programs.shell(NAP))) for _ in "ab"
+    )
+    pids = await programs.pids(2)
     by_buyer.cancel.set()
     by_stop.scope.cancel()
     assert (await by_buyer.outcome()).kind == "cancelled"
     assert await by_stop.outcome() is None
-    assert not bench.alive(*pids)
+    assert not programs.alive(*pids)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 async def test_a_dead_runner_loses_what_it_had_and_the_next_gets_the_rest(
-    bench, launcher, nursery, runners, number
+    programs, launcher, nursery, runners, number
 ):
-    launcher.keep(frozenset({bench.shell("echo $$ >> workers; exec cat", kind="worker")}))
-    sent = bench.start(nursery, launcher, bench.job(bench.shell(NAP)))
-    pids = await bench.pids()
-    await bench.until(lambda: bench.lines("workers"))
+    launcher.keep(frozenset({programs.shell("echo $$ >> workers; exec cat", kind="worker")}))
+    sent = programs.start(nursery, launcher, programs.job(programs.shell(NAP)))
+    pids = await programs.pids()
+    await programs.until(lambda: programs.lines("workers"))
     runners.started[0].send_signal(number)
     assert (await sent.outcome()).kind == "lost"
-    await bench.until(lambda: not bench.alive(*pids))
+    await programs.until(lambda: not programs.alive(*pids))
 
-    waiting = bench.start(nursery, launcher, bench.job(bench.program("cat"), "later"))
-    dropped = bench.start(nursery, launcher, bench.job(bench.shell(NAP)))
+    waiting = programs.start(nursery, launcher, programs.job(programs.program("cat"), "later"))
+    dropped = programs.start(nursery, launcher, programs.job(programs.shell(NAP)))
     await trio.sleep(0.05)
     dropped.cancel.set()
     assert (await dropped.outcome()).kind == "cancelled"
     runners.start()
     assert await waiting.outcome() == Outcome("completed", b"later")
-    await bench.until(lambda: len(bench.lines("workers")) == 2)
-    assert await bench.pids() == pids
+    await programs.until(lambda: len(programs.lines("workers")) == 2)
+    assert await programs.pids() == pids
 
 
 async def test_half_a_job_was_not_sent_and_goes_to_the_next_runner(
-    bench, launcher, nursery, runners
+    programs, launcher, nursery, runners
 ):
     runners.started[0].send_signal(signal.SIGSTOP)
-    job = bench.job(bench.shell("echo $$ >> pids; wc -c"), "x" * 8_000_000)
-    running = bench.start(nursery, launcher, job)
+    job = programs.job(programs.shell("echo $$ >> pids; wc -c"), "x" * 8_000_000)
+    running = programs.start(nursery, launcher, job)
     await trio.sleep(0.2)
     runners.started[0].kill()
     runners.start()
     assert (await running.outcome()).output == b"8000000\n"
-    assert len(bench.lines("pids")) == 1
+    assert len(programs.lines("pids")) == 1
 
 
-async def test_a_silent_runner_is_given_up(bench, launcher, run, runners, monkeypatch):
+async def test_a_silent_runner_is_given_up(programs, launcher, run, runners, monkeypatch):
     for name in ("OVERDUE_SECS", "RUNNER_WAIT_SECS", "HOOK_TIMEOUT_SECS"):
         monkeypatch.setattr(client, name, 0.2)
     runners.started[0].send_signal(signal.SIGSTOP)
-    assert (await run(bench.program("true"), timeout_secs=0)).kind == "lost"
-    assert (await run(bench.program("true"))).kind == "not_started"
+    assert (await run(programs.program("true"), timeout_secs=0)).kind == "lost"
+    assert (await run(programs.program("true"))).kind == "not_started"
     with pytest.raises(NoAnswer):
         await launcher.ask(("true",), "/", b"")
 
 
-async def test_the_runner_ends_its_tasks_and_itself_when_the_daemon_goes(bench, runners):
+async def test_the_runner_ends_its_tasks_and_itself_when_the_daemon_goes(programs, runners):
     runner = runners.start()
-    job = bench.job(bench.shell(f"setsid sh -c '{NAP}' & {NAP}"))
+    job = programs.job(programs.shell(f"setsid sh -c '{NAP}' & {NAP}"))
     async with await trio.open_unix_socket(runners.address) as stream:
         await stream.send_all(protocol.pack(protocol.RunJob(1, job)))
-        pids = await bench.pids(2)
-    await bench.until(lambda: runner.poll() is not None)
-    assert (runner.returncode, bench.alive(*pids)) == (0, [])
+        pids = await programs.pids(2)
+    await programs.until(lambda: runner.poll() is not None)
+    assert (runner.returncode, programs.alive(*pids)) == (0, [])
 
 
-async def test_only_the_sockets_owner_is_served(bench, runners):
+async def test_only_the_sockets_owner_is_served(programs, runners):
     if os.geteuid() != 0:
         pytest.skip("needs root")
     os.chown(runners.address, 12345, 12345)
@@ -176,16 +178,16 @@ async def test_the_daemon_does_not_start_without_a_runner(
             pass
 
 
-async def test_the_runner_logs_at_the_daemons_level(bench, runners, caplog, capfd):
+async def test_the_runner_logs_at_the_daemons_level(programs, runners, caplog, capfd):
     runners.start()
     async with open_remote_launcher(runners.address) as launcher:
         for level, is_logged in ((logging.INFO, False), (logging.DEBUG, True)):
             caplog.set_level(level, "tallynode")
-            launcher.keep(frozenset({bench.program("true")}))
+            launcher.keep(frozenset({programs.program("true")}))
             await launcher.ask(("sh", "-c", "cat >&2; false"), "/", b"a prompt")
             assert ("a prompt" in capfd.readouterr().err) == is_logged
 
 
-async def test_the_memory_limit_reaches_the_runner(bench, run):
-    program = evolve(bench.shell("ulimit -d"), max_memory_bytes=64 << 20)
+async def test_the_memory_limit_reaches_the_runner(programs, run):
+    program = evolve(programs.shell("ulimit -d"), max_memory_bytes=64 << 20)
     assert (await run(program)).output == b"65536\n"

@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import os
@@ -14,18 +15,19 @@ from hypothesis import strategies as st
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine
+from tallynode.node.support.logs import RateLimitedHandler
 
 
-async def seen(bench, count):
-    await bench.until(lambda: len(bench.lines("seen")) >= count)
-    return [json.loads(line) for line in bench.lines("seen")]
+async def seen(programs, count):
+    await programs.until(lambda: len(programs.lines("seen")) >= count)
+    return [json.loads(line) for line in programs.lines("seen")]
 
 
-async def test_what_a_worker_reads(bench, run):
+async def test_what_a_worker_reads(programs, run):
     prompt = 'echo "é\u2028\n😀'
-    outcome = await run(bench.worker, prompt, id="a1", context_refs=("blob://c",), tags=("x",))
+    outcome = await run(programs.worker, prompt, id="a1", context_refs=("blob://c",), tags=("x",))
     assert outcome == Outcome("completed", prompt[5:].encode())
-    assert await seen(bench, 1) == [
+    assert await seen(programs, 1) == [
         {
             "type": "run",
             "id": "a1",
@@ -39,12 +41,14 @@ async def test_what_a_worker_reads(bench, run):
     ]
 
 
-async def test_one_process_takes_many_jobs_once_each(bench, launcher, nursery):
+async def test_one_process_takes_many_jobs_once_each(programs, launcher, nursery):
     texts = [f"{n:x>900}" for n in range(500)] + ["y" * 200000]
-    runs = [bench.start(nursery, launcher, bench.job(bench.worker, f"echo {t}")) for t in texts]
+    runs = [
+        programs.start(nursery, launcher, programs.job(programs.worker, f"echo {t}")) for t in texts
+    ]
     assert [(await running.outcome()).output.decode() for running in runs] == texts
-    assert len(bench.lines("pids")) == 1
-    assert len(bench.lines("seen")) == len(texts)
+    assert len(programs.lines("pids")) == 1
+    assert len(programs.lines("seen")) == len(texts)
 
 
 @pytest.mark.parametrize(
@@ -62,40 +66,42 @@ async def test_one_process_takes_many_jobs_once_each(bench, launcher, nursery):
         ('"result": "\\ud800"', "failed", "the worker gave a result that is not valid UTF-8"),
     ],
 )
-async def test_replies(bench, run, members, kind, text):
-    outcome = await run(bench.worker, f'raw {{"id": "ID", {members}}}\r')
+async def test_replies(programs, run, members, kind, text):
+    outcome = await run(programs.worker, f'raw {{"id": "ID", {members}}}\r')
     assert (outcome.kind, outcome.error or outcome.output.decode()) == (kind, text)
 
 
-async def test_odd_lines_are_skipped(bench, run, caplog):
+async def test_odd_lines_are_skipped(programs, run, caplog):
     odd = ["secret", "[]", "{secret", '{"id": []}', '{"id": "secret", "result": ""}']
     odd += ['{"a":' * 5000, '{"id": "ID", "progress": "secret"}']
     reply = '{"id": "ID", "result": "ok"}'
-    assert (await run(bench.worker, "raw " + "\n".join([*odd, "", reply]))).output == b"ok"
+    assert (await run(programs.worker, "raw " + "\n".join([*odd, "", reply]))).output == b"ok"
     assert caplog.text.count("skipped a line") == len(odd)
     assert "secret" not in caplog.text
 
 
-async def test_noise_is_escaped_and_rate_limited(bench, run, caplog):
+async def test_noise_is_escaped_and_rate_limited(programs, run, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG)
-    assert (await run(bench.worker, "noise")).kind == "completed"
-    await bench.until(lambda: r"'\x1b[2Jnoise'" in caplog.text)
-    assert len(caplog.records) < 2000
+    handler = RateLimitedHandler(written := io.StringIO())
+    monkeypatch.setattr(logging.getLogger("tallynode"), "handlers", [handler])
+    assert (await run(programs.worker, "noise")).kind == "completed"
+    await programs.until(lambda: r"'\x1b[2Jnoise'" in written.getvalue())
+    assert len(written.getvalue().splitlines()) < 2000
     assert not any("\x1b" in message for message in caplog.messages)
 
 
-async def test_a_long_result_fails_only_its_own_task(bench, run):
-    assert (await run(bench.worker, "big 50000", max_output_bytes=50000)).output == b"\1" * 50000
+async def test_a_long_result_fails_only_its_own_task(programs, run):
+    assert (await run(programs.worker, "big 50000", max_output_bytes=50000)).output == b"\1" * 50000
     too_much = Outcome("failed", error="output is over the limit of 50000 bytes")
     tracemalloc.start()
     try:
         for prompt in ("big 50001", "big 5000000", "big-id-last 5000000"):
-            assert await run(bench.worker, prompt, max_output_bytes=50000) == too_much
+            assert await run(programs.worker, prompt, max_output_bytes=50000) == too_much
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
-    assert (await run(bench.worker, "echo fine")).output == b"fine"
-    assert len(bench.lines("pids")) == 1
+    assert (await run(programs.worker, "echo fine")).output == b"fine"
+    assert len(programs.lines("pids")) == 1
 
 
 @given(st.lists(st.text("ab", max_size=12).map(str.encode)), st.sets(st.integers(0, 100)))
@@ -109,114 +115,118 @@ def test_lines_do_not_depend_on_how_they_are_chunked(lines, cuts):
     ]
 
 
-async def test_a_dead_workers_jobs_are_lost_and_never_sent_again(bench, launcher, nursery, run):
-    held = bench.start(nursery, launcher, bench.job(bench.worker, "hold"))
-    await seen(bench, 1)
-    outcome = await run(bench.worker, "die")
+async def test_a_dead_workers_jobs_are_lost_and_never_sent_again(programs, launcher, nursery, run):
+    held = programs.start(nursery, launcher, programs.job(programs.worker, "hold"))
+    await seen(programs, 1)
+    outcome = await run(programs.worker, "die")
     assert (outcome.kind, outcome.error) == ("lost", "the worker ended (exit status 3)")
     assert (await held.outcome()).kind == "lost"
-    assert (await run(bench.worker, "echo back")).output == b"back"
-    assert [message["prompt"] for message in await seen(bench, 3)] == ["hold", "die", "echo back"]
+    assert (await run(programs.worker, "echo back")).output == b"back"
+    assert [message["prompt"] for message in await seen(programs, 3)] == [
+        "hold",
+        "die",
+        "echo back",
+    ]
 
 
-async def test_an_answer_just_before_death_counts(bench, run):
-    program = bench.shell("""read job; printf '{"id":"a","result":"last"}'""", "worker")
+async def test_an_answer_just_before_death_counts(programs, run):
+    program = programs.shell("""read job; printf '{"id":"a","result":"last"}'""", "worker")
     assert (await run(program, id="a")).output == b"last"
 
 
-async def test_a_worker_that_closes_its_output_is_ended(bench, run):
-    program = bench.shell("echo $$ >> pids; read job; exec sleep 300 >&-", "worker")
+async def test_a_worker_that_closes_its_output_is_ended(programs, run):
+    program = programs.shell("echo $$ >> pids; read job; exec sleep 300 >&-", "worker")
     assert (await run(program)).kind == "lost"
-    assert not bench.alive((await bench.pids())[0])
+    assert not programs.alive((await programs.pids())[0])
 
 
-async def test_unsent_jobs_go_to_the_successor(bench, launcher, nursery):
+async def test_unsent_jobs_go_to_the_successor(programs, launcher, nursery):
     script = '[ -e pids ] && exec "$@"; read first; echo $$ >> pids; exec sleep 300'
-    program = bench.program("sh", "-c", script, "sh", *bench.worker.argv, kind="worker")
-    jobs = [bench.job(program, "echo " + "x" * 10000) for _ in range(200)]
-    runs = [bench.start(nursery, launcher, job) for job in jobs]
-    os.kill((await bench.pids())[0], signal.SIGKILL)
+    program = programs.program("sh", "-c", script, "sh", *programs.worker.argv, kind="worker")
+    jobs = [programs.job(program, "echo " + "x" * 10000) for _ in range(200)]
+    runs = [programs.start(nursery, launcher, job) for job in jobs]
+    os.kill((await programs.pids())[0], signal.SIGKILL)
     kinds = {job.id: (await r.outcome()).kind for job, r in zip(jobs, runs, strict=True)}
     assert set(kinds.values()) == {"lost", "completed"}
     completed = sorted(job for job, kind in kinds.items() if kind == "completed")
-    assert sorted(message["id"] for message in await seen(bench, 1)) == completed
+    assert sorted(message["id"] for message in await seen(programs, 1)) == completed
 
 
-async def test_a_job_that_nobody_read_did_not_start(bench, launcher, nursery, run):
-    program = bench.shell("echo $$ >> pids; exec sleep 300", "worker")
-    blocker = bench.start(nursery, launcher, bench.job(program, "x" * 2_000_000))
-    pids = await bench.pids()
+async def test_a_job_that_nobody_read_did_not_start(programs, launcher, nursery, run):
+    program = programs.shell("echo $$ >> pids; exec sleep 300", "worker")
+    blocker = programs.start(nursery, launcher, programs.job(program, "x" * 2_000_000))
+    pids = await programs.pids()
     assert (await run(program, timeout_secs=1)).kind == "not_started"
     blocker.scope.cancel()
     await blocker.outcome()
-    assert not bench.alive(*pids)
+    assert not programs.alive(*pids)
 
 
-async def test_a_missing_worker_starts_nothing(bench, run):
+async def test_a_missing_worker_starts_nothing(programs, run):
     for _ in range(2):
-        assert (await run(bench.program("./missing", kind="worker"))).kind == "not_started"
+        assert (await run(programs.program("./missing", kind="worker"))).kind == "not_started"
 
 
-async def test_a_worker_that_answers_cancels_goes_on(bench, launcher, nursery, run):
-    held = bench.start(nursery, launcher, bench.job(bench.worker, "hold", id="a"))
-    await seen(bench, 1)
+async def test_a_worker_that_answers_cancels_goes_on(programs, launcher, nursery, run):
+    held = programs.start(nursery, launcher, programs.job(programs.worker, "hold", id="a"))
+    await seen(programs, 1)
     held.cancel.set()
     assert await held.outcome() == Outcome("cancelled")
-    assert (await seen(bench, 2))[1] == {"type": "cancel", "id": "a"}
+    assert (await seen(programs, 2))[1] == {"type": "cancel", "id": "a"}
     timed_out = Outcome("failed", error="timed out after 1 s")
-    assert await run(bench.worker, "hold", timeout_secs=1) == timed_out
-    assert (await run(bench.worker, "echo")).kind == "completed"
-    assert len(bench.lines("pids")) == 1
+    assert await run(programs.worker, "hold", timeout_secs=1) == timed_out
+    assert (await run(programs.worker, "echo")).kind == "completed"
+    assert len(programs.lines("pids")) == 1
 
 
-async def test_a_deaf_worker_is_drained_then_killed(bench, launcher, nursery, run, caplog):
-    other = bench.start(nursery, launcher, bench.job(bench.worker, "await"))
-    deaf = bench.start(nursery, launcher, bench.job(bench.worker, "deaf"))
-    await seen(bench, 2)
-    await bench.until(lambda: "skipped a line" in caplog.text)
+async def test_a_deaf_worker_is_drained_then_killed(programs, launcher, nursery, run, caplog):
+    other = programs.start(nursery, launcher, programs.job(programs.worker, "await"))
+    deaf = programs.start(nursery, launcher, programs.job(programs.worker, "deaf"))
+    await seen(programs, 2)
+    await programs.until(lambda: "skipped a line" in caplog.text)
     deaf.cancel.set()
     assert (await deaf.outcome()).kind == "cancelled"
-    assert (await run(bench.worker, "echo fresh")).output == b"fresh"
-    old, new = await bench.pids(2)
+    assert (await run(programs.worker, "echo fresh")).output == b"fresh"
+    old, new = await programs.pids(2)
     os.kill(old, signal.SIGUSR1)
     assert (await other.outcome()).output == b"late"
-    await bench.until(lambda: bench.alive(old, new) == [new])
+    await programs.until(lambda: programs.alive(old, new) == [new])
 
 
-async def test_keep_starts_workers_and_stops_the_others_once_idle(bench, launcher, nursery, run):
-    launcher.keep(frozenset({bench.worker, bench.shell("echo $$ >> pids")}))
-    os.kill((await bench.pids())[0], signal.SIGKILL)
-    _, pid = await bench.pids(2)
-    held = bench.start(nursery, launcher, bench.job(bench.worker, "hold"))
-    await seen(bench, 1)
+async def test_keep_starts_workers_and_stops_the_others_once_idle(programs, launcher, nursery, run):
+    launcher.keep(frozenset({programs.worker, programs.shell("echo $$ >> pids")}))
+    os.kill((await programs.pids())[0], signal.SIGKILL)
+    _, pid = await programs.pids(2)
+    held = programs.start(nursery, launcher, programs.job(programs.worker, "hold"))
+    await seen(programs, 1)
     launcher.keep(frozenset())
-    assert (await run(bench.worker, "echo draining")).output == b"draining"
-    assert bench.alive(pid)
+    assert (await run(programs.worker, "echo draining")).output == b"draining"
+    assert programs.alive(pid)
     held.cancel.set()
-    await bench.until(lambda: not bench.alive(pid))
+    await programs.until(lambda: not programs.alive(pid))
     for _ in range(2):
-        assert (await run(bench.worker, "echo old revision")).output == b"old revision"
-    await bench.until(lambda: not bench.alive(*map(int, bench.lines("pids"))))
+        assert (await run(programs.worker, "echo old revision")).output == b"old revision"
+    await programs.until(lambda: not programs.alive(*map(int, programs.lines("pids"))))
 
 
-async def test_restarts_back_off(bench, launcher):
+async def test_restarts_back_off(programs, launcher):
     started = trio.current_time()
-    launcher.keep(frozenset({bench.shell("echo $$ >> pids", "worker")}))
-    await bench.pids(5)
+    launcher.keep(frozenset({programs.shell("echo $$ >> pids", "worker")}))
+    await programs.pids(5)
     assert trio.current_time() - started >= 0.1 + 0.2 + 0.4 + 0.8
 
 
-async def test_leaving_the_launcher_ends_its_workers(bench, nursery):
-    async with open_local_launcher(bench.directory) as launcher:
-        running = bench.start(nursery, launcher, bench.job(bench.worker, "deaf"))
-        await seen(bench, 1)
-    assert not bench.alive(*await bench.pids())
+async def test_leaving_the_launcher_ends_its_workers(programs, nursery):
+    async with open_local_launcher(programs.directory) as launcher:
+        running = programs.start(nursery, launcher, programs.job(programs.worker, "deaf"))
+        await seen(programs, 1)
+    assert not programs.alive(*await programs.pids())
     assert (await running.outcome()).kind == "lost"
 
 
-async def test_an_answer_that_the_job_did_not_allow_ends_it_safely(bench, run):
+async def test_an_answer_that_the_job_did_not_allow_ends_it_safely(programs, run):
     async def answer(members, **changes):
-        program = evolve(bench.worker, **changes)
+        program = evolve(programs.worker, **changes)
         outcome = await run(program, f'raw {{"id": "ID", {members}}}')
         return outcome.kind, outcome.final, outcome.handle, outcome.error or outcome.log
 

@@ -58,7 +58,7 @@ class Sample(AgentExecutor):
         if outcome := (endings | {"quit": task.cancel, "say": task.complete}).get(verb):
             await outcome(task.new_agent_message([Part(text=rest)]))
             return
-        await task.add_artifact(PARTS.get(verb) or [Part(text=it) for it in prompt.upper()])
+        await task.add_artifact(PARTS.get(verb) or [Part(text=letter) for letter in prompt.upper()])
         await task.complete()
 
     async def cancel(self, context, event_queue):

@@ -189,7 +189,7 @@ def test_tasks_outlive_the_worker_and_the_daemon(shop):
     assert shop.sold("second")["state"] == "running"
     (shop.directory / "two").touch()
     assert shop.ended("second")["result_ref"] == "WAIT TWO"
-    queued = [it["task_id"] for it in get(shop.daemon, "/v1/unresolved")["tasks"]]
+    queued = [entry["task_id"] for entry in get(shop.daemon, "/v1/unresolved")["tasks"]]
     for task_id in ("first", "second", "nameless"):
         assert (shop.seen(f"start {task_id}"), shop.seen(f"cancel {task_id}")) == (1, 0)
         assert task_id not in queued

@@ -89,19 +89,19 @@ class Shop(ExitStack):
 
     def proceed(self, workflow_ids):
         async def signal(client):
-            for it in workflow_ids:
-                await client.get_workflow_handle(it).signal("proceed")
+            for workflow_id in workflow_ids:
+                await client.get_workflow_handle(workflow_id).signal("proceed")
 
         self.temporal(signal)
 
     def status(self, task_id):
         name = self.workflow_id(task_id)
-        return self.temporal(lambda it: it.get_workflow_handle(name).describe()).status.name
+        return self.temporal(lambda client: client.get_workflow_handle(name).describe()).status.name
 
     def runs(self, prefix):
         path = self.directory / "runs.jsonl"
         lines = path.read_text().splitlines() if path.exists() else ()
-        return [it for it in map(json.loads, lines) if it[0].startswith(prefix)]
+        return [run for run in map(json.loads, lines) if run[0].startswith(prefix)]
 
 
 @pytest.fixture(scope="module")
@@ -158,8 +158,8 @@ def test_200_paid_tasks_complete_once_each_while_the_daemon_and_a_worker_are_kil
     shop.seller.kill()
     shop.proceed(workflow_ids[60:100])
     # Its one activity is never retried, so no worker is killed with one in hand.
-    eventually(lambda: shop.temporal(lambda it: all_closed(it, workflow_ids[:100])), 120)
-    assert {pid for _, pid in shop.runs("many")} == {it.pid for it in shop.workers}
+    eventually(lambda: shop.temporal(lambda client: all_closed(client, workflow_ids[:100])), 120)
+    assert {pid for _, pid in shop.runs("many")} == {worker.pid for worker in shop.workers}
     shop.workers[0].kill()
     shop.workers[0].wait()
     shop.seller.start()
@@ -170,14 +170,16 @@ def test_200_paid_tasks_complete_once_each_while_the_daemon_and_a_worker_are_kil
     results = [shop.buy(name, f"wait {name}")["result_ref"] for name in names]
     assert results == [f"WAIT {name.upper()}" for name in names]
     assert Counter(name for name, _ in shop.runs("many")) == dict.fromkeys(names, 1)
-    sales = [it for it in shop.seller.json("task", "list") if it["task_id"] in names]
-    assert [(it["state"], it["amount"]) for it in sales] == [("completed", "2500")] * TASKS
+    sales = [sale for sale in shop.seller.json("task", "list") if sale["task_id"] in names]
+    assert [(sale["state"], sale["amount"]) for sale in sales] == [("completed", "2500")] * TASKS
     assert get(shop.seller, "/v1/unresolved") == {"tasks": [], "orders": []}
     shop.seller.json("verify")
 
 
 async def all_closed(client, workflow_ids):
-    await asyncio.gather(*(client.get_workflow_handle(it).result() for it in workflow_ids))
+    await asyncio.gather(
+        *(client.get_workflow_handle(workflow_id).result() for workflow_id in workflow_ids)
+    )
     return True
 
 
@@ -192,7 +194,7 @@ def test_a_task_is_done_once_or_refunded_wherever_the_kill_falls(shop):
             return None
 
     with ThreadPoolExecutor(8) as buyers:
-        bought = [buyers.submit(eventually, lambda it=it: buy(it), 200) for it in names]
+        bought = [buyers.submit(eventually, lambda name=name: buy(name), 200) for name in names]
         for _ in range(2):
             done = len(shop.runs("any"))
             eventually(lambda done=done: len(shop.runs("any")) >= min(done + 5, 40), 90)

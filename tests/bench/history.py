@@ -14,7 +14,7 @@ from tests.bench.pairs import Tallynode
 
 # Task, admission and quote ids, and hashes.
 _ID = re.compile(rb"([0-9a-f]{64}|[0-9a-f]{32})")
-# The tables that gain a row with each purchase, and the column that numbers it.
+# The tables that gain a row with each purchase, each with the column of the row's number.
 _OUR_TABLES = {
     "admission": "id",
     "payment": "admission",
@@ -30,13 +30,13 @@ _NET_TABLES = {
 }
 
 
-def add_past(pair, count):
-    """Leaves the pair running, with `count` finished purchases on each side."""
+def add_history(pair, count, sides=("seller", "buyer")):
+    """Restart the pair with `count` finished purchases on each of these sides."""
     kept = set()
     if not isinstance(pair, Tallynode):
         kept = {node("info")["entity_id"].encode() for node in (pair.seller, pair.buyer)}
     pair.stop()
-    for node in (pair.seller, pair.buyer):
+    for node in (getattr(pair, side) for side in sides):
         if isinstance(pair, Tallynode):
             _fill_journal(node.directory / "journal.db", count)
         else:
@@ -45,8 +45,8 @@ def add_past(pair, count):
     pair.start()
 
 
-def _renaming(data, kept):
-    """A function from a copy's number to `data` with other ids, spread as random ones are."""
+def _id_replacer(data, kept):
+    """Return a function that gives copy number N of `data`, with new ids that look random."""
     pieces = _ID.split(data)
     places = [at for at in range(1, len(pieces), 2) if pieces[at] not in kept]
 
@@ -59,11 +59,11 @@ def _renaming(data, kept):
     return copy
 
 
-def _column(value):
+def _column_copier(value):
     if isinstance(value, bytes):
-        return _renaming(value, ())
+        return _id_replacer(value, ())
     if isinstance(value, str) and _ID.search(value.encode()):
-        copy = _renaming(value.encode(), ())
+        copy = _id_replacer(value.encode(), ())
         return lambda number: copy(number).decode()
     return lambda number: value
 
@@ -78,7 +78,9 @@ def _fill_journal(path, count):
             names = [name for name, *_ in found.description]
             if (row := found.fetchone()) is None:
                 continue
-            makers = [int if n == numbered else _column(v) for n, v in zip(names, row, strict=True)]
+            makers = [
+                int if n == numbered else _column_copier(v) for n, v in zip(names, row, strict=True)
+            ]
             rows = ([make(number) for make in makers] for number in range(2, count + 1))
             db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", rows)
         db.commit()
@@ -91,12 +93,12 @@ def _fill_net_stores(directory, count, kept):
             continue
         store = json.loads(path.read_bytes())
         for table in filter(store.get, tables):
-            copy = _renaming(json.dumps(store[table]).encode(), kept)
+            copy = _id_replacer(json.dumps(store[table]).encode(), kept)
             add = store[table].extend if isinstance(store[table], list) else store[table].update
             for number in range(1, count):
                 add(json.loads(copy(number)))
         path.write_text(json.dumps(store))
     if (path := directory / "billing.jsonl").exists():
-        copy = _renaming(path.read_bytes(), kept)
+        copy = _id_replacer(path.read_bytes(), kept)
         with path.open("ab") as billing:
             billing.writelines(map(copy, range(1, count)))
