@@ -1,4 +1,4 @@
-"""The same storm with a real token: a chain and a facilitator that fail, in the settler's place."""
+"""The simulation with a real token, where the chain and the facilitator are what fails."""
 
 import base64
 import json
@@ -12,7 +12,7 @@ from tallynode.journal.values import SECOND
 from tallynode.node.chain.reader import Block, TokenTransfer
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments import evm
-from tests.sim import people
+from tests.sim import users
 from tests.sim.simulation import Simulation
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
@@ -44,7 +44,7 @@ class Chain(MemoryChain):
     def __init__(self, sim):
         super().__init__(TOKEN)
         self._sim, self._genesis = sim, sim.epoch_ns // SECOND
-        self.down = lambda: sim.strikes("chain down")
+        self.down = lambda: sim.injects("chain down")
 
     @property
     def head(self):
@@ -58,9 +58,9 @@ class Chain(MemoryChain):
         head = await super().block()
         return head if number is None else self._numbered(number)
 
-    def execute(self, asset, it, signature):
-        transaction = super().execute(asset, it, signature)
-        self._sim.moved(it)
+    def execute(self, asset, authorization, signature):
+        transaction = super().execute(asset, authorization, signature)
+        self._sim.moved(authorization)
         return transaction
 
 
@@ -80,7 +80,11 @@ class Void:
         sim = self._sim
         if quote_id in self._cancelled:
             return True
-        ends = (it.valid_before for name, it in sim.authorizations() if name == quote_id)
+        ends = (
+            authorization.valid_before
+            for name, authorization in sim.authorizations()
+            if name == quote_id
+        )
         return quote_id not in sim.ledger.charged and max(ends) <= sim.chain.head.time
 
 
@@ -94,7 +98,7 @@ class Facilitator(MemoryFacilitator):
         if body is not None:
             payload = json.dumps(json.loads(body)["paymentPayload"]).encode()
             self._sim.shown(self._host, url.rpartition("/")[2], opened(payload)[1])
-            if url.endswith("/settle") and self._sim.strikes("facilitator mines late"):
+            if url.endswith("/settle") and self._sim.injects("facilitator mines late"):
                 self._sim.mempool.append(
                     (trio.current_time() + self._sim.rng.uniform(0, 70), payload)
                 )
@@ -107,7 +111,7 @@ class Facilitator(MemoryFacilitator):
             self._host.may_crash(
                 "before moving money" if step == "settle" else "after moving money"
             )
-        await trio.sleep(sim.rng.uniform(0.5, 4) if sim.strikes("settler slow") else 0.003)
+        await trio.sleep(sim.rng.uniform(0.5, 4) if sim.injects("settler slow") else 0.003)
         await trio.lowlevel.checkpoint_if_cancelled()
         if step == "supported" and sim.rng.random() < 0.8:  # Or few would get as far as paying.
             return None
@@ -116,39 +120,43 @@ class Facilitator(MemoryFacilitator):
             faults["refuses"] = {"isValid": False, "invalidReason": "invalid_payload"}
         elif step != "supported":
             faults |= {"lies": "lie", "refuses": {"success": False, "errorReason": "no_gas"}}
-        return next((it for n, it in faults.items() if sim.strikes(f"facilitator {n}", step)), None)
+        return next(
+            (fault for n, fault in faults.items() if sim.injects(f"facilitator {n}", step)), None
+        )
 
 
 class ChainSimulation(Simulation):
     def __init__(self, seed, trace):
         super().__init__(seed, trace)
         share = self.rng.choice((0.3, 0.5, 0.7))
-        self._chances |= {name: it for name, it in _CHANCES.items() if self.rng.random() < share}
+        self._chances |= {
+            name: chance for name, chance in _CHANCES.items() if self.rng.random() < share
+        }
         self.chain, self.mempool, self.wallets, self.minted = Chain(self), [], {}, {}
         self.confirmations = self.rng.choice((1, 1, 2))
         self.ledger.void = Void(self)
         self.ledger.has_expired = self.ledger.void.__contains__
 
     def happens(self, fault):
-        """These faults outlast the storm, since a payment takes longer than a mock one."""
+        """These faults outlast the others, because a real payment takes longer than a mock one."""
         if fault in _CHANCES and trio.current_time() < _FAULTY_SECS:
             return self.rng.random() < self._chances.get(fault, 0)
         return super().happens(fault)
 
-    async def _storm(self, nursery):
+    async def _run_with_faults(self, nursery):
         for task_id in ("c0", "c1"):
-            nursery.start_soon(self._visit, self.rng.uniform(0, 3), self._buy_plainly, task_id)
-        await super()._storm(nursery)
+            nursery.start_soon(self._run_at, self.rng.uniform(0, 3), self._buy_plainly, task_id)
+        await super()._run_with_faults(nursery)
 
     async def _buy_plainly(self, task_id):
         seller, buyer = self.rng.sample(list(self.hosts.values()), 2)
         brief = Brief(task_id, f"completed 0.02 {buyer.name} 0", service="paid")
         trade = self.checker.trade(seller.name, buyer.name, task_id)
         await buyer.do(
-            f"buy: {trade}", lambda it: it.requester.buy(seller.node_id, brief, wait=True)
+            f"buy: {trade}", lambda node: node.requester.buy(seller.node_id, brief, wait=True)
         )
         if self.checker.sale(trade) and self.rng.random() < 0.5:
-            await people.tend_sale(self, trade, "refund")
+            await users.act_on_sale(self, trade, "refund")
 
     def priced(self, config):
         name = config.listen.host
@@ -159,14 +167,17 @@ class ChainSimulation(Simulation):
         return evolve(
             config,
             services=tuple(
-                evolve(it, price=it.price and settling.price(it.price.amount, wallet.address))
-                for it in config.services
+                evolve(
+                    service,
+                    price=service.price and settling.price(service.price.amount, wallet.address),
+                )
+                for service in config.services
             ),
-            spend=tuple(evolve(it, network=NETWORK, asset=ASSET) for it in config.spend),
+            spend=tuple(evolve(limit, network=NETWORK, asset=ASSET) for limit in config.spend),
             **settling.settings(wallet, confirmations=self.confirmations),
         )
 
-    def outside(self, host):
+    def world_fields(self, host):
         return {"chain_at": self.chain.at, "web": Facilitator(self, host).request}
 
     def move_clocks(self, by_ns):
@@ -194,7 +205,7 @@ class ChainSimulation(Simulation):
     async def _mine(self):
         while True:
             await trio.sleep(0.5 if trio.current_time() < _FAULTY_SECS else 2)
-            for entry in [it for it in self.mempool if it[0] <= trio.current_time()]:
+            for entry in [pending for pending in self.mempool if pending[0] <= trio.current_time()]:
                 self.mempool.remove(entry)
                 try:
                     self.chain.settle(entry[1])
@@ -205,7 +216,7 @@ class ChainSimulation(Simulation):
                 if (
                     isinstance(use, TokenTransfer)
                     and is_shallow
-                    and self.strikes("chain reorganizes")
+                    and self.injects("chain reorganizes")
                 ):
                     self._take_back(nonce, use)
 
@@ -222,26 +233,30 @@ class ChainSimulation(Simulation):
         self.fail("Accounted", f"the nonce {nonce} is for no payment or refund")
         return None, None
 
-    def shown(self, host, route, it):
+    def shown(self, host, route, authorization):
         """An authorization leaves a seller."""
-        quote_id, paid = self._purpose(it.nonce)
-        payment = SimpleNamespace(quote_id=quote_id, price=SimpleNamespace(units=it.value))
+        quote_id, paid = self._purpose(authorization.nonce)
+        payment = SimpleNamespace(
+            quote_id=quote_id, price=SimpleNamespace(units=authorization.value)
+        )
         if paid is None:
             return
         stored = host.rows.payment(quote_id)
-        if it.nonce != paid.nonce:
+        if authorization.nonce != paid.nonce:
             self.checker.refunding(host, payment)
-            self.checker.require(it.payee == paid.payer, "Accounted", quote_id, "not to its payer")
-            named = stored.get("refund_from") == it.payer
+            self.checker.require(
+                authorization.payee == paid.payer, "Accounted", quote_id, "not to its payer"
+            )
+            named = stored.get("refund_from") == authorization.payer
             self.checker.require(named, "Durable", quote_id, "its wallet is not on disk")
         elif route == "settle":
             self.checker.settling(host, payment)
             self.checker.require(stored.get("sent"), "Durable", quote_id, "no intent on disk")
 
-    def moved(self, it):
-        quote_id, paid = self._purpose(it.nonce)
-        if paid and it.nonce == paid.nonce:
-            self.ledger.charged[quote_id] = it.value
+    def moved(self, authorization):
+        quote_id, paid = self._purpose(authorization.nonce)
+        if paid and authorization.nonce == paid.nonce:
+            self.ledger.charged[quote_id] = authorization.value
             self.checker.charged(None, quote_id)
         else:
             self.ledger.refunded.add(quote_id)

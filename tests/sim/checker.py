@@ -1,4 +1,4 @@
-"""The judge. It keeps its own books, and shares no rule with the code that it judges."""
+"""Checks the invariants from its own records, and shares no rule with the code under test."""
 
 import base64
 import json
@@ -92,9 +92,9 @@ class Checker:
         service = self._limits(host, job.service)
         trade.refunds_failure = service.refund_on_failure
         running = sum(
-            (it.seller, it.job.service, it.ending) == (host.name, job.service, None)
-            for it in self.trades.values()
-            if it.job
+            (trade.seller, trade.job.service, trade.ending) == (host.name, job.service, None)
+            for trade in self.trades.values()
+            if trade.job
         )
         self.require(running <= service.max_in_flight, "Capacity", trade, f"{running} run at once")
         return trade
@@ -178,8 +178,12 @@ class Checker:
         again = quote_id in trade.payments
         self._sim.note(host, "payment", "sent again" if again else "sent", trade)
         same = trade.payments.setdefault(quote_id, body) == body
-        live = [it for it in trade.payments if f"not_paid {it}" not in trade.by_operator]
-        live = [it for it in live if not self._ledger.has_expired(it)]
+        live = [
+            quote_id
+            for quote_id in trade.payments
+            if f"not_paid {quote_id}" not in trade.by_operator
+        ]
+        live = [quote_id for quote_id in live if not self._ledger.has_expired(quote_id)]
         self.require(same and len(live) <= 1, "One charge", trade, "a retry sent other bytes")
         order = self.order(trade)
         stored = order and order.quote_id and order.body["quoted"]["payload"] == payload
@@ -278,25 +282,27 @@ class Checker:
         """A request is taken on the terms that it met, which a reload may since have changed."""
         oldest = trio.current_time() - LONGEST_PREFLIGHT_SECS - 1.5  # And two slow syncs.
         for since, services in reversed(self._catalogs[host.name]):
-            for it in services:
-                if (it.id, it.revision) == (body["service"], body["revision"]):
-                    yield it.price and it.price.amount
+            for service in services:
+                if (service.id, service.revision) == (body["service"], body["revision"]):
+                    yield service.price and service.price.amount
             if since < oldest:
                 return
 
     def _limits(self, host, service_id):
-        return next(it for it in self._catalogs[host.name][0][1] if it.id == service_id)
+        return next(
+            service for service in self._catalogs[host.name][0][1] if service.id == service_id
+        )
 
     def _require_room(self, host, trade, sale, now_ns):
         service, held, unpaid = self._limits(host, sale.body["service"]), 0, 0
-        for (buyer, task_id), it in host.rows.sales.items():
-            if it.body["service"] != service.id:
+        for (buyer, task_id), row in host.rows.sales.items():
+            if row.body["service"] != service.id:
                 continue
-            if it.phase == "running":
+            if row.phase == "running":
                 held += self.trade(host.name, buyer, task_id).ending is None
-            elif it.phase in _RESERVING and it.body["expires_at"] > now_ns:
+            elif row.phase in _RESERVING and row.body["expires_at"] > now_ns:
                 held += 1
-                unpaid += it.phase == "reserved" and buyer == trade.buyer
+                unpaid += row.phase == "reserved" and buyer == trade.buyer
         self.require(held <= service.max_in_flight, "Capacity", trade, f"{held} slots are held")
         within = sale.phase != "reserved" or unpaid <= service.max_reservations_per_peer
         self.require(within, "Capacity", trade, f"its buyer holds {unpaid} reservations")

@@ -22,7 +22,7 @@ from tests.support.memory import open_cluster, run_seeded, service
 from tests.support.trading import TradingHost
 
 PRICE = 25
-CALM_SECS = 90
+QUIET_SECS = 90
 DOWN_SECS = (0.5, 3, 20, 60)
 
 
@@ -53,7 +53,7 @@ class Churn:
         self._busy.add(host)
         await host.crash()
         await trio.sleep(self.rng.choice(DOWN_SECS))
-        is_named = any(host.as_peer() in it.config.peers for it in self.cluster.hosts)
+        is_named = any(host.as_peer() in other.config.peers for other in self.cluster.hosts)
         if host.address not in self._behind_nat and not is_named:
             self.seen["moves"] += 1
             host.address = (host.address[0], host.address[1] + 1)
@@ -62,17 +62,23 @@ class Churn:
         self._busy.remove(host)
 
     def _buy(self, buyer):
-        found = [it for it in buyer.node.mesh.providers(documents.DESCRIBE) if it.reachable]
+        found = [
+            announced
+            for announced in buyer.node.mesh.providers(documents.DESCRIBE)
+            if announced.reachable
+        ]
         if not found:
             return
         node_id, task_id = self.rng.choice(found).node_id, f"t{len(self.bought)}"
-        seller = next(it for it in self.cluster.hosts if it.node_id == node_id)
+        seller = next(host for host in self.cluster.hosts if host.node_id == node_id)
         self.bought.append((buyer, seller, task_id))
         buyer.node.nursery.start_soon(self._attempt, buyer, seller, task_id)
 
     async def _attempt(self, buyer, seller, task_id):
         await buyer.buy(seller, "paid", "hi", task_id, wait=False)
-        relayed = [it.relayed for it in buyer.node.mesh.peers() if it.node_id == seller.node_id]
+        relayed = [
+            view.relayed for view in buyer.node.mesh.peers() if view.node_id == seller.node_id
+        ]
         self.seen["relayed purchases"] += any(relayed)
 
     async def run(self, seconds):
@@ -83,21 +89,23 @@ class Churn:
         async with trio.open_nursery() as outages:
             for _ in range(seconds):
                 await trio.sleep(1)
-                if up := [it for it in hosts if it not in self._busy]:
+                if up := [candidate for candidate in hosts if candidate not in self._busy]:
                     self._buy(self.rng.choice(up))
                     if self.rng.random() < len(hosts) / 100:
                         self.seen["restarts"] += 1
                         outages.start_soon(self._outage, self.rng.choice(up))
         self.cluster.network.loss = 0
-        await trio.sleep(CALM_SECS)
+        await trio.sleep(QUIET_SECS)
         await self._check()
 
     async def _check(self):
         hosts = self.cluster.hosts
         for host in hosts:
-            listed = {it.node_id for it in host.node.mesh.providers(documents.DESCRIBE)}
+            listed = {
+                announced.node_id for announced in host.node.mesh.providers(documents.DESCRIBE)
+            }
             assert len(listed) == len(hosts) - 1, f"{host.name} lists {len(listed)} nodes"
-            other = self.rng.choice([it for it in hosts if it is not host])
+            other = self.rng.choice([candidate for candidate in hosts if candidate is not host])
             pinged = await host.node.mesh.ping(other.node_id, 1, 5)
             assert pinged.failed_at is None, f"{host.name} to {other.name}: {pinged.cause}"
         charges = Counter()

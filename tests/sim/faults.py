@@ -34,7 +34,7 @@ def chances(rng):
     return {name: chance for name, chance in _CHANCES.items() if rng.random() < share}
 
 
-def roughen(sim):
+def degrade_network(sim):
     rng, network = sim.rng, sim.network
     network.loss = rng.choice((0, 0, 0.03, 0.2))
     network.duplication = rng.choice((0, 0, 0.15))
@@ -48,8 +48,8 @@ def roughen(sim):
             sim.note(None, "fault", name)
 
 
-def calm(sim):
-    sim.stormy = False
+def stop_faults(sim):
+    sim.faults_enabled = False
     sim.network.loss = sim.network.duplication = 0
     sim.network.delay = 0.001, 0.001
     sim.network.heal()
@@ -70,7 +70,7 @@ async def _stop(sim, host):
 
 
 async def _partition(sim, host):
-    other = sim.rng.choice([it for it in sim.hosts.values() if it is not host])
+    other = sim.rng.choice([candidate for candidate in sim.hosts.values() if candidate is not host])
     sim.note(host, "fault", "partition", f"from {other.name}")
     sim.network.partition(host.address, other.address)
     await trio.sleep(sim.rng.uniform(0.2, 5))
@@ -139,7 +139,7 @@ _EVENTS = (
 )
 
 
-async def strike(sim):
+async def inject_one(sim):
     hosts = list(sim.hosts.values())
     await sim.rng.choice(_EVENTS)(sim, sim.rng.choice([hosts[0], *hosts]))
 

@@ -1,4 +1,4 @@
-"""One seed: build three nodes, put them through a storm, and see that everything settles."""
+"""One seed: build three nodes, inject faults while they trade, and check that all settles."""
 
 import hashlib
 import logging
@@ -18,9 +18,9 @@ from tallynode.config.model import Config, HostPort, Peer
 from tallynode.journal import database
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.identity import Identity
-from tests.sim import choosing, ending, faults, people
+from tests.sim import buy_any, faults, final_checks, users
 from tests.sim.checker import DAY_NS, Checker
-from tests.sim.elsewhere import Elsewhere
+from tests.sim.external_work import ExternalSystem
 from tests.sim.rows import Rows
 from tests.sim.world import Host, Ledger, WatchedMesh
 from tests.support.memory import PSK, run_seeded, service
@@ -28,9 +28,9 @@ from tests.support.network import Network
 
 NAMES = ("ann", "bob", "cat")
 FIRST_CHAIN_SEED = 1_000_000  # From this one on, money is a token on a chain.
-STORM_SECS = 5.0
-LONG_STORM_SECS = 40.0  # For one seed in twenty-five: longer than the deadline of a call.
-PATIENCE_SECS = 180.0  # For each stage of settling; above the longest back-off.
+FAULT_SECS = 5.0
+LONG_FAULT_SECS = 40.0  # For one seed in twenty-five: longer than the deadline of a call.
+SETTLE_TIMEOUT_SECS = 180.0  # For each stage of settling; above the longest back-off.
 _MIDNIGHT_NS = 20_000 * DAY_NS
 _MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -63,10 +63,10 @@ class Simulation:
         self.network = Network(random.Random(self.rng.random()))
         self.ledger = Ledger()
         self.checker = Checker(self)
-        self.elsewhere = Elsewhere(self, seed)
+        self.external_system = ExternalSystem(self, seed)
         self.hosts, self.names = {}, {}
         self.epoch_ns = _MIDNIGHT_NS - self.rng.randrange(20 * 10**9)  # A spending day may end.
-        self.stormy = True
+        self.faults_enabled = True
         self.being_resolved = set()
         self.violation = None
         self.tallies = Counter()
@@ -95,17 +95,21 @@ class Simulation:
             self._scope.cancel()
 
     def happens(self, fault):
-        return self.stormy and fault in self._chances and self.rng.random() < self._chances[fault]
+        return (
+            self.faults_enabled
+            and fault in self._chances
+            and self.rng.random() < self._chances[fault]
+        )
 
-    def strikes(self, fault, when=""):
-        if struck := self.happens(fault):
+    def injects(self, fault, when=""):
+        if injected := self.happens(fault):
             self.note(None, "fault", f"{fault} {when}".rstrip())
-        return struck
+        return injected
 
     def priced(self, config):
         return config
 
-    def outside(self, host):
+    def world_fields(self, host):
         """More fields of that host's World."""
         return {}
 
@@ -116,8 +120,8 @@ class Simulation:
         rng = self.rng
         identities = {name: Identity.from_seed(rng.randbytes(32)) for name in NAMES}
         peers = {
-            name: Peer(name, it.node_id, HostPort(name, 7450), it.noise_public)
-            for name, it in identities.items()
+            name: Peer(name, identity.node_id, HostPort(name, 7450), identity.noise_public)
+            for name, identity in identities.items()
         }
         for name, peer in peers.items():
             self.names[peer.node_id] = self.names[peer.node_id.to_bytes(8, "big")] = name
@@ -132,9 +136,9 @@ class Simulation:
                 psk=PSK,
                 listen=peers[name].address,
                 peers=tuple(
-                    evolve(it, address=None) if one_way and it.name > name else it
-                    for it in peers.values()
-                    if it.name != name
+                    evolve(peer, address=None) if one_way and peer.name > name else peer
+                    for peer in peers.values()
+                    if peer.name != name
                 ),
                 on_unresolved=rng.choice((None, ("alert",))),
                 stop_timeout_secs=1,
@@ -158,52 +162,52 @@ class Simulation:
             preflight=choose((None, ("preflight",), ("preflight",))),
             refund_on_failure=choose((False, True)),
         )
-        return self.elsewhere.adopt(plain)
+        return self.external_system.adopt(plain)
 
     async def run(self):
         with self._scope:
             async with trio.open_nursery() as nursery:
-                self.elsewhere.nursery = nursery
+                self.external_system.nursery = nursery
                 for host in self.hosts.values():
                     self.checker.configured(host)
                     nursery.start_soon(host.run)
-                await self._storm(nursery)
+                await self._run_with_faults(nursery)
                 await self._settle()
                 self._scope.cancel()
 
-    async def _storm(self, nursery):
+    async def _run_with_faults(self, nursery):
         rng = self.rng
-        length = LONG_STORM_SECS if rng.random() < 0.04 else STORM_SECS
-        faults.roughen(self)
+        length = LONG_FAULT_SECS if rng.random() < 0.04 else FAULT_SECS
+        faults.degrade_network(self)
         # Close together, so that faults and rivals meet orders that are half way.
-        moments = [rng.uniform(0, STORM_SECS - 1) for _ in range(3)]
+        moments = [rng.uniform(0, FAULT_SECS - 1) for _ in range(3)]
 
         def some_time():
             return min(
-                rng.choice(moments) + rng.expovariate(rng.choice((1, 30))), STORM_SECS - 0.01
+                rng.choice(moments) + rng.expovariate(rng.choice((1, 30))), FAULT_SECS - 0.01
             )
 
         for _ in range(rng.randint(3, 7)):
-            nursery.start_soon(self._visit, some_time(), *people.errand(self))
+            nursery.start_soon(self._run_at, some_time(), *users.choose_purchase(self))
         for _ in range(rng.randint(0, 4)):
-            nursery.start_soon(self._visit, some_time(), people.meddle, self)
+            nursery.start_soon(self._run_at, some_time(), users.act_as_operator, self)
         for _ in range(rng.randint(0, 4)):
-            nursery.start_soon(self._visit, some_time(), faults.strike, self)
-        if length > STORM_SECS:
+            nursery.start_soon(self._run_at, some_time(), faults.inject_one, self)
+        if length > FAULT_SECS:
             await trio.sleep_until(some_time())
             await faults.outage(self, length)
         await trio.sleep_until(length)
-        faults.calm(self)
+        faults.stop_faults(self)
         self.note(None, "stage", "faults stop")
 
-    async def _visit(self, moment, function, *arguments):
+    async def _run_at(self, moment, function, *arguments):
         self._visitors += 1
         await trio.sleep_until(moment)
         await function(*arguments)
         self._visitors -= 1
 
     async def _settle(self):
-        await self._until(ending.under_way)
+        await self._until(final_checks.under_way)
         self.note(None, "stage", "retentions pass")
         jumped_at = trio.current_time()
         self.epoch_ns += 30 * DAY_NS
@@ -211,23 +215,23 @@ class Simulation:
         async def pass_again(sim):
             """A `buy` that nobody watches may reserve after the jump, and earn a new retention."""
             nonlocal jumped_at
-            if trio.current_time() > jumped_at + PATIENCE_SECS / 3:
+            if trio.current_time() > jumped_at + SETTLE_TIMEOUT_SECS / 3:
                 jumped_at = trio.current_time()
                 self.epoch_ns += 30 * DAY_NS
 
-        await self._until(ending.overdue, pass_again)
+        await self._until(final_checks.overdue, pass_again)
         self.note(None, "stage", "operators empty the queues")
-        await self._until(ending.unresolved, people.clear_queues)
-        for difference in ending.differences(self):
+        await self._until(final_checks.unresolved, users.clear_queues)
+        for difference in final_checks.differences(self):
             self.fail("Accounted", difference)
-        for purchase in choosing.bought_twice(self):
+        for purchase in buy_any.bought_twice(self):
             self.fail("One choice", purchase)
         for name, host in self.hosts.items():
             for problem in host.node.journal.read(audit).problems:
                 self.fail("Audit", f"{name}: {problem}")
 
     async def _until(self, unmet, meanwhile=None):
-        deadline = trio.current_time() + PATIENCE_SECS
+        deadline = trio.current_time() + SETTLE_TIMEOUT_SECS
         while reason := self._still_busy() or next(unmet(self), None):
             if trio.current_time() > deadline:
                 self.fail("Settles", reason)

@@ -34,26 +34,26 @@ def without_the_paid_launch_trigger(patch):
 def launch_before_the_claim_is_synced(patch):
     apply, change = Transaction.apply, AdmissionStore.change
 
-    def remember_the_book(book, decide):
-        def decide_with_book(draft):
-            draft.book = book
-            return decide(draft)
+    def remember_the_store(store, decide):
+        def decide_with_store(transaction):
+            transaction.store = store
+            return decide(transaction)
 
-        return change(book, decide_with_book)
+        return change(store, decide_with_store)
 
-    def apply_and_launch(draft, old, event):
-        new = apply(draft, old, event)
+    def apply_and_launch(transaction, old, event):
+        new = apply(transaction, old, event)
         if isinstance(event, on.Claim):
-            draft._changes.pop()
-            draft.book._after_commit(old, new, Effect.LAUNCH)
+            transaction._changes.pop()
+            transaction.store._after_commit(old, new, Effect.LAUNCH)
         return new
 
-    patch.setattr(AdmissionStore, "change", remember_the_book)
+    patch.setattr(AdmissionStore, "change", remember_the_store)
     patch.setattr(Transaction, "apply", apply_and_launch)
 
 
 def relaunch_after_a_restart(patch):
-    async def leave_running(book):
+    async def leave_running(store):
         """What is still `running` is then taken for a claim that was never started."""
 
     patch.setattr(recovery, "recover", leave_running)
@@ -77,7 +77,7 @@ def quote_again_on_retry(patch):
 def skip_redemption(patch):
     without_the_paid_launch_trigger(patch)
     patch.setattr(rules, "proof_refusal", lambda admission, proof, named: None)
-    patch.setattr(lifecycle, "_may_launch", lambda it, quote_id: not it.launched)
+    patch.setattr(lifecycle, "_may_launch", lambda admission, quote_id: not admission.launched)
 
 
 def refund_without_barring_the_launch(patch):
@@ -91,7 +91,7 @@ def refund_without_barring_the_launch(patch):
         return result
 
     patch.setattr(lifecycle, "_transition", leave_open)
-    patch.setattr(lifecycle, "_may_launch", lambda it, quote_id: not it.launched)
+    patch.setattr(lifecycle, "_may_launch", lambda admission, quote_id: not admission.launched)
 
 
 def pay_before_the_payload_is_stored(patch):
@@ -111,7 +111,7 @@ def keep_interrupted_tasks_out_of_the_queue(patch):
     patch.setattr(
         lifecycle,
         "_unresolved_since",
-        lambda it: None if it.phase is Phase.INTERRUPTED else queue_from(it),
+        lambda admission: None if admission.phase is Phase.INTERRUPTED else queue_from(admission),
     )
 
 
@@ -131,11 +131,11 @@ def find_tasks_by_id_alone(patch):
     def anyones(services, request):
         task_id = unwrap(request.body, str)
         everything = services._store.read(lambda db: list(admissions.everything(db)))
-        keys = [it.key for it in everything if it.task_id == task_id]
+        keys = [admission.key for admission in everything if admission.task_id == task_id]
         return keys[0] if keys else (Owner.peer(request.peer), task_id)
 
     patch.setattr(TaskServices, "_key", anyones)
-    patch.setattr("tallynode.node.provider.services.owned", lambda caller, it: it)
+    patch.setattr("tallynode.node.provider.services.owned", lambda caller, admission: admission)
 
 
 def ignore_capacity(patch):
@@ -147,7 +147,7 @@ def ignore_the_daily_limit(patch):
 
 
 def start_outside_work_again(patch):
-    patch.setattr(ExternalRun, "resumed", property(lambda it: False, lambda it, value: None))
+    patch.setattr(ExternalRun, "resumed", property(lambda run: False, lambda run, value: None))
 
 
 def give_up_on_outside_work(patch):
@@ -158,7 +158,7 @@ def give_up_on_outside_work(patch):
 
 
 def never_send_refund_notes(patch):
-    async def keep(book, mesh, peer, it):
+    async def keep(store, mesh, peer, admission):
         return False
 
     patch.setattr(refund_notes, "_deliver", keep)

@@ -44,7 +44,7 @@ class FaultySettler(MockSettler):
         sim.checker.settling(self._host, payment)
         await self._travel("before moving money")
         if quote_id not in ledger.charged:
-            if quote_id in ledger.void or sim.strikes("settler declines"):
+            if quote_id in ledger.void or sim.injects("settler declines"):
                 ledger.void.add(quote_id)
                 raise Declined("the payer has no funds")
             ledger.charged[quote_id] = payment.price.units
@@ -59,7 +59,7 @@ class FaultySettler(MockSettler):
         sim.checker.refunding(self._host, payment)
         await self._travel("before moving money")
         if quote_id not in sim.ledger.refunded:
-            if sim.strikes("settler declines"):
+            if sim.injects("settler declines"):
                 raise Declined("the payee has no funds")
             sim.ledger.refunded.add(quote_id)
             sim.note(self._host, "ledger", "refund", quote_id[:8])
@@ -69,9 +69,9 @@ class FaultySettler(MockSettler):
     async def _travel(self, when):
         sim = self._sim
         self._host.may_crash(when)
-        await trio.sleep(sim.rng.uniform(0.5, 4) if sim.strikes("settler slow") else 0.003)
+        await trio.sleep(sim.rng.uniform(0.5, 4) if sim.injects("settler slow") else 0.003)
         await trio.lowlevel.checkpoint_if_cancelled()
-        if sim.strikes("settler undecided", when):
+        if sim.injects("settler undecided", when):
             raise Undecided("the settler did not answer")
 
 
@@ -84,7 +84,7 @@ class Launcher:
     async def run(self, job, cancel):
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.program.reattach:
-            return await self._sim.elsewhere.answer(self._host, job, cancel)
+            return await self._sim.external_system.answer(self._host, job, cancel)
         kind, seconds, buyer, _ = job.prompt.split()
         trade = self._sim.checker.launched(self._host, buyer, job)
         ending = "killed"
@@ -106,10 +106,10 @@ class Launcher:
         if argv != ("preflight",):
             sim.note(self._host, "alert", "raised")
             return Answer(True, "")
-        await trio.sleep(LONGEST_PREFLIGHT_SECS if sim.strikes("preflight slow") else 0.002)
-        if sim.strikes("preflight silent"):
+        await trio.sleep(LONGEST_PREFLIGHT_SECS if sim.injects("preflight slow") else 0.002)
+        if sim.injects("preflight silent"):
             raise NoAnswer("it was killed")
-        return Answer(not sim.strikes("preflight refuses"), "not today")
+        return Answer(not sim.injects("preflight refuses"), "not today")
 
     def keep(self, programs):
         pass
@@ -146,7 +146,7 @@ class WatchedMesh(Mesh):
         response = await super().call(node_id, service, body, headers=headers, **options)
         answers = [response]
         if is_series and response.status == 0:
-            answers = [Response(*it) for it in msgpack.unpackb(response.body)["responses"]]
+            answers = [Response(*fields) for fields in msgpack.unpackb(response.body)["responses"]]
         for (name, *_), answer in zip(calls, answers, strict=False):
             host.sim.checker.answered(host, name, answer)
         host.may_crash("after a reply")
@@ -239,7 +239,7 @@ class Host:
             launcher=Launcher(self),
             settler=FaultySettler(self),
             counters=Counter(),
-            **sim.outside(self),
+            **sim.world_fields(self),
         )
         with own_journal(config, self._commit) as journal:
             async with open_node(config, journal, world) as node:
@@ -257,15 +257,15 @@ class Host:
         sim = self.sim
         decided_under = self.config, self.now_ns()
         self.may_crash("before a sync")
-        await trio.sleep(sim.rng.uniform(0.05, 0.5) if sim.strikes("disk slow") else 0.001)
+        await trio.sleep(sim.rng.uniform(0.05, 0.5) if sim.injects("disk slow") else 0.001)
         await trio.lowlevel.checkpoint_if_cancelled()
-        if trio.current_time() < self.disk_full_until or sim.strikes("write lost"):
+        if trio.current_time() < self.disk_full_until or sim.injects("write lost"):
             raise sqlite3.OperationalError("database or disk is full")
         commit()
         sim.checker.synced(self, *decided_under)
         self.may_crash("after a sync")
-        if sim.strikes("disk slow"):  # Readers see the commit before its writers hear of it.
+        if sim.injects("disk slow"):  # Readers see the commit before its writers hear of it.
             await trio.sleep(sim.rng.uniform(0.001, 0.1))
         await trio.lowlevel.checkpoint_if_cancelled()
-        if sim.strikes("write lands yet fails"):
+        if sim.injects("write lands yet fails"):
             raise sqlite3.OperationalError("disk I/O error")

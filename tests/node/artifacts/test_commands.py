@@ -17,8 +17,8 @@ JOIN = """
 import json, sys
 for job in map(json.loads, sys.stdin):
     with open(job["result_file"], "wb") as result:
-        for it in job["attachments"]:
-            result.write(open(it["path"], "rb").read())
+        for attachment in job["attachments"]:
+            result.write(open(attachment["path"], "rb").read())
     print(json.dumps({"id": job["id"], "result_file": True}), flush=True)
 """
 

@@ -15,7 +15,7 @@ MAX_GROWTH_MIB = 50
 
 
 def stored_bytes(daemon):
-    return sum(it.stat().st_size for it in daemon.directory.glob("artifacts/store/*"))
+    return sum(path.stat().st_size for path in daemon.directory.glob("artifacts/store/*"))
 
 
 def moved(seller, direction):
@@ -77,9 +77,9 @@ def test_an_artifact_survives_a_kill_of_either_side(daemons, tmp_path, mebibytes
 
     assert answer["result_ref"] == ref_of_file(tmp_path / "output") == result
     assert (seller.directory / "ran").read_text() == "ran\n"
-    assert [it["payment"] for it in Api(seller).get("/v1/tasks")["items"]] == ["settled"]
+    assert [task["payment"] for task in Api(seller).get("/v1/tasks")["items"]] == ["settled"]
     for daemon in (seller, buyer):
         note_growth(daemon)
         assert Api(daemon).post("/v1/verify")["ok"]
-    print(f"resident memory grew by {[round(it) for it in growth]} MiB")
+    print(f"resident memory grew by {[round(mebibytes) for mebibytes in growth]} MiB")
     assert max(growth) < MAX_GROWTH_MIB

@@ -260,3 +260,24 @@ def test_past_the_days_quota_open_work_can_still_end(run_scenario, monkeypatch):
         await as_ann(op.POST, text="x", price="1")
 
     run_scenario(scenario)
+
+
+def test_funding_that_was_paid_for_is_credited_after_the_market_is_taken_out(run_scenario):
+    async def scenario(host):
+        requester = (await funder(host)).node.requester
+        key = host.node_id, "a"
+        await requester.prepare(key[0], funding.brief("a", funding.FundingRequest("bea", "70")))
+        await requester.purchase(key)
+
+        async def restart_with(market):
+            await host.crash()
+            host.configure(market=market)
+            await host.start()
+            await trio.sleep(30)
+
+        await restart_with(None)
+        await requester.submit(key)
+        await restart_with(SETTINGS)
+        assert (await perform(host, op.BALANCE, actor="bea")).available == "70"
+
+    run_scenario(scenario)

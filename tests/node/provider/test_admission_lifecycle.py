@@ -42,7 +42,7 @@ EVENTS = (
     on.CancelRequested(),
     on.ClaimConfirmed(),
     on.Revoke("no"),
-    *(on.Ended(it) for it in (DONE, State("running"), interrupted("outcome_unknown"))),
+    *(on.Ended(outcome) for outcome in (DONE, State("running"), interrupted("outcome_unknown"))),
     on.Ended(FAILED, refund=True),
     on.Restarted(),
     on.Restored(),
@@ -91,13 +91,13 @@ def moves():
     return [(old, event, *to) for old, taken in graph().items() for event, to in taken.items()]
 
 
-def money(it):
-    return it.payment.state if it and it.payment else None
+def money(admission):
+    return admission.payment.state if admission and admission.payment else None
 
 
 @pytest.mark.behaviour(60)
 def test_each_event_moves_or_is_refused_and_the_walk_misses_none():
-    assert {it.phase for it in graph()} == set(Phase)
+    assert {admission.phase for admission in graph()} == set(Phase)
     assert {type(event) for _, event, _, _ in moves()} == set(get_args(on.Event))
     assert len(moves()) < len(graph()) * len(EVENTS) / 4
 
@@ -117,9 +117,9 @@ def test_what_has_left_the_open_states_never_returns():
             assert new.phase not in lifecycle.OPEN
             assert effect is not Effect.LAUNCH
             assert rules.submitted_already(old, brief()) is not None
-    for it in graph():
-        if it.restored or money(it) in ("refund_owed", "refunded"):
-            assert it.phase not in (*lifecycle.OPEN, Phase.RUNNING)
+    for admission in graph():
+        if admission.restored or money(admission) in ("refund_owed", "refunded"):
+            assert admission.phase not in (*lifecycle.OPEN, Phase.RUNNING)
 
 
 def test_money_only_goes_forward_and_each_transfer_is_asked_for():
@@ -136,8 +136,8 @@ def test_money_only_goes_forward_and_each_transfer_is_asked_for():
 
 
 def test_money_leaves_the_queue_only_for_work_a_refund_or_the_operators_word():
-    def watched(it):
-        return it.queue_from is not None or it.phase is Phase.RUNNING
+    def watched(admission):
+        return admission.queue_from is not None or admission.phase is Phase.RUNNING
 
     for old, event, new, _ in moves():
         if new and money(new) and not watched(new) and (watched(old) or not money(old)):
@@ -153,12 +153,12 @@ def test_a_finished_task_keeps_its_outcome():
 
 
 def test_the_sweep_can_act_on_all_that_falls_due_and_drops_no_money():
-    for it, taken in graph().items():
-        assert (it.due_at is not None) == (on.Due() in taken)
-        if it.due_at is not None:
+    for admission, taken in graph().items():
+        assert (admission.due_at is not None) == (on.Due() in taken)
+        if admission.due_at is not None:
             after, _ = taken[on.Due()]
             assert after is None or after.due_at is None
-            assert after is not None or it.payment is None
+            assert after is not None or admission.payment is None
 
 
 def test_every_queued_state_has_an_entry_whose_commands_are_taken():
@@ -168,11 +168,11 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         "tallynode task refund 1 t": on.Refund(),
     }
     reasons = set()
-    for it, taken in graph().items():
-        if it.queue_from is not None:
-            entry = unresolved.task_entry(it, NOW + 7 * 10**9)
+    for admission, taken in graph().items():
+        if admission.queue_from is not None:
+            entry = unresolved.task_entry(admission, NOW + 7 * 10**9)
             reasons.add(entry.reason)
-            assert (entry.age_secs, entry.amount) == (7, it.price and "25")
+            assert (entry.age_secs, entry.amount) == (7, admission.price and "25")
             assert entry.known
             if entry.reason in ("settling", "refund_owed"):  # The daemon settles these.
                 assert entry.commands == ["tallynode task show 1 t"]

@@ -39,7 +39,7 @@ reservation_retention_secs = 60
         ("= 60", "= 60\nmax_prompt_bytes = 1173", "max_prompt_bytes"),
         ("= 60", '= 60\ndescription = "' + "x" * 7084 + '"', "description"),
     ],
-    ids=lambda it: it[:12],
+    ids=lambda value: value[:12],
 )
 def test_a_service_that_cannot_be_sold_stops_the_start(tmp_path, old, new, key):
     write_key(tmp_path / "identity.key", b"\1" * 32)
@@ -78,8 +78,12 @@ async def test_describe_gives_each_service_once_in_pages_of_one_packet(nodes):
     assert len(pages) > 1
     assert all(len(encode(page)) <= MAX_REPLY_BYTES and page.services == 33 for page in pages)
     assert [offer.service_id for offer in offers] == sorted(names, key=str.encode)
-    assert [bool(it.pricing_terms) for it in offers] == [bool(it.price) for it in services]
-    assert {(it.bounds, it.retention_secs) for it in offers} == {(Bounds(1024, 8, 8, 64, 64), 7)}
+    assert [bool(offer.pricing_terms) for offer in offers] == [
+        bool(configured.price) for configured in services
+    ]
+    assert {(offer.bounds, offer.retention_secs) for offer in offers} == {
+        (Bounds(1024, 8, 8, 64, 64), 7)
+    }
 
 
 @pytest.mark.behaviour(26)

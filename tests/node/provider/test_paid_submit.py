@@ -1,4 +1,4 @@
-"""Nothing runs unpaid: which proofs open the gate, and what the others are told."""
+"""Nothing runs unpaid: which proofs are accepted, and what the others are told."""
 
 from functools import partial
 

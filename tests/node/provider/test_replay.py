@@ -27,9 +27,9 @@ RESERVED = ("prepare_free", "prepare_paid", "prepare_escapes", "prepare_escapes_
 
 
 def offered(name, slots, priced=False, **keys):
-    it = service(name, max_in_flight=slots, retention_secs=3600, preflight=("ask",), **keys)
+    configured = service(name, max_in_flight=slots, retention_secs=3600, preflight=("ask",), **keys)
     price = Price("mock:net", "musd", 2500, "mock-provider-settle-addr")
-    return evolve(it, price=price) if priced else it
+    return evolve(configured, price=price) if priced else configured
 
 
 @pytest.mark.behaviour(24, 32, 34, 36, 46, 47)

@@ -41,7 +41,9 @@ async def test_a_reservation_fits_its_reply_with_the_longest_names_and_task_id(n
         lengths = range(512 - escaped, -1, -1)
         works = (brief(name, "", "\1" * escaped + "z" * length) for length in lengths)
         if (
-            work := next((it for it in works if reasons.invalid_brief(it) is None), None)
+            work := next(
+                (candidate for candidate in works if reasons.invalid_brief(candidate) is None), None
+            )
         ) is not None:
             reservation = await client.prepare(work)
             assert isinstance(reservation, Reservation)

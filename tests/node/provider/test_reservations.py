@@ -140,8 +140,10 @@ async def test_a_clock_set_back_does_not_overfill_a_service(nodes):
 async def test_one_peer_that_never_pays_cannot_hold_a_service(nodes):
     seller, idler = await nodes.raw_pair(paid(max_in_flight=4, max_reservations_per_peer=2))
     customer = await nodes.client(seller)
-    replies = await together(*(partial(idler.prepare, brief(task_id=it)) for it in "abcde"))
-    held = [it.task_id for it in replies if it != Busy()]
+    replies = await together(
+        *(partial(idler.prepare, brief(task_id=task_id)) for task_id in "abcde")
+    )
+    held = [reply.task_id for reply in replies if reply != Busy()]
     assert len(held) == 2
     await customer.run(brief())
 

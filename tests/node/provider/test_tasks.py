@@ -105,7 +105,10 @@ async def test_a_task_id_belongs_to_one_owner_and_one_brief(nodes, name):
 
     await bob.run(brief(name, "bob's"))
     await trio.sleep(1)
-    assert [(await it.state()).result_ref for it in (alice, bob)] == ["sleep:1", "bob's"]
+    assert [(await requester.state()).result_ref for requester in (alice, bob)] == [
+        "sleep:1",
+        "bob's",
+    ]
 
 
 @pytest.mark.behaviour(11, 57)
@@ -156,7 +159,7 @@ async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(nod
 
     await nodes.skip(RETENTION)
     assert seller.node.journal.commits - commits == 3
-    assert [it.phase for it in seller.tasks()].count(Phase.RETIRED) == count
+    assert [admission.phase for admission in seller.tasks()].count(Phase.RETIRED) == count
     assert seller.task(client, "unpaid").phase is Phase.RESERVED
     await nodes.skip(KEPT)
     assert seller.task(client, "unpaid") is None
@@ -225,7 +228,9 @@ async def test_a_large_result_is_stored_whole_and_named_by_its_hash(nodes):
 
 
 @pytest.mark.parametrize(
-    "task_id", ["", "a\0b", "x" * 513, "\1" * 86, "market:1"], ids=lambda it: ascii(it[:8])
+    "task_id",
+    ["", "a\0b", "x" * 513, "\1" * 86, "market:1"],
+    ids=lambda task_id: ascii(task_id[:8]),
 )
 @trading
 async def test_task_ids_that_are_refused(nodes, task_id):

@@ -1,4 +1,4 @@
-"""A stall that takes a real token, on the mock clock."""
+"""A provider that takes a real token, and a requester that pays it, on the mock clock."""
 
 import pytest
 from attrs import evolve
@@ -13,7 +13,7 @@ from tests.support.memory_chain import MemoryChain
 from tests.support.trading import PRICE, brief, free, paid
 
 
-class Stall:
+class TokenSale:
     """`payer` starts with 100, and each task costs 25."""
 
     payer, payee, float = map(Wallet.named, ("buyer", "seller", "float"))
@@ -33,7 +33,9 @@ class Stall:
         return self.seller, self.client
 
     def held(self, *wallets):
-        return [self.chain.held(ASSET, it.address) for it in wallets or (self.payer, self.payee)]
+        return [
+            self.chain.held(ASSET, wallet.address) for wallet in wallets or (self.payer, self.payee)
+        ]
 
     async def quote(self, task_id="t", prompt="hi"):
         reservation = await self.client.prepare(brief(task_id=task_id, prompt=prompt))
@@ -44,9 +46,11 @@ class Stall:
         terms, payer = read_requirements(quote.requirements), self.payer.address
         life = quote.issued_at_ns // 10**9 - 60, quote.expires_at_ns // 10**9
         nonce = evm.payment_nonce(quote.quote_id, payer)
-        it = evm.Authorization(payer, terms.pay_to, int(terms.amount), *life, nonce)
-        it = evolve(it, **changes)
-        return evm.write_payload(terms, it, await KeySigner(self.payer.key).sign(TOKEN, it))
+        authorization = evm.Authorization(payer, terms.pay_to, int(terms.amount), *life, nonce)
+        authorization = evolve(authorization, **changes)
+        return evm.write_payload(
+            terms, authorization, await KeySigner(self.payer.key).sign(TOKEN, authorization)
+        )
 
     async def order(self, task_id="t", prompt="hi", **changes):
         """A quote and its payload."""
@@ -61,5 +65,5 @@ class Stall:
 
 
 @pytest.fixture
-def stall():
-    return Stall()
+def sale():
+    return TokenSale()

@@ -31,66 +31,66 @@ OTHER = "0x" + "12" * 20
     ("step", "fault"),
     [
         *(
-            ("verify", it)
-            for it in (500, 429, "hang", HttpReply(200, b"<html>"), HttpReply(400, b"{}"))
+            ("verify", fault)
+            for fault in (500, 429, "hang", HttpReply(200, b"<html>"), HttpReply(400, b"{}"))
         ),
         ("verify", {"isValid": False, "invalidReason": "unexpected_verify_error"}),
-        *(("settle", it) for it in (503, 429, "hang", "lie", FAILURE)),
-        *(("settled", it) for it in (502, 404, "hang", "drop", "lie", FAILURE)),
+        *(("settle", fault) for fault in (503, 429, "hang", "lie", FAILURE)),
+        *(("settled", fault) for fault in (502, 404, "hang", "drop", "lie", FAILURE)),
     ],
 )
 @trading
-async def test_whatever_the_facilitator_does_the_sale_is_paid_once(nodes, stall, step, fault):
-    _, client = await stall.open(nodes)
-    stall.facilitator.faults[step] = [fault]
-    signed, payload = await stall.order()
+async def test_whatever_the_facilitator_does_the_sale_is_paid_once(nodes, sale, step, fault):
+    _, client = await sale.open(nodes)
+    sale.facilitator.faults[step] = [fault]
+    signed, payload = await sale.order()
     assert isinstance(await client.pay(signed, payload), Served | InProgress)
-    await until(lambda: stall.state() == "settled")
-    [moved] = stall.chain.uses.values()
+    await until(lambda: sale.state() == "settled")
+    [moved] = sale.chain.uses.values()
     assert (await client.pay(signed, payload)).transaction == moved.transaction
     assert await client.submit(brief(), client.proof(signed)) == ACCEPTED
-    assert stall.held() == [75, 25]
-    assert stall.facilitator.calls["settle"] == (2 if step == "settle" else 1)
+    assert sale.held() == [75, 25]
+    assert sale.facilitator.calls["settle"] == (2 if step == "settle" else 1)
 
 
 @pytest.mark.parametrize("fault", ["lie", FAILURE, 500])
 @trading
-async def test_what_never_moves_is_released_by_the_chain_and_troubles_nobody(nodes, stall, fault):
-    seller, client = await stall.open(nodes)
-    stall.facilitator.lasting["settle"] = fault
-    signed, payload = await stall.order()
+async def test_what_never_moves_is_released_by_the_chain_and_troubles_nobody(nodes, sale, fault):
+    seller, client = await sale.open(nodes)
+    sale.facilitator.lasting["settle"] = fault
+    signed, payload = await sale.order()
     assert await client.pay(signed, payload) == InProgress()
     assert (await client.submit(brief(), client.proof(signed))).reason == "not_settled"
     await trio.sleep(TTL - 30)
-    assert (stall.state(), seller.queue()) == ("settling", [])
-    await until(lambda: stall.state() is None or seller.queue(), 200)
-    assert (stall.state(), stall.held(), seller.runs()) == (None, [100, 0], {})
+    assert (sale.state(), seller.queue()) == ("settling", [])
+    await until(lambda: sale.state() is None or seller.queue(), 200)
+    assert (sale.state(), sale.held(), seller.runs()) == (None, [100, 0], {})
 
 
 @trading
-async def test_a_refused_settle_that_is_mined_late_still_pays(nodes, stall):
-    seller, client = await stall.open(nodes)
-    stall.facilitator.lasting["settle"] = FAILURE
-    signed, payload = await stall.order()
+async def test_a_refused_settle_that_is_mined_late_still_pays(nodes, sale):
+    seller, client = await sale.open(nodes)
+    sale.facilitator.lasting["settle"] = FAILURE
+    signed, payload = await sale.order()
     await client.pay(signed, payload)
     await seller.restart()
-    stall.facilitator.lasting["verify"] = {"isValid": False, "invalidReason": "insufficient_funds"}
+    sale.facilitator.lasting["verify"] = {"isValid": False, "invalidReason": "insufficient_funds"}
     await trio.sleep(100)
-    transaction = stall.chain.settle(payload)
-    await until(lambda: stall.state() == "settled")
-    assert stall.payment().transaction == transaction
+    transaction = sale.chain.settle(payload)
+    await until(lambda: sale.state() == "settled")
+    assert sale.payment().transaction == transaction
 
 
 @pytest.mark.parametrize("status", [200, 400])
 @trading
-async def test_what_verify_refuses_is_never_sent_for_settling(nodes, stall, status):
-    _, client = await stall.open(nodes)
+async def test_what_verify_refuses_is_never_sent_for_settling(nodes, sale, status):
+    _, client = await sale.open(nodes)
     refusal = {"isValid": False, "invalidReason": "insufficient_funds"}
-    stall.facilitator.faults["verify"] = [HttpReply(status, json.dumps(refusal).encode())]
-    signed, payload = await stall.order()
+    sale.facilitator.faults["verify"] = [HttpReply(status, json.dumps(refusal).encode())]
+    signed, payload = await sale.order()
     verdict = await client.pay(signed, payload)
     assert verdict == PaymentRejected("facilitator verify rejected: insufficient_funds")
-    assert (stall.state(), stall.facilitator.calls["settle"]) == (None, 0)
+    assert (sale.state(), sale.facilitator.calls["settle"]) == (None, 0)
     assert isinstance(await client.pay(signed, payload), Served)
 
 
@@ -105,83 +105,83 @@ async def test_what_verify_refuses_is_never_sent_for_settling(nodes, stall, stat
     ],
 )
 @trading
-async def test_we_check_the_authorization_before_anyone_sees_it(nodes, stall, changes, why):
-    _, client = await stall.open(nodes)
-    assert why in (await client.pay(*await stall.order(**changes))).reason
-    assert stall.facilitator.calls.keys() == {"supported"}
+async def test_we_check_the_authorization_before_anyone_sees_it(nodes, sale, changes, why):
+    _, client = await sale.open(nodes)
+    assert why in (await client.pay(*await sale.order(**changes))).reason
+    assert sale.facilitator.calls.keys() == {"supported"}
 
 
 @trading
-async def test_payloads_of_another_shape_are_rejected(nodes, stall):
-    _, client = await stall.open(nodes)
-    signed, payload = await stall.order()
+async def test_payloads_of_another_shape_are_rejected(nodes, sale):
+    _, client = await sale.open(nodes)
+    signed, payload = await sale.order()
     for change in ({"permit2Authorization": {}}, {"authorization": None}):
         document = json.loads(payload)
         document["payload"] |= change
         assert isinstance(await client.pay(signed, encode(document)), PaymentRejected)
-    assert stall.facilitator.calls.keys() == {"supported"}
+    assert sale.facilitator.calls.keys() == {"supported"}
 
 
 @trading
-async def test_a_nonce_spent_on_something_else_does_not_pay(nodes, stall):
-    seller, client = await stall.open(nodes)
-    signed, payload = await stall.order("elsewhere")
-    stall.chain.settle(await stall.sign(signed, payee=OTHER))
+async def test_a_nonce_spent_on_something_else_does_not_pay(nodes, sale):
+    seller, client = await sale.open(nodes)
+    signed, payload = await sale.order("elsewhere")
+    sale.chain.settle(await sale.sign(signed, payee=OTHER))
     assert "on something else" in (await client.pay(signed, payload)).reason
 
-    signed, payload = await stall.order()
-    stall.chain.settle(await stall.sign(signed, value=1))
+    signed, payload = await sale.order()
+    sale.chain.settle(await sale.sign(signed, value=1))
     assert await client.pay(signed, payload) == InProgress()
     [entry] = seller.entries()
     assert "paid 0.000001 USDC" in entry.known and entry.price == "0.000025 USDC"
 
 
 @trading
-async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_too(nodes, stall):
-    seller, client = await stall.open(nodes)
-    signed, payload = await stall.order("old", nonce=FOREIGN)
-    stall.chain.settle(payload)
+async def test_a_nonce_that_names_no_quote_pays_only_on_the_facilitators_word_too(nodes, sale):
+    seller, client = await sale.open(nodes)
+    signed, payload = await sale.order("old", nonce=FOREIGN)
+    sale.chain.settle(payload)
     assert "used before" in (await client.pay(signed, payload)).reason
 
-    assert isinstance(await client.pay(*await stall.order("new", nonce="0x" + "78" * 32)), Served)
+    assert isinstance(await client.pay(*await sale.order("new", nonce="0x" + "78" * 32)), Served)
 
-    stall.facilitator.faults["settled"] = [FAILURE]  # As when another seller got there first.
-    assert await client.pay(*await stall.order(nonce="0x" + "79" * 32)) == InProgress()
+    sale.facilitator.faults["settled"] = [FAILURE]  # As when another seller got there first.
+    assert await client.pay(*await sale.order(nonce="0x" + "79" * 32)) == InProgress()
     assert "is not derived from this quote" in seller.entries()[0].known
 
 
 @trading
-async def test_work_waits_for_confirmations_and_outlasts_a_reorg(nodes, stall):
-    seller, client = await stall.open(nodes, confirmations=20)
-    signed, payload = await stall.order()
+async def test_work_waits_for_confirmations_and_outlasts_a_reorg(nodes, sale):
+    seller, client = await sale.open(nodes, confirmations=20)
+    signed, payload = await sale.order()
     assert await client.pay(signed, payload) == InProgress()
-    [first] = stall.chain.uses.values()
-    stall.chain.reorg(first.transaction)
-    await until(lambda: stall.state() == "settled")
-    [second] = stall.chain.uses.values()
-    assert stall.payment().transaction == second.transaction != first.transaction
-    assert stall.chain.head.number - second.block + 1 in (20, 21)
-    assert (stall.held(), seller.queue()) == ([75, 25], [])
+    [first] = sale.chain.uses.values()
+    sale.chain.reorg(first.transaction)
+    await until(lambda: sale.state() == "settled")
+    [second] = sale.chain.uses.values()
+    assert sale.payment().transaction == second.transaction != first.transaction
+    assert sale.chain.head.number - second.block + 1 in (20, 21)
+    assert (sale.held(), seller.queue()) == ([75, 25], [])
 
 
 @trading
-async def test_nothing_is_settled_or_released_while_the_chain_cannot_be_read(nodes, stall):
-    seller, client = await stall.open(nodes)
-    stall.chain.down = True
-    assert await client.pay(*await stall.order()) == InProgress()
+async def test_nothing_is_settled_or_released_while_the_chain_cannot_be_read(nodes, sale):
+    seller, client = await sale.open(nodes)
+    sale.chain.down = True
+    assert await client.pay(*await sale.order()) == InProgress()
     await trio.sleep(TTL + 100)
     assert "the chain cannot be read" in seller.entries()[0].known
-    assert stall.facilitator.calls["settle"] == 0
-    stall.chain.down = False
-    await until(lambda: stall.state() is None)
+    assert sale.facilitator.calls["settle"] == 0
+    sale.chain.down = False
+    await until(lambda: sale.state() is None)
 
 
 @pytest.mark.parametrize("step", ["settle", "settled"])
 @trading
-async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, stall, step):
-    seller, client = await stall.open(nodes, rpc_url=None)
-    stall.facilitator.lasting[step] = 502
-    signed, payload = await stall.order()
+async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, sale, step):
+    seller, client = await sale.open(nodes, rpc_url=None)
+    sale.facilitator.lasting[step] = 502
+    signed, payload = await sale.order()
     assert await client.pay(signed, payload) == InProgress()
     await trio.sleep(30)
     assert f"tallynode task payment {client.node_id} t --not-paid" in seller.entries()[0].commands
@@ -203,31 +203,31 @@ async def test_with_no_chain_a_lost_reply_is_the_operators_to_decide(nodes, stal
 
 @pytest.mark.parametrize("claim", [{"network": "eip155:1"}, {"amount": "24"}, {"transaction": ""}])
 @trading
-async def test_with_no_chain_a_success_must_at_least_be_this_payments(nodes, stall, claim):
-    _, client = await stall.open(nodes, rpc_url=None)
+async def test_with_no_chain_a_success_must_at_least_be_this_payments(nodes, sale, claim):
+    _, client = await sale.open(nodes, rpc_url=None)
     success = {"success": True, "transaction": "0xab", "network": NETWORK}
-    stall.facilitator.lasting["settle"] = success | claim
-    assert await client.pay(*await stall.order()) == InProgress()
+    sale.facilitator.lasting["settle"] = success | claim
+    assert await client.pay(*await sale.order()) == InProgress()
 
 
 @trading
-async def test_a_backup_cannot_know_that_a_payment_was_never_sent(nodes, stall):
-    seller, client = await stall.open(nodes, rpc_url=None)
-    stall.facilitator.lasting["verify"] = 500
-    signed, payload = await stall.order()
+async def test_a_backup_cannot_know_that_a_payment_was_never_sent(nodes, sale):
+    seller, client = await sale.open(nodes, rpc_url=None)
+    sale.facilitator.lasting["verify"] = 500
+    signed, payload = await sale.order()
     await client.pay(signed, payload)
     await nodes.restore(seller)
-    stall.chain.settle(payload)  # As the daemon did, after the backup was made.
-    stall.facilitator.lasting.clear()
+    sale.chain.settle(payload)  # As the daemon did, after the backup was made.
+    sale.facilitator.lasting.clear()
     await seller.node.provider.operator.resolve(seller.key(client), State("failed", error="lost"))
     await trio.sleep(5)
     assert seller.queue() == ["settling"]
 
 
 @trading
-async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, stall):
+async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, sale):
     other = settling.price(7, "SolanaPayee", settling.SOLANA)
-    seller, client = await stall.open(nodes, prices=(other,))
+    seller, client = await sale.open(nodes, prices=(other,))
 
     async def pay_on_solana(task_id, transaction):
         reservation = await client.prepare(brief(task_id=task_id))
@@ -243,7 +243,7 @@ async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, sta
     assert seller.task(client).price.units == 7
     assert (await pay_on_solana("same", b"one"))[1] == PaymentRejected(pay.PAYLOAD_CONSUMED)
     assert "already paid" in (await pay_on_solana("respelled", b"one more"))[1].reason
-    assert isinstance(await client.pay(*await stall.order("respelled")), Served)
+    assert isinstance(await client.pay(*await sale.order("respelled")), Served)
 
     await seller.crash()
     with closing(sqlite3.connect(seller.directory / "journal.db")) as db:
@@ -253,11 +253,11 @@ async def test_any_of_several_prices_pays_and_a_transaction_pays_once(nodes, sta
 
 
 @trading
-async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, stall):
-    seller, client = await stall.open(nodes)
-    signed, payload = await stall.order()
+async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, sale):
+    seller, client = await sale.open(nodes)
+    signed, payload = await sale.order()
     await client.pay(signed, payload)
-    stall.facilitator.lasting = dict.fromkeys(("supported", "verify", "settle"), "drop")
+    sale.facilitator.lasting = dict.fromkeys(("supported", "verify", "settle"), "drop")
     await seller.restart()
     reservation = await client.prepare(brief(task_id="next"))
     refusal = await client.call(quote.SERVICE, client.quote_call(reservation))
@@ -267,45 +267,45 @@ async def test_a_facilitator_that_is_down_stops_only_new_quotes(nodes, stall):
     )
     assert await client.submit(brief(), client.proof(signed)) == ACCEPTED
     await client.run(brief("free", task_id="free"))
-    stall.facilitator.lasting = {}
+    sale.facilitator.lasting = {}
     await trio.sleep(1.1)
     assert isinstance(await client.quote(reservation), bytes)
     assert seller.node.provider.facilitator_error is None
 
 
 @trading
-async def test_retry_after_is_obeyed(nodes, stall):
-    _, client = await stall.open(nodes)
-    stall.facilitator.faults["settle"] = [HttpReply(429, b"", "40")]
-    await client.pay(*await stall.order())
+async def test_retry_after_is_obeyed(nodes, sale):
+    _, client = await sale.open(nodes)
+    sale.facilitator.faults["settle"] = [HttpReply(429, b"", "40")]
+    await client.pay(*await sale.order())
     await trio.sleep(20)
-    assert stall.facilitator.calls["settle"] == 1
-    await until(lambda: stall.state() == "settled", 10)
+    assert sale.facilitator.calls["settle"] == 1
+    await until(lambda: sale.state() == "settled", 10)
 
 
 @trading
-async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(nodes, stall):
-    seller, _ = await stall.open(nodes, prices=(settling.price(7, "p", settling.SOLANA),))
-    check, (base, solana) = seller.node.provider.check_settlement, stall.facilitator.kinds
+async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(nodes, sale):
+    seller, _ = await sale.open(nodes, prices=(settling.price(7, "p", settling.SOLANA),))
+    check, (base, solana) = seller.node.provider.check_settlement, sale.facilitator.kinds
     for kinds, why in (
         ([solana], "does not settle"),
         ([base | {"scheme": "upto"}, solana], "does not settle"),
         ([base | {"x402Version": 1}, solana], "does not settle"),
         ([base, solana | {"extra": {"feePayer": "Fee"}}], "feePayer = 'Fee'"),
     ):
-        stall.facilitator.kinds = kinds
+        sale.facilitator.kinds = kinds
         with pytest.raises(ConfigError, match=why):
             await check(seller.config)
-    stall.facilitator.kinds = [base | {"network": "eip155:*"}, solana]
+    sale.facilitator.kinds = [base | {"network": "eip155:*"}, solana]
     await check(seller.config)
-    stall.facilitator.lasting["supported"] = 401
+    sale.facilitator.lasting["supported"] = 401
     with pytest.raises(ConfigError, match="credentials"):
         await check(seller.config)
 
 
 @trading
-async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(nodes, stall):
-    seller, client = await stall.open(nodes)
+async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(nodes, sale):
+    seller, client = await sale.open(nodes)
     real = seller.config
     seller.configure(settlement="mock", facilitator=None, services=(paid(),))
     reservation = await client.prepare(brief())
@@ -316,12 +316,12 @@ async def test_an_offer_made_under_mock_cannot_be_paid_once_money_is_real(nodes,
 
 
 @trading
-async def test_a_real_payment_never_falls_back_to_mock(nodes, stall):
-    seller, client = await stall.open(nodes)
-    stall.facilitator.lasting["settle"] = 500
-    await client.pay(*await stall.order())
+async def test_a_real_payment_never_falls_back_to_mock(nodes, sale):
+    seller, client = await sale.open(nodes)
+    sale.facilitator.lasting["settle"] = 500
+    await client.pay(*await sale.order())
     seller.configure(**dict.fromkeys(("facilitator", "wallet")), settlement="mock", services=())
     await seller.restart()
     await trio.sleep(5)
     assert (seller.queue(), seller.settler.charges) == (["settling"], [])
-    assert stall.chain.held(ASSET, stall.payee.address) == 0
+    assert sale.chain.held(ASSET, sale.payee.address) == 0

@@ -79,7 +79,7 @@ def pair(chain, tmp_path_factory):
         secrets = [
             body["paymentPayload"]["payload"]["signature"] for _, body in facilitator.calls if body
         ]
-        assert not [it for it in (*secrets, TOKEN, facilitator.url, "Traceback") if it in log]
+        assert not [text for text in (*secrets, TOKEN, facilitator.url, "Traceback") if text in log]
         assert post(seller, "/v1/verify")["problems"] == []
 
 

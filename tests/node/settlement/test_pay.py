@@ -34,10 +34,10 @@ async def quoted(nodes, *services):
 
 
 def reissued(signed, signer, **changes):
-    it = read_quote(signed)
+    issued = read_quote(signed)
     names = ("caller", "capability", "input_hash", "requirements", "issued_at_ns", "expires_at_ns")
-    fields = {name: getattr(it, name) for name in names}
-    return write_quote(signer, registry=it.asset_registry, **fields | changes)
+    fields = {name: getattr(issued, name) for name in names}
+    return write_quote(signer, registry=issued.asset_registry, **fields | changes)
 
 
 @pytest.mark.behaviour(51, 83, 84)
@@ -65,10 +65,14 @@ async def test_of_competing_pays_one_is_taken(nodes):
     reservation = await client.prepare(brief())
     quotes = [await client.quote(reservation) for _ in range(4)]
     seller.settler.delay = 0.5
-    verdicts = await together(*(partial(client.pay, it) for it in quotes))
-    losers = [it for it, verdict in zip(quotes, verdicts, strict=True) if verdict == InProgress()]
+    verdicts = await together(*(partial(client.pay, candidate) for candidate in quotes))
+    losers = [
+        candidate
+        for candidate, verdict in zip(quotes, verdicts, strict=True)
+        if verdict == InProgress()
+    ]
     assert len(losers) == 3
-    assert all([isinstance(await client.pay(it), PaymentRejected) for it in losers])
+    assert all([isinstance(await client.pay(loser), PaymentRejected) for loser in losers])
     assert len(seller.settler.charges) == 1
 
 

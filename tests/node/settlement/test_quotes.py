@@ -15,14 +15,17 @@ from tests.support.trading import TTL, brief, template, trading
 @trading
 async def test_a_quote_binds_the_reservation_and_writes_nothing(nodes):
     seller, client = await nodes.raw_pair()
-    reservations = [await client.prepare(brief(task_id=it)) for it in "ab"]
+    reservations = [await client.prepare(brief(task_id=task_id)) for task_id in "ab"]
     commits = seller.node.journal.commits
     for reservation in reservations:
-        it = quote.read_quote(await client.quote(reservation))
-        assert (it.input_hash, it.capability) == (reservation.purchase_hash, reservation.capability)
-        assert (it.requirements,) == read_terms(reservation.pricing_terms).accepts
-        assert it.caller == client.identity.entity_id.hex()
-        assert it.expires_at_ns // SECOND == reservation.expires_at
+        issued = quote.read_quote(await client.quote(reservation))
+        assert (issued.input_hash, issued.capability) == (
+            reservation.purchase_hash,
+            reservation.capability,
+        )
+        assert (issued.requirements,) == read_terms(reservation.pricing_terms).accepts
+        assert issued.caller == client.identity.entity_id.hex()
+        assert issued.expires_at_ns // SECOND == reservation.expires_at
     assert seller.node.journal.commits == commits
 
 

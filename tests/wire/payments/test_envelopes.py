@@ -68,7 +68,12 @@ def read_bill(data):
 
 @pytest.mark.behaviour(53)
 def test_the_purchase_hash_is_part_of_the_quote_id():
-    assert len({quote.read_quote(a_quote(it)).quote_id for it in (HEX, "0" * 64, None)}) == 3
+    assert (
+        len(
+            {quote.read_quote(a_quote(input_hash)).quote_id for input_hash in (HEX, "0" * 64, None)}
+        )
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,7 @@ def test_the_purchase_hash_is_part_of_the_quote_id():
         (read_bill, BILL, {"quote_id": "other"}, "do not follow"),
         (read_bill, BILL, {"billing_event_id": HEX}, "do not follow"),
     ],
-    ids=lambda it: next(iter(it)) if isinstance(it, dict) else "",
+    ids=lambda change: next(iter(change)) if isinstance(change, dict) else "",
 )
 def test_envelopes_that_do_not_hold(read, data, changes, cause):
     assert read(signed_with(data, {"unknown": [1]})) == read(data)
@@ -119,9 +124,15 @@ READERS = (
     (refund.write_note(NOTE, KEY), lambda data: refund.read_note(data.decode())),
     (write_terms(KEY.entity_id, "c", (TEMPLATE,)), lambda data: read_terms(data.decode())),
     (TEMPLATE, read_requirements),
-    (mock.payload(REQUIRED, "q", b""), lambda it: mock.replay_key(json_codec.decode(it, Payload))),
-    (json_codec.encode(pay.PayCall(b"q", b"p")), lambda it: json_codec.decode(it, pay.PayCall)),
-    (json_codec.encode(pay.Served("b", "t")), lambda it: json_codec.decode(it, pay.ANY_VERDICT)),
+    (
+        mock.payload(REQUIRED, "q", b""),
+        lambda data: mock.replay_key(json_codec.decode(data, Payload)),
+    ),
+    (json_codec.encode(pay.PayCall(b"q", b"p")), lambda data: json_codec.decode(data, pay.PayCall)),
+    (
+        json_codec.encode(pay.Served("b", "t")),
+        lambda data: json_codec.decode(data, pay.ANY_VERDICT),
+    ),
 )
 ODD = (
     None,

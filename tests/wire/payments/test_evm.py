@@ -27,24 +27,28 @@ def captured():
 
 def test_nets_payment_is_written_again_byte_for_byte(captured):
     payment = json_codec.decode(captured["payload"], Payload)
-    it = evm.read_authorization(payment)
+    authorization = evm.read_authorization(payment)
     signature = bytes.fromhex(payment.payload["signature"][2:])
     ((quote_id, record),) = captured["engine_store"]["quotes"].items()
-    assert evm.typed_data(TOKEN, it) == captured["typed_data"]
-    assert evm.write_payload(payment.accepted, it, signature) == captured["payload"]
-    assert evm.payment_nonce(quote_id, it.payer) == it.nonce != evm.refund_nonce(quote_id)
+    assert evm.typed_data(TOKEN, authorization) == captured["typed_data"]
+    assert evm.write_payload(payment.accepted, authorization, signature) == captured["payload"]
+    assert (
+        evm.payment_nonce(quote_id, authorization.payer)
+        == authorization.nonce
+        != evm.refund_nonce(quote_id)
+    )
     assert evm.replay_key(payment) == record["payload_hash"]
 
 
 @settings(max_examples=15)
 @given(st.builds(evm.Authorization, ADDRESSES, ADDRESSES, WORDS, WORDS, WORDS, NONCES), st.text())
-def test_digest_and_checksum_are_those_of_eth_account(it, name):
+def test_digest_and_checksum_are_those_of_eth_account(authorization, name):
     from eth_utils import keccak, to_checksum_address
 
     token = evolve(TOKEN, name=name)
-    theirs = encode_typed_data(full_message=evm.typed_data(token, it))
-    assert evm.signing_digest(token, it) == keccak(b"\x19" + b"".join(theirs))
-    assert evm.checksummed(it.payer) == to_checksum_address(it.payer)
+    theirs = encode_typed_data(full_message=evm.typed_data(token, authorization))
+    assert evm.signing_digest(token, authorization) == keccak(b"\x19" + b"".join(theirs))
+    assert evm.checksummed(authorization.payer) == to_checksum_address(authorization.payer)
 
 
 @pytest.mark.parametrize(

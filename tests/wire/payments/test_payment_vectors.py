@@ -18,13 +18,15 @@ from tests.support.external import shared, vector
 
 VECTORS, CAPTURED = "payments/payment_vectors.json", "payments/captured/mock.json"
 PROVIDER, CALLER = (
-    Identity.from_seed(hashlib.sha256(f"tallynode throwaway test key: {it} node".encode()).digest())
-    for it in ("provider", "caller")
+    Identity.from_seed(
+        hashlib.sha256(f"tallynode throwaway test key: {role} node".encode()).digest()
+    )
+    for role in ("provider", "caller")
 )
 
 
 def envelope(name):
-    (found,) = (it for it in vector(VECTORS)["envelopes"] if it["name"] == name)
+    (found,) = (envelope for envelope in vector(VECTORS)["envelopes"] if envelope["name"] == name)
     return found["canonical"]
 
 
@@ -33,17 +35,17 @@ def golden_provider():
 
 
 def rewritten_quote(data, provider):
-    it = quote.read_quote(data)
+    issued_quote = quote.read_quote(data)
     names = ("caller", "capability", "input_hash", "requirements", "issued_at_ns", "expires_at_ns")
-    fields = {name: getattr(it, name) for name in names}
-    return quote.write_quote(provider, registry=it.asset_registry, **fields)
+    fields = {name: getattr(issued_quote, name) for name in names}
+    return quote.write_quote(provider, registry=issued_quote.asset_registry, **fields)
 
 
 def rewritten_bill(text, payee):
-    it = read_billing(text)
+    receipt = read_billing(text)
     names = ("payer", "capability", "quote_id", "network", "asset", "transaction")
-    fields = {name: getattr(it, name) for name in (*names, "verification_ref")}
-    return write_billing(payee, amount=int(it.amount), now_ns=it.occurred_at_ns, **fields)
+    fields = {name: getattr(receipt, name) for name in (*names, "verification_ref")}
+    return write_billing(payee, amount=int(receipt.amount), now_ns=receipt.occurred_at_ns, **fields)
 
 
 def test_canonical_form_and_signature_of_every_envelope():
@@ -80,9 +82,9 @@ def test_terms_and_the_registry_hash():
     assert json_codec.canonical(read_terms(golden)).decode() == golden
     offers = json.loads(vector("a2a/captured-0.45.1.json")["exchanges"][0]["reply_body"])["offers"]
     text = offers[-1]["pricing_terms"]
-    it = read_terms(text)
-    assert write_terms(bytes.fromhex(it.provider), it.capability, it.accepts) == text
-    assert json_codec.encode(read_requirements(it.accepts[0])) == it.accepts[0]
+    pricing = read_terms(text)
+    assert write_terms(bytes.fromhex(pricing.provider), pricing.capability, pricing.accepts) == text
+    assert json_codec.encode(read_requirements(pricing.accepts[0])) == pricing.accepts[0]
 
 
 def test_x402_documents_are_carried_as_they_came():
@@ -97,14 +99,14 @@ def test_the_quote_call():
     captured = vector(CAPTURED)["quote_call"]
     call = json_codec.decode(captured["request"].encode(), quote.QuoteCall)
     issued = json.loads(call.request_b64)["issued_at_ns"]
-    it = quote.read_request(call, PROVIDER.entity_id, issued)
+    request = quote.read_request(call, PROVIDER.entity_id, issued)
     ours = quote.write_request(
         CALLER,
-        provider=it.provider,
-        capability=it.capability,
+        provider=request.provider,
+        capability=request.capability,
         template=call.template_b64,
-        input_hash=it.input_hash,
-        nonce=it.nonce,
+        input_hash=request.input_hash,
+        nonce=request.nonce,
         now_ns=issued,
     )
     assert json_codec.encode(ours).decode() == captured["request"]
@@ -118,8 +120,10 @@ def test_the_quote_call():
 def test_the_pay_call():
     captured = vector(CAPTURED)["pay_call"]
     signed = json_codec.decode(captured["request"].encode(), pay.PayCall).quote_b64
-    it = quote.read_quote(signed)
-    payload = mock.payload(read_requirements(it.requirements), it.quote_id, CALLER.entity_id)
+    issued_quote = quote.read_quote(signed)
+    payload = mock.payload(
+        read_requirements(issued_quote.requirements), issued_quote.quote_id, CALLER.entity_id
+    )
     assert json_codec.encode(pay.PayCall(signed, payload)).decode() == captured["request"]
 
     bill = rewritten_bill(json.loads(captured["response"])["billing_event"], PROVIDER)
@@ -140,7 +144,11 @@ def test_replay_keys_and_transactions_of_nets_store():
 
 def test_verdicts():
     answers = vector(CAPTURED)["wheel_answers"]
-    verdicts = {name: it for name, it in answers.items() if isinstance(it, dict) and "status" in it}
+    verdicts = {
+        name: answer
+        for name, answer in answers.items()
+        if isinstance(answer, dict) and "status" in answer
+    }
     assert len(verdicts) == 10
     for members in (
         *verdicts.values(),
@@ -172,8 +180,8 @@ def is_valid(read, *arguments):
 def test_amounts_and_networks():
     vectors = vector(VECTORS)
     base = {"scheme": "s", "network": "mock:net", "amount": "1", "asset": "a", "payTo": "p"}
-    cases = [("amount", it) for it in vectors["atomic_amount_vectors"]]
-    cases += [("network", it) for it in vectors["caip_vectors"] if it["kind"] == "chain"]
+    cases = [("amount", case) for case in vectors["atomic_amount_vectors"]]
+    cases += [("network", case) for case in vectors["caip_vectors"] if case["kind"] == "chain"]
     assert len(cases) == 21
     for field, case in cases:
         data = json_codec.encode(base | {"maxTimeoutSeconds": 1, field: case["input"]})

@@ -19,15 +19,15 @@ _SCRIPTS = (
 
 
 def _open_to(seller, audience):
-    services = tuple(evolve(it, audience=audience) for it in seller.config.services)
+    services = tuple(evolve(service, audience=audience) for service in seller.config.services)
     seller.configure(evolve(seller.config, services=services))
 
 
-async def shop_around(sim, buyer):
+async def buy_from_any(sim, buyer):
     rng, task_id = sim.rng, sim.rng.choice(_TASK_IDS)
     prompt = f"{rng.choice(('completed', 'completed', 'failed'))} 0.02 {buyer.name} 0"
     brief = Brief(task_id, prompt, service=rng.choice(("paid", "paid", "paid", "free")))
-    sellers = [it for it in sim.hosts.values() if it is not buyer]
+    sellers = [host for host in sim.hosts.values() if host is not buyer]
     for seller in sellers:  # A crash may leave the chosen order prepared, until `buy` is repeated.
         sim.checker.trade(seller.name, buyer.name, task_id).by_hand = True
 
@@ -70,15 +70,15 @@ def bought_twice(sim):
     """Yields each task id that two providers ran, or were sent a payment for."""
     for buyer in sim.hosts:
         for task_id in _TASK_IDS:
-            trades = [sim.checker.trades.get((it, buyer, task_id)) for it in sim.hosts]
-            ordered = [it for it in trades if it and sim.checker.order(it)]
+            trades = [sim.checker.trades.get((name, buyer, task_id)) for name in sim.hosts]
+            ordered = [trade for trade in trades if trade and sim.checker.order(trade)]
             if len(ordered) > 1:
                 sim.note(sim.hosts[buyer], "buy any", "left an order", task_id)
-            if sum(_is_exposed(sim, it) for it in ordered) > 1:
+            if sum(_is_exposed(sim, trade) for trade in ordered) > 1:
                 yield f"{buyer} bought {task_id} from two providers"
 
 
 def _is_exposed(sim, trade):
     unpaid = trade.by_operator
-    live = (it for it in trade.payments if not sim.ledger.has_expired(it))
-    return bool(trade.job) or any(f"not_paid {it}" not in unpaid for it in live)
+    live = (quote_id for quote_id in trade.payments if not sim.ledger.has_expired(quote_id))
+    return bool(trade.job) or any(f"not_paid {quote_id}" not in unpaid for quote_id in live)

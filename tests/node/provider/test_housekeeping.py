@@ -14,7 +14,9 @@ async def test_one_peer_cannot_pile_up_lapsed_reservations(nodes):
     for number in range(MAX_LAPSED + 10):
         await client.prepare(brief(task_id=f"t{number}"))
         await trio.sleep(1.1)
-    assert [it.task_id for it in seller.tasks()] == [f"t{n}" for n in range(9, MAX_LAPSED + 10)]
+    assert [admission.task_id for admission in seller.tasks()] == [
+        f"t{n}" for n in range(9, MAX_LAPSED + 10)
+    ]
 
 
 @trading

@@ -20,7 +20,7 @@ class _Work:
     done: trio.Event = field(factory=trio.Event)
 
 
-class Elsewhere:
+class ExternalSystem:
     """A server that starts whatever it is sent, however often: only the node keeps it to once."""
 
     def __init__(self, sim, seed):
@@ -37,23 +37,23 @@ class Elsewhere:
     async def answer(self, host, job, withdrawn):
         if job.verb == "health":
             await trio.sleep(0.002)
-            down = self._strikes(host, "server down", _CHANCE_OF_OUTAGE)
+            down = self._injects(host, "server down", _CHANCE_OF_OUTAGE)
             return Outcome("failed" if down else "completed", final=True)
-        if self._strikes(host, f"worker dies before {job.verb}", _CHANCE_OF_DEATH):
+        if self._injects(host, f"worker dies before {job.verb}", _CHANCE_OF_DEATH):
             return Outcome("lost")
         if job.verb == "run":
             ending = self._start(host, job)
         else:
             ending = await self._follow(host, job, withdrawn)
         await trio.sleep(0.002)
-        if self._strikes(host, f"worker dies after {job.verb}", _CHANCE_OF_DEATH):
+        if self._injects(host, f"worker dies after {job.verb}", _CHANCE_OF_DEATH):
             return Outcome("lost")
         return ending
 
-    def _strikes(self, host, fault, chance):
-        if struck := self._sim.stormy and self._rng.random() < chance:
+    def _injects(self, host, fault, chance):
+        if injected := self._sim.faults_enabled and self._rng.random() < chance:
             self._sim.note(host, "fault", fault)
-        return struck
+        return injected
 
     def _start(self, host, job):
         kind, seconds, buyer, _ = job.prompt.split()

@@ -59,13 +59,13 @@ class Server(SlowLauncher):
         self.outcome = Outcome("completed", b"done")
 
 
-def outside(make=paid, builtin=None, **keys):
+def external_service(make=paid, builtin=None, **keys):
     options = WorkerSettings(builtin=builtin, reattach=True, health=True)
     return evolve(make(**keys), executor="worker", worker=options)
 
 
 async def open_stall(nodes, service=None, **keys):
-    seller, client = await nodes.raw_pair(service or outside(**keys))
+    seller, client = await nodes.raw_pair(service or external_service(**keys))
     seller.launcher = Server()
     await seller.restart()
     return seller, client, seller.launcher
@@ -110,7 +110,7 @@ async def test_the_time_limit_runs_from_the_claim(nodes):
     await client.run(brief())
     ends_at = trio.current_time() + 100
     await trio.sleep(60)
-    seller.sell(outside(timeout_secs=1000))
+    seller.sell(external_service(timeout_secs=1000))
     await seller.restart()
     await trio.sleep_until(ends_at - 1)
     assert server.sent("abort") == []
@@ -163,8 +163,8 @@ async def test_a_server_that_stays_away_leaves_the_outcome_unknown_only_at_the_e
 @pytest.mark.parametrize(
     "builtin, now, asked",
     [
-        (None, [outside(argv=("python", "new"))], "new"),
-        ("a2a", [outside(builtin="a2a", argv=("python", "new"))], "old"),
+        (None, [external_service(argv=("python", "new"))], "new"),
+        ("a2a", [external_service(builtin="a2a", argv=("python", "new"))], "old"),
         (None, [paid(argv=("python", "new"))], "old"),
         (None, [], "old"),
     ],
@@ -187,7 +187,7 @@ async def test_a_task_that_could_not_outlive_the_daemon_is_not_looked_for(nodes)
     await client.run(brief(prompt="sleep:100"))
     seller.launcher = Server()
     await seller.crash()
-    seller.sell(outside())
+    seller.sell(external_service())
     await seller.start()
     assert (await client.state(), seller.launcher.requests) == (interrupted("outcome_unknown"), [])
 
@@ -195,14 +195,14 @@ async def test_a_task_that_could_not_outlive_the_daemon_is_not_looked_for(nodes)
 @trading
 async def test_a_service_that_is_down_takes_no_money_and_keeps_what_was_paid(nodes):
     seller, client, server = await open_stall(nodes)
-    seller.sell(outside(), outside(free))
+    seller.sell(external_service(), external_service(free))
     proof = await client.purchase(brief())
     server.down = True
     down = "service {!r} is unavailable now; try again later"
     assert await client.prepare(brief(task_id="other")) == Rejected(down.format("paid"))
     assert await client.submit(brief("free", task_id="f")) == Ack.refused(down.format("free"))
     assert await client.submit(brief(), proof) == Ack.refused(reasons.AT_CAPACITY)
-    assert [it.task_id for it in seller.tasks()] == ["t"]
+    assert [admission.task_id for admission in seller.tasks()] == ["t"]
     server.down = False
     assert await client.submit(brief(), proof) == ACCEPTED
 
@@ -212,5 +212,5 @@ async def test_buyers_who_ask_together_share_one_probe(nodes):
     _, client, server = await open_stall(nodes)
     await client.status()
     replies = await together(*(partial(client.prepare, brief(task_id=f"t{n}")) for n in range(10)))
-    assert all(isinstance(it, Reservation) for it in replies)
+    assert all(isinstance(reply, Reservation) for reply in replies)
     assert 1 <= len(server.sent("health")) <= 2

@@ -6,7 +6,7 @@ from tallynode.journal.values import Owner
 from tallynode.node.requester.events import Resolve
 from tallynode.wire.a2a.documents import Brief, State
 from tallynode.wire.payments.proof import Proof
-from tests.sim.choosing import shop_around
+from tests.sim.buy_any import buy_from_any
 
 _ENDINGS = ("completed",) * 5 + ("failed", "lost", "not_started")
 _TASK_IDS = ("t0", "t1", "t2", "t3")  # Few, so that different buyers choose the same ones.
@@ -40,7 +40,7 @@ _SCRIPTS = (
 )
 
 
-async def shop(sim, buyer, seller, task_id):
+async def buy_task(sim, buyer, seller, task_id):
     """One script: steps one after another, or at once where `&` joins them."""
     rng = sim.rng
     seconds = rng.choice((0.001, 0.001, 0.001, 0.02, 0.02, 0.2, 1.5))
@@ -77,9 +77,9 @@ async def shop(sim, buyer, seller, task_id):
         await trio.sleep(rng.choice((0, 0, 0.005, 0.03)))
         trade.by_hand |= step == "prepare"
         if step == "operator":
-            await tend_sale(sim, trade, rng.choice(_ACTS))
+            await act_on_sale(sim, trade, rng.choice(_ACTS))
         elif step == "restart":
-            if sim.stormy:
+            if sim.faults_enabled:
                 seller.crash("at any moment")
         elif (order := await buyer.do(f"{step}: {trade}", steps[step])) and step == "buy":
             sim.checker.bought(buyer, trade, order)
@@ -88,11 +88,11 @@ async def shop(sim, buyer, seller, task_id):
         async with trio.open_nursery() as nursery:
             for step in stage.split("&"):
                 nursery.start_soon(take, step)
-        if sim.stormy:
+        if sim.faults_enabled:
             await trio.sleep(rng.choice((0, 0, 0.05, 0.5, 2)))
 
 
-async def pry(sim, host, seller):
+async def probe_others_task(sim, host, seller):
     """Look up and cancel a task id that someone else may be using."""
     task_id = sim.rng.choice([task_id for _, task_id in seller.rows.sales] or _TASK_IDS)
     what = f"{task_id} at {seller.name}"
@@ -106,19 +106,19 @@ async def pry(sim, host, seller):
     )
 
 
-def errand(sim):
-    """The function and arguments of one buyer's visit."""
+def choose_purchase(sim):
+    """Return the function and the arguments of one buyer's next action."""
     hosts = list(sim.hosts.values())
     seller = sim.rng.choice([hosts[0], *hosts])  # One is popular, so that its slots run out.
     buyer = sim.rng.choice([host for host in hosts if host is not seller])
     if sim.rng.random() < 0.1:
-        return pry, sim, buyer, seller
+        return probe_others_task, sim, buyer, seller
     if sim.rng.random() < 0.1:
-        return shop_around, sim, buyer
-    return shop, sim, buyer, seller, sim.rng.choice(_TASK_IDS)
+        return buy_from_any, sim, buyer
+    return buy_task, sim, buyer, seller, sim.rng.choice(_TASK_IDS)
 
 
-async def tend_sale(sim, trade, act):
+async def act_on_sale(sim, trade, act):
     seller = sim.hosts[trade.seller]
     key = Owner.peer(sim.hosts[trade.buyer].node_id), trade.task_id
     outcome = State("failed", error="no result was found")
@@ -134,7 +134,7 @@ async def tend_sale(sim, trade, act):
     await seller.do(f"task {act}: {trade}", command)
 
 
-async def tend_order(sim, trade):
+async def resolve_order(sim, trade):
     """Look the payment up in the ledger, and say what it shows."""
     key = sim.hosts[trade.seller].node_id, trade.task_id
 
@@ -162,21 +162,27 @@ async def tend_order(sim, trade):
         sim.being_resolved.remove(trade)
 
 
-async def meddle(sim):
+async def act_as_operator(sim):
     """An operator acts on some task or order, whether or not this is the time for it."""
     checker, trades = sim.checker, sim.checker.trades.values()
-    sales = [it for it in trades if checker.sale(it)]
-    sales += 3 * [it for it in sales if checker.sale(it).queue_from is not None]
-    orders = [it for it in trades if (o := checker.order(it)) and o.queue_from is not None]
+    sales = [candidate for candidate in trades if checker.sale(candidate)]
+    sales += 3 * [
+        candidate for candidate in sales if checker.sale(candidate).queue_from is not None
+    ]
+    orders = [
+        candidate
+        for candidate in trades
+        if (o := checker.order(candidate)) and o.queue_from is not None
+    ]
     if orders and sim.rng.random() < 0.4:
-        await tend_order(sim, sim.rng.choice(orders))
+        await resolve_order(sim, sim.rng.choice(orders))
     elif sales:
-        await tend_sale(sim, sim.rng.choice(sales), sim.rng.choice(_ACTS))
+        await act_on_sale(sim, sim.rng.choice(sales), sim.rng.choice(_ACTS))
 
 
 async def clear_queues(sim):
     for trade in list(sim.checker.trades.values()):
         if (sale := sim.checker.sale(trade)) and sale.queue_from is not None:
-            await tend_sale(sim, trade, sim.rng.choice(("refund", "resolve")))
+            await act_on_sale(sim, trade, sim.rng.choice(("refund", "resolve")))
         if (order := sim.checker.order(trade)) and order.queue_from is not None:
-            await tend_order(sim, trade)
+            await resolve_order(sim, trade)

@@ -46,14 +46,14 @@ def unresolved(sim):
 
 
 def differences(sim):
-    """Both sides' books agree with the settler's ledger, to the unit."""
+    """Both sides' journals agree with the settler's ledger, to the unit."""
     kept = [
         (trade, sim.ledger.charged[trade.charge])
         for trade in sim.checker.trades.values()
         if trade.charge and trade.charge not in sim.ledger.refunded
     ]
     for name, host in sim.hosts.items():
-        earned = sum(int(it.amount) for it in host.rows.sales.values() if it.money == "settled")
+        earned = sum(int(row.amount) for row in host.rows.sales.values() if row.money == "settled")
         received = sum(amount for trade, amount in kept if trade.seller == name)
         if not earned == (total := host.rows.net_earnings()) == received:
             yield f"{name} booked {earned} as earned, totals {total}, and received {received}"
