@@ -3,7 +3,7 @@
 from contextlib import suppress
 from sqlite3 import Connection
 
-from attrs import field, frozen
+from msgspec import Struct, field
 
 from tallynode.journal import meta
 from tallynode.journal.values import SECOND, node_bytes
@@ -20,25 +20,24 @@ CREATE TABLE peer_contact (node_id BLOB PRIMARY KEY, body BLOB NOT NULL) WITHOUT
 """
 
 _EPOCH = "mesh_epoch"
-_LATEST_SECS = 2**32 - 2**24  # An epoch has 32 bits, however wrong the clock.
+_LATEST_SECS = 2**32 - 2**24  # An epoch must fit in 32 bits, however wrong the clock is.
 
 
-@frozen
-class Contact:
-    """The way back to a peer that was linked when we stopped."""
+class Contact(Struct, frozen=True):
+    """What is needed to restore the link to a peer that was connected when the node stopped."""
 
     host: str
     port: int
-    noise_key: bytes | None = None  # Of a tallynode, which is dialled again.
-    # A Net node never dials again, so its session is resumed. This is its encrypted secret.
-    session: bytes | None = field(default=None, repr=False)
-    dialled: bool = False
+    noise_key: bytes | None = None  # This is set for a tallynode, which is simply dialed again.
+    # A Net node never dials again, so its session is resumed. This is the encrypted secret.
+    session: bytes | None = None
+    dialed: bool = field(default=False, name="dialled")
     relayed: bool = False
     trust: int = 0
 
 
 def next_epoch(db: Connection, now_ns: int) -> int:
-    """A number that rises with each start: even with the clock set back."""
+    """Record and return a number that rises with each start, even if the clock was set back."""
     last = meta.get(db, _EPOCH)
     epoch = max(last if isinstance(last, int) else 0, min(now_ns // SECOND, _LATEST_SECS)) + 1
     meta.put(db, _EPOCH, epoch)
@@ -53,13 +52,13 @@ def pins(db: Connection) -> dict[int, int]:
 def contacts(db: Connection) -> dict[int, Contact]:
     found = {}
     for key, body in db.execute("SELECT node_id, body FROM peer_contact"):
-        with suppress(Malformed):  # Without it the link only comes back later.
+        with suppress(Malformed):  # Without the contact, the link merely takes longer to return.
             found[int.from_bytes(key, "big")] = load(body, Contact)
     return found
 
 
 def drop_contacts(db: Connection) -> None:
-    """For a restored copy, which does not know what packet counters have been used since."""
+    """Delete all contacts of a restored backup, whose sessions would reuse packet counters."""
     db.execute("DELETE FROM peer_contact")
 
 

@@ -11,13 +11,13 @@ from tallynode.wire.a2a.documents import Bounds, Brief
 from tallynode.wire.json_codec import encode
 
 SERVICE = "tally.blob"
-NOT_A_BLOB = "not_a_blob"  # The `result_ref` is the result, whatever it looks like.
+NOT_A_BLOB = "not_a_blob"  # This code says that the `result_ref` is itself the result.
 
 MAX_BYTES = 1 << 30
 MAX_PROMPT_BYTES = 32 << 20  # A prompt is text in memory, unlike an attachment.
 MAX_PIECE_BYTES = 512 << 10
 MAX_NAME_BYTES = 255
-MAX_INPUTS = 32  # More than a brief has room to name.
+MAX_INPUTS = 32  # A brief has no room to name even this many.
 
 _REF = re.compile("blob:([0-9a-f]{64})(#prompt)?")
 
@@ -29,7 +29,7 @@ Offset = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 class Input(Struct, frozen=True):
     """One of a brief's `context_refs` that names an artifact."""
 
-    slot: int  # Its place among them.
+    slot: int  # The reference's index in `context_refs`.
     digest: str
     is_prompt: bool
 
@@ -49,7 +49,7 @@ def inputs_of(brief: Brief) -> list[Input]:
 
 
 def with_prompt_as_artifact(brief: Brief) -> Brief:
-    """The same work, with its prompt as an artifact."""
+    """Return the same brief with its prompt replaced by a reference to an artifact."""
     from blake3 import blake3  # Every command imports this module, and few of them need the hash.
 
     ref = f"blob:{blake3(brief.prompt.encode()).hexdigest()}#prompt"
@@ -62,27 +62,29 @@ def with_prompt_inline(brief: Brief, slot: int, prompt: str) -> Brief:
 
 
 def fit_brief(brief: Brief, bounds: Bounds | None) -> Brief:
-    """`brief` itself, unless its prompt is too long to travel in it."""
+    """Return the brief, with its prompt moved to an artifact if the prompt is too long."""
     room = MAX_BRIEF_BYTES if bounds is None else bounds.max_prompt_bytes
     too_long = len(brief.prompt.encode()) > room or len(encode(brief)) > MAX_BRIEF_BYTES
     return with_prompt_as_artifact(brief) if too_long and brief.prompt else brief
 
 
 def same_inputs(stored: Brief, wanted: Brief) -> bool:
-    """Whether both have the same prompt and attachments, however the prompt travels."""
+    """Return whether both briefs have the same prompt and attachments, inline or not."""
     if wanted.prompt and not stored.prompt:
         wanted = with_prompt_as_artifact(wanted)
     return (stored.prompt, inputs_of(stored)) == (wanted.prompt, inputs_of(wanted))
 
 
 def file_name(name: str) -> str:
-    """A buyer's name for a file, as one that is safe in a path, a list of lines and an argv."""
+    """Make a requester's file name safe to use in a path, a list of lines and an argv."""
     plain = "".join(c if c.isprintable() and c != "/" else "_" for c in name[:MAX_NAME_BYTES])
     plain = plain.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return plain if plain.strip(".") else "attachment"
 
 
 class Item(Struct, frozen=True):
+    """One artifact that the requester wants to upload."""
+
     slot: Annotated[int, Meta(ge=0, le=MAX_BRIEF_BYTES)]
     digest: Digest
     size: Annotated[int, Meta(ge=0, le=2**62)]
@@ -94,14 +96,14 @@ class _Call(Struct, frozen=True, tag_field="op", tag=str.lower):
 
 
 class Stage(_Call, frozen=True):
-    """Ask for room for a brief's inputs. Answered by Staged."""
+    """Asks the provider to reserve room for a brief's inputs. The reply is a Staged."""
 
     brief: Brief
     items: Annotated[tuple[Item, ...], Meta(max_length=MAX_INPUTS)]
 
 
 class Put(_Call, frozen=True):
-    """Answered by Progress."""
+    """Uploads one piece of an artifact. The reply is an UploadProgress."""
 
     digest: Digest
     offset: Offset
@@ -109,13 +111,13 @@ class Put(_Call, frozen=True):
 
 
 class FinishUpload(_Call, frozen=True, tag="seal"):
-    """Have the artifact verified and synced, if all of it has come. Answered by Progress."""
+    """Asks the provider to verify and sync a complete artifact. The reply is an UploadProgress."""
 
     digest: Digest
 
 
 class Get(_Call, frozen=True):
-    """Read the result of one of the caller's tasks. Answered by Piece."""
+    """Reads one piece of the result of one of the caller's tasks. The reply is a Piece."""
 
     task_id: str
     offset: Offset
@@ -123,7 +125,7 @@ class Get(_Call, frozen=True):
 
 
 class ResultReceived(_Call, frozen=True, tag="done"):
-    """The caller has this task's result, which may now make room for others. Answered by nil."""
+    """Says that the caller has a task's result, so the provider may evict it. The reply is nil."""
 
     task_id: str
 
@@ -132,16 +134,22 @@ ANY_CALL: Any = Stage | Put | FinishUpload | Get | ResultReceived
 
 
 class UploadProgress(Struct, frozen=True):
-    have: Offset  # Every byte before this one has come.
+    """How much of an artifact the provider has."""
+
+    have: Offset  # Every byte before this offset has arrived.
     whole: bool
 
 
 class Staged(Struct, frozen=True):
+    """The progress of each item of a Stage, in the same order."""
+
     items: tuple[UploadProgress, ...]
 
 
 class Piece(Struct, frozen=True):
-    size: Offset  # Of the whole result.
+    """One piece of a task's result."""
+
+    size: Offset  # The size of the whole result.
     data: bytes
 
 

@@ -15,7 +15,7 @@ SIGNATURE_BYTES = 64
 _NODE_ID_LABEL = b"net-node-id-v1"
 _ORIGIN_LABEL = b"net-origin-v1"
 
-# Ours. Changing it changes the Noise key that every peer has on file.
+# Chosen by us. Changing this text changes the Noise key that every peer has on file.
 _NOISE_KEY_CONTEXT = "tallynode noise static key v1"
 
 
@@ -32,7 +32,7 @@ def origin_of(entity_id: bytes) -> int:
 
 
 def verify(entity_id: bytes, message: bytes, signature: bytes) -> bool:
-    """Whether `signature` is that entity's Ed25519 signature of `message`."""
+    """Return whether `signature` is that entity's Ed25519 signature of `message`."""
     if len(entity_id) != KEY_BYTES or len(signature) != SIGNATURE_BYTES:
         return False
     try:
@@ -44,16 +44,18 @@ def verify(entity_id: bytes, message: bytes, signature: bytes) -> bool:
 
 @frozen
 class Identity:
-    entity_id: bytes
+    """A node's signing key and Noise key, and the ids that are derived from them."""
+
+    entity_id: bytes  # The Ed25519 public key.
     node_id: int
-    origin: int
+    origin: int  # A second hash of the entity id, which Net puts in packets and channel names.
     noise_public: bytes
     noise_secret: bytes = field(repr=False)
     _signer: SigningKey = field(repr=False, alias="signer")
 
     @classmethod
     def from_seed(cls, seed: bytes, noise_secret: bytes | None = None) -> Self:
-        """The Noise key comes from the seed unless given, so it survives a restart."""
+        """Derive all keys from the seed, including the Noise key unless `noise_secret` is given."""
         signer = SigningKey(seed)
         entity_id = bytes(signer.verify_key)
         if noise_secret is None:

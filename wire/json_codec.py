@@ -70,7 +70,7 @@ def parse(data: bytes, *, floats: bool = True) -> Any:
         if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
             _check_depth(value)
         if b"\\u" in data:
-            encode(value)  # Fails on a lone surrogate, which could be neither hashed nor stored.
+            encode(value)  # This fails on a lone surrogate, which cannot be hashed or stored.
     except RecursionError:
         raise Malformed(_TOO_DEEP) from None
     except UnicodeError:
@@ -93,10 +93,10 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 def encode(value: object) -> bytes:
-    """Compact JSON with raw UTF-8, keys in the order given."""
+    """Write compact JSON with raw UTF-8, and with keys in the order given."""
     return msgspec.json.encode(value)
 
 
 def canonical(value: object) -> bytes:
-    """As `encode`, with keys sorted: the form that payment signatures cover."""
+    """Write JSON as `encode` does, but with sorted keys. Payment signatures cover this form."""
     return msgspec.json.encode(value, order="sorted")

@@ -1,10 +1,17 @@
-"""How well it is known who is at the other end of a session."""
+"""The levels of certainty about who is at the other end of a session."""
 
 from enum import IntEnum
 
 
 class Trust(IntEnum):
-    CLAIMED = 0  # A node id in a handshake. Any holder of the mesh key can claim any.
-    ANNOUNCED = 1  # And the entity's announcement, which anyone can replay.
-    PROVED = 2  # Net's identity proof. Whoever saw the handshake can still use the session.
-    SEALED = 3  # The entity signed this handshake, and only its two ends have the keys.
+    """How well a session's peer has proved its identity. A higher value is stronger."""
+
+    # The handshake named a node id. Any holder of the mesh key can claim any node id.
+    CLAIMED = 0
+    # The peer also sent that node's signed announcement, which anyone can replay.
+    ANNOUNCED = 1
+    # The peer gave Net's identity proof. A holder of the mesh key who saw the handshake can still
+    # compute the session's keys.
+    PROVED = 2
+    # The peer signed this handshake, and only the two ends have the session's keys.
+    SEALED = 3

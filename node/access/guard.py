@@ -1,4 +1,4 @@
-"""The access rules, applied to a request under the settings of the moment."""
+"""Applies the rules of `access.rules` to incoming requests, and turns a refusal into a reply."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,22 +13,30 @@ from tallynode.wire.trust import Trust
 
 
 class Denied(Exception):
-    """Answered with an RPC error. An owner that was told "no such task" would give it up."""
+    """The caller may not do this. The refusal is sent as an RPC error.
+
+    The reply must not be "no such task", because a real owner would then give the task up.
+    """
 
 
-def require(objection: str | None) -> None:
-    if objection is not None:
-        raise Denied(objection)
+def require(refusal: str | None) -> None:
+    if refusal is not None:
+        raise Denied(refusal)
 
 
-def owned(caller: Caller | None, it: Admission | None) -> Admission | None:
-    """`it`, unless the caller may not touch it. Raises Denied. None is from outside the mesh."""
-    if caller is not None and it is not None:
-        require(rules.task_refusal(caller, it))
-    return it
+def owned(caller: Caller | None, admission: Admission | None) -> Admission | None:
+    """Return the admission, or raise Denied if the caller may not access it.
+
+    A caller of None is local, such as the operator or the market, and may access every task.
+    """
+    if caller is not None and admission is not None:
+        require(rules.task_refusal(caller, admission))
+    return admission
 
 
 class Access:
+    """Applies the access rules to RPC requests, under the current config."""
+
     def __init__(
         self, config: Config, proven: Callable[[int], Trust], counters: Counter[str]
     ) -> None:
@@ -45,7 +53,8 @@ class Access:
             node_id=request.peer,
             entity=request.entity,
             trust=request.trust,
-            # A socket on [::] spells an IPv4 sender so, and `listen` may change between starts.
+            # A socket on [::] puts this prefix on IPv4 senders. The stored source must still match
+            # if `listen` changes between starts.
             source=(request.host or rules.RELAYED).removeprefix("::ffff:"),
             proven=self.proven(request.peer),
             is_peer=request.peer in self._peers,
@@ -53,13 +62,13 @@ class Access:
         )
 
     def checked_caller(self, request: Request) -> Caller:
-        """Raises Denied."""
+        """Return the caller, or raise Denied if its session may not act under its node id."""
         caller = self.caller(request)
         require(rules.session_refusal(caller))
         return caller
 
     def reporting_denials(self, handler: Handler) -> Handler:
-        """`handler`, which may raise Denied."""
+        """Wrap a handler so that Denied becomes an UNAUTHORIZED response."""
 
         async def answer(request: Request) -> Response:
             try:
@@ -71,7 +80,7 @@ class Access:
         return answer
 
     def checking_session(self, handler: Handler) -> Handler:
-        """`handler`, for only the sessions that may act under their node id."""
+        """Wrap a handler so that it runs only for sessions that may act under their node id."""
 
         async def guarded(request: Request) -> Response:
             self.checked_caller(request)

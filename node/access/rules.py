@@ -1,7 +1,9 @@
-"""What a session may do, given how well it is known who is on it. Pure.
+"""The pure rules for what a caller may do, given how well it has proved its identity.
 
-An announcement can be replayed by anyone, and Net sends none on some of its sessions, so here an
-announced caller counts as no more than one that only claims its node id.
+Each `*_refusal` function returns the reason to refuse, or None if the action is allowed.
+
+Anyone can replay an announcement, and Net sends none on some of its sessions. So these rules treat
+a caller that is ANNOUNCED like one that has only CLAIMED its node id.
 """
 
 from attrs import frozen
@@ -11,7 +13,8 @@ from tallynode.journal.admissions import Admission, Origin
 from tallynode.journal.values import Owner
 from tallynode.wire.trust import Trust
 
-RELAYED = "relay"  # As a source. A relay hides the caller's address, so all count as one place.
+# The source of every relayed caller. A relay hides addresses, so those callers share one source.
+RELAYED = "relay"
 
 WEAKER = "this session has not proved its identity as well as an earlier one of its node id"
 STRICT = "this node serves only callers that have proved their identity"
@@ -28,14 +31,14 @@ _NEEDS = {
 
 @frozen(kw_only=True)
 class Caller:
-    """A session, and what this node knew of its node id beforehand."""
+    """Who sent a request, and what this node already knew about that node id."""
 
     node_id: int
     entity: bytes | None
     trust: Trust
     source: str  # An IP address, or RELAYED.
-    proven: Trust  # The best that any session of this node id has reached.
-    is_peer: bool  # It has a [[peers]] entry.
+    proven: Trust  # The highest trust level that any session of this node id has reached.
+    is_peer: bool  # The caller has a [[peers]] entry.
     policy: Unproved
 
     @property
@@ -56,48 +59,55 @@ class Caller:
 
 
 def reaches(trust: Trust, level: Trust) -> bool:
+    """Return whether `trust` satisfies `level`. Every session satisfies a level below PROVED."""
     return level < Trust.PROVED or trust >= level
 
 
 def session_refusal(caller: Caller) -> str | None:
-    """Why this session may not act under its node id at all."""
+    """Check that this session may act under its node id at all."""
     if not reaches(caller.trust, caller.proven):
         return WEAKER
     return STRICT if caller.policy == "refuse" and not caller.is_proved else None
 
 
-def task_refusal(caller: Caller, it: Admission) -> str | None:
-    """Why this session may not read, cancel, prepare or submit a task that exists."""
+def task_refusal(caller: Caller, admission: Admission) -> str | None:
+    """Check that this session may read, cancel, prepare or submit a task that exists."""
     if why := session_refusal(caller):
         return why
-    if it.owner != caller.owner or (it.entity and caller.entity and it.entity != caller.entity):
+    if admission.owner != caller.owner or (
+        admission.entity and caller.entity and admission.entity != caller.entity
+    ):
         return NOT_OWNER
-    if it.origin is None:  # It was imported, or stored before origins were.
+    if admission.origin is None:  # No origin was recorded, as for a task imported from Net.
         return None
-    if not reaches(caller.trust, it.origin.trust):
+    if not reaches(caller.trust, admission.origin.trust):
         return WEAKER
-    return None if caller.is_vouched_for or caller.source == it.origin.source else ELSEWHERE
+    return None if caller.is_vouched_for or caller.source == admission.origin.source else ELSEWHERE
 
 
 def profile_refusal(caller: Caller) -> str | None:
-    """For an unsigned question about a market profile, which has no address to go by."""
+    """Check an unsigned request about a market profile. A profile has no address to compare."""
     return session_refusal(caller) or (None if caller.is_vouched_for else UNVOUCHED)
 
 
 def signed_request_refusal(caller: Caller, signer: int, signer_proven: Trust) -> str | None:
-    """For a signed request. Whoever has a copy could replay it, and read the answer."""
+    """Check that this session may deliver a request that `signer` signed.
+
+    Anyone with a copy of the request could replay it and read the answer. So a signer that is able
+    to prove its identity must send the request itself.
+    """
     if signer != caller.node_id and signer_proven >= Trust.PROVED:
         return NOT_SIGNER
     return session_refusal(caller)
 
 
-def may_pay(trust: Trust, it: Admission) -> bool:
-    """The payer is whoever signs, and need not be the owner. Its session must be as good."""
-    return it.origin is None or reaches(trust, it.origin.trust)
+def may_pay(trust: Trust, admission: Admission) -> bool:
+    """The payer need not own the task, but its session must be as trusted as the owner's was."""
+    return admission.origin is None or reaches(trust, admission.origin.trust)
 
 
 def service_refusal(caller: Caller | None, audience: Audience) -> str | None:
-    """Why a service takes no new task from this caller. None is one from outside the mesh."""
+    """Check that a service accepts new tasks from this caller. None is a local caller."""
     if not reaches(caller.trust if caller else Trust.CLAIMED, audience.min_trust):
         return _NEEDS[audience.min_trust]
     if audience.allow is not None and (caller is None or caller.node_id not in audience.allow):

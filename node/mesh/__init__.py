@@ -1,1 +1,6 @@
-"""The UDP socket, peers, RPC calls and dispatch."""
+"""The mesh: encrypted links to peers over UDP, gossip about other nodes, and RPC calls.
+
+`mesh.Mesh` is the interface for the rest of the daemon. A datagram comes in through `udp` and
+`receive`, which passes the contents to `link` (handshakes and identity), `gossip` (announcements
+and routes), `rpc` (calls) or `relay` (packets for other nodes).
+"""

@@ -1,4 +1,4 @@
-"""Our own announcement."""
+"""Builds and signs this node's announcement, which tells the mesh what the node serves."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,23 +11,41 @@ from tallynode.wire.transport.routing import ip_of
 MIN_RENEW_SECS = 1.0
 
 
+def _dialable(address: HostPort | None) -> HostPort | None:
+    """Return the address, or None if its host or port is a wildcard that others cannot dial."""
+    if address and (not address.port or ((ip := ip_of(address.host)) and ip.is_unspecified)):
+        return None
+    return address
+
+
 class Announcer:
-    def __init__(self, identity: Identity, now_ns: Callable[[], int], *, seals: bool) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+    """Holds the contents of our announcement, and calls `on_change` when the contents change."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        address: HostPort | None,
+        now_ns: Callable[[], int],
+        on_change: Callable[[], None],
+    ) -> None:
         self.version = 0
         self.signed_at = -math.inf
-        self.given: HostPort | None = None  # From the config.
-        self._observed: HostPort | None = None  # Where a neighbour sees us.
+        self.configured_address = _dialable(address)
+        self._observed_address: HostPort | None = None  # Where a neighbour sees us.
         self._identity = identity
         self._now_ns = now_ns
-        self._seals = seals
-        self._tags = {announcement.SEALS_TAG} if seals else set()
+        self._on_change = on_change
+        self._tags = {announcement.SEALS_TAG}
         self._metadata: dict[str, str] = {}
         self._partial = False
         self._body = b""
 
-    def begin(self, epoch: int) -> None:
-        """Others ignore a version that is not above the last, even one from an earlier run."""
+    def start(self, epoch: int) -> None:
+        """Choose a first version above every version of an earlier run.
+
+        Other nodes ignore an announcement whose version is not above the last that they saw. If
+        the journal could not record an epoch (it is 0), the clock takes the epoch's place.
+        """
         self.version = epoch << 32 or min((max(0, self._now_ns()) << 32) // 10**9, 2**64 - 2**56)
 
     def add_tag(self, tag: str) -> None:
@@ -35,28 +53,27 @@ class Announcer:
         self._changed()
 
     def set_metadata(self, metadata: Mapping[str, str]) -> list[str]:
-        kept = announcement.fitting(metadata)
+        """Replace the metadata. Return the keys that are left out for lack of room."""
+        kept = announcement.metadata_that_fits(metadata)
         left_out = [key for key in metadata if key not in kept]
         if (kept, bool(left_out)) != (self._metadata, self._partial):
             self._metadata, self._partial = kept, bool(left_out)
             self._changed()
         return left_out
 
-    def set_address(self, address: HostPort | None) -> None:
-        """One that stands for any address or port is of no use to others."""
-        if address and (not address.port or ((ip := ip_of(address.host)) and ip.is_unspecified)):
-            address = None
-        if address != self.given:
-            self.given = address
+    def set_configured_address(self, address: HostPort | None) -> None:
+        address = _dialable(address)
+        if address != self.configured_address:
+            self.configured_address = address
             self._changed()
 
-    def observe(self, address: HostPort) -> None:
-        if address != self._observed:
-            self._observed = address
+    def set_observed_address(self, address: HostPort) -> None:
+        if address != self._observed_address:
+            self._observed_address = address
             self._changed()
 
     def body(self, now: float, max_age: float = MIN_RENEW_SECS) -> bytes:
-        """The announcement, in a new version if it has changed or is that old."""
+        """Return the signed announcement. A change, or an age of `max_age`, makes a new version."""
         if now >= self.signed_at + max_age:
             self.version += 1
             self.signed_at = now
@@ -65,11 +82,11 @@ class Announcer:
 
     def _changed(self) -> None:
         self.signed_at = -math.inf
-        self.on_change()
+        self._on_change()
 
     def _sign(self) -> bytes:
         identity, metadata, numeric = self._identity, dict(self._metadata), None
-        if address := self.given or self._observed:
+        if address := self.configured_address or self._observed_address:
             numeric = announcement.socket_address(address.host, address.port)
             if numeric is None:
                 metadata[announcement.ADDRESS_KEY] = str(address)
@@ -80,5 +97,5 @@ class Announcer:
             self._tags | {announcement.PARTIAL_TAG} if self._partial else self._tags,
             metadata,
             reflex_addr=numeric,
-            noise_pubkey=list(identity.noise_public) if self._seals else None,
+            noise_pubkey=list(identity.noise_public),
         )

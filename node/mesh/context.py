@@ -1,4 +1,4 @@
-"""What all parts of one mesh share."""
+"""The state that all parts of one mesh share."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,34 +13,31 @@ from tallynode.wire.identity import Identity
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.routes import Routes
 
-MAX_QUEUED_BYTES = 128 << 20  # Of all sessions: what waits to be sent, and what is in reassembly.
+# This limit covers all sessions together: data waiting to be sent, and partly received messages.
+MAX_QUEUED_BYTES = 128 << 20
 
 
 @define(eq=False)
 class MeshContext:
+    """This node's keys, its access to the outside world, and what it knows about other nodes."""
+
     identity: Identity
-    psk: bytes = field(repr=False)
+    psk: bytes = field(repr=False)  # The mesh key.
     transport: Transport
     now_ns: Callable[[], int]
     random: Callable[[int], bytes]
     counters: Counter[str]
-    seals: bool = True
-    announcer: Announcer = Factory(
-        lambda it: Announcer(it.identity, it.now_ns, seals=it.seals), True
-    )
-    peer_store: PeerStore = Factory(lambda it: PeerStore(it.counters), True)
+    announcer: Announcer
+    peer_store: PeerStore
     directory: Directory = Factory(Directory)
     routes: Routes = Factory(Routes)
-    # The peers that we reach without a relay: where each is, and who is at each address.
+    # A neighbour is a peer that we reach without a relay. These map node ids to addresses and back.
     neighbours: dict[int, Address] = Factory(dict)
     neighbour_at: dict[Address, int] = Factory(dict)
     queued: Budget = Factory(lambda: Budget(MAX_QUEUED_BYTES))
 
-    def random_u64(self) -> int:
-        return int.from_bytes(self.random(8), "little")
-
     def jittered(self, seconds: float) -> float:
-        """Within a quarter of that."""
+        """Return a random duration within 25% of `seconds`."""
         return seconds * (0.75 + self.random(1)[0] / 512)
 
     def next_hop(self, node_id: int, now: float) -> Address | None:

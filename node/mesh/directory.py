@@ -15,78 +15,92 @@ MAX_BYTES = 8 << 20
 
 
 @frozen
-class Entry:
-    said: Announcement
+class DirectoryEntry:
+    """One node's announcement, and how the announcement reached us."""
+
+    announcement: Announcement
     address: HostPort | None
-    born_at: float
-    sponsor: int  # The peer that brought it.
-    is_local: bool  # That peer is on this host, so a loopback address may mean this host too.
-
-    @property
-    def expires_at(self) -> float:
-        return self.born_at + self.said.ttl_secs
+    expires_at: float
+    created_at: float  # When the announcement was signed, estimated on our clock.
+    sender: int  # The peer that sent us the announcement, which need not be its author.
+    # The sender is on this host, so a loopback address in the announcement may mean this host.
+    is_local: bool
 
 
-def _address(said: Announcement) -> HostPort | None:
+def _address(announcement: Announcement) -> HostPort | None:
     try:
-        return remote_address(said.address) if said.address else None
+        return remote_address(announcement.address) if announcement.address else None
     except ValueError:
         return None
 
 
 class Directory:
-    """Identities cost nothing. So when it is full, the peer that has brought the most loses one."""
+    """A bounded table of announcements by node id.
+
+    Anyone can make identities at no cost. So when the table is full, the entry that is evicted
+    comes from the peer that has sent the most entries.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, DirectoryEntry] = {}
         self._bytes = 0
-        self._brought: Counter[int] = Counter()
+        self._count_by_sender: Counter[int] = Counter()
 
-    def get(self, node_id: int, now: float) -> Entry | None:
+    def get(self, node_id: int, now: float) -> DirectoryEntry | None:
         entry = self._entries.get(node_id)
         return entry if entry is not None and now < entry.expires_at else None
 
-    def entries(self, now: float) -> Iterator[Entry]:
+    def entries(self, now: float) -> Iterator[DirectoryEntry]:
         return (entry for entry in self._entries.values() if now < entry.expires_at)
 
     def add(
         self,
-        said: Announcement,
-        sponsor: int,
-        born_at: float,
+        announcement: Announcement,
+        sender: int,
+        created_at: float,
         now: float,
         *,
         live: bool,
         local: bool,
     ) -> bool:
-        """Whether it is news. One that is `live` cannot be a replay, whatever its version."""
-        held = self.get(said.node_id, now)
-        if held and not (said.body != held.said.body if live else said.replaces(held.said)):
-            return False
-        if now >= born_at + said.ttl_secs:
+        """Store the announcement if it is newer than the stored one, and return whether it was.
+
+        `live` means that the author has just sent the announcement on a sealed session. Such an
+        announcement cannot be a replay, so it counts as newer whatever its version is.
+        """
+        node_id, size = announcement.node_id, len(announcement.body)
+        if known := self.get(node_id, now):
+            stored = known.announcement
+            if not (announcement.body != stored.body if live else announcement.replaces(stored)):
+                return False
+        expires_at = created_at + announcement.ttl_secs
+        if now >= expires_at:
             raise Dropped("dropped_expired_announcement")
-        self.remove(said.node_id)
-        while len(self._entries) >= MAX_ENTRIES or self._bytes + len(said.body) > MAX_BYTES:
-            self._make_room(sponsor, is_newcomer=held is None and sponsor != said.node_id)
-        self._entries[said.node_id] = Entry(said, _address(said), born_at, sponsor, local)
-        self._bytes += len(said.body)
-        self._brought[sponsor] += 1
+        self.remove(node_id)
+        while len(self._entries) >= MAX_ENTRIES or self._bytes + size > MAX_BYTES:
+            self._evict_one(sender, is_new_node=known is None and sender != node_id)
+        self._entries[node_id] = DirectoryEntry(
+            announcement, _address(announcement), expires_at, created_at, sender, local
+        )
+        self._bytes += size
+        self._count_by_sender[sender] += 1
         return True
 
     def remove(self, node_id: int) -> None:
         if entry := self._entries.pop(node_id, None):
-            self._bytes -= len(entry.said.body)
-            self._brought[entry.sponsor] -= 1
-            if not self._brought[entry.sponsor]:
-                del self._brought[entry.sponsor]
+            self._bytes -= len(entry.announcement.body)
+            self._count_by_sender[entry.sender] -= 1
+            if not self._count_by_sender[entry.sender]:
+                del self._count_by_sender[entry.sender]
 
-    def sweep(self, now: float) -> None:
+    def remove_expired(self, now: float) -> None:
         for entry in [entry for entry in self._entries.values() if now >= entry.expires_at]:
-            self.remove(entry.said.node_id)
+            self.remove(entry.announcement.node_id)
 
-    def _make_room(self, sponsor: int, *, is_newcomer: bool) -> None:
-        ((greediest, most),) = self._brought.most_common(1)
-        if is_newcomer and self._brought[sponsor] + 1 >= most:
+    def _evict_one(self, sender: int, *, is_new_node: bool) -> None:
+        ((top_sender, most),) = self._count_by_sender.most_common(1)
+        if is_new_node and self._count_by_sender[sender] + 1 >= most:
             raise Dropped("dropped_directory_limit")
-        latest = next(it for it in reversed(self._entries.values()) if it.sponsor == greediest)
-        self.remove(latest.said.node_id)
+        newest_first = reversed(self._entries.values())
+        evicted = next(entry for entry in newest_first if entry.sender == top_sender)
+        self.remove(evicted.announcement.node_id)

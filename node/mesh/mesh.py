@@ -1,4 +1,4 @@
-"""The mesh as the rest of the daemon sees it."""
+"""The mesh's interface for the rest of the daemon."""
 
 import logging
 from collections import Counter
@@ -9,15 +9,17 @@ import trio
 
 from tallynode.config.model import RELAY_BYTES_PER_SEC, HostPort, Peer
 from tallynode.node.mesh import views
+from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.context import MeshContext
-from tallynode.node.mesh.gossip.receive import Hearsay
-from tallynode.node.mesh.gossip.send import Gossip
+from tallynode.node.mesh.gossip.receive import GossipReceiver
+from tallynode.node.mesh.gossip.send import GossipSender
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.link.ping import PingResult, ping
-from tallynode.node.mesh.receive import Reception
+from tallynode.node.mesh.peer_store import PeerStore
+from tallynode.node.mesh.receive import DatagramReceiver
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.rpc.batch import serve_series
-from tallynode.node.mesh.rpc.calls import Call, CallFailed
+from tallynode.node.mesh.rpc.calls import CallFailed, RpcClient
 from tallynode.node.mesh.rpc.dispatch import Dispatcher, Handler
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.mesh.views import AnnouncedNode, PeerView
@@ -33,7 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class Mesh:
-    """Without `seals` it is to others what a Net node is, which tests need."""
+    """This node's presence on the mesh: it serves RPC services, calls peers and finds nodes.
+
+    `address` is where others can dial this node. Without a dialable address, the node announces
+    the address at which a neighbour sees it. The `set_` methods apply a reloaded config.
+    """
 
     def __init__(
         self,
@@ -47,107 +53,115 @@ class Mesh:
         counters: Counter[str],
         address: HostPort | None = None,
         relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC,
-        seals: bool = True,
     ) -> None:
+        self.peer_store = PeerStore(identity, psk, counters)
+        announcer = Announcer(identity, address, now_ns, self._announcement_changed)
         self._context = context = MeshContext(
-            identity, psk, transport, now_ns, random, counters, seals
+            identity, psk, transport, now_ns, random, counters, announcer, self.peer_store
         )
-        self.peer_store = context.peer_store
-        self._dispatcher = Dispatcher(context)
-        self._links = links = Links(context)
         self._relay = relay = Relay(context, relay_bytes_per_sec)
-        self._gossip = gossip = Gossip(context, links, relay)
-        hearsay = Hearsay(context, links, gossip, relay)
-        self._reception = Reception(context, links, self._dispatcher, hearsay, relay)
-        links.configure(peers)
-        context.announcer.set_address(address)
+        self._gossip = gossip = GossipSender(context, relay)
+        self._links = links = Links(context, peers, gossip.link_changed)
+        self._client = RpcClient(context)
+        self._dispatcher = Dispatcher(context)
+        self._receiver = DatagramReceiver(
+            context,
+            links,
+            self._client,
+            self._dispatcher,
+            GossipReceiver(context, links, gossip, relay),
+            relay,
+        )
 
     def serve(self, service: str, handler: Handler) -> None:
+        """Answer calls to this RPC service with `handler`, and announce the service."""
         self._dispatcher.handlers[service] = handler
         self._context.announcer.add_tag(service_tag(service))
 
     def serve_series(self) -> None:
+        """Serve `tally.series`, with which a peer makes several calls in one round trip."""
         self.serve(series.SERVICE, partial(serve_series, self._dispatcher.handlers))
 
     def set_peers(self, peers: Sequence[Peer]) -> None:
-        """Drops no live link. A changed address or key is used from the next dial."""
+        """Replace the configured peers. Live links stay; the next dial uses the new settings."""
         self._links.configure(peers)
 
     def set_address(self, address: HostPort | None) -> None:
-        """Without one that others can dial, we announce where a neighbour sees us."""
-        self._context.announcer.set_address(address)
+        self._context.announcer.set_configured_address(address)
 
     def set_relay_rate(self, bytes_per_sec: int) -> None:
-        """At 0 we pass on nothing: no packet, announcement or route."""
-        relayed = bool(self._relay.bytes_per_sec)
-        if bytes_per_sec != self._relay.bytes_per_sec:
+        """At a rate of 0, this node forwards no packet, announcement or route."""
+        previous = self._relay.bytes_per_sec
+        if bytes_per_sec != previous:
             self._relay.set_rate(bytes_per_sec)
-        if relayed != bool(bytes_per_sec) and self._gossip.neighbours:
-            self._gossip.spread_all(trio.current_time())
+        if bool(previous) != bool(bytes_per_sec) and self._gossip.neighbours:
+            self._gossip.queue_all_updates(trio.current_time())
 
     def set_metadata(self, metadata: Mapping[str, str]) -> list[str]:
-        """Announce these from now on. Returns the keys that are left out for lack of room."""
+        """Announce this metadata. Return the keys that are left out for lack of room."""
         if left_out := self._context.announcer.set_metadata(metadata):
             log.warning("our announcement has no room for %d of its entries", len(left_out))
         return left_out
 
     def peers(self) -> list[PeerView]:
-        now, links = trio.current_time(), self._links.by_node.values()
-        return [views.peer_view(self._context, it, now) for it in links if it.peer or it.current]
+        """Return the peers that are configured or connected."""
+        now = trio.current_time()
+        return [
+            views.peer_view(self._context, link, now)
+            for link in self._links.by_node.values()
+            if link.peer or link.current
+        ]
 
     def providers(self, service: str | None) -> list[AnnouncedNode]:
-        """The other nodes that announce this RPC service, such as `net.a2a.task`, or all."""
-        context, now = self._context, trio.current_time()
+        """Return the other nodes that announce this RPC service, or all other nodes for None."""
+        context, links, now = self._context, self._links.by_node, trio.current_time()
         return [
-            views.announced(context, entry, self._links.by_node.get(entry.said.node_id), now)
+            views.announced_node(context, entry, links.get(entry.announcement.node_id), now)
             for entry in context.directory.entries(now)
-            if service is None or service_tag(service) in entry.said.tags
+            if service is None or service_tag(service) in entry.announcement.tags
         ]
 
     def knows(self, node_id: int) -> bool:
-        """Whether it is configured, connected or announced."""
+        """Return whether the node is configured, connected or announced."""
         link = self._links.by_node.get(node_id)
-        if link is not None and (link.peer or link.current or link.dialler.contact):
+        if link is not None and (link.peer or link.current or link.dialer.contact):
             return True
         return self._context.directory.get(node_id, trio.current_time()) is not None
 
     def announces(self, node_id: int, service: str) -> bool:
-        """Whether we have a link to it, and it announces this service."""
+        """Return whether we have a link to the node, and the node announces this RPC service."""
         link = self._links.by_node.get(node_id)
         if link is None or link.current is None:
             return False
         entry = self._context.directory.get(node_id, trio.current_time())
-        return service_tag(service) in (entry.said.tags if entry else link.current.tags)
+        return service_tag(service) in (entry.announcement.tags if entry else link.current.tags)
 
     async def supports(self, node_id: int, service: str, timeout: float = 30.0) -> bool:
-        """Whether the peer serves this `tally.*` service. Raises `CallFailed` without a link."""
+        """Link to the peer if necessary, and return whether it serves this `tally.*` service.
+
+        Raises CallFailed if there is no link within `timeout`.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
         link = self._links.get_or_create(node_id)
-        if not link.is_introduced():
-            with link.awaited(), trio.move_on_after(timeout):
-                while not link.is_introduced():
+        if not link.knows_services():
+            with link.needed(), trio.move_on_after(timeout):
+                while not link.knows_services():
                     await link.changed.wait()
-        if not link.is_introduced():
-            raise CallFailed(f"no link to {link} within {timeout:g} s", sent=False)
+            if not link.knows_services():
+                raise CallFailed(f"no link to {link} within {timeout:g} s", sent=False)
         return self.announces(node_id, service)
 
-    def trust(self, node_id: int) -> Trust:
-        """Of the session that a call would take now."""
-        link = self._links.by_node.get(node_id)
-        return link.current.trust if link and link.current else Trust.CLAIMED
-
     def proven(self, node_id: int) -> Trust:
-        """The best that this node has ever proved to us, or CLAIMED."""
+        """Return the highest trust level that the node has ever proved to us, or CLAIMED."""
+        pinned = self.peer_store.pins.get(node_id, Trust.CLAIMED)
         link = self._links.by_node.get(node_id)
-        return max(
-            self.peer_store.pins.get(node_id, Trust.CLAIMED), link.floor if link else Trust(0)
-        )
+        return max(pinned, link.required_trust) if link else pinned
 
     def forget(self, node_id: int) -> Trust | None:
-        """Take the node for a newcomer from now on. Returns the pin that it had."""
+        """Treat the node as one that has never proved anything. Return the pin that it had."""
         self._context.directory.remove(node_id)
         if link := self._links.by_node.get(node_id):
-            link.reset()
+            link.forget_trust()
         return self.peer_store.unpin(node_id)
 
     async def ping(self, node_id: int, count: int, timeout: float) -> PingResult:
@@ -162,19 +176,22 @@ class Mesh:
         headers: Headers = (),
         timeout: float = 30.0,
     ) -> Response:
-        """The first answer to any attempt, whatever its status. Raises `CallFailed`.
+        """Return the first response to any attempt, whatever its status, or raise CallFailed.
 
-        The peer may run the request more than once, but always on one session, and so in one
-        process. A callable body is called for each attempt.
+        The peer may run the request more than once. All attempts use one session, so they all
+        reach the same process. If `body` is a function, it is called once for each attempt.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         link = self._links.get_or_create(node_id)
-        return await Call(self._context, link, service, body, headers, timeout).make()
+        return await self._client.call(link, service, body, headers, timeout)
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        self._context.announcer.begin(self.peer_store.epoch)
+        self._context.announcer.start(self.peer_store.epoch)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._gossip.run)
             with self._links.running_in(nursery):
                 task_status.started()
-                await self._reception.run(nursery)
+                await self._receiver.run(nursery)
+
+    def _announcement_changed(self) -> None:
+        self._gossip.announce_soon()

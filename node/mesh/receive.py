@@ -1,15 +1,16 @@
-"""The way of a datagram: to a handshake, to another node, or through its session to a reader."""
+"""The receive loop. It decrypts each datagram and passes the contents to the right handler."""
 
 from collections.abc import Callable
 
 import trio
 
 from tallynode.node.mesh.context import MeshContext
-from tallynode.node.mesh.gossip.receive import Hearsay
+from tallynode.node.mesh.gossip.receive import GossipReceiver
 from tallynode.node.mesh.link.connection import Connection
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.relay import Relay
+from tallynode.node.mesh.rpc.calls import RpcClient
 from tallynode.node.mesh.rpc.dispatch import Dispatcher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
@@ -17,119 +18,122 @@ from tallynode.wire.rpc import frames
 from tallynode.wire.transport import membership, packet
 from tallynode.wire.transport.packet import Dropped
 
-_Reader = Callable[[Link, Connection, bytes, float], None]
+_EventHandler = Callable[[Link, Connection, bytes, float], None]
 
 
-class Reception:
+class DatagramReceiver:
+    """Sorts datagrams into handshakes, packets to relay, and packets of our own sessions.
+
+    A session's packet holds events of one subprotocol, and the subprotocol selects the handler.
+    Bad input raises Dropped or Malformed, and is counted here.
+    """
+
     def __init__(
         self,
         context: MeshContext,
         links: Links,
+        client: RpcClient,
         dispatcher: Dispatcher,
-        hearsay: Hearsay,
+        gossip: GossipReceiver,
         relay: Relay,
     ) -> None:
         self._context = context
         self._links = links
+        self._client = client
         self._dispatcher = dispatcher
-        self._hearsay = hearsay
+        self._gossip = gossip
         self._relay = relay
-        either: dict[int, _Reader] = {
-            packet.MEMBERSHIP: self._membership,
-            packet.PROOF: self._proof,
-            packet.WITHDRAWAL: hearsay.withdrawal,
-            packet.REFLEX: hearsay.reflex,
+        from_any_peer: dict[int, _EventHandler] = {
+            packet.MEMBERSHIP: self._receive_membership,
+            packet.PROOF: self._receive_proof,
+            packet.WITHDRAWAL: gossip.receive_withdrawal,
+            packet.REFLEX: gossip.receive_reflex,
         }
-        self._from_net = either | {packet.ANNOUNCEMENT: hearsay.announcement}
-        self._from_tallynodes = either | {
-            packet.HELLO: self._hello,
-            packet.OFFER: hearsay.offer,
-            packet.PINGWAVE: hearsay.pingwave,
+        self._from_net = from_any_peer | {packet.ANNOUNCEMENT: gossip.receive_announcement}
+        self._from_tallynodes = from_any_peer | {
+            packet.HELLO: self._receive_hello,
+            packet.OFFER: gossip.receive_offer,
+            packet.PINGWAVE: gossip.receive_pingwave,
         }
 
     async def run(self, nursery: trio.Nursery) -> None:
         while True:
             datagram, source = await self._context.transport.receive()
             try:
-                self._datagram(datagram, source, nursery)
+                self._receive_datagram(datagram, source, nursery)
             except Dropped as dropped:
                 self._context.counters[dropped.counter] += 1
             except Malformed:
                 self._context.counters["dropped_bad_header"] += 1
 
-    def _datagram(self, datagram: bytes, source: Address, nursery: trio.Nursery) -> None:
+    def _receive_datagram(self, datagram: bytes, source: Address, nursery: trio.Nursery) -> None:
         now = trio.current_time()
         if len(datagram) == packet.PINGWAVE_BYTES and not datagram.startswith(packet.MAGIC):
-            self._hearsay.bare_pingwave(datagram, source, now)
+            self._gossip.receive_unencrypted_pingwave(datagram, source, now)
             return
-        envelope, header, sealed = packet.decode(datagram)
+        envelope, header, encrypted = packet.decode(datagram)
         if envelope and envelope.destination != self._context.identity.node_id:
             self._relay.forward(datagram, envelope, source, now)
             return
         if header.flags & packet.HANDSHAKE:
-            self._links.handshake(
-                sealed[packet.HEADER_BYTES :], envelope, header.sequence, source, now
-            )
+            message = encrypted[packet.HEADER_BYTES :]
+            self._links.receive_handshake(message, envelope, header.sequence, source, now)
             return
         connection = self._links.by_session.get(header.session_id)
         if connection is None:
             raise Dropped("dropped_unknown_session")
-        payload = connection.session.cipher.open(header, sealed)
+        payload = connection.session.cipher.open(header, encrypted)
         link = self._links.by_node[connection.node_id]
         if not connection.confirmed:
-            connection.admit(header, payload, now)
+            connection.require_confirmation(header, payload, now)
             link.confirm(connection, now)
             if connection.sealed:
-                return
+                return  # The packet held the peer's hello, which has been handled.
         relayed = envelope is not None and envelope.hops > 0
         for event in connection.receive(header, payload, source, relayed, now):
             try:
-                if connection.closed:  # What it has just said shows that it is not the peer.
+                if connection.closed:  # An earlier event showed that this is not the real peer.
                     return
                 if header.subprotocol == packet.RPC:
-                    self._frame(link, connection, event, nursery, now)
+                    self._receive_frame(link, connection, event, nursery, now)
                     continue
-                readers = self._from_tallynodes if connection.sealed else self._from_net
-                if header.subprotocol not in readers:
+                handlers = self._from_tallynodes if connection.sealed else self._from_net
+                if header.subprotocol not in handlers:
                     raise Dropped("ignored_subprotocol")
-                readers[header.subprotocol](link, connection, event, now)
+                handlers[header.subprotocol](link, connection, event, now)
             except Dropped as dropped:
                 self._context.counters[dropped.counter] += 1
             except Malformed:
                 self._context.counters["dropped_bad_frame"] += 1
 
-    def _frame(
+    def _receive_frame(
         self, link: Link, connection: Connection, event: bytes, nursery: trio.Nursery, now: float
     ) -> None:
         frame, link.used_at = frames.decode(event), now
         if isinstance(frame, frames.RequestFrame):
-            self._dispatcher.request(connection, frame, link.entity, nursery, now)
+            self._dispatcher.receive_request(connection, frame, link.entity, nursery, now)
         elif isinstance(frame, frames.ResponseFrame):
-            answer = connection.calls.get(frame.call_id)
-            if answer is None:
-                raise Dropped("ignored_late_response")
-            answer.deliver(frame.call_id, frame.response, now)
+            self._client.receive_response(connection, frame, now)
         elif isinstance(frame, frames.CancelFrame):
-            self._dispatcher.cancel(connection, frame.call_id)
+            self._dispatcher.receive_cancel(connection, frame.call_id)
         else:
             raise Dropped("ignored_streaming_frame")
 
-    def _hello(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
-        connection.credentials.take_hello(event, now)
+    def _receive_hello(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
+        connection.credentials.receive_hello(event, now)
 
-    def _proof(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
+    def _receive_proof(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
         before = connection.trust
-        connection.credentials.take_proof(event, now)
+        connection.credentials.receive_proof_message(event, now)
         if connection.trust > before:
-            link.identified(connection, now)
+            link.identity_updated(connection, now)
 
-    def _membership(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
+    def _receive_membership(
+        self, link: Link, connection: Connection, event: bytes, now: float
+    ) -> None:
         message = membership.decode(event)
-        if isinstance(message, membership.Ack):
-            if connection.subscriptions.acknowledged(message, now):
-                if message.reason == membership.UNAUTHORIZED:
-                    connection.announce(now)
-                link.notify()
+        if isinstance(message, membership.SubscriptionAck):
+            self._client.receive_subscription_ack(link, connection, message, now)
             return
         # We keep no list of subscribers: after our restart Net calls without subscribing again.
         reason = membership.ACCEPTED
@@ -137,8 +141,8 @@ class Reception:
             if frames.service_of(message.channel) not in self._dispatcher.handlers:
                 reason = membership.UNKNOWN_CHANNEL
             elif link.entity is None and not connection.asked_to_announce:
-                # One refusal makes a Net caller announce itself and ask again.
+                # One refusal makes a Net caller send its announcement and subscribe again.
                 connection.asked_to_announce = True
                 reason = membership.UNAUTHORIZED
-        ack = membership.Ack(message.nonce, reason == membership.ACCEPTED, reason)
+        ack = membership.SubscriptionAck(message.nonce, reason == membership.ACCEPTED, reason)
         connection.session.send_control(packet.MEMBERSHIP, ack.encode())

@@ -39,6 +39,6 @@ class Relay:
         within_share = self._per_neighbour.allows(now, sender, cost=cost)
         if not (within_share and self._total.allows(now, cost=cost)):
             raise Dropped("dropped_relay_limit")
-        context.transport.send(packet.passed_on(datagram, envelope), next_hop)
+        context.transport.send(packet.forwarded(datagram, envelope), next_hop)
         context.counters["relayed_packets"] += 1
         context.counters["relayed_bytes"] += len(datagram)

@@ -1,4 +1,4 @@
-"""Links and announcements, as the rest of the daemon sees them."""
+"""Read-only descriptions of links and announcements, for the rest of the daemon."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from attrs import field, frozen
 
 from tallynode.config.model import HostPort
 from tallynode.node.mesh.context import MeshContext
-from tallynode.node.mesh.directory import Entry
+from tallynode.node.mesh.directory import DirectoryEntry
 from tallynode.node.mesh.link.link import Link
 from tallynode.wire.transport.announcement import PARTIAL_TAG
 from tallynode.wire.trust import Trust
@@ -14,58 +14,65 @@ from tallynode.wire.trust import Trust
 
 @frozen
 class PeerView:
+    """The state of the link to one peer."""
+
     node_id: int
     name: str | None
-    address: str | None  # The relay's, if `relayed`.
+    address: str | None  # This is the relay's address if `relayed` is set.
     connected: bool
     heard_secs_ago: float | None
     relayed: bool = field(default=False, eq=False)
-    via: int | None = field(default=None, eq=False)  # The neighbour that relays, if still one.
+    via: int | None = field(default=None, eq=False)  # The relay, if it is still our neighbour.
     round_trip_secs: float | None = field(default=None, eq=False)
     loss: float | None = field(default=None, eq=False)
-    trust: Trust | None = field(default=None, eq=False)  # Of the session in use.
+    trust: Trust | None = field(default=None, eq=False)  # The trust level of the current session.
     pin: Trust | None = field(default=None, eq=False)
 
 
 @frozen
 class AnnouncedNode:
-    """What a node says of itself. It is signed, and otherwise anybody's text."""
+    """What a node announces about itself. The text is signed by that node, but not trustworthy."""
 
     node_id: int
-    reachable: bool  # We have a link to it, or its key and a way to dial it.
+    reachable: bool  # We have a link to the node, or its Noise key and somewhere to dial.
     address: str | None
     metadata: Mapping[str, str]
-    partial: bool  # Some of its metadata did not fit; ask the node itself.
+    partial: bool  # Some metadata did not fit in the announcement, so ask the node directly.
     tallynode: bool
 
 
 def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
-    it = link.current
-    address = HostPort(*it.address) if it else link.peer and link.peer.address
+    current = link.current
+    address = HostPort(*current.address) if current else link.peer and link.peer.address
     return PeerView(
         node_id=link.node_id,
         name=link.peer.name if link.peer else None,
         address=str(address) if address else None,
         connected=link.is_up(now),
         heard_secs_ago=None if link.heard_at is None else now - link.heard_at,
-        relayed=it is not None and it.relayed,
-        via=context.neighbour_at.get(it.address) if it and it.relayed else None,
-        round_trip_secs=it.session.trip.smoothed if it else None,
-        loss=it.session.trip.loss if it else None,
-        trust=it.trust if it else None,
+        relayed=current is not None and current.relayed,
+        via=context.neighbour_at.get(current.address) if current and current.relayed else None,
+        round_trip_secs=current.session.round_trip.smoothed if current else None,
+        loss=current.session.round_trip.loss if current else None,
+        trust=current.trust if current else None,
         pin=context.peer_store.pins.get(link.node_id),
     )
 
 
-def announced(context: MeshContext, entry: Entry, link: Link | None, now: float) -> AnnouncedNode:
-    said = entry.said
-    has_way = bool(entry.address or context.routes.get(said.node_id, now))
-    can_dial = bool(link.dialler.ways(now)) if link else has_way and said.noise_key is not None
+def announced_node(
+    context: MeshContext, entry: DirectoryEntry, link: Link | None, now: float
+) -> AnnouncedNode:
+    announcement = entry.announcement
+    if link:
+        reachable = bool(link.dialer.targets(now)) or link.is_up(now)
+    else:
+        has_path = bool(entry.address or context.routes.get(announcement.node_id, now))
+        reachable = has_path and announcement.noise_key is not None
     return AnnouncedNode(
-        node_id=said.node_id,
-        reachable=can_dial or (link is not None and link.is_up(now)),
+        node_id=announcement.node_id,
+        reachable=reachable,
         address=str(entry.address) if entry.address else None,
-        metadata=said.metadata,
-        partial=PARTIAL_TAG in said.tags,
-        tallynode=said.seals,
+        metadata=announcement.metadata,
+        partial=PARTIAL_TAG in announcement.tags,
+        tallynode=announcement.seals,
     )

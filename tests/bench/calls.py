@@ -12,11 +12,11 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 
 from tallynode.config.model import HostPort, Peer
-from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.udp import open_udp
 from tallynode.wire.identity import Identity
 from tallynode.wire.rpc.frames import OK, RequestFrame, Response, encode_request
 from tallynode.wire.transport.packet import RPC
+from tests.support.netlike import mesh_class
 
 SERVER, CLIENT, FLOODER = (Identity.from_seed(letter * 32) for letter in (b"s", b"c", b"f"))
 FLOOD_SECS = 3
@@ -32,7 +32,7 @@ LOADS = [
 async def running(identity, peers, native, **services):
     counters = Counter()
     async with open_udp(HostPort("127.0.0.1", 0), counters) as udp, trio.open_nursery() as nursery:
-        mesh = Mesh(
+        mesh = mesh_class(native)(
             identity=identity,
             psk=bytes(32),
             peers=peers,
@@ -40,7 +40,6 @@ async def running(identity, peers, native, **services):
             now_ns=time.time_ns,
             random=os.urandom,
             counters=counters,
-            seals=native,
         )
         for name, handler in services.items():
             mesh.serve(name, handler)

@@ -8,9 +8,9 @@ from functools import partial
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc import fragments, frames
+from tallynode.wire.session import MAX_REASSEMBLY_BYTES, Session
 from tallynode.wire.transport import announcement, hello, membership, noise, packet, proof, routing
 from tallynode.wire.transport.budget import Budget
-from tallynode.wire.transport.session import MAX_REASSEMBLY_BYTES, Session
 from tallynode.wire.transport.streams import NACK_EVENT
 from tests.fuzz.harness import ALICE, BOB, Target
 from tests.fuzz.mutations import as_json
@@ -22,7 +22,7 @@ _STEP = struct.Struct("<BHQQHHB")  # Header fields, the payload's length, and th
 
 
 def _session(emit, *, native, budget=None):
-    keys = noise.Keys(1, bytes(32), bytes(32), sealed=native)
+    keys = noise.SessionKeys(1, bytes(32), bytes(32), sealed=native)
     session = Session(keys, 1, budget or Budget(BUDGET_BYTES), emit, lambda at: None, 0.0)
     session.send(7, [b"short", bytes(3000), b"last"], 0.0)
     return session
@@ -142,16 +142,19 @@ TARGETS = {
         [
             proof.encode(message)
             for message in (
-                proof.Ask(1),
+                proof.ChallengeRequest(1),
                 proof.Challenge(1, SECRET, SECRET),
-                proof.Proof(1, SECRET, SECRET, bytes(64)),
+                proof.ChallengeResponse(1, SECRET, SECRET, bytes(64)),
                 proof.Verdict(1, True, 0),
             )
         ],
     ),
     "membership": Target(
         membership.decode,
-        [membership.Subscribe(7, "echo.replies.01").encode(), membership.Ack(7, True, 0).encode()],
+        [
+            membership.Subscribe(7, "echo.replies.01").encode(),
+            membership.SubscriptionAck(7, True, 0).encode(),
+        ],
     ),
     "announcement": Target(
         announcement.read,
@@ -173,7 +176,7 @@ TARGETS = {
         routing.decode_withdrawal, [routing.encode_withdrawal(routing.Withdrawal(1, 2))]
     ),
     "offer": Target(
-        routing.decode_offer, [routing.encode_offer(routing.Offer(1, 2, 3, 4, 5, b"x"))]
+        routing.decode_offer, [routing.encode_offer(routing.RouteOffer(1, 2, 3, 4, 5, b"x"))]
     ),
     "address": Target(
         routing.decode_address, [routing.encode_address(host, 1) for host in ("127.0.0.1", "::1")]

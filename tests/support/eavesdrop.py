@@ -25,7 +25,7 @@ def overheard(datagrams, psk, initiator, responder, responder_key):
             for part in (opening[:32], opening[32:], reply[:32], reply[32:]):
                 digest = blake2s(digest + part).digest()
             for envelope, header, sealed in routed:
-                keys = noise.Keys.from_handshake_hash(
+                keys = noise.SessionKeys.from_handshake_hash(
                     digest, initiator=envelope.destination == initiator
                 )
                 if header.session_id == keys.session_id:  # The handshake hash is the right one.

@@ -1,4 +1,4 @@
-"""A catalog in short, as the metadata of an announcement."""
+"""A summary of a provider's catalog, carried in the metadata of its announcement."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated
@@ -16,6 +16,8 @@ _Name = Annotated[str, Meta(max_length=256)]
 
 
 class Advert(Struct, frozen=True, array_like=True):
+    """The revision and prices of one service."""
+
     revision: _Name
     prices: tuple[tuple[_Name, _Name, Amount], ...]  # Network, asset and amount. Empty if free.
 
@@ -25,12 +27,14 @@ def _key(service_id: str) -> str:
 
 
 def write(adverts: Iterable[tuple[str, Advert]]) -> dict[str, str]:
-    offers = {_key(service_id): json_codec.encode(it).decode() for service_id, it in adverts}
+    offers = {
+        _key(service_id): json_codec.encode(advert).decode() for service_id, advert in adverts
+    }
     return {CATALOG_KEY: _VERSION} | offers
 
 
 def read(metadata: Mapping[str, str], service_id: str) -> Advert | None:
-    """None if the service is not listed. Raises Malformed if there is no list that we can read."""
+    """Return None if the service is not listed. Raise Malformed if the summary is unreadable."""
     if metadata.get(CATALOG_KEY) != _VERSION:
         raise Malformed("the announcement has no catalog")
     text = metadata.get(_key(service_id))

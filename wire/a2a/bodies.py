@@ -1,4 +1,8 @@
-"""How documents travel: as a JSON array of their bytes, within limits that this sets."""
+"""How documents travel in the bodies of `net.a2a.*` calls, and the size limits that follow.
+
+Net *wraps* most documents: it writes the document as JSON, and then writes those bytes as a JSON
+array of numbers. A reply must fit in one packet, so a long catalog is sent in pages.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -12,8 +16,9 @@ from tallynode.wire.errors import Malformed
 T = TypeVar("T")
 
 # Fixed by Net.
-MAX_REPLY_BYTES = 7084  # As sent, after wrapping.
-MAX_BRIEF_BYTES = 1387  # Before wrapping. A status reply repeats the brief, so both must fit.
+MAX_REPLY_BYTES = 7084  # This limit applies after wrapping.
+# This limit applies before wrapping. It leaves room for a status reply, which repeats the brief.
+MAX_BRIEF_BYTES = 1387
 MAX_PAGES = 64  # Net's requester gives up on a catalog after this many pages.
 STATUS_BAD_REQUEST = 0x8000
 STATUS_REFUSED = 0x8001
@@ -43,7 +48,7 @@ def fits_reply(value: object) -> bool:
 
 
 def page_after(offers: Sequence[Offer], after: str | None) -> Page:
-    """As many offers as fit, and at least one. `offers` are sorted by service id."""
+    """Return a page of as many offers as fit, and at least one. Sort `offers` by service id."""
     rest = [offer for offer in offers if after is None or offer.service_id > after]
     page = Page(offers=(), services=len(offers))
     for count, last in enumerate(rest, 1):

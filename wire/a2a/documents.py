@@ -1,4 +1,4 @@
-"""What the five services exchange. Fields stand in the order in which Net writes them."""
+"""The documents of the five `net.a2a.*` RPC services, with fields in the order that Net writes."""
 
 from typing import Any, Literal, Self
 
@@ -20,10 +20,12 @@ _PAYLOAD_OF = {"completed": "result_ref", "failed": "error", "interrupted": "det
 
 
 class Document(Struct, frozen=True, omit_defaults=True):
-    """Absent optional fields are left out, never written as null."""
+    """The base of Net's JSON documents. An absent field is left out, never written as null."""
 
 
 class Brief(Document, frozen=True):
+    """Net's word for a task's description: its id, its input, and the service that it is for."""
+
     task_id: str
     prompt: str
     # Net always writes both lists. A factory keeps `omit_defaults` from dropping empty ones.
@@ -34,6 +36,8 @@ class Brief(Document, frozen=True):
 
 
 class Ack(Document, frozen=True):
+    """The provider's reply to a submit."""
+
     task_id: str
     accepted: bool
     reason: str | None = None
@@ -44,6 +48,8 @@ class Ack(Document, frozen=True):
 
 
 class State(Document, frozen=True):
+    """A task's state, with the result, error or detail that belongs to that state."""
+
     state: Literal[
         "requested", "accepted", "running", "completed", "failed", "cancelled", "interrupted"
     ]
@@ -62,12 +68,16 @@ class State(Document, frozen=True):
 
 
 class Record(Document, frozen=True):
+    """The provider's reply to a status request."""
+
     brief: Brief
     state: State
     updated_at: U64
 
 
 class Bounds(Document, frozen=True):
+    """The limits that an offer puts on a brief, and on how many tasks are in flight."""
+
     max_prompt_bytes: U64
     max_context_refs: U64
     max_tags: U64
@@ -76,10 +86,12 @@ class Bounds(Document, frozen=True):
 
 
 class Offer(Document, frozen=True, kw_only=True):
+    """One service in a provider's catalog, with its price and limits."""
+
     service_id: str
     revision: str
     description: str | None = None
-    pricing_terms: str | None = None  # Hashed as it came, so never parsed and written again.
+    pricing_terms: str | None = None  # This text is hashed as received, so never re-encode it.
     bounds: Bounds
     reservation_ttl_secs: U64
     reservation_retention_secs: U64
@@ -87,10 +99,14 @@ class Offer(Document, frozen=True, kw_only=True):
 
 
 class PageRequest(Document, frozen=True):
+    """Asks for the catalog's offers whose service ids come after `after`."""
+
     after: str | None = None
 
 
 class Page(Document, frozen=True, kw_only=True):
+    """Part of a catalog. `next` is the cursor for the next page, and `services` is the total."""
+
     offers: tuple[Offer, ...]
     next: str | None = None
     services: U64
@@ -101,6 +117,8 @@ class _PrepareReply(Document, frozen=True, tag_field="reply", tag=str.lower):
 
 
 class Reservation(_PrepareReply, frozen=True, kw_only=True):
+    """The provider holds a place for the task until `expires_at`."""
+
     task_id: str
     admission_id: str
     commitment: str
@@ -111,28 +129,36 @@ class Reservation(_PrepareReply, frozen=True, kw_only=True):
 
 
 class Existing(_PrepareReply, frozen=True):
+    """The task has already been submitted."""
+
     task_id: str
 
 
 class Reconciliation(_PrepareReply, frozen=True):
+    """The task waits for the provider's operator to reconcile its payment."""
+
     task_id: str
 
 
 class Retired(_PrepareReply, frozen=True):
+    """The task has already run, and its result has been deleted."""
+
     task_id: str
 
 
 class Busy(_PrepareReply, frozen=True):
-    pass
+    """The service is at capacity. The same prepare may succeed later."""
 
 
 class Rejected(_PrepareReply, frozen=True):
+    """The provider refuses the brief."""
+
     reason: str
 
 
 PrepareReply = Reservation | Existing | Reconciliation | Retired | Busy | Rejected
 
-# The same unions as values, to decode by: mypy takes no union where it expects a class.
+# These are the unions to pass to a decoder. mypy accepts no union where it expects a class.
 ANY_PREPARE_REPLY: Any = PrepareReply
 RECORD_OR_NULL: Any = Record | None
 

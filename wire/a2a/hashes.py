@@ -1,4 +1,4 @@
-"""The chain that binds a payment to one offer, one brief and one reservation.
+"""The chain of hashes that binds a payment to one offer, one brief and one reservation.
 
 Keys are hashed in the order written here, not sorted.
 """

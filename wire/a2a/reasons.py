@@ -1,6 +1,6 @@
 """Refusals that have nothing to do with money, in Net's exact words.
 
-The words are all that tells a requester whether trying again can help.
+A requester has only these words from which to tell whether trying again can help.
 """
 
 import unicodedata
@@ -11,13 +11,14 @@ from tallynode.wire.json_codec import encode
 
 MAX_REASON_BYTES = 256  # Fixed by Net.
 
-# Ours, counting JSON's escapes: a reservation repeats the id beside the price, in one reply.
+# Chosen by us, so that a reservation, which repeats the id beside the price, fits in one reply.
+# The limit counts JSON's escapes.
 MAX_TASK_ID_BYTES = 512
 MARKET_PREFIX = "market:"
 
 AT_CAPACITY = "this service is at capacity; retry once an in-flight task finishes"
 RELEASED = "the reservation was released without launching"
-_PASSING = (AT_CAPACITY, RELEASED, "this task is already admitted as ", "admission journal ")
+_RETRYABLE = (AT_CAPACITY, RELEASED, "this task is already admitted as ", "admission journal ")
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t", "\0": "\\0"}
 
 
@@ -30,7 +31,7 @@ def _escape(char: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """As Rust prints a string for debugging."""
+    """Quote a string as Rust's debug format does, which is what Net's messages use."""
     return '"' + "".join(map(_escape, text)) + '"'
 
 
@@ -80,7 +81,7 @@ def out_of_bounds(brief: Brief, bounds: Bounds) -> str | None:
 
 
 def invalid_brief(brief: Brief) -> str | None:
-    """Why no service could take this brief, whatever its bounds."""
+    """Return why no service could accept this brief, whatever its bounds, or None."""
     id_bytes = len(encode(brief.task_id)) - len('""')
     if not 0 < id_bytes <= MAX_TASK_ID_BYTES or "\0" in brief.task_id:
         return f"a task id has 1 to {MAX_TASK_ID_BYTES} bytes as JSON, none of them NUL"
@@ -92,5 +93,5 @@ def invalid_brief(brief: Brief) -> str | None:
 
 
 def is_retryable(reason: str) -> bool:
-    """Whether the same request may succeed later, with nothing changed."""
-    return reason.startswith(_PASSING)
+    """Return whether the same request may succeed later, with nothing changed."""
+    return reason.startswith(_RETRYABLE)

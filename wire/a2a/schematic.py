@@ -1,4 +1,4 @@
-"""Refusals about money: ERR_PAYMENT, with a header that says what to do next."""
+"""Net's refusals about money. Each has a header, the schematic, that says what to do next."""
 
 from typing import Literal
 
@@ -13,6 +13,8 @@ _TAG: Literal["net.payment.failure@1"] = "net.payment.failure@1"
 
 
 class Recovery(Document, frozen=True):
+    """Says who must act on a refusal, and what is safe to do next."""
+
     kind: str = field(name="class")
     actor: str
     safe_to_retry: bool
@@ -21,6 +23,8 @@ class Recovery(Document, frozen=True):
 
 
 class Schematic(Document, frozen=True):
+    """Net's word for the machine-readable description of a payment refusal."""
+
     object: Literal["net.payment.failure@1"]
     code: str
     stage: str
@@ -43,7 +47,7 @@ _FIX = Recovery("caller_configuration_error", "caller_operator", False, False, "
 _VIOLATION = Recovery("security_violation", "caller_operator", False, False)
 _PAY = Recovery("payment_required", "caller_agent", True, True, "complete_payment")
 
-# reason: stage, recovery, message. Every field is fixed by Net.
+# Each reason maps to its stage, recovery and message. Net fixes all of them.
 _REFUSALS = {
     "missing_quote": (
         "admission",
@@ -128,7 +132,7 @@ def refusal(
 
 
 def read(headers: tuple[tuple[str, bytes], ...]) -> Schematic | None:
-    """The reply's schematic. None, several or a broken one all count as absent."""
+    """Return the reply's schematic, or None unless there is exactly one and it is valid."""
     values = [value for name, value in headers if name.lower() == HEADER]
     if len(values) != 1:
         return None

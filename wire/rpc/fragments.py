@@ -1,4 +1,4 @@
-"""Responses too large for one packet. Each piece travels as a response of its own."""
+"""Net's way to send a response that exceeds one packet: each piece is a response of its own."""
 
 import struct
 
@@ -16,21 +16,21 @@ from tallynode.wire.rpc.frames import (
 HEADER = "nrpc-response-fragment-v1"
 PIECE_BYTES = 4096
 MAX_RESPONSE_BYTES = 1 << 20
-_PLACE = struct.Struct("<IH")  # Total length, index of this piece.
+_POSITION = struct.Struct("<IH")  # Total length, index of this piece.
 
 
 def split(response: Response, *, allowed: bool = True) -> list[bytes]:
-    """The encoded responses that carry this one: itself, if it fits a packet."""
+    """Encode a response as one piece if it fits in a packet, and otherwise as fragments."""
     whole = encode_response(response)
     total = len(whole)
     if total <= MAX_WHOLE_RESPONSE_BYTES:
         return [whole]
     limit = MAX_RESPONSE_BYTES if allowed else MAX_WHOLE_RESPONSE_BYTES
     if total > limit:
-        raise TooLarge(f"it takes {total} bytes, and the limit is {limit}")
+        raise TooLarge(f"the response takes {total} bytes, and the limit is {limit}")
     return [
         encode_response(
-            Response(OK, whole[at : at + PIECE_BYTES], ((HEADER, _PLACE.pack(total, index)),))
+            Response(OK, whole[at : at + PIECE_BYTES], ((HEADER, _POSITION.pack(total, index)),))
         )
         for index, at in enumerate(range(0, total, PIECE_BYTES))
     ]
@@ -48,10 +48,10 @@ class Reassembly:
         self._pieces: dict[int, bytes] = {}
 
     def add(self, fragment: Response) -> Response | None:
-        """The whole response, once this was its last missing piece."""
+        """Store a fragment. Return the whole response if this was the last missing piece."""
         match fragment:
-            case Response(0, piece, ((_, place),)) if len(place) == _PLACE.size:
-                total, index = _PLACE.unpack(place)
+            case Response(0, piece, ((_, position),)) if len(position) == _POSITION.size:
+                total, index = _POSITION.unpack(position)
             case _:
                 raise Malformed("a fragment has the wrong status or headers")
         if total > MAX_RESPONSE_BYTES or self._total not in (None, total):

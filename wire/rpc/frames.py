@@ -1,17 +1,20 @@
-"""Request, response and cancel frames. One frame is one event of a packet."""
+"""Net's RPC frames: requests, responses and cancels. One frame is one event of a packet.
+
+Frames travel on named channels. Each RPC service has one request channel, and one reply channel for
+each caller. A frame carries the hash of its channel's name.
+"""
 
 import struct
 from functools import lru_cache
-from typing import NamedTuple
 
-from attrs import frozen
+from attrs import define, frozen
 from xxhash import xxh3_64_intdigest
 
 from tallynode.wire.errors import Malformed
 from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
 from tallynode.wire.transport.packet import MAX_EVENT_BYTES
 
-# All fixed by Net.
+# All fixed by Net. These are the statuses of a response that we send or act on.
 OK = 0
 NOT_FOUND = 1
 UNAUTHORIZED = 2
@@ -21,12 +24,13 @@ CANCELLED = 5
 INTERNAL = 6
 BAD_REQUEST = 0x8000
 
-TAKES_FRAGMENTS = 0x0040  # A request flag.
+TAKES_FRAGMENTS = 0x0040  # This request flag says that the caller can reassemble a response.
 MAX_HEADERS = 32
 MAX_HEADER_NAME_BYTES = 64
 MAX_HEADER_VALUE_BYTES = 4096
 
-# Ours, a request flag between tallynodes: the deadline is the time left, so no clocks need agree.
+# Our own request flag, used between tallynodes. The deadline field then holds the time left, so
+# that the two clocks need not agree.
 TIME_LEFT = 0x8000
 
 _REPLIES = ".replies."
@@ -42,32 +46,43 @@ Headers = tuple[tuple[str, bytes], ...]
 
 
 class TooLarge(ValueError):
-    """Something of ours does not fit Net's limits."""
+    """A request or response that we want to send exceeds the protocol's limits."""
 
 
 @frozen
 class Response:
+    """The result of an RPC call."""
+
     status: int
     body: bytes
     headers: Headers = ()
 
 
-class RequestFrame(NamedTuple):
-    origin: int
+@define
+class RequestFrame:
+    """One attempt of a call, as it travels."""
+
+    origin: int  # The caller's origin hash, which selects the reply channel.
     call_id: int
     service: str
-    deadline_ns: int  # Unix time, unless flagged TIME_LEFT; 0 is none.
+    deadline_ns: int  # This is Unix time unless TIME_LEFT is set. 0 means no deadline.
     flags: int
     headers: Headers
     body: bytes
 
 
-class ResponseFrame(NamedTuple):
+@define
+class ResponseFrame:
+    """The response to the request with this call id."""
+
     call_id: int
     response: Response
 
 
-class CancelFrame(NamedTuple):
+@define
+class CancelFrame:
+    """Tells the server to stop working on the request with this call id."""
+
     call_id: int
 
 
@@ -76,7 +91,7 @@ def reply_channel(service: str, caller_origin: int) -> str:
 
 
 def service_of(reply_channel_name: str) -> str:
-    """Empty if this is no reply channel."""
+    """Return the RPC service of a reply channel, or an empty string for any other channel."""
     return reply_channel_name.rpartition(_REPLIES)[0]
 
 
@@ -106,7 +121,7 @@ def _encode_content(headers: Headers, body: bytes) -> bytes:
 
 
 def _decode_content(data: bytes, at: int) -> tuple[Headers, bytes]:
-    """A field that runs past the end makes the next read fail."""
+    """Read the headers and the body. A field that runs past the end makes the next read fail."""
     count = data[at]
     if count > MAX_HEADERS:
         raise Malformed("a frame has too many headers")
@@ -128,25 +143,27 @@ def _decode_content(data: bytes, at: int) -> tuple[Headers, bytes]:
 
 
 def request_limit(service: str) -> int:
-    """Between tallynodes. Net's own services keep its limit, since they store what they get."""
+    """Return the size limit of a request between tallynodes.
+
+    The `net.*` services keep Net's limit of one packet, because they store what they receive.
+    """
     return MAX_EVENT_BYTES if service.startswith("net.") else MAX_MESSAGE_BYTES
 
 
 def encode_request(request: RequestFrame, limit: int = MAX_EVENT_BYTES) -> bytes:
-    origin, call_id, service, deadline_ns, flags, headers, body = request
-    name = service.encode()
+    name = request.service.encode()
     frame = b"".join(
         (
-            _PREFIX.pack(_REQUEST, origin, call_id, request_hash(service)),
+            _PREFIX.pack(_REQUEST, request.origin, request.call_id, request_hash(request.service)),
             bytes([len(name)]),
             name,
-            _TERMS.pack(deadline_ns, flags),
-            _encode_content(headers, body),
+            _TERMS.pack(request.deadline_ns, request.flags),
+            _encode_content(request.headers, request.body),
         )
     )
     if len(frame) > limit:
         whose = "Net's" if limit == MAX_EVENT_BYTES else "the"
-        raise TooLarge(f"it takes {len(frame)} bytes, and {whose} limit is {limit}")
+        raise TooLarge(f"the frame takes {len(frame)} bytes, and {whose} limit is {limit}")
     return frame
 
 
@@ -155,7 +172,7 @@ def encode_cancel(origin: int, call_id: int, service: str) -> bytes:
 
 
 def encode_response(response: Response) -> bytes:
-    """Without the frame's prefix: this is also what gets cut into fragments."""
+    """Encode a response without the frame's prefix. Fragments are cut from these bytes."""
     return _U16.pack(response.status) + _encode_content(response.headers, response.body)
 
 
@@ -172,7 +189,7 @@ def decode_response(data: bytes, at: int = 0) -> Response:
 
 
 def decode(frame: bytes) -> RequestFrame | ResponseFrame | CancelFrame | None:
-    """None is a frame of a streaming call, which we take no part in."""
+    """Decode a frame. Return None for a frame of a streaming call, which we do not support."""
     try:
         kind, origin, call_id, channel_hash = _PREFIX.unpack_from(frame)
         if kind == _REQUEST:

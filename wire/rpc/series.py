@@ -1,4 +1,4 @@
-"""`tally.series`: several calls in one, served in turn until one is refused."""
+"""`tally.series`: several calls in one request, served in order until one is refused."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -14,6 +14,8 @@ MAX_HEADERS = 8
 
 
 class SeriesCall(Struct, frozen=True, array_like=True):
+    """One call of a series."""
+
     service: str
     body: bytes
     headers: Annotated[Headers, Meta(max_length=MAX_HEADERS)] = ()
@@ -36,9 +38,9 @@ def read_request(body: bytes) -> tuple[SeriesCall, ...]:
 
 
 def write_reply(responses: Sequence[Response]) -> bytes:
-    return dump(_Reply([(it.status, it.body, it.headers) for it in responses]))
+    return dump(_Reply([(each.status, each.body, each.headers) for each in responses]))
 
 
 def read_reply(body: bytes) -> list[Response]:
-    """The responses to the first calls, at least one."""
-    return [Response(*it) for it in load(body, _Reply).responses]
+    """Return the responses in order. There may be fewer than there were calls, but not none."""
+    return [Response(*fields) for fields in load(body, _Reply).responses]

@@ -14,7 +14,7 @@ from tallynode.wire.transport.routing import ip_of
 # Fixed by Net.
 TTL_SECS = 300
 MAX_HOPS = 15
-MAX_BYTES = 8060  # What one packet holds, with a routing header and a hop count.
+MAX_BYTES = 8060  # This much fits in one packet beside a routing envelope and a hop count.
 _SKEW_SECS = 30
 # These follow the signature on the wire, and are signed in this order when present.
 _OPTIONAL_SIGNED = (
@@ -29,10 +29,11 @@ _OPTIONAL_SIGNED = (
     "rtc_stun_addr",
 )
 
-# Ours.
-SEALS_TAG = "tally.seals@1"  # This node takes only sealed links from its like, and opens no other.
-PARTIAL_TAG = "tally.partial@1"  # Some of its metadata did not fit.
-ADDRESS_KEY = "tally.address"  # For a host name, which Net's `reflex_addr` cannot hold.
+# Chosen by us.
+# The author is a tallynode, so other tallynodes must refuse an unsealed session in its name.
+SEALS_TAG = "tally.seals@1"
+PARTIAL_TAG = "tally.partial@1"  # Some of the author's metadata did not fit.
+ADDRESS_KEY = "tally.address"  # This metadata key holds a host name, which `reflex_addr` cannot.
 MAX_METADATA_BYTES = 4096
 MAX_TTL_SECS = 3600
 
@@ -55,6 +56,8 @@ class _Fields(msgspec.Struct):
 
 @frozen
 class Announcement:
+    """A node's statement about itself, whose signature has been checked."""
+
     node_id: int
     entity_id: bytes
     version: int
@@ -63,21 +66,25 @@ class Announcement:
     timestamp_ns: int = field(default=0, eq=False)
     metadata: Mapping[str, str] = field(factory=dict, eq=False)
     noise_key: bytes | None = field(default=None, eq=False)
-    address: str | None = field(default=None, eq=False)  # Signed, but any text at all.
-    body: bytes = field(default=b"", eq=False, repr=False)  # What is signed, and the signature.
+    address: str | None = field(default=None, eq=False)  # This is signed, but not validated.
+    body: bytes = field(default=b"", eq=False, repr=False)  # The signed form, for forwarding.
 
     @property
     def seals(self) -> bool:
         return SEALS_TAG in self.tags
 
-    def replaces(self, held: "Announcement") -> bool:
-        """Our versions rise even if the clock does not. Net's start again with each process."""
-        if self.seals and held.seals:
-            return self.version > held.version
-        return (self.timestamp_ns, self.version) > (held.timestamp_ns, held.version)
+    def replaces(self, known: "Announcement") -> bool:
+        """Return whether this announcement is newer than `known`.
+
+        A tallynode's versions rise across restarts even if its clock does not. Net's versions start
+        again with each process, so for Net the timestamp decides first.
+        """
+        if self.seals and known.seals:
+            return self.version > known.version
+        return (self.timestamp_ns, self.version) > (known.timestamp_ns, known.version)
 
     def age_secs(self, now_ns: int) -> float:
-        """Net's estimate for a forwarded copy, which allows for clocks that differ."""
+        """Estimate the age of a forwarded copy as Net does, allowing for clocks that differ."""
         return max(0.0, (now_ns - self.timestamp_ns) / 1e9 - _SKEW_SECS)
 
 
@@ -124,8 +131,8 @@ def with_hops(body: bytes, hops: int) -> bytes:
     return body[:-1] + b',"hop_count":%d}' % hops if hops else body
 
 
-def fitting(metadata: Mapping[str, str]) -> dict[str, str]:
-    """The entries, in the order given, that fit into an announcement."""
+def metadata_that_fits(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Return the entries that fit in an announcement, preferring earlier entries."""
     kept, room = {}, MAX_METADATA_BYTES
     for key, value in metadata.items():
         if (size := len(json_codec.encode({key: value}))) <= room:
@@ -135,7 +142,7 @@ def fitting(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def socket_address(host: str, port: int) -> str | None:
-    """As Net prints it, since that is the text that it verifies. None for what it cannot read."""
+    """Format an address as Net does when it verifies, or return None if Net cannot parse it."""
     if (ip := ip_of(host)) is None or "%" in host:
         return None
     return f"{ip}:{port}" if ip.version == 4 else f"[{ip}]:{port}"
@@ -151,7 +158,7 @@ def _noise_key(numbers: object) -> bytes | None:
 
 
 def read(event: bytes) -> tuple[Announcement, int]:
-    """A verified announcement, and the hops that it claims to have come, which nobody signs."""
+    """Verify an announcement. Return it with its hop count, which the signature does not cover."""
     members = json_codec.parse(event)
     fields = json_codec.convert(members, _Fields)
     entity = bytes.fromhex(fields.entity_id)
@@ -177,7 +184,3 @@ def read(event: bytes) -> tuple[Announcement, int]:
         address if isinstance(address, str) else None,
         body,
     ), fields.hop_count
-
-
-def decode(event: bytes) -> Announcement:
-    return read(event)[0]

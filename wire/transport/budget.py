@@ -2,9 +2,10 @@
 
 
 class Budget:
-    """Bytes that may be held at once. What is taken also counts against the parent.
+    """A limit on how many bytes, or other units, may be held at once.
 
-    The first `reserve` bytes do not, so that others who use up the parent cannot take those.
+    What is taken also counts against the parent budget, except for the first `reserve` units.
+    Those stay available even when other children have used up the parent.
     """
 
     def __init__(self, limit: int, parent: "Budget | None" = None, reserve: int = 0) -> None:

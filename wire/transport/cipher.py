@@ -1,25 +1,28 @@
-"""Sealing and opening the packets of one session."""
+"""Encrypts and decrypts the packets of one session."""
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.noise import SessionKeys
 from tallynode.wire.transport.packet import HEADER_BYTES, Dropped, Header, encode_header
 from tallynode.wire.transport.replay import ReplayWindow
 
 
 def _associated_data(packet: bytes) -> bytes:
-    """The header without its nonce, and with the hop count zeroed, since relays change that."""
+    """Return the header without its nonce, and with a zero hop count, which relays change."""
     return b"".join((packet[:6], b"\0", packet[7:12], packet[24:HEADER_BYTES]))
 
 
 class Cipher:
-    def __init__(self, keys: Keys) -> None:
+    """A session's AEAD keys, its send counter and its replay window."""
+
+    def __init__(self, keys: SessionKeys) -> None:
         self._session_id = keys.session_id
         self._prefix = (keys.session_id ^ keys.session_id >> 32) & 0xFFFF_FFFF
         self._encrypt = ChaCha20Poly1305(keys.send).encrypt
         self._decrypt = ChaCha20Poly1305(keys.receive).decrypt
-        self._counter = keys.epoch << 32  # Above any that an earlier run can have used.
+        # A resumed session starts above every counter that an earlier run can have used.
+        self._counter = keys.epoch << 32
         self.window = ReplayWindow()
 
     def seal(

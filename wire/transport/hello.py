@@ -1,7 +1,7 @@
 """The first message each way on a sealed session: an identity key signs the handshake hash.
 
 This is Noise's channel binding. The hash covers both ephemeral keys, so a signature is good for one
-session only. The role and both node ids are signed too, so it cannot be sent back to its author.
+session only. The role and both node ids are signed too, so a hello cannot be reflected back.
 """
 
 import struct
@@ -11,13 +11,15 @@ from attrs import frozen
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity, node_id_of, verify
 
-_DOMAIN = b"tally.link.hello.v1\0"  # Nothing else that the identity key signs begins so.
+_DOMAIN = b"tally.link.hello.v1\0"  # No other message that the identity key signs has this prefix.
 _SIGNED = struct.Struct("<?32sQQ32s")
 _MESSAGE = struct.Struct("<32s32s64s")
 
 
 @frozen
 class Hello:
+    """The peer's two public keys, from a hello whose signature has been checked."""
+
     entity_id: bytes
     noise_key: bytes
 
@@ -33,7 +35,7 @@ def encode(identity: Identity, receiver: int, digest: bytes, *, initiator: bool)
 
 
 def decode(event: bytes, sender: int, receiver: int, digest: bytes, *, initiator: bool) -> Hello:
-    """`initiator` is the role of the sender."""
+    """Verify a hello, or raise Malformed. `initiator` says whether its sender dialed."""
     if len(event) != _MESSAGE.size:
         raise Malformed("a hello has the wrong length")
     entity, key, signature = _MESSAGE.unpack(event)

@@ -1,4 +1,4 @@
-"""Subscriptions to a channel. Net answers a call only after one to its reply channel."""
+"""Channel subscriptions. Net answers only a caller that has subscribed to the reply channel."""
 
 import struct
 
@@ -19,6 +19,8 @@ _NO_TOKEN = bytes(2)
 
 @frozen
 class Subscribe:
+    """A request to receive a channel's frames."""
+
     nonce: int
     channel: str
 
@@ -29,12 +31,16 @@ class Subscribe:
 
 @frozen
 class Unsubscribe:
+    """A request to stop receiving a channel's frames."""
+
     nonce: int
     channel: str
 
 
 @frozen
-class Ack:
+class SubscriptionAck:
+    """The answer to the Subscribe or Unsubscribe that has the same nonce."""
+
     nonce: int
     accepted: bool
     reason: int
@@ -43,21 +49,21 @@ class Ack:
         return _ACK_LAYOUT.pack(_ACK, self.nonce, self.accepted, self.reason)
 
 
-def decode(event: bytes) -> Subscribe | Unsubscribe | Ack:
+def decode(event: bytes) -> Subscribe | Unsubscribe | SubscriptionAck:
     try:
         kind, nonce, length = _NAMED.unpack_from(event)
         if kind == _ACK:
             _, _, accepted, reason = _ACK_LAYOUT.unpack(event)
             if accepted <= 1:
-                return Ack(nonce, bool(accepted), reason)
+                return SubscriptionAck(nonce, bool(accepted), reason)
         end = _NAMED.size + length
         channel = event[_NAMED.size : end].decode()
         if kind == _UNSUBSCRIBE and end == len(event):
             return Unsubscribe(nonce, channel)
         if kind == _SUBSCRIBE:
-            end += 2 + struct.unpack_from("<H", event, end)[0]  # A token, which we do not need.
+            end += 2 + struct.unpack_from("<H", event, end)[0]  # Skip the access token.
             if end < len(event):
-                end += 1 + event[end]  # A queue group, likewise.
+                end += 1 + event[end]  # Skip the queue group.
             if end == len(event):
                 return Subscribe(nonce, channel)
     except (struct.error, UnicodeError):

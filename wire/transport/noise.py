@@ -1,9 +1,12 @@
-"""Noise_NKpsk0_25519_ChaChaPoly_BLAKE2s, and the two ways from it to packet keys.
+"""Noise_NKpsk0_25519_ChaChaPoly_BLAKE2s, and two ways to derive the packet keys.
 
-Net derives them from the handshake hash, which any holder of the mesh key can compute. Two
-tallynodes take Noise's own Split(). They agree on that inside the handshake: the opening's payload
-ends in an offer, which Net skips, and the reply's payload accepts it. Both payloads are
-authenticated, so nobody but the owner of the responder's Noise key can turn the offer down.
+The handshake has two messages: the initiator's *opening*, and the responder's *reply*.
+
+Net derives the packet keys from the handshake hash, which any holder of the mesh key can compute.
+Two tallynodes use Noise's own Split() instead, and we call such a session *sealed*. They agree on
+sealing inside the handshake: the opening's payload ends in an offer, which Net skips, and the
+reply's payload accepts the offer. Both payloads are authenticated, so only the owner of the
+responder's Noise key can turn the offer down.
 """
 
 import hmac
@@ -28,30 +31,34 @@ _PROLOGUE = struct.Struct("<16sQQ")
 _PROLOGUE_LABEL = b"net-handshake-v1"
 _NONCE = bytes(12)
 EMPTY_MESSAGE_BYTES = KEY_BYTES + TAG_BYTES
-ROUTED_OPENING_BYTES = EMPTY_MESSAGE_BYTES + 8  # It carries the initiator's node id.
+ROUTED_OPENING_BYTES = EMPTY_MESSAGE_BYTES + 8  # The payload is the initiator's node id.
 
-# Ours.
+# Chosen by us.
 _SEAL = b"tally-seal-1"
 REPLY_SIZES = (EMPTY_MESSAGE_BYTES, EMPTY_MESSAGE_BYTES + len(_SEAL))
 SEALED_OPENING_BYTES = ROUTED_OPENING_BYTES + len(_SEAL)
 
 
 @frozen
-class Keys:
+class SessionKeys:
+    """The result of a handshake: the session's id and its key for each direction."""
+
     session_id: int
     send: bytes = field(repr=False)
     receive: bytes = field(repr=False)
     sealed: bool = False  # Both ends are tallynodes, and only they have these keys.
-    epoch: int = 0  # Of a session that is resumed: higher at each start.
+    epoch: int = 0  # This is 0 for a new session. For a resumed one, it rises with each start.
     digest: bytes = field(default=b"", repr=False, eq=False)  # The handshake hash.
 
     @classmethod
     def from_handshake_hash(cls, digest: bytes, *, initiator: bool) -> Self:
-        """Net does not use Noise's Split(): everything comes from the final hash."""
+        """Derive the keys as Net does, from the final hash and without Noise's Split()."""
         root = blake2s(b"net-kdf-v1", key=digest).digest()
-        forth = blake2s(b"initiator-tx", key=root).digest()
-        back = blake2s(b"initiator-rx", key=root).digest()
-        send, receive = (forth, back) if initiator else (back, forth)
+        from_initiator = blake2s(b"initiator-tx", key=root).digest()
+        to_initiator = blake2s(b"initiator-rx", key=root).digest()
+        send, receive = (
+            (from_initiator, to_initiator) if initiator else (to_initiator, from_initiator)
+        )
         return cls(int.from_bytes(digest[:8], "little"), send, receive, digest=digest)
 
 
@@ -76,7 +83,7 @@ def _agree(secret: bytes, public: bytes) -> bytes:
 
 @frozen(repr=False)
 class _Transcript:
-    """Immutable, so that a message which fails to verify spoils nothing."""
+    """Noise's symmetric state. It is immutable, so a bad message cannot corrupt it."""
 
     chain: bytes
     digest: bytes
@@ -107,13 +114,15 @@ class _Transcript:
             return None
         return _Transcript(chain, _hash(digest + sealed)), payload
 
-    def keys(self, *, initiator: bool, sealed: bool) -> Keys:
+    def keys(self, *, initiator: bool, sealed: bool) -> SessionKeys:
         if not sealed:
-            return Keys.from_handshake_hash(self.digest, initiator=initiator)
-        forth, back = _hkdf(self.chain, b"")
-        send, receive = (forth, back) if initiator else (back, forth)
+            return SessionKeys.from_handshake_hash(self.digest, initiator=initiator)
+        from_initiator, to_initiator = _hkdf(self.chain, b"")
+        send, receive = (
+            (from_initiator, to_initiator) if initiator else (to_initiator, from_initiator)
+        )
         session_id = int.from_bytes(self.digest[:8], "little")
-        return Keys(session_id, send, receive, sealed=True, digest=self.digest)
+        return SessionKeys(session_id, send, receive, sealed=True, digest=self.digest)
 
 
 class Initiator:
@@ -137,8 +146,8 @@ class Initiator:
         start = _Transcript.start(psk, own_id, peer_id, peer_key)
         self._transcript, self.opening = start.write(secret, peer_key, payload)
 
-    def finish(self, reply: bytes) -> Keys | None:
-        """The session's keys, or None if this is not the reply to our opening."""
+    def finish(self, reply: bytes) -> SessionKeys | None:
+        """Return the session's keys, or None if this is not the reply to our opening."""
         read = self._transcript.read(reply, _agree(self._secret, reply[:KEY_BYTES]))
         if read is None:
             return None
@@ -147,10 +156,12 @@ class Initiator:
 
 
 @frozen
-class Accepted:
-    node_id: int  # Only a claim: the initiator has no static key.
+class AcceptedHandshake:
+    """The responder's result of a valid opening: the reply to send, and the session's keys."""
+
+    node_id: int  # This is only a claim, since the initiator has no static key in this pattern.
     reply: bytes
-    keys: Keys
+    keys: SessionKeys
 
 
 def respond(
@@ -161,7 +172,7 @@ def respond(
     secret: bytes,
     *,
     seal: bool = False,
-) -> Accepted:
+) -> AcceptedHandshake:
     """Answer an opening from one of `candidates`.
 
     A direct opening names nobody, so each node id is tried in turn. For a routed one the only
@@ -178,5 +189,7 @@ def respond(
                 raise Malformed("a handshake names two different nodes")
             sealed = seal and payload[8:] == _SEAL
             transcript, reply = transcript.write(secret, ephemeral, _SEAL if sealed else b"")
-            return Accepted(node_id, reply, transcript.keys(initiator=False, sealed=sealed))
+            return AcceptedHandshake(
+                node_id, reply, transcript.keys(initiator=False, sealed=sealed)
+            )
     raise Malformed("a handshake has the wrong mesh key, Noise key or node id")

@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from attrs import define
 
 from tallynode.wire.errors import Malformed
 
@@ -19,11 +20,13 @@ MAX_EVENT_BYTES = MAX_PACKET_BYTES - OVERHEAD_BYTES - 4
 HANDSHAKE_TTL = 16
 PINGWAVE_BYTES = 72
 
+# The flags of a packet.
 RELIABLE = 0x01
 HANDSHAKE = 0x10
 HEARTBEAT = 0x20
-BOUNDARY = 0x40  # "Nothing before this sequence is still owed."
+BOUNDARY = 0x40  # The sender will not resend anything before this packet's sequence.
 
+# The subprotocols, which say what a packet's events are.
 RPC = 0x0000
 MEMBERSHIP = 0x0A00
 PROOF = 0x0A01
@@ -34,7 +37,7 @@ ANNOUNCEMENT = 0x0C00
 WITHDRAWAL = 0x0C01
 REFLEX = 0x0D00
 
-# Ours, on sealed sessions only.
+# Our own subprotocols, used only on sealed sessions.
 HELLO = 0x7A00
 OFFER = 0x7A01
 PINGWAVE = 0x7A02
@@ -49,15 +52,16 @@ _LENGTH = struct.Struct("<I")
 
 
 class Dropped(Malformed):
-    """A datagram that goes no further, and the counter that records why."""
+    """Raised to discard a datagram or an event. `counter` names the counter that records why."""
 
     def __init__(self, counter: str) -> None:
         super().__init__(counter)
         self.counter = counter
 
 
-class Header(NamedTuple):
-    """A tuple, since one is made for every packet. Untrusted until the tag has been checked."""
+@define  # Not frozen, because one is made for every packet and a frozen class is slower to make.
+class Header:
+    """A packet's header. Its fields are untrusted until the packet's tag has been checked."""
 
     flags: int
     subprotocol: int
@@ -72,7 +76,10 @@ class Header(NamedTuple):
     event_count: int
 
 
-class Envelope(NamedTuple):
+@define
+class Envelope:
+    """The unencrypted routing header that lets a relay forward a packet."""
+
     ttl: int
     hops: int
     source: int  # A routing id.
@@ -80,6 +87,7 @@ class Envelope(NamedTuple):
 
 
 def routing_id(node_id: int) -> int:
+    """Return the short form of a node id that envelopes and handshakes use."""
     return node_id & 0xFFFF_FFFF
 
 
@@ -89,24 +97,26 @@ def encode_header(*fields: int) -> bytes:
 
 
 def encode_envelope(envelope: Envelope) -> bytes:
-    return _ENVELOPE.pack(ENVELOPE_MAGIC, *envelope)
+    return _ENVELOPE.pack(
+        ENVELOPE_MAGIC, envelope.ttl, envelope.hops, envelope.source, envelope.destination
+    )
 
 
 def envelope_for(sender: int, receiver: int) -> bytes:
     return encode_envelope(Envelope(HANDSHAKE_TTL, 0, routing_id(sender), receiver))
 
 
-def passed_on(datagram: bytes, envelope: Envelope) -> bytes:
-    """As a relay sends it: one hop further, and otherwise untouched."""
+def forwarded(datagram: bytes, envelope: Envelope) -> bytes:
+    """Return the datagram as a relay sends it: one hop further, and otherwise unchanged."""
     hop = bytes((envelope.ttl - 1, min(envelope.hops + 1, 255)))
     return b"".join((ENVELOPE_MAGIC, hop, datagram[4:]))
 
 
 def encode_handshake(message: bytes, route: tuple[int, int] | None, hint: int = 0) -> bytes:
-    """The routed form has `route`: the sender's and the receiver's node ids.
+    """Wrap a Noise message. The routed form needs `route`, the sender's and receiver's node ids.
 
     The direct form names nobody. Net ignores its sequence field, so there a `hint` can give a
-    tallynode the sender's routing id, without which it cannot read the opening.
+    tallynode the sender's routing id, which the tallynode needs to read the opening.
     """
     packet = encode_header(HANDSHAKE, 0, 0, 0, 0, 0, 0, hint, 0, len(message), 0) + message
     return packet if route is None else envelope_for(*route) + packet
@@ -121,18 +131,18 @@ def _unwrap(datagram: bytes) -> tuple[Envelope, bytes]:
         raise Dropped("dropped_bad_header")
     if len(datagram) < ENVELOPE_BYTES:
         raise Dropped("dropped_truncated")
-    return Envelope._make(_ENVELOPE.unpack_from(datagram)[1:]), datagram[ENVELOPE_BYTES:]
+    return Envelope(*_ENVELOPE.unpack_from(datagram)[1:]), datagram[ENVELOPE_BYTES:]
 
 
 def decode(datagram: bytes) -> tuple[Envelope | None, Header, bytes]:
-    """The envelope if there is one, the header, and the whole packet."""
+    """Return the envelope if there is one, the header, and the packet without the envelope."""
     envelope, packet = (None, datagram) if datagram.startswith(MAGIC) else _unwrap(datagram)
     size = len(packet)
     if size < HEADER_BYTES:
         raise Dropped("dropped_truncated")
     if not packet.startswith(_PREAMBLE):
         raise Dropped("dropped_bad_header")
-    header = Header._make(_FIELDS.unpack_from(packet))
+    header = Header(*_FIELDS.unpack_from(packet))
     stated = header.payload_bytes + (HEADER_BYTES if header.flags & HANDSHAKE else OVERHEAD_BYTES)
     if size > MAX_PACKET_BYTES or size > stated:
         raise Dropped("dropped_oversized")

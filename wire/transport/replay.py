@@ -8,14 +8,14 @@ _MASK = (1 << WINDOW) - 1
 
 
 class ReplayWindow:
-    """Offer a counter only after its packet's tag has been checked."""
+    """Remembers recent packet counters. Call `accept` only after checking the packet's tag."""
 
     def __init__(self) -> None:
         self.highest = -1
         self._seen = 0  # Bit i stands for `highest - i`.
 
-    def refuse_the_past(self) -> None:
-        """Take every counter up to the highest as seen."""
+    def reject_older(self) -> None:
+        """Treat every counter up to the highest as already seen."""
         self._seen = _MASK
 
     def accept(self, counter: int) -> bool:

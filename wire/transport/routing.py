@@ -1,8 +1,9 @@
-"""What neighbours tell each other about the way to other nodes."""
+"""The messages in which neighbours tell each other about routes and addresses."""
 
 import ipaddress
 import struct
-from typing import NamedTuple
+
+from attrs import astuple, frozen
 
 from tallynode.wire.errors import Malformed
 
@@ -15,12 +16,13 @@ _WORST_HEALTH = 3
 _WITHDRAWAL = struct.Struct("<QQ")
 _ADDRESS = struct.Struct(">B16sH")
 
-# Ours.
+# Chosen by us.
 _OFFER = struct.Struct("<QQQBI")
 
 
-class Pingwave(NamedTuple):
-    """Neither signed nor encrypted: a hint of where a node is."""
+@frozen
+class Pingwave:
+    """Net's periodic route beacon. It is neither signed nor encrypted, so it is only a hint."""
 
     origin: int
     sequence: int
@@ -28,21 +30,23 @@ class Pingwave(NamedTuple):
     hops: int
 
 
-class Withdrawal(NamedTuple):
-    """The sender no longer reaches that node."""
+@frozen
+class Withdrawal:
+    """Says that the sender has lost its route to a node."""
 
     node_id: int
     sequence: int
 
 
-class Offer(NamedTuple):
-    """An announcement on its way between tallynodes. Only `body` is signed, by its author."""
+@frozen
+class RouteOffer:
+    """An announcement as tallynodes forward it. Only `body` is signed, by its author."""
 
     node_id: int
-    sequence: int  # Orders it among the sender's offers and withdrawals.
-    version: int  # So that a copy of what we hold need not be read.
+    sequence: int  # This orders the sender's offers and withdrawals.
+    version: int  # The announcement's version, so that a known announcement need not be parsed.
     hops: int
-    age_ms: int  # Counted by each holder, so that no two clocks have to agree.
+    age_ms: int  # Each holder adds to the age, so that no two clocks have to agree.
     body: bytes
 
 
@@ -59,32 +63,33 @@ def decode_pingwave(data: bytes) -> Pingwave:
     return Pingwave(origin, sequence, min(ttl, _PINGWAVE_TTL), hops)
 
 
-def pingwave_passed_on(data: bytes, wave: Pingwave) -> bytes:
+def forwarded_pingwave(data: bytes, wave: Pingwave) -> bytes:
     return data[:_TTL_AT] + bytes((wave.ttl - 1, wave.hops + 1)) + data[_TTL_AT + 2 :]
 
 
 def encode_withdrawal(withdrawal: Withdrawal) -> bytes:
-    return _WITHDRAWAL.pack(*withdrawal)
+    return _WITHDRAWAL.pack(withdrawal.node_id, withdrawal.sequence)
 
 
 def decode_withdrawal(event: bytes) -> Withdrawal:
     if len(event) != _WITHDRAWAL.size:
         raise Malformed("a withdrawal has the wrong length")
-    return Withdrawal._make(_WITHDRAWAL.unpack(event))
+    return Withdrawal(*_WITHDRAWAL.unpack(event))
 
 
-def encode_offer(offer: Offer) -> bytes:
-    return _OFFER.pack(*offer[:-1]) + offer.body
+def encode_offer(offer: RouteOffer) -> bytes:
+    return _OFFER.pack(*astuple(offer)[:-1]) + offer.body
 
 
-def decode_offer(event: bytes) -> Offer:
+def decode_offer(event: bytes) -> RouteOffer:
     if len(event) < _OFFER.size:
         raise Malformed("an offer is too short")
-    return Offer._make((*_OFFER.unpack_from(event), event[_OFFER.size :]))
+    node_id, sequence, version, hops, age_ms = _OFFER.unpack_from(event)
+    return RouteOffer(node_id, sequence, version, hops, age_ms, event[_OFFER.size :])
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """None for a name. A socket for both families shows IPv4 addresses as IPv6 ones."""
+    """Parse an IP address, or return None for a name. An IPv4-mapped address becomes IPv4."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -93,7 +98,7 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def encode_address(host: str, port: int) -> bytes | None:
-    """The answer to a reflex request: where the asker's packets come from."""
+    """Encode the answer to a reflex request, which asks where the peer's packets come from."""
     ip = ip_of(host)
     return None if ip is None else _ADDRESS.pack(ip.version, ip.packed, port)
 

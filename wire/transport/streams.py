@@ -1,4 +1,4 @@
-"""The two ends of a reliable stream, and the feedback between them."""
+"""Net's reliable streams: the receiving end, the sending end, and their feedback messages."""
 
 import math
 import struct
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from attrs import define
 
 from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.congestion import RoundTrip
 from tallynode.wire.transport.packet import BOUNDARY, OVERHEAD_BYTES, RELIABLE
 
 # Fixed by Net.
@@ -18,17 +19,16 @@ RESET_EVENT = struct.Struct("<Q")
 WINDOW_BYTES = 65536
 WINDOW_PACKETS = 128
 
-# Ours.
+# Chosen by us.
 GAP_SPAN = 1024  # A gap this far behind the newest sequence will never be filled.
-FIRST_RESEND_SECS = 0.2
-MIN_RESEND_SECS = 0.1
-MAX_RESEND_SECS = 2.0
-STEADY_RESENDS = 5  # Back-off begins only after these, so that mere loss is not taken for death.
-LOSS_MEMORY_PACKETS = 128
 
 
-class Inbound:
-    """Delivers on arrival and drops repeats. It cannot wait for order: Net never resends RPC."""
+class InboundStream:
+    """The receiving end of a stream, which detects repeated packets.
+
+    Packets are delivered as they arrive. Waiting for a gap to fill could take for ever, because Net
+    never resends an RPC packet.
+    """
 
     def __init__(self, now: float) -> None:
         self.expected = 0
@@ -36,6 +36,7 @@ class Inbound:
         self._beyond = 0  # Bit i stands for `expected + i`.
 
     def accept(self, sequence: int, boundary: bool) -> bool:
+        """Return whether the packet is new. `boundary` says that no earlier packet will come."""
         offset = sequence - self.expected
         if offset < 0:
             return False
@@ -50,62 +51,42 @@ class Inbound:
         return fresh
 
 
-class RoundTrip:
-    """What is known of the path, and so how long to wait for an acknowledgement."""
-
-    def __init__(self) -> None:
-        self.smoothed: float | None = None
-        self.patience = FIRST_RESEND_SECS
-        self.loss = 0.0  # The share of our recent packets that was lost.
-
-    def arrived(self) -> None:
-        self.loss -= self.loss / LOSS_MEMORY_PACKETS
-
-    def lost(self) -> None:
-        self.loss += (1 - self.loss) / LOSS_MEMORY_PACKETS
-
-    def measured(self, seconds: float) -> None:
-        known = self.smoothed
-        self.smoothed = seconds if known is None else known + (seconds - known) / 8
-        self.patience = min(MAX_RESEND_SECS, max(MIN_RESEND_SECS, 1.5 * self.smoothed))
-
-    def ambiguous(self) -> None:
-        """A resent packet was acknowledged. We may be too hasty ever to get a clean measure."""
-        self.patience = min(MAX_RESEND_SECS, self.patience * 1.1)
-
-    def wait(self, resends: int) -> float:
-        doublings = min(8, max(0, resends - STEADY_RESENDS))
-        return min(MAX_RESEND_SECS, self.patience * (1 << doublings))
-
-
 @define(eq=False)
 class Segment:
+    """The payload of one packet on an outbound stream."""
+
     payload: bytes
     sequence: int = 0
     sent_at: float = 0.0
     resent: bool = False
-    settled: bool = False  # Acknowledged, or given up.
+    settled: bool = False  # The segment has been acknowledged or given up.
 
 
-Transmit = Callable[["Outbound", int, Segment, float], None]  # Stream, flags, segment, now.
+Transmit = Callable[["OutboundStream", int, Segment, float], None]  # Stream, flags, segment, now.
 
 
-class Outbound:
-    """Resends until acknowledged, since Net holds back everything behind a gap.
+class OutboundStream:
+    """The sending end of a stream.
 
-    The window is counted in unacknowledged data. Net's credit totals are no guide, because
-    they restart whenever it forgets a stream.
+    Every segment is resent until it is acknowledged, since Net holds back everything after a gap.
+    The window counts unacknowledged data. Net's credit totals cannot be used for that, because
+    they start again from 0 whenever Net forgets a stream.
     """
 
     def __init__(
-        self, stream_id: int, channel: int, transmit: Transmit, trip: RoundTrip, budget: Budget
+        self,
+        stream_id: int,
+        channel: int,
+        transmit: Transmit,
+        round_trip: RoundTrip,
+        budget: Budget,
     ) -> None:
         self.stream_id = stream_id
         self.channel = channel
         self.resend_at = math.inf
         self.progress_at = 0.0
         self._transmit = transmit
-        self._trip = trip
+        self._round_trip = round_trip
         self._budget = budget
         self._waiting: deque[Segment] = deque()
         self._unacked: deque[Segment] = deque()
@@ -114,12 +95,12 @@ class Outbound:
         self._resends = 0
 
     def push(self, payloads: list[bytes], now: float) -> Segment | None:
-        """Queue all of them and return the last, or queue none for lack of room."""
+        """Queue all payloads and return the last segment, or queue none and return None."""
         if not self._budget.take(sum(map(len, payloads)) + OVERHEAD_BYTES * len(payloads)):
             return None
         if not self._unacked:
             self.progress_at = now
-            self.resend_at = now + self._trip.patience
+            self.resend_at = now + self._round_trip.resend_timeout
         self._waiting.extend(map(Segment, payloads))
         last = self._waiting[-1]
         self._fill(now)
@@ -135,39 +116,43 @@ class Outbound:
             segment = unacked.popleft()
             segment.settled = True
             resent |= segment.resent
-            self._trip.arrived()
+            self._round_trip.arrived()
             freed += len(segment.payload) + OVERHEAD_BYTES
         if resent:
-            self._trip.ambiguous()
+            self._round_trip.ambiguous()
         else:
-            self._trip.measured(now - segment.sent_at)
+            self._round_trip.measured(now - segment.sent_at)
         self._window += freed
         self._budget.give_back(freed)
         self._resends = 0
         self.progress_at = now
         self._fill(now)
-        self.resend_at = unacked[0].sent_at + self._trip.patience if unacked else math.inf
+        self.resend_at = (
+            unacked[0].sent_at + self._round_trip.resend_timeout if unacked else math.inf
+        )
 
     def missing(self, expected: int, bitmap: int, now: float) -> None:
-        """Net repeats a NACK every 25 ms, so what was just resent is left alone."""
+        """Handle a NACK. Net repeats one every 25 ms, so a segment just resent is skipped."""
         self.acknowledge(expected, now)
         wanted = bitmap << 1 | 1
         for segment in self._unacked:
             offset = segment.sequence - expected
-            rested = not segment.resent or now - segment.sent_at >= self._trip.patience
-            if offset >= 0 and wanted >> offset & 1 and rested:
+            may_resend = (
+                not segment.resent or now - segment.sent_at >= self._round_trip.resend_timeout
+            )
+            if offset >= 0 and wanted >> offset & 1 and may_resend:
                 segment.resent = True
-                self._trip.lost()
+                self._round_trip.lost()
                 self._send(segment, now)
 
     def resend(self, now: float) -> None:
-        self._trip.lost()  # The oldest. Those behind it may have arrived.
+        self._round_trip.lost()  # Only the oldest segment is surely lost; the others may not be.
         for segment in self._unacked:
-            if segment.sent_at + self._trip.patience <= now:
+            if segment.sent_at + self._round_trip.resend_timeout <= now:
                 segment.resent = True
                 self._send(segment, now)
         self._resends += 1
-        self.resend_at = now + self._trip.wait(self._resends)
+        self.resend_at = now + self._round_trip.timeout_after(self._resends)
 
     def abandon(self) -> None:
         for queue in (self._unacked, self._waiting):

@@ -1,12 +1,11 @@
-"""What peers tell us of themselves and of others: announcements, pingwaves and withdrawals."""
+"""Handles what peers say about themselves and others: announcements, withdrawals and pingwaves."""
 
 from tallynode.config.model import HostPort
 from tallynode.node.mesh.context import MeshContext
-from tallynode.node.mesh.gossip.send import Gossip
+from tallynode.node.mesh.gossip.send import GossipSender, Neighbour
 from tallynode.node.mesh.link.connection import Connection
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
-from tallynode.node.mesh.neighbour import Neighbour
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
@@ -19,11 +18,13 @@ from tallynode.wire.trust import Trust
 
 ANNOUNCED_ROUTE_SECS = 200.0  # Net announces every 150 s.
 PINGWAVE_ROUTE_SECS = 90.0
-CHECKS_PER_SEC = 1000  # Of forwarded announcements from all peers, and as many of their own.
-CHECKS_AT_ONCE = 4096
+# These limit the signature checks for all peers together. Forwarded announcements and peers' own
+# announcements each get this many.
+SIGNATURES_PER_SEC = 1000
+SIGNATURE_BURST = 4096
 REMEMBERED_PINGWAVES = 8192
 
-_FORWARDED = b'"hop_count"'
+_HOP_COUNT_KEY = b'"hop_count"'
 
 
 def _read(event: bytes) -> tuple[Announcement, int]:
@@ -33,186 +34,213 @@ def _read(event: bytes) -> tuple[Announcement, int]:
         raise Dropped("dropped_bad_announcement") from None
 
 
-def _is_local(address: Address) -> bool:
+def _is_loopback(address: Address) -> bool:
     ip = routing.ip_of(address[0])
     return ip is not None and ip.is_loopback
 
 
-class Hearsay:
-    def __init__(self, context: MeshContext, links: Links, gossip: Gossip, relay: Relay) -> None:
+class GossipReceiver:
+    """Updates the directory and the routes from gossip, and queues the changes for neighbours."""
+
+    def __init__(
+        self, context: MeshContext, links: Links, sender: GossipSender, relay: Relay
+    ) -> None:
         self._context = context
         self._links = links
-        self._gossip = gossip
+        self._sender = sender
         self._relay = relay
-        self._checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
-        self._own_checks = RateLimiter(CHECKS_PER_SEC, CHECKS_AT_ONCE)
-        self._waves: dict[tuple[int, int], None] = {}
-        self._observer: tuple[int, tuple[bool, bool]] | None = None  # And how good a witness.
+        self._signature_rate = RateLimiter(SIGNATURES_PER_SEC, SIGNATURE_BURST)
+        self._seen_pingwaves: dict[tuple[int, int], None] = {}
+        # The neighbour whose report of our address we announce, and that report's priority.
+        self._observer: tuple[int, tuple[bool, bool]] | None = None
 
-    def announcement(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
-        """In Net's form."""
-        if event == connection.introduction:
+    def receive_announcement(
+        self, link: Link, connection: Connection, event: bytes, now: float
+    ) -> None:
+        """Handle an announcement in the form that Net sends."""
+        if event == connection.peer_announcement:
             return
-        if _FORWARDED in event:  # Only a guess, of which limit its reading counts against.
-            self._spend_check(self._neighbour(connection, now), now)
+        # The limit must apply before parsing, so this search only guesses which limit is right.
+        if _HOP_COUNT_KEY in event:
+            self._limit_forwarded(self._require_neighbour(connection, now), now)
         else:
-            self._spend_own_check(connection, now)
-        said, hops = _read(event)
+            self._limit_own(connection, now)
+        announced, hops = _read(event)
         if not hops:
-            self._introduce(link, connection, said, now, now)
-            connection.introduction = event
-        elif said.node_id != self._context.identity.node_id:
-            neighbour = self._neighbour(connection, now)
-            born_at = now - said.age_secs(self._context.now_ns())
-            is_news = self._store(said, connection, born_at, now)
-            self._learn(said.node_id, neighbour, hops, is_news, now)
+            self._accept_own_announcement(link, connection, announced, now, now)
+            connection.peer_announcement = event
+        elif announced.node_id != self._context.identity.node_id:
+            neighbour = self._require_neighbour(connection, now)
+            created_at = now - announced.age_secs(self._context.now_ns())
+            is_new = self._store(announced, connection, created_at, now)
+            self._learn_route(announced.node_id, neighbour, hops, is_new, now)
 
-    def offer(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
-        """In the form that tallynodes use."""
+    def receive_offer(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
+        """Handle an announcement in the form that tallynodes send."""
         offer = routing.decode_offer(event)
-        born_at = now - offer.age_ms / 1000
+        created_at = now - offer.age_ms / 1000
         if not offer.hops:
-            self._spend_own_check(connection, now)
-            self._introduce(link, connection, _read(offer.body)[0], born_at, now)
-            connection.introduction = offer.body
+            self._limit_own(connection, now)
+            self._accept_own_announcement(link, connection, _read(offer.body)[0], created_at, now)
+            connection.peer_announcement = offer.body
             return
-        neighbour = self._neighbour(connection, now)
+        neighbour = self._require_neighbour(connection, now)
         if offer.node_id == self._context.identity.node_id:
             return
-        held, is_news = self._context.directory.get(offer.node_id, now), False
-        if held is None or held.said.version != offer.version:
-            self._spend_check(neighbour, now)
-            said, _ = _read(offer.body)
-            if said.node_id != offer.node_id:
+        known, is_new = self._context.directory.get(offer.node_id, now), False
+        if known is None or known.announcement.version != offer.version:
+            self._limit_forwarded(neighbour, now)
+            announced, _ = _read(offer.body)
+            if announced.node_id != offer.node_id:
                 raise Dropped("dropped_bad_announcement")
-            is_news = self._store(said, connection, born_at, now)
-        if neighbour.is_in_order(offer.node_id, offer.sequence):
-            self._learn(offer.node_id, neighbour, offer.hops, is_news, now)
+            is_new = self._store(announced, connection, created_at, now)
+        if neighbour.accept_sequence(offer.node_id, offer.sequence):
+            self._learn_route(offer.node_id, neighbour, offer.hops, is_new, now)
 
-    def withdrawal(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
-        neighbour = self._neighbour(connection, now)
-        node_id, sequence = routing.decode_withdrawal(event)
-        if node_id == neighbour.node_id or not neighbour.is_in_order(node_id, sequence):
+    def receive_withdrawal(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
+        neighbour = self._require_neighbour(connection, now)
+        withdrawal = routing.decode_withdrawal(event)
+        node_id, sequence = withdrawal.node_id, withdrawal.sequence
+        if node_id == neighbour.node_id or not neighbour.accept_sequence(node_id, sequence):
             return
         if self._context.routes.withdraw(node_id, neighbour.node_id):
-            self._gossip.spread([node_id], but=neighbour.node_id)
+            self._sender.queue_updates([node_id], skip=neighbour.node_id)
         elif self._context.routes.get(node_id, now):
-            self._gossip.offer_later(neighbour, [node_id], now)
+            self._sender.queue_delayed_updates(neighbour, [node_id], now)
 
-    def bare_pingwave(self, data: bytes, source: Address, now: float) -> None:
-        """Anyone can forge one, so it counts only from the address of a Net neighbour."""
-        neighbour = self._gossip.neighbours.get(self._context.neighbour_at.get(source, -1))
+    def receive_unencrypted_pingwave(self, data: bytes, source: Address, now: float) -> None:
+        """Anyone can forge such a pingwave, so it counts only from a Net neighbour's address."""
+        neighbour = self._sender.neighbours.get(self._context.neighbour_at.get(source, -1))
         if neighbour is None or neighbour.connection.sealed:
             raise Dropped("ignored_pingwave")
-        neighbour.spend_message(now)
-        self._pingwave(neighbour, data, now)
+        neighbour.limit_messages(now)
+        self._accept_pingwave(neighbour, data, now)
 
-    def pingwave(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
-        self._pingwave(self._neighbour(connection, now), event, now)
+    def receive_pingwave(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
+        self._accept_pingwave(self._require_neighbour(connection, now), event, now)
 
-    def reflex(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
-        """A question, where we see the peer, or the answer to ours."""
-        self._neighbour(connection, now)
+    def receive_reflex(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
+        """An empty event asks at which address we see the peer. Any other event tells us ours."""
+        self._require_neighbour(connection, now)
         if not event:
             if answer := routing.encode_address(*connection.address):
-                connection.tell(packet.REFLEX, answer)
+                connection.session.send_unacknowledged(packet.REFLEX, answer)
             return
         seen = routing.decode_address(event)
-        observer, merit = self._observer, (not _is_local(seen), link.peer is not None)
-        if self._context.announcer.given is None and (
+        # Prefer an address that is not loopback, and then the report of a configured peer.
+        observer, priority = self._observer, (not _is_loopback(seen), link.peer is not None)
+        if self._context.announcer.configured_address is None and (
             observer is None
             or observer[0] == link.node_id
-            or observer[0] not in self._gossip.neighbours
-            or merit > observer[1]
+            or observer[0] not in self._sender.neighbours
+            or priority > observer[1]
         ):
-            self._observer = link.node_id, merit
-            self._context.announcer.observe(HostPort(*seen))
+            self._observer = link.node_id, priority
+            self._context.announcer.set_observed_address(HostPort(*seen))
 
-    def _neighbour(self, connection: Connection, now: float) -> Neighbour:
-        """Only a neighbour may speak of others, and not on a session of lower standing."""
+    def _require_neighbour(self, connection: Connection, now: float) -> Neighbour:
+        """Return the neighbour that sent a message about other nodes, or raise Dropped.
+
+        Only a neighbour may send such a message, and not on a session that ranks below the
+        neighbour's current one.
+        """
         if link := self._links.by_node.get(connection.node_id):
-            link.publish()  # It may just have come back.
-        neighbour = self._gossip.neighbours.get(connection.node_id)
-        if neighbour is None or connection.standing < neighbour.connection.standing:
+            link.report_changes()  # This very packet may have revived a failed session.
+        neighbour = self._sender.neighbours.get(connection.node_id)
+        if neighbour is None or connection.rank < neighbour.connection.rank:
             raise Dropped("ignored_hearsay")
-        neighbour.spend_message(now)
+        neighbour.limit_messages(now)
         return neighbour
 
-    def _spend_check(self, neighbour: Neighbour, now: float) -> None:
-        if not (neighbour.checks.allows(now) and self._checks.allows(now)):
+    def _limit_forwarded(self, neighbour: Neighbour, now: float) -> None:
+        signature_rate = self._signature_rate
+        if not (neighbour.signature_rate.allows(now) and signature_rate.allows(now, "forwarded")):
             raise Dropped("dropped_gossip_limit")
 
-    def _spend_own_check(self, connection: Connection, now: float) -> None:
-        """A session's first is as rare as handshakes, and others' excess must not bar it."""
-        connection.credentials.spend_check(now)
-        if connection.introduction and not self._own_checks.allows(now):
+    def _limit_own(self, connection: Connection, now: float) -> None:
+        """Count the signature check for a peer's announcement about itself.
+
+        A session's first announcement is exempt from the shared limit, so that other peers cannot
+        block it. The handshake limit already bounds how many of those arrive.
+        """
+        connection.credentials.limit_signatures(now)
+        if connection.peer_announcement and not self._signature_rate.allows(now, "own"):
             raise Dropped("dropped_gossip_limit")
 
-    def _introduce(
-        self, link: Link, connection: Connection, said: Announcement, born_at: float, now: float
+    def _accept_own_announcement(
+        self,
+        link: Link,
+        connection: Connection,
+        announced: Announcement,
+        created_at: float,
+        now: float,
     ) -> None:
-        if said.node_id != link.node_id:
+        if announced.node_id != link.node_id:
             raise Dropped("dropped_bad_announcement")
-        connection.credentials.establish(Trust.ANNOUNCED, said.entity_id)
-        connection.tags = said.tags
-        is_live = connection.sealed and not connection.introduction and connection is link.current
-        is_news = self._store(said, connection, born_at, now, is_live=is_live)
-        link.identified(connection, now)
-        if is_news:  # Also from a relayed peer: the copy that a neighbour brings will be no news.
-            self._gossip.spread([link.node_id])
+        connection.credentials.establish(Trust.ANNOUNCED, announced.entity_id)
+        connection.tags = announced.tags
+        live = connection.sealed and not connection.peer_announcement and connection is link.current
+        is_new = self._store(announced, connection, created_at, now, live=live)
+        link.identity_updated(connection, now)
+        # Do this for a relayed peer too. The copy that a neighbour forwards later will not be new,
+        # and so would never be passed on.
+        if is_new:
+            self._sender.queue_updates([link.node_id])
 
     def _store(
         self,
-        said: Announcement,
-        bearer: Connection,
-        born_at: float,
+        announced: Announcement,
+        sender: Connection,
+        created_at: float,
         now: float,
         *,
-        is_live: bool = False,
+        live: bool = False,
     ) -> bool:
-        is_local = _is_local(bearer.address)
-        directory = self._context.directory
-        if not directory.add(said, bearer.node_id, born_at, now, live=is_live, local=is_local):
+        """Add an announcement to the directory, and return whether it was new."""
+        directory, local = self._context.directory, _is_loopback(sender.address)
+        if not directory.add(announced, sender.node_id, created_at, now, live=live, local=local):
             return False
-        if link := self._links.by_node.get(said.node_id):
-            link.raise_floor(now)
+        if link := self._links.by_node.get(announced.node_id):
+            link.update_required_trust(now)
             link.wake(now)
         return True
 
-    def _learn(self, node_id: int, via: Neighbour, hops: int, is_news: bool, now: float) -> None:
+    def _learn_route(
+        self, node_id: int, via: Neighbour, hops: int, is_new_announcement: bool, now: float
+    ) -> None:
         if node_id == via.node_id:
-            is_new_way = False
+            route_changed = False
         elif hops > announcement.MAX_HOPS:
-            is_new_way = self._context.routes.withdraw(node_id, via.node_id)
+            route_changed = self._context.routes.withdraw(node_id, via.node_id)
         else:
             route = Route(via.node_id, hops + 1, now + ANNOUNCED_ROUTE_SECS)
-            is_new_way = self._context.routes.learn(node_id, route, now, announced=True)
-        if is_news or is_new_way:
-            self._gossip.spread([node_id], but=via.node_id)
-        if is_new_way and (link := self._links.by_node.get(node_id)):
+            route_changed = self._context.routes.learn(node_id, route, now, announced=True)
+        if is_new_announcement or route_changed:
+            self._sender.queue_updates([node_id], skip=via.node_id)
+        if route_changed and (link := self._links.by_node.get(node_id)):
             link.wake(now)
 
-    def _pingwave(self, sender: Neighbour, data: bytes, now: float) -> None:
+    def _accept_pingwave(self, sender: Neighbour, data: bytes, now: float) -> None:
         context = self._context
         wave = routing.decode_pingwave(data)
         if wave.origin == context.identity.node_id or wave.hops > announcement.MAX_HOPS:
             return
-        held = context.routes.get(wave.origin, now)
-        is_repeat = wave[:2] in self._waves
-        # A repeat may have gone round a loop, so it only keeps alive what we have.
-        if wave.origin != sender.node_id and not (is_repeat and held is None):
+        known = context.routes.get(wave.origin, now)
+        is_repeat = (wave.origin, wave.sequence) in self._seen_pingwaves
+        # A repeat may have gone round a loop, so it may refresh a route but not create one.
+        if wave.origin != sender.node_id and not (is_repeat and known is None):
             route = Route(sender.node_id, max(2, wave.hops + 1), now + PINGWAVE_ROUTE_SECS)
             announced = context.directory.get(wave.origin, now) is not None
-            if context.routes.learn(wave.origin, route, now, announced=announced) and held is None:
-                self._gossip.spread([wave.origin], but=sender.node_id)
+            if context.routes.learn(wave.origin, route, now, announced=announced) and known is None:
+                self._sender.queue_updates([wave.origin], skip=sender.node_id)
         if is_repeat:
             return
-        self._waves[wave.origin, wave.sequence] = None
-        if len(self._waves) > REMEMBERED_PINGWAVES:
-            del self._waves[next(iter(self._waves))]
-        way = context.routes.get(wave.origin, now)
-        if way and wave.ttl and self._relay.bytes_per_sec:
-            onward = routing.pingwave_passed_on(data, wave)
-            for neighbour in self._gossip.neighbours.values():
-                if neighbour.node_id not in (sender.node_id, way.via, wave.origin):
-                    self._gossip.send_pingwave(neighbour, onward)
+        self._seen_pingwaves[wave.origin, wave.sequence] = None
+        if len(self._seen_pingwaves) > REMEMBERED_PINGWAVES:
+            del self._seen_pingwaves[next(iter(self._seen_pingwaves))]
+        best = context.routes.get(wave.origin, now)
+        if best and wave.ttl and self._relay.bytes_per_sec:
+            forwarded = routing.forwarded_pingwave(data, wave)
+            for neighbour in self._sender.neighbours.values():
+                if neighbour.node_id not in (sender.node_id, best.via, wave.origin):
+                    self._sender.send_pingwave(neighbour, forwarded)

@@ -1,8 +1,9 @@
-"""Opening sessions with one peer: at its configured address, its announced one, or by a relay."""
+"""Opens sessions with one peer: when to dial, where to dial, and the handshakes in progress."""
 
 import logging
 import math
 from collections import deque
+from collections.abc import Iterable
 from typing import Literal
 
 import trio
@@ -11,25 +12,31 @@ from attrs import frozen
 from tallynode.config.model import HostPort, Peer
 from tallynode.journal.peers import Contact
 from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.connection import STALLED_SECS, Connection
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES
-from tallynode.wire.transport.noise import Initiator, Keys
-from tallynode.wire.transport.packet import Envelope, encode_handshake, routing_id
+from tallynode.wire.transport.noise import Initiator, SessionKeys
+from tallynode.wire.transport.packet import encode_handshake, routing_id
 from tallynode.wire.transport.routing import ip_of
+from tallynode.wire.trust import Trust
 
 log = logging.getLogger(__name__)
 
-EAGER_SECS = 1.0
-EAGER_DIALS = 40  # After our restart Net can ignore us for 30 s.
-PATIENT_SECS = 4.0
-HEAD_START_SECS = 0.25  # Of each way over the next.
+FAST_RETRY_SECS = 1.0
+FAST_DIALS = 40  # We retry fast for this many dials, since Net can ignore us for 30 s.
+SLOW_RETRY_SECS = 4.0
+STAGGER_SECS = 0.25  # Each target is dialed this long after the target before it.
 RESOLVE_SECS = 10.0
-OPEN_ATTEMPTS = 12  # A reply may be slower than the next dial.
+OPEN_ATTEMPTS = 12  # Several attempts stay open, since a reply may arrive after the next dial.
+FIRST_UPGRADE_SECS = 1.0
+MAX_UPGRADE_SECS = 300.0
 
 
 @frozen
-class Way:
+class DialTarget:
+    """An address at which the peer may answer, and the Noise key to use there."""
+
     kind: Literal["configured", "remembered", "announced", "relay"]
     address: HostPort
     key: bytes
@@ -38,143 +45,198 @@ class Way:
 @frozen
 class _Attempt:
     initiator: Initiator
-    sender: int | Address  # Of the reply: a routing id if routed, else an address.
+    sender: int | Address  # Who must send the reply: a routing id if routed, else an address.
     sent_at: float
 
 
 class Dialer:
-    """A configured address gets the routed and the direct handshake in turn: a started Net node
-    answers only the first kind, and one that waits in `accept()` only the second."""
+    """Dials one peer.
+
+    `dial_if_due` and `upgrade_if_due` start a dial if one is due, and return the time at which to
+    call them again.
+
+    A handshake has two forms. The *routed* form is wrapped in an envelope that names both nodes,
+    and the *direct* form is not. A configured address gets the two forms in turn, because a
+    started Net node answers only the routed form, and one that waits in `accept()` only the direct.
+    """
 
     def __init__(self, context: MeshContext, node_id: int) -> None:
-        self.due = -math.inf
         self.peer: Peer | None = None
-        self.contact: Contact | None = None  # From before our restart.
-        self.unresolved: set[HostPort] = set()
+        self.contact: Contact | None = None  # Where the peer was before our restart.
+        self.unresolved: set[HostPort] = set()  # The last addresses that failed to resolve.
         self._context = context
         self._node_id = node_id
         self._attempts: deque[_Attempt] = deque(maxlen=OPEN_ATTEMPTS)
         self._dials = 0
-        self._spell = 0  # Changes when the dials that are under way are no longer wanted.
-        self._busy: set[Way] = set()
+        self._dial_at = -math.inf
+        self._upgrade_at = math.inf
+        self._upgrade_pause = FIRST_UPGRADE_SECS
+        self._generation = 0  # Raising this cancels the dials that have not been sent yet.
+        self._in_progress: set[DialTarget] = set()
 
-    def keys(self, now: float) -> list[bytes]:
-        """The peer's Noise key. Its own signed word is next to the config's, which may be stale."""
+    def noise_keys(self, now: float) -> list[bytes]:
+        """Return the peer's known Noise keys: the configured, the announced, the remembered."""
         entry = self._context.directory.get(self._node_id, now)
         found = (
             self.peer and self.peer.noise_public_key,
-            entry and entry.said.noise_key,
+            entry and entry.announcement.noise_key,
             self.contact and self.contact.noise_key,
         )
         return [key for key in found if key]
 
-    def ways(self, now: float) -> list[Way]:
-        """The best first."""
+    def targets(self, now: float) -> list[DialTarget]:
+        """Return everywhere that the peer can be dialed, the best target first."""
         context, peer, contact = self._context, self.peer, self.contact
-        if not (keys := self.keys(now)):
+        if not (keys := self.noise_keys(now)):
             return []
         entry = context.directory.get(self._node_id, now)
-        key = (entry and entry.said.noise_key) or keys[0]
-        ways = []
+        # The configured key may be out of date, so other targets prefer the announced key.
+        key = (entry and entry.announcement.noise_key) or keys[0]
+        targets = []
         if peer and peer.address:
-            ways.append(Way("configured", peer.address, keys[0]))
+            targets.append(DialTarget("configured", peer.address, keys[0]))
         if contact and contact.noise_key:
-            ways.append(Way("remembered", HostPort(contact.host, contact.port), key))
+            targets.append(DialTarget("remembered", HostPort(contact.host, contact.port), key))
         if entry and entry.address:
-            ways.append(Way("announced", entry.address, key))
+            targets.append(DialTarget("announced", entry.address, key))
         route = context.routes.get(self._node_id, now)
         if route and route.distance > 1:
-            ways.append(Way("relay", HostPort(*context.neighbours[route.via]), key))
-        distinct: dict[tuple[HostPort, bytes], Way] = {}
-        for way in ways:
-            distinct.setdefault((way.address, way.key), way)
+            targets.append(DialTarget("relay", HostPort(*context.neighbours[route.via]), key))
+        distinct: dict[tuple[HostPort, bytes], DialTarget] = {}
+        for target in targets:
+            distinct.setdefault((target.address, target.key), target)
         return list(distinct.values())
 
-    def start(self, ways: list[Way], nursery: trio.Nursery, now: float, *, seals: bool) -> None:
-        late = self._dials - EAGER_DIALS
-        pause = EAGER_SECS if late < 0 else min(PATIENT_SECS, EAGER_SECS * (2 + late))
-        self.due = now + self._context.jittered(pause)
-        if self._dials == 0 and ways[0].kind == "configured" and self.contact is None:
-            ways = ways[:1]
-        for place, way in enumerate(ways):
-            if way not in self._busy:
-                self._busy.add(way)
-                routed = seals or way.kind != "configured" or self._dials % 2 == 0
-                nursery.start_soon(self._dial, way, routed, place * HEAD_START_SECS, self._spell)
-        self._dials += 1
+    def dial_if_due(
+        self,
+        unconfirmed: Iterable[Connection],
+        required_trust: Trust,
+        nursery: trio.Nursery,
+        now: float,
+    ) -> float:
+        """The link calls this while the peer is needed and no session works."""
+        for connection in unconfirmed:
+            # A session that we dialed or resumed may be about to be confirmed, so wait for that.
+            if not connection.opening and now < connection.session.heard_at + STALLED_SECS:
+                return connection.session.heard_at + STALLED_SECS
+        if now < self._dial_at:
+            return self._dial_at
+        if not (targets := self.targets(now)):
+            return now + FAST_RETRY_SECS if self.noise_keys(now) else math.inf
+        self._start_dials(targets, nursery, now, only_routed=required_trust is Trust.SEALED)
+        return self._dial_at
 
-    def hurry(self) -> None:
-        """Someone waits for this peer, or its entry has changed."""
-        if self._dials >= EAGER_DIALS:
-            self._dials %= 2
-            self.due = -math.inf
+    def upgrade_if_due(self, current: Connection, nursery: trio.Nursery, now: float) -> float:
+        """The link calls this while `current` works, to replace a poor session with a better one.
 
-    def rest(self) -> None:
-        """The link works. Attempts stay open: Net drops its old session if it answers one."""
+        A sealed session is poor if it is relayed. A session with Net is poor if the peer has only
+        claimed its node id.
+        """
+        # The attempts stay open, because Net drops its old session if it answers one of them.
         self._dials = 0
+        if not (current.relayed if current.sealed else current.rank is Trust.CLAIMED):
+            return math.inf
+        if now >= self._upgrade_at:
+            self.schedule_upgrade(now, min(4 * self._upgrade_pause, MAX_UPGRADE_SECS))
+            if targets := [target for target in self.targets(now) if target.kind != "relay"]:
+                self._start_dials(targets, nursery, now, only_routed=True)
+        return self._upgrade_at
 
-    def abandon(self) -> None:
+    def schedule_upgrade(self, now: float, pause: float = FIRST_UPGRADE_SECS) -> None:
+        self._upgrade_pause = pause
+        self._upgrade_at = now + self._context.jittered(pause)
+
+    def reset_backoff(self) -> None:
+        """Go back to fast retries, because a call needs the peer or its settings have changed."""
+        if self._dials >= FAST_DIALS:
+            self._dials %= 2  # The parity chooses the handshake's form.
+            self._dial_at = -math.inf
+
+    def cancel_dials(self) -> None:
         self._attempts.clear()
-        self._spell += 1
+        self._generation += 1
 
-    def awaits(self, sender: int | Address) -> bool:
+    def expects_reply_from(self, sender: int | Address) -> bool:
         return any(attempt.sender == sender for attempt in self._attempts)
 
-    def finish(self, reply: bytes, sender: int | Address, now: float) -> tuple[Keys, float] | None:
-        """The keys and the round trip, if this answers one of our attempts."""
+    def finish(
+        self, reply: bytes, sender: int | Address, now: float
+    ) -> tuple[SessionKeys, float] | None:
+        """Return the keys and the round-trip time, if `reply` answers one of our attempts."""
         for index, attempt in enumerate(self._attempts):
             if attempt.sender == sender and (keys := attempt.initiator.finish(reply)):
                 for _ in range(len(self._attempts) if keys.sealed else index + 1):
                     self._attempts.popleft()
-                self._spell += 1
+                self._generation += 1
                 return keys, now - attempt.sent_at
         return None
 
-    async def _dial(self, way: Way, routed: bool, delay: float, spell: int) -> None:
+    def _start_dials(
+        self, targets: list[DialTarget], nursery: trio.Nursery, now: float, *, only_routed: bool
+    ) -> None:
+        slow_dials = self._dials - FAST_DIALS
+        pause = FAST_RETRY_SECS
+        if slow_dials >= 0:
+            pause = min(SLOW_RETRY_SECS, FAST_RETRY_SECS * (2 + slow_dials))
+        self._dial_at = now + self._context.jittered(pause)
+        if self._dials == 0 and targets[0].kind == "configured" and self.contact is None:
+            targets = targets[:1]
+        for index, target in enumerate(targets):
+            if target not in self._in_progress:
+                self._in_progress.add(target)
+                routed = only_routed or target.kind != "configured" or self._dials % 2 == 0
+                delay = index * STAGGER_SECS
+                nursery.start_soon(self._dial, target, routed, delay, self._generation)
+        self._dials += 1
+
+    async def _dial(self, target: DialTarget, routed: bool, delay: float, generation: int) -> None:
         context = self._context
         address = None
         if delay:
             await trio.sleep(delay)
-        if way.kind in ("relay", "remembered"):
-            address = way.address.host, way.address.port
-        elif spell == self._spell:
+        if target.kind in ("relay", "remembered"):
+            address = target.address.host, target.address.port
+        elif generation == self._generation:
             with trio.move_on_after(RESOLVE_SECS):
-                address = await context.transport.resolve(way.address.host, way.address.port)
-        self._busy.remove(way)
-        if spell != self._spell:
+                address = await context.transport.resolve(target.address.host, target.address.port)
+        self._in_progress.remove(target)
+        if generation != self._generation:
             return
-        if address is None or (way.kind == "announced" and not self._may_dial(address[0])):
-            self.unresolved = {way.address, *list(self.unresolved)[:1]}
+        if address is None or (target.kind == "announced" and not self._may_dial(address[0])):
+            self.unresolved = {target.address, *list(self.unresolved)[:1]}
             context.counters["resolve_failures"] += 1
             return
-        self.unresolved.discard(way.address)
-        ids, secret = (context.identity.node_id, self._node_id), context.random(KEY_BYTES)
+        self.unresolved.discard(target.address)
         try:
-            initiator = Initiator(
-                *ids, way.key, context.psk, secret, routed=routed, seal=context.seals
-            )
+            initiator, datagram = self._open_handshake(target.key, routed)
         except Malformed:
-            if self.peer and way.key == self.peer.noise_public_key:
+            if self.peer and target.key == self.peer.noise_public_key:
                 name = self.peer.name
                 log.warning("cannot dial %r: its noise_public_key is not a usable key", name)
             return
         sender = routing_id(self._node_id) if routed else address
         self._attempts.append(_Attempt(initiator, sender, trio.current_time()))
-        hint = routing_id(ids[0]) if context.seals and not routed else 0
-        context.transport.send(
-            encode_handshake(initiator.opening, ids if routed else None, hint), address
-        )
+        context.transport.send(datagram, address)
         context.counters["dials"] += 1
 
+    def _open_handshake(self, noise_key: bytes, routed: bool) -> tuple[Initiator, bytes]:
+        """Return the state of a new handshake that offers sealing, and its first datagram."""
+        context = self._context
+        ids, secret = (context.identity.node_id, self._node_id), context.random(KEY_BYTES)
+        initiator = Initiator(*ids, noise_key, context.psk, secret, routed=routed, seal=True)
+        if routed:
+            return initiator, encode_handshake(initiator.opening, ids)
+        return initiator, encode_handshake(initiator.opening, None, hint=routing_id(ids[0]))
+
     def _may_dial(self, host: str) -> bool:
-        """Any member can announce any address. It gets no say over this host or its local link."""
+        """Return whether an announced address is safe to dial.
+
+        Any member of the mesh can announce any address, so an announcement must not make us send
+        packets to this host or to its link-local network.
+        """
         if (ip := ip_of(host)) is None:
             return True
         if ip.is_loopback:
             entry = self._context.directory.get(self._node_id, trio.current_time())
             return entry is not None and entry.is_local
         return not (ip.is_link_local or ip.is_multicast or ip.is_unspecified or ip.is_reserved)
-
-
-def sender_of(envelope: Envelope | None, source: Address) -> int | Address:
-    return source if envelope is None else envelope.source

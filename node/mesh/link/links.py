@@ -1,7 +1,7 @@
-"""The table of links, and the handshakes that add sessions to it."""
+"""The table of all links, and the handling of handshake messages that add sessions to them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import trio
@@ -9,7 +9,6 @@ import trio
 from tallynode.config.model import Peer
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import Connection
-from tallynode.node.mesh.link.dialer import sender_of
 from tallynode.node.mesh.link.handshake_limit import HandshakeLimit
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.udp import Address
@@ -18,32 +17,38 @@ from tallynode.wire.identity import KEY_BYTES
 from tallynode.wire.transport import noise
 from tallynode.wire.transport.packet import Dropped, Envelope, encode_handshake, routing_id
 
-# Of the links that others open. Configured peers, and those that we call, always get one.
+# These limit the links that others open. Configured peers, and peers that we call, always get one.
 MAX_LINKS = 2048
-MAX_LINKS_PER_HOST = 512  # A relay counts as the host of all that come through it.
+MAX_LINKS_PER_HOST = 512  # A relay counts as the host of every peer that comes through it.
 
 
 class Links:
-    def __init__(self, context: MeshContext) -> None:
+    """Creates each `Link`, runs its task, and removes the link when that task ends."""
+
+    def __init__(
+        self, context: MeshContext, peers: Sequence[Peer], on_change: Callable[[Link], None]
+    ) -> None:
         self.by_node: dict[int, Link] = {}
         self.by_session: dict[int, Connection] = {}
-        self.on_change: Callable[[Link], None] = lambda link: None
         self._context = context
+        self._on_change = on_change
         self._configured: dict[int, Link] = {}
         self._by_routing_id: dict[int, list[Link]] = {}
         self._nursery: trio.Nursery | None = None
         self._limit = HandshakeLimit()
         self._opened_from: dict[int, str] = {}
         self._per_host: Counter[str] = Counter()
+        self.configure(peers)
 
     @contextmanager
     def running_in(self, nursery: trio.Nursery) -> Iterator[None]:
+        """Restore the links of the last run, and run every link's task in `nursery`."""
         for node_id, contact in self._context.peer_store.contacts.items():
-            with suppress(Dropped):  # The config now wants that peer sealed.
-                self.get_or_create(node_id).revisit(contact, trio.current_time())
+            with suppress(Dropped):  # The stored session is unsealed, and the config forbids that.
+                self.get_or_create(node_id).restore(contact, trio.current_time())
         self._nursery = nursery
         for link in self.by_node.values():
-            nursery.start_soon(self._keep, link, nursery)
+            nursery.start_soon(self._run_link, link, nursery)
         try:
             yield
         finally:
@@ -52,11 +57,11 @@ class Links:
     def get_or_create(self, node_id: int) -> Link:
         link = self.by_node.get(node_id)
         if link is None:
-            link = Link(self._context, node_id, self.by_session, lambda it: self.on_change(it))
+            link = Link(self._context, node_id, self.by_session, self._on_change)
             self.by_node[node_id] = link
             self._by_routing_id.setdefault(routing_id(node_id), []).append(link)
             if self._nursery is not None:
-                self._nursery.start_soon(self._keep, link, self._nursery)
+                self._nursery.start_soon(self._run_link, link, self._nursery)
         return link
 
     def configure(self, peers: Sequence[Peer]) -> None:
@@ -65,70 +70,86 @@ class Links:
         for link in self.by_node.values():
             link.configure(entries.get(link.node_id))
             if self._nursery is not None:
-                link.raise_floor(trio.current_time())
+                link.update_required_trust(trio.current_time())
 
-    def handshake(
+    def receive_handshake(
         self, message: bytes, envelope: Envelope | None, hint: int, source: Address, now: float
     ) -> None:
-        context, size, sender = self._context, len(message), sender_of(envelope, source)
-        relayed = envelope is not None and envelope.hops > 0
-        dialling = self._dialling(sender) if size in noise.REPLY_SIZES else []
-        known = bool(dialling) or source in context.neighbour_at
+        """Handle a handshake message: the reply to one of our dials, or a peer's opening.
+
+        `hint` is the sender's routing id, which a tallynode adds to a direct opening.
+        """
+        sender = source if envelope is None else envelope.source
+        dialing = self._links_dialing(sender) if len(message) in noise.REPLY_SIZES else []
+        known = bool(dialing) or source in self._context.neighbour_at
         self._limit.spend(source, envelope, now, known=known)
-        opening_size = noise.ROUTED_OPENING_BYTES if envelope else noise.EMPTY_MESSAGE_BYTES
+        relayed = envelope is not None and envelope.hops > 0
         try:
-            for link in dialling:  # A direct opening and a reply look alike.
-                if finished := link.dialler.finish(message, sender, now):
+            # A direct opening and a reply look alike, so try our own dials first.
+            for link in dialing:
+                if finished := link.dialer.finish(message, sender, now):
                     break
             else:
                 finished = None
-                if size not in (opening_size, noise.SEALED_OPENING_BYTES):
-                    raise Malformed("a handshake message answers nothing")
-                named = envelope.source if envelope else None
-                if named is None and hint and context.seals and size == noise.SEALED_OPENING_BYTES:
-                    named = hint
-                accepted = noise.respond(
-                    context.identity,
-                    context.psk,
-                    message,
-                    self._configured if named is None else [named],
-                    context.random(KEY_BYTES),
-                    seal=context.seals,
-                )
+                accepted = self._read_opening(message, envelope, hint)
         except Malformed:
             raise Dropped("dropped_bad_handshake") from None
         if finished:
-            self._finish(link, *finished, source, relayed, now)
+            self._add_dialed_session(link, *finished, source, relayed, now)
         else:
-            self._answer(message, accepted, envelope, source, now)
+            self._answer_opening(message, accepted, envelope, source, now)
 
-    async def _keep(self, link: Link, nursery: trio.Nursery) -> None:
+    async def _run_link(self, link: Link, nursery: trio.Nursery) -> None:
         await link.run(nursery)
         del self.by_node[link.node_id]
-        alike = self._by_routing_id.pop(routing_id(link.node_id))
-        if others := [it for it in alike if it is not link]:
+        same_routing_id = self._by_routing_id.pop(routing_id(link.node_id))
+        if others := [other for other in same_routing_id if other is not link]:
             self._by_routing_id[routing_id(link.node_id)] = others
         if host := self._opened_from.pop(link.node_id, None):
             self._per_host -= Counter([host])
 
-    def _dialling(self, sender: int | Address) -> list[Link]:
-        routed = isinstance(sender, int)
-        links = self._by_routing_id.get(sender, []) if routed else self._configured.values()  # type: ignore[arg-type]
-        return [link for link in links if link.dialler.awaits(sender)]
+    def _links_dialing(self, sender: int | Address) -> list[Link]:
+        links: Iterable[Link] = self._configured.values()  # Only these get direct handshakes.
+        if isinstance(sender, int):
+            links = self._by_routing_id.get(sender, [])
+        return [link for link in links if link.dialer.expects_reply_from(sender)]
 
-    def _finish(
-        self, link: Link, keys: noise.Keys, trip: float, source: Address, relayed: bool, now: float
+    def _add_dialed_session(
+        self,
+        link: Link,
+        keys: noise.SessionKeys,
+        round_trip_secs: float,
+        source: Address,
+        relayed: bool,
+        now: float,
     ) -> None:
         if keys.session_id in self.by_session:
             raise Dropped("dropped_bad_handshake")
-        connection = link.add(keys, source, now, dialled=True, relayed=relayed)
-        connection.session.trip.measured(trip)
+        connection = link.add(keys, source, now, dialed=True, relayed=relayed)
+        connection.session.round_trip.measured(round_trip_secs)
         if keys.sealed:
-            connection.probe(now)
+            connection.start_probing(now)  # The probe is our hello.
         else:
             link.confirm(connection, now)
 
-    def _admit(self, node_id: int, host: str) -> Link:
+    def _read_opening(
+        self, opening: bytes, envelope: Envelope | None, hint: int
+    ) -> noise.AcceptedHandshake:
+        unsealed_size = noise.ROUTED_OPENING_BYTES if envelope else noise.EMPTY_MESSAGE_BYTES
+        if len(opening) not in (unsealed_size, noise.SEALED_OPENING_BYTES):
+            raise Malformed("a handshake message is neither an opening nor an expected reply")
+        possible_senders: Iterable[int] = self._configured
+        if envelope:
+            possible_senders = [envelope.source]
+        elif hint and len(opening) == noise.SEALED_OPENING_BYTES:
+            possible_senders = [hint]
+        context = self._context
+        secret = context.random(KEY_BYTES)
+        return noise.respond(
+            context.identity, context.psk, opening, possible_senders, secret, seal=True
+        )
+
+    def _link_within_limits(self, node_id: int, host: str) -> Link:
         if node_id not in self.by_node:
             if len(self.by_node) >= MAX_LINKS or self._per_host[host] >= MAX_LINKS_PER_HOST:
                 raise Dropped("dropped_link_limit")
@@ -136,10 +157,10 @@ class Links:
             self._per_host[host] += 1
         return self.get_or_create(node_id)
 
-    def _answer(
+    def _answer_opening(
         self,
         opening: bytes,
-        accepted: noise.Accepted,
+        accepted: noise.AcceptedHandshake,
         envelope: Envelope | None,
         source: Address,
         now: float,
@@ -147,11 +168,11 @@ class Links:
         own_id, node_id = self._context.identity.node_id, accepted.node_id
         if node_id == own_id or accepted.keys.session_id in self.by_session:
             raise Dropped("dropped_bad_handshake")
-        link = self._admit(node_id, source[0])
-        connection = next((c for c in link.connections() if c.opening == opening), None)
+        link = self._link_within_limits(node_id, source[0])
+        connection = next((known for known in link.connections() if known.opening == opening), None)
         if connection is None:
             relayed = envelope is not None and envelope.hops > 0
-            connection = link.add(accepted.keys, source, now, dialled=False, relayed=relayed)
+            connection = link.add(accepted.keys, source, now, dialed=False, relayed=relayed)
             connection.opening = opening
             route = (own_id, node_id) if envelope else None
             connection.reply = encode_handshake(accepted.reply, route)
@@ -160,5 +181,5 @@ class Links:
         # Net repeats an opening whose reply was lost, and must get the same reply again.
         self._context.transport.send(connection.reply, source)
         if not connection.sealed:
-            # Net may say nothing for 5 s. Its acknowledgement confirms the session at once.
+            # Net may send nothing for 5 s. Its acknowledgement of this confirms the session sooner.
             connection.announce(now)

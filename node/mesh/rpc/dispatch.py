@@ -1,4 +1,4 @@
-"""Serving calls: which are let in, and the tasks that run them under their deadlines."""
+"""Serves peers' RPC calls: applies the limits, runs each handler, and enforces its deadline."""
 
 import logging
 import math
@@ -11,10 +11,9 @@ from attrs import define, frozen
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import Connection
 from tallynode.wire.rate_limit import RateLimiter
-from tallynode.wire.rpc import fragments, frames
-from tallynode.wire.rpc.frames import Headers, RequestFrame, Response, reply_hash
+from tallynode.wire.rpc import frames
+from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
 from tallynode.wire.transport.budget import Budget
-from tallynode.wire.transport.native.layout import MAX_MESSAGE_BYTES
 from tallynode.wire.transport.packet import MAX_EVENT_BYTES, Dropped
 from tallynode.wire.trust import Trust
 
@@ -23,21 +22,21 @@ log = logging.getLogger(__name__)
 # Fixed by Net.
 CLOCK_SKEW_SECS = 10.0
 
-# Ours.
+# Chosen by us.
 MAX_HANDLER_SECS = 300.0
 MAX_HANDLERS_PER_PEER = 2048
 MAX_HANDLERS = 8192
 MAX_REQUEST_BYTES_PER_PEER = 32 << 20
 MAX_REQUEST_BYTES = 128 << 20
-# A peer may have this much being served whatever others have.
+# Each peer can always use this much, even when other peers have used up the totals.
 RESERVED_HANDLERS = 4
 RESERVED_REQUEST_BYTES = 32 << 10
 CALLS_PER_SEC = 30_000
 CALL_BURST = 10_000
 REMEMBERED_CANCELS = 1024
 MAX_IDLE_WORKERS = 16
-SWEEP_SECS = 0.5  # One look at all deadlines is cheaper than a timer for each.
-FORGET_CALLERS_SECS = 10.0
+DEADLINE_CHECK_SECS = 0.5
+FORGET_QUOTAS_SECS = 10.0
 
 _BUSY = Response(frames.BACKPRESSURE, b"too many calls at once")
 _TOO_FAST = Response(frames.BACKPRESSURE, b"too many calls a second")
@@ -50,21 +49,23 @@ _NO_ROOM = Response(frames.INTERNAL, b"too many responses are waiting to be sent
 
 @frozen
 class Request:
+    """One call from a peer, as a handler sees it."""
+
     peer: int  # The link's node id.
-    entity: bytes | None  # From the peer's verified announcement, if it has sent one.
+    entity: bytes | None  # The peer's public key, if the peer has announced or proved one.
     body: bytes
     headers: Headers
-    trust: Trust = Trust.CLAIMED  # Of the session that carried it.
-    host: str | None = None  # The IP address that it came from; None through a relay.
+    trust: Trust = Trust.CLAIMED  # The trust level of the session that carried the call.
+    host: str | None = None  # The caller's IP address, or None if the call came through a relay.
 
 
 Handler = Callable[[Request], Awaitable[Response]]
-_CallKey = tuple[int, int]  # Session id and call id.
+_CallKey = tuple[int, int]  # A session id and a call id.
 
 
 @define
-class _Caller:
-    """One peer's share."""
+class _PeerQuota:
+    """How many more calls, and how many more request bytes, one peer may have in progress."""
 
     handlers: Budget
     request_bytes: Budget
@@ -84,14 +85,16 @@ class _Caller:
 
 @define
 class _Call:
+    """A call that is queued or running."""
+
     connection: Connection
     frame: RequestFrame
     request: Request
-    caller: _Caller
+    quota: _PeerQuota
     size: int
     deadline: float
-    stopped: Response | None = None
-    scope: trio.CancelScope | None = None  # Its worker's, once it runs.
+    stopped: Response | None = None  # The response to send if the call was cancelled or is late.
+    scope: trio.CancelScope | None = None  # The cancel scope of the worker that runs the call.
 
     def stop(self, response: Response) -> None:
         self.stopped = response
@@ -100,27 +103,29 @@ class _Call:
 
 
 class Dispatcher:
-    """Starting a task costs more than most handlers do, so a worker serves call after call.
+    """Runs the handlers of incoming calls in a pool of worker tasks.
 
-    No call waits for another: while any is queued, a worker is on its way to the queue.
+    No call waits for another: while any call is queued, a worker is about to take it.
+
+    MEASURED
     """
 
     def __init__(self, context: MeshContext) -> None:
         self.handlers: dict[str, Handler] = {}
         self._context = context
         self._calls: dict[_CallKey, _Call] = {}
-        self._cancelled: dict[_CallKey, None] = {}  # A cancel can overtake its request.
-        self._callers: dict[int, _Caller] = {}
+        self._cancelled: dict[_CallKey, None] = {}  # A cancel can arrive before its request.
+        self._quotas: dict[int, _PeerQuota] = {}
         self._forget_at = -math.inf
         self._call_rate = RateLimiter(CALLS_PER_SEC, CALL_BURST)
         self._all_handlers = Budget(MAX_HANDLERS)
         self._all_request_bytes = Budget(MAX_REQUEST_BYTES)
         self._queue: deque[_Call] = deque()
         self._idle = trio.lowlevel.ParkingLot()
-        self._summoned = 0
-        self._sweeping = False
+        self._workers_starting = 0  # Workers that were started or woken, and have not run yet.
+        self._checking_deadlines = False
 
-    def request(
+    def receive_request(
         self,
         connection: Connection,
         frame: RequestFrame,
@@ -133,11 +138,10 @@ class Dispatcher:
             raise Dropped("dropped_repeated_call")
         seconds = MAX_HANDLER_SECS
         if frame.deadline_ns:
-            relative = connection.session.native and frame.flags & frames.TIME_LEFT
-            left = (frame.deadline_ns - (0 if relative else self._context.now_ns())) / 1e9
+            left = connection.session.seconds_left(frame, self._context.now_ns())
             seconds = min(seconds, left + CLOCK_SKEW_SECS)
         peer = connection.node_id
-        caller = self._callers.get(peer) or self._new_caller(peer, now)
+        quota = self._quotas.get(peer) or self._new_quota(peer, now)
         size = len(frame.body)
         for _, value in frame.headers:
             size += len(value)
@@ -151,23 +155,23 @@ class Dispatcher:
             refusal, counter = _CANCELLED, "refused_cancelled"
         elif seconds <= 0:
             refusal, counter = _LATE, "refused_late"
-        elif connection.session.backlogged or not caller.take(size):
+        elif connection.session.backlogged or not quota.take(size):
             refusal, counter = _BUSY, "refused_busy"
         else:
-            trust, host = connection.trust, connection.host
-            request = Request(peer, entity, frame.body, frame.headers, trust, host)
-            call = self._calls[key] = _Call(connection, frame, request, caller, size, now + seconds)
+            host = None if connection.relayed else connection.address[0]
+            request = Request(peer, entity, frame.body, frame.headers, connection.trust, host)
+            call = self._calls[key] = _Call(connection, frame, request, quota, size, now + seconds)
             self._queue.append(call)
-            if not self._summoned:
-                self._summon(nursery)
-            if not self._sweeping:
-                self._sweeping = True
-                nursery.start_soon(self._sweep)
+            if not self._workers_starting:
+                self._add_worker(nursery)
+            if not self._checking_deadlines:
+                self._checking_deadlines = True
+                nursery.start_soon(self._check_deadlines)
             return
         self._context.counters[counter] += 1
         self._respond(connection, frame, refusal)
 
-    def cancel(self, connection: Connection, call_id: int) -> None:
+    def receive_cancel(self, connection: Connection, call_id: int) -> None:
         key = (connection.session.id, call_id)
         if call := self._calls.get(key):
             call.stop(_CANCELLED)
@@ -176,49 +180,50 @@ class Dispatcher:
         if len(self._cancelled) > REMEMBERED_CANCELS:
             del self._cancelled[next(iter(self._cancelled))]
 
-    def _new_caller(self, peer: int, now: float) -> _Caller:
+    def _new_quota(self, peer: int, now: float) -> _PeerQuota:
         if now >= self._forget_at:
-            self._forget_at = now + FORGET_CALLERS_SECS
-            self._callers = {call.request.peer: call.caller for call in self._calls.values()}
-        return self._callers.setdefault(
+            self._forget_at = now + FORGET_QUOTAS_SECS
+            self._quotas = {call.request.peer: call.quota for call in self._calls.values()}
+        return self._quotas.setdefault(
             peer,
-            _Caller(
+            _PeerQuota(
                 Budget(MAX_HANDLERS_PER_PEER, self._all_handlers, RESERVED_HANDLERS),
                 Budget(MAX_REQUEST_BYTES_PER_PEER, self._all_request_bytes, RESERVED_REQUEST_BYTES),
             ),
         )
 
-    async def _sweep(self) -> None:
+    async def _check_deadlines(self) -> None:
         while True:
-            await trio.sleep(SWEEP_SECS)
+            await trio.sleep(DEADLINE_CHECK_SECS)
             if not self._calls:
                 break
             now = trio.current_time()
             for call in self._calls.values():
                 if now >= call.deadline:
                     call.stop(_LATE)
-        self._sweeping = False
+        self._checking_deadlines = False
 
-    def _summon(self, nursery: trio.Nursery) -> None:
-        self._summoned += 1
+    def _add_worker(self, nursery: trio.Nursery) -> None:
+        self._workers_starting += 1
         if not self._idle.unpark():
             nursery.start_soon(self._work, nursery)
 
     async def _work(self, nursery: trio.Nursery) -> None:
-        """Ends when one of its calls is stopped, since a cancel scope cannot be used again."""
+        """Serve queued calls. Return when a call is stopped, which uses up the cancel scope."""
         with trio.CancelScope() as scope:
             while True:
-                self._summoned -= 1
+                self._workers_starting -= 1
                 while self._queue:
                     call = self._queue.popleft()
-                    # In case this one waits. Two, so that the workers for a burst come quickly.
-                    while self._summoned < 2 and self._summoned < len(self._queue):
-                        self._summon(nursery)
+                    # This call may block, so the rest of the queue needs another worker. Starting
+                    # two at a time makes the pool grow quickly in a burst.
+                    while self._workers_starting < 2 and self._workers_starting < len(self._queue):
+                        self._add_worker(nursery)
                     call.scope = scope
                     await self._serve(call)
                     if call.stopped:
                         return
-                    del call  # An idle worker must not hold its body.
+                    del call  # An idle worker must not keep the request's body in memory.
                 if len(self._idle) >= MAX_IDLE_WORKERS:
                     return
                 await self._idle.park()
@@ -228,7 +233,7 @@ class Dispatcher:
         try:
             response = call.stopped or await self.handlers[frame.service](call.request)
             self._respond(connection, frame, response)
-        except Exception:  # The boundary: one call's failure must end nothing else.
+        except Exception:  # One handler's failure must not stop other calls or the daemon.
             log.exception("the handler of %s failed for peer %d", frame.service, call.request.peer)
             self._context.counters["handler_errors"] += 1
             self._respond(connection, frame, _FAILED)
@@ -238,25 +243,14 @@ class Dispatcher:
             raise
         finally:
             del self._calls[connection.session.id, frame.call_id]
-            call.caller.give_back(call.size)
+            call.quota.give_back(call.size)
 
     def _respond(self, connection: Connection, frame: RequestFrame, response: Response) -> None:
-        """Only ever on the session that asked."""
+        """Send the response on the session that carried the request, and on no other."""
         if connection.closed:
             self._context.counters["dropped_orphan_response"] += 1
             return
-        session = connection.session
-        channel = reply_hash(frame.service, frame.origin)
-        prefix = frames.response_prefix(self._context.identity.origin, frame.call_id, channel)
-        if session.native:
-            whole = prefix + frames.encode_response(response)
-            if len(whole) > MAX_MESSAGE_BYTES:
-                raise frames.TooLarge(f"it takes {len(whole)} bytes of {MAX_MESSAGE_BYTES} allowed")
-            pieces = [whole]
-        else:
-            allowed = bool(frame.flags & frames.TAKES_FRAGMENTS)
-            pieces = [prefix + piece for piece in fragments.split(response, allowed=allowed)]
-        if session.send(channel, pieces, trio.current_time()) is None:
+        if not connection.session.send_response(frame, response, trio.current_time()):
             self._context.counters["dropped_send_limit"] += 1
             if response is not _NO_ROOM:
                 self._respond(connection, frame, _NO_ROOM)

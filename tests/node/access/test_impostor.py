@@ -10,7 +10,6 @@ from attrs import evolve
 from tallynode.config.model import MarketSettings
 from tallynode.journal.values import SECOND
 from tallynode.node.market import operations as op
-from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire import market as signed
 from tallynode.wire.a2a import documents
@@ -21,6 +20,7 @@ from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import refund
 from tallynode.wire.rpc.frames import OK, Response
 from tests.support.memory import PSK
+from tests.support.netlike import mesh_class
 from tests.support.trading import RawRequester, brief, free, paid, trading, until
 
 SECRET = "sleep:100000"
@@ -32,7 +32,7 @@ class Impostor:
 
     def __init__(self, victim, seller, announcement, *, seals):
         self.seller = seller
-        self.mesh = Mesh(
+        self.mesh = mesh_class(seals)(
             identity=evolve(OWN, node_id=victim.node_id),
             psk=PSK,
             peers=[seller.as_peer()],
@@ -40,7 +40,6 @@ class Impostor:
             now_ns=victim.now_ns,
             random=random.Random(1).randbytes,
             counters=Counter(),
-            seals=seals,
         )
         self.mesh._context.announcer._sign = lambda: announcement
         victim.cluster.nursery.start_soon(self.mesh.run)

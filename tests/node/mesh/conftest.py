@@ -9,13 +9,13 @@ import trio.testing
 from attrs import evolve
 
 from tallynode.config.model import HostPort, Peer
-from tallynode.node.mesh.mesh import Mesh
 from tallynode.wire.identity import Identity
 from tallynode.wire.rpc import frames
 from tallynode.wire.rpc.frames import OK, Response
 from tallynode.wire.transport import membership, noise, packet
 from tallynode.wire.transport.cipher import Cipher
 from tallynode.wire.transport.streams import FEEDBACK_STREAM, GRANT_EVENT
+from tests.support.netlike import mesh_class
 from tests.support.network import Network
 
 PSK = b"k" * 32
@@ -50,7 +50,7 @@ class World:
         return node
 
     async def pair(self, seals=True, **services):
-        """Alice has dialled Bob and called him once."""
+        """Alice has dialed Bob and called him once."""
         bob = await self.node("bob", seals=seals, **services)
         alice = await self.node("alice", "bob")
         await alice.call(bob)
@@ -72,7 +72,7 @@ class Node:
         self.clock_offset = 0
         self._scope = trio.CancelScope()
         self.stop = self._scope.cancel
-        self.mesh = Mesh(
+        self.mesh = mesh_class(seals)(
             identity=identity,
             psk=psk,
             peers=peers,
@@ -80,7 +80,6 @@ class Node:
             now_ns=lambda: int((1.8e9 + trio.current_time() + self.clock_offset) * 1e9),
             random=world.rng.randbytes,
             counters=self.counters,
-            seals=seals,
         )
 
     def view(self, other):
@@ -161,7 +160,10 @@ class NetModel:
             asked = membership.decode(event)
             reason = 2 if frames.service_of(asked.channel) != "echo" else int(not self.pinned)
             self.refusals += bool(reason)
-            self.send(packet.MEMBERSHIP, membership.Ack(asked.nonce, not reason, reason).encode())
+            self.send(
+                packet.MEMBERSHIP,
+                membership.SubscriptionAck(asked.nonce, not reason, reason).encode(),
+            )
         elif header.subprotocol == packet.RPC:
             if header.flags & packet.BOUNDARY and not stream["bounded"]:
                 stream.update(next=header.sequence, bounded=True)

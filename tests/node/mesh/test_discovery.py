@@ -35,7 +35,7 @@ async def star(world, *names):
 
 def offer_of(identity, version=1, hops=1, age_ms=0, sequence=2**63, **optional):
     body = announcement.encode(identity, version, 1, ["nrpc:echo"], **optional)
-    offer = routing.Offer(identity.node_id, sequence, version, hops, age_ms, body)
+    offer = routing.RouteOffer(identity.node_id, sequence, version, hops, age_ms, body)
     return routing.encode_offer(offer)
 
 
@@ -192,7 +192,7 @@ async def test_a_neighbour_cannot_forge_or_roll_back_an_announcement(autojump_cl
     forged = offer_of(world.identity("bob"), version=2**63).replace(b"echo", b"ohce")
     stale = offer_of(world.identity("ghost"), age_ms=301_000)
     for event in (forged, offer_of(world.identity("bob")), stale):
-        forger.tell(packet.OFFER, event)
+        forger.session.send_unacknowledged(packet.OFFER, event)
     await trio.sleep(0.1)
     assert alice.finds()[bob.id] == held
     assert alice.counters["dropped_bad_announcement"] == 1
@@ -206,7 +206,9 @@ async def test_minted_identities_are_slowed_and_crowd_nobody_out(
     monkeypatch.setattr(directory, "MAX_ENTRIES", 20)
     hub, mallory, alice = await star(world, "mallory", "alice")
     for number in range(1200):
-        mallory.connection(hub).tell(packet.OFFER, offer_of(world.identity(f"sybil{number}")))
+        mallory.connection(hub).session.send_unacknowledged(
+            packet.OFFER, offer_of(world.identity(f"sybil{number}"))
+        )
     await trio.sleep(1)
     assert hub.counters["dropped_gossip_limit"] == 1200 - 1024
     late = await world.node("late", "alice")
@@ -382,6 +384,6 @@ async def test_withdrawals_of_made_up_nodes_take_little_memory(autojump_clock, w
     hub, mallory = await star(world, "mallory")
     for number in range(1000):
         event = routing.encode_withdrawal(routing.Withdrawal(number, 1))
-        mallory.connection(hub).tell(packet.WITHDRAWAL, event)
+        mallory.connection(hub).session.send_unacknowledged(packet.WITHDRAWAL, event)
     await trio.sleep(1)
     assert len(hub.mesh._gossip.neighbours[mallory.id].sequences) == 512

@@ -98,7 +98,7 @@ async def test_a_call_waits_for_the_new_session_of_a_restarted_peer(autojump_clo
     assert await alice.call(bob, timeout=2) == b"hello"
 
 
-async def test_an_idle_dialler_notices_a_restart(autojump_clock, world):
+async def test_an_idle_dialer_notices_a_restart(autojump_clock, world):
     alice, bob = await world.pair()
     bob.stop()
     bob = await world.node("bob")
@@ -106,7 +106,7 @@ async def test_an_idle_dialler_notices_a_restart(autojump_clock, world):
 
 
 @pytest.mark.parametrize("port", [1, 2])
-async def test_a_restarted_dialler_is_reached_at_once(autojump_clock, world, port):
+async def test_a_restarted_dialer_is_reached_at_once(autojump_clock, world, port):
     alice, bob = await world.pair()
     await bob.call(alice)
     alice.stop()
@@ -148,14 +148,14 @@ async def test_a_call_survives_a_needless_redial(autojump_clock, world):
         await trio.sleep(2.5)
         return Response(OK, b"done")
 
-    def only_handshakes_until_redialled(data, *_):
+    def only_handshakes_until_redialed(data, *_):
         header = packet.decode(data)[1]
         is_handshake = header.flags == packet.HANDSHAKE or header.subprotocol == packet.HELLO
         return alice.counters["sessions"] > 1 or is_handshake
 
     alice, bob = await world.pair(slow=slow)
     await alice.call(bob, service="slow")
-    world.network.tap = only_handshakes_until_redialled
+    world.network.tap = only_handshakes_until_redialed
     assert await alice.call(bob, service="slow") == b"done"
     assert alice.counters["sessions"] == 2
 

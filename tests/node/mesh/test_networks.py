@@ -43,8 +43,8 @@ async def test_a_mebibyte_goes_each_way_over_a_bad_path_and_runs_once(autojump_c
     body = world.rng.randbytes(1 << 20)
     assert await alice.call(bob, body) == body
     assert len(bob.requests) == 1
-    assert alice.connection(bob).session.trip.smoothed == pytest.approx(0.2, abs=0.04)
-    assert alice.connection(bob).session.trip.loss == pytest.approx(0.2, abs=0.1)
+    assert alice.connection(bob).session.round_trip.smoothed == pytest.approx(0.2, abs=0.04)
+    assert alice.connection(bob).session.round_trip.loss == pytest.approx(0.2, abs=0.1)
     with pytest.raises(CallFailed, match="too large") as failure:
         await alice.call(bob, bytes(1100 << 10))
     assert not failure.value.sent

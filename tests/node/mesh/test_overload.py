@@ -13,7 +13,7 @@ from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.mesh.udp import Inbox, open_udp
 from tallynode.wire.rpc import frames, series
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
-from tallynode.wire.transport.session import MAX_QUEUED_BYTES
+from tallynode.wire.session import MAX_QUEUED_BYTES
 from tests.node.mesh.test_calls import Hang
 
 
@@ -122,7 +122,7 @@ async def test_a_peer_that_takes_no_responses_gets_no_more_work_done(autojump_cl
 async def test_a_response_that_finds_no_room_is_replaced_by_an_error(
     autojump_clock, world, monkeypatch
 ):
-    monkeypatch.setattr("tallynode.wire.transport.session.MAX_QUEUED_BYTES", 100_000)
+    monkeypatch.setattr("tallynode.wire.session.MAX_QUEUED_BYTES", 100_000)
 
     async def big(request):
         return Response(OK, bytes(200_000))
@@ -132,7 +132,7 @@ async def test_a_response_that_finds_no_room_is_replaced_by_an_error(
 
 
 async def test_fragments_from_a_net_peer_have_a_limit_too(autojump_clock, world, monkeypatch):
-    monkeypatch.setattr("tallynode.wire.transport.session.MAX_REASSEMBLY_BYTES", 50_000)
+    monkeypatch.setattr("tallynode.wire.session.MAX_REASSEMBLY_BYTES", 50_000)
 
     async def big(request):
         return Response(OK, bytes(int(request.body)))

@@ -8,7 +8,6 @@ import trio
 from attrs import evolve
 
 from tallynode.config.model import HostPort
-from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
@@ -16,6 +15,7 @@ from tallynode.wire.identity import Identity
 from tallynode.wire.transport import packet
 from tallynode.wire.trust import Trust
 from tests.support.memory import PSK, open_cluster, run_seeded, service
+from tests.support.netlike import NetLikeMesh
 
 HOUR_NS = 3600 * 10**9
 NET = Identity.from_seed(b"n" * 32)
@@ -39,7 +39,7 @@ async def ask(mesh, host, timeout):
 
 async def like_net(cluster, host, identity=NET, address=("10.9.9.9", 1)):
     """It links once, and never dials again."""
-    mesh = Mesh(
+    mesh = NetLikeMesh(
         identity=identity,
         psk=PSK,
         peers=[host.as_peer()],
@@ -47,7 +47,6 @@ async def like_net(cluster, host, identity=NET, address=("10.9.9.9", 1)):
         now_ns=host.now_ns,
         random=random.Random(1).randbytes,
         counters=Counter(),
-        seals=False,
     )
     await cluster.nursery.start(mesh.run)
     await trio.sleep(1)
@@ -56,7 +55,7 @@ async def like_net(cluster, host, identity=NET, address=("10.9.9.9", 1)):
 
 
 @pytest.mark.parametrize("down_secs", [0, 3, 20, 100])
-@pytest.mark.parametrize("victim", ["dialler", "dialled", "relay", "relayed"])
+@pytest.mark.parametrize("victim", ["dialer", "dialed", "relay", "relayed"])
 def test_a_restart_between_tallynodes_costs_under_two_seconds(run, victim, down_secs):
     async def scenario(cluster):
         cluster.network.delay = (0.02, 0.025)
@@ -67,7 +66,7 @@ def test_a_restart_between_tallynodes_costs_under_two_seconds(run, victim, down_
         other = bob if victim.startswith("relay") else hub
         await trio.sleep(3)
         await ask(alice.node.mesh, other, 2)
-        host = {"dialler": alice, "relayed": bob}.get(victim, hub)
+        host = {"dialer": alice, "relayed": bob}.get(victim, hub)
         await trio.sleep(1.1)
         await host.crash()
         await trio.sleep(down_secs)

@@ -145,7 +145,7 @@ async def proved_pair(world):
     bob = await world.node("bob")
     net = await world.node("net", "bob", seals=False)
     await net.call(bob)
-    net.connection(bob).prove(trio.current_time())
+    net.connection(bob).start_proof(trio.current_time())
     await trio.sleep(0.1)
     await net.call(bob)
     assert [it.trust for it in bob.requests] == [Trust.ANNOUNCED, Trust.PROVED]
@@ -158,7 +158,7 @@ async def test_an_unproved_session_never_takes_a_proved_peers_calls(autojump_clo
     mallory = await world.node("mallory", "bob", claims="net", seals=False)
     await mallory.call(bob)
     assert bob.requests[-1].trust is Trust.CLAIMED
-    mallory.connection(bob).prove(trio.current_time())
+    mallory.connection(bob).start_proof(trio.current_time())
     await trio.sleep(5)
     assert bob.counters["dropped_bad_proof"]
     assert await bob.call(net, timeout=0.1) == b"hello"
@@ -171,11 +171,11 @@ async def test_an_unproved_session_never_takes_a_proved_peers_calls(autojump_clo
     mallory.stop()
     net = await world.node("net", "bob", seals=False)
     await net.call(bob)
-    net.connection(bob).prove(trio.current_time())
+    net.connection(bob).start_proof(trio.current_time())
     assert await bob.call(net, timeout=1) == b"hello"
 
 
-async def test_a_claim_does_not_displace_a_live_session_that_we_dialled(autojump_clock, world):
+async def test_a_claim_does_not_displace_a_live_session_that_we_dialed(autojump_clock, world):
     alice, net = await world.pair(seals=False)
     mallory = await world.node("mallory", "alice", claims="bob", seals=False)
     await mallory.call(alice)
@@ -192,14 +192,14 @@ async def test_a_proof_from_another_session_is_refused(autojump_clock, world):
     ours, victim = mallory.connection(bob), world.identity("net")
 
     async def prove(session_id):
-        ours.credentials.ask()
+        ours.credentials.request_challenge()
         await trio.sleep(0.1)
         challenge = bob.connection(mallory).credentials._challenge
-        text = proof.signed(bob.entity, victim.entity_id, session_id, challenge)
-        message = proof.Proof(1, victim.entity_id, challenge, victim.sign(text))
-        ours.tell(packet.PROOF, proof.encode(message))
+        text = proof.signed_bytes(bob.entity, victim.entity_id, session_id, challenge)
+        message = proof.ChallengeResponse(1, victim.entity_id, challenge, victim.sign(text))
+        ours.session.send_unacknowledged(packet.PROOF, proof.encode(message))
         await trio.sleep(0.1)
-        return bob.mesh.trust(mallory.id)
+        return bob.connection(mallory).trust
 
     assert await prove(ours.session.id ^ 1) is Trust.CLAIMED
     assert await prove(ours.session.id) is Trust.PROVED

@@ -8,20 +8,20 @@ from collections import Counter
 
 import pytest
 
-from tallynode.wire.transport import packet
-from tallynode.wire.transport.budget import Budget
-from tallynode.wire.transport.native import layout
-from tallynode.wire.transport.native.congestion import MAX_PROBE_PAUSE_SECS
-from tallynode.wire.transport.native.layout import CHUNK, HEAD, MAX_MESSAGE_BYTES, UNIT_BYTES
-from tallynode.wire.transport.noise import Keys
-from tallynode.wire.transport.packet import Dropped
-from tallynode.wire.transport.session import (
+from tallynode.wire.session import (
     MAX_REASSEMBLY_BYTES,
     PACKET_BURST,
     PACKETS_PER_SEC,
     RESERVE_BYTES,
     Session,
 )
+from tallynode.wire.transport import packet
+from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.native import layout
+from tallynode.wire.transport.native.layout import CHUNK, HEAD, MAX_MESSAGE_BYTES, UNIT_BYTES
+from tallynode.wire.transport.native.sender import MAX_PROBE_PAUSE_SECS
+from tallynode.wire.transport.noise import SessionKeys
+from tallynode.wire.transport.packet import Dropped
 
 TOTAL = 64 << 20
 
@@ -48,11 +48,11 @@ class Pair:
         def wake(at):
             self._due[side] = min(self._due[side], at)
 
-        keys = Keys(1, send * 32, receive * 32, sealed=True)
+        keys = SessionKeys(1, send * 32, receive * 32, sealed=True)
         return Session(keys, 0, self.budgets[side], emit, wake, 0.0)
 
     def send(self, side, data, subprotocol=packet.RPC):
-        return self.ends[side].send_reliably(subprotocol, data, self.now)
+        return self.ends[side]._send_native(subprotocol, data, self.now)
 
     def run(self, seconds):
         until = self.now + seconds
@@ -115,7 +115,7 @@ def test_datagrams_grow_where_they_can_and_shrink_when_the_path_narrows():
             message = pair.send(0, bytes(20_000))
             pair.run(0.5)
             assert message.settled
-        sizes.append(pair.ends[0].datagram_bytes)
+        sizes.append(pair.ends[0]._sender.path.payload_bytes + packet.OVERHEAD_BYTES)
     assert sizes == [1214, 8192, 1214, 8192]
 
 
@@ -124,7 +124,7 @@ def test_a_round_trip_longer_than_any_timeout_is_measured():
     message = pair.send(0, bytes(50_000))
     pair.run(20)
     assert message.settled
-    assert pair.ends[0].trip.smoothed == pytest.approx(3, abs=0.05)
+    assert pair.ends[0].round_trip.smoothed == pytest.approx(3, abs=0.05)
 
 
 def test_a_lost_message_holds_back_only_so_many_later_ones(monkeypatch):
@@ -147,15 +147,6 @@ def test_an_outage_does_not_grow_the_record_of_packets(monkeypatch):
     pair.loss = 0
     pair.run(3)
     assert message.settled
-
-
-def test_a_long_control_message_is_cut_once_and_acknowledged():
-    pair = Pair(mtu=1214)
-    for _ in range(3):
-        pair.ends[0].send_control(packet.ANNOUNCEMENT, b"x" * 7000)
-    pair.run(1)
-    assert pair.got[1] == [(packet.ANNOUNCEMENT, b"x" * 7000)]
-    assert pair.ends[0].announcement_acked
 
 
 def test_unfinished_messages_are_bounded_and_expire():

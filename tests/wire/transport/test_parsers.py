@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
+from tallynode.wire.session import MAX_INBOUND_STREAMS, Session
 from tallynode.wire.transport import announcement, membership, noise, packet
 from tallynode.wire.transport.budget import Budget
-from tallynode.wire.transport.session import MAX_INBOUND_STREAMS, Session
 
 ALICE, BOB = Identity.from_seed(b"a" * 32), Identity.from_seed(b"b" * 32)
 PSK, SECRET = b"k" * 32, b"s" * 32
@@ -33,7 +33,7 @@ def initiator(psk=PSK, key=BOB.noise_public, *, routed=True):
 
 
 def session():
-    keys = noise.Keys(1, bytes(32), bytes(32))
+    keys = noise.SessionKeys(1, bytes(32), bytes(32))
     return Session(keys, 1, Budget(1 << 20), lambda datagram: None, lambda at: None, 0.0)
 
 
@@ -52,7 +52,7 @@ def test_handshakes(data):
         assert initiator().finish(data) is None
 
 
-@given(st.binary() | damaged(SUBSCRIBE, membership.Ack(7, True, 0).encode()))
+@given(st.binary() | damaged(SUBSCRIBE, membership.SubscriptionAck(7, True, 0).encode()))
 def test_membership(data):
     with suppress(Malformed):
         membership.decode(data)
@@ -73,7 +73,7 @@ JSON = st.recursive(
 )
 def test_announcements(data):
     with suppress(Malformed):
-        assert announcement.decode(data) in (None, announcement.decode(ANNOUNCEMENT))
+        assert announcement.read(data)[0] in (None, announcement.read(ANNOUNCEMENT)[0])
 
 
 STREAM = 1 << 48

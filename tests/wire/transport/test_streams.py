@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.congestion import RoundTrip
 from tallynode.wire.transport.packet import BOUNDARY
 from tallynode.wire.transport.replay import ReplayWindow
-from tallynode.wire.transport.streams import GAP_SPAN, Inbound, Outbound, RoundTrip
+from tallynode.wire.transport.streams import GAP_SPAN, InboundStream, OutboundStream
 
 
 @given(st.lists(st.integers(0, 40) | st.integers(1020, 1070) | st.integers(0, 2**64 - 2)))
@@ -28,7 +29,7 @@ def test_the_edges_of_the_replay_window():
 
 @given(st.lists(st.integers(0, 30)))
 def test_each_sequence_is_delivered_once_and_the_whole_prefix_acknowledged(sequences):
-    stream, seen = Inbound(0.0), set()
+    stream, seen = InboundStream(0.0), set()
     for sequence in sequences:
         assert stream.accept(sequence, boundary=False) == (sequence not in seen)
         seen.add(sequence)
@@ -36,7 +37,7 @@ def test_each_sequence_is_delivered_once_and_the_whole_prefix_acknowledged(seque
 
 
 def test_a_gap_that_is_never_filled_is_left_behind():
-    stream = Inbound(0.0)
+    stream = InboundStream(0.0)
     assert all(stream.accept(sequence, False) for sequence in range(1, GAP_SPAN + 2))
     assert stream.expected == GAP_SPAN + 2
     assert stream.accept(2**64 - 1, False)
@@ -44,7 +45,7 @@ def test_a_gap_that_is_never_filled_is_left_behind():
 
 
 def test_a_boundary_starts_a_stream_anywhere_and_keeps_what_overtook_it():
-    stream = Inbound(0.0)
+    stream = InboundStream(0.0)
     assert stream.accept(51, False)
     assert stream.accept(50, True)
     assert stream.expected == 52
@@ -57,7 +58,7 @@ def sender(limit=1 << 20):
     def transmit(stream, flags, segment, now):
         sent.append((segment.sequence, bool(flags & BOUNDARY)))
 
-    return Outbound(1, 1, transmit, RoundTrip(), budget), sent, budget
+    return OutboundStream(1, 1, transmit, RoundTrip(), budget), sent, budget
 
 
 def test_sending_stays_within_what_net_will_hold():

@@ -8,10 +8,10 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.rpc import fragments, frames
+from tallynode.wire.session import Session
 from tallynode.wire.transport import announcement, membership, noise, packet, streams
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.cipher import Cipher
-from tallynode.wire.transport.session import Session
 from tests.support.external import vector
 
 unhex = bytes.fromhex
@@ -86,18 +86,18 @@ def test_signed_announcement(folder):
     expected = announcement.Announcement(
         int(keys["node_id"]), identity.entity_id, 7, 300, frozenset(tags)
     )
-    assert announcement.decode(encoded) == expected
+    assert announcement.read(encoded)[0] == expected
     rearranged = json.dumps({"unknown": 1, **fields}, sort_keys=True, indent=1)
-    assert announcement.decode(rearranged.encode()) == expected
+    assert announcement.read(rearranged.encode())[0] == expected
     for change in ({"version": 8}, {"noise_pubkey": None}, {"node_id": 1}, {"reflex_addr": "a:1"}):
         with pytest.raises(Malformed):
-            announcement.decode(json.dumps(fields | change).encode())
+            announcement.read(json.dumps(fields | change).encode())[0]
 
 
 @pytest.mark.parametrize("name", ["capability_announcement", "capability_announcement_rtc"])
 def test_unsigned_announcements_are_refused(name):
     with pytest.raises(Malformed):
-        announcement.decode(vector(f"mesh/{name}.json")["bytes_utf8"].encode())
+        announcement.read(vector(f"mesh/{name}.json")["bytes_utf8"].encode())[0]
 
 
 class Capture:
@@ -134,7 +134,7 @@ def test_captured_handshake(index):
     if facts["local_role"] == "responder":
         ours, theirs = theirs, ours
     assert capture.sent == capture.handshake[facts["local_role"] == "responder"]
-    assert keys == noise.Keys(int(facts["session_id"], 16), unhex(ours), unhex(theirs))
+    assert keys == noise.SessionKeys(int(facts["session_id"], 16), unhex(ours), unhex(theirs))
 
 
 def rebuild(capture, header, event):
@@ -142,7 +142,7 @@ def rebuild(capture, header, event):
     if header.subprotocol == packet.MEMBERSHIP:
         return membership.decode(event).encode()
     if header.subprotocol == packet.ANNOUNCEMENT:
-        theirs = announcement.decode(event)
+        theirs = announcement.read(event)[0]
         timestamp = json.loads(event)["timestamp_ns"]
         return announcement.encode(capture.us, theirs.version, timestamp, theirs.tags)
     frame = frames.decode(event)
@@ -160,7 +160,7 @@ def test_a_session_reproduces_every_captured_packet(index):
     emitted = []
     session = Session(capture.keys, capture.us.origin, Budget(9999), emitted.append, id, 0.0)
     keys = capture.keys
-    mirror = Cipher(noise.Keys(keys.session_id, keys.receive, keys.send))
+    mirror = Cipher(noise.SessionKeys(keys.session_id, keys.receive, keys.send))
     segments = []
     for entry in capture.rest:
         datagram = unhex(entry["hex"])
@@ -201,5 +201,5 @@ def test_a_sealed_session_has_the_keys_of_noises_split():
     assert keys.digest.hex() == "fa323b8b35b2a6c9b4f85d7d706feff8c2a125878ffdd6435db911004440aa2d"
     assert keys.send.hex() == "d4fc0b8a40117137a528f0af353f12f66239aa239a11a6495c49526f4db58624"
     assert keys.receive.hex() == "7b6ec930463242dc9b0ae5b6837d328846027b5d7e452f96c016c8b563b8fdfe"
-    assert accepted.keys == noise.Keys(keys.session_id, keys.receive, keys.send, sealed=True)
+    assert accepted.keys == noise.SessionKeys(keys.session_id, keys.receive, keys.send, sealed=True)
     assert initiator.finish(accepted.reply[: noise.EMPTY_MESSAGE_BYTES]) is None

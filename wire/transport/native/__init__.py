@@ -1,5 +1,6 @@
-"""Reliable messages between tallynodes, cut to fit the path. Net peers never see these packets.
+"""The native transport: reliable messages between tallynodes. Net peers never see its packets.
 
-A packet's number is never used again: what was lost goes into new packets, perhaps of another
-size. Messages are delivered once each, in any order.
+A message is cut into chunks that fit the path's packet size. As in QUIC, a packet number is never
+used twice: lost data goes into new packets, perhaps of another size. Each message is delivered
+once, and messages may be delivered in any order.
 """

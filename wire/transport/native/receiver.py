@@ -1,4 +1,4 @@
-"""Puts messages together, and keeps the record of packets that acknowledgements report."""
+"""Reassembles messages from chunks, and records which packets to acknowledge."""
 
 import math
 
@@ -10,24 +10,28 @@ from tallynode.wire.transport.native.layout import (
     DELAY_UNIT_SECS,
     MESSAGE_SPAN,
     UNIT_BYTES,
-    Ack,
     Chunk,
+    PacketAck,
     units,
 )
 from tallynode.wire.transport.packet import Dropped
 
-ACK_DELAY_SECS = 0.025  # Long enough that a response, or the next request, usually carries it.
-STALE_SECS = 60.0  # A message that makes no progress for this long gives its room back.
+ACK_DELAY_SECS = (
+    0.025  # Within this time, a response or the next request can usually carry the ack.
+)
+STALE_SECS = 60.0  # A message that makes no progress for this long is discarded.
 
 
 @define
 class _Partial:
     buffer: bytearray
-    lacking: int  # Bit i stands for unit i.
+    missing_units: int  # Bit i stands for unit i.
     progress_at: float
 
 
 class Receiver:
+    """The receiving half of the native transport. An ack must be sent by the time `ack_at`."""
+
     def __init__(self, budget: Budget) -> None:
         self.ack_at = math.inf
         self._budget = budget
@@ -41,10 +45,10 @@ class Receiver:
     def take(
         self, number: int, flags: int, behind: int, chunks: list[Chunk], now: float
     ) -> list[bytes]:
-        """The messages that this packet completes.
+        """Handle one packet's chunks, and return the messages that they complete.
 
         If there is no room for a chunk, the packet stays unacknowledged. The sender then slows
-        down and offers it again.
+        down and sends the chunk again.
         """
         messages = []
         refused = False
@@ -62,28 +66,28 @@ class Receiver:
                     raise Dropped("dropped_bad_chunk")
                 start = first * UNIT_BYTES
                 partial.buffer[start : start + len(data)] = data
-                lacking = partial.lacking & ~((1 << units(len(data))) - 1 << first)
-                if lacking != partial.lacking:
-                    partial.lacking, partial.progress_at = lacking, now
-                if not lacking:
+                missing_units = partial.missing_units & ~((1 << units(len(data))) - 1 << first)
+                if missing_units != partial.missing_units:
+                    partial.missing_units, partial.progress_at = missing_units, now
+                if not missing_units:
                     messages.append(bytes(partial.buffer))
                     self._release(message_id)
             else:
                 refused = True
         if not refused:
-            self._note(number, flags, behind, now)
+            self._record_packet(number, flags, behind, now)
         elif not messages:
             raise Dropped("dropped_reassembly_limit")
         return messages
 
-    def ack(self, now: float) -> Ack:
-        """For a packet that is about to leave."""
+    def ack(self, now: float) -> PacketAck:
+        """Return the acknowledgement to put in a packet that is about to be sent."""
         self.ack_at = math.inf
         delay = int((now - self._newest_at) / DELAY_UNIT_SECS)
-        return Ack(self._end, delay if 0 <= delay < 0xFFFF else 0xFFFF, self._missing)
+        return PacketAck(self._end, delay if 0 <= delay < 0xFFFF else 0xFFFF, self._missing)
 
     def forget_stale(self, now: float) -> None:
-        """The rest of such a message is acknowledged and ignored, and its call times out."""
+        """Discard stalled messages. Their later chunks are ignored, and their calls time out."""
         for message_id, partial in list(self._partial.items()):
             if now - partial.progress_at > STALE_SECS:
                 self._release(message_id)
@@ -91,7 +95,7 @@ class Receiver:
     def close(self) -> None:
         self.forget_stale(math.inf)
 
-    def _note(self, number: int, flags: int, behind: int, now: float) -> None:
+    def _record_packet(self, number: int, flags: int, behind: int, now: float) -> None:
         gap = number - self._end
         if gap >= 0:
             if gap or self._missing:
@@ -107,7 +111,7 @@ class Receiver:
             self.ack_at = now + ACK_DELAY_SECS
 
     def _begin(self, message_id: int, total: int, now: float) -> _Partial | None:
-        """Room is taken for the whole message, so whatever has begun can also end."""
+        """Reserve room for the whole message, so that every started message can be finished."""
         if not self._budget.take(total):
             return None
         partial = _Partial(bytearray(total), (1 << units(total)) - 1, now)

@@ -1,4 +1,4 @@
-"""Cuts messages into packets, and sends again what acknowledgements show to be lost."""
+"""Cuts messages into packets, and resends the data that acknowledgements show to be lost."""
 
 import math
 from collections import deque
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from attrs import define
 
 from tallynode.wire.transport.budget import Budget
+from tallynode.wire.transport.congestion import CongestionWindow, RoundTrip
 from tallynode.wire.transport.native import layout
-from tallynode.wire.transport.native.congestion import PathSize, Window
 from tallynode.wire.transport.native.layout import (
     ACK_NOW,
     CHUNK,
@@ -18,68 +18,113 @@ from tallynode.wire.transport.native.layout import (
     PACKET_SPAN,
     SMALL_PAYLOAD_BYTES,
     UNIT_BYTES,
-    Ack,
+    PacketAck,
 )
 from tallynode.wire.transport.native.receiver import Receiver
 from tallynode.wire.transport.packet import OVERHEAD_BYTES
-from tallynode.wire.transport.streams import RoundTrip
 
-BULK_BYTES = 16 << 10  # Longer messages queue apart, so that they hold up no short one.
-MESSAGE_COST_BYTES = 256  # What a queued message takes besides its data.
+BULK_BYTES = 16 << 10  # Longer messages have their own queue, and do not delay short messages.
+MESSAGE_COST_BYTES = 256  # The memory that a queued message takes besides its data.
 ACK_EVERY_BYTES = 64 << 10
-REORDER_TRIPS = 1.5  # A packet that a later one has overtaken is lost after this long.
+# Once a later packet is acknowledged, a packet counts as lost after this many round trips.
+REORDER_TRIPS = 1.5
 MIN_REORDER_SECS = 0.002
-TIMEOUT_PACKETS = 2  # Sent at each timeout, whatever the window.
-COLLAPSE_TIMEOUTS = 3
+TIMEOUT_PACKETS = 2  # This many packets are sent at each timeout, even if the window is full.
+COLLAPSE_TIMEOUTS = 3  # This many timeouts in a row shrink the window to its minimum.
 BURST_MESSAGES = 2
 BURST_GAP_SECS = 0.001
 
-_LaneKey = tuple[int, bool]  # Subprotocol, and whether it is bulk. A packet serves one lane.
+FIRST_PROBE_PAUSE_SECS = 0.5
+MAX_PROBE_PAUSE_SECS = 60.0
+LARGE_LOSS = 0.3  # Above this loss rate of large packets, we go back to small packets.
+LARGE_ARRIVALS = 64  # After this many large packets have arrived, the probe backoff starts afresh.
+
+# A lane is the send queue for one subprotocol's short or bulk messages. Each packet carries data
+# from only one lane.
+_LaneKey = tuple[int, bool]
 
 
 @define(eq=False)
-class Message:
+class OutgoingMessage:
+    """A message that is being sent, and which of its units are still unacknowledged."""
+
     data: bytes
     lane: _LaneKey
     unacked: int  # Bit i stands for unit i.
-    id: int = -1  # Given when it is first sent.
+    id: int = -1  # The id is assigned when the message is first sent.
 
     @property
     def settled(self) -> bool:
         return not self.unacked
 
 
-_Piece = tuple[Message, int, int]  # A message, a first unit, and the unit after the last.
+_Piece = tuple[OutgoingMessage, int, int]  # A message, a first unit, and the unit after the last.
 
 
 @define(eq=False)
 class _Packet:
     size: int
     sent_at: float
-    pieces: list[_Piece]  # Empty in a probe of the path's size.
-    timed_out: bool = False  # Its pieces are queued again already.
+    pieces: list[_Piece]  # This is empty if the packet only probes the path's size.
+    timed_out: bool = False  # The packet's pieces have already been queued again.
+
+
+class PathSize:
+    """Path MTU discovery.
+
+    Packets are small until a large probe has arrived, and small again if large packets get lost.
+    """
+
+    def __init__(self) -> None:
+        self.payload_bytes = SMALL_PAYLOAD_BYTES
+        self.probe_at = -math.inf
+        self._pause = FIRST_PROBE_PAUSE_SECS
+        self._loss = 0.0
+        self._arrived = 0
+
+    def probing(self, now: float) -> None:
+        self.probe_at = now + self._pause
+        self._pause = min(MAX_PROBE_PAUSE_SECS, 2 * self._pause)
+
+    def probe_arrived(self) -> None:
+        self.payload_bytes, self.probe_at = LARGE_PAYLOAD_BYTES, math.inf
+        self._loss, self._arrived = 0.0, 0
+
+    def large_arrived(self) -> None:
+        self._loss -= self._loss / 16
+        self._arrived += 1
+
+    def large_lost(self, now: float, *, timed_out: bool) -> None:
+        self._loss += (1 - self._loss) / 16
+        if self.payload_bytes != SMALL_PAYLOAD_BYTES and (timed_out or self._loss > LARGE_LOSS):
+            if self._arrived >= LARGE_ARRIVALS:
+                self._pause = FIRST_PROBE_PAUSE_SECS
+            self.payload_bytes = SMALL_PAYLOAD_BYTES
+            self.probe_at = now if self._arrived >= LARGE_ARRIVALS else now + self._pause
 
 
 Transmit = Callable[[int, int, bytes], None]  # Subprotocol, packet number, payload.
 
 
 class Sender:
+    """The sending half of the native transport. Its `tick` must be called at the time `due`."""
+
     def __init__(
-        self, transmit: Transmit, receiver: Receiver, trip: RoundTrip, budget: Budget
+        self, transmit: Transmit, receiver: Receiver, round_trip: RoundTrip, budget: Budget
     ) -> None:
-        self.window = Window()
+        self.window = CongestionWindow()
         self.path = PathSize()
         self.due = math.inf
         self._transmit = transmit
         self._receiver = receiver
-        self._trip = trip
+        self._round_trip = round_trip
         self._budget = budget
-        self._lanes: dict[_LaneKey, deque[_Piece]] = {}  # None is empty. They take turns.
-        self._open: dict[int, Message] = {}
+        self._lanes: dict[_LaneKey, deque[_Piece]] = {}  # The non-empty lanes, which take turns.
+        self._open: dict[int, OutgoingMessage] = {}  # Messages that are sent but unacknowledged.
         self._next_id = self._oldest_id = 0
         self._flight: dict[int, _Packet] = {}
         self._next_number = self._oldest_number = 0
-        self._flight_bytes = self._queued_bytes = self._unprompted_bytes = 0
+        self._flight_bytes = self._queued_bytes = self._bytes_since_ack_request = 0
         self._acked_end = 0
         self._latest_trip = 0.0
         self._timeouts = 0
@@ -91,30 +136,23 @@ class Sender:
         """Whether any message is unacknowledged."""
         return self._queued_bytes > 0
 
-    def push(self, subprotocol: int, data: bytes) -> Message | None:
-        """Queue a message for `send_soon` or the next `tick`. None means that there was no room."""
-        if not 0 < len(data) <= layout.MAX_MESSAGE_BYTES:
-            raise ValueError(f"a message cannot have {len(data)} bytes")
-        cost = len(data) + MESSAGE_COST_BYTES
-        if not self._budget.take(cost):
-            return None
-        self._queued_bytes += cost
-        count = layout.units(len(data))
-        message = Message(data, (subprotocol, len(data) > BULK_BYTES), (1 << count) - 1)
-        self._lanes.setdefault(message.lane, deque()).append((message, 0, count))
-        return message
+    def send(self, subprotocol: int, data: bytes, now: float) -> OutgoingMessage | None:
+        """Queue a message and start sending. Return None if the queue has no room.
 
-    def send_soon(self, now: float) -> None:
-        """Send at once, but let the rest of a burst wait for a `tick`, to share packets."""
+        The first messages of a burst go out at once. The rest wait for the next `tick`, so that
+        they can share packets.
+        """
+        message = self._queue(subprotocol, data)
         self._burst = self._burst + 1 if now < self._burst_ends else 1
         self._burst_ends = now + BURST_GAP_SECS
         if self._burst > BURST_MESSAGES:
             self.due = now
         else:
             self._fill(now)
+        return message
 
-    def acknowledge(self, ack: Ack, now: float) -> None:
-        end, delay, missing = ack
+    def acknowledge(self, ack: PacketAck, now: float) -> None:
+        end, delay, missing = ack.end, ack.delay, ack.missing
         if not self._oldest_number < end <= self._next_number:
             return
         flight = self._flight
@@ -129,8 +167,8 @@ class Sender:
         self._timeouts = self._burst = 0
         if newest is not None and delay < 0xFFFF:
             self._latest_trip = max(0.0, now - newest.sent_at - delay * layout.DELAY_UNIT_SECS)
-            self._trip.measured(self._latest_trip)
-        self._timeout_at = now + self._trip.patience
+            self._round_trip.measured(self._latest_trip)
+        self._timeout_at = now + self._round_trip.resend_timeout
         self._find_losses(now)
         if newest is not None:
             step = 2 * self.path.payload_bytes
@@ -150,8 +188,20 @@ class Sender:
         self._open.clear()
         self._flight.clear()
 
+    def _queue(self, subprotocol: int, data: bytes) -> OutgoingMessage | None:
+        if not 0 < len(data) <= layout.MAX_MESSAGE_BYTES:
+            raise ValueError(f"a message cannot have {len(data)} bytes")
+        cost = len(data) + MESSAGE_COST_BYTES
+        if not self._budget.take(cost):
+            return None
+        self._queued_bytes += cost
+        count = layout.units(len(data))
+        message = OutgoingMessage(data, (subprotocol, len(data) > BULK_BYTES), (1 << count) - 1)
+        self._lanes.setdefault(message.lane, deque()).append((message, 0, count))
+        return message
+
     def _fill(self, now: float) -> None:
-        """Send what the window allows."""
+        """Send as many packets as the congestion window allows."""
         while self._lanes:
             if (
                 self._flight_bytes >= self.window.size
@@ -164,7 +214,7 @@ class Sender:
                 return
 
     def _send_next(self, limit: int, flags: int, now: float) -> bool:
-        """Send one packet, from the first lane that can go."""
+        """Send one packet from the first lane that has data. Return whether there was one."""
         ack = self._receiver.ack(now) if self._receiver.ack_at != math.inf else layout.NO_ACK
         room = limit - HEAD.size
         if ack.missing:
@@ -176,7 +226,7 @@ class Sender:
                 room -= bitmap_bytes
         for key in tuple(self._lanes):
             lane = self._lanes.pop(key)
-            pieces, parts = self._cut(lane, room)
+            pieces, parts = self._take_pieces(lane, room)
             if lane:
                 self._lanes[key] = lane
             if pieces:
@@ -188,19 +238,19 @@ class Sender:
             self._transmit(0, 0, layout.encode_head(0, 0, ack))
         return False
 
-    def _cut(self, lane: deque[_Piece], room: int) -> tuple[list[_Piece], list[bytes]]:
+    def _take_pieces(self, lane: deque[_Piece], room: int) -> tuple[list[_Piece], list[bytes]]:
         pieces: list[_Piece] = []
         parts: list[bytes] = []
         while lane:
             message, first, end = lane[0]
             if not message.unacked >> first & (1 << end - first) - 1:
-                lane.popleft()  # Its acknowledgement was only late.
+                lane.popleft()  # The piece was not lost after all; its acknowledgement was late.
                 continue
             room -= CHUNK.size
             total, start, stop = len(message.data), first * UNIT_BYTES, end
             if min(total, end * UNIT_BYTES) - start > room:
                 stop = first + room // UNIT_BYTES
-            if stop <= first or (message.id < 0 and not self._begin(message)):
+            if stop <= first or (message.id < 0 and not self._assign_id(message)):
                 break
             if stop == end:
                 lane.popleft()
@@ -212,7 +262,7 @@ class Sender:
             parts += (CHUNK.pack(message.id, total, first, len(data)), data)
         return pieces, parts
 
-    def _begin(self, message: Message) -> bool:
+    def _assign_id(self, message: OutgoingMessage) -> bool:
         if self._next_id - self._oldest_id >= MESSAGE_SPAN:
             self._oldest_id = next(iter(self._open), self._next_id)
             if self._next_id - self._oldest_id >= MESSAGE_SPAN:
@@ -229,15 +279,21 @@ class Sender:
             self._send(0, layout.PADDED | ACK_NOW, layout.NO_ACK, [], padding, now)
 
     def _send(
-        self, subprotocol: int, flags: int, ack: Ack, pieces: list[_Piece], body: bytes, now: float
+        self,
+        subprotocol: int,
+        flags: int,
+        ack: PacketAck,
+        pieces: list[_Piece],
+        body: bytes,
+        now: float,
     ) -> None:
         size = OVERHEAD_BYTES + HEAD.size + len(body)
         if pieces:
             self._start_timer(now)
             self._flight_bytes += size
-            self._unprompted_bytes += size
-            if self._unprompted_bytes >= min(ACK_EVERY_BYTES, self.window.size >> 2):
-                flags, self._unprompted_bytes = flags | ACK_NOW, 0
+            self._bytes_since_ack_request += size
+            if self._bytes_since_ack_request >= min(ACK_EVERY_BYTES, self.window.size >> 2):
+                flags, self._bytes_since_ack_request = flags | ACK_NOW, 0
         number = self._next_number
         self._next_number += 1
         self._flight[number] = _Packet(size, now, pieces)
@@ -246,7 +302,7 @@ class Sender:
 
     def _start_timer(self, now: float) -> None:
         if self._timeout_at == math.inf:
-            self._timeout_at = now + self._trip.patience
+            self._timeout_at = now + self._round_trip.resend_timeout
             self.due = min(self.due, self._timeout_at)
 
     def _arrived(self, number: int, packet: _Packet) -> None:
@@ -268,11 +324,13 @@ class Sender:
                     del self._open[message.id]
 
     def _find_losses(self, now: float) -> None:
-        """Give up the packets that were overtaken long enough ago, and set the timer."""
+        """Declare packets lost that later packets overtook long enough ago, and set the timer."""
         lost_at = math.inf
         while self._oldest_number < self._acked_end:
             if packet := self._flight.get(self._oldest_number):
-                trip = max(self._trip.smoothed or self._trip.patience, self._latest_trip)
+                trip = max(
+                    self._round_trip.smoothed or self._round_trip.resend_timeout, self._latest_trip
+                )
                 at = packet.sent_at + max(MIN_REORDER_SECS, REORDER_TRIPS * trip)
                 if now < at:
                     lost_at = at
@@ -283,17 +341,18 @@ class Sender:
         self.due = min(lost_at, self._timeout_at)
 
     def _drop_oldest(self, now: float) -> None:
-        """Move past the oldest packet. It is lost unless it has been acknowledged."""
+        """Stop tracking the oldest packet, which counts as lost unless it was acknowledged."""
         number = self._oldest_number
         self._oldest_number += 1
         packet = self._flight.pop(number, None)
         if packet is None:
-            self._trip.arrived()  # Counted here, in order with the losses, which show later.
+            # Losses are detected late. Counting arrivals here keeps the two in packet order.
+            self._round_trip.arrived()
             return
         if not packet.pieces:
             return
         self._flight_bytes -= packet.size
-        self._trip.lost()
+        self._round_trip.lost()
         self.window.lost(number)
         if packet.size > SMALL_PAYLOAD_BYTES + OVERHEAD_BYTES:
             self.path.large_lost(now, timed_out=packet.timed_out)
@@ -308,7 +367,7 @@ class Sender:
     def _time_out(self, now: float) -> None:
         """Send the oldest data again in small packets. Their acknowledgement shows what is lost.
 
-        The packets stay in flight, since the path may only be slower than we thought.
+        The original packets stay in flight, since the path may only be slower than we thought.
         """
         self._timeouts += 1
         if self._timeouts == COLLAPSE_TIMEOUTS:
@@ -322,5 +381,7 @@ class Sender:
                     self._queue_again(packet)
                     break
             self._send_next(SMALL_PAYLOAD_BYTES, ACK_NOW, now)
-        self._timeout_at = now + self._trip.wait(self._timeouts) if self.waiting else math.inf
+        self._timeout_at = (
+            now + self._round_trip.timeout_after(self._timeouts) if self.waiting else math.inf
+        )
         self._find_losses(now)

@@ -1,26 +1,35 @@
-"""One keyed session: its streams, acknowledgements and heartbeats."""
+"""One encrypted session with a peer: reliable delivery, acknowledgements and heartbeats.
+
+A session carries RPC frames in one of two ways, and hides the difference from its users. With a Net
+peer it uses Net's streams (`transport.streams`), and a large response is cut into fragments. With
+a tallynode it uses the native transport (`transport.native`), which carries messages of 1 MiB and
+has congestion control.
+"""
 
 import math
 import struct
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tallynode.wire.rate_limit import RateLimiter
+from tallynode.wire.rpc import fragments, frames
+from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
 from tallynode.wire.transport import packet
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.cipher import Cipher
+from tallynode.wire.transport.congestion import RoundTrip
 from tallynode.wire.transport.native import layout
 from tallynode.wire.transport.native.receiver import Receiver
-from tallynode.wire.transport.native.sender import Message, Sender
-from tallynode.wire.transport.noise import Keys
+from tallynode.wire.transport.native.sender import OutgoingMessage, Sender
+from tallynode.wire.transport.noise import SessionKeys
 from tallynode.wire.transport.packet import Dropped, Header
 from tallynode.wire.transport.streams import (
     FEEDBACK_STREAM,
     GRANT_EVENT,
     NACK_EVENT,
     RESET_EVENT,
-    Inbound,
-    Outbound,
-    RoundTrip,
+    InboundStream,
+    OutboundStream,
     Segment,
 )
 
@@ -28,36 +37,45 @@ from tallynode.wire.transport.streams import (
 HEARTBEAT_SECS = 5.0
 _APPLICATION_STREAM = 1 << 48
 _U64 = 2**64 - 1
-# Net caps a grant at what it has sent. An exact total would never return lost packets' credit.
+# A grant is Net's acknowledgement, and also returns flow-control credit. We always grant the
+# maximum, which Net caps at what it has sent. An exact total would never return the credit of
+# packets that were lost.
 _ALL_CREDIT = _U64
 
-# Ours. Net silently forgets a stream after 300 s and starts it again at 0. So a sender leaves an
-# idle or stuck stream for a new one well before a receiver of either kind forgets it.
+# Chosen by us. Net silently forgets a stream after 300 s, and then expects sequence 0 again. So we
+# replace an idle or stuck outbound stream well before any receiver, Net or tallynode, forgets it.
 OUTBOUND_IDLE_SECS = 60.0
 INBOUND_IDLE_SECS = 120.0
 MAX_OUTBOUND_STREAMS = 256
 MAX_INBOUND_STREAMS = 1024
 MAX_QUEUED_BYTES = 16 << 20
 MAX_REASSEMBLY_BYTES = 16 << 20
-RESERVE_BYTES = 32 << 10  # Of each of these, a session has this much whatever others hold.
-MAX_LONG_CONTROLS = 256
+# A session can always queue this much and reassemble this much, whatever other sessions hold.
+RESERVE_BYTES = 32 << 10
 PACKETS_PER_SEC = 100_000
 PACKET_BURST = 20_000
-# One grant answers many packets: it waits this long, unless this much has arrived.
+# One grant acknowledges many packets. It is sent after this delay, or after this many bytes.
 GRANT_DELAY_SECS = 0.01
 GRANT_AFTER_BYTES = 8192
 
 
-class Session:
-    """Datagrams leave through `emit`. `wake` asks for a `tick` no later than the given time.
+class Delivery(Protocol):
+    """A frame that was sent reliably."""
 
-    On a `native` session the peer is a tallynode, and frames travel as the messages of
-    `wire.transport.native`, in place of Net's streams.
+    @property
+    def settled(self) -> bool:
+        """Whether the frame has been acknowledged or given up."""
+
+
+class Session:
+    """The protocol state of one session, with no I/O and no clock.
+
+    Datagrams leave through `emit`. `wake` asks for a call to `tick` no later than the given time.
     """
 
     def __init__(
         self,
-        keys: Keys,
+        keys: SessionKeys,
         origin: int,
         budget: Budget,
         emit: Callable[[bytes], None],
@@ -66,24 +84,26 @@ class Session:
     ) -> None:
         self.id = keys.session_id
         self.cipher = Cipher(keys)
-        self.native = keys.sealed
-        self.trip = RoundTrip()
+        self._native = keys.sealed
+        # Net never resends a lost response, so a call to Net must repeat its request instead.
+        self.peer_resends_responses = self._native
+        self.round_trip = RoundTrip()
         self.reassembly = Budget(MAX_REASSEMBLY_BYTES, budget, RESERVE_BYTES)
         self.heard_at = now
-        self.unanswered_since = math.inf
+        self.unanswered_since = math.inf  # When we sent the first packet that awaits an answer.
         self.announcement_acked = False
         self._origin = origin
         self._budget = Budget(MAX_QUEUED_BYTES, budget, RESERVE_BYTES)
         self._rate = RateLimiter(PACKETS_PER_SEC, PACKET_BURST)
         self._receiver = Receiver(self.reassembly)
-        self._sender = Sender(self._transmit_native, self._receiver, self.trip, self._budget)
-        self._long_controls: list[Message] = []
+        self._sender = Sender(self._transmit_native, self._receiver, self.round_trip, self._budget)
         self._emit = emit
         self._wake = wake
-        self._inbound: dict[int, Inbound] = {}
-        self._by_channel: dict[int, Outbound] = {}
-        self._by_id: dict[int, Outbound] = {}
-        self._retired_streams = keys.epoch << 16  # Net remembers an earlier epoch's streams.
+        self._inbound: dict[int, InboundStream] = {}
+        self._by_channel: dict[int, OutboundStream] = {}
+        self._by_id: dict[int, OutboundStream] = {}
+        # Stream ids are offset by this count. A resumed session needs ids that Net has not seen.
+        self._retired_streams = keys.epoch << 16
         self._control_sequences: dict[int, int] = {}
         self._grants: dict[int, int] = {}
         self._ungranted_bytes = 0
@@ -91,60 +111,91 @@ class Session:
         self._heartbeat_at = now
 
     @property
-    def datagram_bytes(self) -> int:
-        """The largest packet that we now send."""
-        if not self.native:
-            return packet.MAX_PACKET_BYTES
-        return self._sender.path.payload_bytes + packet.OVERHEAD_BYTES
-
-    @property
     def backlogged(self) -> bool:
-        """Whether the peer takes what we send more slowly than it asks for more."""
+        """Whether so much is waiting to be sent that the peer's new requests should be refused."""
         return self._budget.left < MAX_QUEUED_BYTES // 4
 
-    def send(
-        self, channel_hash: int, frames: Sequence[bytes], now: float
-    ) -> Segment | Message | None:
-        """Send RPC frames reliably, and return the last. None means that it found no room."""
-        if self.native:
-            for frame in frames:
-                message = self.send_reliably(packet.RPC, frame, now)
+    def send_request(
+        self,
+        call_id: int,
+        service: str,
+        headers: Headers,
+        body: bytes,
+        time_left_ns: int,
+        now_ns: int,
+        now: float,
+    ) -> Delivery | None:
+        """Send a request. Return None if the send queue is full. Raises TooLarge."""
+        if self._native:
+            deadline_ns, flags = time_left_ns, frames.TIME_LEFT
+            limit = frames.request_limit(service)
+        else:
+            deadline_ns, flags = now_ns + time_left_ns, frames.TAKES_FRAGMENTS
+            limit = packet.MAX_EVENT_BYTES
+        request = RequestFrame(self._origin, call_id, service, deadline_ns, flags, headers, body)
+        return self.send(frames.request_hash(service), [frames.encode_request(request, limit)], now)
+
+    def seconds_left(self, request: RequestFrame, now_ns: int) -> float:
+        """Return the time until the deadline of a received request that states one."""
+        is_relative = self._native and request.flags & frames.TIME_LEFT
+        return (request.deadline_ns - (0 if is_relative else now_ns)) / 1e9
+
+    def send_response(self, request: RequestFrame, response: Response, now: float) -> bool:
+        """Answer a request. Return False if the send queue is full. Raises TooLarge."""
+        channel = frames.reply_hash(request.service, request.origin)
+        prefix = frames.response_prefix(self._origin, request.call_id, channel)
+        if self._native:
+            frame = prefix + frames.encode_response(response)
+            if len(frame) > (limit := layout.MAX_MESSAGE_BYTES):
+                raise frames.TooLarge(f"the response takes {len(frame)} bytes of {limit} allowed")
+            pieces = [frame]
+        else:
+            allowed = bool(request.flags & frames.TAKES_FRAGMENTS)
+            pieces = [prefix + piece for piece in fragments.split(response, allowed=allowed)]
+        return self.send(channel, pieces, now) is not None
+
+    def send_cancels(self, service: str, call_ids: Sequence[int], now: float) -> None:
+        cancels = [frames.encode_cancel(self._origin, call_id, service) for call_id in call_ids]
+        self.send(frames.request_hash(service), cancels, now)
+
+    def send(self, channel_hash: int, encoded: Sequence[bytes], now: float) -> Delivery | None:
+        """Send RPC frames reliably. Return the last frame's delivery, or None if it had no room."""
+        if self._native:
+            for frame in encoded:
+                message = self._send_native(packet.RPC, frame, now)
             return message
-        stream = self._by_channel.get(channel_hash) or self._open(channel_hash)
+        stream = self._by_channel.get(channel_hash) or self._open_stream(channel_hash)
         if stream is None:
             return None
-        last = stream.push([packet.encode_event(frame) for frame in frames], now)
+        last = stream.push([packet.encode_event(frame) for frame in encoded], now)
         self._wake(stream.resend_at)
         return last
 
-    def send_control(self, subprotocol: int, event: bytes) -> None:
-        """Send one message, once. Between tallynodes, one that a path might not carry is cut."""
-        payload = packet.encode_event(event)
-        if not self.native or len(payload) <= layout.SMALL_PAYLOAD_BYTES:
-            self._send_once(subprotocol, subprotocol, payload, 1)
-            return
-        waiting = self._long_controls = [it for it in self._long_controls if not it.settled]
-        if len(waiting) >= MAX_LONG_CONTROLS or any(it.data == event for it in waiting):
-            return
-        if message := self._sender.push(subprotocol, event):
-            waiting.append(message)
-            self._sender.due = -math.inf
-            self._wake(-math.inf)
+    def send_gossip(self, subprotocol: int, event: bytes, now: float) -> bool:
+        """Send an event reliably to a tallynode, or once to Net. Return False if it had no room."""
+        if self._native:
+            return self._send_native(subprotocol, event, now) is not None
+        self.send_unacknowledged(subprotocol, event)
+        return True
 
-    def send_reliably(self, subprotocol: int, event: bytes, now: float) -> Message | None:
-        """For a native session only. None means that there was no room."""
-        message = self._sender.push(subprotocol, event)
-        self._sender.send_soon(now)
-        self.expect_answer(now)
-        self._wake(self._sender.due)
-        return message
+    def send_control(self, subprotocol: int, event: bytes) -> None:
+        """Send an event once, in one packet. The peer acknowledges the packet with a grant."""
+        self._send_once(subprotocol, subprotocol, packet.encode_event(event), 1)
+
+    def send_unacknowledged(self, subprotocol: int, event: bytes) -> None:
+        """Send an event once, in one packet that the peer does not acknowledge."""
+        payload = packet.encode_event(event)
+        self._emit(
+            self.cipher.seal(0, subprotocol, 0, FEEDBACK_STREAM, 0, self._origin, payload, 1)
+        )
 
     def expect_answer(self, now: float) -> None:
+        """Record that the peer owes us a packet, so that its silence can be detected."""
         if now < self.unanswered_since:
             self.unanswered_since = now
 
     def receive(self, header: Header, payload: bytes, now: float) -> list[bytes]:
-        """Take a packet that `cipher` has opened, and return its events for the layer above."""
+        """Handle a packet that `cipher` has decrypted, and return its events."""
         self.heard_at = now
         self.unanswered_since = math.inf
         if not self._rate.allows(now):
@@ -155,7 +206,7 @@ class Session:
             return []
         events = packet.decode_events(payload, header.event_count)
         if packet.GRANT <= header.subprotocol <= packet.RESET:
-            self._feedback(header.subprotocol, events, now)
+            self._receive_feedback(header.subprotocol, events, now)
             return []
         if header.stream_id == FEEDBACK_STREAM:
             return events
@@ -164,13 +215,13 @@ class Session:
             stream = self._inbound_stream(header.stream_id, now)
             fresh = stream.accept(header.sequence, bool(header.flags & packet.BOUNDARY))
             expected = stream.expected
-        self._grant(header.stream_id, expected, len(payload), now)
+        self._schedule_grant(header.stream_id, expected, len(payload), now)
         if not fresh:
             raise Dropped("ignored_resent")
         return events
 
     def tick(self, now: float) -> float:
-        """Do what is due, and return when to come back."""
+        """Run the timers that are due, and return the time at which to call `tick` again."""
         if now >= self._grant_at:
             self.send_grants()
         if now >= self._heartbeat_at:
@@ -192,7 +243,10 @@ class Session:
         return due
 
     def send_grants(self) -> None:
-        events = [GRANT_EVENT.pack(s, _ALL_CREDIT, ack) for s, ack in self._grants.items()]
+        events = [
+            GRANT_EVENT.pack(stream_id, _ALL_CREDIT, expected)
+            for stream_id, expected in self._grants.items()
+        ]
         self._send_once(packet.GRANT, FEEDBACK_STREAM, packet.encode_events(events), len(events))
         self._grants.clear()
         self._ungranted_bytes = 0
@@ -206,8 +260,14 @@ class Session:
         self._sender.close()
         self._receiver.close()
 
+    def _send_native(self, subprotocol: int, event: bytes, now: float) -> OutgoingMessage | None:
+        message = self._sender.send(subprotocol, event, now)
+        self.expect_answer(now)
+        self._wake(self._sender.due)
+        return message
+
     def _receive_native(self, header: Header, payload: bytes, now: float) -> list[bytes]:
-        if not self.native:
+        if not self._native:
             raise Dropped("ignored_subprotocol")
         flags, behind, ack, chunks = layout.decode(payload)
         receiver = self._receiver
@@ -215,13 +275,11 @@ class Session:
         try:
             if chunks or flags & layout.PADDED:
                 messages = receiver.take(header.sequence, flags, behind, chunks, now)
-        finally:  # Even with no room for the peer's data, ours must go on.
+        finally:  # Even if there is no room for the peer's data, its acknowledgement must count.
             self._sender.acknowledge(ack, now)
             if now >= receiver.ack_at:
                 self._send_ack(now)
             self._wake(min(self._sender.due, receiver.ack_at))
-        if messages and header.subprotocol != packet.RPC:
-            self._grant(header.subprotocol, 0, 0, now)  # As if it had come in one packet.
         return messages
 
     def _send_ack(self, now: float) -> None:
@@ -230,7 +288,7 @@ class Session:
     def _transmit_native(self, subprotocol: int, number: int, payload: bytes) -> None:
         self._emit(self.cipher.seal(0, subprotocol, 0, layout.STREAM, number, 0, payload, 0))
 
-    def _grant(self, stream_id: int, expected: int, size: int, now: float) -> None:
+    def _schedule_grant(self, stream_id: int, expected: int, size: int, now: float) -> None:
         self._grants[stream_id] = expected & _U64
         self._ungranted_bytes += size + packet.OVERHEAD_BYTES
         if self._ungranted_bytes >= GRANT_AFTER_BYTES:
@@ -239,21 +297,23 @@ class Session:
             self._grant_at = now + GRANT_DELAY_SECS
             self._wake(self._grant_at)
 
-    def _open(self, channel_hash: int) -> Outbound | None:
-        # Net routes by the channel in the frame and accepts it on any stream.
+    def _open_stream(self, channel_hash: int) -> OutboundStream | None:
+        # Net routes a frame by the channel that the frame names, so any stream id will do.
         stream_id = (channel_hash + self._retired_streams) & _U64 | _APPLICATION_STREAM
         if len(self._by_id) >= MAX_OUTBOUND_STREAMS or stream_id in self._by_id:
             return None
-        stream = Outbound(stream_id, channel_hash & 0xFFFF, self._transmit, self.trip, self._budget)
+        stream = OutboundStream(
+            stream_id, channel_hash & 0xFFFF, self._transmit, self.round_trip, self._budget
+        )
         self._by_channel[channel_hash] = self._by_id[stream_id] = stream
         return stream
 
-    def _inbound_stream(self, stream_id: int, now: float) -> Inbound:
+    def _inbound_stream(self, stream_id: int, now: float) -> InboundStream:
         stream = self._inbound.get(stream_id)
         if stream is None and len(self._inbound) >= MAX_INBOUND_STREAMS:
             raise Dropped("dropped_stream_limit")
         if stream is None or now - stream.heard_at > INBOUND_IDLE_SECS:
-            stream = self._inbound[stream_id] = Inbound(now)
+            stream = self._inbound[stream_id] = InboundStream(now)
         stream.heard_at = now
         return stream
 
@@ -269,7 +329,7 @@ class Session:
                 del self._by_channel[channel_hash], self._by_id[stream.stream_id]
                 self._retired_streams += 1
 
-    def _feedback(self, subprotocol: int, events: list[bytes], now: float) -> None:
+    def _receive_feedback(self, subprotocol: int, events: list[bytes], now: float) -> None:
         try:
             for event in events:
                 if subprotocol == packet.GRANT:
@@ -296,7 +356,7 @@ class Session:
             self.cipher.seal(0, subprotocol, 0, stream_id, sequence, self._origin, payload, count)
         )
 
-    def _transmit(self, stream: Outbound, flags: int, segment: Segment, now: float) -> None:
+    def _transmit(self, stream: OutboundStream, flags: int, segment: Segment, now: float) -> None:
         self.expect_answer(now)
         self._emit(
             self.cipher.seal(
