@@ -5,6 +5,7 @@ gives an identity proof only when a test calls `Connection.start_proof`. The tes
 check the same paths against the real Net wheel.
 """
 
+import json
 import math
 
 from tallynode.node.mesh.announcer import Announcer
@@ -35,14 +36,16 @@ def mesh_class(seals):
 
 class _Announcer(Announcer):
     def _sign(self):
-        usual, _ = announcement.read(super()._sign())
-        tags = usual.tags - {announcement.SEALS_TAG}
-        fields = self._identity, usual.version, usual.timestamp_ns, tags, usual.metadata
-        address = self.configured_address or self._observed_address
-        numeric = address and announcement.socket_address(address.host, address.port)
-        if address and not numeric:
-            usual.metadata[announcement.ADDRESS_KEY] = str(address)
-        return announcement.encode(*fields, reflex_addr=numeric)
+        usual = json.loads(super()._sign())
+        capabilities = usual["capabilities"]
+        return announcement.encode(
+            self._identity,
+            usual["version"],
+            usual["timestamp_ns"],
+            set(capabilities["tags"]) - {announcement.SEALS_TAG},
+            capabilities["metadata"],
+            reflex_addr=usual.get("reflex_addr"),
+        )
 
 
 class _Links(Links):

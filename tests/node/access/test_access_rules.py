@@ -48,7 +48,7 @@ class Session(RawRequester):
             documents.CANCEL: work.task_id,
         }
         replies = [await self.call(name, wrap(value)) for name, value in calls.items()]
-        return Counter(it.body.decode() for it in replies if it.status == UNAUTHORIZED)
+        return Counter(reply.body.decode() for reply in replies if reply.status == UNAUTHORIZED)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ async def test_a_task_made_during_the_preflight_is_not_handed_to_a_weaker_sessio
         await trio.sleep(1)
         seller.launcher.delay = 0
         await Session(seller, SEALED).prepare(brief("free"))
-    assert [it.status for it in replies] == [UNAUTHORIZED] * 2 and not seller.runs()
+    assert [reply.status for reply in replies] == [UNAUTHORIZED] * 2 and not seller.runs()
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ async def test_an_audience_is_held_before_anything_is_reserved(nodes, audience, 
     if refusal is None:
         assert isinstance(prepared, Reservation) and submitted.accepted and unnamed.accepted
     else:
-        assert all(refusal in it.reason for it in (prepared, submitted, unnamed))
+        assert all(refusal in reply.reason for reply in (prepared, submitted, unnamed))
         assert (seller.tasks(), seller.launcher.asked) == ([], [])
 
 
@@ -191,7 +191,7 @@ async def test_a_reload_stops_new_work_and_honours_what_was_paid(nodes):
     await carol.prepare(reserved := brief("free", task_id="f"))
     await carol.prepare(unpaid := brief(task_id="u"))
     nobody = Audience(frozenset())
-    seller.sell(*(evolve(it, audience=nobody) for it in seller.config.services))
+    seller.sell(*(evolve(service, audience=nobody) for service in seller.config.services))
 
     assert await carol.submit(reserved) == Ack.refused(rules.NOT_LISTED)
     assert await carol.submit(brief(), proof) == ACCEPTED

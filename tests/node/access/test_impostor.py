@@ -45,15 +45,15 @@ class Impostor:
         victim.cluster.nursery.start_soon(self.mesh.run)
 
     async def ask(self, service, body):
-        """The body of an answer, if it gets one that is no error."""
+        """Return the body of the answer, or None if the call fails or is refused."""
         try:
             response = await self.mesh.call(self.seller.node_id, service, body, timeout=3)
         except CallFailed:
             return None
         return response.body if response.status == OK else None
 
-    async def loot(self, work, deal, copied):
-        """The services that gave it something."""
+    async def try_every_service(self, work, deal, copied):
+        """Return the services that gave the impostor something."""
         own = signed.sign(
             OWN, self.seller.node_id, SHOW, _show(deal), None, copied.header.expires_ns
         )
@@ -116,7 +116,7 @@ async def test_it_gets_nothing_and_the_owner_loses_nothing(nodes, when, seals):
 
     impostor = Impostor(victim, seller, announcement, seals=seals)
     copied = signed_show(victim, seller, deal)
-    assert await impostor.loot(work, deal, copied) == []
+    assert await impostor.try_every_service(work, deal, copied) == []
     assert await impostor.ask(documents.PREPARE, wrap(brief(task_id="squatted"))) is None
     assert seller.tasks() == [before]
 
@@ -134,10 +134,10 @@ async def test_without_the_pin_the_task_still_knows_how_it_was_made(nodes):
     seller.node.mesh.forget(victim.node_id)
     impostor = Impostor(victim, seller, b"", seals=False)
     assert await impostor.ask(documents.DESCRIBE, b"{}")  # It is on the mesh as the victim.
-    # A sealed link never shows it a signed request, so the copy that it has is an old one.
+    # A sealed link hides signed requests from the impostor, so its copy is an old one.
     stale = signed_show(victim, seller, deal)
     await nodes.skip(300)
-    assert await impostor.loot(work, deal, stale) == []
+    assert await impostor.try_every_service(work, deal, stale) == []
     assert seller.task(victim).phase == "running"
 
 

@@ -37,12 +37,12 @@ class World:
     async def node(
         self, name, *dials, host=None, port=1, psk=PSK, seals=True, claims=None, **services
     ):
-        """Without `seals` it links as Net does. `claims` is a node whose id it gives as its own."""
+        """Start a node. Without `seals` it links as Net does. It poses as the node `claims`."""
         identity = self.identity(name)
         if claims is not None:
             identity = evolve(identity, node_id=self.identity(claims).node_id)
         node = Node(
-            self, identity, (host or name, port), [self.entry(it) for it in dials], psk, seals
+            self, identity, (host or name, port), [self.entry(other) for other in dials], psk, seals
         )
         for service, handler in ({"echo": node.echo} | services).items():
             node.mesh.serve(service, handler)
@@ -83,10 +83,10 @@ class Node:
         )
 
     def view(self, other):
-        return next((it for it in self.mesh.peers() if it.node_id == other.id), None)
+        return next((peer for peer in self.mesh.peers() if peer.node_id == other.id), None)
 
     def finds(self, service="echo"):
-        return {it.node_id: it for it in self.mesh.providers(service)}
+        return {node.node_id: node for node in self.mesh.providers(service)}
 
     def connection(self, other):
         return self.mesh._links.by_node[other.id].current
@@ -210,5 +210,5 @@ def simulate(monkeypatch):
 
 @pytest.fixture
 def world(nursery):
-    """Its test must also take `autojump_clock`, since pytest-trio looks for it only there."""
+    """A test must also take `autojump_clock` itself, or pytest-trio does not find the clock."""
     return World(0, nursery)

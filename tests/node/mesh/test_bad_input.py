@@ -40,7 +40,10 @@ def flip(data, at):
         ("dropped_bad_tag", lambda data: flip(data, 16)),
         ("dropped_bad_tag", lambda data: flip(data, 40)),
         ("dropped_bad_tag", lambda data: flip(data, 90)),
-        ("dropped_relayed", lambda data: packet.encode_envelope((8, 0, 1, 2)) + data),
+        (
+            "dropped_relayed",
+            lambda data: packet.encode_envelope(packet.Envelope(8, 0, 1, 2)) + data,
+        ),
     ],
 )
 async def test_a_damaged_or_replayed_request(autojump_clock, world, counter, change):

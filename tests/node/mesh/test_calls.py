@@ -34,9 +34,9 @@ async def test_a_handler_sees_who_calls_and_any_status_comes_back(autojump_clock
 
     alice, bob = await world.pair(refuse=refuse)
     await alice.call(bob, b"body", headers=(("name", b"value"),))
-    (it,) = bob.requests
-    assert (it.peer, it.entity, it.body) == (alice.id, alice.entity, b"body")
-    assert it.headers == (("name", b"value"),)
+    (request,) = bob.requests
+    assert (request.peer, request.entity, request.body) == (alice.id, alice.entity, b"body")
+    assert request.headers == (("name", b"value"),)
     assert await alice.mesh.call(bob.id, "refuse", b"") == refusal
     assert await bob.call(alice, b"back", timeout=math.inf) == b"back"
 

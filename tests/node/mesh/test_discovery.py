@@ -249,7 +249,11 @@ async def test_pingwaves_count_only_from_a_net_neighbour(autojump_clock, world):
     await trio.sleep(1)
 
     def routed(node):
-        return [it for it in (1, 2, 3) if node.mesh._context.routes.get(it, trio.current_time())]
+        return [
+            node_id
+            for node_id in (1, 2, 3)
+            if node.mesh._context.routes.get(node_id, trio.current_time())
+        ]
 
     assert routed(hub) == routed(alice) == [1]
     await trio.sleep(90)
@@ -358,8 +362,8 @@ async def test_idle_links_that_were_opened_for_a_call_end_but_for_a_few(
     assert len(buyer.mesh.peers()) == 3
     assert buyer.view(hub)
     assert buyer.view(busy)
-    assert sum(len(it.mesh.peers()) for it in sellers) == 4
-    assert [await buyer.call(it, timeout=0.1) for it in sellers] == [b"hello"] * 3
+    assert sum(len(seller.mesh.peers()) for seller in sellers) == 4
+    assert [await buyer.call(seller, timeout=0.1) for seller in sellers] == [b"hello"] * 3
 
 
 async def test_what_a_relayed_peer_tells_us_itself_is_still_passed_on(autojump_clock, world):
@@ -377,7 +381,7 @@ async def test_what_a_linked_peer_serves_outlasts_a_full_directory(
     monkeypatch.setattr(directory, "MAX_ENTRIES", 1)
     hub, *others = await star(world, "alice", "bob")
     assert len(hub.finds()) == 1
-    assert [await hub.mesh.supports(it.id, "echo") for it in others] == [True, True]
+    assert [await hub.mesh.supports(other.id, "echo") for other in others] == [True, True]
 
 
 async def test_withdrawals_of_made_up_nodes_take_little_memory(autojump_clock, world):

@@ -20,8 +20,10 @@ def test_200_paid_tasks_each_finish_once(daemons):
         with closing(Client(buyer.directory / "admin.sock")) as client:
             replies = list(client.post_many("/v1/buy", order, TASKS, at_once=100))
 
-    assert [(it["state"], it["result_ref"]) for it in replies] == [("completed", PROMPT)] * TASKS
-    ids = {it["task_id"] for it in replies}
+    assert [(reply["state"], reply["result_ref"]) for reply in replies] == [
+        ("completed", PROMPT)
+    ] * TASKS
+    ids = {reply["task_id"] for reply in replies}
     assert len(ids) == TASKS
     assert seller.runs() == dict.fromkeys(ids, 1)
     for daemon in (seller, buyer):

@@ -89,7 +89,7 @@ def test_a_node_that_comes_back_elsewhere_with_its_clock_set_back_is_found(run):
         seller.configure(listen=HostPort(*seller.address))
         await seller.start()
         await trio.sleep(2)
-        found = {it.node_id: it.address for it in buyer.node.mesh.providers(None)}
+        found = {node.node_id: node.address for node in buyer.node.mesh.providers(None)}
         assert found[seller.node_id] == "10.0.7.7:7450"
         assert (await ask(seller.node.mesh, buyer, 1)).status == 0
 

@@ -83,8 +83,8 @@ async def test_no_request_crosses_a_sealed_session_before_its_hello(autojump_clo
     mallory = await world.node("mallory", "bob", claims="alice")
     await trio.sleep(0.1)
     link = mallory.mesh._links.by_node[bob.id]
-    link.confirm(link.connections()[0], trio.current_time())  # It goes on as if it had been let in.
-    link.current.subscriptions["echo"].accepted = True
+    link.confirm(link.connections()[0], trio.current_time())  # Mallory skips the hello.
+    link.current.subscribed.add("echo")
     with pytest.raises(CallFailed):
         await mallory.call(bob, timeout=1)
     assert (bob.requests, bob.mesh.peers()) == ([], [])
@@ -148,7 +148,7 @@ async def proved_pair(world):
     net.connection(bob).start_proof(trio.current_time())
     await trio.sleep(0.1)
     await net.call(bob)
-    assert [it.trust for it in bob.requests] == [Trust.ANNOUNCED, Trust.PROVED]
+    assert [request.trust for request in bob.requests] == [Trust.ANNOUNCED, Trust.PROVED]
     assert bob.mesh.proven(net.id) is Trust.PROVED
     return net, bob
 

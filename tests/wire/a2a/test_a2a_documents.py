@@ -31,7 +31,7 @@ def test_every_field_but_the_description_is_committed_to():
         *(replace(OFFER, bounds=replace(OFFER.bounds, **{n: 0})) for n in Bounds.__struct_fields__),
     ]
     commitments = [hashes.commitment(offer, BRIEF) for offer in (OFFER, *offers)]
-    commitments += [hashes.commitment(OFFER, it) for it in (Brief("x", "p"), Brief("t", "x"))]
+    commitments += [hashes.commitment(OFFER, brief) for brief in (Brief("x", "p"), Brief("t", "x"))]
     assert len(set(commitments)) == 15
     assert hashes.commitment(replace(OFFER, description="x"), BRIEF) == commitments[0]
 

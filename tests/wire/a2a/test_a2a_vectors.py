@@ -59,7 +59,7 @@ def test_the_binding_signature():
 
 def test_the_headers_of_a_paid_submit():
     captured = vector(CAPTURED)
-    (call,) = (it for it in captured["exchanges"] if it["name"] == "paid_submit")
+    (call,) = (exchange for exchange in captured["exchanges"] if exchange["name"] == "paid_submit")
     sent = tuple((k, bytes.fromhex(v)) for k, v in dict(call["request_headers_hex"]).items())
     payer = Identity.from_seed(bytes.fromhex(captured["nodes"]["a"]["seed_hex"]))
     proof = Proof.read(sent)
@@ -67,7 +67,7 @@ def test_the_headers_of_a_paid_submit():
 
 
 def test_captured_exchanges_are_read_and_written_back():
-    calls = [it for it in vector(CAPTURED)["exchanges"] if it["service"] in KINDS]
+    calls = [exchange for exchange in vector(CAPTURED)["exchanges"] if exchange["service"] in KINDS]
     unreadable, rewritten = set(), 0
     for call in calls:
         request_kind, reply_kind = KINDS[call["service"]]
@@ -84,7 +84,7 @@ def test_captured_exchanges_are_read_and_written_back():
 
 
 def test_captured_pages():
-    calls = {it["name"]: it for it in vector(CAPTURED)["exchanges"]}
+    calls = {exchange["name"]: exchange for exchange in vector(CAPTURED)["exchanges"]}
     offers = json_codec.decode(calls["describe_first"]["reply_body"].encode(), Page).offers
     for name in ("describe_first", "describe_after", "describe_past_end"):
         request = json_codec.decode(calls[name]["request_body"].encode(), PageRequest)
@@ -129,11 +129,21 @@ def test_the_schematics_that_net_sent():
     ],
 )
 def test_the_schematics_that_were_not_captured(reason, expected):
-    it = schematic.refusal(reason, "tool")
-    to = it.recovery
-    found = (it.stage, to.kind, to.actor, it.retryable, to.safe_to_retry, to.safe_to_requote)
+    refusal = schematic.refusal(reason, "tool")
+    recovery = refusal.recovery
+    found = (
+        refusal.stage,
+        recovery.kind,
+        recovery.actor,
+        refusal.retryable,
+        recovery.safe_to_retry,
+        recovery.safe_to_requote,
+    )
     assert (
-        " ".join(map(str, (*found, it.funds_moved, it.prior_payment, to.next_action))) == expected
+        " ".join(
+            map(str, (*found, refusal.funds_moved, refusal.prior_payment, recovery.next_action))
+        )
+        == expected
     )
 
 

@@ -73,7 +73,10 @@ def test_a_frame_survives_whole_and_no_part_of_it_passes(body, headers):
     response = Response(0x8006, body, headers)
     for frame, value in (
         (frames.encode_request(request(body, headers)), request(body, headers)),
-        (frames.response_prefix(1, 2, 3) + frames.encode_response(response), (2, response)),
+        (
+            frames.response_prefix(1, 2, 3) + frames.encode_response(response),
+            frames.ResponseFrame(2, response),
+        ),
         (frames.encode_cancel(1, 2, "echo"), frames.CancelFrame(2)),
     ):
         assert frames.decode(frame) == value

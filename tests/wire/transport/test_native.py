@@ -101,7 +101,7 @@ def test_each_message_arrives_once_however_the_path_changes(seed):
         pair.run(rng.choice([0.001, 0.1, 3]))
     pair.loss, pair.mtu, pair.delay = 0.2, 1214, (0.08, 0.12)
     pair.run(55)
-    assert [Counter(it) for it in pair.got] == [Counter(it) for it in sent]
+    assert [Counter(messages) for messages in pair.got] == [Counter(messages) for messages in sent]
     assert [budget.left for budget in pair.budgets] == [TOTAL, TOTAL]
 
 
@@ -204,7 +204,7 @@ def test_a_chunk_that_does_not_fit_its_message_is_refused(chunk):
 
 def test_a_net_peer_cannot_use_these_packets():
     session = Pair().ends[0]
-    session.native = False
+    session._native = False
     with pytest.raises(Dropped, match="ignored_subprotocol"):
         inject(session, 0, (0, 1, 0, b"x"))
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from attrs import astuple
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from tallynode.wire.errors import Malformed
@@ -34,7 +35,7 @@ def test_header():
         payload_bytes=fields["payload_len"],
         event_count=fields["event_count"],
     )
-    assert packet.encode_header(*header).hex() == case["hex"]
+    assert packet.encode_header(*astuple(header)).hex() == case["hex"]
     assert packet.decode(unhex(case["hex"]) + bytes(64 + 16))[1] == header
 
 

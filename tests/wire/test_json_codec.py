@@ -36,7 +36,7 @@ VALUES = st.recursive(
         (b"1 2", "Extra data"),
         (b"", "Expecting value"),
     ],
-    ids=lambda it: ascii(it[:16]),
+    ids=lambda text: ascii(text[:16]),
 )
 def test_what_python_would_take_and_net_would_not(data, cause):
     with pytest.raises(Malformed, match=cause):
@@ -52,7 +52,7 @@ def test_what_python_would_take_and_net_would_not(data, cause):
         b' {\r\n"a" : "\\ud83d\\ude00\\\\ud83d\\/" }\t',
         b"1.5",
     ],
-    ids=lambda it: ascii(it[:16]),
+    ids=lambda text: ascii(text[:16]),
 )
 def test_what_is_just_within_the_rules(data):
     assert json_codec.parse(data) == json.loads(data)
