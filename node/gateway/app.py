@@ -1,4 +1,4 @@
-"""The gateway's HTTP: who may ask, how much and how often, and JSON-RPC's envelope."""
+"""The gateway's ASGI application: authentication, limits, JSON-RPC envelopes and event streams."""
 
 import logging
 import re
@@ -16,12 +16,12 @@ from starlette.types import Receive, Scope, Send
 from tallynode.client import purchases
 from tallynode.client.failure import Failure
 from tallynode.node.gateway import methods, protocol
-from tallynode.node.gateway.card import FRESH_SECS, Cards
-from tallynode.node.gateway.methods import Events, Methods
-from tallynode.node.gateway.protocol import Call, Code, Json, RpcError
+from tallynode.node.gateway.card import FRESH_SECS, AgentCards
+from tallynode.node.gateway.methods import A2aMethods, Events
+from tallynode.node.gateway.protocol import Code, Json, JsonRpcRequest, RpcError
 from tallynode.node.gateway.skills import Skill
-from tallynode.node.gateway.tasks import Tasks
-from tallynode.node.gateway.token import Token
+from tallynode.node.gateway.tasks import GatewayTasks
+from tallynode.node.gateway.token import BearerToken
 from tallynode.node.support.web import REQUEST_SECS, read_body, renew_deadline
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
@@ -29,11 +29,13 @@ from tallynode.wire.rate_limit import RateLimiter
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 500 << 10  # Escaped once more, a message still fits a request to the daemon.
-MAX_WAITING = 96  # Streams and blocking sends. Other requests keep the rest of the connections.
+# A message of this size still fits a request to the daemon after it is escaped as a JSON string.
+MAX_BODY_BYTES = 500 << 10
+# This limits streams and blocking sends, so that some connections are left for other requests.
+MAX_WAITING = 96
 REQUESTS_PER_SEC = 100
 REQUEST_BURST = 1000
-KEEP_ALIVE_SECS = 2.0  # Below the 5 s for which httpx waits by default.
+KEEP_ALIVE_SECS = 2.0  # This is below httpx's default read timeout of 5 s.
 LONGEST_WAIT_SECS = 86_400.0
 
 _PATH = re.compile(r"(?:/skills/([^/]+))?(/\.well-known/agent-card\.json|/?)")
@@ -58,21 +60,21 @@ def _response(call_id: Any, answer: Json | RpcError) -> Response:
     return Response(_envelope(call_id, answer), status, headers, _JSON[0])
 
 
-def _explained(error: Exception) -> RpcError:
-    """What the daemon says of itself names files and peers, so only the log has it."""
+def _rpc_error_for(error: Exception) -> RpcError:
+    """Choose the client's error. The daemon's messages name files and peers, so are only logged."""
     if isinstance(error, RpcError):
         return error
     if not isinstance(error, Failure):
         log.error("a request failed", exc_info=error)
         return RpcError(Code.INTERNAL_ERROR, "the gateway has a fault; its log has the cause", 500)
     log.warning("the daemon did not serve a request: %r", error.detail)
-    if purchases.is_passing(error):
+    if purchases.is_retryable(error):
         why = "the node is not available; send the same request again, which never buys twice"
         return RpcError(Code.INTERNAL_ERROR, why, 503)
     return RpcError(Code.INTERNAL_ERROR, f"the node refused ({error.code}); see the gateway's log")
 
 
-def _call(body: bytes, headers: Headers) -> Call:
+def _decode_call(body: bytes, headers: Headers) -> JsonRpcRequest:
     if headers.get("content-type", "").partition(";")[0].strip().lower() not in _JSON:
         raise RpcError(Code.CONTENT_TYPE_NOT_SUPPORTED, "send Content-Type: application/json")
     if len(body) > MAX_BODY_BYTES:
@@ -82,7 +84,7 @@ def _call(body: bytes, headers: Headers) -> Call:
     except Malformed as error:
         raise RpcError(Code.PARSE_ERROR, str(error)) from None
     try:
-        return json_codec.convert(value, Call)
+        return json_codec.convert(value, JsonRpcRequest)
     except Malformed as error:
         raise RpcError(Code.INVALID_REQUEST, str(error)) from None
 
@@ -95,8 +97,15 @@ def _check_version(scope: Scope, headers: Headers) -> None:
 
 
 class Gateway:
+    """Serves the agent cards to anybody, and A2A's methods to clients that have the token."""
+
     def __init__(
-        self, url: str, token: Token, skills: Mapping[str, Skill], tasks: Tasks, cards: Cards
+        self,
+        url: str,
+        token: BearerToken,
+        skills: Mapping[str, Skill],
+        tasks: GatewayTasks,
+        cards: AgentCards,
     ) -> None:
         self._url = url
         self._token = token
@@ -105,7 +114,8 @@ class Gateway:
         self._cards = cards
         self._waiting = 0
         self._rate = RateLimiter(REQUESTS_PER_SEC, REQUEST_BURST)
-        self._published: dict[str, tuple[str, str]] = {}  # A card's tag, and since when.
+        # For each card's URL, this holds the card's ETag and the time at which that last changed.
+        self._published: dict[str, tuple[str, str]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -113,8 +123,8 @@ class Gateway:
             return
         renew_deadline(scope)
         headers = Headers(scope=scope)
-        admitted = self._token.admits(headers.get("authorization", ""))
-        if (body := await read_body(receive, MAX_BODY_BYTES if admitted else 0)) is None:
+        has_token = self._token.accepts(headers.get("authorization", ""))
+        if (body := await read_body(receive, MAX_BODY_BYTES if has_token else 0)) is None:
             return
         call_id, response = None, None
         try:
@@ -124,19 +134,19 @@ class Gateway:
             if wants_card:
                 response = self._card(url, skills, headers)
             else:
-                self._admit(admitted)
-                call_id = (call := _call(body, headers)).id
+                self._admit(has_token)
+                call_id = (call := _decode_call(body, headers)).id
                 _check_version(scope, headers)
-                do = Methods(self._tasks, skills, name)
-                response = await self._perform(do, call, scope, send)
-        except Exception as error:  # noqa: BLE001 - The boundary: it fails this request alone.
-            response = _response(call_id, _explained(error))
+                handlers = A2aMethods(self._tasks, skills, name)
+                response = await self._perform(handlers, call, scope, send)
+        except Exception as error:  # noqa: BLE001 - A bug must fail only this request.
+            response = _response(call_id, _rpc_error_for(error))
         if response is not None:
             renew_deadline(scope)
             await response(scope, receive, send)
 
     def _route(self, scope: Scope) -> tuple[str | None, bool]:
-        """The skill that the path names, and whether it asks for a card."""
+        """Return the skill that the path names, and whether the path asks for an agent card."""
         if not scope["http_version"].startswith("1."):
             raise RpcError(Code.INVALID_REQUEST, "the gateway speaks HTTP/1.1", 505)
         match = _PATH.fullmatch(scope["path"])
@@ -163,7 +173,7 @@ class Gateway:
         return Response(card, 200, headers, _JSON[0])
 
     def _admit(self, has_token: bool) -> None:
-        """Only those who have the token are counted, so no stranger uses up their allowance."""
+        """Check the token first, so that requests without it do not use up the rate limit."""
         if not has_token:
             raise RpcError(Code.INVALID_REQUEST, "send Authorization: Bearer and the token", 401)
         if not self._rate.allows(trio.current_time()):
@@ -171,7 +181,7 @@ class Gateway:
             raise RpcError(Code.INTERNAL_ERROR, why, 429)
 
     @asynccontextmanager
-    async def _a_place(self, needed: bool) -> AsyncIterator[None]:
+    async def _waiting_slot(self, needed: bool) -> AsyncIterator[None]:
         if needed and self._waiting >= MAX_WAITING:
             why = f"{MAX_WAITING} streams and sends wait already; try again, or returnImmediately"
             raise RpcError(Code.INTERNAL_ERROR, why, 503)
@@ -180,17 +190,20 @@ class Gateway:
             with trio.move_on_after(LONGEST_WAIT_SECS):
                 yield
                 return
-            raise RpcError(Code.INTERNAL_ERROR, "the task goes on; ask for it again")
+            raise RpcError(Code.INTERNAL_ERROR, "the task is still in progress; ask for it again")
         finally:
             self._waiting -= needed
 
-    async def _perform(self, do: Methods, call: Call, scope: Scope, send: Send) -> Response | None:
-        # The wait has its own deadline. The connection's is for a client that does not read.
+    async def _perform(
+        self, handlers: A2aMethods, call: JsonRpcRequest, scope: Scope, send: Send
+    ) -> Response | None:
+        # The wait has its own deadline. The connection's deadline is later, and applies only to a
+        # client that does not read its reply.
         renew_deadline(scope, LONGEST_WAIT_SECS + REQUEST_SECS)
-        async with self._a_place(methods.may_wait(call.method, call.params)):
+        async with self._waiting_slot(methods.may_wait(call.method, call.params)):
             if call.method not in methods.STREAMING:
-                return _response(call.id, await do.call(call.method, call.params))
-            async with aclosing(do.stream(call.method, call.params)) as events:
+                return _response(call.id, await handlers.call(call.method, call.params))
+            async with aclosing(handlers.stream(call.method, call.params)) as events:
                 await _stream(call.id, events, scope, send)
         return None
 
@@ -218,13 +231,13 @@ async def _stream(call_id: Any, events: Events, scope: Scope, send: Send) -> Non
             event = await anext(events)
         except StopAsyncIteration:
             break
-        except Exception as error:  # noqa: BLE001 - The boundary: it is the stream's last event.
-            event = _explained(error)
+        except Exception as error:  # noqa: BLE001 - The error is the stream's last event.
+            event = _rpc_error_for(error)
     await write(b"", more=False)
 
 
 def _one_line(data: bytes) -> bytes:
-    """httpx ends a line at these too, so a peer's text could otherwise begin an event."""
+    """Escape what httpx also treats as line ends, so that a peer's text cannot start an event."""
     for character in "\x85\u2028\u2029":
         data = data.replace(character.encode(), b"\\u%04x" % ord(character))
     return data

@@ -1,4 +1,8 @@
-"""The agent card. Anybody may read it, so reading it asks nothing of the daemon or the mesh."""
+"""The agent card, which tells A2A clients what the gateway offers.
+
+Anybody may read the card without a token. It is therefore built from offers that are fetched in the
+background, and a request for the card causes no call to the daemon or the mesh.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,31 +14,33 @@ import trio
 from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.format import Record
 from tallynode.node.gateway.protocol import VERSION, Json
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.support.aio import backoff
+from tallynode.wire.admin.offers import OfferView, ProviderView
 
 FRESH_SECS = 60
 
 
-class Cards:
+class AgentCards:
+    """Builds the card for all skills or for one skill, and keeps the skills' prices current."""
+
     def __init__(self, admin: AsyncAdminClient, name: str, skills: Sequence[Skill]) -> None:
         self._admin = admin
         self._name = name
         self._version = version("tallynode")
         self._skills = skills
-        self._offers: dict[str, Record] = {}
+        self._offers: dict[str, OfferView | ProviderView] = {}
 
-    async def _ask(self, skill: Skill) -> None:
-        with suppress(Failure):  # The last offer that was seen stays.
+    async def _fetch_offer(self, skill: Skill) -> None:
+        with suppress(Failure):  # After a failure, the card keeps the previous offer.
             if offer := await purchases.offer_of(self._admin, skill.peer, skill.service):
                 self._offers[skill.id] = offer
 
     async def refresh(self) -> None:
         async with trio.open_nursery() as nursery:
             for skill in self._skills:
-                nursery.start_soon(self._ask, skill)
+                nursery.start_soon(self._fetch_offer, skill)
 
     async def keep_fresh(self) -> NoReturn:
         pauses = backoff(1, FRESH_SECS)
@@ -42,17 +48,18 @@ class Cards:
             await trio.sleep(next(pauses) if len(self._offers) < len(self._skills) else FRESH_SECS)
             await self.refresh()
 
-    def _skill(self, skill: Skill) -> Json:
-        offer = self._offers.get(skill.id, {})
-        description = offer.get("description") or f"The service {skill.service}."
-        if amount := offer.get("amount"):
-            description += f" Each message costs {offer['price']}."
+    def _describe_skill(self, skill: Skill) -> Json:
+        offer = self._offers.get(skill.id)
+        description = offer.description if isinstance(offer, OfferView) else None
+        description = description or f"The service {skill.service}."
+        if offer and offer.amount:
+            description += f" Each message costs {offer.price}."
         modes = {"outputModes": ["*/*"]} if skill.structured else {}
-        tags = [skill.service, *(["paid" if amount else "free"] if offer else [])]
+        tags = [skill.service, *(["paid" if offer.amount else "free"] if offer else [])]
         return {"id": skill.id, "name": skill.id, "description": description, "tags": tags, **modes}
 
     def card(self, url: str, skills: Sequence[Skill]) -> Json:
-        listed = [self._skill(it) for it in skills]
+        listed = [self._describe_skill(skill) for skill in skills]
         several = "Buys work on the Net mesh. A message names its skill as `metadata.skill`."
         return {
             "name": self._name,

@@ -1,4 +1,4 @@
-"""A2A's methods. Each gives one result, or a stream of them."""
+"""The JSON-RPC methods of A2A. Each returns one result, or a stream of results."""
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -7,12 +7,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from tallynode.node.gateway import outcomes, protocol
-from tallynode.node.gateway.protocol import Code, Json, ListTasks, OneTask, RpcError, Send, State
+from tallynode.node.gateway.protocol import (
+    Code,
+    Json,
+    ListTasks,
+    RpcError,
+    SendRequest,
+    TaskRequest,
+    TaskState,
+)
 from tallynode.node.gateway.skills import Skill
-from tallynode.node.gateway.tasks import Snapshot, Tasks
+from tallynode.node.gateway.tasks import GatewayTasks, TaskSnapshot
 from tallynode.wire import json_codec
 
-Events = AsyncGenerator[Json | None, None]  # None says only that the task is still watched.
+# A stream yields None when nothing has changed, so that its reader can send a keep-alive.
+Events = AsyncGenerator[Json | None, None]
 
 STREAMING = ("SendStreamingMessage", "SubscribeToTask")
 MAX_PAGE_BYTES = 16 << 20
@@ -25,19 +34,21 @@ _PUSH = (
 
 
 def may_wait(method: str, params: Any) -> bool:
+    """Return whether the request may hold its connection until the task ends."""
     if method == "SendMessage":
-        return not protocol.read(params, Send).configuration.return_immediately
+        return not protocol.read(params, SendRequest).configuration.return_immediately
     return method in STREAMING
 
 
-def _place(it: Snapshot) -> str:
-    return f"{it.turn['updated_at']:020}.{it.id}"
+def _page_position(snapshot: TaskSnapshot) -> str:
+    """Return the task's sort key in a list, which also serves as the page token."""
+    return f"{snapshot.turn.updated_at:020}.{snapshot.id}"
 
 
-class Methods:
-    """For one URL, with the skills that it offers."""
+class A2aMethods:
+    """Handles the requests to one URL, which offers either all skills or a single skill."""
 
-    def __init__(self, tasks: Tasks, skills: Mapping[str, Skill], named: str | None) -> None:
+    def __init__(self, tasks: GatewayTasks, skills: Mapping[str, Skill], named: str | None) -> None:
         self._tasks = tasks
         self._skills = skills
         self._named = named  # The skill that the URL names.
@@ -45,14 +56,14 @@ class Methods:
     async def call(self, method: str, params: Any) -> Json:
         match method:
             case "SendMessage":
-                return await self._send(protocol.read(params, Send))
+                return await self._send(protocol.read(params, SendRequest))
             case "GetTask":
-                one = protocol.read(params, OneTask)
+                one = protocol.read(params, TaskRequest)
                 return await self._tasks.document(
-                    await self._tasks.look(one.id), one.history_length
+                    await self._tasks.current(one.id), one.history_length
                 )
             case "CancelTask":
-                one = protocol.read(params, OneTask)
+                one = protocol.read(params, TaskRequest)
                 return await self._tasks.document(await self._tasks.cancel(one.id), 0)
             case "ListTasks":
                 return await self._list(protocol.read(params, ListTasks))
@@ -63,26 +74,34 @@ class Methods:
         raise RpcError(Code.METHOD_NOT_FOUND, f"A2A 1.0 has no method {method[:64]!r}")
 
     async def stream(self, method: str, params: Any) -> Events:
-        """Whatever is refused is refused before the first event."""
+        """Yield a task's events. A request that is refused raises before the first event."""
         if sent := method == "SendStreamingMessage":
-            request = protocol.read(params, Send)
-            seen, history_length = await self._take(request), request.configuration.history_length
+            request = protocol.read(params, SendRequest)
+            snapshot, history_length = (
+                await self._accept_message(request),
+                request.configuration.history_length,
+            )
         else:
-            seen, history_length = await self._tasks.look(protocol.read(params, OneTask).id), None
-            if seen.state in protocol.TERMINAL:
-                raise RpcError(Code.UNSUPPORTED_OPERATION, f"the task is {seen.state}; use GetTask")
-        yield {"task": await self._tasks.document(seen, history_length)}
-        last = (*protocol.TERMINAL, State.INPUT_REQUIRED) if sent else protocol.TERMINAL
-        async with aclosing(self._tasks.changes(seen)) as changes:
-            while seen.state not in last:
+            snapshot, history_length = (
+                await self._tasks.current(protocol.read(params, TaskRequest).id),
+                None,
+            )
+            if snapshot.state in protocol.TERMINAL:
+                raise RpcError(
+                    Code.UNSUPPORTED_OPERATION, f"the task is {snapshot.state}; use GetTask"
+                )
+        yield {"task": await self._tasks.document(snapshot, history_length)}
+        last = (*protocol.TERMINAL, TaskState.INPUT_REQUIRED) if sent else protocol.TERMINAL
+        async with aclosing(self._tasks.changes(snapshot)) as changes:
+            while snapshot.state not in last:
                 new = await anext(changes)
-                if new is None or (new.turn["key"], new.outcome) == (
-                    seen.turn["key"],
-                    seen.outcome,
+                if new is None or (new.turn.key, new.outcome) == (
+                    snapshot.turn.key,
+                    snapshot.outcome,
                 ):
                     yield None
                     continue
-                seen, names = new, {"taskId": new.id, "contextId": new.turn["context"]}
+                snapshot, names = new, {"taskId": new.id, "contextId": new.turn.context}
                 for artifact in outcomes.artifacts(new.turn, new.outcome):
                     yield {"artifactUpdate": names | {"artifact": artifact, "lastChunk": True}}
                 status, metadata = (
@@ -91,7 +110,7 @@ class Methods:
                 )
                 yield {"statusUpdate": names | {"status": status, "metadata": metadata}}
 
-    async def _take(self, request: Send) -> Snapshot:
+    async def _accept_message(self, request: SendRequest) -> TaskSnapshot:
         message = request.message
         if request.configuration.task_push_notification_config is not None:
             raise RpcError(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, _NO_PUSH)
@@ -106,30 +125,39 @@ class Methods:
             raise RpcError(Code.INVALID_PARAMS, why)
         return await self._tasks.send(message, self._skills[named], named)
 
-    async def _send(self, request: Send) -> Json:
-        it = await self._take(request)
+    async def _send(self, request: SendRequest) -> Json:
+        snapshot = await self._accept_message(request)
         if not request.configuration.return_immediately:
-            async with aclosing(self._tasks.changes(it)) as changes:
-                while it.state in protocol.ACTIVE:
-                    news = await anext(changes)
-                    it = news or it
-            said = outcomes.reply(it.turn, it.outcome)
-            if said and it.outcome.is_message and it.turn["number"] == 0:
-                return {"message": replace(said, metadata=outcomes.metadata(it.turn))}
-        return {"task": await self._tasks.document(it, request.configuration.history_length)}
+            async with aclosing(self._tasks.changes(snapshot)) as changes:
+                while snapshot.state in protocol.ACTIVE:
+                    changed = await anext(changes)
+                    snapshot = changed or snapshot
+            answer = outcomes.reply(snapshot.turn, snapshot.outcome)
+            if answer and snapshot.outcome.is_message and snapshot.turn.number == 0:
+                return {"message": replace(answer, metadata=outcomes.metadata(snapshot.turn))}
+        return {"task": await self._tasks.document(snapshot, request.configuration.history_length)}
 
     async def _list(self, asked: ListTasks) -> Json:
         since = asked.status_timestamp_after.timestamp() if asked.status_timestamp_after else 0
         found = [
-            it
-            for it in sorted(await self._tasks.newest(asked.context_id), key=_place, reverse=True)
-            if asked.status in (State.UNSPECIFIED, it.state) and it.turn["updated_at"] >= since
+            snapshot
+            for snapshot in sorted(
+                await self._tasks.newest(asked.context_id), key=_page_position, reverse=True
+            )
+            if asked.status in (TaskState.UNSPECIFIED, snapshot.state)
+            and snapshot.turn.updated_at >= since
         ]
-        rest = [it for it in found if not asked.page_token or _place(it) < asked.page_token]
+        rest = [
+            snapshot
+            for snapshot in found
+            if not asked.page_token or _page_position(snapshot) < asked.page_token
+        ]
         page: list[Json] = []
         size = 0
-        for it in rest[: asked.page_size]:
-            whole = await self._tasks.snapshot(it.turn) if asked.include_artifacts else it
+        for snapshot in rest[: asked.page_size]:
+            whole = (
+                await self._tasks.snapshot(snapshot.turn) if asked.include_artifacts else snapshot
+            )
             page.append(
                 await self._tasks.document(whole, asked.history_length, asked.include_artifacts)
             )
@@ -137,7 +165,7 @@ class Methods:
                 break
         return {
             "tasks": page,
-            "nextPageToken": _place(rest[len(page) - 1]) if len(page) < len(rest) else "",
+            "nextPageToken": _page_position(rest[len(page) - 1]) if len(page) < len(rest) else "",
             "pageSize": asked.page_size,
             "totalSize": len(found),
         }

@@ -1,4 +1,4 @@
-"""What a message's order, and its result, mean as an A2A task. Pure."""
+"""Translates a turn's order and its result into A2A's terms. This module does no I/O."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -8,128 +8,151 @@ from msgspec.structs import replace
 
 from tallynode.client import purchases
 from tallynode.client.purchases import Stage
-from tallynode.node.cli.format import Record
 from tallynode.node.gateway import protocol
-from tallynode.node.gateway.protocol import Artifact, Json, Message, Object, Part, Parts, State
+from tallynode.node.gateway.protocol import (
+    A2aObject,
+    Json,
+    Message,
+    MessagePart,
+    Parts,
+    TaskArtifact,
+    TaskState,
+)
 from tallynode.wire import json_codec
+from tallynode.wire.admin.conversations import TurnView
 from tallynode.wire.errors import Malformed
 
 _STATES = {
-    Stage.BUYING: State.SUBMITTED,
-    Stage.AWAITING_APPROVAL: State.AUTH_REQUIRED,
-    Stage.RUNNING: State.WORKING,
-    Stage.COMPLETED: State.COMPLETED,
-    Stage.FAILED: State.FAILED,
-    Stage.CANCELLED: State.CANCELED,
-    Stage.REFUSED: State.REJECTED,
-    Stage.IN_DOUBT: State.FAILED,
+    Stage.BUYING: TaskState.SUBMITTED,
+    Stage.AWAITING_APPROVAL: TaskState.AUTH_REQUIRED,
+    Stage.RUNNING: TaskState.WORKING,
+    Stage.COMPLETED: TaskState.COMPLETED,
+    Stage.FAILED: TaskState.FAILED,
+    Stage.CANCELLED: TaskState.CANCELED,
+    Stage.REFUSED: TaskState.REJECTED,
+    Stage.IN_DOUBT: TaskState.FAILED,
 }
-_A_SERVICE_MAY_SAY = (*protocol.TERMINAL, State.INPUT_REQUIRED)
+_STATES_A_SERVICE_MAY_REPORT = (*protocol.TERMINAL, TaskState.INPUT_REQUIRED)
 _ORDER_FIELDS = ("peer", "service", "phase", "amount", "asset", "network", "price")
 
 
 @frozen
-class Outcome:
-    state: State
-    said: Sequence[Part] = ()
-    artifacts: Sequence[Artifact] = ()
+class TurnOutcome:
+    """The state that a turn has reached, with the agent's reply and artifacts."""
+
+    state: TaskState
+    reply_parts: Sequence[MessagePart] = ()
+    artifacts: Sequence[TaskArtifact] = ()
     is_message: bool = False  # The service answered with a message, and not with a task.
 
 
-class _Said(Object):
+class _Reply(A2aObject):
     parts: Parts
 
 
-class _Status(Object):
-    state: State = State.COMPLETED
-    message: _Said | None = None
+class _Status(A2aObject):
+    state: TaskState = TaskState.COMPLETED
+    message: _Reply | None = None
 
 
-class _Task(Object):
+class _Task(A2aObject):
     status: _Status | None = None
-    artifacts: tuple[Artifact, ...] = ()
+    artifacts: tuple[TaskArtifact, ...] = ()
 
 
-class _Answer(Object):
-    message: _Said | None = None
+class _Answer(A2aObject):
+    message: _Reply | None = None
     task: _Task | None = None
 
 
-def saying(state: State, *sentences: str | None) -> Outcome:
+def with_text(state: TaskState, *sentences: str | None) -> TurnOutcome:
     text = " ".join(filter(None, sentences))
-    return Outcome(state, [Part(text=text)] if text else ())
+    return TurnOutcome(state, [MessagePart(text=text)] if text else ())
 
 
-def of_turn(turn: Record) -> Outcome:
-    """All but its result. An order outranks a recorded ending, since money may have moved."""
-    if (order := turn["order"]) is None:
-        states = {None: State.SUBMITTED, "rejected": State.REJECTED, "cancelled": State.CANCELED}
-        return saying(states[turn["ended"]], turn["reason"])
+def of_turn(turn: TurnView) -> TurnOutcome:
+    """Return a turn's outcome without its result.
+
+    If the turn has both an order and a recorded ending, the order decides, because money may have
+    moved.
+    """
+    if (order := turn.order) is None:
+        states = {
+            None: TaskState.SUBMITTED,
+            "rejected": TaskState.REJECTED,
+            "cancelled": TaskState.CANCELED,
+        }
+        return with_text(states[turn.ended], turn.reason)
     stage = purchases.stage_of(order)
     if stage is Stage.AWAITING_APPROVAL:
-        return saying(_STATES[stage], purchases.APPROVAL)
+        return with_text(_STATES[stage], purchases.APPROVAL_NOTICE)
     if stage is Stage.IN_DOUBT:
-        return saying(_STATES[stage], purchases.DOUBT, order["error"])
+        return with_text(_STATES[stage], purchases.DOUBT_NOTICE, order.error)
     notes = {"refunded": "The payment was refunded.", "closed": "The operator closed this order."}
-    return saying(_STATES[stage], notes.get(order["phase"]), order["error"])
+    return with_text(_STATES[stage], notes.get(order.phase), order.error)
 
 
-def _structured(result: bytes) -> Outcome | None:
+def _structured(result: bytes) -> TurnOutcome | None:
+    """Read a result that is an A2A message or task. Return None if the result is neither."""
     try:
         answer = protocol.read(json_codec.parse(result), _Answer)
     except (Malformed, protocol.RpcError):
         return None
     if answer.task is None:
-        said = answer.message
-        return Outcome(State.COMPLETED, said.parts, is_message=True) if said else None
+        message = answer.message
+        return TurnOutcome(TaskState.COMPLETED, message.parts, is_message=True) if message else None
     status = answer.task.status or _Status()
-    if status.state not in _A_SERVICE_MAY_SAY:
+    if status.state not in _STATES_A_SERVICE_MAY_REPORT:
         return None
-    return Outcome(
+    return TurnOutcome(
         status.state, status.message.parts if status.message else (), answer.task.artifacts
     )
 
 
-def of_result(turn: Record, result: bytes) -> Outcome:
-    """A result in no form that we know was still paid for, so it is passed on as it is."""
-    if turn["structured"] and (outcome := _structured(result)) is not None:
-        if outcome.state is State.INPUT_REQUIRED and turn["ended"]:
-            return Outcome(State.CANCELED, outcome.said, outcome.artifacts)
+def of_result(turn: TurnView, result: bytes) -> TurnOutcome:
+    """Return a completed turn's outcome.
+
+    A structured result that cannot be parsed was still paid for, so it is passed on unchanged.
+    """
+    if turn.structured and (outcome := _structured(result)) is not None:
+        if outcome.state is TaskState.INPUT_REQUIRED and turn.ended:
+            return TurnOutcome(TaskState.CANCELED, outcome.reply_parts, outcome.artifacts)
         return outcome
     try:
-        part = Part(text=result.decode())
+        part = MessagePart(text=result.decode())
     except UnicodeDecodeError:
-        part = Part(raw=result, media_type="application/octet-stream")
-    return Outcome(State.COMPLETED, artifacts=[Artifact(name="result", parts=[part])])
+        part = MessagePart(raw=result, media_type="application/octet-stream")
+    return TurnOutcome(TaskState.COMPLETED, artifacts=[TaskArtifact(name="result", parts=[part])])
 
 
-def reply(turn: Record, outcome: Outcome) -> Message | None:
-    if not outcome.said:
+def reply(turn: TurnView, outcome: TurnOutcome) -> Message | None:
+    """Return the agent's message for a turn, or None if the agent has nothing to say."""
+    if not outcome.reply_parts:
         return None
     return Message(
-        message_id=f"{turn['key']}-{outcome.state.name.lower()}",
+        message_id=f"{turn.key}-{outcome.state.name.lower()}",
         role="ROLE_AGENT",
-        parts=list(outcome.said),
-        context_id=turn["context"],
-        task_id=turn["task"],
+        parts=list(outcome.reply_parts),
+        context_id=turn.context,
+        task_id=turn.task,
     )
 
 
-def status(turn: Record, outcome: Outcome) -> Json:
-    at = datetime.fromtimestamp(turn["updated_at"], UTC).strftime("%Y-%m-%dT%H:%M:%S.000Z")
+def status(turn: TurnView, outcome: TurnOutcome) -> Json:
+    at = datetime.fromtimestamp(turn.updated_at, UTC).strftime("%Y-%m-%dT%H:%M:%S.000Z")
     message = reply(turn, outcome)
     return {"state": outcome.state, "timestamp": at} | ({"message": message} if message else {})
 
 
-def artifacts(turn: Record, outcome: Outcome) -> list[Artifact]:
+def artifacts(turn: TurnView, outcome: TurnOutcome) -> list[TaskArtifact]:
     return [
-        replace(it, artifact_id=it.artifact_id or f"{turn['key']}-{number}")
-        for number, it in enumerate(outcome.artifacts)
+        replace(artifact, artifact_id=artifact.artifact_id or f"{turn.key}-{number}")
+        for number, artifact in enumerate(outcome.artifacts)
     ]
 
 
-def metadata(turn: Record) -> Json:
-    """All of it text: a client reads every number as a double."""
-    order = turn["order"] or {}
-    known = {name: order[name] for name in _ORDER_FIELDS if order.get(name) is not None}
-    return {"skill": turn["skill"]} | ({"order": {"taskId": turn["key"], **known}} if known else {})
+def metadata(turn: TurnView) -> Json:
+    """Describe a turn's order. Every value is text, because a client reads numbers as doubles."""
+    values = {name: getattr(turn.order, name) for name in _ORDER_FIELDS} if turn.order else {}
+    known = {name: value for name, value in values.items() if value is not None}
+    return {"skill": turn.skill} | ({"order": {"taskId": turn.key, **known}} if known else {})

@@ -1,4 +1,4 @@
-"""A2A 1.0 over JSON-RPC: its objects, requests and errors. Pure."""
+"""The objects, requests and errors of A2A 1.0 over JSON-RPC. This module does no I/O."""
 
 import re
 from datetime import datetime
@@ -20,6 +20,8 @@ Json = dict[str, Any]
 
 
 class Code(IntEnum):
+    """The error codes of JSON-RPC, followed by the codes that A2A adds."""
+
     PARSE_ERROR = -32700
     INVALID_REQUEST = -32600
     METHOD_NOT_FOUND = -32601
@@ -34,6 +36,8 @@ class Code(IntEnum):
 
 
 class RpcError(Exception):
+    """An error that is sent to the client as a JSON-RPC error object."""
+
     def __init__(self, code: Code, message: str, http_status: int = 200) -> None:
         super().__init__(message)
         self.code = code
@@ -41,7 +45,7 @@ class RpcError(Exception):
 
     def body(self) -> Json:
         error: Json = {"code": self.code.value, "message": str(self)}
-        if self.code >= Code.VERSION_NOT_SUPPORTED:  # A2A's own, and not JSON-RPC's.
+        if self.code >= Code.VERSION_NOT_SUPPORTED:  # Only A2A's own codes carry details.
             kind = "type.googleapis.com/google.rpc.ErrorInfo"
             error["data"] = [
                 {"@type": kind, "reason": self.code.name, "domain": "a2a-protocol.org"}
@@ -49,7 +53,9 @@ class RpcError(Exception):
         return error
 
 
-class State(StrEnum):
+class TaskState(StrEnum):
+    """The states of an A2A task."""
+
     UNSPECIFIED = "TASK_STATE_UNSPECIFIED"
     SUBMITTED = "TASK_STATE_SUBMITTED"
     WORKING = "TASK_STATE_WORKING"
@@ -61,15 +67,17 @@ class State(StrEnum):
     REJECTED = "TASK_STATE_REJECTED"
 
 
-ACTIVE = (State.SUBMITTED, State.WORKING)
-TERMINAL = (State.COMPLETED, State.FAILED, State.CANCELED, State.REJECTED)
+ACTIVE = (TaskState.SUBMITTED, TaskState.WORKING)
+TERMINAL = (TaskState.COMPLETED, TaskState.FAILED, TaskState.CANCELED, TaskState.REJECTED)
 
 
-class Object(Struct, rename="camel", omit_defaults=True, kw_only=True):
-    """Unknown fields are dropped. As in protobuf, an empty text is an absent one."""
+class A2aObject(Struct, rename="camel", omit_defaults=True, kw_only=True):
+    """The base of A2A's objects. Unknown fields are dropped, and empty text counts as absent."""
 
 
-class Part(Object):
+class MessagePart(A2aObject):
+    """One piece of content: text, bytes, a URL or JSON data."""
+
     text: str | None = None
     raw: bytes | None = None
     url: str | None = None
@@ -83,10 +91,12 @@ class Part(Object):
             raise ValueError("a part holds exactly one of `text`, `raw`, `url` and `data`")
 
 
-Parts = Annotated[list[Part], Meta(min_length=1)]
+Parts = Annotated[list[MessagePart], Meta(min_length=1)]
 
 
-class Message(Object):
+class Message(A2aObject):
+    """One message from the client or from the agent."""
+
     message_id: Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)]
     role: Literal["ROLE_USER", "ROLE_AGENT"]
     parts: Parts
@@ -97,7 +107,9 @@ class Message(Object):
     reference_task_ids: tuple[str, ...] = ()
 
 
-class Artifact(Object):
+class TaskArtifact(A2aObject):
+    """One output of a task."""
+
     parts: Parts
     artifact_id: str = ""
     name: str = ""
@@ -105,26 +117,34 @@ class Artifact(Object):
     metadata: Json | None = None
 
 
-class Configuration(Object):
+class Configuration(A2aObject):
+    """How the client wants a message to be answered."""
+
     return_immediately: bool = False
     history_length: Count | None = None
     task_push_notification_config: Json | None = None
 
 
-class Send(Object):
+class SendRequest(A2aObject):
+    """The parameters of SendMessage and SendStreamingMessage."""
+
     message: Message
     configuration: Configuration = msgspec.field(default_factory=Configuration)
     metadata: Json | None = None
 
 
-class OneTask(Object):
+class TaskRequest(A2aObject):
+    """The parameters of GetTask, CancelTask and SubscribeToTask."""
+
     id: Id
     history_length: Count | None = None
 
 
-class ListTasks(Object):
+class ListTasks(A2aObject):
+    """The parameters of ListTasks."""
+
     context_id: Id = ""
-    status: State = State.UNSPECIFIED
+    status: TaskState = TaskState.UNSPECIFIED
     page_size: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 50
     page_token: Annotated[str, Meta(pattern=r"\A([0-9]{20}\.[-a-z0-9]{1,64})?\Z")] = ""
     history_length: Count = 0
@@ -132,24 +152,27 @@ class ListTasks(Object):
     include_artifacts: bool = False
 
 
-class Call(Struct):
+class JsonRpcRequest(Struct):
+    """The JSON-RPC envelope of a request."""
+
     jsonrpc: Literal["2.0"]
     method: str
     id: str | int | float | None
     params: Any = msgspec.field(default_factory=dict)
 
 
+# These fields hold the client's own JSON, which must not be changed.
 _OPAQUE = ("metadata", "data")
 
 
 def _camel(value: Any) -> Any:
-    """Protobuf's JSON allows a field's own name too, and null for any field that is absent."""
+    """Turn snake_case names into camelCase and drop nulls, as protobuf's JSON allows both."""
     if isinstance(value, list):
         return [_camel(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        re.sub("_([a-z])", lambda it: it[1].upper(), name): item
+        re.sub("_([a-z])", lambda match: match[1].upper(), name): item
         if name in _OPAQUE
         else _camel(item)
         for name, item in value.items()
@@ -158,7 +181,7 @@ def _camel(value: Any) -> Any:
 
 
 def read(value: Any, kind: type[T]) -> T:
-    """`value` comes from `document.parse`, which bounds its depth."""
+    """Convert parsed JSON to `kind`. `json_codec.parse` must have limited the depth of `value`."""
     try:
         return msgspec.convert(_camel(value), kind)
     except msgspec.ValidationError as error:

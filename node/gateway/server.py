@@ -1,4 +1,4 @@
-"""The gateway's process."""
+"""Runs the gateway as a process: it listens, builds the parts, and stops on a signal."""
 
 import ipaddress
 import logging
@@ -13,32 +13,34 @@ from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.config.model import HostPort
 from tallynode.node.gateway.app import Gateway
-from tallynode.node.gateway.card import Cards
+from tallynode.node.gateway.card import AgentCards
 from tallynode.node.gateway.skills import Skill
-from tallynode.node.gateway.tasks import Tasks
-from tallynode.node.gateway.token import Token
+from tallynode.node.gateway.tasks import GatewayTasks
+from tallynode.node.gateway.token import BearerToken
 from tallynode.node.support import logs
 from tallynode.node.support.tcp import listen
 from tallynode.node.support.web import serve_http
 
 log = logging.getLogger(__name__)
 
-FIRST_OFFERS_SECS = 2.0
+FIRST_OFFERS_SECS = 2.0  # How long the start waits for the prices that go on the agent card.
 
 
 @frozen(kw_only=True)
-class Settings:
+class GatewaySettings:
+    """The options of `tallynode gateway`. `url` is the address at which clients reach it."""
+
     skills: Sequence[Skill]
     name: str
     address: HostPort
     url: str | None
-    token: Token
+    token: BearerToken
     token_path: Path
     max_price: str | None
 
 
-async def serve_gateway(admin: AsyncAdminClient, settings: Settings) -> None:
-    """Until SIGTERM or SIGINT. Purchases go on in the daemon."""
+async def serve_gateway(admin: AsyncAdminClient, settings: GatewaySettings) -> None:
+    """Serve until SIGTERM or SIGINT. The daemon continues the purchases that have begun."""
     listeners, bound = await listen(settings.address, "--listen")
     host = ipaddress.ip_address(bound.host)
     if host.is_unspecified and settings.url is None:
@@ -47,13 +49,13 @@ async def serve_gateway(admin: AsyncAdminClient, settings: Settings) -> None:
     if not host.is_loopback:
         log.warning("%s is plain HTTP: put TLS before it, or the token can be overheard", bound)
     url = settings.url or f"http://{HostPort(settings.address.host, bound.port)}"
-    skills = {it.id: it for it in settings.skills}
-    cards = Cards(admin, settings.name, settings.skills)
+    skills = {skill.id: skill for skill in settings.skills}
+    cards = AgentCards(admin, settings.name, settings.skills)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         with trio.move_on_after(FIRST_OFFERS_SECS):
             await cards.refresh()
         async with trio.open_nursery() as nursery:
-            tasks = Tasks(nursery, admin, skills, settings.max_price)
+            tasks = GatewayTasks(nursery, admin, skills, settings.max_price)
             app = Gateway(url, settings.token, skills, tasks, cards)
             nursery.start_soon(cards.keep_fresh)
             nursery.start_soon(logs.keep_reporting_dropped)

@@ -1,4 +1,4 @@
-"""A skill, and how a message becomes the prompt and attachments of its service. Pure."""
+"""Skills, and how a message becomes a service's prompt and attachments. This module does no I/O."""
 
 import re
 from collections.abc import Sequence
@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from attrs import frozen
 from msgspec import UNSET
 
-from tallynode.node.gateway.protocol import Code, Message, Part, RpcError
+from tallynode.node.gateway.protocol import Code, Message, MessagePart, RpcError
 from tallynode.wire import json_codec
 
 
 @frozen
 class Skill:
+    """A service on the mesh that the gateway offers to A2A clients."""
+
     id: str
     peer: str
     service: str
-    structured: bool = False  # Its service reads and writes A2A's objects, as JSON.
+    structured: bool = False  # The service reads and writes A2A's objects as JSON.
 
 
 def parse_skill(text: str, structured: bool) -> Skill:
-    """Raises ValueError."""
+    """Read PEER/SERVICE or ID=PEER/SERVICE. Raises ValueError."""
     if (match := re.fullmatch("(?:([^=/]+)=)?([^=/]+)/(.+)", text.strip())) is None:
         raise ValueError(f"{text!r} is not PEER/SERVICE or ID=PEER/SERVICE")
     name = match[1] or match[3]
@@ -29,12 +31,12 @@ def parse_skill(text: str, structured: bool) -> Skill:
     return Skill(name, match[2], match[3], structured)
 
 
-def _is_attachment(part: Part) -> bool:
+def _is_attachment(part: MessagePart) -> bool:
     kind = part.media_type.partition(";")[0].strip().lower()
     return part.raw is not None and not (kind.startswith("text/") or kind == "application/json")
 
 
-def _text(part: Part) -> str:
+def _text(part: MessagePart) -> str:
     if part.text is not None:
         return part.text
     if part.data is not UNSET:
@@ -50,13 +52,13 @@ def _text(part: Part) -> str:
 
 
 def prompt_of(message: Message, history: Sequence[Message], structured: bool) -> str:
-    """Raises RpcError for a part that the service cannot be given."""
+    """Return the service's prompt. Raises RpcError for a part that the service cannot be given."""
     if structured:
         return json_codec.canonical({"message": message, "history": history}).decode()
-    return "\n".join(_text(it) for it in message.parts if not _is_attachment(it))
+    return "\n".join(_text(part) for part in message.parts if not _is_attachment(part))
 
 
 def files_of(message: Message, structured: bool) -> list[tuple[str, bytes]]:
-    """The name and content of each part that the prompt does not hold."""
+    """Return the name and content of each part that the prompt does not hold."""
     parts = [] if structured else filter(_is_attachment, message.parts)
-    return [(it.filename, it.raw or b"") for it in parts]
+    return [(part.filename, part.raw or b"") for part in parts]

@@ -1,11 +1,14 @@
-"""The gateway's tasks. The journal holds them all, so this process may end at any moment.
+"""The gateway's A2A tasks. They are all in the daemon's journal, so this process can stop safely.
 
-A message is recorded first, which fixes its order's provider and task id. Only then is it bought.
+A task consists of turns. Each turn is one message from the client, and is bought as one order. The
+turn is recorded first, which fixes the order's peer and task id, and is bought only after that. A
+retry or a restart therefore cannot buy the same message twice.
 """
 
 import json
 import logging
 from collections.abc import AsyncGenerator, Mapping
+from typing import Literal
 
 import trio
 from attrs import frozen
@@ -15,48 +18,51 @@ from msgspec.structs import replace
 from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.format import Record
 from tallynode.node.gateway import outcomes, protocol, retries
-from tallynode.node.gateway.outcomes import Outcome
-from tallynode.node.gateway.protocol import Code, Json, Message, RpcError, State
+from tallynode.node.gateway.outcomes import TurnOutcome
+from tallynode.node.gateway.protocol import Code, Json, Message, RpcError, TaskState
 from tallynode.node.gateway.skills import Skill, files_of, prompt_of
 from tallynode.node.support.aio import backoff
 from tallynode.wire import json_codec
+from tallynode.wire.admin import artifacts, conversations, orders
+from tallynode.wire.admin.conversations import TurnView
 from tallynode.wire.artifacts import MAX_INPUTS, MAX_NAME_BYTES, ref_of
 
 log = logging.getLogger(__name__)
 
-ROUTES = (
-    *purchases.ROUTES,
-    *("POST /v1/conversations/add", "POST /v1/conversations/end"),
-    *("GET /v1/conversations/show", "GET /v1/conversations"),
-    *("POST /v1/artifacts/begin", "PUT /v1/artifacts/piece", "POST /v1/artifacts/seal"),
+# These are all the endpoints that the gateway may call.
+ENDPOINTS = (
+    *purchases.ENDPOINTS,
+    *(conversations.ADD, conversations.END, conversations.SHOW, conversations.LIST),
+    *(artifacts.BEGIN, artifacts.PIECE, artifacts.SEAL),
 )
 
-MAX_BEGINNING = 256  # Purchases that the daemon has not taken over yet.
+MAX_BEGINNING = 256  # This limits the purchases that the daemon has not taken over yet.
 MAX_REASON_CHARS = 2000
-DAEMON_PATIENCE_SECS = 30.0  # So that a stream outlasts a restart of the daemon.
-CANCEL_PATIENCE_SECS = 20.0
+DAEMON_TIMEOUT_SECS = 30.0  # This is long enough for a stream to survive a daemon's restart.
+CANCEL_TIMEOUT_SECS = 20.0
 RETRY_SECS = 1.0
 
 
 @frozen
-class Snapshot:
-    """A task, by its last message."""
+class TaskSnapshot:
+    """A task at one moment, which is its last turn and that turn's outcome."""
 
-    turn: Record
-    outcome: Outcome
+    turn: TurnView
+    outcome: TurnOutcome
 
     @property
     def id(self) -> str:
-        return str(self.turn["task"])
+        return self.turn.task
 
     @property
-    def state(self) -> State:
+    def state(self) -> TaskState:
         return self.outcome.state
 
 
-class Tasks:
+class GatewayTasks:
+    """Records, buys, follows and cancels A2A tasks through the daemon."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -70,231 +76,246 @@ class Tasks:
         self._max_price = max_price
         self._beginning: set[str] = set()
 
-    async def _turns(self, task: str, messages: bool = False) -> list[Record]:
+    async def _turns(self, task: str, messages: bool = False) -> list[TurnView]:
         try:
-            found = await self._admin.get("/v1/conversations/show", task=task, messages=messages)
+            found = await self._admin.call(
+                conversations.SHOW, conversations.ConversationKey(task, messages)
+            )
         except Failure as failure:
             if failure.code == "no_such_task":
                 raise RpcError(Code.TASK_NOT_FOUND, f"there is no task {task!r}") from None
             raise
-        return list(found["items"])
+        return found.items
 
-    async def snapshot(self, turn: Record, with_result: bool = True) -> Snapshot:
+    async def snapshot(self, turn: TurnView, with_result: bool = True) -> TaskSnapshot:
         outcome = outcomes.of_turn(turn)
-        if outcome.state is State.COMPLETED and (with_result or turn["structured"]):
+        if turn.order and outcome.state is TaskState.COMPLETED and (with_result or turn.structured):
             try:
-                result = await purchases.result_of(self._admin, turn["order"])
+                result = await purchases.result_of(self._admin, turn.order)
                 outcome = outcomes.of_result(turn, result)
             except Failure as failure:
-                if purchases.is_passing(failure):
+                if purchases.is_retryable(failure):
                     raise
-                lost = f"The result {turn['order']['result_ref']} is not at hand:"
-                outcome = outcomes.saying(State.COMPLETED, lost, failure.detail)
-        return Snapshot(turn, outcome)
+                notice = f"The result {turn.order.result_ref} is not available:"
+                outcome = outcomes.with_text(TaskState.COMPLETED, notice, failure.detail)
+        return TaskSnapshot(turn, outcome)
 
-    async def look(self, task: str) -> Snapshot:
-        """Also begins a purchase that is recorded, but that a crash kept from the daemon."""
+    async def current(self, task: str) -> TaskSnapshot:
+        """Return the task's current state, and start buying its last turn if necessary."""
         turn = (await self._turns(task))[-1]
         self._begin(turn)
         return await self.snapshot(turn)
 
-    async def changes(self, seen: Snapshot) -> AsyncGenerator[Snapshot | None, None]:
-        """Yields after every look, for ever: None if nothing is new."""
+    async def changes(self, seen: TaskSnapshot) -> AsyncGenerator[TaskSnapshot | None, None]:
+        """Poll the task without end. Yield a snapshot after a change, and otherwise None."""
         pauses = backoff(purchases.FIRST_POLL_SECS, purchases.LONGEST_POLL_SECS)
         answered_at = trio.current_time()
         while True:
             await trio.sleep(next(pauses))
-            news = None
+            changed = None
             try:
                 self._begin(turn := (await self._turns(seen.id))[-1])
                 if turn != seen.turn:
-                    news = seen = await self.snapshot(turn)
+                    changed = seen = await self.snapshot(turn)
                 answered_at = trio.current_time()
             except Failure as failure:
-                gone = trio.current_time() - answered_at > DAEMON_PATIENCE_SECS
-                if gone or not purchases.is_passing(failure):
+                timed_out = trio.current_time() - answered_at > DAEMON_TIMEOUT_SECS
+                if timed_out or not purchases.is_retryable(failure):
                     raise
-            yield news
+            yield changed
 
-    async def send(self, message: Message, skill: Skill | None, named: str | None) -> Snapshot:
-        """`named` is the skill if the client chose it. With no skill, it must continue a task."""
+    async def send(self, message: Message, skill: Skill | None, named: str | None) -> TaskSnapshot:
+        """Record a message, start buying it, and return its task.
+
+        `named` is the skill's id if the client chose the skill. If `skill` is None, the message
+        must continue an existing task.
+        """
         if len(self._beginning) >= MAX_BEGINNING:
             why = f"{MAX_BEGINNING} purchases wait to begin; send this message again later"
             raise RpcError(Code.INTERNAL_ERROR, why, 503)
         earlier = await self._turns(message.task_id) if message.task_id else []
         if earlier:
             last = earlier[-1]
-            if message.context_id not in ("", last["context"]):
+            if message.context_id not in ("", last.context):
                 raise RpcError(Code.INVALID_PARAMS, "the task belongs to another contextId")
-            peer = last["order"]["peer"] if last["order"] else last["peer"]
-            skill = Skill(last["skill"], peer, last["service"], last["structured"])
+            peer = last.order.peer if last.order else last.peer
+            skill = Skill(last.skill, peer, last.service, last.structured)
         if skill is None:
             why = f"name a skill as `metadata.skill`: one of {', '.join(self._skills)}"
             raise RpcError(Code.INVALID_PARAMS, why)
-        prompt_of(message, (), skill.structured)
+        prompt_of(message, (), skill.structured)  # This refuses bad parts before any recording.
         if len(files_of(message, skill.structured)) > MAX_INPUTS:
             raise RpcError(Code.INVALID_PARAMS, f"a message holds at most {MAX_INPUTS} files")
         keys = retries.keys_of(message, skill.id)
-        if any(it["key"] in keys and retries.repeats(message, named, it) for it in earlier):
-            return await self.look(message.task_id)
+        if any(turn.key in keys and retries.repeats(message, named, turn) for turn in earlier):
+            return await self.current(message.task_id)
         for key in keys:
             turn = await self._record(key, message, skill, earlier)
             if retries.repeats(message, named, turn):
                 break
-        return await self.look(turn["task"])
+        return await self.current(turn.task)
 
     async def _record(
-        self, key: str, message: Message, skill: Skill, earlier: list[Record]
-    ) -> Record:
-        """The turn that has this key, which may be an older one."""
+        self, key: str, message: Message, skill: Skill, earlier: list[TurnView]
+    ) -> TurnView:
+        """Record a turn under `key` and return it, or return the turn that has that key."""
         task, context = key, message.context_id or key
         if earlier:
-            task, context = earlier[0]["task"], earlier[0]["context"]
-            if (state := (await self.snapshot(earlier[-1])).state) is not State.INPUT_REQUIRED:
+            task, context = earlier[0].task, earlier[0].context
+            if (state := (await self.snapshot(earlier[-1])).state) is not TaskState.INPUT_REQUIRED:
                 why = f"the task is {state}, and takes no message; send it with no taskId"
                 raise RpcError(Code.UNSUPPORTED_OPERATION, why)
+        stored = replace(message, task_id=task, context_id=context)
+        request = conversations.AddTurn(
+            key=key,
+            task=task,
+            number=len(earlier),
+            context=context,
+            digest=retries.digest_of(message),
+            skill=skill.id,
+            peer=skill.peer,
+            service=skill.service,
+            structured=skill.structured,
+            message=json_codec.encode(stored).decode(),
+        )
         try:
-            turn: Record = await self._admin.post(
-                "/v1/conversations/add",
-                key=key,
-                task=task,
-                number=len(earlier),
-                context=context,
-                digest=retries.digest_of(message),
-                skill=skill.id,
-                peer=skill.peer,
-                service=skill.service,
-                structured=skill.structured,
-                message=json_codec.encode(
-                    replace(message, task_id=task, context_id=context)
-                ).decode(),
-            )
+            return await self._admin.call(conversations.ADD, request)
         except Failure as failure:
             if failure.code == "wrong_state":
                 raise RpcError(Code.UNSUPPORTED_OPERATION, failure.detail) from None
             raise
-        return turn
 
-    def _begin(self, turn: Record) -> None:
-        """An order that exists is the daemon's to carry on. Buying again would revive a refusal."""
-        unbought = turn["order"] is None and turn["ended"] is None
-        if unbought and turn["key"] not in self._beginning and len(self._beginning) < MAX_BEGINNING:
-            self._beginning.add(turn["key"])
-            self._nursery.start_soon(self._purchase, turn["task"], turn["key"])
+    def _begin(self, turn: TurnView) -> None:
+        """Start buying a turn that has no order yet.
+
+        The daemon continues an order that exists. Buying that again would retry a refused order.
+        """
+        unbought = turn.order is None and turn.ended is None
+        if unbought and turn.key not in self._beginning and len(self._beginning) < MAX_BEGINNING:
+            self._beginning.add(turn.key)
+            self._nursery.start_soon(self._purchase, turn.task, turn.key)
 
     async def _purchase(self, task: str, key: str) -> None:
         try:
             turns = await self._turns(task, messages=True)
-            if (turn := turns[-1])["key"] == key and not (turn["order"] or turn["ended"]):
+            if (turn := turns[-1]).key == key and not (turn.order or turn.ended):
                 refusal = await self._buy(turns)
-                if (
-                    refusal is not None
-                    and (await self._turns(task))[turn["number"]]["order"] is None
-                ):
+                if refusal is not None and (await self._turns(task))[turn.number].order is None:
                     await self._end(turn, "rejected", f"Nothing was bought: {refusal}")
         except (Failure, RpcError) as error:
             log.warning("task %s: its purchase did not begin: %r", task, str(error))
             await trio.sleep(RETRY_SECS)
-        except Exception:  # The boundary: a fault in one purchase ends no other.
+        except Exception:  # A bug in one purchase must not end the others.
             log.exception("task %s: its purchase failed", task)
             await trio.sleep(RETRY_SECS)
         finally:
             self._beginning.discard(key)
 
-    async def _buy(self, turns: list[Record]) -> str | None:
-        """Why not, if it was refused."""
+    async def _buy(self, turns: list[TurnView]) -> str | None:
+        """Buy the last turn. Return the reason if the purchase was refused, and otherwise None."""
         turn = turns[-1]
-        if turn["skill"] not in self._skills:
-            return f"the skill {turn['skill']!r} is no longer offered"
-        if any(it["message"] is None for it in turns):
+        if turn.skill not in self._skills:
+            return f"the skill {turn.skill!r} is no longer offered"
+        if any(turn.message is None for turn in turns):
             return "the task is so old that its messages are no longer kept"
         *history, message = await self._messages(turns)
         try:
-            files = [await self._attach(*it) for it in files_of(message, turn["structured"])]
-            order = await self._admin.post(
-                "/v1/buy",
-                peer=turn["peer"],
-                service=turn["service"],
-                prompt=prompt_of(message, history, turn["structured"]),
-                attachments=files,
-                task_id=turn["key"],
+            files = files_of(message, turn.structured)
+            request = orders.BuyRequest(
+                peer=turn.peer,
+                service=turn.service,
+                attachments=tuple([await self._attach(name, data) for name, data in files]),
+                prompt=prompt_of(message, history, turn.structured),
+                task_id=turn.key,
                 max_price=self._max_price,
                 wait=False,
             )
+            order = await self._admin.call(orders.BUY, request)
         except Failure as failure:
-            if purchases.is_passing(failure):
+            if purchases.is_retryable(failure):
                 raise
             return failure.detail
-        return str(order["error"]) if order["phase"] == "refused" else None
+        return str(order.error) if order.phase == "refused" else None
 
-    async def _attach(self, name: str, data: bytes) -> Record:
-        """A request to the gateway is smaller than one piece."""
+    async def _attach(self, name: str, data: bytes) -> orders.Attachment:
+        """Upload a file. One piece is enough, because a request to the gateway is smaller."""
         ref = ref_of(blake3(data).hexdigest())
-        if not (await self._admin.post("/v1/artifacts/begin", ref=ref, size=len(data)))["whole"]:
-            await self._admin.put("/v1/artifacts/piece", data, ref=ref, offset="0")
-            await self._admin.post("/v1/artifacts/seal", ref=ref)
-        return {"ref": ref, "name": name[:MAX_NAME_BYTES]}
+        progress = await self._admin.call(artifacts.BEGIN, artifacts.BeginUpload(ref, len(data)))
+        if not progress.whole:
+            await self._admin.call(artifacts.PIECE, artifacts.UploadPiece(ref, 0, data))
+            await self._admin.call(artifacts.SEAL, artifacts.ArtifactRef(ref))
+        return orders.Attachment(ref, name[:MAX_NAME_BYTES])
 
-    async def _end(self, turn: Record, how: str, reason: str) -> None:
-        reason = reason[:MAX_REASON_CHARS]
-        await self._admin.post("/v1/conversations/end", key=turn["key"], how=how, reason=reason)
+    async def _end(
+        self, turn: TurnView, how: Literal["rejected", "cancelled"], reason: str
+    ) -> None:
+        request = conversations.EndTurn(turn.key, how, reason[:MAX_REASON_CHARS])
+        await self._admin.call(conversations.END, request)
 
-    async def _messages(self, turns: list[Record]) -> list[Message]:
-        """The client's that are still kept, and between them what the service answered."""
+    async def _messages(self, turns: list[TurnView]) -> list[Message]:
+        """Return the client's stored messages, with the service's replies between them."""
         messages = []
         for turn in turns:
-            if turn["message"] is not None:
-                messages.append(protocol.read(json.loads(turn["message"]), Message))
+            if turn.message is not None:
+                messages.append(protocol.read(json.loads(turn.message), Message))
             if turn is not turns[-1]:
                 answer = outcomes.reply(turn, (await self.snapshot(turn)).outcome)
                 messages += [answer] if answer else []
         return messages
 
-    async def cancel(self, task: str) -> Snapshot:
+    async def cancel(self, task: str) -> TaskSnapshot:
         turn = (await self._turns(task))[-1]
-        with trio.move_on_after(CANCEL_PATIENCE_SECS):
-            while turn["order"] is None and turn["key"] in self._beginning:
+        with trio.move_on_after(CANCEL_TIMEOUT_SECS):
+            while turn.order is None and turn.key in self._beginning:
                 await trio.sleep(0.05)
                 turn = (await self._turns(task))[-1]
         state, why = (await self.snapshot(turn, with_result=False)).state, None
-        if state is State.INPUT_REQUIRED:
+        if state is TaskState.INPUT_REQUIRED:
             await self._end(turn, "cancelled", "")
-        elif state not in protocol.TERMINAL and (order := turn["order"]) is not None:
-            asked = await self._admin.post(
-                "/v1/orders/cancel", peer=order["peer"], task_id=turn["key"]
-            )
-            why = None if asked["ok"] else asked["error"]
-        elif state not in protocol.TERMINAL and turn["key"] not in self._beginning:
+        elif state not in protocol.TERMINAL and (order := turn.order) is not None:
+            reply = await self._admin.call(orders.CANCEL, orders.OrderKey(order.peer, turn.key))
+            why = None if reply.ok else reply.error
+        elif state not in protocol.TERMINAL and turn.key not in self._beginning:
             await self._end(turn, "cancelled", "Nothing was bought.")
         elif state not in protocol.TERMINAL:
             why = "its provider has not answered yet; try again"
-        now = await self.snapshot((await self._turns(task))[-1])
-        if now.state is State.CANCELED or (now.state is State.WORKING and why is None):
-            return now
-        why = why or f"it is {now.state}"
+        latest = await self.snapshot((await self._turns(task))[-1])
+        if latest.state is TaskState.CANCELED or (
+            latest.state is TaskState.WORKING and why is None
+        ):
+            return latest
+        why = why or f"its state is {latest.state}"
         raise RpcError(Code.TASK_NOT_CANCELABLE, f"the task cannot be cancelled: {why}")
 
-    async def newest(self, context: str) -> list[Snapshot]:
-        found = await self._admin.get("/v1/conversations", context=context or None)
-        return [await self.snapshot(turn, with_result=False) for turn in found["items"]]
+    async def newest(self, context: str) -> list[TaskSnapshot]:
+        found = await self._admin.call(
+            conversations.LIST, conversations.ConversationFilter(context or None)
+        )
+        return [await self.snapshot(turn, with_result=False) for turn in found.items]
 
     async def document(
-        self, it: Snapshot, history_length: int | None, with_artifacts: bool = True
+        self, snapshot: TaskSnapshot, history_length: int | None, with_artifacts: bool = True
     ) -> Json:
-        """The task as A2A writes it."""
+        """Return the task as an A2A `Task` object."""
         task: Json = {
-            "id": it.id,
-            "contextId": it.turn["context"],
-            "status": outcomes.status(it.turn, it.outcome),
-            "metadata": outcomes.metadata(it.turn),
+            "id": snapshot.id,
+            "contextId": snapshot.turn.context,
+            "status": outcomes.status(snapshot.turn, snapshot.outcome),
+            "metadata": outcomes.metadata(snapshot.turn),
         }
-        earlier: list[Record] = []
-        if history_length != 0 or (with_artifacts and it.turn["number"]):
-            *earlier, last = (await self._turns(it.id, messages=True))[: it.turn["number"] + 1]
+        earlier: list[TurnView] = []
+        if history_length != 0 or (with_artifacts and snapshot.turn.number):
+            *earlier, last = (await self._turns(snapshot.id, messages=True))[
+                : snapshot.turn.number + 1
+            ]
             if history_length != 0:
                 task["history"] = (await self._messages([*earlier, last]))[-(history_length or 0) :]
         if with_artifacts:
-            made = [*[await self.snapshot(turn) for turn in earlier], it]
-            by_id = {a.artifact_id: a for s in made for a in outcomes.artifacts(s.turn, s.outcome)}
+            # A later turn's artifact replaces an earlier artifact that has the same id.
+            by_id = {
+                artifact.artifact_id: artifact
+                for each in [*[await self.snapshot(turn) for turn in earlier], snapshot]
+                for artifact in outcomes.artifacts(each.turn, each.outcome)
+            }
             task["artifacts"] = list(by_id.values())
         return task

@@ -19,25 +19,26 @@ FILE = "gateway.key"
 MIN_CHARS = 32
 
 
-class Token:
-    """Only a hash is kept, so that a comparison tells nothing, not even the length."""
+class BearerToken:
+    """The token that clients must send. Hashes are compared, so timing reveals nothing about it."""
 
     def __init__(self, text: str) -> None:
         self._hash = sha256(text.encode()).digest()
 
-    def admits(self, authorization: str) -> bool:
+    def accepts(self, authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")
         matches = hmac.compare_digest(sha256(given.strip().encode()).digest(), self._hash)
         return matches and scheme.lower() == "bearer"
 
 
 def _credential() -> Path | None:
-    place = os.environ.get("CREDENTIALS_DIRECTORY")
-    return Path(place, FILE) if place and os.path.exists(Path(place, FILE)) else None
+    """Return the token's file if systemd has passed one as a credential."""
+    directory = os.environ.get("CREDENTIALS_DIRECTORY")
+    return Path(directory, FILE) if directory and os.path.exists(Path(directory, FILE)) else None
 
 
-def load_token(directory: Path, named: Path | None) -> tuple[Token, Path]:
-    """The token and its file, which is made if it is absent. Raises ConfigError or OSError."""
+def load_token(directory: Path, named: Path | None) -> tuple[BearerToken, Path]:
+    """Return the token and its file, which is created if absent. Raises ConfigError or OSError."""
     credential = None if named else _credential()
     path = named or credential or directory / FILE
     if not os.path.lexists(path):
@@ -49,4 +50,4 @@ def load_token(directory: Path, named: Path | None) -> tuple[Token, Path]:
         raise ConfigError(path, None, f"must hold {rule}; remove it to have a new token made")
     if credential is None and path.stat().st_mode & 0o007:
         log.warning("any user can read the token in %r; run chmod 600 on it", str(path))
-    return Token(text), path
+    return BearerToken(text), path

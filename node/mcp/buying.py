@@ -14,40 +14,59 @@ from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
-from tallynode.node.cli.format import Record
-from tallynode.node.mcp.tool import Arguments, Name, Peer, Progress, Tool, Unsuccessful
+from tallynode.node.mcp.tool import (
+    JsonObject,
+    Name,
+    Peer,
+    ReportProgress,
+    Tool,
+    ToolArguments,
+    ToolError,
+)
 from tallynode.node.support.aio import backoff
-from tallynode.wire.admin.orders import MaxPrice
+from tallynode.wire.admin import orders
+from tallynode.wire.admin.orders import MaxPrice, OrderKey, OrderView
 
 log = logging.getLogger(__name__)
 
-ROUTES = (*purchases.ROUTES, "GET /v1/orders/show")
+ENDPOINTS = (*purchases.ENDPOINTS, orders.SHOW)
 
-WAIT_SECS = 25  # Well within the 60 s after which many clients give a call up.
+WAIT_SECS = 25  # This is well within the 60 s after which many clients abandon a call.
 MAX_WAIT_SECS = 600
 PROGRESS_SECS = 5.0
 PAGE_CHARS = 50_000
 MAX_BEGINNING = 64
 TASK_ID_BYTES = 16
-TASK_ID_PREFIX = "mcp-"  # Of every order that a model can name. It must never change.
+TASK_ID_PREFIX = "mcp-"  # This is stored in task ids, so it must never change.
 
 Wait = Annotated[
-    int, Meta(ge=0, le=MAX_WAIT_SECS, description="Return after this long, even if it goes on.")
+    int,
+    Meta(
+        ge=0,
+        le=MAX_WAIT_SECS,
+        description="Return after this long, even if the task has not ended.",
+    ),
 ]
 
 _CAP = 'Pay at most this: atomic units, or a token\'s own, such as "0.25 USDC".'
 _SHOWN = ("task_id", "peer", "peer_name", "service", "amount", "asset", "network", "price", "error")
 _NEXT = {
-    Stage.BUYING: "It goes on. Call `status` with this peer and task_id; do not buy it again.",
-    Stage.AWAITING_APPROVAL: f"{purchases.APPROVAL} No tool can approve it; call `status` later.",
+    Stage.BUYING: (
+        "The task is in progress. Call `status` with this peer and task_id; do not buy it again."
+    ),
+    Stage.AWAITING_APPROVAL: (
+        f"{purchases.APPROVAL_NOTICE} No tool can approve it; call `status` later."
+    ),
     Stage.REFUSED: "Nothing was paid.",
-    Stage.IN_DOUBT: purchases.DOUBT,
+    Stage.IN_DOUBT: purchases.DOUBT_NOTICE,
 }
 _NEXT[Stage.RUNNING] = _NEXT[Stage.BUYING]
 _UNSUCCESSFUL = (Stage.FAILED, Stage.CANCELLED, Stage.REFUSED, Stage.IN_DOUBT)
 
 
-class Buy(Arguments, frozen=True):
+class BuyArguments(ToolArguments, frozen=True):
+    """The task to buy."""
+
     peer: Annotated[Name, Meta(description='A name or node id, or "any" for the best offer.')]
     service: Name
     prompt: str
@@ -59,12 +78,16 @@ class Buy(Arguments, frozen=True):
     wait_secs: Wait = WAIT_SECS
 
 
-class Cancel(Arguments, frozen=True):
+class CancelArguments(ToolArguments, frozen=True):
+    """The purchase to stop."""
+
     peer: Peer
     task_id: Name
 
 
-class Status(Cancel, frozen=True):
+class StatusArguments(CancelArguments, frozen=True):
+    """The purchase to report on."""
+
     wait_secs: Wait = 0
     offset: Annotated[int, Meta(ge=0, description="The `next_offset` of a long result.")] = 0
 
@@ -74,25 +97,27 @@ class _Attempt:
     """One request to buy, which outlives the call that made it."""
 
     done: trio.Event = Factory(trio.Event)
-    answer: Record | Failure | None = None
+    answer: OrderView | Failure | None = None
 
 
-def _own(task_id: str) -> str:
-    """So a model reads, pays for and cancels no order of the operator's or the gateway's."""
+def _prefixed(task_id: str) -> str:
+    """Prefix a task id, so that a model cannot reach the operator's or the gateway's orders."""
     return TASK_ID_PREFIX + task_id.removeprefix(TASK_ID_PREFIX)
 
 
-def _lower(operators: str | None, asked: str | None) -> str | None:
-    """The daemon takes one cap, so two must be in units that compare."""
-    if operators is None or asked is None:
-        return operators or asked
-    if operators.lower().split()[1:] != asked.lower().split()[1:]:
-        why = f"write max_price in the units of the operator's cap, {operators}; nothing was bought"
-        raise Failure("bad_request", why)
-    return min(operators, asked, key=lambda cap: Decimal(cap.split()[0]))
+def _lower_cap(operator_cap: str | None, model_cap: str | None) -> str | None:
+    """Return the lower of two price limits, which must be written in the same units."""
+    if operator_cap is None or model_cap is None:
+        return operator_cap or model_cap
+    if operator_cap.lower().split()[1:] != model_cap.lower().split()[1:]:
+        why = f"write max_price in the units of the operator's cap, {operator_cap}"
+        raise Failure("bad_request", f"{why}; nothing was bought")
+    return min(operator_cap, model_cap, key=lambda cap: Decimal(cap.split()[0]))
 
 
-class Buying:
+class BuyingTools:
+    """The tools `buy`, `status` and `cancel`. `max_price` is the operator's limit for one task."""
+
     def __init__(
         self, nursery: trio.Nursery, admin: AsyncAdminClient, max_price: str | None
     ) -> None:
@@ -100,93 +125,103 @@ class Buying:
         self._admin = admin
         self._max_price = max_price
         self._beginning = 0
-        self._attempts: dict[tuple[str, str], _Attempt] = {}  # The newest, oldest first.
+        self._attempts: dict[tuple[str, str], _Attempt] = {}  # Recent attempts, oldest first.
 
     def tools(self) -> list[Tool]:
         return [
             Tool(
                 "buy",
                 "Pay a peer to do a task, within the operator's limits, and return its result. "
-                "The same peer and task_id never buy twice; another does. If the task outlasts "
-                "wait_secs it goes on, and `status` gets its result.",
-                Buy,
+                "The same peer and task_id never buy twice; a new task_id buys again. "
+                "If the task outlasts wait_secs it continues, and `status` gets its result.",
+                BuyArguments,
                 self.buy,
                 writes=True,
             ),
-            Tool("status", "A purchase's state and result. Pays nothing.", Status, self.status),
+            Tool(
+                "status",
+                "A purchase's state and result. Pays nothing.",
+                StatusArguments,
+                self.status,
+            ),
             Tool(
                 "cancel",
-                "Stop a purchase. What was already paid does not come back by itself.",
-                Cancel,
+                "Stop a purchase. What was already paid is not refunded automatically.",
+                CancelArguments,
                 self.cancel,
                 writes=True,
             ),
         ]
 
-    async def buy(self, asked: Buy, progress: Progress) -> Record:
+    async def buy(self, arguments: BuyArguments, progress: ReportProgress) -> JsonObject:
         if self._beginning >= MAX_BEGINNING:
             raise Failure("busy", f"{MAX_BEGINNING} purchases wait to begin; nothing was bought")
-        cap = _lower(self._max_price, asked.max_price)
-        key = asked.peer, _own(asked.task_id or os.urandom(TASK_ID_BYTES).hex())
+        cap = _lower_cap(self._max_price, arguments.max_price)
+        key = arguments.peer, _prefixed(arguments.task_id or os.urandom(TASK_ID_BYTES).hex())
         self._attempts.pop(key, None)
         self._attempts[key] = attempt = _Attempt()
         if len(self._attempts) > 16 * MAX_BEGINNING:
             del self._attempts[next(iter(self._attempts))]
         self._beginning += 1
-        self._nursery.start_soon(self._attempt, attempt, asked, key[1], cap)
-        stage, order = await self._watch(key, attempt, asked.wait_secs, progress, own=True)
-        answer = await self._answer(stage, order, 0)
+        self._nursery.start_soon(self._attempt, attempt, arguments, key[1], cap)
+        stage, order = await self._watch(
+            key, attempt, arguments.wait_secs, progress, is_buy_call=True
+        )
+        answer = await self._answer(key, stage, order, 0)
         if stage in _UNSUCCESSFUL:
-            raise Unsuccessful(answer)
+            raise ToolError(answer)
         return answer
 
-    async def _attempt(self, attempt: _Attempt, asked: Buy, task_id: str, cap: str | None) -> None:
+    async def _attempt(
+        self, attempt: _Attempt, arguments: BuyArguments, task_id: str, cap: str | None
+    ) -> None:
+        request = orders.BuyRequest(
+            arguments.peer, arguments.service, arguments.prompt, task_id, wait=False, max_price=cap
+        )
         try:
-            attempt.answer = await self._admin.post(
-                "/v1/buy",
-                peer=asked.peer,
-                service=asked.service,
-                prompt=asked.prompt,
-                task_id=task_id,
-                max_price=cap,
-                wait=False,
-            )
+            attempt.answer = await self._admin.call(orders.BUY, request)
         except Failure as failure:
             attempt.answer = failure
-        except Exception:  # The boundary: a fault in one purchase ends no other.
+        except Exception:  # A bug in one purchase must not end the others.
             log.exception("task %r: its purchase failed", task_id)
             attempt.answer = Failure("internal_error", "the server has a fault; see its log")
         finally:
             self._beginning -= 1
             attempt.done.set()
 
-    async def status(self, asked: Status, progress: Progress) -> Record:
-        key = asked.peer, _own(asked.task_id)
-        found = await self._watch(key, self._attempts.get(key), asked.wait_secs, progress)
-        return await self._answer(*found, asked.offset)
+    async def status(self, arguments: StatusArguments, progress: ReportProgress) -> JsonObject:
+        key = arguments.peer, _prefixed(arguments.task_id)
+        found = await self._watch(key, self._attempts.get(key), arguments.wait_secs, progress)
+        return await self._answer(key, *found, arguments.offset)
 
-    async def cancel(self, asked: Cancel, _: Progress) -> Record:
-        key = asked.peer, _own(asked.task_id)
-        if (await self._look(key, self._attempts.get(key), own=False))[1].get("phase") is None:
+    async def cancel(self, arguments: CancelArguments, _: ReportProgress) -> JsonObject:
+        key = arguments.peer, _prefixed(arguments.task_id)
+        _stage, known = await self._current(key, self._attempts.get(key), is_buy_call=False)
+        if known is None:
             raise Failure("not_yet", "the provider has not answered yet; cancel it again shortly")
-        order = await self._admin.post("/v1/orders/cancel", peer=key[0], task_id=key[1])
-        answer = await self._answer(stage := purchases.stage_of(order), order, 0)
-        if not order["ok"] and stage is not Stage.CANCELLED:
-            raise Unsuccessful(answer)
+        order = await self._admin.call(orders.CANCEL, OrderKey(*key))
+        stage = purchases.stage_of(order)
+        answer = await self._answer(key, stage, order, 0)
+        if not order.ok and stage is not Stage.CANCELLED:
+            raise ToolError(answer)
         return answer
 
-    async def _look(
-        self, key: tuple[str, str], attempt: _Attempt | None, own: bool
-    ) -> tuple[Stage, Record]:
-        """For `buy`'s `own` attempt no order counts before its answer: it may be other work."""
-        pending = Stage.BUYING, {"peer": key[0], "task_id": key[1]}
+    async def _current(
+        self, key: tuple[str, str], attempt: _Attempt | None, is_buy_call: bool
+    ) -> tuple[Stage, OrderView | None]:
+        """Return a purchase's stage and its order. The order is None while an attempt is pending.
+
+        The `buy` tool ignores any stored order until the daemon has answered its attempt, because
+        that order may be for different work under the same task id.
+        """
+        pending = Stage.BUYING, None
         answer = attempt.answer if attempt else None
-        if own and answer is None:
+        if is_buy_call and answer is None:
             return pending
-        if own and isinstance(answer, Failure):
+        if is_buy_call and isinstance(answer, Failure):
             raise answer
         try:
-            order = await self._admin.get("/v1/orders/show", peer=key[0], task_id=key[1])
+            order = await self._admin.call(orders.SHOW, OrderKey(*key))
         except Failure as failure:
             if attempt is None or failure.code != "no_such_order":
                 raise
@@ -195,7 +230,7 @@ class Buying:
             return pending if answer is None else (Stage.REFUSED, answer)
         stage = purchases.stage_of(order)
         if stage is Stage.REFUSED and attempt is not None and answer is None:
-            return pending  # That attempt may yet succeed, also with another provider.
+            return pending  # The attempt may still succeed, possibly with another provider.
         return stage, order
 
     async def _watch(
@@ -203,36 +238,45 @@ class Buying:
         key: tuple[str, str],
         attempt: _Attempt | None,
         seconds: float,
-        progress: Progress,
-        own: bool = False,
-    ) -> tuple[Stage, Record]:
-        deadline, told, told_at = trio.current_time() + seconds, None, 0.0
+        progress: ReportProgress,
+        is_buy_call: bool = False,
+    ) -> tuple[Stage, OrderView | None]:
+        deadline, reported, reported_at = trio.current_time() + seconds, None, 0.0
         pauses = backoff(purchases.FIRST_POLL_SECS, purchases.LONGEST_POLL_SECS)
-        # One who asks with `status` may also wait for the operator.
-        active = (Stage.BUYING, Stage.RUNNING, *(() if own else [Stage.AWAITING_APPROVAL]))
+        # `buy` returns when an order needs approval, but `status` can wait for that approval.
+        active = (Stage.BUYING, Stage.RUNNING, *(() if is_buy_call else [Stage.AWAITING_APPROVAL]))
         while True:
             try:
-                stage, order = await self._look(key, attempt, own)
+                stage, order = await self._current(key, attempt, is_buy_call)
             except Failure as failure:
                 answer = {"task_id": key[1], "peer": key[0], "code": failure.code}
-                answer |= {"state": "refused" if own else "unknown", "error": failure.detail}
-                if purchases.is_passing(failure):
-                    again = "It may have been bought. Repeat `buy` only with this same task_id."
-                    answer |= {"state": "unknown", "next": again}
-                raise Unsuccessful(answer) from None
+                answer |= {
+                    "state": "refused" if is_buy_call else "unknown",
+                    "error": failure.detail,
+                }
+                if purchases.is_retryable(failure):
+                    advice = (
+                        "The task may have been bought. Repeat `buy` only with this same task_id."
+                    )
+                    answer |= {"state": "unknown", "next": advice}
+                raise ToolError(answer) from None
             if stage not in active or (now := trio.current_time()) >= deadline:
                 return stage, order
-            if stage is not told or now - told_at >= PROGRESS_SECS:
-                told, told_at = stage, now
+            if stage is not reported or now - reported_at >= PROGRESS_SECS:
+                reported, reported_at = stage, now
                 await progress(f"task {key[1]}: {stage}")
             await trio.sleep(next(pauses))
 
-    async def _answer(self, stage: Stage, order: Record, offset: int) -> Record:
-        answer: Record = {"state": stage.value}
-        answer |= {name: order[name] for name in _SHOWN if order.get(name) is not None}
-        if order.get("refusal"):
-            answer["code"] = order["refusal"]["reason"]
-        if order.get("phase") == "refunded":
+    async def _answer(
+        self, key: tuple[str, str], stage: Stage, order: OrderView | None, offset: int
+    ) -> JsonObject:
+        answer: JsonObject = {"state": stage.value}
+        if order is None:
+            return answer | {"task_id": key[1], "peer": key[0], "next": _NEXT[stage]}
+        answer |= {name: value for name in _SHOWN if (value := getattr(order, name)) is not None}
+        if order.refusal:
+            answer["code"] = order.refusal.reason
+        if order.phase == "refunded":
             answer["refunded"] = True
         if stage in _NEXT:
             answer["next"] = _NEXT[stage]
@@ -240,12 +284,12 @@ class Buying:
             answer |= await self._result(order, offset)
         return answer
 
-    async def _result(self, order: Record, offset: int) -> Record:
+    async def _result(self, order: OrderView, offset: int) -> JsonObject:
         try:
             data = await purchases.result_of(self._admin, order)
         except Failure as failure:
-            why = f"the result is not at hand: {failure.detail}"
-            return {"result_ref": order["result_ref"], "error": why}
+            why = f"the result is not available: {failure.detail}"
+            return {"result_ref": order.result_ref, "error": why}
         try:
             name, text = "result", data.decode()
         except UnicodeDecodeError:

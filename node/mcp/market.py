@@ -1,7 +1,7 @@
-"""The market's tools: what a client or a provider may do, as a profile that the operator named."""
+"""The market's tools. A model acts as a client or a provider, under a profile that it was given."""
 
 import os
-from base64 import b64decode
+from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -12,20 +12,19 @@ from msgspec import Meta
 from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.format import Record
-from tallynode.node.market import operations as market
-from tallynode.node.market.operations import Operation
 from tallynode.node.market.rules import ACTIONS
-from tallynode.node.mcp.tool import Arguments, Progress, Tool, Unsuccessful
-from tallynode.wire.admin.market_requests import Name
+from tallynode.node.mcp.tool import JsonObject, ReportProgress, Tool, ToolArguments, ToolError
+from tallynode.wire.admin import market
+from tallynode.wire.admin.market import MarketOperation
+from tallynode.wire.admin.market_requests import Fetch, Name, Request
 
 KEY_BYTES = 16
 
-# Named one by one, so that no operation reaches a model by being added to the market.
-_OFFERED: dict[str, tuple[Operation[Any, Any], str]] = {
+# The operations are listed one by one, so that a new operation never reaches a model by accident.
+_OFFERED: dict[str, tuple[MarketOperation[Any, Any], str]] = {
     "info": (market.INFO, "The market's asset, and the profiles that you may act as."),
     "balance": (market.BALANCE, "A profile's balance, available and held."),
-    "statement": (market.STATEMENT, "A profile's bookings, newest first."),
+    "statement": (market.STATEMENT, "A profile's ledger entries, newest first."),
     "search": (market.SEARCH, "Open listings that have all the words of `query`."),
     "listing": (market.LISTING, "One listing."),
     "inbox": (market.INBOX, "The tasks that wait for you."),
@@ -42,41 +41,41 @@ _OFFERED: dict[str, tuple[Operation[Any, Any], str]] = {
         "`price`, and `approve` takes the one that you mean. `artifact` sends `text`.",
     ),
 }
-_PUBLIC = (market.SEARCH, market.LISTING)  # They show the operator no more than anybody.
-_WITHHELD = ("ruling", "data")
+# These need no profile, because they show the operator no more than they show anybody else.
+_PUBLIC = (market.SEARCH, market.LISTING)
+_WITHHELD = ("ruling", "data")  # A model may not set these parameters.
 _TYPES: dict[str, Any] = {
-    "action": Literal[tuple(it for it in ACTIONS if it != "rule")],
+    "action": Literal[tuple(action for action in ACTIONS if action != "rule")],
     "after": Annotated[Name, Meta(description="The `next` of the page before.")] | None,
 }
 _ACTOR = Annotated[Name, Meta(description="The profile; needed if you have several.")] | None
 _KEY = Annotated[Name, Meta(description="A call that repeats a key acts only once.")] | None
 
 
-def _route(operation: Operation[Any, Any]) -> str:
-    return f"{'POST' if operation.writes else 'GET'} /v1/market/{operation.name}"
+ENDPOINTS = tuple(operation.endpoint for operation, _ in _OFFERED.values())
 
 
-ROUTES = tuple(_route(operation) for operation, _ in _OFFERED.values())
-
-
-def _arguments(operation: Operation[Any, Any]) -> type[Arguments]:
+def _arguments(operation: MarketOperation[Any, Any]) -> type[ToolArguments]:
+    """Derive a tool's arguments from the parameters of its operation."""
     fields: list[Any] = []
-    for it in msgspec.structs.fields(operation.params):
-        kind = _TYPES.get(it.name, it.type)
-        if it.name == "actor":
-            fields.append((it.name, _ACTOR, msgspec.field(default=None, name="as")))
-        elif it.name not in _WITHHELD:
-            default = None if it.name == "after" else it.default
-            fields.append((it.name, kind) if it.required else (it.name, kind, default))
+    for field in msgspec.structs.fields(operation.params):
+        kind = _TYPES.get(field.name, field.type)
+        if field.name == "actor":
+            fields.append((field.name, _ACTOR, msgspec.field(default=None, name="as")))
+        elif field.name not in _WITHHELD:
+            default = None if field.name == "after" else field.default
+            fields.append((field.name, kind) if field.required else (field.name, kind, default))
     if operation.writes:
         fields.append(("key", _KEY, None))
     made: Any = msgspec.defstruct(
-        operation.name.title(), fields, bases=(Arguments,), frozen=True, kw_only=True
+        operation.name.title(), fields, bases=(ToolArguments,), frozen=True, kw_only=True
     )
     return made  # type: ignore[no-any-return]
 
 
-class Market:
+class MarketTools:
+    """The tools whose names start with `market_`. `at` is the peer whose market they use."""
+
     def __init__(self, admin: AsyncAdminClient, profiles: Sequence[str], at: str | None) -> None:
         self._admin = admin
         self._profiles = list(dict.fromkeys(name.lower() for name in profiles))
@@ -86,7 +85,7 @@ class Market:
         return [self._tool(name, *offered) for name, offered in _OFFERED.items()]
 
     def _actor(self, named: str | None) -> str:
-        """Never None: to the daemon, a request with no profile is the operator's."""
+        """Choose an allowed profile. A request without one would have the operator's rights."""
         if not self._profiles:
             why = "you have no profile; the operator gives one with `tallynode mcp --as NAME`"
             raise Failure("forbidden", why)
@@ -96,33 +95,45 @@ class Market:
             raise Failure("forbidden", f"`as` must be one of: {', '.join(self._profiles)}")
         return named.lower()
 
-    def _tool(self, name: str, operation: Operation[Any, Any], description: str) -> Tool:
-        path = f"/v1/market/{operation.name}"
-
-        async def run(asked: Arguments, _: Progress) -> Record:
-            fields = msgspec.to_builtins(asked) | {"at": self._at}
+    def _tool(self, name: str, operation: MarketOperation[Any, Any], description: str) -> Tool:
+        async def run(arguments: ToolArguments, _: ReportProgress) -> JsonObject:
+            fields = msgspec.structs.asdict(arguments)
             if operation is market.INFO:
-                return {**await self._admin.get(path, **fields), "profiles": self._profiles}
-            if self._profiles or fields["as"] or operation not in _PUBLIC:
-                fields["as"] = self._actor(fields["as"])
+                return {**await self._call(operation, Request()), "profiles": self._profiles}
+            if self._profiles or fields["actor"] or operation not in _PUBLIC:
+                fields["actor"] = self._actor(fields["actor"])
+            key = fields.pop("key", None)
+            params = operation.params(**fields)
             if operation.writes:
-                return await self._write(path, fields)
-            found: Record = await self._admin.get(path, **fields)
+                return await self._write(operation, params, key or os.urandom(KEY_BYTES).hex())
             if operation is market.FETCH:
-                with suppress(UnicodeDecodeError):
-                    return {"name": found["name"], "text": b64decode(found["data"]).decode()}
-                return {"name": found["name"], "base64": found["data"]}
-            return found
+                return await self._artifact(params)
+            return await self._call(operation, params)
 
         return Tool(f"market_{name}", description, _arguments(operation), run, operation.writes)
 
-    async def _write(self, path: str, fields: Record) -> Record:
-        key = fields["key"] or os.urandom(KEY_BYTES).hex()
+    async def _call(
+        self, operation: MarketOperation[Any, Any], params: Request, key: str | None = None
+    ) -> JsonObject:
+        reply = await self._admin.call(operation.endpoint, operation.request(params, self._at, key))
+        answer: JsonObject = msgspec.to_builtins(reply)
+        return answer
+
+    async def _artifact(self, params: Fetch) -> JsonObject:
+        request = market.FETCH.request(params, self._at)
+        artifact = await self._admin.call(market.FETCH.endpoint, request)
+        with suppress(UnicodeDecodeError):
+            return {"name": artifact.name, "text": artifact.data.decode()}
+        return {"name": artifact.name, "base64": b64encode(artifact.data).decode()}
+
+    async def _write(
+        self, operation: MarketOperation[Any, Any], params: Request, key: str
+    ) -> JsonObject:
         try:
-            return dict(await self._admin.post(path, **fields | {"key": key}))
+            return await self._call(operation, params, key)
         except Failure as failure:
-            if not purchases.is_passing(failure) and failure.code != "outcome_unknown":
+            if not purchases.is_retryable(failure) and failure.code != "outcome_unknown":
                 raise
             answer = {"code": failure.code, "error": failure.detail, "key": key}
-            again = "It may have acted. Repeat it only with this same key."
-            raise Unsuccessful(answer | {"next": again}) from None
+            advice = "The request may have taken effect. Repeat it only with this same key."
+            raise ToolError(answer | {"next": advice}) from None

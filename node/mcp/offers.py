@@ -3,79 +3,94 @@
 from typing import Annotated
 
 import trio
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.format import Record
-from tallynode.node.mcp.tool import Arguments, Name, Peer, Progress, Tool
+from tallynode.node.mcp.tool import JsonObject, Name, Peer, ReportProgress, Tool, ToolArguments
+from tallynode.wire.admin import offers
+from tallynode.wire.admin.status import STATUS, PeerStatus
 
-ROUTES = ("GET /v1/describe", "GET /v1/find", "GET /v1/status")
+ENDPOINTS = (offers.DESCRIBE, offers.FIND, STATUS)
 
-MAX_SURVEYED = 32
+MAX_PEERS_ASKED = 32
 MAX_OFFERS = 100
-SURVEY_SECS = 10.0
+DESCRIBE_TIMEOUT_SECS = 10.0
 
 
-class Find(Arguments, frozen=True):
+class FindArguments(ToolArguments, frozen=True):
+    """The service to look for."""
+
     service: (
         Annotated[Name, Meta(description="A service's id. Leave it out to list all.")] | None
     ) = None
 
 
-class Price(Arguments, frozen=True):
+class PriceArguments(ToolArguments, frozen=True):
+    """The peer and the service whose price is wanted."""
+
     peer: Peer
     service: Name
 
 
-def _listing(offers: list[Record]) -> Record:
-    left_out = len(offers) - MAX_OFFERS
-    return {"offers": offers[:MAX_OFFERS]} | ({"more_offers": left_out} if left_out > 0 else {})
+def _listing(found: list[JsonObject]) -> JsonObject:
+    left_out = len(found) - MAX_OFFERS
+    return {"offers": found[:MAX_OFFERS]} | ({"more_offers": left_out} if left_out > 0 else {})
 
 
-class Offers:
+class OfferTools:
+    """The tools `find` and `price`."""
+
     def __init__(self, admin: AsyncAdminClient, max_price: str | None) -> None:
         self._admin = admin
         self._max_price = max_price
 
     def tools(self) -> list[Tool]:
         return [
-            Tool("find", "Find who sells a service, and at what price.", Find, self.find),
+            Tool(
+                "find",
+                "FindArguments who sells a service, and at what price.",
+                FindArguments,
+                self.find,
+            ),
             Tool(
                 "price",
                 "What a peer asks for a service, and what may still be spent. Pays nothing.",
-                Price,
+                PriceArguments,
                 self.price,
             ),
         ]
 
-    async def find(self, asked: Find, _: Progress) -> Record:
-        if asked.service is not None:
-            return _listing((await self._admin.get("/v1/find", service=asked.service))["items"])
-        peers = [it for it in (await self._admin.get("/v1/status"))["peers"] if it["connected"]]
-        offers: dict[str, list[Record]] = {}
+    async def find(self, arguments: FindArguments, _: ReportProgress) -> JsonObject:
+        if arguments.service is not None:
+            providers = await self._admin.call(offers.FIND, offers.FindRequest(arguments.service))
+            return _listing(to_builtins(providers.items))
+        peers = [peer for peer in (await self._admin.call(STATUS)).peers if peer.connected]
+        by_node: dict[str, list[JsonObject]] = {}
 
-        async def describe(peer: Record) -> None:
+        async def describe(peer: PeerStatus) -> None:
             try:
-                found = await self._admin.get("/v1/describe", peer=peer["node_id"])
+                reply = await self._admin.call(
+                    offers.DESCRIBE, offers.DescribeRequest(peer.node_id)
+                )
             except Failure:
                 return
-            who = {"node_id": peer["node_id"], "peer_name": peer["name"]}
-            offers[peer["node_id"]] = [who | it for it in found["items"]]
+            seller = {"node_id": peer.node_id, "peer_name": peer.name}
+            by_node[peer.node_id] = [seller | to_builtins(offer) for offer in reply.items]
 
-        with trio.move_on_after(SURVEY_SECS):
+        with trio.move_on_after(DESCRIBE_TIMEOUT_SECS):
             async with trio.open_nursery() as nursery:
-                for peer in peers[:MAX_SURVEYED]:
+                for peer in peers[:MAX_PEERS_ASKED]:
                     nursery.start_soon(describe, peer)
         return {
-            **_listing([offer for it in peers for offer in offers.get(it["node_id"], ())]),
-            "peers_not_listed": [it["node_id"] for it in peers if it["node_id"] not in offers],
+            **_listing([offer for peer in peers for offer in by_node.get(peer.node_id, ())]),
+            "peers_not_listed": [peer.node_id for peer in peers if peer.node_id not in by_node],
         }
 
-    async def price(self, asked: Price, _: Progress) -> Record:
-        offer = await purchases.offer_of(self._admin, asked.peer, asked.service)
-        if offer is None:
-            raise Failure("no_such_service", f"{asked.peer!r} does not sell {asked.service!r}")
-        spend = (await self._admin.get("/v1/status"))["spend"]
-        return {**offer, "max_price": self._max_price, "spend": spend}
+    async def price(self, arguments: PriceArguments, _: ReportProgress) -> JsonObject:
+        peer, service = arguments.peer, arguments.service
+        if (offer := await purchases.offer_of(self._admin, peer, service)) is None:
+            raise Failure("no_such_service", f"{peer!r} does not sell {service!r}")
+        spend = (await self._admin.call(STATUS)).spend
+        return {**to_builtins(offer), "max_price": self._max_price, "spend": to_builtins(spend)}

@@ -15,17 +15,21 @@ from mcp.shared.exceptions import MCPError
 
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.format import Record
 from tallynode.node.mcp import buying, market, offers
-from tallynode.node.mcp.tool import Tool, Unsuccessful
+from tallynode.node.mcp.tool import JsonObject, Tool, ToolError
+from tallynode.wire.admin.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
-# All of the admin API that a model can reach.
-ROUTES = frozenset((*offers.ROUTES, *buying.ROUTES, *market.ROUTES))
+# These are all the endpoints that a model can reach.
+ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
+    *offers.ENDPOINTS,
+    *buying.ENDPOINTS,
+    *market.ENDPOINTS,
+)
 
 MAX_CALLS = 64
-MAX_LINE_BYTES = 8 << 20  # Room for the daemon's 1 MiB, however it is escaped.
+MAX_LINE_BYTES = 8 << 20  # The daemon's limit of 1 MiB fits in this, however it is escaped.
 
 _INSTRUCTIONS = (
     "These tools spend the operator's money, within limits that only the operator can change. "
@@ -44,24 +48,24 @@ def _described(tool: Tool) -> types.Tool:
     )
 
 
-def _result(answer: Record, is_error: bool = False) -> types.CallToolResult:
-    """Always JSON, so that a peer's text is a string in a named field and nothing else."""
+def _result(answer: JsonObject, is_error: bool = False) -> types.CallToolResult:
+    """Answer in JSON, so that a peer's text can only ever be a string in a named field."""
     text = types.TextContent(type="text", text=json.dumps(answer, ensure_ascii=False))
     return types.CallToolResult(content=[text], structured_content=answer, is_error=is_error)
 
 
 def make_server(tools: Sequence[Tool]) -> Server[Any]:
-    by_name, calls = {it.name: it for it in tools}, 0
+    by_name, calls = {tool.name: tool for tool in tools}, 0
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_described(it) for it in tools])
+        return types.ListToolsResult(tools=[_described(tool) for tool in tools])
 
     async def call_tool(
-        context: ServerRequestContext[Any], asked: types.CallToolRequestParams
+        context: ServerRequestContext[Any], request: types.CallToolRequestParams
     ) -> types.CallToolResult:
         nonlocal calls
-        if (tool := by_name.get(asked.name)) is None:
-            raise MCPError(types.INVALID_PARAMS, f"there is no tool {asked.name[:64]!r}")
+        if (tool := by_name.get(request.name)) is None:
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {request.name[:64]!r}")
         steps = itertools.count(1)
 
         async def progress(message: str) -> None:
@@ -71,9 +75,9 @@ def make_server(tools: Sequence[Tool]) -> Server[Any]:
         try:
             if calls > MAX_CALLS:
                 raise Failure("busy", f"{MAX_CALLS} calls are under way; this one did nothing")
-            return _result(await tool.call(asked.arguments or {}, progress))
-        except Unsuccessful as unsuccessful:
-            return _result(unsuccessful.answer, is_error=True)
+            return _result(await tool.call(request.arguments or {}, progress))
+        except ToolError as error:
+            return _result(error.answer, is_error=True)
         except Failure as failure:
             return _result({"code": failure.code, "error": failure.detail}, is_error=True)
         finally:
@@ -89,7 +93,7 @@ def make_server(tools: Sequence[Tool]) -> Server[Any]:
 
 
 def _read_line(stdin: BinaryIO) -> bytes:
-    """One that is too long is cut short, so that it is answered as any that is not JSON."""
+    """Read one line. A line that is too long becomes "{", which the SDK refuses as invalid JSON."""
     line = rest = stdin.readline(MAX_LINE_BYTES)
     while len(rest) == MAX_LINE_BYTES and not rest.endswith(b"\n"):
         log.warning("a request is over the limit of %d bytes", MAX_LINE_BYTES)
@@ -98,7 +102,7 @@ def _read_line(stdin: BinaryIO) -> bytes:
 
 
 async def _lines(stdin: BinaryIO) -> AsyncIterator[str]:
-    """The SDK's own reader has no limit, and Ctrl-C does not end its wait."""
+    """Replace the SDK's own reader, which has no size limit and which Ctrl-C cannot interrupt."""
     while line := await trio.to_thread.run_sync(_read_line, stdin, abandon_on_cancel=True):
         if line.strip():
             yield line.decode("utf-8-sig", errors="replace")
@@ -111,11 +115,11 @@ async def serve_mcp(
     profiles: Sequence[str],
     at: str | None,
 ) -> None:
-    """Until the client closes its end. Purchases go on in the daemon."""
+    """Serve until the client closes standard input. The daemon continues the purchases."""
     async with trio.open_nursery() as nursery:
-        tools = offers.Offers(admin, max_price).tools()
-        tools += buying.Buying(nursery, admin, max_price).tools()
-        server = make_server(tools + market.Market(admin, profiles, at).tools())
+        tools = offers.OfferTools(admin, max_price).tools()
+        tools += buying.BuyingTools(nursery, admin, max_price).tools()
+        server = make_server(tools + market.MarketTools(admin, profiles, at).tools())
         async with stdio_server(cast(Any, _lines(stdin))) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
         nursery.cancel_scope.cancel()

@@ -45,7 +45,6 @@ from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fit_brief, inputs_of, same_inputs
 from tallynode.wire.payments import refund
 
-ANY = "any"  # Users give this name in place of a peer, to have the node choose the provider.
 CANCEL_WAIT_SECS = 5.0
 _CANCEL_POLL_SECS = 0.05
 

@@ -1,1 +1,1 @@
-"""The client of a node's admin socket."""
+"""Clients of a node's admin socket. The command line and the front ends use them."""

@@ -1,4 +1,7 @@
-"""A name for a unix socket that fits sockaddr_un. Both the daemon and the command line use it."""
+"""Addresses a unix socket whose path may be too long for `sockaddr_un`.
+
+The daemon and its clients both use this module.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ MAX_ADDRESS_BYTES = 107
 
 @contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """An address to bind or connect to, valid inside the block, however deep `path` lies."""
+    """Yield an address to bind or connect to. The address is valid only inside the block."""
     if len(os.fsencode(path)) <= MAX_ADDRESS_BYTES:
         yield str(path)
         return

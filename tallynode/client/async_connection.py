@@ -1,10 +1,9 @@
-"""The admin socket as a door reaches it: from trio, and only on the routes that the door names."""
+"""A client of the admin socket for programs that run under trio, such as the front ends."""
 
-import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import trio
 
@@ -12,26 +11,31 @@ from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
 
-T = TypeVar("T")
-
-# Calls at once. Those that wait for a peer have their own, so that they never hold up a reading.
+# These limit the calls in progress. Calls that may wait for a peer have a separate limit, so that
+# they never delay a call that the daemon can answer by itself.
 MAX_LOCAL_CALLS = 8
 MAX_PEER_CALLS = 32
-_LOCAL = ("/v1/conversations", "/v1/orders/show", "/v1/status")
+_LOCAL_PATH_PREFIXES = ("/v1/conversations", "/v1/orders/show", "/v1/status")
 
 
 class AsyncAdminClient:
-    """Each call has a connection of its own, so none outlives a restart of the daemon.
+    """Calls the endpoints in `allowed`, and refuses to call any other endpoint.
 
-    Calls raise Failure. Cancelling one stops only the wait for its answer.
+    Each call runs in a thread with a connection of its own, so a restart of the daemon affects only
+    the calls in progress. `start_command` is what an error suggests when no daemon is running.
     """
 
-    def __init__(self, socket: Path, routes: Collection[str], start: str = "tallynode run") -> None:
+    def __init__(
+        self,
+        socket: Path,
+        allowed: Collection[Endpoint[Any, Any]],
+        start_command: str = "tallynode run",
+    ) -> None:
         self._socket = socket
-        self._routes = routes
-        self._start = start
-        self._local = trio.CapacityLimiter(MAX_LOCAL_CALLS)
-        self._with_peer = trio.CapacityLimiter(MAX_PEER_CALLS)
+        self._allowed = {(endpoint.method, endpoint.path) for endpoint in allowed}
+        self._start_command = start_command
+        self._local_calls = trio.CapacityLimiter(MAX_LOCAL_CALLS)
+        self._peer_calls = trio.CapacityLimiter(MAX_PEER_CALLS)
 
     @overload
     async def call(self, endpoint: Endpoint[NoFields, ReplyT]) -> ReplyT: ...
@@ -40,37 +44,21 @@ class AsyncAdminClient:
     async def call(self, endpoint: Endpoint[RequestT, ReplyT], request: RequestT) -> ReplyT: ...
 
     async def call(self, endpoint: Endpoint[Any, ReplyT], request: Any = None) -> ReplyT:
-        """Send one request, and return its reply."""
-        return await self._call(
-            endpoint.method, endpoint.path, lambda client: client.call(endpoint, request)
-        )
+        """Send one request, and return its reply or raise Failure.
 
-    async def get(self, path: str, **query: object) -> Any:
-        return json.loads(await self.get_bytes(path, **query))
+        Cancelling a call ends only the wait. The daemon may still carry the request out.
+        """
+        if (endpoint.method, endpoint.path) not in self._allowed:
+            raise PermissionError(f"this client is not allowed to call {endpoint}")
 
-    async def get_bytes(self, path: str, **query: object) -> bytes:
-        given = {name: str(value) for name, value in query.items() if value is not None}
-        return await self._call("GET", path, lambda client: client.get_bytes(path, **given))
-
-    async def post(self, path: str, **fields: object) -> Any:
-        return await self._call("POST", path, lambda client: client.post(path, **fields))
-
-    async def put(self, path: str, body: bytes, **query: str) -> Any:
-        return await self._call(
-            "PUT", path, lambda client: client.finish(client.begin_put(path, body, **query)).value()
-        )
-
-    async def _call(self, method: str, path: str, request: Callable[[AdminClient], T]) -> T:
-        if f"{method} {path}" not in self._routes:
-            raise PermissionError(f"this door has no way to {method} {path}")
-
-        def call() -> T:
+        def call_blocking() -> ReplyT:
             try:
-                client = AdminClient(self._socket, self._start)
-            except OSError as error:  # Out of descriptors, for one.
+                client = AdminClient(self._socket, self._start_command)
+            except OSError as error:  # For example, the process has run out of file descriptors.
                 raise Failure("daemon_unreachable", str(error), Exit.NO_DAEMON) from None
             with closing(client):
-                return request(client)
+                return client.call(endpoint, request)
 
-        limiter = self._local if path.startswith(_LOCAL) else self._with_peer
-        return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        is_local = endpoint.path.startswith(_LOCAL_PATH_PREFIXES)
+        limiter = self._local_calls if is_local else self._peer_calls
+        return await trio.to_thread.run_sync(call_blocking, abandon_on_cancel=True, limiter=limiter)

@@ -22,7 +22,8 @@ from tallynode.wire.admin.endpoint import Endpoint, NoFields, PageRequest, Reply
 
 ItemT = TypeVar("ItemT")
 
-# A request may take hours, so the deadline is on signs of life: each silence ends in a ping.
+# A request may take hours, so it has no deadline. Instead, the client sends a ping after each
+# SILENCE_SECS without data, and gives up after MAX_SILENCES such periods in a row.
 SILENCE_SECS = 10
 MAX_SILENCES = 3
 WINDOW_BYTES = 1 << 22
@@ -30,22 +31,22 @@ READ_BYTES = 1 << 18
 
 
 class NoDaemon(Failure):
-    """Nothing listens, so no request was sent."""
+    """No daemon is listening on the socket, so no request was sent."""
 
-    def __init__(self, path: Path, start: str) -> None:
-        hint = f"Start it with `{start}`, or name another node with --config."
+    def __init__(self, path: Path, start_command: str) -> None:
+        hint = f"Start it with `{start_command}`, or name another node with --config."
         super().__init__("no_daemon", f"no daemon is listening on {path}\n{hint}", Exit.NO_DAEMON)
 
 
 class DaemonLost(Failure):
-    """The request may or may not have taken effect."""
+    """The connection failed during a call, so the request may or may not have taken effect."""
 
     def __init__(self, how: str) -> None:
         detail = f"the daemon {how}\nThe request may or may not have taken effect."
         super().__init__("daemon_lost", detail, Exit.NO_DAEMON)
 
 
-def _refusal(body: bytes) -> Failure:
+def _failure_of(body: bytes) -> Failure:
     problem = json.loads(body)
     code = problem["code"]
     failure = Failure(
@@ -55,40 +56,24 @@ def _refusal(body: bytes) -> Failure:
     return failure
 
 
-class Exchange:
-    """One request, and as much of its reply as has come."""
+class PendingCall(Generic[ReplyT]):
+    """A call that has been started, and as much of its reply as has arrived."""
 
-    def __init__(self, request_body: bytes) -> None:
+    def __init__(self, endpoint: Endpoint[Any, ReplyT], request_body: bytes) -> None:
+        self._endpoint = endpoint
         self.unsent = memoryview(request_body)
         self.status = b""
         self.reply = bytearray()
         self.ended = False
 
     def body(self) -> bytes:
+        """Return the undecoded reply of a call that has ended. Raises Failure for an error."""
         if self.status != b"200":
-            raise _refusal(bytes(self.reply))
+            raise _failure_of(bytes(self.reply))
         return bytes(self.reply)
 
-    def value(self) -> Any:
-        return json.loads(self.body())
-
-    def take_lines(self) -> list[Any]:
-        """The values that a stream of JSON lines has completed since the last call."""
-        if self.status != b"200":
-            return []
-        *lines, self.reply = self.reply.split(b"\n")
-        return [json.loads(line) for line in lines if line]
-
-
-class PendingCall(Exchange, Generic[ReplyT]):
-    """A call that has been started. Its reply is complete once `ended` is true."""
-
-    def __init__(self, endpoint: Endpoint[Any, ReplyT], request_body: bytes) -> None:
-        super().__init__(request_body)
-        self._endpoint = endpoint
-
     def result(self) -> ReplyT:
-        """Return the reply of a call that has ended. Raises Failure if the daemon refused."""
+        """Return the reply of a call that has ended. Raises Failure for an error."""
         body: Any = self.body()
         return body if self._endpoint.reply is bytes else self._decode(body)
 
@@ -133,7 +118,7 @@ class AdminClient:
     of them, and then use `wait` or `advance`.
     """
 
-    def __init__(self, path: Path, start: str = "tallynode run") -> None:
+    def __init__(self, path: Path, start_command: str = "tallynode run") -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(SILENCE_SECS)
         try:
@@ -142,12 +127,12 @@ class AdminClient:
         except OSError as error:
             self.close()
             if isinstance(error, FileNotFoundError | NotADirectoryError | ConnectionRefusedError):
-                raise NoDaemon(path, start) from None
+                raise NoDaemon(path, start_command) from None
             detail = f"cannot connect to {path}: {error.strerror or error}"
             if isinstance(error, PermissionError):
                 detail += "\nRun the command as the user that the daemon runs as."
             raise Failure("daemon_unreachable", detail, Exit.NO_DAEMON) from None
-        self._open: dict[int, Exchange] = {}
+        self._open: dict[int, PendingCall[Any]] = {}
         self._silences, self._silent_since = 0, time.monotonic()
         self._h2 = H2Connection()
         self._h2.initiate_connection()
@@ -191,40 +176,12 @@ class AdminClient:
 
     def wait(self, pending: PendingCall[ReplyT]) -> ReplyT:
         """Wait until a call has ended, and return its reply."""
-        self.finish(pending)
+        while not pending.ended:
+            self.advance()
         return pending.result()
 
-    def get_bytes(self, path: str, **query: str) -> bytes:
-        return self.finish(self.begin_get(path, **query)).body()
-
-    def get(self, path: str, **query: str) -> Any:
-        return json.loads(self.get_bytes(path, **query))
-
-    def get_all(self, path: str) -> list[Any]:
-        """Every item of a paged list."""
-        page = self.get(path)
-        items = list(page["items"])
-        while page["next"] is not None:
-            page = self.get(path, after=page["next"])
-            items += page["items"]
-        return items
-
-    def post(self, path: str, **fields: object) -> Any:
-        return self.finish(self.begin_post(path, **fields)).value()
-
-    def begin_get(self, path: str, **query: str) -> Exchange:
-        return self._begin("GET", f"{path}?{urlencode(query)}" if query else path, b"")
-
-    def begin_post(self, path: str, **fields: object) -> Exchange:
-        """Fields that are None are left out."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        return self._begin("POST", path, json.dumps(given, ensure_ascii=False).encode())
-
-    def begin_put(self, path: str, body: bytes, **query: str) -> Exchange:
-        return self._begin("PUT", f"{path}?{urlencode(query)}", body)
-
     def advance(self, seconds: float | None = None) -> None:
-        """Send what can be sent, and wait for the daemon's next bytes, or for `seconds`."""
+        """Send what can be sent, and process the daemon's next bytes. Wait at most `seconds`."""
         try:
             self._send()
             for event in self._h2.receive_data(self._receive(seconds)):
@@ -236,31 +193,23 @@ class AdminClient:
         except ProtocolError as error:
             raise DaemonLost(f"broke the protocol: {error}") from None
 
-    def _begin(self, method: str, target: str, body: bytes) -> Exchange:
-        exchange = Exchange(body)
-        self._open_stream(method, target, exchange)
-        return exchange
-
-    def _open_stream(self, method: str, target: str, exchange: Exchange) -> None:
+    def _open_stream(self, method: str, target: str, pending: PendingCall[Any]) -> None:
         stream_id = self._h2.get_next_available_stream_id()
         headers = {":method": method, ":scheme": "http", ":authority": "localhost", ":path": target}
-        self._h2.send_headers(stream_id, list(headers.items()), end_stream=not exchange.unsent)
-        self._open[stream_id] = exchange
-
-    def finish(self, exchange: Exchange) -> Exchange:
-        while not exchange.ended:
-            self.advance()
-        return exchange
+        self._h2.send_headers(stream_id, list(headers.items()), end_stream=not pending.unsent)
+        self._open[stream_id] = pending
 
     def _send(self) -> None:
         h2 = self._h2
-        for stream_id, it in self._open.items():
-            while it.unsent and (
-                room := min(h2.local_flow_control_window(stream_id), h2.max_outbound_frame_size)
+        for stream_id, pending in self._open.items():
+            while pending.unsent and (
+                size := min(h2.local_flow_control_window(stream_id), h2.max_outbound_frame_size)
             ):
-                h2.send_data(stream_id, it.unsent[:room], end_stream=len(it.unsent) <= room)
-                it.unsent = it.unsent[room:]
-        # A daemon that has hung up may have said why first.
+                h2.send_data(
+                    stream_id, pending.unsent[:size], end_stream=len(pending.unsent) <= size
+                )
+                pending.unsent = pending.unsent[size:]
+        # A daemon that has closed the connection may have sent the reason, which is still unread.
         with suppress(BrokenPipeError):
             self._socket.sendall(h2.data_to_send())
 
@@ -294,6 +243,6 @@ class AdminClient:
                 detail = f"the daemon is busy: {reason}\nNothing was done. Try again."
                 raise Failure("daemon_busy", detail)
             case events.StreamReset() if event.stream_id not in self._open:
-                pass  # It has answered, and does not want the rest of the request.
+                pass  # The daemon has answered, and does not want the rest of the request.
             case events.ConnectionTerminated() | events.StreamReset():
                 raise EOFError

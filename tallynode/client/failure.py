@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Exit(IntEnum):
-    """Scripts and the systemd units rely on these."""
+    """The exit statuses of commands. Scripts and the systemd units rely on these numbers."""
 
     FAILED = 1
     USAGE = 2
@@ -16,11 +16,14 @@ class Exit(IntEnum):
 
 
 class Failure(Exception):
-    """The first line of `detail` says what happened; the rest, what is safe and what to do."""
+    """An error to show to the user, with a stable `code` for scripts.
+
+    The first line of `detail` says what happened. Further lines say what is safe and what to do.
+    """
 
     def __init__(self, code: str, detail: str, exit_status: Exit = Exit.FAILED) -> None:
         super().__init__(detail)
         self.code = code
         self.detail = detail
         self.exit_status = exit_status
-        self.problem: dict[str, Any] = {"code": code, "detail": detail}  # For --json.
+        self.problem: dict[str, Any] = {"code": code, "detail": detail}  # --json prints this.

@@ -1,34 +1,31 @@
-"""What an order means to somebody who only wants the work done."""
+"""What the front ends share about buying: an order's stage, a service's offer, and a result."""
 
 from enum import StrEnum
-from typing import Any
 
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Exit, Failure
+from tallynode.wire.admin import offers, orders
+from tallynode.wire.admin.artifacts import MAX_READ_BYTES
+from tallynode.wire.admin.offers import OfferView, ProviderView
+from tallynode.wire.admin.orders import OrderView
 
-Record = dict[str, Any]
-
-ROUTES = (
-    "POST /v1/buy",
-    "POST /v1/orders/cancel",
-    "GET /v1/describe",
-    "GET /v1/find",
-    "GET /v1/orders/result",
-)
+ENDPOINTS = (orders.BUY, orders.CANCEL, orders.RESULT, offers.DESCRIBE, offers.FIND)
 
 MAX_RESULT_BYTES = 8 << 20
-PIECE_BYTES = 4 << 20  # The most that the daemon gives at once.
+PIECE_BYTES = MAX_READ_BYTES
 FIRST_POLL_SECS = 0.01
 LONGEST_POLL_SECS = 0.5
 
-APPROVAL = "This purchase waits for the node's operator to approve it. Nothing is paid yet."
-DOUBT = (
+APPROVAL_NOTICE = "This purchase waits for the node's operator to approve it. Nothing is paid yet."
+DOUBT_NOTICE = (
     "How this ended is not known, and it may have been paid for. "
     "Ask the node's operator before you buy it again."
 )
 
 
 class Stage(StrEnum):
+    """How far an order has got, in fewer cases than its phase and its task's state have."""
+
     BUYING = "buying"
     AWAITING_APPROVAL = "awaiting_approval"
     RUNNING = "running"
@@ -51,38 +48,48 @@ _OF_PHASE = {
 }
 
 
-def stage_of(order: Record) -> Stage:
-    """Of an order that is stored: the daemon goes on with one whose refusal may pass."""
-    if order["state"] in (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED):
-        return Stage(order["state"])
-    if order["phase"] == "refused" and not (order["refusal"] and order["refusal"]["retryable"]):
+def stage_of(order: OrderView) -> Stage:
+    """Return a stored order's stage. After a retryable refusal, the daemon keeps buying."""
+    if order.state in (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED):
+        return Stage(order.state)
+    if order.phase == "refused" and not (order.refusal and order.refusal.retryable):
         return Stage.REFUSED
-    return _OF_PHASE.get(order["phase"], Stage.BUYING)
+    return _OF_PHASE.get(order.phase, Stage.BUYING)
 
 
-def is_passing(failure: Failure) -> bool:
-    """The daemon could not decide, so the same request may be made again."""
+def is_retryable(failure: Failure) -> bool:
+    """Return whether the daemon was unable to answer, so that the request may be made again."""
     busy = failure.code in ("daemon_busy", "journal_unavailable", "internal_error")
     return busy or failure.exit_status is Exit.NO_DAEMON
 
 
-async def offer_of(admin: AsyncAdminClient, peer: str, service: str) -> Record | None:
-    """That peer's, or the best on the mesh for `any`. Raises Failure."""
-    if peer == "any":
-        found = await admin.get("/v1/find", service=service)
+async def offer_of(
+    admin: AsyncAdminClient, peer: str, service: str
+) -> OfferView | ProviderView | None:
+    """Return the peer's offer, or the best offer on the mesh for `any`. Raises Failure."""
+    found: list[OfferView] | list[ProviderView]
+    if peer == orders.ANY_PEER:
+        found = (await admin.call(offers.FIND, offers.FindRequest(service))).items
     else:
-        found = await admin.get("/v1/describe", peer=peer)
-    return next((it for it in found["items"] if it["service_id"] == service), None)
+        found = (await admin.call(offers.DESCRIBE, offers.DescribeRequest(peer))).items
+    for offer in found:
+        if offer.service_id == service:
+            return offer
+    return None
 
 
-async def result_of(admin: AsyncAdminClient, order: Record) -> bytes:
-    """A completed order's output, which the daemon fetches if need be. Raises Failure."""
-    if not (ref := str(order["result_ref"])).startswith("blob:"):
+async def result_of(admin: AsyncAdminClient, order: OrderView) -> bytes:
+    """Return a completed order's result, which the daemon downloads if needed. Raises Failure."""
+    if not (ref := str(order.result_ref)).startswith("blob:"):
         return ref.encode()
-    result, key = b"", {"peer": order["peer"], "task_id": order["task_id"], "length": PIECE_BYTES}
+    result = b""
     while len(result) <= MAX_RESULT_BYTES:
-        result += (piece := await admin.get_bytes("/v1/orders/result", **key, offset=len(result)))
+        wanted = orders.ResultRange(
+            peer=order.peer, task_id=order.task_id, offset=len(result), length=PIECE_BYTES
+        )
+        piece = await admin.call(orders.RESULT, wanted)
+        result += piece
         if len(piece) < PIECE_BYTES and len(result) <= MAX_RESULT_BYTES:
             return result
-    why = f"it is over {MAX_RESULT_BYTES >> 20} MiB; the node's operator can get it whole"
+    why = f"the result is over {MAX_RESULT_BYTES >> 20} MiB; the node's operator can get all of it"
     raise Failure("too_large", why)

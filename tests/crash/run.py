@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
-from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Failure
 from tallynode.journal import admissions, earnings, orders
 from tallynode.journal.values import NEVER
@@ -18,6 +17,7 @@ from tallynode.journal.writer import offline_snapshot
 from tallynode.node.executors import reaper
 from tests.crash import checks
 from tests.crash.forked import ForkedDaemon
+from tests.support.admin_client import UntypedClient
 from tests.support.daemon import eventually, service
 
 # If the daemon is killed at the right moment, `linger` leaves a child that the guardian must end.
@@ -64,7 +64,7 @@ class Load:
 
     def _attempt(self, **work):
         try:
-            with closing(AdminClient(self.socket)) as api:
+            with closing(UntypedClient(self.socket)) as api:
                 order = api.post("/v1/buy", **work)
         except Failure as failure:
             if failure.code not in ("no_daemon", "daemon_lost", "daemon_unreachable"):

@@ -9,7 +9,6 @@ from threading import Event
 import pytest
 import trio
 
-from tallynode.client.connection import AdminClient
 from tallynode.journal import admissions, backup, orders
 from tallynode.journal.errors import JournalUnusable
 from tallynode.journal.values import NEVER, Owner
@@ -20,6 +19,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tests.journal import stored
 from tests.support import memory
+from tests.support.admin_client import UntypedClient
 from tests.support.daemon import eventually, service
 
 UNFINISHED = {"interrupted", "running", "reserved", "paid", "owed", "settling"}
@@ -32,7 +32,7 @@ def test_a_backup_under_load_is_whole_and_has_all_that_was_confirmed(daemons, tm
     bought, stop = [], Event()
 
     def load(name):
-        with closing(AdminClient(buyer.directory / "admin.sock")) as api:
+        with closing(UntypedClient(buyer.directory / "admin.sock")) as api:
             for task_id in (f"{name}{n}" for n in count()):
                 if stop.is_set():
                     return

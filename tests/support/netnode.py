@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tallynode.client.connection import AdminClient
+from tests.support.admin_client import UntypedClient
 from tests.support.daemon import Daemon, eventually
 from tests.support.net_process import NetError, NetProcess
 
@@ -175,7 +175,7 @@ def is_connected(daemon, net):
 
 
 def admin(daemon):
-    return closing(AdminClient(daemon.directory / "admin.sock"))
+    return closing(UntypedClient(daemon.directory / "admin.sock"))
 
 
 def get(daemon, path, **query):

@@ -63,9 +63,9 @@ def gateway(
 
     from tallynode.client.async_connection import AsyncAdminClient
     from tallynode.config.addresses import listen_address
-    from tallynode.node.gateway.server import Settings, serve_gateway
+    from tallynode.node.gateway.server import GatewaySettings, serve_gateway
     from tallynode.node.gateway.skills import parse_skill
-    from tallynode.node.gateway.tasks import ROUTES
+    from tallynode.node.gateway.tasks import ENDPOINTS
     from tallynode.node.gateway.token import load_token
     from tallynode.node.support import logs
 
@@ -93,7 +93,7 @@ def gateway(
     logs.configure()
     with local_failures():
         token, path = load_token(invocation.directory, Path(token_file) if token_file else None)
-        settings = Settings(
+        settings = GatewaySettings(
             skills=skills,
             name=name,
             address=address,
@@ -103,6 +103,6 @@ def gateway(
             max_price=max_price,
         )
         admin = AsyncAdminClient(
-            invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.command_line("run")
+            invocation.directory / layout.ADMIN_SOCKET, ENDPOINTS, invocation.command_line("run")
         )
         trio.run(serve_gateway, admin, settings)

@@ -35,12 +35,12 @@ def mcp(
     import trio
 
     from tallynode.client.async_connection import AsyncAdminClient
-    from tallynode.node.mcp.server import ROUTES, serve_mcp
+    from tallynode.node.mcp.server import ENDPOINTS, serve_mcp
     from tallynode.node.support import logs
 
     logs.configure()
     admin = AsyncAdminClient(
-        invocation.directory / layout.ADMIN_SOCKET, ROUTES, invocation.command_line("run")
+        invocation.directory / layout.ADMIN_SOCKET, ENDPOINTS, invocation.command_line("run")
     )
     # The file is never closed, because closing would wait for a thread that may still be reading.
     stdin = open(0, "rb", closefd=False)  # noqa: SIM115

@@ -3,10 +3,13 @@
 import sqlite3
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from tallynode.journal import conversations
-from tallynode.node.gateway.protocol import State
+from tallynode.node.gateway.protocol import TaskState
 from tallynode.node.gateway.skills import Skill
-from tallynode.node.gateway.tasks import Tasks
+from tallynode.node.gateway.tasks import GatewayTasks
+from tallynode.wire.admin import conversations as api
 
 
 def test_only_the_newest_texts_are_kept_and_every_id_is(monkeypatch):
@@ -25,22 +28,22 @@ class Daemon:
     """Has one message that was never bought, and whose text is gone."""
 
     def __init__(self):
-        names = dict.fromkeys(("key", "task", "context", "skill"), "t")
+        names = dict.fromkeys(("key", "task", "context", "skill", "digest", "peer", "service"), "t")
         absent = dict.fromkeys(("order", "ended", "reason", "message"))
-        self.turn = names | absent | {"number": 0, "updated_at": 0}
+        self.turn = api.TurnView(**names, **absent, number=0, updated_at=0, structured=False)
 
-    async def get(self, path, **query):
-        return {"items": [dict(self.turn)]}
-
-    async def post(self, path, **fields):
-        assert path == "/v1/conversations/end"
-        self.turn |= {"ended": fields["how"], "reason": fields["reason"]}
+    async def call(self, endpoint, request):
+        if endpoint is api.SHOW:
+            return api.TurnList([self.turn])
+        assert endpoint is api.END
+        self.turn = replace(self.turn, ended=request.how, reason=request.reason)
+        return self.turn
 
 
 async def test_a_task_without_its_text_is_shown_and_never_bought(nursery, autojump_clock):
-    tasks = Tasks(nursery, Daemon(), {"t": Skill("t", "1", "s")}, None)
-    changes = tasks.changes(await tasks.look("t"))
+    tasks = GatewayTasks(nursery, Daemon(), {"t": Skill("t", "1", "s")}, None)
+    changes = tasks.changes(await tasks.current("t"))
     seen = await anext(changes)
     await changes.aclose()
-    assert seen.state is State.REJECTED and "no longer kept" in seen.turn["reason"]
+    assert seen.state is TaskState.REJECTED and "no longer kept" in seen.turn.reason
     assert (await tasks.document(seen, None))["history"] == []

@@ -13,6 +13,7 @@ from mcp import Client, StdioServerParameters
 from tallynode.client import purchases
 from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.node.mcp import buying, market, offers, server
+from tallynode.wire.admin.endpoint import Endpoint, NoFields
 from tests.support.daemon import TALLYNODE
 from tests.support.manual import blocks
 from tests.support.netnode import get, post, spent
@@ -44,11 +45,11 @@ class Model:
 @asynccontextmanager
 async def model(daemon, *profiles, max_price=None):
     """The same server in this process, which spares each test the SDK's start."""
-    admin = AsyncAdminClient(daemon.directory / "admin.sock", server.ROUTES)
+    admin = AsyncAdminClient(daemon.directory / "admin.sock", server.ENDPOINTS)
     async with trio.open_nursery() as nursery:
-        tools = offers.Offers(admin, max_price).tools()
-        tools += buying.Buying(nursery, admin, max_price).tools()
-        tools += market.Market(admin, profiles, None).tools()
+        tools = offers.OfferTools(admin, max_price).tools()
+        tools += buying.BuyingTools(nursery, admin, max_price).tools()
+        tools += market.MarketTools(admin, profiles, None).tools()
         async with Client(server.make_server(tools)) as client:
             yield Model(client)
         nursery.cancel_scope.cancel()
@@ -224,14 +225,14 @@ async def test_of_the_whole_route_table_a_model_reaches_only_a_customers_part(me
         "POST /v1/orders/approve",
         "POST /v1/market/deposit",
     } <= table - REACHABLE
-    admin, reached = AsyncAdminClient(tmp_path / "no-daemon.sock", server.ROUTES), set()
+    admin, reached = AsyncAdminClient(tmp_path / "no-daemon.sock", server.ENDPOINTS), set()
     for route in table:
         method, path = route.split()
         with pytest.raises((PermissionError, server.Failure)) as caught:
-            await (admin.get if method == "GET" else admin.post)(path)
+            await admin.call(Endpoint(method, path, NoFields, bytes, ""))
         if caught.type is not PermissionError:
             reached.add(route)
-    assert reached == REACHABLE == server.ROUTES
+    assert reached == REACHABLE == set(map(str, server.ENDPOINTS))
 
 
 async def test_a_deal_from_hire_to_payment(mesh, profiles):

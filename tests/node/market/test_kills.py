@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from threading import Event
 
-from tallynode.client.connection import AdminClient, DaemonLost, NoDaemon
+from tallynode.client.connection import DaemonLost, NoDaemon
+from tests.support.admin_client import UntypedClient
 from tests.support.daemon import Daemon, eventually
 
 
@@ -21,7 +22,7 @@ def test_each_task_settles_once(daemons):
         for _ in range(1200):
             with (
                 suppress(NoDaemon, DaemonLost),
-                closing(AdminClient(node.directory / "admin.sock")) as c,
+                closing(UntypedClient(node.directory / "admin.sock")) as c,
             ):
                 return c.post(f"/v1/market/{operation}", key=key, **fields)
             time.sleep(0.05)

@@ -6,6 +6,7 @@ import pytest
 
 from tallynode.client import connection
 from tallynode.node.cli import program
+from tests.support.admin_client import UntypedClient
 from tests.support.daemon import Daemon
 
 
@@ -35,7 +36,7 @@ def pair(tmp_path_factory):
         guest.peers = [host.as_peer()]
         host.start()
         guest.start()
-        with closing(connection.AdminClient(host.directory / "admin.sock")) as api:
+        with closing(UntypedClient(host.directory / "admin.sock")) as api:
             for name in ("client", "provider", "outsider"):
                 api.post("/v1/market/add_profile", name=name, owner=str(guest.node_id))
             api.post("/v1/market/deposit", name="client", amount=str(10**9))
@@ -47,8 +48,8 @@ def pair(tmp_path_factory):
 def api(pair):
     """The admin sockets of both."""
     with (
-        closing(connection.AdminClient(pair.host.directory / "admin.sock")) as host,
-        closing(connection.AdminClient(pair.guest.directory / "admin.sock")) as guest,
+        closing(UntypedClient(pair.host.directory / "admin.sock")) as host,
+        closing(UntypedClient(pair.guest.directory / "admin.sock")) as guest,
     ):
         yield SimpleNamespace(host=host, guest=guest)
 
