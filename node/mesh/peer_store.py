@@ -12,7 +12,6 @@ The mesh changes the copies in memory and never waits. `keep_saved` writes them 
 
 import logging
 from collections import Counter
-from sqlite3 import Connection
 from typing import NoReturn
 
 import trio
@@ -22,6 +21,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from tallynode.journal import peers
+from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.peers import Contact
 from tallynode.journal.values import node_bytes
@@ -102,7 +102,7 @@ class PeerStore:
     async def save(self, journal: Journal, within_secs: float = 0) -> None:
         batch: set[int] = set()
 
-        def write(db: Connection) -> None:
+        def write(db: Db) -> None:
             batch.update(self._unsaved)
             self._unsaved.clear()
             for node_id in sorted(batch):
