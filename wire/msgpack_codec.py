@@ -16,9 +16,8 @@ def dump(value: object) -> bytes:
 def load(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Decode `data` as a `kind`, or raise Malformed.
 
-    For bytes from a peer, `kind` must not contain `Any`. The decoder allocates what an array claims
-    to hold, and without a type to bound the nesting, false claims could take gigabytes. Give a
-    field of unknown type the type `msgspec.Raw`.
+    Give a field whose type is not known yet the type `msgspec.Raw`, and load that field later.
+    Nothing is then built from a peer's bytes until a type bounds what they may hold.
     """
     try:
         return msgspec.msgpack.decode(data, type=kind)
