@@ -27,13 +27,17 @@ _SMALLEST_PAGE_BYTES = 512
 _RESTORE_HINT = "The file was not changed. To go back to a backup:  tallynode restore FILE"
 
 
-def _open(path: Path, query: str) -> Db:
+def _require_recent_sqlite() -> None:
     if sqlite3.sqlite_version_info < OLDEST_SQLITE:
         raise JournalUnusable(
             f"the journal needs SQLite {OLDEST_SQLITE[0]}.{OLDEST_SQLITE[1]} or later, "
             f"and this Python has SQLite {sqlite3.sqlite_version}\n"
             "Install tallynode under a Python that has a newer SQLite."
         )
+
+
+def _open(path: Path, query: str) -> Db:
+    _require_recent_sqlite()
     uri = f"{path.absolute().as_uri()}?{query}"
     return sqlite3.connect(
         uri, uri=True, isolation_level=None, check_same_thread=False, timeout=0.2
@@ -71,6 +75,7 @@ def log_of(path: Path) -> Path:
 
 
 def create(path: Path) -> None:
+    _require_recent_sqlite()
     lock.refuse_network_file_system(path)
     path.touch(0o600, exist_ok=False)
     with explained(path), closing(connect(path)) as db:

@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 import trio
-from attrs import evolve, frozen
+from attrs import frozen
+from msgspec.structs import replace
 
 from tallynode.journal import artifacts
 from tallynode.journal.admissions import Admission, Origin, Phase, Terms
@@ -23,7 +24,6 @@ from tallynode.node.artifacts import disk
 from tallynode.node.artifacts.store import SPARE_HOLDS, ArtifactStore, Content
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Attachment, Job, Outcome
-from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.artifacts import (
@@ -78,7 +78,7 @@ def needs_workspace(admission: Admission, job: Job) -> bool:
 
 def without_workspace(job: Job) -> Job:
     """Limit a job's output to what can be held in memory, because no file will take the output."""
-    return evolve(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
+    return replace(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
 
 
 def problems(db: Db, admission: Admission) -> Iterator[str]:
@@ -232,7 +232,7 @@ class TaskFiles:
         await store.on_disk(partial(disk.open_workspace, workspace, links))
         if inputs:
             brief = await self.with_prompt_inline(admission.owner, brief)
-        job = evolve(
+        job = replace(
             job if room else without_workspace(job),
             prompt=brief.prompt,
             context_refs=brief.context_refs,
@@ -248,18 +248,18 @@ class TaskFiles:
         if outcome.kind != "completed" or not outcome.in_file:
             return outcome, None
         store, path = self._store, Path(job.result_file or "")
-        too_large = evolve(outcomes.too_much_output(job), log=outcome.log)
+        too_large = replace(outcomes.too_much_output(job), log=outcome.log)
         try:
             if (size := await store.on_disk(partial(disk.regular_size, path))) is None:
-                return evolve(NO_RESULT_FILE, log=outcome.log), None
+                return replace(outcomes.NO_RESULT_FILE, log=outcome.log), None
             if size > job.max_output_bytes:
                 return too_large, None
             if room is None or size <= JOURNALED_OUTPUT_BYTES:
                 output = await store.on_disk(partial(disk.read, path, 0, size))
-                return evolve(outcome, output=output, in_file=False), None
+                return replace(outcome, output=output, in_file=False), None
             moved = await store.on_disk(partial(disk.move_in, path, store.path(room)), long=True)
         except Refused as error:
-            return evolve(unstored(str(error)), log=outcome.log), None
+            return replace(outcomes.not_stored(str(error)), log=outcome.log), None
         if moved.size > job.max_output_bytes:  # A process was still writing to the file.
             return too_large, None
         return outcome, ResultFile(room, moved.digest, moved.size)

@@ -1,13 +1,13 @@
 """The `command` executor, which starts one process for each task."""
 
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.capture import capture
 from tallynode.node.executors.launcher import Job, Outcome
 from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
-from tallynode.node.executors.spool import Spool, unstored
+from tallynode.node.executors.spool import Spool
 
 
 def _attachment_variables(job: Job) -> dict[str, str]:
@@ -48,7 +48,7 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome
     if cancel.is_set():
         outcome = outcomes.CANCELLED
     elif spool and spool.error:
-        outcome = unstored(spool.error)
+        outcome = outcomes.not_stored(spool.error)
     elif captured.stopped_by == "deadline":
         outcome = outcomes.timed_out(job)
     elif captured.stopped_by == "overflow":
@@ -62,4 +62,4 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome
         outcome = Outcome("completed", captured.output)
     else:
         outcome = Outcome("failed", error=describe_exit(captured.returncode))
-    return evolve(outcome, log=captured.stderr_tail)
+    return replace(outcome, log=captured.stderr_tail)

@@ -1,15 +1,17 @@
-"""The interface through which the daemon runs programs, and the values that cross it."""
+"""The interface through which the daemon runs programs, and the values that cross it.
+
+The values are Structs because they are also sent over the socket to the runner.
+"""
 
 from typing import Literal, Protocol
 
 import trio
-from attrs import field, frozen
+from msgspec import Struct
 
 MAX_HELD_OUTPUT_BYTES = 64 << 20  # The most output that is held in memory. More must be a file.
 
 
-@frozen(kw_only=True)
-class Program:
+class Program(Struct, frozen=True, kw_only=True):
     """How to start a service's command or worker. Equal programs share one pool of workers."""
 
     kind: Literal["command", "worker"]
@@ -20,11 +22,14 @@ class Program:
     # The worker passes its tasks to another system, where they outlive this daemon. Cancelling a
     # job then withdraws only that one request; a job with the verb `abort` ends the work itself.
     reattach: bool = False
-    secrets: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    secrets: tuple[tuple[str, str], ...] = ()
+
+    def __repr__(self) -> str:
+        """Leave the secrets out, so that they cannot reach a log or a traceback."""
+        return f"<Program {self.kind} {self.argv!r} in {self.directory!r}>"
 
 
-@frozen
-class Attachment:
+class Attachment(Struct, frozen=True):
     """One of a task's input files, as the program is told of it."""
 
     ref: str
@@ -33,8 +38,7 @@ class Attachment:
     bytes: int
 
 
-@frozen(kw_only=True)
-class Job:
+class Job(Struct, frozen=True, kw_only=True):
     """One request to a program, which is usually the request to run a task."""
 
     program: Program
@@ -56,8 +60,7 @@ class Job:
     deadline: int = 0
 
 
-@frozen
-class Outcome:
+class Outcome(Struct, frozen=True):
     """How a job ended.
 
     The kind `not_started` promises that none of the work was done. The kind `lost` means that a
@@ -76,8 +79,7 @@ class Outcome:
     final: bool = False
 
 
-@frozen
-class Answer:
+class Answer(Struct, frozen=True):
     """The yes or no of a hook, such as a preflight, with the text that the hook printed."""
 
     ok: bool

@@ -5,6 +5,7 @@ from tallynode.node.executors.launcher import Job, Outcome
 CANCELLED = Outcome("cancelled")
 WITHDRAWN = Outcome("cancelled", unseen=True)
 STOPPED = Outcome("lost", error="the node stopped while the task ran")
+NO_RESULT_FILE = Outcome("failed", error="the worker named a result_file that is no regular file")
 
 
 def not_started(why: str) -> Outcome:
@@ -17,3 +18,7 @@ def timed_out(job: Job) -> Outcome:
 
 def too_much_output(job: Job) -> Outcome:
     return Outcome("failed", error=f"output is over the limit of {job.max_output_bytes} bytes")
+
+
+def not_stored(cause: str) -> Outcome:
+    return Outcome("failed", error=f"the result could not be stored: {cause}")

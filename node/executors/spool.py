@@ -4,15 +4,7 @@ import os
 
 import trio
 
-from tallynode.node.executors.launcher import Outcome
-
 SPILL_BYTES = 1 << 20  # An output that grows past this size goes to the file.
-
-NO_RESULT_FILE = Outcome("failed", error="the worker named a result_file that is no regular file")
-
-
-def unstored(cause: str) -> Outcome:
-    return Outcome("failed", error=f"the result could not be stored: {cause}")
 
 
 class Spool:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 import trio
-from attrs import evolve
 from blake3 import blake3
+from msgspec.structs import replace
 
 from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase
@@ -182,7 +182,7 @@ class TaskLauncher:
 def _reported_outcome(key: Key, outcome: Outcome, cancel: trio.Event) -> Outcome:
     """An owner whose cancellation was accepted must see the task cancelled, even if it finished."""
     if cancel.is_set() and outcome.kind not in ("cancelled", "lost"):
-        return evolve(outcome, kind="cancelled", unseen=outcome.kind == "not_started")
+        return replace(outcome, kind="cancelled", unseen=outcome.kind == "not_started")
     if outcome.kind in ("not_started", "lost"):
         # The task's own log is left out, because it may quote the prompt.
         log.warning("task %r of %s: %s; see `task show`", key[1], key[0], outcome.kind)

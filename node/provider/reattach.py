@@ -13,7 +13,6 @@ from functools import partial
 from typing import Literal
 
 import trio
-from attrs import evolve
 from msgspec.structs import replace
 
 from tallynode.journal.admissions import Admission, ExecutorSpec, ExternalRun, Key, Phase
@@ -45,7 +44,7 @@ def record_cancel(key: Key, transaction: Transaction) -> None:
 
 def _follow_up(job: Job, verb: Literal["attach", "abort"]) -> Job:
     """Leave out the input, which may be large and is not needed by a job that starts nothing."""
-    return evolve(job, verb=verb, prompt="", attachments=())
+    return replace(job, verb=verb, prompt="", attachments=())
 
 
 class ExternalRunTracker:
@@ -75,8 +74,8 @@ class ExternalRunTracker:
     async def run(self, job: Job, cancel: trio.Event) -> Outcome:
         """Do what `Launcher.run` does. The timeout counts from the claim, across restarts."""
         started_at, timeout = self._run.started_at, self._run.executor_spec.timeout_secs
-        job = evolve(job, timeout_secs=timeout, started_at=started_at // SECOND)
-        job = evolve(job, deadline=job.started_at + timeout + 1)
+        job = replace(job, timeout_secs=timeout, started_at=started_at // SECOND)
+        job = replace(job, deadline=job.started_at + timeout + 1)
         left = min(timeout, timeout + (started_at - self._store.now()) / SECOND)
         deadline = trio.current_time() + left
         if self._run.cancelled:
@@ -136,7 +135,7 @@ class ExternalRunTracker:
         """Give one job to a worker, and journal the handle if the worker answers with one."""
         seconds = math.ceil(max(0, deadline - trio.current_time())) + _MARGIN_SECS
         program = self._catalog.program(self._executor_spec())
-        request = evolve(job, program=program, timeout_secs=seconds, handle=self._run.handle)
+        request = replace(job, program=program, timeout_secs=seconds, handle=self._run.handle)
         outcome = await self._launcher.run(request, stop)
         if outcome.handle is not None:
             await self._record_handle(outcome.handle)

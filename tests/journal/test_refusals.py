@@ -25,6 +25,9 @@ def test_an_old_sqlite_is_refused_with_the_version_that_is_needed(tmp_path, monk
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.29.0")
     with pytest.raises(JournalUnusable, match=r"needs SQLite 3\.30 or later.* has SQLite 3\.29\.0"):
         database.connect(path)
+    with pytest.raises(JournalUnusable, match="needs SQLite"):
+        database.create(tmp_path / "new.db")
+    assert not (tmp_path / "new.db").exists()
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 30, 0))
     database.connect(path).close()
 

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.hooks import HOOK_TIMEOUT_SECS
 from tallynode.node.executors.launcher import Answer, Job, Launcher, NoAnswer, Outcome, Program
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.runner.connection import RunnerCall, RunnerConnection
-from tallynode.node.executors.spool import Spool, unstored
+from tallynode.node.executors.spool import Spool
 from tallynode.node.support.aio import move_on_when
 from tallynode.node.support.errors import Refused
 
@@ -45,7 +45,7 @@ class RemoteLauncher:
         if call.reply is not None and call.reply.outcome is not None:
             outcome = call.reply.outcome
             if outcome.in_file and spool and spool.error:
-                return evolve(unstored(spool.error), log=outcome.log)
+                return replace(outcomes.not_stored(spool.error), log=outcome.log)
             return outcome
         if call.sent:
             return _LOST

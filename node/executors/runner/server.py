@@ -19,14 +19,13 @@ from functools import partial
 from pathlib import Path
 
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.dumpable import make_undumpable
 from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner import protocol
-from tallynode.node.executors.spool import NO_RESULT_FILE, unstored
 from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
 
@@ -98,11 +97,11 @@ class _Session:
             return outcomes.not_started(f"there is no place for the result file: {error}")
         path = os.path.join(scratch, "result")
         try:
-            outcome = await self._launcher.run(evolve(job, result_file=path), cancel)
+            outcome = await self._launcher.run(replace(job, result_file=path), cancel)
             if outcome.in_file and (
                 failure := await self._send_result_file(call, path, job, cancel)
             ):
-                return evolve(failure, log=outcome.log)
+                return replace(failure, log=outcome.log)
             return outcome
         finally:
             with trio.CancelScope(shield=True):
@@ -115,10 +114,10 @@ class _Session:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
-            return NO_RESULT_FILE
+            return outcomes.NO_RESULT_FILE
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                return NO_RESULT_FILE
+                return outcomes.NO_RESULT_FILE
             size = 0
             while not cancel.is_set():
                 data = await trio.to_thread.run_sync(os.read, descriptor, _CHUNK_BYTES)
@@ -130,7 +129,7 @@ class _Session:
                     return None
             return outcomes.CANCELLED
         except OSError as error:
-            return unstored(error.strerror or str(error))
+            return outcomes.not_stored(error.strerror or str(error))
         finally:
             os.close(descriptor)
 

@@ -6,8 +6,9 @@ from base64 import b64decode
 from collections.abc import Iterator, Mapping
 
 import msgspec
-from attrs import asdict, evolve, frozen
+from attrs import frozen
 from msgspec import UNSET
+from msgspec.structs import asdict, replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Job, Outcome, Program
@@ -149,9 +150,9 @@ class WorkerReply(msgspec.Struct, gc=False):
         outcome = self._outcome(job)
         if isinstance(self.log, str) and self.log:
             log = self.log.encode(errors="replace")[-MAX_ERROR_BYTES:].decode(errors="ignore")
-            outcome = evolve(outcome, log=f"{outcome.log}: {log}" if outcome.log else log)
+            outcome = replace(outcome, log=f"{outcome.log}: {log}" if outcome.log else log)
         if job.program.reattach and (outcome.kind != "lost" or isinstance(self.unknown, str)):
-            return evolve(outcome, final=True)
+            return replace(outcome, final=True)
         return outcome
 
     def _outcome(self, job: Job) -> Outcome:
@@ -198,8 +199,8 @@ def _truncated(text: str) -> str:
 
 def too_long(job: Job) -> Outcome:
     """Return the outcome for a result that is too long to be sent inside a reply."""
-    held = evolve(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
-    return evolve(outcomes.too_much_output(held), final=job.program.reattach)
+    held = replace(job, max_output_bytes=min(job.max_output_bytes, MAX_HELD_OUTPUT_BYTES))
+    return replace(outcomes.too_much_output(held), final=job.program.reattach)
 
 
 def _completed(job: Job, output: bytes) -> Outcome:

@@ -9,7 +9,7 @@ import venv
 
 import pytest
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.node.executors.launcher import Attachment
 from tests.support.daemon import eventually, service
@@ -62,7 +62,9 @@ def program(programs):
 
     def program(source, **changes):
         (programs.directory / "agent.py").write_text(source)
-        return evolve(programs.program(sys.executable, "-SE", "agent.py", kind="worker"), **changes)
+        return replace(
+            programs.program(sys.executable, "-SE", "agent.py", kind="worker"), **changes
+        )
 
     return program
 

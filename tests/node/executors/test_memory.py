@@ -2,7 +2,7 @@ import json
 import resource
 import sys
 
-from attrs import evolve
+from msgspec.structs import replace
 
 LIMIT = 100 << 20
 WORKER = """import json, sys
@@ -14,7 +14,7 @@ for job in map(json.loads, sys.stdin):
 async def test_a_command_cannot_allocate_past_its_limit(programs, run):
     before = resource.getrlimit(resource.RLIMIT_DATA)
     free = programs.program(sys.executable, "-ISc", "bytes(int(input()))")
-    limited = evolve(free, max_memory_bytes=LIMIT)
+    limited = replace(free, max_memory_bytes=LIMIT)
     assert (await run(limited, str(LIMIT // 2))).kind == "completed"
     outcome = await run(limited, str(LIMIT))
     assert (outcome.kind, outcome.log.split()[-1]) == ("failed", "MemoryError")
@@ -24,6 +24,6 @@ async def test_a_command_cannot_allocate_past_its_limit(programs, run):
 
 async def test_nor_can_a_worker(programs, run):
     worker = programs.program(sys.executable, "-ISc", WORKER, kind="worker")
-    worker = evolve(worker, max_memory_bytes=LIMIT)
+    worker = replace(worker, max_memory_bytes=LIMIT)
     assert json.loads((await run(worker, "5")).output) == 5
     assert (await run(worker, str(LIMIT))).kind == "lost"

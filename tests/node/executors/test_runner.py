@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 import trio
-from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
 from tallynode.node.executors.reaper import end_marked, node_marks
@@ -189,5 +189,5 @@ async def test_the_runner_logs_at_the_daemons_level(programs, runners, caplog, c
 
 
 async def test_the_memory_limit_reaches_the_runner(programs, run):
-    program = evolve(programs.shell("ulimit -d"), max_memory_bytes=64 << 20)
+    program = replace(programs.shell("ulimit -d"), max_memory_bytes=64 << 20)
     assert (await run(program)).output == b"65536\n"

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import pytest
 import trio
-from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.local import open_local_launcher
@@ -226,7 +226,7 @@ async def test_leaving_the_launcher_ends_its_workers(programs, nursery):
 
 async def test_an_answer_that_the_job_did_not_allow_ends_it_safely(programs, run):
     async def answer(members, **changes):
-        program = evolve(programs.worker, **changes)
+        program = replace(programs.worker, **changes)
         outcome = await run(program, f'raw {{"id": "ID", {members}}}')
         return outcome.kind, outcome.final, outcome.handle, outcome.error or outcome.log
 
@@ -242,3 +242,8 @@ async def test_an_answer_that_the_job_did_not_allow_ends_it_safely(programs, run
     ]:
         said, _, handle, why = await answer(members, reattach=reattach)
         assert (said, handle) == (kind, None) and cause in why
+
+
+def test_the_text_of_a_job_hides_the_secrets_of_its_program(programs):
+    job = programs.job(replace(programs.worker, secrets=(("token", "hunter2"),)))
+    assert "sample_worker.py" in repr(job) and "hunter2" not in repr(job)

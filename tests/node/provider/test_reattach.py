@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.config.model import WorkerSettings
 from tallynode.node.executors.launcher import Outcome
@@ -53,7 +54,7 @@ class Server(SlowLauncher):
             if cancel.is_set():
                 return Outcome("cancelled")
             await trio.sleep(0.5)
-        return evolve(self.outcome, final=True)
+        return replace(self.outcome, final=True)
 
     def finish(self):
         self.outcome = Outcome("completed", b"done")

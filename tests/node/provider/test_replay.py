@@ -3,6 +3,7 @@
 import pytest
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.config.model import Price
 from tallynode.node.executors.launcher import Answer
@@ -48,7 +49,7 @@ async def test_our_replies_are_nets_byte_for_byte(nodes):
     seller.configure(identity=seller.identity)
     run = seller.launcher.run
     seller.launcher.run = lambda job, cancel: run(
-        evolve(job, prompt=job.prompt.replace("hang", "sleep:99")), cancel
+        replace(job, prompt=job.prompt.replace("hang", "sleep:99")), cancel
     )
     await seller.start()
     clients = {name: await nodes.client(seller) for name in "ab"}
