@@ -40,7 +40,7 @@ class Manager:
             self.lines += message.decode().split("\n")
 
     def states(self):
-        return [it for it in self.lines if it in ("READY=1", "RELOADING=1", "STOPPING=1")]
+        return [line for line in self.lines if line in ("READY=1", "RELOADING=1", "STOPPING=1")]
 
     def is_fed(self, seconds):
         before = self.lines.count(FEED)
@@ -74,7 +74,7 @@ def begin(seller, buyer, gate):
     eventually((seller.directory / f"{gate}.on").exists)
 
 
-def test_what_systemd_hears_from_start_to_stop(daemons, manager):
+def test_what_systemd_is_told_from_start_to_stop(daemons, manager):
     node, reachable = daemons("node"), []
     node.node["stop_timeout_secs"] = 500
 
@@ -86,7 +86,7 @@ def test_what_systemd_hears_from_start_to_stop(daemons, manager):
     node.start(manager.wrapper)
     assert manager.is_fed(30)
     before_ready = manager.lines[: manager.lines.index("READY=1")]
-    assert {it.partition("=")[0] for it in before_ready} == {"STATUS", "EXTEND_TIMEOUT_USEC"}
+    assert {line.partition("=")[0] for line in before_ready} == {"STATUS", "EXTEND_TIMEOUT_USEC"}
     assert "STATUS=Ready: 0 task(s) running, 0 peer(s) connected" in manager.lines
     assert reachable == [True]
 
@@ -98,7 +98,7 @@ def test_what_systemd_hears_from_start_to_stop(daemons, manager):
     eventually(lambda: "STOPPING=1" in manager.lines)
     assert manager.states() == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
     assert "EXTEND_TIMEOUT_USEC=560000000" in manager.lines
-    assert sum(it.startswith("MONOTONIC_USEC=") for it in manager.lines) == 2
+    assert sum(line.startswith("MONOTONIC_USEC=") for line in manager.lines) == 2
 
 
 def test_a_node_that_cannot_bind_is_never_ready(daemons, manager):
@@ -120,7 +120,7 @@ def test_a_full_disk_feeds_the_watchdog_and_a_hung_sync_does_not(pair, manager):
 
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, unlimited))
     assert buyer.cli(*prepare).returncode == 1
-    eventually(lambda: any("refused a write" in it for it in manager.lines))
+    eventually(lambda: any("refused a write" in line for line in manager.lines))
     assert manager.is_fed(30)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
     buyer.json(*prepare)
@@ -189,7 +189,7 @@ def test_stop_waits_no_longer_than_configured(pair):
     begin(seller, buyer, "slow")
     assert seller.stop() == 0
     seller.start()
-    assert [it["task_id"] for it in seller.json("unresolved")["tasks"]] == ["slow"]
+    assert [entry["task_id"] for entry in seller.json("unresolved")["tasks"]] == ["slow"]
 
 
 def test_reload_changes_everything_and_drops_nothing(pair, daemons):
@@ -204,7 +204,7 @@ def test_reload_changes_everything_and_drops_nothing(pair, daemons):
     seller.write_config()
     seller.process.send_signal(signal.SIGHUP)
     eventually(lambda: "reloaded" in seller.log())
-    offers = {it["service_id"]: it["amount"] for it in buyer.json("describe", "seller")}
+    offers = {offer["service_id"]: offer["amount"] for offer in buyer.json("describe", "seller")}
     assert offers == {"dear": "6000", "echo": "7"}
 
     buyer.spend[0]["max_per_task"] = "6000"

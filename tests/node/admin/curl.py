@@ -64,7 +64,7 @@ class Api:
         ):
 
             def lines():
-                return [json.loads(it) for it in Path(file.name).read_bytes().split(b"\n")[:-1]]
+                return [json.loads(line) for line in Path(file.name).read_bytes().split(b"\n")[:-1]]
 
             try:
                 eventually(lines)

@@ -1,17 +1,21 @@
 """The routes of real daemons, through curl."""
 
 import json
+import pkgutil
 import re
 import socket
 import time
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 from blake3 import blake3
 
-from tallynode.node import cli
+from tallynode.wire import admin
+from tallynode.wire.admin.endpoint import Endpoint
+from tallynode.wire.admin.market import MarketOperation
 from tests.node.admin.curl import Api, linked
 from tests.support.daemon import MOCK, Daemon, eventually, service
 
@@ -176,12 +180,14 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
 
     content = document["paths"]["/v1/events"]["get"]["responses"]["200"]["content"]
     assert {line["type"] for line in lines} == {"hello", "task", "order"}
-    assert all(conforms(it, content["application/x-ndjson"]["schema"], document) for it in lines)
+    assert all(
+        conforms(line, content["application/x-ndjson"]["schema"], document) for line in lines
+    )
     needs_a_chain = {("post", "/v1/tasks/payment"), ("get", "/v1/wallet")}
     assert untried == {("get", "/v1/events"), *needs_a_chain}
 
 
-def test_the_manual_and_the_command_line_name_the_routes_that_exist(pair):
+def test_the_manual_and_the_declarations_name_the_routes_that_exist(pair):
     paths = pair[0].api.get("/v1/openapi.json")["paths"]
     described = {
         (method.upper(), path, "yes" * operation["x-read-only-access"])
@@ -194,9 +200,12 @@ def test_the_manual_and_the_command_line_name_the_routes_that_exist(pair):
     for method, names in re.findall(r"(?m)^- (GET|POST): ([^.]+)\.", market):
         named |= {(method, f"/v1/market/{name}", "") for name in re.findall(r"`(\w+)`", names)}
     assert named == described
-    source = "".join(file.read_text() for file in Path(cli.__file__).parent.glob("*.py"))
-    used = set(re.findall(r'"(/v1/[a-z/.]+)"', source))
-    assert "/v1/buy" in used and used <= paths.keys()
+    modules = pkgutil.iter_modules(admin.__path__, "tallynode.wire.admin.")
+    values = [value for found in modules for value in vars(import_module(found.name)).values()]
+    endpoints = [value.endpoint for value in values if isinstance(value, MarketOperation)]
+    endpoints += [value for value in values if isinstance(value, Endpoint)]
+    declared = {(endpoint.method, endpoint.path) for endpoint in endpoints}
+    assert declared == {(method, path) for method, path, _ in described}
 
 
 def test_events_tell_the_history_of_the_task_asked_for(pair):
@@ -212,7 +221,7 @@ def test_events_tell_the_history_of_the_task_asked_for(pair):
             hello, *changes = lines()
             assert hello == {"type": "hello"}
             history = api.get(f"{query}&task_id=e2")["history"]
-            assert [{"at": it["at"], "event": it["event"]} for it in changes] == history
+            assert [{"at": change["at"], "event": change["event"]} for change in changes] == history
             assert changes[-1][kind]["result_ref"] == "hello"
 
 
@@ -222,7 +231,7 @@ def test_a_released_reservation_is_an_event(pair):
     with seller.api.events("?task_id=released") as sold:
         buyer.api.post("/v1/orders/prepare", **order, service="paid", prompt="hi")
         buyer.api.post("/v1/orders/cancel", **order)
-        eventually(lambda: [it["event"] for it in sold()[1:]] == ["reserved", "released"])
+        eventually(lambda: [change["event"] for change in sold()[1:]] == ["reserved", "released"])
 
 
 def test_earnings_and_status_follow_the_money(daemons):

@@ -379,7 +379,7 @@ async def test_readers_cannot_use_up_the_operator_s_connections(admin, client, m
     assert await client.works()
     monkeypatch.setattr(server, "MAX_UNPRIVILEGED_CONNECTIONS", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(server, "access_of", lambda *_: server.Access.READ)
+        patch.setattr(server, "access_of", lambda *_: server.AccessLevel.READ)
         reader = await Client.open(admin.path)
         assert (await reader.call("GET", "/echo")).status == 403
         async with await trio.open_unix_socket(admin.path) as stream:

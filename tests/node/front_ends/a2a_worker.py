@@ -29,8 +29,10 @@ SCENARIOS = {
 
 def answer(job):
     asked = json.loads(job["prompt"])
-    named = [it for name, it in SCENARIOS.items() if name in asked["message"]["messageId"]]
-    texts = [it["parts"][0].get("text") for it in (*asked["history"], asked["message"])]
+    named = [
+        scenario for name, scenario in SCENARIOS.items() if name in asked["message"]["messageId"]
+    ]
+    texts = [message["parts"][0].get("text") for message in (*asked["history"], asked["message"])]
     result = named[0] if named else task(part={"data": texts})
     sys.stdout.write(json.dumps({"id": job["id"], "result": json.dumps(result)}) + "\n")
     sys.stdout.flush()

@@ -9,7 +9,7 @@ from tests.support.external import NET_VERSIONS
 from tests.support.netnode import Rig, link
 
 STRUCTURED = [sys.executable, "-ISs", str(Path(__file__).with_name("a2a_worker.py"))]
-DUMP = 'cat; for it in $TALLYNODE_ATTACHMENTS; do echo "|${it##*/}"; cat "$it"; done'
+DUMP = 'cat; for file in $TALLYNODE_ATTACHMENTS; do echo "|${file##*/}"; cat "$file"; done'
 
 
 @pytest.fixture(scope="session")

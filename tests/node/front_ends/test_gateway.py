@@ -30,16 +30,16 @@ LATIN = {"raw": "/w==", "mediaType": "text/plain"}
 
 @pytest.fixture(scope="module")
 def gateway(mesh):
-    with closing(Gateway(mesh.buyer, *SKILLS, *MORE).start()) as it:
-        yield it
+    with closing(Gateway(mesh.buyer, *SKILLS, *MORE).start()) as started:
+        yield started
 
 
 def test_the_manuals_example_buys_from_net_with_the_official_client(mesh, net):
     example = "guide/buying.md#buy-from-an-a2a-client"
     arguments = shlex.split(blocks(example, "sh")[0])[2:]
     before = spent(mesh.buyer)
-    with closing(Gateway(mesh.buyer, *arguments, log="example.log").start()) as it:
-        script = blocks(example, "python")[0].replace("http://127.0.0.1:7460", it.url)
+    with closing(Gateway(mesh.buyer, *arguments, log="example.log").start()) as example_gateway:
+        script = blocks(example, "python")[0].replace("http://127.0.0.1:7460", example_gateway.url)
         done = subprocess.run(
             [sys.executable, "-c", script],
             cwd=mesh.buyer.directory,
@@ -49,11 +49,11 @@ def test_the_manuals_example_buys_from_net_with_the_official_client(mesh, net):
             timeout=120,
         )
         assert (done.stdout, done.returncode) == ("some text\n", 0), done.stderr
-        again = it.send("report-1", "some text")
-        with_file = it.send("report-2", parts=[file(b"x", "a.png")])
+        again = example_gateway.send("report-1", "some text")
+        with_file = example_gateway.send("report-2", parts=[file(b"x", "a.png")])
         assert state(with_file) == "REJECTED" and "takes no attachment" in status_text(with_file)
-        it.process.terminate()
-        assert it.process.wait(30) == 0
+        example_gateway.process.terminate()
+        assert example_gateway.process.wait(30) == 0
     assert (state(again), again["metadata"]["order"]["amount"]) == ("COMPLETED", "7")
     assert (net.runs(again["id"]), spent(mesh.buyer) - before) == (1, 7)
 
@@ -65,10 +65,10 @@ def test_the_card_is_public_and_each_skill_has_its_own(gateway):
 
     described = "Says it back. Each message costs 25 musd."
     eventually(lambda: card()["skills"][0]["description"] == described, 90)
-    ids = [it["id"] for it in card()["skills"]]
+    ids = [skill["id"] for skill in card()["skills"]]
     assert " ".join(ids) == "echo dear ruinous missing cheapest nobody best dump agent"
     own = card("/skills/echo")
-    assert [it["id"] for it in own["skills"]] == ["echo"]
+    assert [skill["id"] for skill in own["skills"]] == ["echo"]
     reply = gateway.post("SendMessage", own["supportedInterfaces"][0]["url"], message=message("u"))
     assert parts(reply.json()["result"]["task"]) == [{"text": "hi"}]
 
@@ -147,7 +147,7 @@ def test_a_failure_and_a_refusal_say_why(mesh, gateway):
 @pytest.mark.parametrize("skill", ["dear", "best"])
 def test_a_purchase_waits_for_the_operator(mesh, gateway, skill):
     before = spent(mesh.buyer)
-    yes, no, dropped = (gateway.send(f"{skill}-{it}", skill=skill) for it in range(3))
+    yes, no, dropped = (gateway.send(f"{skill}-{number}", skill=skill) for number in range(3))
     assert state(yes) == "AUTH_REQUIRED" and "approve" in status_text(yes)
     assert state(gateway.send(f"{skill}-0", skill=skill)) == "AUTH_REQUIRED"
     assert gateway.refusal("SendMessage", message=message("yes", taskId=yes["id"])) == -32004
@@ -175,8 +175,10 @@ def test_one_message_sent_at_once_to_two_gateways_is_bought_once(mesh, gateway, 
     before = spent(mesh.buyer)
     with closing(other), ThreadPoolExecutor(12) as pool:
         assert other.token == "a-token-from-a-systemd-credential"
-        tasks = list(pool.map(lambda it: it.send("race", skill="echo"), [gateway, other] * 6))
-        assert {(it["id"], state(it)) for it in tasks} == {(key_of("race"), "COMPLETED")}
+        tasks = list(
+            pool.map(lambda target: target.send("race", skill="echo"), [gateway, other] * 6)
+        )
+        assert {(task["id"], state(task)) for task in tasks} == {(key_of("race"), "COMPLETED")}
         assert (mesh.seller.runs()[key_of("race")], spent(mesh.buyer) - before) == (1, 25)
 
         assert state(other.send("capped", skill="costly")) == "REJECTED"
@@ -266,7 +268,7 @@ def test_each_turn_of_a_conversation_is_bought_once(mesh, gateway):
         done = gateway.send("answer", "the red", taskId=task["id"])
         assert (done["id"], state(done)) == (task["id"], "COMPLETED")
     assert parts(done) == [{"data": ["a teapot", "Which one?", "the red"]}]
-    assert [it["role"] for it in done["history"]] == ["ROLE_USER", "ROLE_AGENT", "ROLE_USER"]
+    assert [entry["role"] for entry in done["history"]] == ["ROLE_USER", "ROLE_AGENT", "ROLE_USER"]
     assert gateway.call("GetTask", id=task["id"], historyLength=1)["history"] == done["history"][2:]
     assert gateway.refusal("SendMessage", message=message("late", taskId=task["id"])) == -32004
     assert spent(mesh.buyer) - before == 10
@@ -278,17 +280,17 @@ def test_each_turn_of_a_conversation_is_bought_once(mesh, gateway):
 
 def test_a_list_is_filtered_and_paged(mesh, gateway):
     texts = ["a", "b", "fail"]
-    ids = {gateway.send(f"list-{it}", it, "echo", contextId="listed")["id"] for it in texts}
+    ids = {gateway.send(f"list-{text}", text, "echo", contextId="listed")["id"] for text in texts}
     first = gateway.call("ListTasks", contextId="listed", pageSize=2)
     last = gateway.call("ListTasks", context_id="listed", pageToken=first["nextPageToken"])
     tasks = first["tasks"] + last["tasks"]
-    assert (len(tasks), {it["id"] for it in tasks}) == (3, ids)
+    assert (len(tasks), {task["id"] for task in tasks}) == (3, ids)
     assert (first["totalSize"], last["nextPageToken"]) == (3, "")
-    times = [it["status"]["timestamp"] for it in tasks]
+    times = [task["status"]["timestamp"] for task in tasks]
     assert times == sorted(times, reverse=True) and "artifacts" not in tasks[0]
     asked = {"contextId": "listed", "status": "TASK_STATE_COMPLETED", "includeArtifacts": True}
     found = gateway.call("ListTasks", **asked)["tasks"]
-    assert sorted(parts(it)[0]["text"] for it in found) == ["a", "b"]
+    assert sorted(parts(task)[0]["text"] for task in found) == ["a", "b"]
     assert gateway.call("ListTasks", statusTimestampAfter="2200-01-01T00:00:00Z")["tasks"] == []
     post(mesh.buyer, "/v1/buy", peer="seller", service="echo", prompt="", task_id="operators")
     assert gateway.refusal("GetTask", id="operators") == -32001
@@ -364,7 +366,7 @@ def test_past_the_limit_of_streams_nothing_is_bought_and_cancel_still_works(gate
     request = "\r\n".join(["POST / HTTP/1.1", *lines, "", body]).encode()
     with ExitStack() as stack:
         streams = [stack.enter_context(connect(gateway, request)) for _ in range(app.MAX_WAITING)]
-        assert {re.match(rb"\S+ (\d+)", it.recv(64))[1] for it in streams} == {b"200"}
+        assert {re.match(rb"\S+ (\d+)", stream.recv(64))[1] for stream in streams} == {b"200"}
         assert gateway.post("SendMessage", message=message("97", skill="echo")).status_code == 503
         assert gateway.refusal("GetTask", id=key_of("97")) == -32001
         assert state(gateway.call("CancelTask", id=task["id"])) == "CANCELED"
@@ -397,7 +399,7 @@ async def test_the_rate_is_limited_and_strangers_do_not_count(autojump_clock):
 )
 def test_a_bad_start_says_why(mesh, tmp_path, arguments, exits, words):
     (short := tmp_path / "short").write_text("hunter2\n")
-    arguments = [short if it == "SHORT" else it for it in arguments]
+    arguments = [short if word == "SHORT" else word for word in arguments]
     done = mesh.buyer.cli("gateway", *arguments, "--listen", "127.0.0.1:0")
     assert (done.returncode, words in done.stderr.decode()) == (exits, True), done.stderr
     assert b"hunter2" not in done.stderr

@@ -34,7 +34,7 @@ class Model:
     async def __call__(self, tool, *, fails=False, progress=None, **arguments):
         result = await self.client.call_tool(tool, arguments, progress_callback=progress)
         assert result.is_error == fails, result
-        assert [json.loads(it.text) for it in result.content] == [result.structured_content]
+        assert [json.loads(block.text) for block in result.content] == [result.structured_content]
         return result.structured_content
 
     async def buy(self, task_id, prompt="hi", service="echo", **more):
@@ -65,12 +65,14 @@ def profiles(mesh):
 async def test_the_manuals_example_buys_from_net(mesh, net, profiles):
     example = "guide/buying.md#buy-through-mcp"
     (entry,) = json.loads(blocks(example, "json")[0])["mcpServers"].values()
-    arguments = [it.replace("/home/me/buyer", str(mesh.buyer.directory)) for it in entry["args"]]
+    arguments = [
+        word.replace("/home/me/buyer", str(mesh.buyer.directory)) for word in entry["args"]
+    ]
     before = spent(mesh.buyer)
     async with Client(StdioServerParameters(command=TALLYNODE, args=arguments)) as client:
         ask = Model(client)
-        names = {it.name for it in (await client.list_tools()).tools}
-        others = {it for it in names if not it.startswith("market")}
+        names = {tool.name for tool in (await client.list_tools()).tools}
+        others = {name for name in names if not name.startswith("market")}
         assert others == {"find", "price", "buy", "status", "cancel"} and names > others
         lines = blocks(example, "text")[0].splitlines()
         for line, shown in zip(lines[::2], lines[1::2], strict=True):
@@ -113,9 +115,11 @@ async def test_a_model_cannot_read_cancel_or_pay_an_order_of_the_operators(mesh)
 async def test_every_argument_has_one_type_and_a_pattern_that_javascript_reads(mesh):
     async with model(mesh.buyer) as ask:
         tools = (await ask.client.list_tools()).tools
-    fields = [field for it in tools for field in it.input_schema["properties"].values()]
-    assert {it["type"] for it in fields} == {"string", "integer", "boolean"}
-    assert {it["pattern"][0] + it["pattern"][-1] for it in fields if "pattern" in it} == {"^$"}
+    fields = [field for tool in tools for field in tool.input_schema["properties"].values()]
+    assert {field["type"] for field in fields} == {"string", "integer", "boolean"}
+    assert {
+        field["pattern"][0] + field["pattern"][-1] for field in fields if "pattern" in field
+    } == {"^$"}
 
 
 async def test_find_and_price_pay_nothing(mesh):
@@ -125,7 +129,7 @@ async def test_find_and_price_pay_nothing(mesh):
         assert (price["amount"], price["description"]) == ("25", "Says it back.")
         (offer,) = (await ask("find", service="echo"))["offers"]
         assert (offer["node_id"], offer["amount"]) == (str(mesh.seller.node_id), "25")
-        assert {"echo", "dear"} <= {it["service_id"] for it in (await ask("find"))["offers"]}
+        assert {"echo", "dear"} <= {offer["service_id"] for offer in (await ask("find"))["offers"]}
         missing = await ask("price", peer="seller", service="none", fails=True)
         assert missing["code"] == "no_such_service"
     assert spent(mesh.buyer) == before
@@ -235,7 +239,7 @@ async def test_of_the_whole_route_table_a_model_reaches_only_a_customers_part(me
     assert reached == REACHABLE == set(map(str, server.ENDPOINTS))
 
 
-async def test_a_deal_from_hire_to_payment(mesh, profiles):
+async def test_a_market_task_from_hire_to_payment(mesh, profiles):
     async with model(mesh.buyer, "shop") as shop, model(mesh.buyer, "Writer") as writer:
         before = int((await writer("market_balance"))["available"])
         hire = {"provider": "writer", "text": "A teapot", "price": 300, "key": "k1"}
@@ -243,7 +247,7 @@ async def test_a_deal_from_hire_to_payment(mesh, profiles):
         assert (await shop("market_hire", **hire))["id"] == task
         own = await shop("market_do", task=task, action="approve", fails=True)
         assert own["code"] == "not_allowed"
-        assert task in [it["id"] for it in (await writer("market_inbox"))["items"]]
+        assert task in [item["id"] for item in (await writer("market_inbox"))["items"]]
         await writer("market_do", task=task, action="approve", price="300")
         await writer("market_do", task=task, action="artifact", text="Short and stout")
         entry = (await shop("market_show", task=task))["thread"][-1]["number"]
@@ -252,9 +256,9 @@ async def test_a_deal_from_hire_to_payment(mesh, profiles):
         assert done["state"] == "TASK_STATE_COMPLETED"
         assert int((await writer("market_balance"))["available"]) == before + 300
         listing = (await shop("market_post", text="A kettle", price=5))["id"]
-        assert [it["id"] for it in (await writer("market_search", query="kettle"))["items"]] == [
-            listing
-        ]
+        assert [
+            item["id"] for item in (await writer("market_search", query="kettle"))["items"]
+        ] == [listing]
         await writer("market_apply", listing=listing, text="Gladly")
         assert (await shop("market_unlist", listing=listing))["state"] != "open"
 
@@ -274,7 +278,8 @@ async def test_a_model_is_never_the_operator_nor_another_profile(mesh, profiles)
                 public = ("market_info", *(() if named else ("market_search", "market_listing")))
                 if tool.name.startswith("market_") and tool.name not in public:
                     given = {
-                        it: values.get(it, "x") for it in tool.input_schema.get("required", ())
+                        name: values.get(name, "x")
+                        for name in tool.input_schema.get("required", ())
                     }
                     answer = await ask(tool.name, **given, **{"as": actor}, fails=True)
                     assert answer["code"] == "forbidden", tool.name

@@ -37,10 +37,10 @@ def pair(tmp_path_factory):
         seller.api, buyer.api = curl.linked(curl.with_tables(seller, PORT), buyer)
         with socket.socket(type=socket.SOCK_DGRAM) as sock:
             sock.sendto(b"EN" + bytes(98), ("127.0.0.1", int(seller.address.partition(":")[2])))
-        for number, it in enumerate(services):
-            buyer.api.buy(it["id"], SECRET, f"t{number}\n")
+        for number, offered in enumerate(services):
+            buyer.api.buy(offered["id"], SECRET, f"t{number}\n")
         eventually(lambda: buyer.api.metrics()[f"returned_total{MUSD}"])
-        eventually(lambda: all("is unresolved" in it.log() for it in (seller, buyer)))
+        eventually(lambda: all("is unresolved" in daemon.log() for daemon in (seller, buyer)))
         seller.url = re.search(r'metrics are at (http://[^"]+)', seller.log())[1]
         seller.metrics, buyer.metrics = seller.api.metrics(), buyer.api.metrics()
         buyer.stop()
@@ -96,7 +96,7 @@ def test_the_rules_and_the_manual_name_metrics_that_exist(pair):
     page = pair[0].api.get("/metrics")
     families = set(re.findall(r"(?m)^# TYPE tallynode_(\w+)", page))
     ruled = set(re.findall(r"tallynode_(\w+)", (DOCS / "guide/alerts.yml").read_text()))
-    assert ruled and ruled <= {name.partition("{")[0] for it in pair for name in it.metrics}
+    assert ruled and ruled <= {name.partition("{")[0] for daemon in pair for name in daemon.metrics}
     table = (DOCS / "reference/monitoring.md").read_text().partition("## The log")[0]
     cells = re.findall(r"(?m)^\| (`[^|]+)", table)
     assert set(re.findall(r"\w+", " ".join(cells))) == families
@@ -113,9 +113,9 @@ def test_the_log_tells_each_end_and_no_secret(pair):
         assert '"t4\\n"' in line and line.endswith(f"reason={reason}")
 
     with offline_snapshot(buyer.directory / "journal.db") as db:
-        payloads = [it.quoted.payload for it in orders.everything(db) if it.quoted]
+        payloads = [order.quoted.payload for order in orders.everything(db) if order.quoted]
     assert len(payloads) == 3
-    keys = [bytes.fromhex((it.directory / "identity.key").read_text()) for it in pair]
+    keys = [bytes.fromhex((daemon.directory / "identity.key").read_text()) for daemon in pair]
     log = (seller.log() + buyer.log()).replace("\\", "")
     for secret in (SECRET.encode(), PSK, *keys, *payloads):
         for form in (secret.hex(), base64.b64encode(secret).decode(), repr(secret)[2:-1]):

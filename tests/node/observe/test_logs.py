@@ -24,54 +24,59 @@ def parsed(line):
 
 
 def new_log():
-    it = SimpleNamespace(now=0.0, stream=io.StringIO(), log=logging.Logger("test"))
-    it.handler = logs.RateLimitedHandler(it.stream, lambda: it.now)
-    it.handler.setFormatter(logs.LogfmtFormatter(journald=False))
-    it.log.addHandler(it.handler)
-    it.lines = lambda: [parsed(line) for line in it.stream.getvalue().splitlines()]
-    return it
+    logged = SimpleNamespace(now=0.0, stream=io.StringIO(), log=logging.Logger("test"))
+    logged.handler = logs.RateLimitedHandler(logged.stream, lambda: logged.now)
+    logged.handler.setFormatter(logs.LogfmtFormatter(journald=False))
+    logged.log.addHandler(logged.handler)
+    logged.lines = lambda: [parsed(line) for line in logged.stream.getvalue().splitlines()]
+    return logged
 
 
 @given(st.text() | st.sampled_from(['a" level=error', "\n<0>x", "\x1b[2J\u202e\x7f", "\udc80"]))
 def test_any_text_stays_one_value_on_one_line(text):
-    it = new_log()
-    it.log.warning("%s", text, extra=logs.fields(task_id=text, absent=None))
-    [line] = it.lines()
-    assert it.stream.getvalue()[:-1].isprintable()
+    logged = new_log()
+    logged.log.warning("%s", text, extra=logs.fields(task_id=text, absent=None))
+    [line] = logged.lines()
+    assert logged.stream.getvalue()[:-1].isprintable()
     assert line == {"time": line["time"], "level": "warning", "msg": text, "task_id": text}
 
 
 def test_a_long_traceback_is_one_line_that_keeps_its_end():
-    it = new_log()
+    logged = new_log()
     try:
         raise ValueError("x" * 100_000 + " the cause")
     except ValueError:
-        it.log.exception("it failed")
-    [line] = it.lines()
+        logged.log.exception("it failed")
+    [line] = logged.lines()
     assert re.fullmatch("(?s)Traceback.{3000,4000} the cause", line["exception"])
 
 
 @pytest.mark.parametrize("then", ["another line", "a quiet time", "the exit"])
 def test_a_flood_is_counted_and_hides_no_other_message(then):
-    it = new_log()
+    logged = new_log()
     for number in range(250):
-        it.log.error("flood %d", number)
-    it.log.info("other")
-    it.handler.report_dropped()
-    assert [line["msg"] for line in it.lines()] == [*(f"flood {n}" for n in range(100)), "other"]
+        logged.log.error("flood %d", number)
+    logged.log.info("other")
+    logged.handler.report_dropped()
+    assert [line["msg"] for line in logged.lines()] == [
+        *(f"flood {n}" for n in range(100)),
+        "other",
+    ]
     if then == "the exit":
-        it.handler.close()
+        logged.handler.close()
     else:
-        it.now += logs.WINDOW_SECS
-        it.log.error("flood %d", 0) if then == "another line" else it.handler.report_dropped()
-    told, *more = it.lines()[101:]
+        logged.now += logs.WINDOW_SECS
+        logged.log.error(
+            "flood %d", 0
+        ) if then == "another line" else logged.handler.report_dropped()
+    told, *more = logged.lines()[101:]
     assert (told["level"], told["dropped"], told["like"]) == ("error", "150", "flood %d")
     assert [line["msg"] for line in more] == ["flood 0"] * (then == "another line")
 
 
 @pytest.mark.parametrize(("inode_off_by", "start"), [(0, "<4>"), (1, r"time=[\d-]+T[\d:.]+Z ")])
 def test_journald_gets_priorities_only_on_its_own_stream(tmp_path, inode_off_by, start):
-    code = "from node import logs; logs.configure(); logs.logging.getLogger('node').warning('a b')"
+    code = "from tallynode.node.support import logs; logs.configure(); logs.logging.warning('a b')"
     with (tmp_path / "log").open("w") as file:
         status = os.fstat(file.fileno())
         env = os.environ | {"JOURNAL_STREAM": f"{status.st_dev}:{status.st_ino + inode_off_by}"}

@@ -57,7 +57,7 @@ async def test_a_refund_counts_on_its_own_day_and_past_days_are_read_once(
     seller.clock_offset_ns = DAY
     assert await earned(seller) == (0, 50)
     await seller.node.provider.operator.refund((Owner.peer(buyer.node_id), "a"))
-    assert [it["net"] for it in (await get(seller, "/v1/earnings"))["items"]] == ["50", "-25"]
+    assert [row["net"] for row in (await get(seller, "/v1/earnings"))["items"]] == ["50", "-25"]
 
     rows, between = [], earnings.between
     monkeypatch.setattr(earnings, "between", lambda *a: rows.extend(between(*a)) or between(*a))
@@ -69,14 +69,14 @@ async def test_a_refund_counts_on_its_own_day_and_past_days_are_read_once(
 
 async def test_a_payment_that_settles_after_midnight_reaches_the_total(pair, autojump_clock):
     seller, buyer = pair
-    settle, seen = seller.settler.settle, []
+    settle, seen = seller.settler.collect, []
 
     async def slowly(*arguments, **more):
         seller.clock_offset_ns = buyer.clock_offset_ns = DAY
         seen.append(await earned(seller))
         return await settle(*arguments, **more)
 
-    seller.settler.settle = slowly
+    seller.settler.collect = slowly
     await buyer.buy(seller, "paid", "hi")
     assert (seen, await earned(seller)) == ([(0, 0)], (0, 25))
 
@@ -112,7 +112,7 @@ async def test_status_and_metrics_answer_while_the_journal_cannot_be_read(pair, 
     status = await get(seller, "/v1/status")
     assert status["journal_error"] == "the journal is closed"
     assert (status["earnings"], status["spend"], status["unresolved"]["tasks"]) == ([], [], 1)
-    assert [it["in_flight"] for it in status["services"]] == [None, None]
+    assert [row["in_flight"] for row in status["services"]] == [None, None]
     assert "\ntallynode_journal_up 0\n" in await get(seller, "/metrics")
 
 
@@ -183,7 +183,7 @@ async def test_a_slow_reader_is_told_what_it_missed(pair, autojump_clock, monkey
         event
         for _, event in seller.node.provider.store.get((Owner.peer(buyer.node_id), "t")).history
     ]
-    assert [json.loads(it)["event"] for it in (await anext(chunks)).splitlines()] == history[:2]
+    assert [json.loads(line)["event"] for line in (await anext(chunks)).splitlines()] == history[:2]
     assert json.loads(await anext(chunks)) == {"type": "lagged", "missed": len(history) - 2}
     await buyer.buy(seller, "free", "hi", "next")
     assert b'"task_id":"next"' in await anext(chunks)
