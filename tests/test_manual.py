@@ -37,3 +37,17 @@ def test_every_link_leads_to_its_file_and_heading():
 
 def test_the_readme_leads_to_every_page():
     assert PAGES and set(PAGES) - {file for file, _ in links(README)} == set()
+
+
+def test_the_internals_name_only_files_and_folders_that_exist():
+    """A page may leave out the leading folders of a path."""
+    folders = ("config", "journal", "node", "systemd", "tallynode", "tests", "wire")
+    found = [path for name in folders for path in (ROOT / name, *(ROOT / name).rglob("*"))]
+    existing = [f"/{path.relative_to(ROOT)}" for path in found]
+    named = {
+        name.rstrip("/")
+        for page in (ROOT / "docs/internals").glob("*.md")
+        for name in re.findall(r"`([\w/]+(?:\.py|\.md|/))`", prose(page))
+    }
+    missing = {name for name in named if not any(path.endswith(f"/{name}") for path in existing)}
+    assert named and missing == set()
