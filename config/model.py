@@ -214,6 +214,7 @@ class Config:
     identity: Identity
     psk: bytes = field(repr=False)  # The mesh key.
     listen: Annotated[HostPort, Setting()]
+    name: Annotated[str | None, Setting(values.name)] = None  # The name that the node announces.
     advertise: Annotated[HostPort | None, Setting()] = None
     relay_bytes_per_sec: Annotated[int, Setting(values.byte_count(1 << 40))] = RELAY_BYTES_PER_SEC
     on_unresolved: Annotated[tuple[str, ...] | None, Setting()] = None

@@ -12,6 +12,7 @@ _HEAD = """\
 """
 
 _EXAMPLES = """\
+# name = "acme-gpu"                   # shown to other nodes beside this node's id
 # advertise = "seller.example:7450"   # the address that this node announces
 # on_unresolved = ["./alert.sh"]      # runs when a payment needs your attention
 

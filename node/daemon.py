@@ -72,6 +72,7 @@ class Node:
             address=config.advertise or config.listen,
             relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
+        mesh.set_name(config.name)
         self._access = access = Access(config, mesh.proven, world.counters)
         self.chain = ChainClients(current_config, world.chain_at)
         self.artifact_store = ArtifactStore(
@@ -169,6 +170,7 @@ class Node:
         if self.market:
             self.market.resume()
         self.mesh.set_peers(config.peers)
+        self.mesh.set_name(config.name)
         self.mesh.set_address(config.advertise or config.listen)
         self.mesh.set_relay_rate(config.relay_bytes_per_sec)
         if config.assets != old.assets:  # An order in doubt may now have a chain to ask.

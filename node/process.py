@@ -147,7 +147,7 @@ def admin_routes(
         *peers.routes(config, journal, node.mesh),
         *money.routes(config, journal, node.chain),
         *events.routes(config, node.observer.feed),
-        *offers.routes(config, requester),
+        *offers.routes(config, node.mesh, requester),
         *orders.routes(config, journal, requester, world.random),
         *conversations.routes(config, journal, world.now_ns),
         *artifacts.routes(config, journal, node.artifact_store, requester),

@@ -37,6 +37,7 @@ class Announcer:
         self._on_change = on_change
         self._tags = {announcement.SEALS_TAG}
         self._metadata: dict[str, str] = {}
+        self._name: str | None = None
         self._partial = False
         self._body = b""
 
@@ -60,6 +61,11 @@ class Announcer:
             self._metadata, self._partial = kept, bool(left_out)
             self._changed()
         return left_out
+
+    def set_name(self, name: str | None) -> None:
+        if name != self._name:
+            self._name = name
+            self._changed()
 
     def set_configured_address(self, address: HostPort | None) -> None:
         address = _dialable(address)
@@ -86,6 +92,8 @@ class Announcer:
 
     def _sign(self) -> bytes:
         identity, metadata, numeric = self._identity, dict(self._metadata), None
+        if self._name is not None:
+            metadata[announcement.NAME_KEY] = self._name
         if address := self.configured_address or self._observed_address:
             numeric = announcement.socket_address(address.host, address.port)
             if numeric is None:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from attrs import frozen
 
+from tallynode.config import values
 from tallynode.config.addresses import remote_address
 from tallynode.config.model import HostPort
-from tallynode.wire.transport.announcement import Announcement
+from tallynode.wire.transport.announcement import NAME_KEY, Announcement
 from tallynode.wire.transport.packet import Dropped
 
 MAX_ENTRIES = 4096
@@ -25,6 +26,14 @@ class DirectoryEntry:
     sender: int  # The peer that sent us the announcement, which need not be its author.
     # The sender is on this host, so a loopback address in the announcement may mean this host.
     is_local: bool
+
+    @property
+    def name(self) -> str | None:
+        """The name that the node has given itself, unless `[node] name` could not be that name."""
+        try:
+            return values.name(self.announcement.metadata.get(NAME_KEY))
+        except ValueError:
+            return None
 
 
 def _address(announcement: Announcement) -> HostPort | None:

@@ -89,6 +89,9 @@ class Mesh:
     def set_address(self, address: HostPort | None) -> None:
         self._context.announcer.set_configured_address(address)
 
+    def set_name(self, name: str | None) -> None:
+        self._context.announcer.set_name(name)
+
     def set_relay_rate(self, bytes_per_sec: int) -> None:
         """At a rate of 0, this node forwards no packet, announcement or route."""
         previous = self._relay.bytes_per_sec
@@ -120,6 +123,11 @@ class Mesh:
             for entry in context.directory.entries(now)
             if service is None or service_tag(service) in entry.announcement.tags
         ]
+
+    def announced_name(self, node_id: int) -> str | None:
+        """Return the name that a node announces. Show the name, but never decide anything by it."""
+        entry = self._context.directory.get(node_id, trio.current_time())
+        return entry.name if entry else None
 
     def knows(self, node_id: int) -> bool:
         """Return whether the node is configured, connected or announced."""

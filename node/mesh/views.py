@@ -39,6 +39,7 @@ class AnnouncedNode:
     metadata: Mapping[str, str]
     partial: bool  # Some metadata did not fit in the announcement, so ask the node directly.
     tallynode: bool
+    name: str | None = None  # Any node can announce any name, so a name is only ever shown.
 
 
 def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
@@ -75,4 +76,5 @@ def announced_node(
         metadata=announcement.metadata,
         partial=PARTIAL_TAG in announcement.tags,
         tallynode=announcement.seals,
+        name=entry.name,
     )

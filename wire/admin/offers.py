@@ -38,10 +38,12 @@ class OfferList(Struct):
 class ProviderView(PriceView, kw_only=True):
     """A node that announces the service, with the best of its prices.
 
-    `revision` and `prices` are null if the node could not be asked for them.
+    `revision` and `prices` are null if the node could not be asked for them. `peer_name` comes
+    from [[peers]]. `name` is what the node calls itself, and proves nothing.
     """
 
     node_id: str
+    name: str | None
     peer_name: str | None
     service_id: str
     revision: str | None

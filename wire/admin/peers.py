@@ -28,10 +28,12 @@ class LinkView(Struct):
 
     `via` is the node id of the neighbour that relays. `loss` is the recent share of this node's
     packets that were lost. `pin` is the level of trust that every session with the peer must reach.
+    `name` comes from [[peers]]. `announced_name` is what the peer calls itself, and proves nothing.
     """
 
     node_id: str
     name: str | None
+    announced_name: str | None
     connected: bool
     path: Literal["direct", "relayed"] | None
     via: str | None

@@ -34,6 +34,7 @@ _OPTIONAL_SIGNED = (
 SEALS_TAG = "tally.seals@1"
 PARTIAL_TAG = "tally.partial@1"  # Some of the author's metadata did not fit.
 ADDRESS_KEY = "tally.address"  # This metadata key holds a host name, which `reflex_addr` cannot.
+NAME_KEY = "tally.name"  # This metadata key holds the name that the author has given itself.
 MAX_METADATA_BYTES = 4096
 MAX_TTL_SECS = 3600
 

@@ -7,6 +7,7 @@ from tallynode.config.tokens import Assets
 from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.params import peer_id
 from tallynode.node.admin.views import peer_name
+from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester import checks
 from tallynode.node.requester.requester import Requester
@@ -34,10 +35,13 @@ def _offer_view(offer: Offer, assets: Assets) -> api.OfferView:
     )
 
 
-def _provider_view(config: Config, service: str, listing: ProviderListing) -> api.ProviderView:
+def _provider_view(
+    config: Config, mesh: Mesh, service: str, listing: ProviderListing
+) -> api.ProviderView:
     prices = [PriceView(**stake(price, config.assets)) for price in listing.prices]
     return api.ProviderView(
         node_id=str(listing.node_id),
+        name=mesh.announced_name(listing.node_id),
         peer_name=peer_name(config, listing.node_id),
         service_id=service,
         revision=listing.revision,
@@ -47,7 +51,7 @@ def _provider_view(config: Config, service: str, listing: ProviderListing) -> ap
     )
 
 
-def routes(config: Callable[[], Config], requester: Requester) -> Routes:
+def routes(config: Callable[[], Config], mesh: Mesh, requester: Requester) -> Routes:
     async def describe(request: api.DescribeRequest) -> api.OfferList:
         offers = await requester.describe(peer_id(config(), request.peer))
         return api.OfferList([_offer_view(offer, config().assets) for offer in offers])
@@ -55,7 +59,7 @@ def routes(config: Callable[[], Config], requester: Requester) -> Routes:
     async def find(request: api.FindRequest) -> api.ProviderList:
         listings = await requester.find(request.service)
         return api.ProviderList(
-            [_provider_view(config(), request.service, listing) for listing in listings]
+            [_provider_view(config(), mesh, request.service, listing) for listing in listings]
         )
 
     return [Route(api.DESCRIBE, describe), Route(api.FIND, find)]

@@ -22,10 +22,11 @@ def _milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds * 1000, 2)
 
 
-def _link_view(peer: PeerView) -> api.LinkView:
+def _link_view(mesh: Mesh, peer: PeerView) -> api.LinkView:
     return api.LinkView(
         node_id=str(peer.node_id),
         name=peer.name,
+        announced_name=mesh.announced_name(peer.node_id),
         connected=peer.connected,
         path=None if peer.trust is None else "relayed" if peer.relayed else "direct",
         via=None if peer.via is None else str(peer.via),
@@ -40,7 +41,8 @@ def _link_view(peer: PeerView) -> api.LinkView:
 
 def routes(config: Callable[[], Config], journal: Journal, mesh: Mesh) -> Routes:
     async def links(_: NoFields) -> api.LinkList:
-        return api.LinkList([_link_view(peer) for peer in mesh.peers()], len(mesh.providers(None)))
+        items = [_link_view(mesh, peer) for peer in mesh.peers()]
+        return api.LinkList(items, len(mesh.providers(None)))
 
     async def ping(request: api.PingRequest) -> api.PingReply:
         node_id = peer_id(config(), request.peer)
@@ -53,7 +55,9 @@ def routes(config: Callable[[], Config], journal: Journal, mesh: Mesh) -> Routes
             failed_at=result.failed_at,
             cause=result.cause,
             round_trips_ms=[_milliseconds(seconds) for seconds in result.round_trips],
-            link=next((_link_view(peer) for peer in mesh.peers() if peer.node_id == node_id), None),
+            link=next(
+                (_link_view(mesh, peer) for peer in mesh.peers() if peer.node_id == node_id), None
+            ),
         )
 
     async def unpin(request: api.UnpinRequest) -> api.UnpinReply:

@@ -3,7 +3,7 @@
 import click
 
 from tallynode.node.cli.support.arguments import peer_argument, text
-from tallynode.node.cli.support.format import price
+from tallynode.node.cli.support.format import named_node, price
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin.offers import (
@@ -18,10 +18,11 @@ from tallynode.wire.admin.offers import (
 
 def _provider_row(provider: ProviderView) -> tuple[object, ...]:
     dialable = "yes" if provider.dialable else "no"
+    node = named_node(provider.node_id, provider.name)
     if provider.revision is None:
-        return provider.node_id, provider.peer_name, "?", "?", dialable
+        return node, provider.peer_name, "?", "?", dialable
     prices = price(*provider.prices) if provider.prices else "free"
-    return provider.node_id, provider.peer_name, provider.revision, prices, dialable
+    return node, provider.peer_name, provider.revision, prices, dialable
 
 
 def _provider_lines(providers: list[ProviderView]) -> list[str]:

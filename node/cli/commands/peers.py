@@ -6,7 +6,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support.arguments import peer_argument
-from tallynode.node.cli.support.format import count, duration
+from tallynode.node.cli.support.format import count, duration, named_node
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin.peers import (
@@ -52,7 +52,7 @@ def _link_lines(links: LinkList) -> Iterator[str]:
     rows = [
         (
             link.name,
-            link.node_id,
+            named_node(link.node_id, link.announced_name),
             _state(link),
             _path(link, names),
             _milliseconds(link.round_trip_ms),

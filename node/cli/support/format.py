@@ -61,3 +61,8 @@ def section(lines: list[str]) -> list[str]:
 
 def history(entries: "Iterable[HistoryEntry]") -> list[str]:
     return section(table((timestamp(entry.at), entry.event) for entry in entries))
+
+
+def named_node(node_id: str, announced_name: str | None) -> str:
+    """Show an announced name only beside its node id, because any node can announce any name."""
+    return node_id if announced_name is None else f"{node_id} ({announced_name})"

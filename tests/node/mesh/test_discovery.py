@@ -391,3 +391,11 @@ async def test_withdrawals_of_made_up_nodes_take_little_memory(autojump_clock, w
         mallory.connection(hub).session.send_unacknowledged(packet.WITHDRAWAL, event)
     await trio.sleep(1)
     assert len(hub.mesh._gossip.neighbours[mallory.id].sequences) == 512
+
+
+async def test_a_name_is_announced_and_an_unfit_one_is_not_shown(world, autojump_clock):
+    alice, bob = await world.pair()
+    for name, shown in [("Café 1", "Café 1"), ("a\x1b[2J", None), ("x" * 65, None), (None, None)]:
+        bob.mesh.set_name(name)
+        await trio.sleep(2)
+        assert alice.mesh.announced_name(bob.id) == alice.finds()[bob.id].name == shown
