@@ -44,10 +44,15 @@ _FORMAT_3 = (
     replies.TABLES,
 )
 
+# Each subject that changes in format 4 has a `FORMAT_4` beside its `TABLES`.
+_FORMAT_4: tuple[str, ...] = (
+    # One subject on each line, in the order of `_FORMAT_3`.
+)
+
 # For each format, the SQL that produces it from the format before. The first step starts from an
 # empty file; formats 1 and 2 were never released. To change the format, add a step. Never edit a
 # released step, not even its spacing: `missing_parts` compares its text with what a journal holds.
-_STEPS = {3: "".join(_FORMAT_3)}
+_STEPS = {3: "".join(_FORMAT_3), 4: "".join(_FORMAT_4)}
 OLDEST_FORMAT = min(_STEPS)
 FORMAT = max(_STEPS)
 

@@ -1,6 +1,7 @@
 """The stored journals, one for each released format, which every later version must open.
 
-`python -m tests.journal.stored` writes the current format's. Never run it for a released format.
+`python -m tests.journal.stored` stores a journal of the current format. Run it when that format is
+released. It never overwrites a stored journal.
 """
 
 import shutil
@@ -26,11 +27,18 @@ def dump_of(format_):
     return Path(__file__).with_name(f"format-{format_}.sql")
 
 
-def load(path, format_=schema.FORMAT):
+def formats():
+    """Return the formats that have a stored journal, oldest first."""
+    return [n for n in range(schema.OLDEST_FORMAT, schema.FORMAT + 1) if dump_of(n).exists()]
+
+
+def load(path, format_=None):
+    """Write a stored journal to `path`. By default, that is the newest one, fully upgraded."""
     path.unlink(missing_ok=True)
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA synchronous = OFF")
-        db.executescript(dump_of(format_).read_text())
+        db.executescript(dump_of(format_ or formats()[-1]).read_text())
+        schema.migrate(db, format_ or schema.FORMAT)
         db.execute("PRAGMA journal_mode = WAL")
     return path
 
@@ -114,7 +122,9 @@ async def _write(directory):
     with closing(sqlite3.connect(host.directory / "journal.db")) as db:
         marks = f"PRAGMA application_id = {schema.APPLICATION_ID};"
         marks += f" PRAGMA user_version = {schema.FORMAT};"
-        dump_of(schema.FORMAT).write_text("\n".join([marks, *_statements(db), ""]))
+        dump = "\n".join([marks, *_statements(db), ""])
+    with dump_of(schema.FORMAT).open("x") as file:  # Mode "x" refuses a file that exists.
+        file.write(dump)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,9 @@ def row(task_id):
     return f"(SELECT id FROM admission WHERE task_id = '{task_id}')"
 
 
-def test_every_format_has_a_stored_journal_that_passes_verify(tmp_path):
-    for format_ in range(schema.OLDEST_FORMAT, schema.FORMAT + 1):
+def test_every_earlier_format_has_a_stored_journal_that_passes_verify(tmp_path):
+    assert set(stored.formats()) >= set(range(schema.OLDEST_FORMAT, schema.FORMAT))
+    for format_ in stored.formats():
         with offline_snapshot(stored.load(tmp_path / f"{format_}.db", format_)) as db:
             assert (audit(db).problems, schema.format_of(db)) == ([], schema.FORMAT)
 
