@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.capture import capture
-from tallynode.node.executors.launcher import Job, Outcome
+from tallynode.node.executors.launcher import Began, Job, Outcome, Report
 from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
 from tallynode.node.executors.spool import Spool
 
@@ -16,7 +16,7 @@ def _attachment_variables(job: Job) -> dict[str, str]:
     return numbered | {"TALLYNODE_ATTACHMENTS": "\n".join(paths)} if paths else {}
 
 
-async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome:
+async def run_command(spawner: Spawner, job: Job, cancel: trio.Event, report: Report) -> Outcome:
     """Give the prompt to a new process on standard input, and take its output as the result."""
     prompt = job.prompt.encode()
     variables = {
@@ -33,6 +33,7 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event) -> Outcome
         child = spawner.spawn(program.argv, program.directory, variables, program.max_memory_bytes)
     except SpawnFailed as error:
         return outcomes.not_started(str(error))
+    report(Began())
     spool = Spool(job.result_file) if job.result_file else None
     captured = await capture(
         child,

@@ -3,6 +3,7 @@
 The values are Structs because they are also sent over the socket to the runner.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
 import trio
@@ -19,6 +20,9 @@ class Program(Struct, frozen=True, kw_only=True):
     directory: str
     max_memory_bytes: int | None = None
     processes: int = 1
+    concurrency: int | None = None  # The most tasks that one worker process holds at a time.
+    # This changes with the program's files and revisions, so that new code gets new processes.
+    version: str = ""
     # The worker passes its tasks to another system, where they outlive this daemon. Cancelling a
     # job then withdraws only that one request; a job with the verb `abort` ends the work itself.
     reattach: bool = False
@@ -49,7 +53,7 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt: str
     context_refs: tuple[str, ...]
     tags: tuple[str, ...]
-    timeout_secs: int
+    timeout_secs: int  # A task's time runs from the moment at which a program begins the task.
     max_output_bytes: int
     attachments: tuple[Attachment, ...] = ()
     result_file: str | None = None  # The path to which a large output is written.
@@ -78,6 +82,63 @@ class Outcome(Struct, frozen=True):
     # A program with `reattach` reported this outcome itself, so asking again would not change it.
     final: bool = False
 
+    @property
+    def never_began(self) -> bool:
+        """Whether none of the job's work was done."""
+        return self.kind == "not_started" or self.unseen
+
+
+class Began(Struct, frozen=True, tag=True):
+    """A program has read the job. Until then, setting `cancel` withdraws the job unseen."""
+
+
+# What a launcher reports about a job before the job's outcome.
+JobEvent = Began
+Report = Callable[[JobEvent], None]
+
+
+def ignore_event(event: JobEvent) -> None:
+    """The `report` of a caller that waits only for the outcome."""
+
+
+class ProgramState(Struct, frozen=True):
+    """Whether a program could begin a job. The `error` of a failing program is for the operator."""
+
+    kind: Literal["loading", "ready", "failing"]
+    error: str | None = None
+
+
+LOADING = ProgramState("loading")
+READY = ProgramState("ready")
+
+
+class ProgramStates:
+    """The state of each program. A program that is started only when it has a job is ready."""
+
+    def __init__(self) -> None:
+        self._not_ready: dict[Program, ProgramState] = {}
+        self._changed = trio.Event()
+
+    @property
+    def not_ready(self) -> Mapping[Program, ProgramState]:
+        return self._not_ready
+
+    def get(self, program: Program) -> ProgramState:
+        return self._not_ready.get(program, READY)
+
+    def set(self, program: Program, state: ProgramState) -> None:
+        if state == self.get(program):
+            return
+        if state == READY:
+            del self._not_ready[program]
+        else:
+            self._not_ready[program] = state
+        self._changed.set()
+        self._changed = trio.Event()
+
+    async def wait_for_change(self) -> None:
+        await self._changed.wait()
+
 
 class Answer(Struct, frozen=True):
     """The yes or no of a hook, such as a preflight, with the text that the hook printed."""
@@ -93,8 +154,13 @@ class NoAnswer(Exception):
 class Launcher(Protocol):
     """Runs tasks and hooks."""
 
-    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
-        """Run a job at most once, until the job ends or times out, or `cancel` is set."""
+    states: ProgramStates
+
+    async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
+        """Run a job at most once, until the job ends or times out, or `cancel` is set.
+
+        The job first waits until a program can begin it.
+        """
 
     async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
         """Run a hook with `document` as its standard input. Raises NoAnswer."""

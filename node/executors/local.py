@@ -14,7 +14,16 @@ from tallynode.node.executors import outcomes
 from tallynode.node.executors.command import run_command
 from tallynode.node.executors.guardian import guard
 from tallynode.node.executors.hooks import Hooks
-from tallynode.node.executors.launcher import Answer, Job, Launcher, Outcome, Program
+from tallynode.node.executors.launcher import (
+    Answer,
+    Job,
+    Launcher,
+    Outcome,
+    Program,
+    ProgramStates,
+    Report,
+    ignore_event,
+)
 from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
 from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
 from tallynode.node.executors.worker.pool import WorkerPool
@@ -29,15 +38,16 @@ class LocalLauncher:
     """Starts a process for each command, and keeps a pool of processes for each worker."""
 
     def __init__(self, spawner: Spawner, nursery: trio.Nursery) -> None:
+        self.states = ProgramStates()
         self._spawner = spawner
         self._nursery = nursery
         self._hooks = Hooks(spawner)
         self._pools: dict[Program, WorkerPool] = {}
         self._catalog_known = False
 
-    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
+    async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
         if job.program.kind == "command":
-            return await run_command(self._spawner, job, cancel)
+            return await run_command(self._spawner, job, cancel, report)
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
             return outcomes.WITHDRAWN

@@ -9,7 +9,14 @@ import trio
 
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.daemon import World, open_node, own_journal
-from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
+from tallynode.node.executors.launcher import (
+    Answer,
+    Began,
+    NoAnswer,
+    Outcome,
+    ProgramStates,
+    ignore_event,
+)
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.settlement.mock import MockSettler
@@ -80,14 +87,16 @@ class Launcher:
 
     def __init__(self, host):
         self._host, self._sim = host, host.sim
+        self.states = ProgramStates()
 
-    async def run(self, job, cancel):
+    async def run(self, job, cancel, report=ignore_event):
         await trio.lowlevel.checkpoint_if_cancelled()
         if job.program.reattach:
             return await self._sim.external_system.answer(self._host, job, cancel)
         kind, seconds, buyer, _ = job.prompt.split()
         trade = self._sim.checker.launched(self._host, buyer, job)
         ending = "killed"
+        report(Began())
         try:
             self._host.may_crash("at launch")
             with trio.move_on_after(float(seconds)):

@@ -6,7 +6,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from tallynode.journal import artifacts
-from tallynode.node.executors.launcher import Outcome
+from tallynode.node.executors.launcher import Outcome, ignore_event
 from tallynode.wire.a2a.documents import Brief
 from tests.support.trading import SlowLauncher
 
@@ -28,11 +28,11 @@ class FileLauncher(SlowLauncher):
         super().__init__()
         self.seen = []
 
-    async def run(self, job, cancel):
+    async def run(self, job, cancel, report=ignore_event):
         files = [(file.name, Path(file.path).read_bytes()) for file in job.attachments]  # noqa: ASYNC240
         self.seen.append(files)
         if job.prompt != "cat":
-            return await super().run(job, cancel)
+            return await super().run(job, cancel, report)
         self.jobs.append(job)
         Path(job.result_file).write_bytes(b"".join(data for _, data in files))  # noqa: ASYNC240
         return Outcome("completed", in_file=True)

@@ -11,7 +11,7 @@ from attrs import evolve
 from tallynode.config.model import Config, HostPort, Peer, Price, Service, SpendLimit
 from tallynode.journal import database
 from tallynode.node.daemon import World, open_node, own_journal
-from tallynode.node.executors.launcher import Answer, Outcome
+from tallynode.node.executors.launcher import Answer, Began, Outcome, ProgramStates, ignore_event
 from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.identity import Identity
@@ -41,14 +41,16 @@ class MemoryLauncher:
     """
 
     def __init__(self):
+        self.states = ProgramStates()
         self.jobs = []
         self.asked = []
         self.answer = Answer(True, "")  # The answer of every hook, or an exception to raise.
 
-    async def run(self, job, cancel):
+    async def run(self, job, cancel, report=ignore_event):
         if job.prompt == "not_started":
             return Outcome("not_started", error="the program could not be started")
         self.jobs.append(job)
+        report(Began())
         verb, _, argument = job.prompt.partition(":")
         with trio.move_on_after(float(argument) if verb == "sleep" else 0.001):
             await cancel.wait()

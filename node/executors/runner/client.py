@@ -9,7 +9,17 @@ from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.hooks import HOOK_TIMEOUT_SECS
-from tallynode.node.executors.launcher import Answer, Job, Launcher, NoAnswer, Outcome, Program
+from tallynode.node.executors.launcher import (
+    Answer,
+    Job,
+    Launcher,
+    NoAnswer,
+    Outcome,
+    Program,
+    ProgramStates,
+    Report,
+    ignore_event,
+)
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.runner.connection import RunnerCall, RunnerConnection
 from tallynode.node.executors.spool import Spool
@@ -26,10 +36,11 @@ class RemoteLauncher:
     """The daemon's side of the runner."""
 
     def __init__(self, connection: RunnerConnection) -> None:
+        self.states = ProgramStates()
         self._connection = connection
         self._numbers = itertools.count()
 
-    async def run(self, job: Job, cancel: trio.Event) -> Outcome:
+    async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
             return outcomes.WITHDRAWN

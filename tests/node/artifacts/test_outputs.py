@@ -99,7 +99,7 @@ async def test_a_runner_streams_results_and_leaves_nothing(programs, runners, mo
 async def test_the_daemon_takes_only_a_regular_file_within_the_limit(nodes, leave, words):
     seller, buyer = await pair(nodes, paid(max_output_bytes=100))
 
-    async def run(job, cancel):
+    async def run(job, cancel, report=None):
         leave(Path(job.result_file))
         return Outcome("completed", in_file=True)
 

@@ -50,7 +50,7 @@ async def test_no_money_is_exposed_for_a_reservation_that_is_gone(nodes):
 async def test_a_task_cancelled_before_any_program_saw_it_is_refunded(nodes):
     seller, client = await nodes.raw_pair()
 
-    async def never_start(job, cancel):
+    async def never_start(job, cancel, report=None):
         await cancel.wait()
         return WITHDRAWN
 

@@ -37,7 +37,7 @@ class Server(SlowLauncher):
     def sent(self, verb):
         return [job for job in self.requests if job.verb == verb]
 
-    async def run(self, job, cancel):
+    async def run(self, job, cancel, report=None):
         self.requests.append(job)
         await trio.sleep(0.001)
         if self.down:
