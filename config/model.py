@@ -167,7 +167,11 @@ class Service:
     max_memory_bytes: Annotated[
         int | None, Setting(values.integer(MIN_MEMORY_BYTES, 2**62, " of bytes"))
     ] = None
-    refund_on_failure: _Flag = False
+    refund_on_failure: _Flag = True
+    refund_unresolved_after_secs: _Seconds = 86400
+    # The limits on refunded running time. None chooses a limit that suits `timeout_secs`.
+    max_refunded_secs: Annotated[int | None, Setting(values.seconds)] = None
+    max_refunded_secs_per_peer: Annotated[int | None, Setting(values.seconds)] = None
     # Requesters older than Net 0.37 do not know the state `interrupted`.
     interrupted_as_failed: _Flag = False
 
@@ -218,7 +222,10 @@ class Config:
     advertise: Annotated[HostPort | None, Setting()] = None
     relay_bytes_per_sec: Annotated[int, Setting(values.byte_count(1 << 40))] = RELAY_BYTES_PER_SEC
     on_unresolved: Annotated[tuple[str, ...] | None, Setting()] = None
-    stop_timeout_secs: Annotated[int, Setting(values.integer(0, 86_400, " of seconds"))] = 30
+    # None means that a stop waits for each task until the task's own timeout.
+    stop_timeout_secs: Annotated[int | None, Setting(values.integer(0, 86_400, " of seconds"))] = (
+        None
+    )
     log_level: Annotated[str, Setting(values.log_level)] = "info"
     read_group: int | None = None  # The id of the group that may read the admin socket.
     metrics_listen: HostPort | None = None

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from tallynode.config.model import WorkerSettings
 from tallynode.journal import earnings
-from tallynode.journal.values import History, Money, Owner
+from tallynode.journal.values import AT_ONCE, History, Money, Owner
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.errors import Malformed
@@ -60,6 +60,10 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
     max_attachment_bytes: int = 0
     max_long_prompt_bytes: int = 0
     worker: WorkerSettings | None = None
+    # None in a reservation from format 3, whose unresolved work waits for the operator for ever.
+    refund_unresolved_after_secs: int | None = None
+    max_refunded_secs: int | None = None
+    max_refunded_secs_per_peer: int | None = None
 
 
 class ExternalRun(Struct, frozen=True, kw_only=True):
@@ -100,6 +104,7 @@ class PaymentChanges(TypedDict, total=False):
     doubt: str | None
     refund_asked: bool
     refund_from: str | None
+    refund_amount: str | None
 
 
 class Payment(Struct, frozen=True, kw_only=True):
@@ -124,6 +129,12 @@ class Payment(Struct, frozen=True, kw_only=True):
     doubt: str | None = None  # Why the last attempt left the transfer undecided.
     refund_asked: bool = False  # The operator asked for the refund, so it needs no refund budget.
     refund_from: str | None = None  # The only wallet that may send the refund.
+    refund_amount: str | None = None  # In atomic units. None means the whole price.
+
+    @property
+    def refund(self) -> Money:
+        """The money that is returned if this payment is refunded."""
+        return replace(self.price, amount=self.refund_amount or self.price.amount)
 
     @property
     def has_settled(self) -> bool:
@@ -169,6 +180,11 @@ class Admission(Struct, frozen=True, kw_only=True):
     external_run: ExternalRun | None = field(default=None, name="outside")
     outcome: State | None = None
     log: str = ""
+    # The task completed, but its owner cannot download the result and has not been refunded yet.
+    undeliverable: bool = False
+    # The deadline of an interrupted task or an undeliverable result, at which it is refunded.
+    refund_at: int | None = None
+    unread_until: int | None = None  # An outcome is kept this long, unless its owner reads it.
     restored: bool = False  # The record comes from a backup, so it may be out of date.
     imported: str | None = None  # A digest of the records in Net's stores that this was made from.
     launched_by_net: bool = False  # Net ran the task before the import, and checked its payment.
@@ -339,6 +355,27 @@ def lapsed(db: Connection, service: str, owner: Owner, now: int, keep: int) -> l
     )
 
 
+def refunded_after(db: Connection, service: str, deadline: int, limit: int) -> list[Key]:
+    """Return a service's unresolved admissions whose `refund_at` is later than `deadline`."""
+    return _keys(
+        db,
+        "queue_from = ? AND +due_at > ? AND +service = ?"
+        " AND phase IN ('interrupted', 'finished') LIMIT ?",
+        *(AT_ONCE, deadline, service, limit),
+    )
+
+
+def has_completed_purchase(db: Connection, owner: Owner) -> bool:
+    """Whether the owner has paid for a task that ran to its end and was not refunded."""
+    query = (
+        "SELECT 1 FROM admission JOIN payment ON payment.admission = id"
+        " JOIN launch ON launch.admission = id WHERE owner_kind = ? AND owner_id = ?"
+        " AND phase IN ('finished', 'retired') AND queue_from IS NULL AND state = 'settled'"
+        " AND service != ? LIMIT 1"
+    )
+    return bool(db.execute(query, (owner.kind, owner.id, funding.SERVICE_ID)).fetchall())
+
+
 def queued(db: Connection, now: int) -> list[Admission]:
     """Return the admissions in the unresolved queue, oldest first."""
     return _where(db, "queue_from <= ? ORDER BY queue_from", now)
@@ -478,7 +515,7 @@ def _count_earnings(db: Connection, old: Admission | None, new: Admission) -> No
     if payment.has_settled and before in (None, "settling"):
         earnings.add(db, "sale", payment.paid_at, new.service, payment.price)
     if payment.state == "refunded" and before != "refunded":
-        earnings.add(db, "refund", new.updated_at, new.service, payment.price)
+        earnings.add(db, "refund", new.updated_at, new.service, payment.refund)
 
 
 def _save_payment(db: Connection, admission: Admission) -> None:

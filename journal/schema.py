@@ -23,6 +23,7 @@ from tallynode.journal import (
     orders,
     payouts,
     peers,
+    refunded_time,
 )
 from tallynode.journal.market import ledger, listings, replies, tasks
 
@@ -47,6 +48,7 @@ _FORMAT_3 = (
 # Each subject that changes in format 4 has a `FORMAT_4` beside its `TABLES`.
 _FORMAT_4: tuple[str, ...] = (
     # One subject on each line, in the order of `_FORMAT_3`.
+    refunded_time.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

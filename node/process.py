@@ -22,6 +22,7 @@ from tallynode.config import layout
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
 from tallynode.config.model import Config, HostPort
+from tallynode.journal.admissions import Key
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.thread import AdaptiveCommitter, in_thread
 from tallynode.journal.writer import Journal
@@ -65,7 +66,6 @@ _EXPLAINED = (AdminSocketError, ConfigError, JournalUnavailable, Refused)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # systemd is asked to wait this long for each step of the start, so that a hang still times out.
 _START_STEP_SECS = 600
-_STOP_MARGIN_SECS = 60
 _ALLOCATIONS_PER_COLLECTION = 20_000
 
 
@@ -268,13 +268,15 @@ async def _handle_signals(
 ) -> None:
     """Reload on SIGHUP, and drain on SIGTERM or SIGINT. Return once the node has drained.
 
-    A second signal to stop interrupts the tasks that are still running.
+    A second signal to stop interrupts the tasks that are still running. Raises JournalUnavailable
+    if the outcome of a task is lost because the journal would not take it.
     """
     hurry = trio.Event()
+    unrecorded: list[Key] = []
     async with trio.open_nursery() as stopping:
 
         async def stop() -> None:
-            await node.provider.drain(hurry)
+            unrecorded.extend(await node.provider.drain(hurry))
             stopping.cancel_scope.cancel()
 
         async for received in signals:
@@ -288,6 +290,14 @@ async def _handle_signals(
             else:
                 running = node.provider.running_tasks
                 log.info("stopping; %d task(s) are running", running)
-                timeout = node.config.stop_timeout_secs + _STOP_MARGIN_SECS
-                notifier.stopping(f"Stopping: {running} task(s) running", timeout)
+                notifier.stopping(f"Stopping: {running} task(s) running")
                 stopping.start_soon(stop)
+    if unrecorded:
+        cause = node.journal.failure or "the journal did not answer"
+        raise JournalUnavailable(
+            f"the outcomes of {len(unrecorded)} task(s) could not be written to "
+            f"{node.config.directory / layout.JOURNAL}: {cause}\n"
+            "The log names the tasks. After the next start they are interrupted, and they are "
+            "refunded once refund_unresolved_after_secs have passed.\n"
+            "To refund them sooner:  tallynode task refund --unresolved"
+        )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Protocol
 
 from tallynode.journal import admissions, artifacts
 from tallynode.journal.admissions import Admission, Phase, Terms
@@ -33,6 +34,16 @@ from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
 
+class Results(Protocol):
+    """What the provider must know and decide about the download of a task's result."""
+
+    async def allow_download(self, admission: Admission) -> None:
+        """Raise Refused if the task's owner may not have the result."""
+
+    def note_read(self, admission: Admission) -> None:
+        """Note that the task's owner has stored the whole result."""
+
+
 class BlobService:
     """Receives the inputs of tasks, and sends their results.
 
@@ -44,12 +55,14 @@ class BlobService:
         store: ArtifactStore,
         files: TaskFiles,
         terms_for: Callable[[Caller, Brief], Terms | str],
+        results: Results,
         access: Access,
         counters: Counter[str],
     ) -> None:
         self._store = store
         self._files = files
         self._terms_for = terms_for
+        self._results = results
         self._access = access
         self._counters = counters
 
@@ -86,6 +99,7 @@ class BlobService:
                 return await self._get(self._finished_task(caller, call.task_id), call)
             case ResultReceived():
                 task = self._finished_task(caller, call.task_id)
+                self._results.note_read(task)
                 if file := self._store.journal.read(lambda db: self._files.result_file(db, task)):
                     await self._store.journal.write(lambda db: artifacts.mark_fetched(db, file))
                 return None
@@ -124,6 +138,7 @@ class BlobService:
         # A task may print text that only looks like a reference. That text is then the result.
         if content.size <= len(ref) + 1 and await content.read(0, len(ref)) == ref.encode():
             raise Refused(NOT_A_BLOB, "this task's result is the reference itself")
+        await self._results.allow_download(task)
         data = await content.read(call.offset, call.length)
         self._counters["artifact_bytes_sent"] += len(data)
         return Piece(content.size, data)

@@ -76,6 +76,8 @@ class Outcome(Struct, frozen=True):
     error: str = ""  # The requester reads this, so it has no paths and nothing from standard error.
     log: str = ""  # The operator reads this: the end of standard error, or why nothing started.
     unseen: bool = False  # The job was cancelled before any program received it.
+    # With the kind `lost`: this node ended the job, and neither the program nor its input did.
+    stopped: bool = False
     in_file: bool = False  # The output is in the job's `result_file`.
     # With the kind `lost`: the work continues in another system, which knows it by this name.
     handle: str | None = None

@@ -4,7 +4,7 @@ from tallynode.node.executors.launcher import Job, Outcome
 
 CANCELLED = Outcome("cancelled")
 WITHDRAWN = Outcome("cancelled", unseen=True)
-STOPPED = Outcome("lost", error="the node stopped while the task ran")
+STOPPED = Outcome("lost", error="the node stopped while the task ran", stopped=True)
 NO_RESULT_FILE = Outcome("failed", error="the worker named a result_file that is no regular file")
 
 

@@ -21,7 +21,7 @@ OWNER = Owner("local", b"")
 
 INTERRUPTED = (
     "The run was interrupted, and nobody knows how far it got. It will not be repeated. "
-    "The market's operator will record how it ended."
+    "The market's operator will record how it ended, or else the task is cancelled at a deadline."
 )
 RUNS_ONCE = "This agent runs a task once, so its result stands. Accept it, or open a dispute."
 

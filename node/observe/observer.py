@@ -101,7 +101,7 @@ class Observer:
             if old is not None:
                 self.feed.publish(old, self._now(), "released")
             return
-        if self.feed.listeners:
+        if self.feed.listeners and not (old and old.history == new.history):
             self.feed.publish(new, *new.history[-1])
         self._queues.tasks.update(new)
         payment, old_payment = new.payment, old.payment if old else None
@@ -116,7 +116,7 @@ class Observer:
                 self.totals.earned[asset] += payment.price.units
                 self.income.money_moved(payment.paid_at)
             if payment.state == "refunded":
-                self.totals.refunded[asset] += payment.price.units
+                self.totals.refunded[asset] += payment.refund.units
                 self.income.money_moved(new.updated_at)
                 log.info("a task was refunded", extra=task_log_fields(new))
         if outcome := _task_outcome(old, new):

@@ -24,6 +24,7 @@ from tallynode.node.provider import lifecycle, rules
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.health import HealthCheck, Unhealthy
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.refund_limit import reason_to_wait
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons, schematic
@@ -114,6 +115,8 @@ class AdmissionControl:
                 return rules.reservation(known, self._node_id)
         if isinstance(terms := self._resolve(caller, brief), str):
             return Rejected(terms)
+        if reason_to_wait(transaction.db, key[0], terms, transaction.now):
+            return Busy()
         usage = self._slot_usage(transaction, terms, key[0])
         if self._store.stopping or not rules.may_reserve(terms, usage):
             return Busy()

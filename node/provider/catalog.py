@@ -74,6 +74,9 @@ def terms_of(identity: Identity, service: Service) -> Terms:
             max_memory_bytes=service.max_memory_bytes,
             max_reservations_per_peer=service.max_reservations_per_peer,
             refund_on_failure=service.refund_on_failure,
+            refund_unresolved_after_secs=service.refund_unresolved_after_secs,
+            max_refunded_secs=service.max_refunded_secs,
+            max_refunded_secs_per_peer=service.max_refunded_secs_per_peer,
             interrupted_as_failed=service.interrupted_as_failed,
         ),
     )

@@ -93,11 +93,31 @@ class Revoke:
 
 @frozen
 class Ended:
-    """A running task has an outcome. `refund` says whether its payment is to be returned."""
+    """A running task has an outcome. The lifecycle decides whether its payment is returned."""
 
     outcome: State
     log: str = ""
-    refund: bool = False
+    never_began: bool = False  # No program did any of the work.
+    stopped: bool = False  # The task was interrupted because this node itself ended the work.
+    undeliverable: bool = False  # The task completed, but its owner cannot download the result.
+    refund_amount: int = 0  # The part of the price that is returned even if the task completed.
+
+
+@frozen
+class ResultRead:
+    """The owner has the task's outcome, and its result if there is one."""
+
+
+@frozen
+class ResultDownloading:
+    """The owner has begun to download a result that was thought to be undeliverable."""
+
+
+@frozen
+class DeadlineShortened:
+    """The service's `refund_unresolved_after_secs` was lowered while the task was unresolved."""
+
+    refund_at: int
 
 
 @frozen
@@ -157,6 +177,9 @@ Event = (
     | CancelRequested
     | Revoke
     | Ended
+    | ResultRead
+    | ResultDownloading
+    | DeadlineShortened
     | Restarted
     | Restored
     | Due

@@ -10,15 +10,22 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase
+from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase, Terms
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.node.artifacts.tasks import ResultFile, TaskFiles, needs_workspace, without_workspace
+from tallynode.node.artifacts.tasks import (
+    ResultFile,
+    TaskFiles,
+    needs_workspace,
+    sends_files,
+    without_workspace,
+)
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.launcher import Job, Launcher, Outcome
+from tallynode.node.executors.launcher import Began, Job, JobEvent, Launcher, Outcome, Report
 from tallynode.node.provider import events as on
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.reattach import ExternalRunTracker, record_cancel
+from tallynode.node.provider.refund_limit import RefundLimit
 from tallynode.node.provider.rules import external_run_for
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
@@ -29,7 +36,7 @@ from tallynode.wire.artifacts import ref_of
 
 log = logging.getLogger(__name__)
 
-_STOPPED = Outcome("lost", log="the daemon stopped before the task had ended")
+_STOPPED = Outcome("lost", log="the daemon stopped before the task had ended", stopped=True)
 _LATEST_TIME = 10**10 - 1  # This has as many digits as any time that a status reply will carry.
 _SHORTEST_ERROR_BYTES = 32
 
@@ -96,13 +103,28 @@ class TaskLauncher:
         """The number of tasks that are running, or whose outcome is not yet on disk."""
         return len(self._scopes)
 
-    async def wait_idle(self) -> None:
-        """Wait until the only tasks left are those to which a restart could re-attach."""
+    @property
+    def running(self) -> list[Key]:
+        """The tasks that have not ended, except those to which a restart could re-attach."""
+        return [key for key in self._running if not self._can_reattach.get(key)]
+
+    @property
+    def ended(self) -> list[Key]:
+        """The tasks that have ended, and whose outcome is only in memory."""
+        return list(self._ended)
+
+    async def wait_ended(self) -> None:
+        """Wait until no task is `running`."""
+        while not all(map(self._can_reattach.get, self._running)):
+            await self._changed.wait()
+
+    async def wait_recorded(self) -> None:
+        """Wait until no task is `running` or `ended`."""
         while not all(map(self._can_reattach.get, self._scopes)):
             await self._changed.wait()
 
     def interrupt_all(self) -> None:
-        """End the processes of every task. The tasks are recorded as interrupted."""
+        """End the processes of every task. The tasks are recorded as interrupted, and refunded."""
         for scope in self._scopes.values():
             scope.cancel()
 
@@ -119,24 +141,42 @@ class TaskLauncher:
             await self._store.commit_with_retry(
                 lambda transaction: transaction.apply(transaction.require(key), on.ClaimConfirmed())
             )
-        cancel, spec = self._running[key], self._catalog.current(admission).executor_spec
+        cancel, terms = self._running[key], self._catalog.current(admission)
+        spec = terms.executor_spec
+        began_at = trio.current_time()  # External work reports nothing, and counts from here.
+
+        def report(event: JobEvent) -> None:
+            nonlocal began_at
+            if isinstance(event, Began):
+                began_at = trio.current_time()
+
         outcome, result = _STOPPED, None
         with self._scopes[key] as scope:
-            outcome, result = await self._execute(admission, brief, spec, cancel)
+            outcome, result = await self._execute(admission, brief, spec, cancel, report)
         # At a stop, external work stays running in the journal, and the next start re-attaches.
         if not (scope.cancelled_caught and key in self._can_reattach):
             self._can_reattach.pop(key, None)
             del self._running[key]
             self._ended[key] = admission.service
+            self._wake_waiters()
             outcome = _reported_outcome(key, outcome, cancel)
-            event = event_for(outcome, brief, spec, result.digest if result else None)
-            await self._store.commit_with_retry(partial(_record, key, outcome, result, event))
+            ran_secs = min(trio.current_time() - began_at, spec.timeout_secs)
+            digest = result.digest if result else None
+            event = event_for(outcome, brief, spec, digest, can_download=_can_download(admission))
+            await self._store.commit_with_retry(
+                partial(_record, key, terms, outcome, result, event, ran_secs)
+            )
             del self._ended[key]
         del self._scopes[key]
         self._wake_waiters()
 
     async def _execute(
-        self, admission: Admission, brief: Brief, spec: ExecutorSpec, cancel: trio.Event
+        self,
+        admission: Admission,
+        brief: Brief,
+        spec: ExecutorSpec,
+        cancel: trio.Event,
+        report: Report,
     ) -> tuple[Outcome, ResultFile | None]:
         """Hand the task to its executor, with its files if it has any, and wait for the outcome."""
         job = Job(
@@ -151,7 +191,8 @@ class TaskLauncher:
             timeout_secs=spec.timeout_secs,
             max_output_bytes=spec.max_output_bytes,
         )
-        run: Callable[[Job, trio.Event], Awaitable[Outcome]] = self._launcher.run
+        run: Callable[[Job, trio.Event], Awaitable[Outcome]]
+        run = partial(self._launcher.run, report=report)
         external_run = admission.external_run or external_run_for(spec, admission.updated_at)
         if external_run is not None:
             on_handle = partial(self._note_can_reattach, admission.key)
@@ -190,7 +231,13 @@ def _reported_outcome(key: Key, outcome: Outcome, cancel: trio.Event) -> Outcome
 
 
 def _record(
-    key: Key, outcome: Outcome, result: ResultFile | None, event: on.Ended, transaction: Transaction
+    key: Key,
+    terms: Terms,
+    outcome: Outcome,
+    result: ResultFile | None,
+    event: on.Ended,
+    ran_secs: float,
+    transaction: Transaction,
 ) -> None:
     if (admission := transaction.require(key)).phase is Phase.RUNNING:
         # The output is stored first, because the market reads it when the event is applied.
@@ -198,7 +245,20 @@ def _record(
             admissions.put_output(transaction.db, key, outcome.output)
         elif result and outcome.kind == "completed":
             result.record(transaction.db, transaction.now)
-        transaction.apply(admission, event)
+        ended = transaction.apply(admission, event)
+        if (payment := ended.payment) is None or event.never_began or event.stopped:
+            return
+        limit = RefundLimit(transaction.db, terms, transaction.now)
+        is_refunded = payment.state == "refund_owed" and payment.refund == payment.price
+        if is_refunded or ended.refund_at is not None:
+            limit.count_refunded(ended.owner, ran_secs)
+        else:
+            limit.count_paid(ended.owner)
+
+
+def _can_download(admission: Admission) -> bool:
+    """Whether the owner can get a result that does not fit in a status reply. A Net node cannot."""
+    return admission.owner.kind != "peer" or sends_files(admission.origin)
 
 
 def fits_status(brief: Brief, state: State) -> bool:
@@ -207,36 +267,44 @@ def fits_status(brief: Brief, state: State) -> bool:
 
 
 def event_for(
-    outcome: Outcome, brief: Brief, spec: ExecutorSpec, digest: str | None = None
+    outcome: Outcome,
+    brief: Brief,
+    spec: ExecutorSpec,
+    digest: str | None = None,
+    *,
+    can_download: bool = True,
 ) -> on.Ended:
     """Turn the outcome of a job into an event, with a state that fits in a status reply.
 
     `digest` is given if the output is a file in the artifact store.
     """
     match outcome.kind:
-        case "completed" if digest:
-            return on.Ended(State("completed", result_ref=ref_of(digest)), outcome.log)
         case "completed":
-            return on.Ended(_completed(brief, outcome.output, spec), outcome.log)
+            if digest is None and (inline := _inline_result(brief, outcome.output, spec)):
+                return on.Ended(inline, outcome.log)
+            ref = ref_of(digest or blake3(outcome.output).hexdigest())
+            state = State("completed", result_ref=ref)
+            return on.Ended(state, outcome.log, undeliverable=not can_download)
         case "failed":
-            return on.Ended(_failed(brief, outcome.error), outcome.log, spec.refund_on_failure)
+            return on.Ended(_failed(brief, outcome.error), outcome.log)
         case "not_started":
-            return on.Ended(_failed(brief, outcome.error), outcome.log, refund=True)
+            return on.Ended(_failed(brief, outcome.error), outcome.log, never_began=True)
         case "cancelled":
-            return on.Ended(State("cancelled"), outcome.log, refund=outcome.unseen)
+            return on.Ended(State("cancelled"), outcome.log, never_began=outcome.unseen)
         case "lost":
-            return on.Ended(State("interrupted", detail=OUTCOME_UNKNOWN), outcome.log)
+            state = State("interrupted", detail=OUTCOME_UNKNOWN)
+            return on.Ended(state, outcome.log, stopped=outcome.stopped)
 
 
-def _completed(brief: Brief, output: bytes, spec: ExecutorSpec) -> State:
-    """The result is the output itself if that is short text, and otherwise a reference to it."""
+def _inline_result(brief: Brief, output: bytes, spec: ExecutorSpec) -> State | None:
+    """Return a state that holds the output itself, or None unless the output is short text."""
     # A command's final newline is dropped. A worker sends a JSON string, so its newline is meant.
     result = output.removesuffix(b"\n") if spec.executor == "command" else output
     with suppress(UnicodeDecodeError):
         state = State("completed", result_ref=result.decode())
         if fits_status(brief, state):
             return state
-    return State("completed", result_ref=ref_of(blake3(output).hexdigest()))
+    return None
 
 
 def _failed(brief: Brief, error: str) -> State:

@@ -29,6 +29,7 @@ The other phases are for tasks that leave this path:
     RUNNING         -- Restarted, or an unseen end --->  INTERRUPTED
     RUNNING and every phase before it -- Restored ---->  INTERRUPTED
     PAID, STRANDED, INTERRUPTED, REVOKED -- Resolve -->  FINISHED
+    INTERRUPTED, if the task is free -- Due ---------->  FINISHED
     INTERRUPTED, REVOKED, once refunded -- Due, Forget -->  RETIRED
 
 There are two special cases. A task with an `external_run` stays RUNNING across a restart, because
@@ -42,8 +43,9 @@ The payment
     (none) ---> settling ---------> settled -----------> refund_owed --------> refunded
 
 A payment only moves forwards, except that `PaymentDeclined` removes one that is still settling. A
-refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded, when
-the operator asks, or when money arrives for a task that was already resolved as not completed.
+refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded
+(`_is_refunded_at_once`), when `refund_at` passes, when the operator asks, or when money arrives for
+a task that was already resolved as not completed.
 Entering `settling` asks for the effect SETTLE, and entering `refund_owed` asks for REFUND.
 
 What the rules guarantee
@@ -57,6 +59,8 @@ What the rules guarantee
 - Money that has moved, or may have, is never forgotten. Until it has become finished work or a
   refund, or the operator has resolved the task, the admission is running or has a time at which
   it enters the unresolved queue (`_unresolved_since`). Such an admission is never retired.
+- An interrupted task, and a result that its owner cannot download, wait for the operator only until
+  `refund_at`. The terms of the reservation decide every refund, whatever the config says by then.
 - A backup cannot know what happened after it was made. An admission that is `restored` therefore
   refuses every event that could launch work or move money, until the operator resolves it.
 
@@ -118,6 +122,9 @@ class AdmissionChanges(TypedDict, total=False):
     external_run: ExternalRun | None
     outcome: State | None
     log: str
+    undeliverable: bool
+    refund_at: int | None
+    unread_until: int | None
     restored: bool
 
 
@@ -125,7 +132,7 @@ class AdmissionChanges(TypedDict, total=False):
 class AdmissionTransition:
     """What one event does to an admission."""
 
-    note: str  # For the admission's history.
+    note: str | None  # For the admission's history. None also leaves `updated_at` as it is.
     changes: AdmissionChanges
     effect: Effect | None = None
 
@@ -149,7 +156,9 @@ _RETIRED: AdmissionChanges = {
     "external_run": None,
     "outcome": None,
     "log": "",
+    "unread_until": None,
 }
+_NO_DEADLINE: AdmissionChanges = {"undeliverable": False, "refund_at": None}
 _DECIDED: PaymentChanges = {"overdue_at": 0, "doubt": None}
 
 
@@ -195,6 +204,8 @@ def step(old: Admission, event: Event, now: int) -> tuple[Admission | None, Effe
     """
     if (transition := _transition(old, event, now)) is None:
         return None, None
+    if transition.note is None:
+        return indexed(replace(old, **transition.changes)), transition.effect
     history = noted(old.history, now, transition.note)
     new = replace(old, updated_at=now, history=history, **transition.changes)
     return indexed(new), transition.effect
@@ -233,7 +244,7 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         # Running.
         case _, on.Claim(quote_id, new_run) if _may_launch(admission, quote_id):
             if admission.is_funding:
-                return AdmissionTransition("credited", _credit(admission))
+                return AdmissionTransition("credited", _credit(admission, now))
             changes = {
                 "phase": Phase.RUNNING,
                 "launched": True,
@@ -248,25 +259,26 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case Phase.RUNNING, on.CancelRequested() if run:
             changes = {"external_run": replace(run, cancelled=True)}
             return AdmissionTransition("cancel asked", changes)
-        case Phase.RUNNING, on.Ended(outcome, log) if outcome.state == "interrupted":
-            changes = {"phase": Phase.INTERRUPTED, "outcome": outcome, "log": log}
-            return AdmissionTransition("interrupted", changes)
-        case Phase.RUNNING, on.Ended(outcome, log, refund) if outcome.ended:
-            changes = _finish(outcome) | {"log": log, "external_run": None}
-            if refund and payment:
-                return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
-            return AdmissionTransition(outcome.state, changes)
+        case Phase.RUNNING, on.Ended(outcome) as ended if outcome.ended:
+            return _end(admission, ended, now)
+
+        # Handing over the result.
+        case Phase.FINISHED, on.ResultRead() if admission.unread_until is not None:
+            return AdmissionTransition(None, {"unread_until": None})
+        case Phase.FINISHED, on.ResultDownloading() if admission.undeliverable:
+            return AdmissionTransition("the buyer downloads the result", _NO_DEADLINE)
 
         # Restarting the daemon, and restoring a backup.
         case Phase.RUNNING, on.Restarted() if run:
             changes = {"external_run": replace(run, resumed=True)}
             return AdmissionTransition("re-attaching: the daemon stopped", changes)
         case Phase.RUNNING, on.Restarted():
-            return AdmissionTransition("interrupted: the daemon stopped", _INTERRUPTED)
+            changes = _INTERRUPTED | {"refund_at": _refund_deadline(admission, now)}
+            return AdmissionTransition("interrupted: the daemon stopped", changes)
         case Phase.PAID, on.Restarted():
             return AdmissionTransition("not started when the daemon stopped", _STRANDED)
         case phase, on.Restored() if is_unfinished(admission):
-            changes = {"restored": True}
+            changes = {"restored": True, "refund_at": None}
             if payment and money == "settling":
                 # The payment may have been sent to the facilitator since the backup was made.
                 changes["payment"] = payment.changed(sent=True)
@@ -281,6 +293,13 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
             return _owe_refund(payment, f"revoked: {reason}; refund owed", changes)
         case Phase.PAID | Phase.STRANDED, on.Due() if payment:
             return _owe_refund(payment, "never submitted; refund owed", _REVOKED)
+        case _, on.DeadlineShortened(refund_at) if admission.refund_at is not None:
+            return AdmissionTransition(None, {"refund_at": min(refund_at, admission.refund_at)})
+        case _, on.Due() if admission.refund_at is not None and admission.outcome:
+            if payment:
+                return _owe_refund(payment, "unresolved at its deadline; refund owed", {})
+            changes = _finish(admission, admission.outcome, now)
+            return AdmissionTransition("unresolved at its deadline; closed", changes)
         case _, on.Refund() if admission.is_credited:
             why = "this payment is in a market balance; its owner takes it out by `market withdraw`"
             raise Refused("wrong_state", why)
@@ -292,16 +311,18 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
             return _owe_refund(approved, "operator: refund", {})
         case _, on.Refunded(note) if payment and money == "refund_owed":
             refunded = payment.changed(**_DECIDED | {"state": "refunded", "refund_note": note})
-            return AdmissionTransition(f"refunded {payment.price}", {"payment": refunded})
+            return AdmissionTransition(f"refunded {payment.refund}", {"payment": refunded})
         case _, on.NoteDelivered() if payment and money == "refunded":
             changes = {"payment": payment.changed(note_delivered=True)}
             return AdmissionTransition("buyer has the note", changes)
 
         # Closing.
         case phase, on.Resolve(outcome) if (
-            admission.restored or phase in AWAITING_SUBMIT or phase in _ENDED_EARLY
+            admission.restored
+            or admission.undeliverable
+            or phase in (*AWAITING_SUBMIT, *_ENDED_EARLY)
         ):
-            return _resolve(admission, outcome)
+            return _resolve(admission, outcome, now)
         case _, on.Due() if _is_closed(admission):
             return AdmissionTransition("result retired", _RETIRED)
         case _, on.Forget() if _is_closed(admission):
@@ -353,30 +374,75 @@ def _may_launch(admission: Admission, quote_id: str | None) -> bool:
     )
 
 
-def _finish(outcome: State) -> AdmissionChanges:
-    return {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
+def _end(admission: Admission, event: on.Ended, now: int) -> AdmissionTransition:
+    """Record the outcome of a running task, and decide what becomes of its payment."""
+    payment, outcome = admission.payment, event.outcome
+    deadline = _refund_deadline(admission, now)
+    changes: AdmissionChanges
+    if outcome.state == "interrupted":
+        changes = {"phase": Phase.INTERRUPTED, "outcome": outcome, "refund_at": deadline}
+    else:
+        changes = _finish(admission, outcome, now) | {"external_run": None}
+    changes["log"] = event.log
+    if payment is None:
+        return AdmissionTransition(outcome.state, changes)
+    if _is_refunded_at_once(admission, event):
+        return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
+    if event.undeliverable and deadline is not None:
+        changes |= {"undeliverable": True, "refund_at": deadline}
+        return AdmissionTransition("completed, but the buyer cannot receive the result", changes)
+    if amount := min(event.refund_amount, payment.price.units):
+        part = payment.changed(refund_amount=str(amount))
+        return _owe_refund(part, f"{outcome.state}; refund of {part.refund} owed", changes)
+    return AdmissionTransition(outcome.state, changes)
 
 
-def _credit(admission: Admission) -> AdmissionChanges:
+def _is_refunded_at_once(admission: Admission, event: on.Ended) -> bool:
+    if event.never_began:
+        return True
+    if admission.terms is None:
+        return False
+    agreed = admission.terms.executor_spec
+    if event.outcome.state == "interrupted":
+        return event.stopped and agreed.refund_unresolved_after_secs is not None
+    return event.outcome.state == "failed" and agreed.refund_on_failure
+
+
+def _refund_deadline(admission: Admission, now: int) -> int | None:
+    """Return the `refund_at` of work that becomes unresolved now, if its terms set a deadline."""
+    terms = admission.terms
+    secs = terms.executor_spec.refund_unresolved_after_secs if terms else None
+    return None if secs is None else min(now + secs * SECOND, NEVER)
+
+
+def _finish(admission: Admission, outcome: State, now: int) -> AdmissionChanges:
+    changes = _NO_DEADLINE | {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
+    kept_secs = admission.terms.offer.reservation_retention_secs if admission.terms else 0
+    if admission.owner.kind == "peer" and kept_secs > admission.retention_secs:
+        changes["unread_until"] = min(now + kept_secs * SECOND, NEVER)
+    return changes
+
+
+def _credit(admission: Admission, now: int) -> AdmissionChanges:
     """Finish a funding task. The market credits the balance in the same transaction."""
     if admission.payment is None or admission.payment.state != "settled":
         why = "this task has no settled payment to credit; resolve it as failed"
         raise Refused("wrong_state", why)
     outcome = State("completed", result_ref=f"credited {admission.payment.price}")
-    return _finish(outcome) | {"launched": True}
+    return _finish(admission, outcome, now) | {"launched": True}
 
 
 def _owe_refund(payment: Payment, note: str, changes: AdmissionChanges) -> AdmissionTransition:
     owed = payment.changed(state="refund_owed")
-    return AdmissionTransition(note, changes | {"payment": owed}, Effect.REFUND)
+    return AdmissionTransition(note, changes | _NO_DEADLINE | {"payment": owed}, Effect.REFUND)
 
 
-def _resolve(admission: Admission, outcome: State) -> AdmissionTransition:
-    changes: AdmissionChanges = {"restored": False}
+def _resolve(admission: Admission, outcome: State, now: int) -> AdmissionTransition:
+    changes = _NO_DEADLINE | {"restored": False}
     if admission.phase not in (Phase.FINISHED, Phase.RETIRED):  # An outcome is never replaced.
-        changes |= _finish(outcome)
+        changes |= _finish(admission, outcome, now)
         if admission.is_funding and outcome.state == "completed":
-            changes |= _credit(admission)
+            changes |= _credit(admission, now)
     # A transfer that was held back because the admission was restored now carries on.
     effect = _effect_for(admission.payment) if admission.restored else None
     text = outcome.result_ref if outcome.error is None else outcome.error
@@ -431,7 +497,7 @@ def _unresolved_since(admission: Admission) -> int | None:
     """Return when the admission enters the unresolved queue if nothing else happens to it."""
     payment, phase = admission.payment, admission.phase
     money = payment.state if payment else None
-    if admission.restored:
+    if admission.restored or admission.undeliverable:
         return AT_ONCE
     if payment and payment.overdue_at:
         return payment.overdue_at
@@ -455,7 +521,10 @@ def indexed(admission: Admission) -> Admission:
         holds_until = admission.expires_at
     if phase is Phase.RESERVED or phase in AWAITING_SUBMIT:
         due_at = admission.kept_until
+    elif admission.refund_at is not None:
+        due_at = admission.refund_at
     elif _is_closed(admission):
         due_at = min(admission.updated_at + admission.retention_secs * SECOND, NEVER)
+        due_at = max(due_at, admission.unread_until or 0)
     queue_from = _unresolved_since(admission)
     return replace(admission, holds_until=holds_until, due_at=due_at, queue_from=queue_from)

@@ -13,15 +13,13 @@ Each of these steps that changes the admission is an event in `lifecycle`, commi
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
 
 import trio
 
 from tallynode.config.model import Config
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Admission, Phase, Terms
-from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.admissions import Admission, Key, Phase, Terms
 from tallynode.journal.values import Owner
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
@@ -31,7 +29,7 @@ from tallynode.node.artifacts.tasks import TaskFiles
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.mesh.mesh import Mesh
-from tallynode.node.provider import lifecycle, recovery
+from tallynode.node.provider import lifecycle, recovery, stop
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.events import Effect
@@ -41,23 +39,18 @@ from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
 from tallynode.node.provider.pay import PayService
 from tallynode.node.provider.quotes import QuoteService
-from tallynode.node.provider.refund_notes import deliver_notes
+from tallynode.node.provider.refund_notes import deliver_notes, deliver_to_linked_peers
+from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.provider.transfers import Transfers
 from tallynode.node.settlement.settler import Settler, Settlers
 from tallynode.node.settlement.x402.facilitator import Web
 from tallynode.node.settlement.x402.settler import X402Settler
-from tallynode.node.support.aio import move_on_when
 from tallynode.wire import artifacts
 from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.documents import Brief, Record
 from tallynode.wire.payments import pay, quote
-
-# How long a stop waits for the journal to record the tasks that the stop has interrupted.
-RECORD_SECS = 5.0
-# How long a drained node keeps answering, so that requesters who poll can read their outcomes.
-LINGER_SECS = 1.0
 
 
 class MarketExtension(Protocol):
@@ -132,18 +125,22 @@ class Provider:
         self.operator = Operator(identity, store, transfers, settlers)
 
         market_record = market.task_record if market else None
+        self._results = results = ResultTracker(store, mesh, access)
         services = TaskServices(
-            store, catalog, admission, self.tasks, access, counters, market_record
+            store, catalog, admission, self.tasks, results, access, counters, market_record
         )
         quotes = QuoteService(identity, store, settlers, counters)
         payments = PayService(identity, store, quotes, transfers, settlers, counters)
-        blobs = BlobService(artifact_store, self.files, admission.terms_for, access, counters)
+        blobs = BlobService(
+            artifact_store, self.files, admission.terms_for, results, access, counters
+        )
         for name, handler in services.handlers().items():
             mesh.serve(name, handler)
         mesh.serve(quote.SERVICE, quotes.handle)
         mesh.serve(pay.SERVICE, payments.handle)
         mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
         mesh.serve(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
+        mesh.serve(extensions.STORED, access.reporting_denials(results.handle_stored))
         mesh.set_metadata(catalog.adverts)
 
     @property
@@ -176,6 +173,8 @@ class Provider:
         self._nursery.start_soon(self.x402.readiness.watch)
         self._nursery.start_soon(recovery.sweep, self.store)
         self._nursery.start_soon(deliver_notes, self.store, self._mesh)
+        self._nursery.start_soon(self._results.run)
+        self._shorten_deadlines()
 
     def resume(self) -> None:
         """Start every effect that the journal asks for and that this process is not carrying out.
@@ -195,23 +194,24 @@ class Provider:
         self._mesh.set_metadata(self.catalog.adverts)
         self._launcher.keep(self.catalog.programs)
         self._transfers.wake()
+        self._shorten_deadlines()
 
-    async def drain(self, hurry: trio.Event) -> None:
-        """Admit nothing more, and wait for running tasks until the stop timeout or `hurry`."""
-        self.store.stopping = True
-        with suppress(JournalUnavailable):
-            # An empty write returns only after the claims that are queued before it have committed.
-            await self.store.change(lambda transaction: None)
-        if not self.tasks.active:
-            return
-        with trio.move_on_after(self._config().stop_timeout_secs):
-            async with move_on_when(hurry):
-                await self.tasks.wait_idle()
-        self.tasks.interrupt_all()
-        with trio.move_on_after(RECORD_SECS):  # The next start records what cannot be written now.
-            await self.tasks.wait_idle()
-        with trio.move_on_after(LINGER_SECS):
-            await hurry.wait()
+    async def drain(self, hurry: trio.Event) -> list[Key]:
+        """Wait for the running tasks before a stop, and return those that were not recorded."""
+        timeout_secs = self._config().stop_timeout_secs
+        unrecorded = await stop.drain(
+            self.store, self.tasks, self._send_refunds, timeout_secs, hurry
+        )
+        await self._results.record_reads()
+        return unrecorded
+
+    async def _send_refunds(self) -> None:
+        await self._transfers.wait_for_new_refunds()
+        await deliver_to_linked_peers(self.store, self._mesh)
+
+    def _shorten_deadlines(self) -> None:
+        offered = tuple(self.catalog.served.values())
+        self._nursery.start_soon(recovery.shorten_deadlines, self.store, offered)
 
     def _after_commit(
         self, old: Admission | None, new: Admission | None, effect: Effect | None

@@ -1,15 +1,18 @@
 """The changes to admissions that no request causes: those after a restart, and at deadlines."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import trio
 
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Key, Phase
+from tallynode.journal.admissions import Key, Phase, Terms
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import NEVER, SECOND
 from tallynode.node.provider import events as on
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
@@ -36,8 +39,36 @@ async def recover(store: AdmissionStore) -> None:
         log.warning("%d task(s) were interrupted by the last stop; see `unresolved`", count)
 
 
+async def shorten_deadlines(store: AdmissionStore, offered: Iterable[Terms]) -> None:
+    """Let no unresolved task wait longer from now than its service's current terms say.
+
+    An earlier refund cannot harm the requester. A task that has no deadline is not given one.
+    """
+
+    def late(service: str, deadline: int, db: Db) -> list[Key]:
+        return admissions.refunded_after(db, service, deadline, SWEEP_BATCH)
+
+    def shorten_batch(service: str, deadline: int, transaction: Transaction) -> None:
+        for key in late(service, deadline, transaction.db):
+            transaction.apply(transaction.require(key), on.DeadlineShortened(deadline))
+
+    longest: dict[str, int] = {}  # Several revisions of one service may be on offer.
+    for terms in offered:
+        service, secs = terms.offer.service_id, terms.executor_spec.refund_unresolved_after_secs
+        longest[service] = max(longest.get(service, 0), secs or 0)
+    try:
+        for service, secs in longest.items():
+            deadline = min(store.now() + secs * SECOND, NEVER)
+            while store.read(partial(late, service, deadline)):
+                await store.change(partial(shorten_batch, service, deadline))
+    except (JournalUnavailable, Malformed, Refused) as error:
+        log.warning(
+            "unresolved tasks keep their earlier deadlines until the next reload: %s", error
+        )
+
+
 async def sweep(store: AdmissionStore) -> NoReturn:
-    """Drop unpaid reservations, refund paid ones and retire results, once their time is up."""
+    """Drop reservations, refund unused and unresolved payments, and retire results, when due."""
     damaged: set[Key] = set()  # These are skipped, so that they do not hold up the others.
 
     def due(db: Db) -> list[Key]:

@@ -26,33 +26,45 @@ async def deliver_notes(store: AdmissionStore, mesh: Mesh) -> None:
     """Keep sending each peer the notes that wait for it, for as long as the node runs."""
     busy: set[int] = set()  # The peers to which a delivery is under way.
 
-    def waiting_for(peer: int) -> list[Admission]:
-        return store.read(lambda db: admissions.undelivered_notes(db, Owner.peer(peer), _BATCH))
-
     async def deliver(peer: int) -> None:
-        with suppress(CallFailed, JournalUnavailable):
-            while batch := waiting_for(peer):
-                if not all([await _deliver(store, mesh, peer, admission) for admission in batch]):
-                    break
+        await _deliver_all(store, mesh, peer)
         busy.remove(peer)
 
     async with trio.open_nursery() as nursery:
         for check in count(1):
-            peers = [
-                view.node_id
-                for view in mesh.peers()
-                if mesh.announces(view.node_id, refund.SERVICE)
-            ]
+            peers = _linked_peers(mesh)
             # A requester that found this node by a search closes its link when it is idle, so
             # requesters without a link are dialled from time to time.
             if check % DIAL_EVERY_CHECKS == 0:
                 peers += [node.node_id for node in mesh.providers(refund.SERVICE) if node.reachable]
             for peer in peers:
                 with suppress(JournalUnavailable):
-                    if peer not in busy and waiting_for(peer):
+                    if peer not in busy and _waiting_for(store, peer):
                         busy.add(peer)
                         nursery.start_soon(deliver, peer)
             await trio.sleep(CHECK_EVERY_SECS)
+
+
+async def deliver_to_linked_peers(store: AdmissionStore, mesh: Mesh) -> None:
+    """Try once to deliver what waits, without the pause of `deliver_notes`."""
+    async with trio.open_nursery() as nursery:
+        for peer in _linked_peers(mesh):
+            nursery.start_soon(_deliver_all, store, mesh, peer)
+
+
+def _linked_peers(mesh: Mesh) -> list[int]:
+    return [view.node_id for view in mesh.peers() if mesh.announces(view.node_id, refund.SERVICE)]
+
+
+def _waiting_for(store: AdmissionStore, peer: int) -> list[Admission]:
+    return store.read(lambda db: admissions.undelivered_notes(db, Owner.peer(peer), _BATCH))
+
+
+async def _deliver_all(store: AdmissionStore, mesh: Mesh, peer: int) -> None:
+    with suppress(CallFailed, JournalUnavailable):
+        while batch := _waiting_for(store, peer):
+            if not all([await _deliver(store, mesh, peer, admission) for admission in batch]):
+                break
 
 
 async def _deliver(store: AdmissionStore, mesh: Mesh, peer: int, admission: Admission) -> bool:

@@ -12,6 +12,7 @@ from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import bodies, documents, extensions, hashes, reasons, schematic
@@ -46,6 +47,7 @@ class TaskServices:
         catalog: Catalog,
         admission_control: AdmissionControl,
         tasks: TaskLauncher,
+        results: ResultTracker,
         access: Access,
         counters: Counter[str],
         market_record: Callable[[Owner, str], Record | None] | None,
@@ -55,6 +57,7 @@ class TaskServices:
         self._catalog = catalog
         self._admission_control = admission_control
         self._tasks = tasks
+        self._results = results
         self._counters = counters
         self._market_record = market_record
 
@@ -138,6 +141,7 @@ class TaskServices:
             )
             if terms is not None and terms.executor_spec.interrupted_as_failed:
                 state = State("failed", error=f"interrupted: {state.detail}")
+        self._results.note_status_sent(request.peer, admission)
         return Response(OK, wrap(Record(admission.brief, state, admission.updated_at // SECOND)))
 
     async def _cancel(self, request: Request) -> Response:

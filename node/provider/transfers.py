@@ -56,7 +56,7 @@ def success_event(
         billing_event_id=billing_event_id,
         network=price.network,
         asset=price.asset,
-        amount=price.amount,
+        amount=payment.refund.amount,
         transaction=transaction_id,
         refunded_at_ns=now,
     )
@@ -167,6 +167,12 @@ class Transfers:
         self._runner: TransferRunner[PaymentTransfer] = TransferRunner(
             nursery, MAX_ATTEMPTS_AT_ONCE
         )
+
+    async def wait_for_new_refunds(self) -> None:
+        """Wait for the refunds that are under way, except those that have met an obstacle."""
+        for transfer in self._runner.under_way():
+            if transfer.payment.state == "refund_owed" and transfer.payment.doubt is None:
+                await self._runner.wait(transfer.name)
 
     def start(self, admission: Admission) -> None:
         """Collect or refund the admission's payment, unless that is already under way."""

@@ -40,7 +40,8 @@ def _payment_problems(payment: Payment) -> Iterator[str]:
                 yield "the billing event is for another payment"
         if payment.state == "refunded":
             note = read_note(payment.refund_note or "")
-            if (note.quote_id, note.payer, note.amount, note.asset) != agreed:
+            owed = payment.quote_id, payment.payer.hex(), payment.refund.amount, payment.price.asset
+            if (note.quote_id, note.payer, note.amount, note.asset) != owed:
                 yield "the refund note is for another payment"
     except Malformed as error:
         yield f"a signed record of the payment is invalid: {error}"
@@ -109,7 +110,7 @@ def _earned(admission: Admission) -> Iterator[tuple[tuple[str, ...], int]]:
     ):
         for column in ("paid", "refunded") if payment.state == "refunded" else ("paid",):
             key = admission.service, payment.price.network, payment.price.asset, column
-            yield key, payment.price.units
+            yield key, (payment.price if column == "paid" else payment.refund).units
             yield (*key, "count"), 1
 
 

@@ -74,6 +74,11 @@ _TASKS: dict[str, tuple[str, tuple[str, ...]]] = {
         "The task was started, and its outcome is unknown. It will not run again.",
         (*_TASK_RESOLVE, "task refund"),
     ),
+    "result_undeliverable": (
+        "The task completed, but its buyer is a Net node, which cannot download a result that is "
+        "large or is not text.",
+        ("task output", "task resolve --completed REF", "task refund"),
+    ),
     "admission_revoked": ("The task never ran, and never will.", ("task refund", *_TASK_RESOLVE)),
 }
 _ORDERS = {
@@ -117,6 +122,7 @@ _TASK_REASONS = {
     admissions.Phase.PAID: "paid_not_submitted",
     admissions.Phase.STRANDED: "paid_not_started",
     admissions.Phase.INTERRUPTED: "outcome_unknown",
+    admissions.Phase.FINISHED: "result_undeliverable",
     admissions.Phase.REVOKED: "admission_revoked",
 }
 _ORDER_REASONS = {
@@ -158,6 +164,8 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
         commands += ("task refund",) * awaits_approval(payment) + _MANUAL_PAYMENT_COMMANDS[reason]
     if admission.imported and admission.log:
         known += f" {admission.log}"
+    if payment and payment.state == "settled" and any("resolve" in line for line in commands):
+        known += " `task resolve` keeps the payment."
     if payment is None:
         commands = tuple(command for command in commands if "refund" not in command)
     return TaskEntry(
@@ -172,6 +180,7 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
         ],
         quote_id=payment.quote_id if payment else None,
         billing_event=payment.billing_event if payment else None,
+        refund_at=admission.refund_at and admission.refund_at // SECOND,
         **stake(payment.price if payment else admission.price, assets),
     )
 

@@ -31,6 +31,7 @@ from tallynode.node.requester import events, task_end
 from tallynode.node.requester.driver import OrderDriver
 from tallynode.node.requester.payer import Payer
 from tallynode.node.requester.provider_client import ProviderClients
+from tallynode.node.requester.receipts import OutcomeReceipts
 from tallynode.node.requester.reconcile import Reconciler
 from tallynode.node.requester.refund_notes import refund_note_handler
 from tallynode.node.requester.refusals import StepError
@@ -92,6 +93,7 @@ class Requester:
         reconciler = Reconciler(nursery, orders, providers, config, chains)
         self.steps = Steps(config, orders, providers, self.uploader, payer, reconciler)
         self._driver = OrderDriver(nursery, orders, self.steps, providers, reconciler)
+        self._receipts = OutcomeReceipts(nursery, mesh)
         self.finder = Finder(mesh, providers)
         self._selector = ProviderSelector(
             nursery=nursery,
@@ -110,6 +112,7 @@ class Requester:
     def _orders_committed(self, changes: Sequence[OrderChange]) -> None:
         self._driver.order_changed(changes[-1][1])
         for old, new in changes:
+            self._receipts.order_changed(old, new)
             self._on_order_change(old, new)
 
     def mesh_started(self) -> None:

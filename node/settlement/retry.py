@@ -66,6 +66,9 @@ class TransferRunner(Generic[T]):
             self._under_way[transfer.name] = under_way = _UnderWay(transfer)
             self._nursery.start_soon(self._run, under_way)
 
+    def under_way(self) -> list[T]:
+        return [under_way.transfer for under_way in self._under_way.values()]
+
     def is_under_way(self, name: str) -> bool:
         return name in self._under_way
 

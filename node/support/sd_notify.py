@@ -15,6 +15,10 @@ SEND_SECS = 5.0
 STATUS_SECS = 2.0
 FEEDS_PER_PERIOD = 4  # How often the watchdog is fed within each WatchdogSec.
 _USECS = 1_000_000
+# While a stop waits for tasks, each sign of life moves systemd's deadline this far ahead. The stop
+# may thus take as long as the tasks do, and a daemon that hangs is still killed.
+STOP_STEP_SECS = 90
+_EXTEND_STOP = f"EXTEND_TIMEOUT_USEC={STOP_STEP_SECS * _USECS}"
 
 
 class Notifier:
@@ -46,7 +50,12 @@ class Notifier:
         while self._address:
             await trio.sleep(pause)
             if await is_alive():
-                self._send(f"STATUS={status()}", *(["WATCHDOG=1"] if self.watchdog_secs else []))
+                lines = [f"STATUS={status()}"]
+                if self.watchdog_secs:
+                    lines.append("WATCHDOG=1")
+                if self._stopping:
+                    lines.append(_EXTEND_STOP)
+                self._send(*lines)
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
@@ -60,11 +69,10 @@ class Notifier:
         finally:
             self._send("READY=1")
 
-    def stopping(self, status: str, within_secs: float) -> None:
+    def stopping(self, status: str) -> None:
+        """Report a stop. From here on `feed_watchdog` also asks systemd to keep waiting."""
         self._stopping = True
-        self._send(
-            "STOPPING=1", f"STATUS={status}", f"EXTEND_TIMEOUT_USEC={int(within_secs * _USECS)}"
-        )
+        self._send("STOPPING=1", f"STATUS={status}", _EXTEND_STOP)
 
     def _send(self, *lines: str) -> None:
         if not self._address:

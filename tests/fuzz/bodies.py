@@ -231,6 +231,7 @@ TARGETS = {
     "amount": Target(
         _text(lambda text: units.parse(text, "USDC", 6)), [b"12.250 USDC"], refusal=ValueError
     ),
+    "stored tasks": Target(extensions.read_tasks, [extensions.write_tasks(["a", "é"])], as_msgpack),
     "ended task": Target(extensions.read_task, [extensions.write_task("id é")], as_msgpack),
     "series": Target(
         series.read_request,

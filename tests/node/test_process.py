@@ -76,7 +76,6 @@ def begin(seller, buyer, gate):
 
 def test_what_systemd_is_told_from_start_to_stop(daemons, manager):
     node, reachable = daemons("node"), []
-    node.node["stop_timeout_secs"] = 500
 
     def connect():
         with socket.socket(socket.AF_UNIX) as sock:
@@ -97,7 +96,6 @@ def test_what_systemd_is_told_from_start_to_stop(daemons, manager):
     assert node.stop() == 0
     eventually(lambda: "STOPPING=1" in manager.lines)
     assert manager.states() == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
-    assert "EXTEND_TIMEOUT_USEC=560000000" in manager.lines
     assert sum(line.startswith("MONOTONIC_USEC=") for line in manager.lines) == 2
 
 
@@ -157,15 +155,17 @@ def test_keys_from_credentials(daemons, tmp_path, monkeypatch):
     assert "differs from the credential" in node.json("reload", exits=78)["detail"]
 
 
-def test_stop_admits_nothing_lets_tasks_finish_and_a_second_signal_hurries(pair):
+def test_stop_admits_nothing_lets_tasks_finish_and_a_second_signal_hurries(pair, manager):
     seller, buyer = pair
-    seller.node["stop_timeout_secs"] = 600
-    seller.start()
+    seller.start(manager.wrapper)
     buyer.start()
     begin(seller, buyer, "quick")
     begin(seller, buyer, "slow")
     seller.process.terminate()
-    eventually(lambda: "2 task(s) are running" in seller.log())
+    eventually(lambda: "waiting for 2 running task(s): 'quick' of" in seller.log())
+    # systemd is asked for more time again and again, so that its timeout never cuts the stop short.
+    eventually(lambda: manager.lines.count("EXTEND_TIMEOUT_USEC=90000000") > 2)
+    assert "STATUS=Stopping: 2 task(s) running, 1 peer(s) connected" in manager.lines
     assert buyer.cli("order", "prepare", "seller", "echo", "x", "--task-id", "new").returncode == 1
     (seller.directory / "quick").touch()
     eventually(lambda: seller.task("quick")["state"] == "completed")
@@ -177,6 +177,7 @@ def test_stop_admits_nothing_lets_tasks_finish_and_a_second_signal_hurries(pair)
         seller.process.terminate()
         time.sleep(0.002)
     assert seller.process.returncode == 0
+    assert buyer.json("order", "show", "seller", "slow")["state"] == "refunded"
     seller.start()
     assert (seller.task("slow")["state"], seller.task("new")) == ("interrupted", None)
 
@@ -189,7 +190,27 @@ def test_stop_waits_no_longer_than_configured(pair):
     begin(seller, buyer, "slow")
     assert seller.stop() == 0
     seller.start()
-    assert [entry["task_id"] for entry in seller.json("unresolved")["tasks"]] == ["slow"]
+    assert (seller.task("slow")["payment"], seller.json("unresolved")["tasks"]) == ("refunded", [])
+
+
+def test_a_stop_that_cannot_record_a_result_fails_and_the_task_ends_refunded(pair):
+    seller, buyer = pair
+    seller.services[0]["refund_unresolved_after_secs"] = 1
+    # The limit on file sizes below must not keep the log from being written.
+    seller.start(["bash", "-c", 'exec "$@" 2> >(cat >&2)', "bash"])
+    buyer.start()
+    begin(seller, buyer, "unsaved")
+    resource.prlimit(seller.process.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    (seller.directory / "unsaved").touch()
+    eventually(lambda: seller.json("status")["journal_error"])
+    seller.process.terminate()
+    eventually(lambda: "stopping;" in seller.log())
+    seller.process.terminate()
+    assert seller.process.wait(60) == 1
+    eventually(lambda: "tallynode task refund --unresolved" in seller.log())
+    assert f"task 'unsaved' of {buyer.node_id}: its outcome could not be recorded" in seller.log()
+    seller.start()
+    eventually(lambda: buyer.json("order", "show", "seller", "unsaved")["state"] == "refunded")
 
 
 def test_reload_changes_everything_and_drops_nothing(pair, daemons):

@@ -147,7 +147,7 @@ class Checker:
         due = (
             "refund" in trade.by_operator
             or not self.sale(trade).launched
-            or trade.ending == "not_started"
+            or trade.ending in ("not_started", "killed", "lost")  # A jump passes the deadline.
             or (trade.ending == "failed" and trade.refunds_failure)
         )
         self.require(due, "Accounted", trade, "refunded for no reason")

@@ -36,6 +36,7 @@ PRICE = 25
 TTL = 600
 RETENTION = 86400
 KEPT = 604800
+DEADLINE = 86400  # The default of refund_unresolved_after_secs.
 ACCEPTED = Ack("t", True)
 YES, NO = Answer(True, ""), Answer(False, "not allowed")
 EXECUTOR_SPEC = ExecutorSpec(

@@ -1,5 +1,10 @@
 """The services and headers that tallynodes add to Net's task protocol. Net peers never see them."""
 
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.rpc.frames import Headers
 
@@ -8,6 +13,12 @@ from tallynode.wire.rpc.frames import Headers
 AWAIT = "tally.task.await"
 # The requester serves ENDED. A call tells the requester to ask for the task's status.
 ENDED = "tally.task.ended"
+
+# The provider serves STORED. A call lists tasks whose outcomes the requester has on its disk, so
+# that the provider need not keep those outcomes beyond their retention.
+STORED = "tally.task.stored"
+MAX_STORED_TASKS = 256
+_TASK_IDS: Any = Annotated[list[str], Meta(max_length=MAX_STORED_TASKS)]
 
 # These two headers let a requester that knows an offer reserve and get a quote in one call.
 # A prepare carries the offer's hash. Nothing is reserved unless that offer is still current.
@@ -24,6 +35,16 @@ def write_task(task_id: str) -> bytes:
 
 def read_task(body: bytes) -> str:
     return load(body, str)
+
+
+def write_tasks(task_ids: Sequence[str]) -> bytes:
+    """Encode the body of a STORED call."""
+    return dump(task_ids)
+
+
+def read_tasks(body: bytes) -> list[str]:
+    task_ids: list[str] = load(body, _TASK_IDS)
+    return task_ids
 
 
 def header_text(headers: Headers, name: str) -> str | None:

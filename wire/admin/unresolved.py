@@ -25,9 +25,14 @@ class UnresolvedEntry(PriceView, kw_only=True):
 
 
 class TaskEntry(UnresolvedEntry, kw_only=True):
-    """A sold task that needs the operator."""
+    """A sold task that needs the operator.
+
+    If nobody has decided by the Unix time `refund_at`, the task is refunded, or closed if it is
+    free. Null means that the entry has no such deadline.
+    """
 
     owner: str
+    refund_at: int | None = None
 
 
 class OrderEntry(UnresolvedEntry, kw_only=True):

@@ -102,7 +102,7 @@ class X402Settler:
             asset=asset,
             wallet=payment.refund_from or await self._choose_wallet(progress, asset, paid),
             to=paid.payer,
-            amount=payment.price.units,
+            amount=payment.refund.units,
             nonce=evm.refund_nonce(payment.quote_id),
             since=payment.paid_at,
         )
@@ -155,7 +155,7 @@ class X402Settler:
             if payment.refund_asked or evm.same(wallet, paid.payee):
                 return True
             budget = asset.max_refunds_per_day or 0
-            return payouts.draw_refund(db, day_of(self._now()), payment.price, budget)
+            return payouts.draw_refund(db, day_of(self._now()), payment.refund, budget)
 
         if not await progress.save(
             f"refunding from {wallet}",

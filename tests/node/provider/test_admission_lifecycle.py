@@ -43,7 +43,14 @@ EVENTS = (
     on.ClaimConfirmed(),
     on.Revoke("no"),
     *(on.Ended(outcome) for outcome in (DONE, State("running"), interrupted("outcome_unknown"))),
-    on.Ended(FAILED, refund=True),
+    on.Ended(FAILED),
+    on.Ended(FAILED, never_began=True),
+    on.Ended(interrupted("outcome_unknown"), stopped=True),
+    on.Ended(DONE, undeliverable=True),
+    on.Ended(DONE, refund_amount=10),
+    on.ResultRead(),
+    on.ResultDownloading(),
+    on.DeadlineShortened(NOW + 1),
     on.Restarted(),
     on.Restored(),
     on.Due(),
@@ -56,23 +63,25 @@ EVENTS = (
 )
 
 
-def reserved(price):
+def reserved(price, spec=EXECUTOR_SPEC):
     offer = Offer(
         service_id="paid",
         revision="r1",
         bounds=Bounds(9, 9, 9, 9, 9),
         reservation_ttl_secs=1,
-        reservation_retention_secs=2,
+        reservation_retention_secs=4,
         retention_secs=3,
     )
-    terms = Terms(offer=offer, price=price, executor_spec=EXECUTOR_SPEC)
+    terms = Terms(offer=offer, price=price, executor_spec=spec)
     return lifecycle.reserve(Owner.peer(1), None, brief(), terms, "id", NOW)
 
 
 @cache
 def graph():
     """For each reachable state, the events that it takes: {event: (next state, effect)}."""
-    moves, pending = {}, [reserved(None), reserved(PRICE)]
+    refunding = replace(EXECUTOR_SPEC, refund_on_failure=True, refund_unresolved_after_secs=9)
+    specs = (EXECUTOR_SPEC, refunding)
+    moves, pending = {}, [reserved(price, spec) for price in (None, PRICE) for spec in specs]
     while pending:
         if (old := pending.pop()) not in moves:
             moves[old] = {}
@@ -142,7 +151,8 @@ def test_money_leaves_the_queue_only_for_work_a_refund_or_the_operators_word():
     for old, event, new, _ in moves():
         if new and money(new) and not watched(new) and (watched(old) or not money(old)):
             delivered = isinstance(event, on.Settled) and new.outcome in (DONE, None)
-            assert delivered or isinstance(event, on.Ended | on.Refunded | on.Resolve), (old, event)
+            ends = on.Ended | on.ResultDownloading | on.Refunded | on.Resolve
+            assert delivered or isinstance(event, ends), (old, event)
 
 
 @pytest.mark.behaviour(10)
@@ -157,7 +167,7 @@ def test_the_sweep_can_act_on_all_that_falls_due_and_drops_no_money():
         assert (admission.due_at is not None) == (on.Due() in taken)
         if admission.due_at is not None:
             after, _ = taken[on.Due()]
-            assert after is None or after.due_at is None
+            assert after is None or after.due_at is None or admission.refund_at is not None
             assert after is not None or admission.payment is None
 
 
@@ -178,7 +188,8 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
                 assert entry.commands == ["tallynode task show 1 t"]
             else:
                 assert entry.commands
-                assert all(events[command] in taken for command in entry.commands), entry
+                changing = set(entry.commands) - {"tallynode task output 1 t"}
+                assert all(events[command] in taken for command in changing), entry
     assert reasons >= {
         "restored",
         "settling",
@@ -186,6 +197,7 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         "paid_not_submitted",
         "paid_not_started",
         "outcome_unknown",
+        "result_undeliverable",
     }
 
 

@@ -11,6 +11,7 @@ from tallynode.wire.a2a.documents import Ack, Busy, Reconciliation, Reservation,
 from tallynode.wire.payments.pay import InProgress
 from tests.support.trading import (
     ACCEPTED,
+    DEADLINE,
     KEPT,
     TTL,
     brief,
@@ -55,7 +56,7 @@ async def test_a_task_cut_short_never_runs_again_and_holds_no_slot(nodes, make):
     assert seller.queue() == []
     await seller.restart()
     assert await client.submit(work, proof) == ACCEPTED
-    await nodes.skip(KEPT)
+    await nodes.skip(DEADLINE - 60)
     assert await client.state() == interrupted("outcome_unknown")
     assert (seller.runs(), seller.settler.refunds) == ({"t": 1}, [])
     assert seller.queue() == ["outcome_unknown"]

@@ -118,7 +118,8 @@ async def test_a_result_is_retired_on_its_offers_terms_and_its_id_stays_spent(no
     await client.run(brief("free", task_id="f"))
     await client.run(brief("free", "sleep:100", "running"))
     proof = await client.run(brief())
-    await nodes.skip(10)
+    assert await client.state("f") == await client.state() == State("completed", result_ref="hi")
+    await trio.sleep(11)
     assert await client.state("f") is None
     assert await client.state() == State("completed", result_ref="hi")
     await nodes.skip(RETENTION)
@@ -149,7 +150,10 @@ async def test_forget_takes_only_what_has_ended_and_is_settled(nodes):
 @pytest.mark.behaviour(69)
 @trading
 async def test_the_sweep_works_in_small_batches_and_spares_what_is_unsettled(nodes):
-    seller, client = await nodes.raw_pair(free(max_in_flight=200), paid())
+    seller, client = await nodes.raw_pair(
+        free(max_in_flight=200, reservation_retention_secs=RETENTION),
+        paid(refund_unresolved_after_secs=2 * KEPT),
+    )
     count = 2 * SWEEP_BATCH + 1
     await together(*(partial(client.run, brief("free", task_id=str(n))) for n in range(count)))
     await client.run(brief(prompt="lost"))

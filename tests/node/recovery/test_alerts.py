@@ -58,7 +58,7 @@ async def test_healthy_work_and_a_prompt_refund_wake_nobody(nodes):
     for prompt in ("sleep:5", "fail", "not_started"):
         await buyer.buy(seller, "paid", prompt, prompt)
     await trio.sleep(5)
-    assert (told(seller), told(buyer), len(seller.settler.refunds)) == ([], [], 1)
+    assert (told(seller), told(buyer), len(seller.settler.refunds)) == ([], [], 2)
 
 
 @pytest.mark.parametrize("answer", [NO, NoAnswer("timed out")], ids=["failed", "silent"])
