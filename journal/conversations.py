@@ -2,6 +2,9 @@
 
 The texts of the messages are in a table of their own, which keeps only the newest. A refused
 message costs its sender nothing, so without that limit any client could fill the disk.
+
+Each conversation belongs to one *client*, which is the fingerprint of a gateway's bearer token, and
+every query is limited to one client. Format 3 stored no client, so its rows wait for `adopt`.
 """
 
 from sqlite3 import Connection
@@ -29,6 +32,11 @@ CREATE TABLE conversation_text (
     key TEXT NOT NULL UNIQUE,
     message TEXT NOT NULL
 );
+"""
+
+FORMAT_4 = """
+ALTER TABLE conversation ADD COLUMN client TEXT NOT NULL DEFAULT '';
+CREATE INDEX conversation_client ON conversation (client, id);
 """
 
 
@@ -61,12 +69,12 @@ def _where(db: Connection, condition: str, *values: object) -> list[Turn]:
     return [load(body, Turn) for (body,) in rows]
 
 
-def get(db: Connection, key: str) -> Turn | None:
-    return next(iter(_where(db, "key = ?", key)), None)
+def get(db: Connection, client: str, key: str) -> Turn | None:
+    return next(iter(_where(db, "+client = ? AND key = ?", client, key)), None)
 
 
-def of_task(db: Connection, task: str) -> list[Turn]:
-    return _where(db, "task = ? ORDER BY number", task)
+def of_task(db: Connection, client: str, task: str) -> list[Turn]:
+    return _where(db, "+client = ? AND task = ? ORDER BY number", client, task)
 
 
 def message(db: Connection, key: str) -> str | None:
@@ -74,17 +82,23 @@ def message(db: Connection, key: str) -> str | None:
     return str(rows[0][0]) if rows else None
 
 
-def newest(db: Connection, context: str | None, limit: int) -> list[Turn]:
+def newest(db: Connection, client: str, context: str | None, limit: int) -> list[Turn]:
     """Return the last turn of each conversation, newest first."""
     last = "NOT EXISTS (SELECT 1 FROM conversation WHERE task = c.task AND number > c.number)"
     if context is None:
-        return _where(db, f"{last} ORDER BY id DESC LIMIT ?", limit)
-    return _where(db, f"context = ? AND {last} ORDER BY id DESC LIMIT ?", context, limit)
+        return _where(db, f"client = ? AND {last} ORDER BY id DESC LIMIT ?", client, limit)
+    condition = f"+client = ? AND context = ? AND {last} ORDER BY id DESC LIMIT ?"
+    return _where(db, condition, client, context, limit)
 
 
-def add(db: Connection, turn: Turn, text: str) -> None:
-    row = turn.key, turn.task, turn.number, turn.context, dump(turn)
-    db.execute("INSERT INTO conversation VALUES (NULL, ?, ?, ?, ?, ?)", row)
+def adopt(db: Connection, client: str) -> int:
+    """Give every turn that has no client to this client, and return the number of those turns."""
+    return db.execute("UPDATE conversation SET client = ? WHERE client = ''", (client,)).rowcount
+
+
+def add(db: Connection, client: str, turn: Turn, text: str) -> None:
+    row = turn.key, turn.task, turn.number, turn.context, dump(turn), client
+    db.execute("INSERT INTO conversation VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
     ((before,),) = db.execute("SELECT coalesce(max(upto), 0) FROM conversation_text").fetchall()
     upto = before + len(text.encode()) + 1
     db.execute("INSERT INTO conversation_text VALUES (?, ?, ?)", (upto, turn.key, text))

@@ -49,6 +49,7 @@ _FORMAT_3 = (
 _FORMAT_4: tuple[str, ...] = (
     # One subject on each line, in the order of `_FORMAT_3`.
     refunded_time.FORMAT_4,
+    conversations.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

@@ -61,6 +61,10 @@ class Access:
             policy=self._policy,
         )
 
+    def known_caller(self, node_id: int) -> Caller:
+        """Return a node that has no request in progress, at the best level that it has proved."""
+        return self.caller(Request(node_id, None, b"", (), self.proven(node_id), None))
+
     def checked_caller(self, request: Request) -> Caller:
         """Return the caller, or raise Denied if its session may not act under its node id."""
         caller = self.caller(request)

@@ -26,11 +26,16 @@ def key_of(*names: str) -> str:
     return "a2a-" + blake3(json_codec.encode(names)).hexdigest(16)
 
 
-def keys_of(message: Message, skill: str) -> list[str]:
-    """List a message's possible keys. It gets the first one that no different message has taken."""
+def keys_of(message: Message, skill: str, client: str) -> dict[str, str]:
+    """List a message's possible keys. It gets the first one that no different message has taken.
+
+    Each key depends on the client, so that two clients can use the same message id. Its value is
+    the key that version 0.1.0 derived in its place, under which the message may be stored already.
+    """
     scope = (message.task_id,) if message.task_id else (message.context_id, skill)
     names = message.message_id, digest_of(message)
-    return [key_of(names[0]), key_of(*names), key_of(*names, *scope)]
+    candidates = names[:1], names, (*names, *scope)
+    return {key_of(client, *each): key_of(*each) for each in candidates}
 
 
 def repeats(message: Message, named_skill: str | None, turn: TurnView) -> bool:

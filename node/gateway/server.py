@@ -15,7 +15,7 @@ from tallynode.config.model import HostPort
 from tallynode.node.gateway.app import Gateway
 from tallynode.node.gateway.card import AgentCards
 from tallynode.node.gateway.skills import Skill
-from tallynode.node.gateway.tasks import GatewayTasks
+from tallynode.node.gateway.tasks import GatewayTasks, adopt_earlier_tasks
 from tallynode.node.gateway.token import BearerToken
 from tallynode.node.support import logs
 from tallynode.node.support.tcp import listen
@@ -51,11 +51,13 @@ async def serve_gateway(admin: AsyncAdminClient, settings: GatewaySettings) -> N
     url = settings.url or f"http://{HostPort(settings.address.host, bound.port)}"
     skills = {skill.id: skill for skill in settings.skills}
     cards = AgentCards(admin, settings.name, settings.skills)
+    client = settings.token.fingerprint
+    await adopt_earlier_tasks(admin, client)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         with trio.move_on_after(FIRST_OFFERS_SECS):
             await cards.refresh()
         async with trio.open_nursery() as nursery:
-            tasks = GatewayTasks(nursery, admin, skills, settings.max_price)
+            tasks = GatewayTasks(nursery, admin, skills, settings.max_price, client)
             app = Gateway(url, settings.token, skills, tasks, cards)
             nursery.start_soon(cards.keep_fresh)
             nursery.start_soon(logs.keep_reporting_dropped)

@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 # These are all the endpoints that the gateway may call.
 ENDPOINTS = (
     *purchases.ENDPOINTS,
-    *(conversations.ADD, conversations.END, conversations.SHOW, conversations.LIST),
+    *(conversations.ADOPT, conversations.ADD, conversations.END),
+    *(conversations.SHOW, conversations.LIST),
     *(artifacts.BEGIN, artifacts.PIECE, artifacts.SEAL),
 )
 
@@ -60,8 +61,15 @@ class TaskSnapshot:
         return self.outcome.state
 
 
+async def adopt_earlier_tasks(admin: AsyncAdminClient, client: str) -> None:
+    """Take the tasks that version 0.1.0 stored, unless another token has taken them."""
+    adopted = await admin.call(conversations.ADOPT, conversations.Adoption(client))
+    if adopted.messages:
+        log.info("%d messages from before the upgrade belong to this token", adopted.messages)
+
+
 class GatewayTasks:
-    """Records, buys, follows and cancels A2A tasks through the daemon."""
+    """Records, buys, follows and cancels the A2A tasks of one client, through the daemon."""
 
     def __init__(
         self,
@@ -69,17 +77,19 @@ class GatewayTasks:
         admin: AsyncAdminClient,
         skills: Mapping[str, Skill],
         max_price: str | None,
+        client: str,
     ) -> None:
         self._nursery = nursery
         self._admin = admin
         self._skills = skills
         self._max_price = max_price
+        self._client = client
         self._beginning: set[str] = set()
 
     async def _turns(self, task: str, messages: bool = False) -> list[TurnView]:
         try:
             found = await self._admin.call(
-                conversations.SHOW, conversations.ConversationKey(task, messages)
+                conversations.SHOW, conversations.ConversationKey(task, messages, self._client)
             )
         except Failure as failure:
             if failure.code == "no_such_task":
@@ -146,19 +156,20 @@ class GatewayTasks:
         prompt_of(message, (), skill.structured)  # This refuses bad parts before any recording.
         if len(files_of(message, skill.structured)) > MAX_INPUTS:
             raise RpcError(Code.INVALID_PARAMS, f"a message holds at most {MAX_INPUTS} files")
-        keys = retries.keys_of(message, skill.id)
-        if any(turn.key in keys and retries.repeats(message, named, turn) for turn in earlier):
+        keys = retries.keys_of(message, skill.id, self._client)
+        same_key = [turn for turn in earlier if turn.key in (*keys, *keys.values())]
+        if any(retries.repeats(message, named, turn) for turn in same_key):
             return await self.current(message.task_id)
-        for key in keys:
-            turn = await self._record(key, message, skill, earlier)
+        for key, earlier_key in keys.items():
+            turn = await self._record(key, earlier_key, message, skill, earlier)
             if retries.repeats(message, named, turn):
                 break
         return await self.current(turn.task)
 
     async def _record(
-        self, key: str, message: Message, skill: Skill, earlier: list[TurnView]
+        self, key: str, earlier_key: str, message: Message, skill: Skill, earlier: list[TurnView]
     ) -> TurnView:
-        """Record a turn under `key` and return it, or return the turn that has that key."""
+        """Record a turn under `key` and return it, or return the turn that has either key."""
         task, context = key, message.context_id or key
         if earlier:
             task, context = earlier[0].task, earlier[0].context
@@ -177,6 +188,8 @@ class GatewayTasks:
             service=skill.service,
             structured=skill.structured,
             message=json_codec.encode(stored).decode(),
+            client=self._client,
+            earlier_key=earlier_key,
         )
         try:
             return await self._admin.call(conversations.ADD, request)
@@ -249,7 +262,7 @@ class GatewayTasks:
     async def _end(
         self, turn: TurnView, how: Literal["rejected", "cancelled"], reason: str
     ) -> None:
-        request = conversations.EndTurn(turn.key, how, reason[:MAX_REASON_CHARS])
+        request = conversations.EndTurn(turn.key, how, reason[:MAX_REASON_CHARS], self._client)
         await self._admin.call(conversations.END, request)
 
     async def _messages(self, turns: list[TurnView]) -> list[Message]:
@@ -289,7 +302,7 @@ class GatewayTasks:
 
     async def newest(self, context: str) -> list[TaskSnapshot]:
         found = await self._admin.call(
-            conversations.LIST, conversations.ConversationFilter(context or None)
+            conversations.LIST, conversations.ConversationFilter(context or None, self._client)
         )
         return [await self.snapshot(turn, with_result=False) for turn in found.items]
 

@@ -24,6 +24,8 @@ class BearerToken:
 
     def __init__(self, text: str) -> None:
         self._hash = sha256(text.encode()).digest()
+        # The journal files this token's tasks under the fingerprint, so its form must never change.
+        self.fingerprint = sha256(b"tallynode gateway client\0" + self._hash).hexdigest()[:32]
 
     def accepts(self, authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")

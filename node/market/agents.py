@@ -1,8 +1,8 @@
 """Agents, which are provider profiles whose work is done by one of this node's services.
 
-An agent declines a hire that its service cannot take, and answers too low a price with its own
-price once. Otherwise it approves the hire as soon as the service has a free slot and the client has
-the money, and starts a run. `runs` handles everything after that.
+An agent declines a hire that its service cannot take or is not open to, and answers too low a price
+with its own price once. Otherwise it approves the hire as soon as the service has a free slot and
+the client has the money, and starts a run. `runs` handles everything after that.
 """
 
 import math
@@ -23,6 +23,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import ledger, tasks
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
 from tallynode.journal.values import Owner
+from tallynode.node.access.guard import Access
 from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.market import actions, rules, runs, views
 from tallynode.node.market.context import MarketContext
@@ -124,11 +125,13 @@ class Agents:
         store: MarketStore,
         selling: MarketSelling,
         provider: Provider,
+        access: Access,
         config: Callable[[], Config],
     ) -> None:
         self._store = store
         self._selling = selling
         self._provider = provider
+        self._access = access
         self._config = config
         # The profile and the planned step of each task that is being decided, by task id.
         self._deciding: dict[str, tuple[str, str]] = {}
@@ -191,14 +194,26 @@ class Agents:
             return None
         if context.profile(agent.profile).owner != _owner_of(agent.profile):
             return None
-        plan = _plan(task, self._provider.catalog.described[agent.service])
-        if plan.step != "start":
+        client, terms = (
+            context.profile(task.client),
+            self._provider.catalog.described[agent.service],
+        )
+        if why := self._access_refusal(client.owner, terms):
+            return _Plan("decline", terms, why)
+        if (plan := _plan(task, terms)).step != "start":
             return plan
-        can_pay = context.profile(task.client).available >= int(task.price)
+        can_pay = client.available >= int(task.price)
         if task.phase is MarketPhase.SUBMITTED and not can_pay:
             return None
         free_slots = self._provider.admission.free_slots(context.db, plan.terms)
         return plan if free_slots > starting else None
+
+    def _access_refusal(self, client_owner: Owner, terms: Terms) -> str | None:
+        """Apply the service's access rules to a client. A local account is on no allow list."""
+        caller = None
+        if client_owner.kind == "peer":
+            caller = self._access.known_caller(int.from_bytes(client_owner.id, "big"))
+        return self._provider.admission.access_refusal(caller, terms)
 
     async def _decide(self, agent: Agent, task_id: str, brief: Brief, plan: _Plan) -> None:
         try:

@@ -45,6 +45,7 @@ class Market:
         self._nursery = nursery
         self._config = config
         self._journal = journal
+        self._access = access
         identity = config().identity
 
         self.store = store = MarketStore(journal, self._settings, now_ns, random)
@@ -74,7 +75,8 @@ class Market:
     def start(self, provider: Provider) -> None:
         """Start the background tasks. Call this once, when the provider has recovered."""
         self._nursery.start_soon(self.store.enforce_deadlines)
-        self._nursery.start_soon(Agents(self.store, self.selling, provider, self._config).run)
+        all_agents = Agents(self.store, self.selling, provider, self._access, self._config)
+        self._nursery.start_soon(all_agents.run)
         if self._config().settlement == "x402":
             self._nursery.start_soon(send_payouts, self._journal, provider.x402)
 

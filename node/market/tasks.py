@@ -13,6 +13,7 @@ from tallynode.node.market.context import (
 from tallynode.node.market.rules import Action
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import market_requests as requests
+from tallynode.wire.admin.common import PRICE_CHANGED
 from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES, MAX_PAGE
 from tallynode.wire.admin.market_views import Artifact, MarketTaskPage, MarketTaskView, Thread
 
@@ -49,8 +50,22 @@ def do(context: MarketContext, request: requests.Do) -> MarketTaskView:
     artifact = _artifact(request) if action == "artifact" else None
     text = "" if artifact and request.data is None else request.text
     checked_text(text, _NEEDS_TEXT.get(action))
+    if action == "approve" and request.price is None and _other_party_set_price(context, task):
+        why = f"the other party has changed the price to {task.price}"
+        raise Refused(PRICE_CHANGED, f"{why}; to agree, state that price when you approve")
     new = actions.perform(context, task, role, _parse_action(task, action, request), text, artifact)
     return views.task(new, role)
+
+
+def _other_party_set_price(context: MarketContext, task: MarketTask) -> bool:
+    """Return whether the price was last changed by the party that is not about to approve."""
+    if task.countered:
+        return True
+    if task.listing is None or task.price == context.listing(task.listing).price:
+        return False
+    # Unless the parties have negotiated since, this is the price that the applicant asked for.
+    thread = tasks.thread(context.db, task.id, 0, task.version)
+    return not any(entry.action == "negotiate" for entry in thread)
 
 
 def _parse_action(task: MarketTask, action: str, request: requests.Do) -> Action:

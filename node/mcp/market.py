@@ -38,7 +38,8 @@ _OFFERED: dict[str, tuple[MarketOperation[Any, Any], str]] = {
     "do": (
         market.DO,
         "Take one of a task's `allowed_actions`. `accept` pays the provider. `negotiate` needs a "
-        "`price`, and `approve` takes the one that you mean. `artifact` sends `text`.",
+        "`price`. `approve` takes the `price` that you mean, and needs it once the other party has "
+        "changed it. `artifact` sends `text`.",
     ),
 }
 # These need no profile, because they show the operator no more than they show anybody else.

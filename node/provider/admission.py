@@ -168,7 +168,7 @@ class AdmissionControl:
                 return Ack.refused(reasons.RELEASED)
             # A task that was paid for runs even if its owner has since left the allow list.
             is_free = current is None or current.price is None
-            if is_free and (why := self._access_refusal(caller, terms)):
+            if is_free and (why := self.access_refusal(caller, terms)):
                 return self._refuse(transaction, current, brief, why)
             if objection is not None:
                 return self._refuse(transaction, current, brief, objection)
@@ -250,9 +250,10 @@ class AdmissionControl:
 
     def _resolve(self, caller: Caller | None, brief: Brief) -> Terms | str:
         terms = self._catalog.resolve(brief)
-        return terms if isinstance(terms, str) else self._access_refusal(caller, terms) or terms
+        return terms if isinstance(terms, str) else self.access_refusal(caller, terms) or terms
 
-    def _access_refusal(self, caller: Caller | None, terms: Terms) -> str | None:
+    def access_refusal(self, caller: Caller | None, terms: Terms) -> str | None:
+        """Return the reason why the service takes no new task from this caller, if there is one."""
         for audience in self._catalog.audiences(terms.offer):
             if refusal := service_refusal(caller, audience):
                 return refusal

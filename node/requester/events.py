@@ -52,6 +52,7 @@ class Approve:
     """The operator allows the order to be paid at its quoted price."""
 
     note: str = ""
+    price: str | None = None  # The price that the operator means, in atomic units or as shown.
 
 
 @frozen

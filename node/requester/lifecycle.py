@@ -75,6 +75,7 @@ from tallynode.journal.values import AT_ONCE, SECOND, day_of, noted
 from tallynode.node.requester import events
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, Brief, Offer, State
+from tallynode.wire.admin.common import PRICE_CHANGED
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import exact
 from tallynode.wire.payments.evm import Authorization
@@ -372,8 +373,14 @@ def _on_approval(
             refusal = Refusal("denied", f"the operator denied this purchase{remark}", False)
             note = f"operator: denied {quoted.label}{remark}"
             return _change(note, phase=OrderPhase.DENIED, refusal=refusal, approval=None)
-        case phase, events.Approve():
+        case phase, events.Approve(price=stated):
             is_approved = order.approval is not None and order.approval.covers(quoted.price)
+            has_risen = order.approval is not None and not is_approved
+            if stated not in (quoted.price.amount, quoted.label) and (stated or has_risen):
+                why = (
+                    f"the price is now {quoted.label}; to agree, state that price when you approve"
+                )
+                raise Refused(PRICE_CHANGED, why)
             if is_approved and phase is not OrderPhase.AWAITING:
                 return None
             if phase in (OrderPhase.AWAITING, OrderPhase.PREPARED):

@@ -198,9 +198,10 @@ class Requester:
 
     # The operator's decisions.
 
-    async def approve(self, key: Key, note: str = "") -> Order:
-        """Allow the purchase of an order at its quoted price."""
-        return await detached(self._nursery, partial(self.steps.resolve, key, events.Approve(note)))
+    async def approve(self, key: Key, note: str = "", price: str | None = None) -> Order:
+        """Allow the purchase of an order at its quoted price, which must be `price` if given."""
+        approval = events.Approve(note, price)
+        return await detached(self._nursery, partial(self.steps.resolve, key, approval))
 
     async def deny(self, key: Key, note: str = "") -> Order:
         """Refuse the purchase of an order permanently, and release its slot at the provider."""

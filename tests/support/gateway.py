@@ -6,6 +6,8 @@ import subprocess
 
 import httpx
 
+from tallynode.node.gateway.retries import key_of
+from tallynode.node.gateway.token import BearerToken
 from tests.support.daemon import TALLYNODE, eventually
 
 
@@ -28,8 +30,8 @@ def parts(task):
 
 
 class Gateway:
-    def __init__(self, daemon, *arguments, log="gateway.log"):
-        self._command = [TALLYNODE, "--config", daemon.config, "gateway", *arguments]
+    def __init__(self, daemon, *arguments, log="gateway.log", program=TALLYNODE):
+        self._command = [program, "--config", daemon.config, "gateway", *arguments]
         self._log = daemon.directory / log
 
     def start(self, **options):
@@ -59,6 +61,10 @@ class Gateway:
         self.process.wait(30)
         self.http.close()
         assert "Traceback" not in self.log() and self.token not in self.log(), self.log()
+
+    def task_id(self, message_id):
+        """Return the id of the task that a first message with this id gets."""
+        return key_of(BearerToken(self.token).fingerprint, message_id)
 
     def log(self):
         return self._log.read_text()

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+# The code that refuses an approval which does not state a price that the other side has changed.
+PRICE_CHANGED = "price_changed"
+
 
 class PriceView(Struct, kw_only=True):
     """A price. Every field is null for free work.

@@ -2,6 +2,8 @@
 
 A conversation is one A2A task. Each message of the client is a turn, and each turn is bought as an
 order whose task id is the turn's `key`.
+
+`client` is the fingerprint of a gateway's bearer token. A request sees only that client's tasks.
 """
 
 from typing import Annotated, Literal
@@ -25,6 +27,10 @@ class AddTurn(AdminRequest):
     service: Text
     structured: bool
     message: str
+    client: Text = ""
+    # The key that version 0.1.0 derived for this message. If the client has a turn under that key,
+    # the message is not recorded again.
+    earlier_key: Text = ""
 
 
 class EndTurn(AdminRequest):
@@ -33,6 +39,7 @@ class EndTurn(AdminRequest):
     key: Text
     how: Literal["rejected", "cancelled"]
     reason: Text
+    client: Text = ""
 
 
 class ConversationKey(AdminRequest):
@@ -40,12 +47,26 @@ class ConversationKey(AdminRequest):
 
     task: Text
     messages: bool = False
+    client: Text = ""
 
 
 class ConversationFilter(AdminRequest):
     """Limits a list to the tasks of one A2A context."""
 
     context: Text | None = None
+    client: Text = ""
+
+
+class Adoption(AdminRequest):
+    """Gives the tasks that have no client, such as those of version 0.1.0, to this client."""
+
+    client: Text
+
+
+class Adopted(Struct):
+    """The number of messages that an adoption gave to its client."""
+
+    messages: int
 
 
 class TurnView(Struct, kw_only=True):
@@ -73,6 +94,9 @@ class TurnList(Struct):
     items: list[TurnView]
 
 
+ADOPT = Endpoint(
+    "POST", "/v1/conversations/adopt", Adoption, Adopted, "Take the tasks that have no client."
+)
 ADD = Endpoint("POST", "/v1/conversations/add", AddTurn, TurnView, "Record a message, once.")
 END = Endpoint("POST", "/v1/conversations/end", EndTurn, TurnView, "End a task that no order ends.")
 SHOW = Endpoint(

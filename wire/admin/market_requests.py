@@ -149,8 +149,8 @@ class Do(AsAnyone, frozen=True, kw_only=True):
     task: Name
     action: Name
     text: str = ""
-    # For `negotiate`, the new price. For `approve`, the price that the caller means to agree to.
-    # For `rule` with a split, the provider's share.
+    # For `negotiate`, the new price. For `approve`, the price that the caller means to agree to,
+    # which is required once the other party has changed it. For a split, the provider's share.
     price: Amount | None = None
     ruling: Literal["client", "provider", "split"] | None = None
     name: Name | None = None  # The name of an artifact. Without `data`, its contents are `text`.

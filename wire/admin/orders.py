@@ -63,6 +63,12 @@ class ApprovalDecision(OrderKey):
     note: Text = ""
 
 
+class OrderApproval(ApprovalDecision):
+    """Approves an order. `price` is required once the price has risen above an earlier approval."""
+
+    price: Text | None = None
+
+
 class ResultRange(ByteRange, kw_only=True):
     """A part of one order's result."""
 
@@ -186,7 +192,7 @@ RESOLVE = Endpoint(
 APPROVE = Endpoint(
     "POST",
     "/v1/orders/approve",
-    ApprovalDecision,
+    OrderApproval,
     OrderView,
     "Allow an order's purchase, at its price.",
 )

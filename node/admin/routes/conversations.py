@@ -55,9 +55,10 @@ def _turn_view(config: Config, db: Db, turn: Turn, with_message: bool = False) -
 def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], int]) -> Routes:
     async def add(request: api.AddTurn) -> api.TurnView:
         def transaction(db: Db) -> api.TurnView:
-            if (recorded := conversations.get(db, request.key)) is not None:
-                return _turn_view(config(), db, recorded)
-            earlier = conversations.of_task(db, request.task)
+            for key in (request.earlier_key, request.key):
+                if (recorded := conversations.get(db, request.client, key)) is not None:
+                    return _turn_view(config(), db, recorded)
+            earlier = conversations.of_task(db, request.client, request.task)
             if len(earlier) != request.number or (earlier and earlier[-1].ending):
                 raise Refused("wrong_state", "the task has moved on since it asked for input")
             if request.number >= MAX_TURNS:
@@ -74,16 +75,17 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
                 structured=request.structured,
                 at=now_ns(),
             )
-            conversations.add(db, turn, request.message)
+            conversations.add(db, request.client, turn, request.message)
             return _turn_view(config(), db, turn)
 
         return await journal.write(transaction)
 
     async def end(request: api.EndTurn) -> api.TurnView:
         def transaction(db: Db) -> api.TurnView:
-            if (turn := conversations.get(db, request.key)) is None:
+            if (turn := conversations.get(db, request.client, request.key)) is None:
                 raise Refused("no_such_task", f"the gateway has no message {request.key!r}")
-            if turn.ending is None and conversations.of_task(db, turn.task)[-1] == turn:
+            last = conversations.of_task(db, request.client, turn.task)[-1]
+            if turn.ending is None and last == turn:
                 turn = replace(turn, ending=Ending(request.how, request.reason, now_ns()))
                 conversations.update(db, turn)
             return _turn_view(config(), db, turn)
@@ -92,7 +94,7 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
 
     async def show(request: api.ConversationKey) -> api.TurnList:
         def read(db: Db) -> api.TurnList:
-            if not (turns := conversations.of_task(db, request.task)):
+            if not (turns := conversations.of_task(db, request.client, request.task)):
                 raise Refused("no_such_task", f"the gateway has no task {request.task!r}")
             return api.TurnList(
                 [_turn_view(config(), db, turn, request.messages) for turn in turns]
@@ -102,12 +104,16 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
 
     async def newest(request: api.ConversationFilter) -> api.TurnList:
         def read(db: Db) -> api.TurnList:
-            turns = conversations.newest(db, request.context, MAX_LISTED)
+            turns = conversations.newest(db, request.client, request.context, MAX_LISTED)
             return api.TurnList([_turn_view(config(), db, turn) for turn in turns])
 
         return journal.read(read)
 
+    async def adopt(request: api.Adoption) -> api.Adopted:
+        return api.Adopted(await journal.write(lambda db: conversations.adopt(db, request.client)))
+
     return [
+        Route(api.ADOPT, adopt),
         Route(api.ADD, add),
         Route(api.END, end),
         Route(api.SHOW, show),

@@ -128,8 +128,8 @@ class _Handlers:
 
     # The operator's decisions. No front end for agents may be allowed to call these routes.
 
-    async def approve(self, request: api.ApprovalDecision) -> api.OrderView:
-        order = await self._requester.approve(self._key(request), request.note)
+    async def approve(self, request: api.OrderApproval) -> api.OrderView:
+        order = await self._requester.approve(self._key(request), request.note, request.price)
         return self._log_decision(order, "approved")
 
     async def deny(self, request: api.ApprovalDecision) -> api.OrderView:

@@ -3,7 +3,8 @@
 import click
 
 from tallynode.node.cli.support import attachments, results
-from tallynode.node.cli.support.arguments import peer_argument, task_id_argument, text
+from tallynode.node.cli.support.approval import approve_or_ask
+from tallynode.node.cli.support.arguments import amount, peer_argument, task_id_argument, text
 from tallynode.node.cli.support.format import history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import new_task_id, order_failure
@@ -13,6 +14,7 @@ from tallynode.wire.admin import orders
 from tallynode.wire.admin.endpoint import Endpoint
 from tallynode.wire.admin.orders import (
     ApprovalDecision,
+    OrderApproval,
     OrderDetail,
     OrderKey,
     OrderResolution,
@@ -87,19 +89,37 @@ def _step_command(
     return step
 
 
-def _decision_command(
-    name: str, endpoint: Endpoint[ApprovalDecision, OrderView], summary: str
-) -> click.Command:
-    @command(name)
-    @peer_argument
-    @task_id_argument
-    @click.option("--note", type=text, metavar="TEXT", help="A reason, for the order's history.")
-    def decide(invocation: Invocation, peer: str, task_id: str, note: str | None) -> None:
-        order = invocation.daemon.call(endpoint, ApprovalDecision(peer, task_id, note or ""))
-        invocation.answer(order, _order_lines)
+_note_option = click.option(
+    "--note", type=text, default="", metavar="TEXT", help="A reason, for the order's history."
+)
 
-    decide.help = summary
-    return decide
+
+@command("approve")
+@peer_argument
+@task_id_argument
+@_note_option
+@click.option("--price", "stated", type=amount, metavar="N", help="Approve only at this price.")
+def approve(invocation: Invocation, peer: str, task_id: str, note: str, stated: str | None) -> None:
+    """Allow a waiting purchase, at its quoted price."""
+
+    def send(at_price: str | None) -> OrderView:
+        return invocation.daemon.call(orders.APPROVE, OrderApproval(peer, task_id, note, at_price))
+
+    def current_price() -> tuple[str, str]:
+        order = invocation.daemon.call(orders.SHOW, OrderKey(peer, task_id))
+        return order.amount or "0", price(order) or "0"
+
+    invocation.answer(approve_or_ask(invocation, send, stated, current_price), _order_lines)
+
+
+@command("deny")
+@peer_argument
+@task_id_argument
+@_note_option
+def deny(invocation: Invocation, peer: str, task_id: str, note: str) -> None:
+    """Refuse a waiting purchase permanently."""
+    order = invocation.daemon.call(orders.DENY, ApprovalDecision(peer, task_id, note))
+    invocation.answer(order, _order_lines)
 
 
 def _row(order: OrderView) -> tuple[object, ...]:
@@ -174,10 +194,8 @@ order_group = click.Group(
         _step_command("submit", orders.SUBMIT, "Send a paid or free order to its seller."),
         _step_command("status", orders.STATUS, "Ask the seller for the state of the task."),
         _step_command("cancel", orders.CANCEL, "Ask the seller to cancel the task."),
-        _decision_command(
-            "approve", orders.APPROVE, "Allow a waiting purchase, at its quoted price."
-        ),
-        _decision_command("deny", orders.DENY, "Refuse a waiting purchase permanently."),
+        approve,
+        deny,
         list_orders,
         show,
         fetch,

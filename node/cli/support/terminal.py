@@ -9,7 +9,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
+_MAX_LINE_BYTES = 4096  # The longest line that a Linux terminal delivers.
 
 # Control characters, line separators, the marks that reorder text, and undecodable bytes.
 _UNSAFE = r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -40,6 +41,17 @@ def print_note(*lines: str) -> None:
 def print_error(code: str, detail: str) -> None:
     first, *rest = detail.rstrip("\n").split("\n")
     print_note(f"error: {first} [{code}]", *(f"  {line.removeprefix('  ')}" for line in rest))
+
+
+def can_ask() -> bool:
+    """Return whether a person is there to read a question and type the answer."""
+    return os.isatty(STDIN) and os.isatty(STDERR)
+
+
+def confirm(question: str) -> bool:
+    """Ask a question on the terminal. Any answer but yes means no."""
+    _write(STDERR, f"{escape(question)} [y/N] ".encode())
+    return os.read(STDIN, _MAX_LINE_BYTES).strip().lower() in (b"y", b"yes")
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:

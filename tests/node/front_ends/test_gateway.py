@@ -16,7 +16,7 @@ import httpx
 import pytest
 
 from tallynode.node.gateway import app
-from tallynode.node.gateway.retries import key_of
+from tallynode.node.gateway.token import BearerToken
 from tests.support.daemon import eventually, service
 from tests.support.gateway import Gateway, message, parts, state, status_text
 from tests.support.manual import blocks
@@ -83,7 +83,7 @@ def test_nothing_is_bought_without_the_token(mesh, gateway, header):
         headers["Authorization"] = header.format(gateway.token)
     reply = gateway.http.send(httpx.Request("POST", gateway.url, json=body, headers=headers))
     assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer")
-    assert gateway.refusal("GetTask", id=key_of("stranger")) == -32001
+    assert gateway.refusal("GetTask", id=gateway.task_id("stranger")) == -32001
     assert stat.S_IMODE(os.stat(gateway.token_file).st_mode) == 0o600
 
 
@@ -178,12 +178,14 @@ def test_one_message_sent_at_once_to_two_gateways_is_bought_once(mesh, gateway, 
         tasks = list(
             pool.map(lambda target: target.send("race", skill="echo"), [gateway, other] * 6)
         )
-        assert {(task["id"], state(task)) for task in tasks} == {(key_of("race"), "COMPLETED")}
-        assert (mesh.seller.runs()[key_of("race")], spent(mesh.buyer) - before) == (1, 25)
+        assert {(task["id"], state(task)) for task in tasks} == {
+            (gateway.task_id("race"), "COMPLETED")
+        }
+        assert (mesh.seller.runs()[gateway.task_id("race")], spent(mesh.buyer) - before) == (1, 25)
 
         assert state(other.send("capped", skill="costly")) == "REJECTED"
         reused = {other.send("race", "other", "echo")["id"] for _ in range(2)}
-        assert len(reused - {key_of("race")}) == 1 and spent(mesh.buyer) - before == 50
+        assert len(reused - {gateway.task_id("race")}) == 1 and spent(mesh.buyer) - before == 50
 
 
 @pytest.mark.parametrize(
@@ -231,10 +233,12 @@ def test_a_retry_buys_nothing_after_both_are_killed_and_the_skill_has_changed(me
     with closing(Gateway(buyer.start(), "seller/echo").start()) as gateway:
         task = gateway.until(gateway.send("k", "sleep:1", contextId="ours", wait=False), "WORKING")
         # As a gateway leaves a message if it dies right after recording it.
-        fields = get(buyer, "/v1/conversations/show", task=task["id"], messages="true")["items"][0]
+        client = {"client": BearerToken(gateway.token).fingerprint}
+        shown = get(buyer, "/v1/conversations/show", task=task["id"], messages="true", **client)
+        fields = shown["items"][0]
         kept = ("number", "context", "digest", "skill", "peer", "service", "structured", "message")
         orphan = {name: fields[name] for name in kept} | {"key": "a2a-0", "task": "a2a-0"}
-        post(buyer, "/v1/conversations/add", **orphan)
+        post(buyer, "/v1/conversations/add", **orphan, **client)
         buyer.kill()
         assert gateway.post("SendMessage", message=message("k2")).status_code == 503
     with closing(Gateway(buyer.start(), "echo=second/other").start()) as gateway:
@@ -245,6 +249,35 @@ def test_a_retry_buys_nothing_after_both_are_killed_and_the_skill_has_changed(me
         assert (mesh.seller.runs()["a2a-0"], spent(buyer)) == (1, 50)
     with closing(Gateway(buyer, "renamed=second/other").start()) as gateway:
         assert (gateway.send("k", "sleep:1", contextId="ours"), spent(buyer)) == (again, 50)
+
+
+def test_each_token_has_its_own_tasks(mesh, gateway, tmp_path):
+    mine, before = gateway.send("m1", "a secret", skill="echo"), spent(mesh.buyer)
+    arguments = "seller/echo", "--token-file", tmp_path / "other.key"
+    with closing(Gateway(mesh.buyer, *arguments, log="other.log").start()) as other:
+        for asked in ({}, {"contextId": mine["contextId"]}):
+            assert other.call("ListTasks", **asked)["tasks"] == []
+        for method in ("GetTask", "CancelTask", "SubscribeToTask"):
+            assert other.refusal(method, id=mine["id"]) == -32001
+        assert other.refusal("SendMessage", message=message("m2", taskId=mine["id"])) == -32001
+        theirs = other.send("m1", "a secret")
+        assert theirs["id"] != mine["id"] and spent(mesh.buyer) - before == 25
+        assert [task["id"] for task in other.call("ListTasks")["tasks"]] == [theirs["id"]]
+    assert gateway.refusal("GetTask", id=theirs["id"]) == -32001
+
+
+def test_the_first_token_after_an_upgrade_keeps_the_old_tasks(mesh, released_daemons, tmp_path):
+    buyer = released_daemons("buyer")
+    buyer.peers = [mesh.seller.as_peer()]
+    with closing(Gateway(buyer.start(), "seller/echo", program=buyer.program).start()) as old:
+        task = old.send("before")
+    buyer.upgrade()
+    with closing(Gateway(buyer, "seller/echo").start()) as first:
+        assert (first.send("before"), spent(buyer)) == (task, 25)
+        arguments = "seller/echo", "--token-file", tmp_path / "other.key"
+        with closing(Gateway(buyer, *arguments, log="other.log").start()) as second:
+            assert second.refusal("GetTask", id=task["id"]) == -32001
+            assert second.send("before")["id"] != task["id"]
 
 
 def test_a_structured_service_answers_with_artifacts_or_a_message(gateway):
@@ -317,7 +350,7 @@ def test_a_list_is_filtered_and_paged(mesh, gateway):
 )
 def test_a_bad_request_is_named_and_records_nothing(gateway, method, params, code):
     assert gateway.refusal(method, **params) == code
-    assert gateway.refusal("GetTask", id=key_of("m")) == -32001
+    assert gateway.refusal("GetTask", id=gateway.task_id("m")) == -32001
 
 
 @pytest.mark.parametrize(
@@ -368,7 +401,7 @@ def test_past_the_limit_of_streams_nothing_is_bought_and_cancel_still_works(gate
         streams = [stack.enter_context(connect(gateway, request)) for _ in range(app.MAX_WAITING)]
         assert {re.match(rb"\S+ (\d+)", stream.recv(64))[1] for stream in streams} == {b"200"}
         assert gateway.post("SendMessage", message=message("97", skill="echo")).status_code == 503
-        assert gateway.refusal("GetTask", id=key_of("97")) == -32001
+        assert gateway.refusal("GetTask", id=gateway.task_id("97")) == -32001
         assert state(gateway.call("CancelTask", id=task["id"])) == "CANCELED"
     eventually(lambda: gateway.post("SendMessage", message=message("97", skill="echo")).is_success)
 

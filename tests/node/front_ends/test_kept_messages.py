@@ -16,12 +16,12 @@ def test_only_the_newest_texts_are_kept_and_every_id_is(monkeypatch):
     monkeypatch.setattr(conversations, "MAX_TEXT_BYTES", 250)
     same = {"number": 0, "context": "c", "digest": "d", "skill": "s", "service": "s", "at": 0}
     with closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(conversations.TABLES)
+        db.executescript(conversations.TABLES + conversations.FORMAT_4)
         for key in "abcde":
             turn = conversations.Turn(key=key, task=key, provider=1, structured=False, **same)
-            conversations.add(db, turn, "é" * 50)
+            conversations.add(db, "client", turn, "é" * 50)
         assert [conversations.message(db, key) for key in "abcde"] == [None] * 2 + ["é" * 50] * 3
-        assert [conversations.get(db, key).key for key in "abcde"] == list("abcde")
+        assert [conversations.get(db, "client", key).key for key in "abcde"] == list("abcde")
 
 
 class Daemon:
@@ -41,7 +41,7 @@ class Daemon:
 
 
 async def test_a_task_without_its_text_is_shown_and_never_bought(nursery, autojump_clock):
-    tasks = GatewayTasks(nursery, Daemon(), {"t": Skill("t", "1", "s")}, None)
+    tasks = GatewayTasks(nursery, Daemon(), {"t": Skill("t", "1", "s")}, None, "client")
     changes = tasks.changes(await tasks.current("t"))
     seen = await anext(changes)
     await changes.aclose()

@@ -4,7 +4,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from tallynode.config.errors import ConfigError
-from tallynode.config.model import Agent, MarketSettings
+from tallynode.config.model import Agent, Audience, MarketSettings
 from tallynode.journal import earnings
 from tallynode.journal.values import NEVER, Owner
 from tallynode.node.executors.launcher import Answer, NoAnswer
@@ -17,6 +17,7 @@ from tallynode.node.requester.refusals import StepError
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.payments import funding
+from tallynode.wire.trust import Trust
 from tests.support.memory import open_cluster, run_seeded, service
 
 SETTINGS = MarketSettings(network="mock:net", asset="musd", agents=(Agent("bot", "work"),))
@@ -30,8 +31,8 @@ async def hire(host, text, price="10"):
     return (await perform(host, op.HIRE, actor="ann", provider="bot", text=text, price=price)).id
 
 
-async def do(host, task, action):
-    await perform(host, op.DO, actor="ann", task=task, action=action)
+async def do(host, task, action, **fields):
+    await perform(host, op.DO, actor="ann", task=task, action=action, **fields)
 
 
 async def actions(host, task, after_secs=1):
@@ -58,7 +59,7 @@ def test_an_agent_counters_delivers_and_never_runs_again(run_scenario):
     async def scenario(host):
         unfunded, task = await hire(host, "x", "999"), await hire(host, "hello", "1")
         assert await actions(host, task) == ["negotiate"]
-        await do(host, task, "approve")
+        await do(host, task, "approve", price="10")
         assert (await actions(host, task))[-2:] == ["artifact", "deliver"]
         assert (await perform(host, op.FETCH, task=task, entry=5)).data == b"hello"
         await do(host, task, "continue")
@@ -66,6 +67,35 @@ def test_an_agent_counters_delivers_and_never_runs_again(run_scenario):
         await do(host, task, "accept")
         assert (await perform(host, op.BALANCE, actor="bot")).available == "10"
         assert await actions(host, unfunded) == []
+
+    run_scenario(scenario)
+
+
+def test_an_agent_obeys_its_services_allow_list_and_min_trust(run_scenario):
+    async def scenario(host):
+        bob, eve = [await host.cluster.host(name, dials=[host]).start() for name in ("bob", "eve")]
+        for name, owner in (("bob", bob.node_id), ("eve", eve.node_id), ("unproved", 7)):
+            await perform(host, op.ADD_PROFILE, name=name, owner=str(owner))
+            await perform(host, op.DEPOSIT, name=name, amount="100")
+        await trio.sleep(5)
+
+        async def is_served(name):
+            work = {"provider": "bot", "text": "x", "price": "10"}
+            task = await perform(host, op.HIRE, actor=name, **work)
+            return await actions(host, task.id) != ["reject"]
+
+        countered = await hire(host, "x", "1")
+        assert await actions(host, countered) == ["negotiate"]
+        for audience, served in (
+            (Audience(frozenset({bob.node_id, 7}), Trust.PROVED), ["bob"]),
+            (Audience(None, Trust.SEALED), ["bob", "eve"]),
+        ):
+            host.configure(services=(service("work", 10, audience=audience),))
+            names = ("ann", "bob", "eve", "unproved")
+            assert [name for name in names if await is_served(name)] == served
+        await do(host, countered, "approve", price="10")
+        assert await actions(host, countered) == ["negotiate", "approve", "cancel"]
+        assert sum(host.runs().values()) == 3
 
     run_scenario(scenario)
 

@@ -64,7 +64,10 @@ async def test_a_price_that_rose_needs_a_new_approval(nodes):
         0,
     )
     assert "no longer the 25 musd that was approved" in order.refusal.message
-    await buyer.step("resolve", seller, Approve())
+    for stale in (Approve(), Approve(price="25")):
+        with pytest.raises(Refused, match="the price is now 26 musd"):
+            await buyer.step("resolve", seller, stale)
+    await buyer.step("resolve", seller, Approve(price="26"))
     assert ((await buyer.buy(seller, "paid", "hi")).phase, buyer.spent()) == (
         OrderPhase.FINISHED,
         26,

@@ -57,10 +57,9 @@ def _next_steps(market: MarketClient, task: MarketTaskView) -> list[str]:
         rule = market.command_line("rule", task.id)
         return [*lines, f"  {rule} --client|--provider|--split N REASON"]
     if task.pending_action is not None:
-        return [
-            *lines,
-            f"The task waits for you:  {market.command_line('do', task.id, task.pending_action)}",
-        ]
+        verb = f"do --price={task.price}" if task.pending_action == "approve" else "do"
+        command = market.command_line(verb, task.id, task.pending_action)
+        return [*lines, f"The task waits for you:  {command}"]
     return [*lines, f"  {market.command_line('do', task.id, 'ACTION')}"]
 
 

@@ -6,14 +6,17 @@ from functools import partial
 
 import click
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.commands.market import format
 from tallynode.node.cli.commands.market.client import MarketClient, market_command
 from tallynode.node.cli.support import terminal
+from tallynode.node.cli.support.approval import approve_or_ask
 from tallynode.node.cli.support.arguments import amount, complete_file, read_prompt, text
 from tallynode.wire.admin import market as operations
 from tallynode.wire.admin import market_requests as requests
+from tallynode.wire.admin.market_views import MarketTaskView
 
 # A file of this size fits in one request to the daemon as base64. The market's limit is lower.
 MAX_FILE_BYTES = 640 << 10
@@ -119,10 +122,18 @@ def do(
         data=None if file is None else _read_artifact(file),
         name=name,
         text=read_prompt(body),
-        price=price and market.atomic(price),
         version=version,
     )
-    market.answer(market.write(operations.DO, params), partial(format.task_lines, market))
+
+    def act(at_price: str | None) -> MarketTaskView:
+        return market.write(operations.DO, replace(params, price=at_price))
+
+    def current_price() -> tuple[str, str]:
+        latest = market.read(operations.SHOW, requests.Show(actor=market.actor, task=task))
+        return latest.price, latest.price
+
+    acted = approve_or_ask(market.invocation, act, price and market.atomic(price), current_price)
+    market.answer(acted, partial(format.task_lines, market))
 
 
 @market_command("rule", profile=None, writes=True)

@@ -54,6 +54,8 @@ class Api:
 
     def do(self, task, viewer, action):
         fields = {"as": viewer, "at": self.at, "text": TEXT, **FIELDS.get(action, {})}
+        if action == "approve":
+            fields["price"] = self.show(task, viewer).get("price")
         return answer(self.client.post, "/v1/market/do", task=task, action=action, **fields)
 
 
@@ -75,6 +77,8 @@ class CommandLine:
         if (viewer, action) == (OPERATOR, "rule"):
             return self.run(viewer, "rule", task, "--split", "3", TEXT)
         price = ["--price", "7"] if action == "negotiate" else []
+        if action == "approve":
+            price = ["--price", self.show(task, viewer).get("price", "0")]
         return self.run(viewer, "do", task, action, TEXT, *price)
 
 
