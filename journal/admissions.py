@@ -391,6 +391,11 @@ def at_stake(db: Connection) -> list[Admission]:
     )
 
 
+def unaccounted(db: Connection, service: str) -> list[Admission]:
+    """Return one service's admissions that are in the unresolved queue or are due to enter it."""
+    return _where(db, "queue_from IS NOT NULL AND +service = ?", service)
+
+
 def undelivered_notes(db: Connection, owner: Owner, limit: int) -> list[Admission]:
     return _where(db, "note_for = ? LIMIT ?", owner.id, limit)
 

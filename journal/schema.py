@@ -24,6 +24,7 @@ from tallynode.journal import (
     payouts,
     peers,
     refunded_time,
+    set_aside,
 )
 from tallynode.journal.market import ledger, listings, replies, tasks
 
@@ -50,6 +51,7 @@ _FORMAT_4: tuple[str, ...] = (
     # One subject on each line, in the order of `_FORMAT_3`.
     refunded_time.FORMAT_4,
     conversations.FORMAT_4,
+    set_aside.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

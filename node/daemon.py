@@ -74,7 +74,7 @@ class Node:
         )
         mesh.set_name(config.name)
         self._access = access = Access(config, mesh.proven, world.counters)
-        self.chain = ChainClients(current_config, world.chain_at)
+        self.chain = ChainClients(current_config, world.chain_at, journal)
         self.artifact_store = ArtifactStore(
             config.directory / layout.ARTIFACTS,
             journal,

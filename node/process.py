@@ -143,7 +143,7 @@ def admin_routes(
             counters=world.counters,
         ),
         *metrics.routes(_metrics(node)),
-        *maintenance.routes(config, journal, world.now_ns, reload),
+        *maintenance.routes(config, journal, node.chain, world.now_ns, reload),
         *peers.routes(config, journal, node.mesh),
         *money.routes(config, journal, node.chain),
         *events.routes(config, node.observer.feed),

@@ -158,6 +158,12 @@ def withdrawals(db: Connection, before: int, limit: int) -> list[LedgerEntry]:
     return [_entry(row) for row in db.execute(query, (before, limit)).fetchall()]
 
 
+def total_balance(db: Connection) -> int:
+    """Return the sum of every profile's available and held balance."""
+    rows = db.execute("SELECT available, held FROM profile WHERE available != '0' OR held != '0'")
+    return sum(int(available) + int(held) for available, held in rows)
+
+
 def has_entries(db: Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM transfer LIMIT 1").fetchall())
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from tallynode.config.model import Config, WalletSettings
 from tallynode.config.tokens import Asset
+from tallynode.journal.writer import Journal
 from tallynode.node.chain.reader import Chain, ChainAt
+from tallynode.node.chain.set_aside import SetAsideSigner
 from tallynode.node.chain.wallet import CommandSigner, KeySigner, Signer
 from tallynode.wire.payments.evm import Token
 
@@ -16,13 +18,14 @@ def token_of(asset: Asset) -> Token:
 class ChainClients:
     """Provides the signer and the chain readers, and follows a reload of the config."""
 
-    def __init__(self, config: Callable[[], Config], chain_at: ChainAt) -> None:
+    def __init__(self, config: Callable[[], Config], chain_at: ChainAt, journal: Journal) -> None:
         self._config = config
+        self._journal = journal
         self._chain_at = chain_at
         self._cached_signer: tuple[WalletSettings, Signer] | None = None
 
     def signer(self) -> Signer | None:
-        """Return the signer, or None if the config has no wallet."""
+        """Return the signer, which spends only the node's own money, or None without a wallet."""
         config = self._config()
         if (wallet := config.wallet) is None:
             return None
@@ -35,7 +38,11 @@ class ChainClients:
                     wallet,
                     CommandSigner(wallet.signer or (), config.directory, address),
                 )
-        return self._cached_signer[1]
+        return SetAsideSigner(self._cached_signer[1], self._journal, self._find_chain)
+
+    def _find_chain(self, token: Token) -> tuple[Asset, Chain] | None:
+        asset = self._config().assets.find(token.network, token.address)
+        return (asset, chain) if asset and (chain := self.chain(asset)) else None
 
     def chain(self, asset: Asset | None) -> Chain | None:
         """Return the reader for the asset's chain, or None if the asset has no `rpc_url`."""

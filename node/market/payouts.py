@@ -22,7 +22,6 @@ from tallynode.node.settlement.x402.send import OutgoingTransfer
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.node.support.errors import Refused
 from tallynode.wire.payments import evm, mock
-from tallynode.wire.payments.signing import digest
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ class PayoutTransfer:
             wallet=wallet,
             to=payout.to,
             amount=payout.money.units,
-            nonce="0x" + digest(b"tally.payout.nonce@1", payout.id.encode()),
+            nonce=evm.payout_nonce(payout.id),
             since=payout.asked_at,
         )
         return await self._settler.send(transfer)

@@ -12,6 +12,7 @@ from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients, token_of
 from tallynode.node.chain.reader import ChainUnavailable
+from tallynode.node.chain.set_aside import MoneySetAside
 from tallynode.node.chain.wallet import CannotSign
 from tallynode.node.requester import checks, events, spend_policy
 from tallynode.node.requester.refusals import QUOTE_EXPIRED, StepError, permanent_error
@@ -44,6 +45,8 @@ class Payer:
             return await self._sign(order, quoted)
         except StepError as error:
             return events.Unpaid(error.refusal)
+        except MoneySetAside as error:
+            return events.Unpaid(Refusal("insufficient_funds", str(error), retryable=False))
         except CannotSign as error:
             return events.Unpaid(Refusal("cannot_sign", str(error), retryable=False))
 

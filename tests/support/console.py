@@ -1,6 +1,7 @@
 """The web console, driven over plain HTTP as a browser without JavaScript would drive it."""
 
 import http.client
+import re
 import secrets
 from functools import cached_property
 from html.parser import HTMLParser
@@ -102,6 +103,9 @@ class Console:
         path = f"/tasks/{task_id}"
         if fields.get("version") is None:
             fields["version"] = self.get(path, profile).attribute("data-version") or 0
+        if action == "approve":  # A browser sends the price that the page shows.
+            shown = re.search(rb'name="shown_price" value="(\d+)"', self.get(path, profile).body)
+            fields["shown_price"] = shown[1].decode() if shown else ""
         if (data := fields.pop("data", None)) is not None:
             fields["data"] = ("artifact", data)
         page = self.post(path, profile, action=action, **fields)

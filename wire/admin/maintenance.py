@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, NoFields, Text
+from tallynode.wire.admin.money import WalletBalance
 
 
 class ReloadReply(Struct):
@@ -25,13 +26,17 @@ class BackupReply(Struct):
     bytes: int
 
 
-class Audit(Struct):
-    """How many tasks and orders were checked against the invariants, and what was wrong."""
+class Audit(Struct, omit_defaults=True):
+    """How many tasks and orders were checked against the invariants, and what was wrong.
+
+    `wallet` has the balance of each token that the node holds for others, if there is one.
+    """
 
     ok: bool
     tasks: int
     orders: int
     problems: list[str]
+    wallet: list[WalletBalance] = []
 
 
 RELOAD = Endpoint(

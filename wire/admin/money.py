@@ -40,7 +40,8 @@ class WalletBalance(Struct, kw_only=True):
     """How much of one asset the wallet holds.
 
     `balance` is in atomic units, and `shown` is in the token's own units. If they are null, `error`
-    says why.
+    says why. `owed` is the part that the node holds for others. `shortfall` is the amount by which
+    the balance falls below that, if it does, and `comparison` says the same in a sentence.
     """
 
     network: str
@@ -48,6 +49,9 @@ class WalletBalance(Struct, kw_only=True):
     symbol: str
     balance: str | None = None
     shown: str | None = None
+    owed: str | None = None
+    shortfall: str | None = None
+    comparison: str | None = None
     error: str | None = None
 
 

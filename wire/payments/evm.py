@@ -107,6 +107,11 @@ def payment_nonce(quote_id: str, payer: str) -> str:
     return "0x" + digest(b"net.payments.exact_evm.nonce@1", quote_id.encode(), payer.encode())
 
 
+def payout_nonce(payout_id: str) -> str:
+    """Derive the nonce of a market's payout, so that no retry or restore can send it twice."""
+    return "0x" + digest(b"tally.payout.nonce@1", payout_id.encode())
+
+
 def refund_nonce(quote_id: str) -> str:
     """Derive the nonce that ties a refund to its payment. Provider and requester both do this."""
     return "0x" + digest(b"tally.refund.nonce@1", quote_id.encode())

@@ -11,9 +11,11 @@ from tallynode.journal.database import Db
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.admin.views import without_text
+from tallynode.node.chain.clients import ChainClients
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import require_new
+from tallynode.node.recovery.wallet_audit import compare_wallet
 from tallynode.wire.admin import maintenance as api
 from tallynode.wire.admin.endpoint import NoFields
 from tallynode.wire.admin.unresolved import UNRESOLVED, UnresolvedQueues
@@ -22,6 +24,7 @@ from tallynode.wire.admin.unresolved import UNRESOLVED, UnresolvedQueues
 def routes(
     config: Callable[[], Config],
     journal: Journal,
+    chains: ChainClients,
     now_ns: Callable[[], int],
     reload_config: Callable[[], Awaitable[None]],
 ) -> Routes:
@@ -54,7 +57,9 @@ def routes(
         return api.BackupReply(request.file, size)
 
     async def verify(_: NoFields) -> api.Audit:
-        return await journal.scan(audit)
+        result = await journal.scan(audit)
+        await compare_wallet(config(), journal, chains, result)
+        return result
 
     return [
         Route(UNRESOLVED, queues, read_only_handler=queues_without_text),

@@ -3,21 +3,17 @@
 from collections.abc import Callable
 from datetime import date, timedelta
 
-import trio
-
 from tallynode.config.model import Config
-from tallynode.config.tokens import Asset
 from tallynode.journal import earnings
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.admin.views import token_views
 from tallynode.node.chain.clients import ChainClients
-from tallynode.node.chain.reader import ChainUnavailable
+from tallynode.node.recovery.wallet_audit import wallet_balances
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import money as api
 from tallynode.wire.admin.endpoint import NoFields
 
-BALANCE_TIMEOUT_SECS = 10.0
 _EPOCH = date(1970, 1, 1)
 
 
@@ -35,19 +31,6 @@ def _earning_view(earning: earnings.Earning) -> api.EarningView:
     )
 
 
-def _assets_in_use(config: Config) -> list[Asset]:
-    """Return the EVM assets that have an RPC server, a spend limit or a price."""
-    named = {(limit.network, limit.asset) for limit in config.spend}
-    named |= {
-        (price.network, price.asset) for service in config.services for price in service.prices
-    }
-    return [
-        asset
-        for asset in config.assets.known
-        if asset.is_evm and (asset.rpc_url or (asset.network, asset.asset) in named)
-    ]
-
-
 def routes(config: Callable[[], Config], journal: Journal, chains: ChainClients) -> Routes:
     async def report(request: api.DayRange) -> api.EarningsReport:
         since, until = request.since or date.min, request.until or date.max
@@ -58,32 +41,12 @@ def routes(config: Callable[[], Config], journal: Journal, chains: ChainClients)
         tokens = token_views(config(), ((row.network, row.asset) for row in rows))
         return api.EarningsReport([_earning_view(row) for row in rows], tuple(tokens))
 
-    async def fill_in_balance(view: api.WalletBalance, asset: Asset, address: str) -> None:
-        if (chain := chains.chain(asset)) is None:
-            view.error = "its [[assets]] entry needs an rpc_url"
-            return
-        try:
-            with trio.fail_after(BALANCE_TIMEOUT_SECS):
-                balance = await chain.balance(asset.asset, address)
-            view.balance, view.shown = str(balance), asset.show(balance)
-        except ChainUnavailable as error:
-            view.error = str(error)
-        except trio.TooSlowError:
-            view.error = f"the RPC server gave no answer in {BALANCE_TIMEOUT_SECS:g} s"
-
     async def wallet(_: NoFields) -> api.WalletView:
         settings, signer = config().wallet, chains.signer()
         if settings is None or signer is None:
             advice = 'set settlement = "x402", and wallet_key_file or wallet_signer, in [payments]'
             raise Refused("no_wallet", f"this node has no wallet; {advice}")
-        balances = []
-        async with trio.open_nursery() as nursery:
-            for asset in _assets_in_use(config()):
-                view = api.WalletBalance(
-                    network=asset.network, asset=asset.asset, symbol=asset.symbol
-                )
-                balances.append(view)
-                nursery.start_soon(fill_in_balance, view, asset, signer.address)
+        balances = await wallet_balances(config(), journal, chains)
         return api.WalletView(signer.address, "command" if settings.signer else "key", balances)
 
     return [Route(api.EARNINGS, report, read_only_handler=report), Route(api.WALLET, wallet)]

@@ -8,6 +8,7 @@ from tallynode.client.failure import Failure
 from tallynode.node.cli.support.arguments import complete_file, text
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
+from tallynode.node.cli.support.terminal import print_note
 from tallynode.wire.admin.maintenance import BACKUP, VERIFY, Audit, BackupRequest
 
 
@@ -30,7 +31,28 @@ def backup(invocation: Invocation, file: str) -> None:
 
 def _audit_lines(audit: Audit) -> list[str]:
     checked = f"Checked {count(audit.tasks, 'task')} and {count(audit.orders, 'order')}"
-    return [*audit.problems, f"{checked}: all is well." if audit.ok else f"{checked}."]
+    wallet = [
+        f"wallet: {balance.comparison or f'{balance.symbol} was not compared: {balance.error}'}"
+        for balance in audit.wallet
+        if balance.error or (balance.comparison and not balance.shortfall)
+    ]
+    return [*wallet, *audit.problems, f"{checked}: all is well." if audit.ok else f"{checked}."]
+
+
+def _verify_stopped_node(invocation: Invocation) -> Audit:
+    from tallynode.config.errors import ConfigError
+    from tallynode.config.load import load
+    from tallynode.node.recovery import offline, wallet_audit
+
+    audit = offline.verify(invocation.directory)
+    try:
+        config = load(invocation.config_path)
+    except ConfigError as error:
+        print_note(f"No wallet was compared, because the config cannot be read: {error}")
+    else:
+        if audit.ok and config.wallet is not None:  # A damaged journal is left untouched.
+            wallet_audit.compare_wallet_of_stopped_node(config, audit)
+    return audit
 
 
 @command("verify")
@@ -41,10 +63,8 @@ def verify(invocation: Invocation) -> None:
     try:
         audit = invocation.daemon.call(VERIFY)
     except NoDaemon:
-        from tallynode.node.recovery import offline
-
         with local_failures():
-            audit = offline.verify(invocation.directory)
+            audit = _verify_stopped_node(invocation)
     invocation.answer(audit, _audit_lines)
     if not audit.ok:
         raise Failure("verify_failed", f"the audit found {count(len(audit.problems), 'problem')}")

@@ -16,6 +16,7 @@ def _wallet_lines(wallet: WalletView) -> list[str]:
         ("address", wallet.address),
         ("signs with", f"a {wallet.signer}"),
         *(("balance", _balance(balance)) for balance in wallet.assets),
+        *(("set aside", balance.comparison) for balance in wallet.assets),
     )
 
 

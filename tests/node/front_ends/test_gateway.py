@@ -168,13 +168,13 @@ def test_a_long_prompt_and_a_large_result_pass_whole(gateway):
 
 
 def test_one_message_sent_at_once_to_two_gateways_is_bought_once(mesh, gateway, tmp_path):
-    (tmp_path / "gateway.key").write_bytes(b"a-token-from-a-systemd-credential\r\n")
+    (tmp_path / "gateway.key").write_text(f"{gateway.token}\r\n")
     flags = ["--max-price", "100"]
     other = Gateway(mesh.buyer, "seller/echo", "seller/costly", *flags, log="other.log")
     other.start(env={"CREDENTIALS_DIRECTORY": str(tmp_path)})
     before = spent(mesh.buyer)
     with closing(other), ThreadPoolExecutor(12) as pool:
-        assert other.token == "a-token-from-a-systemd-credential"
+        assert other.token_file == str(tmp_path / "gateway.key")
         tasks = list(
             pool.map(lambda target: target.send("race", skill="echo"), [gateway, other] * 6)
         )

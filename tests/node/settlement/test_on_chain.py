@@ -172,6 +172,21 @@ def test_a_market_is_funded_and_pays_out(trade):
     assert left["available"] == "400"
     assert trade.chain.balances(trade.wallets[1], outsider) == [before - 300, 300]
 
+    seller = trade.seller
+    [balance] = seller.json("wallet")["assets"]
+    assert (balance["owed"], balance["shortfall"]) == ("400", None)
+    assert seller.json("verify")["wallet"] == [balance]
+    seller.json("market", "deposit", "ann", int(balance["balance"]))
+    for command in ("wallet", "doctor", "verify"):
+        done = seller.cli(command)
+        assert b"0.0004 USDC is missing" in done.stdout and done.returncode == (command != "wallet")
+    seller.kill()
+    assert b"0.0004 USDC is missing" in seller.cli("verify").stdout
+    seller.start()
+    own = {"as": "ann", "amount": balance["balance"], "to": trade.wallets[1].address}
+    post(seller, "/v1/market/withdraw", **own)
+    eventually(lambda: seller.cli("verify").returncode == 0)
+
 
 def test_with_no_rpc_url_the_operator_says_what_the_chain_shows(trade, in_background):
     assets, trade.seller.assets = trade.seller.assets, [{**USDC, "eip712_name": "USDC"}]

@@ -51,8 +51,11 @@ def check_daemon(
 
 def check_wallet(wallet: WalletView) -> Iterator[Finding]:
     for balance in wallet.assets:
-        if balance.error is None:
-            yield ok("wallet", f"{balance.shown} on {balance.network}")
+        if balance.shortfall:
+            fix = f"Send the missing amount to {wallet.address}. Until then, payouts may fail."
+            yield problem("wallet", str(balance.comparison), fix)
+        elif balance.error is None:
+            yield ok("wallet", balance.comparison or f"{balance.shown} on {balance.network}")
         else:
             detail = f"cannot read {balance.symbol} on {balance.network}: {balance.error}"
             fix = "Check rpc_url. The node reads the chain to decide payments that are in doubt."
