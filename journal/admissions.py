@@ -376,19 +376,22 @@ def has_completed_purchase(db: Connection, owner: Owner) -> bool:
     return bool(db.execute(query, (owner.kind, owner.id, funding.SERVICE_ID)).fetchall())
 
 
-def queued(db: Connection, now: int) -> list[Admission]:
-    """Return the admissions in the unresolved queue, oldest first."""
-    return _where(db, "queue_from <= ? ORDER BY queue_from", now)
+_AT_STAKE = (
+    "id IN (SELECT id FROM admission INDEXED BY admission_slot"
+    "       WHERE holds_until IS NOT NULL AND phase = 'running'"
+    "       UNION SELECT id FROM admission WHERE queue_from IS NOT NULL)"
+)
 
 
-def at_stake(db: Connection) -> list[Admission]:
-    """Return every admission that is running, or whose money is not yet accounted for."""
-    return _where(
-        db,
-        "id IN (SELECT id FROM admission INDEXED BY admission_slot"
-        "       WHERE holds_until IS NOT NULL AND phase = 'running'"
-        "       UNION SELECT id FROM admission WHERE queue_from IS NOT NULL)",
-    )
+def at_stake(db: Connection) -> Iterator[Admission]:
+    """Yield every admission that is running, or whose money is not yet accounted for."""
+    return map(_decode, db.execute(f"{_SELECT} WHERE {_AT_STAKE}"))
+
+
+def in_progress(db: Connection) -> list[Admission]:
+    """Return the admissions that are running or paid for, or whose transfer is undecided."""
+    is_moving = "phase IN ('running', 'paid') OR state IN ('settling', 'refund_owed')"
+    return _where(db, f"{_AT_STAKE} AND ({is_moving})")
 
 
 def unaccounted(db: Connection, service: str) -> list[Admission]:

@@ -185,10 +185,6 @@ def awaiting_approval(db: Connection) -> int:
     return int(db.execute(query, (OrderPhase.AWAITING.value,)).fetchone()[0])
 
 
-def queued(db: Connection, now: int) -> list[Order]:
-    return _where(db, "queue_from <= ? ORDER BY queue_from", now)
-
-
 def page(db: Connection, after: int, limit: int) -> list[tuple[int, Order]]:
     return _rows(db, "id > ? ORDER BY id LIMIT ?", after, limit)
 

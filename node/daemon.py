@@ -196,7 +196,7 @@ def own_journal(
     return open_journal(
         config.directory / layout.JOURNAL,
         run_blocking,
-        inspect=lambda db: (admissions.at_stake(db), orders.unfinished(db)),
+        inspect=lambda db: (sum(1 for _ in admissions.at_stake(db)), orders.unfinished(db)),
         run_commit=run_commit,
     )
 

@@ -42,6 +42,7 @@ from tallynode.node.admin.routes import (
     peers,
     status,
     tasks,
+    unresolved,
 )
 from tallynode.node.chain.http import Http
 from tallynode.node.chain.rpc import rpc_chains
@@ -143,6 +144,7 @@ def admin_routes(
             counters=world.counters,
         ),
         *metrics.routes(_metrics(node)),
+        *unresolved.routes(config, journal, world.now_ns),
         *maintenance.routes(config, journal, node.chain, world.now_ns, reload),
         *peers.routes(config, journal, node.mesh),
         *money.routes(config, journal, node.chain),

@@ -1,13 +1,19 @@
 """Turns the names that requests use for peers and owners into ids, and makes page cursors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tallynode.config.model import Config
 from tallynode.journal.values import Owner
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.endpoint import PageRequest
 from tallynode.wire.json_codec import MAX_U64
+
+T = TypeVar("T")
+
+# A filtered page reads at most this many records, so that the daemon's other work is not delayed.
+MAX_RECORDS_READ = 1000
 
 
 def peer_id(config: Config, name: str) -> int:
@@ -31,3 +37,30 @@ def owner_named(config: Config, name: str) -> Owner:
 def next_cursor(rows: Sequence[tuple[int, object]], request: PageRequest) -> str | None:
     """Return the `next` of a page, which is the position of its last row if the page is full."""
     return str(rows[-1][0]) if len(rows) == request.limit else None
+
+
+def filtered_page(
+    read: Callable[[int, int], Sequence[tuple[int, T]]],
+    is_wanted: Callable[[T], bool],
+    after: int,
+    limit: int,
+) -> tuple[list[T], int | None]:
+    """Return up to `limit` wanted records, and the position after which the next page begins.
+
+    `read` takes a position and a limit. A page may be short, or empty, and still not be the last.
+    """
+    found: list[T] = []
+    records_read = 0
+    while records_read < MAX_RECORDS_READ:
+        size = MAX_RECORDS_READ - records_read if records_read else limit
+        rows = read(after, size)
+        records_read += size
+        for position, record in rows:
+            after = position
+            if is_wanted(record):
+                found.append(record)
+                if len(found) == limit:
+                    return found, after
+        if len(rows) < size:
+            return found, None
+    return found, after

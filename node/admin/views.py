@@ -20,15 +20,21 @@ from tallynode.wire.payments import mock
 ViewT = TypeVar("ViewT", TaskView, OrderView, OrderEntry)
 
 
+def task_state(admission: Admission) -> str:
+    """Return the `state` that `task list` shows."""
+    if (state := wire_state(admission)) is not None:
+        return state.state
+    return (Phase.RESERVED if admission.phase is Phase.SETTLING else admission.phase).value
+
+
 def task_view(config: Config, admission: Admission) -> TaskView:
     payment, state = admission.payment, wire_state(admission)
-    phase = Phase.RESERVED if admission.phase is Phase.SETTLING else admission.phase
     return TaskView(
         owner=str(admission.owner),
         task_id=admission.task_id,
         service=admission.service,
         revision=admission.revision,
-        state=state.state if state else phase.value,
+        state=task_state(admission),
         result_ref=state.result_ref if state else None,
         error=state.error if state else None,
         detail=state.detail if state else None,

@@ -4,7 +4,8 @@ import re
 
 from msgspec.structs import replace
 
-from tallynode.journal import admissions, earnings, orders
+from tallynode.journal import admissions, earnings
+from tallynode.journal.queues import ORDERS, TASKS
 from tallynode.journal.values import day_of
 from tallynode.node.admin.views import task_view
 from tallynode.node.console.chart import charts
@@ -41,19 +42,21 @@ async def _earnings(request: PageRequest) -> PageData:
 
 async def _unresolved(request: PageRequest) -> PageData:
     now = request.backend.now_ns()
-    sold = request.backend.provider.store.read(lambda db: admissions.queued(db, now))
-    bought = request.backend.requester.orders.read(lambda db: orders.queued(db, now))
+    read = request.backend.provider.store.read
+    sold = read(lambda db: TASKS.page(db, now, 0, MAX_QUEUE_SHOWN))
+    bought = read(lambda db: ORDERS.page(db, now, 0, MAX_QUEUE_SHOWN))
+    task_count, order_count = read(lambda db: (TASKS.count(db, now), ORDERS.count(db, now)))
     assets = request.backend.config().assets
     # Each entry shows a time instead of an age, because an age would change the page every second.
     tasks = [
         (replace(unresolved.task_entry(admission, now, assets), age_secs=0), admission.updated_at)
-        for admission in sold[:MAX_QUEUE_SHOWN]
+        for _, admission in sold
     ]
     purchases = [
         (replace(unresolved.order_entry(order, now, assets), age_secs=0), order.updated_at)
-        for order in bought[:MAX_QUEUE_SHOWN]
+        for _, order in bought
     ]
-    return {"queues": [("Tasks sold", tasks, len(sold)), ("Orders", purchases, len(bought))]}
+    return {"queues": [("Tasks sold", tasks, task_count), ("Orders", purchases, order_count)]}
 
 
 PAGES = (

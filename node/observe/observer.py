@@ -103,7 +103,7 @@ class Observer:
             return
         if self.feed.listeners and not (old and old.history == new.history):
             self.feed.publish(new, *new.history[-1])
-        self._queues.tasks.update(new)
+        self._queues.tasks.update(old, new)
         payment, old_payment = new.payment, old.payment if old else None
         # Most changes leave the payment's state alone, and then no money has moved.
         if (
@@ -126,7 +126,7 @@ class Observer:
     def order_changed(self, old: Order | None, new: Order) -> None:
         if self.feed.listeners:
             self.feed.publish(new, *new.history[-1])
-        self._queues.orders.update(new)
+        self._queues.orders.update(old, new)
         # An order has `spent_on` for as long as its price counts against the spend limit.
         was_spent, is_spent = old is not None and old.spent_on is not None, new.spent_on is not None
         if new.quoted and was_spent != is_spent:

@@ -10,6 +10,7 @@ from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of
 from tallynode.wire.a2a import advert, bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
+from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import encode
@@ -144,6 +145,17 @@ class Catalog:
     @property
     def programs(self) -> frozenset[Program]:
         return frozenset(self._programs.values())
+
+    def details(self, service_id: str) -> OfferDetails | None:
+        """Return what a requester can learn about the described revision, beside its offer."""
+        if (terms := self.described.get(service_id)) is None:
+            return None
+        spec = terms.executor_spec
+        return OfferDetails(
+            revision=terms.offer.revision,
+            refund_on_failure=spec.refund_on_failure,
+            refund_unresolved_after_secs=spec.refund_unresolved_after_secs,
+        )
 
     def program(self, spec: ExecutorSpec) -> Program:
         return self._programs.get(spec) or program_of(spec)

@@ -1,7 +1,7 @@
 """What the operator can do to a task that this node sold. Each action stays in its history."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import trio
@@ -43,7 +43,7 @@ class Operator:
         return admission
 
     async def resolve(self, key: Key, outcome: State) -> Admission:
-        """Record how an unresolved task ended. This never launches or refunds the task."""
+        """Record how an unresolved task ended. This launches nothing, and keeps the payment."""
 
         def decide(transaction: Transaction, admission: Admission) -> Admission:
             if admission.brief is not None and not fits_status(admission.brief, outcome):
@@ -54,12 +54,42 @@ class Operator:
 
     async def refund(self, key: Key) -> Admission:
         """Return a payment. A refund that is not confirmed after a short wait stays owed."""
-        owed = await self._act(key, "asked for a refund", _applying(on.Refund()))
-        if owed.payment is not None:
-            self._transfers.wake(owed.payment)
-            with trio.move_on_after(REFUND_WAIT_SECS):
-                await self._transfers.wait(owed.payment)
-        return self.require(key)
+        if isinstance(result := (await self.refund_many([key]))[key], Refused):
+            raise result
+        return result
+
+    async def refund_many(
+        self, keys: Sequence[Key], *, only_unresolved: bool = False
+    ) -> dict[Key, Admission | Refused]:
+        """Do what `refund` does for each task, in one commit. A refusal stops no other refund.
+
+        With `only_unresolved`, a task that has left the unresolved queue meanwhile is refused.
+        """
+
+        def owe(transaction: Transaction, key: Key) -> Admission | Refused:
+            try:
+                admission = transaction.require(key)
+                if only_unresolved and admission.queue_from is None:
+                    raise Refused("wrong_state", "this task is not unresolved any more")
+                return transaction.apply(admission, on.Refund())
+            except Refused as refusal:
+                return refusal
+
+        results = await self._store.change(
+            lambda transaction: {key: owe(transaction, key) for key in dict.fromkeys(keys)}
+        )
+        owed = {
+            key: result.payment
+            for key, result in results.items()
+            if isinstance(result, Admission) and result.payment is not None
+        }
+        for (owner, task_id), payment in owed.items():
+            log.info("task %r of %s: the operator asked for a refund", task_id, owner)
+            self._transfers.wake(payment)
+        with trio.move_on_after(REFUND_WAIT_SECS):
+            for payment in owed.values():
+                await self._transfers.wait(payment)
+        return results | {key: self.require(key) for key in owed}
 
     async def decide_payment(
         self, key: Key, finding: Finding, transaction_id: str | None
@@ -83,7 +113,11 @@ class Operator:
 
     async def forget(self, key: Key) -> Admission:
         """Delete a result now, instead of at the end of its retention."""
-        return await self._act(key, "deleted the result", _applying(on.Forget()))
+        return await self._act(
+            key,
+            "deleted the result",
+            lambda transaction, task: transaction.apply(task, on.Forget()),
+        )
 
     async def _act(
         self, key: Key, action: str, decide: Callable[[Transaction, Admission], Admission]
@@ -113,7 +147,3 @@ class Operator:
         if objection := settler.operator_objection(payment, as_unpaid=finding == "not_paid"):
             raise Refused("wrong_state", objection)
         return payment
-
-
-def _applying(event: on.Event) -> Callable[[Transaction, Admission], Admission]:
-    return lambda transaction, admission: transaction.apply(admission, event)

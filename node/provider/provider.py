@@ -43,7 +43,7 @@ from tallynode.node.provider.refund_notes import deliver_notes, deliver_to_linke
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
-from tallynode.node.provider.transfers import Transfers
+from tallynode.node.provider.transfers import Transfers, warn_of_manual_refunds
 from tallynode.node.settlement.settler import Settler, Settlers
 from tallynode.node.settlement.x402.facilitator import Web
 from tallynode.node.settlement.x402.settler import X402Settler
@@ -98,6 +98,7 @@ class Provider:
         self._nursery = nursery
         self._config = config
         self._mesh = mesh
+        self._chain = chain
         self._launcher = launcher
         self._on_change = on_change
         identity = config().identity
@@ -174,7 +175,7 @@ class Provider:
         self._nursery.start_soon(recovery.sweep, self.store)
         self._nursery.start_soon(deliver_notes, self.store, self._mesh)
         self._nursery.start_soon(self._results.run)
-        self._shorten_deadlines()
+        self._nursery.start_soon(self._apply_refund_settings)
 
     def resume(self) -> None:
         """Start every effect that the journal asks for and that this process is not carrying out.
@@ -182,7 +183,7 @@ class Provider:
         Call this after `recover`, and again after a failed commit, which may have reached the disk
         without its effects being started.
         """
-        for admission in self.store.read(admissions.at_stake):
+        for admission in self.store.read(admissions.in_progress):
             if admission.phase is Phase.RUNNING:
                 self.tasks.adopt(admission)
             elif lifecycle.pending_effect(admission) is not None:
@@ -194,7 +195,7 @@ class Provider:
         self._mesh.set_metadata(self.catalog.adverts)
         self._launcher.keep(self.catalog.programs)
         self._transfers.wake()
-        self._shorten_deadlines()
+        self._nursery.start_soon(self._apply_refund_settings)
 
     async def drain(self, hurry: trio.Event) -> list[Key]:
         """Wait for the running tasks before a stop, and return those that were not recorded."""
@@ -209,9 +210,10 @@ class Provider:
         await self._transfers.wait_for_new_refunds()
         await deliver_to_linked_peers(self.store, self._mesh)
 
-    def _shorten_deadlines(self) -> None:
-        offered = tuple(self.catalog.served.values())
-        self._nursery.start_soon(recovery.shorten_deadlines, self.store, offered)
+    async def _apply_refund_settings(self) -> None:
+        config, signer = self._config(), self._chain.signer()
+        warn_of_manual_refunds(config, signer.address if signer else None)
+        await recovery.shorten_deadlines(self.store, self.catalog.served.values())
 
     def _after_commit(
         self, old: Admission | None, new: Admission | None, effect: Effect | None

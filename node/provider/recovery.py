@@ -30,7 +30,7 @@ async def recover(store: AdmissionStore) -> None:
     def restart(transaction: Transaction) -> int:
         restarted = [
             transaction.apply(admission, on.Restarted())
-            for admission in admissions.at_stake(transaction.db)
+            for admission in admissions.in_progress(transaction.db)
             if admission.phase in (Phase.RUNNING, Phase.PAID)
         ]
         return sum(admission.phase is not Phase.RUNNING for admission in restarted)

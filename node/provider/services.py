@@ -1,4 +1,7 @@
-"""The five RPC services `net.a2a.*`: describe, prepare, submit, status and cancel."""
+"""The five RPC services `net.a2a.*`: describe, prepare, submit, status and cancel.
+
+`tally.offer.details` is here too, because it completes what describe says.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import bodies, documents, extensions, hashes, reasons, schematic
+from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, reasons, schematic
 from tallynode.wire.a2a.bodies import (
     STATUS_BAD_REQUEST,
     STATUS_PAYMENT,
@@ -71,7 +74,7 @@ class TaskServices:
         handlers = {
             name: self._access.reporting_denials(handler) for name, handler in guarded.items()
         }
-        return handlers | {documents.DESCRIBE: self._describe}
+        return handlers | {documents.DESCRIBE: self._describe, details.SERVICE: self._details}
 
     async def _describe(self, request: Request) -> Response:
         try:
@@ -79,6 +82,13 @@ class TaskServices:
         except Malformed as error:
             return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
         return Response(OK, json_codec.encode(bodies.page_after(self._catalog.offers, after)))
+
+    async def _details(self, request: Request) -> Response:
+        try:
+            service_id = details.read_request(request.body)
+        except Malformed as error:
+            return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
+        return Response(OK, details.write_reply(self._catalog.details(service_id)))
 
     async def _prepare(self, request: Request) -> Response:
         try:

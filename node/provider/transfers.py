@@ -1,10 +1,12 @@
 """Collecting and refunding the payments of admissions, and recording how each transfer ended."""
 
+import logging
 from collections.abc import Callable
 from typing import Unpack
 
 import trio
 
+from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission, Key, Payment, PaymentChanges, PaymentState
 from tallynode.journal.database import Db
 from tallynode.node.provider import events as on
@@ -20,8 +22,11 @@ from tallynode.node.settlement.settler import (
 )
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
+from tallynode.wire.payments import evm, mock
 from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.refund import RefundNote, write_note
+
+log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS_AT_ONCE = 32
 
@@ -61,6 +66,25 @@ def success_event(
         refunded_at_ns=now,
     )
     return on.Refunded(write_note(note, identity))
+
+
+def warn_of_manual_refunds(config: Config, wallet: str | None) -> None:
+    """Name each price in real money whose refunds the daemon could not send by itself."""
+    for service in config.services:
+        for price in service.prices:
+            asset = config.assets.find(price.network, price.asset)
+            if price.network == mock.NETWORK or asset is None:
+                continue
+            if wallet is None or not asset.is_evm:
+                cause = "the node has no wallet for that network"
+            elif evm.same(wallet, price.pay_to or "") or asset.max_refunds_per_day:
+                continue
+            else:
+                cause = "pay_to is not the wallet, and the asset has no max_refunds_per_day"
+            log.warning(
+                "refunds of %r on %s will wait for you in `unresolved`: %s",
+                *(service.id, price.network, cause),
+            )
 
 
 def _name(quote_id: str, state: PaymentState) -> str:

@@ -2,37 +2,39 @@
 
 An admission or an order is unresolved from the time in its `queue_from` field. Some records thus
 enter a queue without any change, merely because that time has come, and so the watcher polls. It
-polls a copy of the queues in memory, which also lets `status` and the metrics report their sizes
-without decoding a row, even while the journal cannot be read.
+polls only the records that it has not reported yet. An entry that was reported stays in the journal
+alone, and costs no memory and no time while it waits.
 """
 
 import logging
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, NoReturn
 
 import trio
 from attrs import frozen
 
 from tallynode.config.model import Config
-from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Order
-from tallynode.journal.values import SECOND
+from tallynode.journal.queues import ORDERS, TASKS, QueueTable, RecordT
+from tallynode.journal.values import NEVER, SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.executors.launcher import Launcher, NoAnswer
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.logs import fields
-from tallynode.wire.admin.unresolved import PayoutEntry
+from tallynode.wire.admin.unresolved import PayoutEntry, UnresolvedQueues
 from tallynode.wire.json_codec import encode
 
 log = logging.getLogger(__name__)
 
-RecordT = TypeVar("RecordT", Admission, Order)
-
 POLL_INTERVAL_SECS = 1.0
 RETRY_SECS = 30.0  # How long to wait before an `on_unresolved` command that failed is run again.
+MAX_LOGGED = 100  # Of the entries that a start finds in one queue, this many are logged one by one.
+PAGE = 500  # The most entries of one queue that are read at once, or given to one alert.
+MAX_UNALERTED = 2000  # Beyond this, the keys are dropped and the whole queue is alerted again.
+OLDEST_AMONG = 32  # The oldest entry is looked for among the records that were created first.
 
 
 @frozen
@@ -44,29 +46,130 @@ class Size:
 
 
 class Queue(Generic[RecordT]):
-    """The admissions, or the orders, that are unresolved or will be once their time has come."""
+    """One unresolved queue: its size, and the entries that the operator has not been told of."""
 
-    def __init__(self) -> None:
-        self._records: dict[Hashable, RecordT] = {}
+    def __init__(self, journal: Journal, table: QueueTable[RecordT]) -> None:
+        self._journal = journal
+        self._table: QueueTable[RecordT] = table
+        self._unreported: dict[Hashable, RecordT] = {}
+        self._found_last_time: set[Hashable] = set()
+        self._last_change_at = 0
+        # After a failed commit: records that changed after this time may not have been announced.
+        self._missed_after: int | None = None
+        self._unalerted: dict[Hashable, None] = {}  # This is a set that keeps its order.
+        self._alert_after: int | None = 0  # Every entry after this position needs an alert too.
+        self._last_size = Size(0, None)
 
-    def load(self, records: Iterable[RecordT]) -> None:
-        self._records = {record.key: record for record in records if record.queue_from is not None}
+    def start(self, now: int) -> None:
+        """Raises JournalUnavailable."""
+        upcoming = self._journal.read(lambda db: self._table.upcoming(db, now))
+        self._unreported = {record.key: record for record in upcoming}
+        self._last_change_at = now
 
-    def update(self, record: RecordT) -> None:
-        """Call this with every new version of a record, after that version is on disk."""
-        if record.queue_from is None:
-            self._records.pop(record.key, None)
-        else:
-            self._records[record.key] = record
+    def commit_failed(self) -> None:
+        if self._missed_after is None:
+            self._missed_after = self._last_change_at
 
-    def entries(self, now: int) -> list[RecordT]:
-        """Return the records that are unresolved at `now`, in the order of their `queue_from`."""
-        due = [record for record in self._records.values() if (record.queue_from or 0) <= now]
-        return sorted(due, key=lambda record: record.queue_from or 0)
+    def update(self, old: RecordT | None, new: RecordT) -> None:
+        """Call this with every change of a record, after that change is on disk."""
+        self._last_change_at = max(self._last_change_at, new.updated_at)
+        if new.queue_from is None:
+            self._unreported.pop(new.key, None)
+            return
+        was_reported = old and old.queue_from is not None and new.key not in self._unreported
+        if not was_reported or new.queue_from > new.updated_at:
+            self._unreported[new.key] = new
 
     def size(self, now: int) -> Size:
-        ages = [max(0, now - record.updated_at) // SECOND for record in self.entries(now)]
-        return Size(len(ages), max(ages, default=None))
+        """While the journal cannot be read, return the best that is known without it."""
+        try:
+            count, first = self.first(now, OLDEST_AMONG)
+        except JournalUnavailable:
+            due = self._due(now)
+            return max(self._last_size, _size(len(due), due, now), key=lambda size: size.count)
+        self._last_size = _size(count, first, now)
+        return self._last_size
+
+    def first(self, now: int, limit: int) -> tuple[int, list[RecordT]]:
+        """Return the number of entries, and the first of them. Raises JournalUnavailable."""
+        count = self._journal.read(lambda db: self._table.count(db, now))
+        return count, [record for _, record in self._page(now, 0, limit)]
+
+    def reported(self, records: list[RecordT]) -> list[RecordT]:
+        """Leave out the records that `take_new` has yet to return."""
+        return [record for record in records if record.key not in self._unreported]
+
+    async def take_new(self, now: int) -> list[RecordT]:
+        """Return the unreported entries that both this poll and the previous one have found."""
+        if self._missed_after is not None and self._journal.failure is None:
+            with suppress(JournalUnavailable):
+                await self._find_missed(self._missed_after)
+                self._missed_after = None
+        due = self._due(now)
+        new = [record for record in due if record.key in self._found_last_time]
+        self._found_last_time = {record.key for record in due}
+        for record in new:
+            del self._unreported[record.key]
+            self._found_last_time.remove(record.key)
+            self._unalerted[record.key] = None
+        if len(self._unalerted) > MAX_UNALERTED:
+            self._unalerted, self._alert_after = {}, 0
+        return new
+
+    def next_alert(self, now: int) -> tuple[list[RecordT], Callable[[], None]]:
+        """Return entries that need an alert, and a function to call once the alert has succeeded.
+
+        Raises JournalUnavailable.
+        """
+        after = self._alert_after
+        keys: list[Hashable] = list(self._unalerted)[:PAGE]
+        rows = [] if after is None else self._page(now, after, PAGE)
+        records = [record for _, record in rows]
+        records += filter(None, (self._get(key) for key in keys))
+        entries: dict[Hashable, RecordT] = {
+            record.key: record
+            for record in records
+            if _is_due(record, now) and record.key not in self._unreported
+        }
+
+        def confirm() -> None:
+            for key in (*keys, *entries):
+                self._unalerted.pop(key, None)
+            if self._alert_after == after:
+                self._alert_after = rows[-1][0] if len(rows) == PAGE else None
+
+        return list(entries.values()), confirm
+
+    def _due(self, now: int) -> list[RecordT]:
+        return [record for record in self._unreported.values() if _is_due(record, now)]
+
+    def _get(self, key: Hashable) -> RecordT | None:
+        return self._journal.read(lambda db: self._table.get(db, key))
+
+    def _page(self, now: int, after: int, limit: int) -> list[tuple[int, RecordT]]:
+        return self._journal.read(lambda db: self._table.page(db, now, after, limit))
+
+    async def _find_missed(self, changed_after: int) -> None:
+        """Catch up with a commit that reported a failure, and reached the disk nevertheless."""
+        for key in list(self._unreported):
+            if (record := self._get(key)) is None or record.queue_from is None:
+                del self._unreported[key]
+        position = 0
+        while rows := self._page(NEVER, position, PAGE):
+            position = rows[-1][0]
+            for _, record in rows:
+                if record.updated_at > changed_after:
+                    self._unreported[record.key] = record
+            await trio.lowlevel.checkpoint()
+
+
+def _is_due(record: Admission | Order, now: int) -> bool:
+    return record.queue_from is not None and record.queue_from <= now
+
+
+def _size(count: int, records: Iterable[Admission | Order], now: int) -> Size:
+    ages = [max(0, now - record.updated_at) // SECOND for record in records]
+    return Size(count, max(ages, default=None))
 
 
 class QueueWatcher:
@@ -83,96 +186,96 @@ class QueueWatcher:
         now_ns: Callable[[], int],
         config: Callable[[], Config],
     ) -> None:
-        self.tasks: Queue[Admission] = Queue()
-        self.orders: Queue[Order] = Queue()
+        self.tasks = Queue(journal, TASKS)
+        self.orders = Queue(journal, ORDERS)
         self._journal = journal
         self._launcher = launcher
         self._now = now_ns
         self._config = config
-        self._payouts: tuple[PayoutEntry, ...] = ()
-        # These sets hold the keys of admissions and orders, and the ids of payouts.
-        self._found_last_time: set[Hashable] = set()
-        self._logged: set[Hashable] = set()
-        self._alerted: set[Hashable] = set()
+        self._has_started = False
+        self._payouts_last_time: set[str] = set()
+        self._payouts_alerted: set[str] = set()
 
     def reload(self) -> None:
         """Call this at the start, and after a failed commit, which may have reached the disk."""
+        if self._has_started:
+            self.tasks.commit_failed()
+            self.orders.commit_failed()
+            return
         with suppress(JournalUnavailable):
-            self.tasks.load(self._journal.read(admissions.at_stake))
-            self.orders.load(self._journal.read(orders.unfinished))
+            self.tasks.start(self._now())
+            self.orders.start(self._now())
+            self._has_started = True
 
     async def run(self) -> NoReturn:
+        await trio.sleep(2 * POLL_INTERVAL_SECS)  # As long as two polls give a prompt refund.
+        with suppress(JournalUnavailable):
+            self._log_backlog(self._now())
         # The command runs in a child task, so that a slow command does not delay the log.
         async with trio.open_nursery() as alerts:
             while True:
-                await trio.sleep(POLL_INTERVAL_SECS)
                 now = self._now()
-                keys = self._poll(now)
-                self._log(keys - self._logged, now)
-                self._logged = keys
-                self._alerted &= keys
-                command = self._config().on_unresolved
-                if command and (new := keys - self._alerted) and not alerts.child_tasks:
-                    alerts.start_soon(self._alert, command, new, self._document(new, now))
+                _log_entries(await self.tasks.take_new(now), await self.orders.take_new(now), now)
+                if (command := self._config().on_unresolved) and not alerts.child_tasks:
+                    alerts.start_soon(self._alert, command)
+                await trio.sleep(POLL_INTERVAL_SECS)
 
-    def _poll(self, now: int) -> set[Hashable]:
-        """Return the keys of the entries that both this poll and the previous one have found."""
-        config = self._config()
-        if config.on_unresolved is not None:  # The sender of a payout logs its own failures.
-            with suppress(JournalUnavailable):
-                self._payouts = self._journal.read(
-                    lambda db: unresolved.payout_entries(db, now, config.assets)
-                )
-        found: set[Hashable] = {
-            *(admission.key for admission in self.tasks.entries(now)),
-            *(order.key for order in self.orders.entries(now)),
-            *(payout.id for payout in self._payouts),
-        }
-        found_twice, self._found_last_time = found & self._found_last_time, found
-        return found_twice
+    def _log_backlog(self, now: int) -> None:
+        task_count, tasks = self.tasks.first(now, MAX_LOGGED)
+        order_count, orders = self.orders.first(now, MAX_LOGGED)
+        _log_entries(self.tasks.reported(tasks), self.orders.reported(orders), now)
+        if more := task_count - len(tasks) + order_count - len(orders):
+            log.warning("%d more tasks and orders are unresolved; see `unresolved`", more)
 
-    def _log(self, keys: set[Hashable], now: int) -> None:
-        if not keys:
-            return
-        for admission in self.tasks.entries(now):
-            if admission.key in keys:
-                reason = unresolved.task_entry(admission, now).reason
-                log.warning("a task is unresolved", extra=task_log_fields(admission, reason=reason))
-        for order in self.orders.entries(now):
-            if order.key in keys:
-                reason = unresolved.order_entry(order, now).reason
-                log.warning("an order is unresolved", extra=order_log_fields(order, reason=reason))
-
-    def _document(self, keys: set[Hashable], now: int) -> bytes:
-        """Return the JSON that `on_unresolved` reads from its standard input."""
+    def _new_payouts(self, now: int) -> list[PayoutEntry]:
+        """The sender of a payout logs its own failures, so payouts are read only for an alert."""
         assets = self._config().assets
-        document: dict[str, object] = {
-            "tasks": [
-                unresolved.task_entry(admission, now, assets)
-                for admission in self.tasks.entries(now)
-                if admission.key in keys
-            ],
-            "orders": [
-                unresolved.order_entry(order, now, assets)
-                for order in self.orders.entries(now)
-                if order.key in keys
-            ],
-        }
-        if payouts := [payout for payout in self._payouts if payout.id in keys]:
-            document["payouts"] = payouts
-        return encode(document)
+        payouts = self._journal.read(lambda db: unresolved.payout_entries(db, now, assets))
+        found = {payout.id for payout in payouts}
+        found_twice, self._payouts_last_time = found & self._payouts_last_time, found
+        self._payouts_alerted &= found
+        return [payout for payout in payouts if payout.id in found_twice - self._payouts_alerted]
 
-    async def _alert(self, command: tuple[str, ...], keys: set[Hashable], document: bytes) -> None:
+    async def _alert(self, command: tuple[str, ...]) -> None:
+        """Give the command the entries that it has not had yet, if there are any."""
+        now, assets = self._now(), self._config().assets
+        try:
+            tasks, confirm_tasks = self.tasks.next_alert(now)
+            orders, confirm_orders = self.orders.next_alert(now)
+            payouts = self._new_payouts(now)
+        except JournalUnavailable:
+            return
+        if tasks or orders or payouts:
+            document = UnresolvedQueues(
+                [unresolved.task_entry(admission, now, assets) for admission in tasks],
+                [unresolved.order_entry(order, now, assets) for order in orders],
+                tuple(payouts),
+            )
+            if not await self._run_command(command, encode(document)):
+                await trio.sleep(RETRY_SECS)  # No other alert starts until this task has ended.
+                return
+        confirm_tasks()
+        confirm_orders()
+        self._payouts_alerted |= {payout.id for payout in payouts}
+
+    async def _run_command(self, command: tuple[str, ...], document: bytes) -> bool:
         try:
             answer = await self._launcher.ask(command, str(self._config().directory), document)
         except NoAnswer as error:
             log.error("on_unresolved gave no answer, and will be run again: %s", error)
-        else:
-            if answer.ok:
-                self._alerted |= keys
-                return
+            return False
+        if not answer.ok:
             log.error("on_unresolved failed, and will be run again: %r", answer.text)
-        await trio.sleep(RETRY_SECS)  # No other alert starts until this task has ended.
+        return answer.ok
+
+
+def _log_entries(tasks: list[Admission], orders: list[Order], now: int) -> None:
+    for admission in tasks:
+        reason = unresolved.task_entry(admission, now).reason
+        log.warning("a task is unresolved", extra=task_log_fields(admission, reason=reason))
+    for order in orders:
+        reason = unresolved.order_entry(order, now).reason
+        log.warning("an order is unresolved", extra=order_log_fields(order, reason=reason))
 
 
 def task_log_fields(admission: Admission, **more: object) -> dict[str, object]:

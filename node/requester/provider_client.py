@@ -27,8 +27,9 @@ from tallynode.node.requester.checks import PriceOption
 from tallynode.node.requester.events import Prepared
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import bodies, documents, extensions, hashes
+from tallynode.wire.a2a import bodies, details, documents, extensions, hashes
 from tallynode.wire.a2a.bodies import unwrap, wrap
+from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import (
     Ack,
     Brief,
@@ -153,6 +154,14 @@ class ProviderClient(ABC):
                 break
             after = page.next
         raise permanent_error("bad_reply", "the provider's catalog never ends")
+
+    async def details(self, offer: Offer) -> OfferDetails | None:
+        """Ask for the rest of an offer's terms. None means that the provider does not say."""
+        if not self._shared.mesh.announces(self.node_id, details.SERVICE):
+            return None
+        body = await self._call(details.SERVICE, details.write_request(offer.service_id))
+        found: OfferDetails | None = _read(load, body, details.ANY_REPLY)
+        return found if found and found.revision == offer.revision else None
 
     async def funding_offer(self, wanted: funding.FundingRequest) -> Offer:
         """Ask a market's host for the offer that pays an amount into a profile's balance."""

@@ -13,6 +13,7 @@ for its task to end. The parts that do this work are in the files beside this on
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -42,12 +43,15 @@ from tallynode.node.requester.store import OrderChange, OrderStore
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
+from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fit_brief, inputs_of, same_inputs
 from tallynode.wire.payments import refund
 
 CANCEL_WAIT_SECS = 5.0
 _CANCEL_POLL_SECS = 0.05
+
+DETAILS_AT_ONCE = 8
 
 
 class Requester:
@@ -136,6 +140,22 @@ class Requester:
             why = "the peer has no catalog; if it serves plain tasks, `buy` takes any service name"
             raise Refused("no_catalog", why)
         return offers
+
+    async def details(self, provider: int, offers: Sequence[Offer]) -> dict[str, OfferDetails]:
+        """Ask for the rest of the offers' terms, by service id. Unknown terms are left out."""
+        client, remaining = self.providers.get(provider), iter(offers)
+        found: dict[str, OfferDetails] = {}
+
+        async def ask() -> None:
+            with suppress(StepError):
+                for offer in remaining:
+                    if (details := await client.details(offer)) is not None:
+                        found[offer.service_id] = details
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(DETAILS_AT_ONCE):
+                nursery.start_soon(ask)
+        return found
 
     async def find(self, service: str) -> list[ProviderListing]:
         """List the providers of a service. The listings and their prices are cheapest first."""

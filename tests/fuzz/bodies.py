@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from tallynode.wire import artifacts, json_codec, market
-from tallynode.wire.a2a import advert, bodies, extensions, hashes, reasons, schematic
+from tallynode.wire.a2a import advert, bodies, details, extensions, hashes, reasons, schematic
 from tallynode.wire.a2a import documents as a2a
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import (
@@ -230,6 +230,11 @@ TARGETS = {
     ),
     "amount": Target(
         _text(lambda text: units.parse(text, "USDC", 6)), [b"12.250 USDC"], refusal=ValueError
+    ),
+    "offer details": Target(
+        lambda body: load(body, details.ANY_REPLY),
+        [details.write_reply(details.OfferDetails(revision="r1", refund_on_failure=True))],
+        as_msgpack,
     ),
     "stored tasks": Target(extensions.read_tasks, [extensions.write_tasks(["a", "é"])], as_msgpack),
     "ended task": Target(extensions.read_task, [extensions.write_task("id é")], as_msgpack),

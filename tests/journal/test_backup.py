@@ -9,8 +9,9 @@ from threading import Event
 import pytest
 import trio
 
-from tallynode.journal import admissions, backup, orders
+from tallynode.journal import admissions, backup
 from tallynode.journal.errors import JournalUnusable
+from tallynode.journal.queues import ORDERS, TASKS
 from tallynode.journal.values import NEVER, Owner
 from tallynode.node.recovery import offline
 from tallynode.node.recovery.audit import audit
@@ -18,7 +19,7 @@ from tallynode.node.requester.events import Resolve
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tests.journal import stored
-from tests.support import memory
+from tests.support import memory, trading
 from tests.support.admin_client import UntypedClient
 from tests.support.daemon import eventually, service
 
@@ -123,8 +124,8 @@ async def test_after_a_restore_nothing_moves_until_it_is_resolved(tmp_path, auto
         read, owner = host.node.journal.read, Owner.peer(other.node_id)
 
         def queued(now):
-            sold = {admission.task_id for admission in read(lambda db: admissions.queued(db, now))}
-            return sold, {order.brief.task_id for order in read(lambda db: orders.queued(db, now))}
+            sold = {admission.task_id for admission in trading.queued(read, TASKS, now)}
+            return sold, {order.brief.task_id for order in trading.queued(read, ORDERS, now)}
 
         assert queued(0) == (UNFINISHED, UNFINISHED)
         await trio.sleep(5)

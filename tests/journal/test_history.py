@@ -11,7 +11,6 @@ from tallynode.journal.values import Owner
 from tallynode.journal.writer import offline_transaction
 from tallynode.node.process import admin_routes
 from tallynode.wire.a2a.documents import Brief
-from tallynode.wire.admin.endpoint import NoFields
 from tests.support.memory import open_cluster, run_seeded, service
 
 HISTORY = 300
@@ -60,7 +59,7 @@ async def exercise(directory, copies, steps):
         for host in (seller, buyer):
             for route in admin_routes(host.node, host.config.listen, None):
                 if route.endpoint.path in ("/v1/status", "/v1/unresolved", "/metrics"):
-                    await route.handler(NoFields())
+                    await route.handler(route.endpoint.request())
         await trio.sleep(15)
         assert seller.node.provider.store.get((owner, "new")).phase == "retired"
         assert seller.node.provider.store.get((owner, "dropped")) is None

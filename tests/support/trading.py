@@ -10,6 +10,7 @@ import trio
 
 from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import ExecutorSpec
+from tallynode.journal.queues import ORDERS, TASKS
 from tallynode.journal.values import SECOND, Money, Owner, day_of
 from tallynode.journal.writer import offline_transaction
 from tallynode.node.executors.launcher import Answer
@@ -70,6 +71,11 @@ def template(amount=PRICE, pay_to="seller", network=mock.NETWORK):
 
 def interrupted(detail):
     return State("interrupted", detail=detail)
+
+
+def queued(read, table, now):
+    """Return every record in one unresolved queue."""
+    return [record for _, record in read(lambda db: table.page(db, now, 0, 10**6))]
 
 
 async def together(*calls):
@@ -163,14 +169,8 @@ class TradingHost(Host):
     def entries(self):
         now, read = self.now_ns(), self.node.journal.read
         return [
-            *(
-                unresolved.task_entry(sale, now)
-                for sale in read(partial(admissions.queued, now=now))
-            ),
-            *(
-                unresolved.order_entry(order, now)
-                for order in read(partial(orders.queued, now=now))
-            ),
+            *(unresolved.task_entry(sale, now) for sale in queued(read, TASKS, now)),
+            *(unresolved.order_entry(order, now) for order in queued(read, ORDERS, now)),
         ]
 
     def queue(self):

@@ -19,7 +19,10 @@ class FindRequest(AdminRequest):
 
 
 class OfferView(PriceView, kw_only=True):
-    """One of a peer's services, with its first price. `other_prices` are the alternatives."""
+    """One of a peer's services, with its first price. `other_prices` are the alternatives.
+
+    The refund terms are null if the peer does not state them, as a Net node does not.
+    """
 
     service_id: str
     revision: str
@@ -27,6 +30,8 @@ class OfferView(PriceView, kw_only=True):
     max_prompt_bytes: int
     max_in_flight: int
     other_prices: list[PriceView]
+    refund_on_failure: bool | None = None
+    refund_unresolved_after_secs: int | None = None
 
 
 class OfferList(Struct):

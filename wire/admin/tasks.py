@@ -1,12 +1,19 @@
 """The tasks that this node sold, and what the operator can decide about them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tallynode.wire.admin.artifacts import ByteRange
 from tallynode.wire.admin.common import HistoryEntry, WorkView
 from tallynode.wire.admin.endpoint import OCTET_STREAM, AdminRequest, Endpoint, PageRequest, Text
+
+MAX_REFUNDS_AT_ONCE = 100
+
+TaskState = Literal[
+    "reserved", "paid", "running", "completed", "failed", "cancelled", "interrupted", "retired"
+]
+PaymentState = Literal["settling", "settled", "refund_owed", "refunded"]
 
 
 class TaskKey(AdminRequest):
@@ -14,6 +21,27 @@ class TaskKey(AdminRequest):
 
     owner: Text
     task_id: Text
+
+
+class TaskFilter(PageRequest):
+    """Asks for one page of the tasks that match. A short page need not be the last."""
+
+    service: Text | None = None
+    owner: Text | None = None
+    state: TaskState | None = None
+    payment: PaymentState | None = None
+
+
+class ManyTasks(AdminRequest):
+    """Names several sold tasks."""
+
+    tasks: Annotated[list[TaskKey], Meta(min_length=1, max_length=MAX_REFUNDS_AT_ONCE)]
+
+
+class UnresolvedTasks(PageRequest):
+    """Names one page of the tasks in the unresolved queue, of one service or of all."""
+
+    service: Text | None = None
 
 
 class OutputRange(ByteRange, kw_only=True):
@@ -63,7 +91,22 @@ class TaskPage(Struct):
     next: str | None
 
 
-LIST = Endpoint("GET", "/v1/tasks", PageRequest, TaskPage, "Tasks sold, oldest first.")
+class RefundRefusal(Struct):
+    """A task that could not be refunded, with the error that `task refund` would give for it."""
+
+    owner: str
+    task_id: str
+    code: str
+    detail: str
+
+
+class RefundReport(TaskPage):
+    """The tasks whose refunds are sent or owed, and those that were left as they were."""
+
+    refused: list[RefundRefusal]
+
+
+LIST = Endpoint("GET", "/v1/tasks", TaskFilter, TaskPage, "Tasks sold, oldest first.")
 SHOW = Endpoint("GET", "/v1/tasks/show", TaskKey, TaskDetail, "One task, with its history.")
 OUTPUT = Endpoint(
     "GET", "/v1/tasks/output", OutputRange, bytes, "A task's whole output.", OCTET_STREAM
@@ -76,6 +119,16 @@ RESOLVE = Endpoint(
     "Record how a task ended. This never launches or refunds the task.",
 )
 REFUND = Endpoint("POST", "/v1/tasks/refund", TaskKey, TaskView, "Return a payment, once.")
+REFUND_MANY = Endpoint(
+    "POST", "/v1/tasks/refund-many", ManyTasks, RefundReport, "Return several payments, once each."
+)
+REFUND_UNRESOLVED = Endpoint(
+    "POST",
+    "/v1/tasks/refund-unresolved",
+    UnresolvedTasks,
+    RefundReport,
+    "Refund each task in one page of the unresolved queue that can be refunded.",
+)
 PAYMENT = Endpoint(
     "POST",
     "/v1/tasks/payment",

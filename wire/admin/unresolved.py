@@ -1,9 +1,11 @@
 """The unresolved queues: money that moved, or may have moved, and needs the operator."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from tallynode.wire.admin.common import PriceView
-from tallynode.wire.admin.endpoint import Endpoint, NoFields
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
 from tallynode.wire.admin.orders import RefusalView
 
 
@@ -53,12 +55,31 @@ class PayoutEntry(PriceView, kw_only=True):
     age_secs: int
 
 
+class UnresolvedFilter(AdminRequest):
+    """Asks for one page of the entries that match. `after` is the `next` of the previous page.
+
+    `peer` is the buyer of a task or the provider of an order. Any filter leaves out the payouts.
+    """
+
+    after: Annotated[str, Meta(pattern=r"^(tasks|orders):[0-9]{1,18}$")] = "tasks:0"
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
+    service: Text | None = None
+    peer: Text | None = None
+    reason: Text | None = None
+
+
 class UnresolvedQueues(Struct, omit_defaults=True):
-    """Everything that needs the operator. `payouts` is left out if it is empty."""
+    """One page of what needs the operator: the tasks come first, and then the orders.
+
+    The last page has the `payouts`, unless there are none, and has no `next`.
+    """
 
     tasks: list[TaskEntry]
     orders: list[OrderEntry]
     payouts: tuple[PayoutEntry, ...] = ()
+    next: str | None = None
 
 
-UNRESOLVED = Endpoint("GET", "/v1/unresolved", NoFields, UnresolvedQueues, "The unresolved queues.")
+UNRESOLVED = Endpoint(
+    "GET", "/v1/unresolved", UnresolvedFilter, UnresolvedQueues, "The unresolved queues."
+)

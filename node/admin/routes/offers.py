@@ -12,12 +12,13 @@ from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester import checks
 from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.selection.finder import ProviderListing
+from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Offer
 from tallynode.wire.admin import offers as api
 from tallynode.wire.admin.common import PriceView
 
 
-def _offer_view(offer: Offer, assets: Assets) -> api.OfferView:
+def _offer_view(offer: Offer, details: OfferDetails | None, assets: Assets) -> api.OfferView:
     first_price, prices = stake(None, assets), []
     if offer.pricing_terms is not None:
         options = checks.price_options(offer.pricing_terms)
@@ -31,6 +32,8 @@ def _offer_view(offer: Offer, assets: Assets) -> api.OfferView:
         max_prompt_bytes=offer.bounds.max_prompt_bytes,
         max_in_flight=offer.bounds.max_in_flight,
         other_prices=[PriceView(**price) for price in prices[1:]],
+        refund_on_failure=details.refund_on_failure if details else None,
+        refund_unresolved_after_secs=details.refund_unresolved_after_secs if details else None,
         **first_price,
     )
 
@@ -53,8 +56,12 @@ def _provider_view(
 
 def routes(config: Callable[[], Config], mesh: Mesh, requester: Requester) -> Routes:
     async def describe(request: api.DescribeRequest) -> api.OfferList:
-        offers = await requester.describe(peer_id(config(), request.peer))
-        return api.OfferList([_offer_view(offer, config().assets) for offer in offers])
+        peer, assets = peer_id(config(), request.peer), config().assets
+        offers = await requester.describe(peer)
+        details = await requester.details(peer, offers)
+        return api.OfferList(
+            [_offer_view(offer, details.get(offer.service_id), assets) for offer in offers]
+        )
 
     async def find(request: api.FindRequest) -> api.ProviderList:
         listings = await requester.find(request.service)

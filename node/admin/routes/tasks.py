@@ -1,23 +1,28 @@
 """The routes for the tasks that this node sold."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import asdict
 
 from tallynode.config.model import Config
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Key, Phase
+from tallynode.journal.admissions import Admission, Key, Phase
+from tallynode.journal.queues import TASKS
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Problem, Route, Routes
-from tallynode.node.admin.params import next_cursor, owner_named
+from tallynode.node.admin.params import filtered_page, owner_named
 from tallynode.node.admin.routes.artifacts import read_range
-from tallynode.node.admin.views import history_view, task_view, without_text
+from tallynode.node.admin.views import history_view, task_state, task_view, without_text
 from tallynode.node.artifacts.store import Content
 from tallynode.node.provider.provider import Provider
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.admin import tasks as api
-from tallynode.wire.admin.endpoint import PageRequest
+
+
+def _cursor(position: int | None) -> str | None:
+    return None if position is None else str(position)
 
 
 def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -> Routes:
@@ -26,12 +31,26 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
     def key(request: api.TaskKey | api.OutputRange) -> Key:
         return owner_named(config(), request.owner), request.task_id
 
-    async def page(request: PageRequest) -> api.TaskPage:
-        rows = journal.read(lambda db: admissions.page(db, request.after, request.limit))
-        items = [task_view(config(), admission) for _, admission in rows]
-        return api.TaskPage(items, next_cursor(rows, request))
+    async def page(request: api.TaskFilter) -> api.TaskPage:
+        owner = None if request.owner is None else owner_named(config(), request.owner)
 
-    async def page_without_text(request: PageRequest) -> api.TaskPage:
+        def is_wanted(admission: Admission) -> bool:
+            payment = admission.payment.state if admission.payment else None
+            return (
+                request.service in (None, admission.service)
+                and owner in (None, admission.owner)
+                and request.state in (None, task_state(admission))
+                and request.payment in (None, payment)
+            )
+
+        found, last = journal.read(
+            lambda db: filtered_page(
+                partial(admissions.page, db), is_wanted, request.after, request.limit
+            )
+        )
+        return api.TaskPage([task_view(config(), admission) for admission in found], _cursor(last))
+
+    async def page_without_text(request: api.TaskFilter) -> api.TaskPage:
         whole = await page(request)
         return api.TaskPage([without_text(view) for view in whole.items], whole.next)
 
@@ -64,6 +83,32 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
     async def refund(request: api.TaskKey) -> api.TaskView:
         return task_view(config(), await operator.refund(key(request)))
 
+    def report(results: dict[Key, Admission | Refused], last: int | None) -> api.RefundReport:
+        reply = api.RefundReport([], _cursor(last), [])
+        for (owner, task_id), result in results.items():
+            if isinstance(result, Refused):
+                reply.refused.append(
+                    api.RefundRefusal(str(owner), task_id, result.code, str(result))
+                )
+            else:
+                reply.items.append(task_view(config(), result))
+        return reply
+
+    async def refund_many(request: api.ManyTasks) -> api.RefundReport:
+        return report(await operator.refund_many([key(task) for task in request.tasks]), None)
+
+    async def refund_unresolved(request: api.UnresolvedTasks) -> api.RefundReport:
+        found, last = journal.read(
+            lambda db: filtered_page(
+                partial(TASKS.page, db, provider.store.now()),
+                lambda admission: request.service in (None, admission.service),
+                request.after,
+                min(request.limit, api.MAX_REFUNDS_AT_ONCE),
+            )
+        )
+        keys = [admission.key for admission in found]
+        return report(await operator.refund_many(keys, only_unresolved=True), last)
+
     async def decide_payment(request: api.PaymentFinding) -> api.TaskView:
         decided = await operator.decide_payment(key(request), request.finding, request.transaction)
         return task_view(config(), decided)
@@ -77,6 +122,8 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
         Route(api.OUTPUT, output),
         Route(api.RESOLVE, resolve),
         Route(api.REFUND, refund),
+        Route(api.REFUND_MANY, refund_many),
+        Route(api.REFUND_UNRESOLVED, refund_unresolved),
         Route(api.PAYMENT, decide_payment),
         Route(api.FORGET, forget),
     ]

@@ -48,13 +48,22 @@ def find(invocation: Invocation, service: str) -> None:
 
 def _offer_row(offer: OfferView) -> tuple[object, ...]:
     prices = price(offer, *offer.other_prices)
-    return offer.service_id, offer.revision, prices, offer.max_prompt_bytes, offer.description
+    refunds = {True: "yes", False: "no", None: "?"}[offer.refund_on_failure]
+    terms = prices, refunds if offer.amount else None, offer.max_prompt_bytes
+    return offer.service_id, offer.revision, *terms, offer.description
 
 
 def _offer_lines(offers: list[OfferView]) -> list[str]:
     if not offers:
         return ["The peer offers no services."]
-    headings = ("SERVICE", "REVISION", "PRICE", "MAX PROMPT BYTES", "DESCRIPTION")
+    headings = (
+        "SERVICE",
+        "REVISION",
+        "PRICE",
+        "REFUND ON FAILURE",
+        "MAX PROMPT BYTES",
+        "DESCRIPTION",
+    )
     return table(map(_offer_row, offers), headings)
 
 

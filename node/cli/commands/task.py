@@ -1,22 +1,35 @@
 """The `task` commands, which show and resolve the tasks that this node sold."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
 import click
 
+from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import task_id_argument, text
-from tallynode.node.cli.support.format import history, price, section, timestamp
+from tallynode.node.cli.support.format import count, history, price, section, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
+from tallynode.node.cli.support.pages import DEFAULT_SHOWN, JsonArray, Pages, limit_option, shown
 from tallynode.node.cli.support.terminal import fields, table
 from tallynode.wire.admin import tasks
 from tallynode.wire.admin.tasks import (
+    ManyTasks,
     OutputRange,
     PaymentFinding,
+    PaymentState,
+    RefundReport,
     TaskDetail,
+    TaskFilter,
     TaskKey,
+    TaskPage,
     TaskResolution,
+    TaskState,
     TaskView,
+    UnresolvedTasks,
 )
 
+_HEADINGS = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "PAYMENT", "UPDATED")
 _owner_argument = click.argument("owner", type=text)
 
 
@@ -44,17 +57,56 @@ def _row(task: TaskView) -> tuple[object, ...]:
     return task.owner, task.task_id, task.service, task.state, price(task), task.payment, updated
 
 
-def _list_lines(sold: list[TaskView]) -> list[str]:
-    if not sold:
-        return ["This node has sold nothing."]
-    headings = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "PAYMENT", "UPDATED")
-    return table(map(_row, sold), headings)
+def _print_tasks(invocation: Invocation, pages: Iterable[TaskPage]) -> int:
+    """Print the tasks of each page as the page arrives, and return how many there were."""
+    array, total = JsonArray(invocation), 0
+    rows: list[tuple[object, ...]] = []
+
+    def print_rows() -> None:
+        terminal.print_lines(table(rows, _HEADINGS) if rows else [])
+        rows.clear()
+
+    for page in pages:
+        total += len(page.items)
+        if invocation.as_json:
+            array.extend(page.items)
+        else:
+            rows += map(_row, page.items)
+        if len(rows) >= DEFAULT_SHOWN:
+            print_rows()
+    if invocation.as_json:
+        array.close()
+    print_rows()
+    return total
 
 
 @command("list")
-def list_tasks(invocation: Invocation) -> None:
-    """List the tasks that this node sold."""
-    invocation.answer(invocation.daemon.all_items(tasks.LIST), _list_lines)
+@click.option("--service", type=text, metavar="ID", help="Only the tasks of this service.")
+@click.option("--owner", "--peer", type=text, metavar="OWNER", help="Only the tasks of this buyer.")
+@click.option("--state", type=click.Choice(get_args(TaskState)), help="Only tasks in this state.")
+@click.option(
+    "--payment", type=click.Choice(get_args(PaymentState)), help="Only tasks with such a payment."
+)
+@limit_option
+@click.option(
+    "--after",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    metavar="CURSOR",
+    help="Continue a list that was cut short.",
+)
+def list_tasks(invocation: Invocation, limit: int | None, **filters: Any) -> None:
+    """List the tasks that this node sold, oldest first."""
+    wanted = TaskFilter(**filters)
+    pages = Pages(invocation, tasks.LIST, wanted, _size, shown(invocation, limit))
+    if not _print_tasks(invocation, pages) and not invocation.as_json:
+        is_filtered = wanted != TaskFilter()
+        terminal.print_lines(["No task matches." if is_filtered else "This node has sold nothing."])
+    pages.print_hint()
+
+
+def _size(page: TaskPage) -> int:
+    return len(page.items)
 
 
 def _detail_lines(task: TaskDetail) -> list[str]:
@@ -98,25 +150,85 @@ def output(invocation: Invocation, owner: str, task_id: str) -> None:
 def resolve(
     invocation: Invocation, owner: str, task_id: str, completed: str | None, failed: str | None
 ) -> None:
-    """Record how an interrupted task ended.
+    """Record how an unresolved task ended, and keep its payment.
 
-    This command never runs the task again, and never refunds its payment.
+    This node keeps the money, even with --failed, and no deadline refunds the task afterwards. To
+    return the money, use `task refund`. The task never runs again.
     """
     if (completed is None) == (failed is None):
         raise click.UsageError("Give exactly one of --completed REF and --failed TEXT.")
     resolution = TaskResolution(owner, task_id, completed=completed, failed=failed)
-    invocation.answer(invocation.daemon.call(tasks.RESOLVE, resolution), _task_lines)
+    invocation.answer(invocation.daemon.call(tasks.RESOLVE, resolution), _resolved_lines)
+
+
+def _resolved_lines(task: TaskView) -> list[str]:
+    kept = f"This node keeps the payment of {price(task)}. To return it, run `task refund`."
+    return _task_lines(task) + section([kept] if task.payment == "settled" else [])
 
 
 @command("refund")
-@_owner_argument
-@task_id_argument
-def refund(invocation: Invocation, owner: str, task_id: str) -> None:
-    """Return a task's payment to the buyer.
+@click.argument("owner", type=text, required=False)
+@click.argument("task_ids", metavar="[TASK_ID]...", type=text, nargs=-1)
+@click.option("--unresolved", is_flag=True, help="Refund every queued task that can be refunded.")
+@click.option("--service", type=text, metavar="ID", help="With --unresolved, only this service's.")
+def refund(
+    invocation: Invocation,
+    owner: str | None,
+    task_ids: tuple[str, ...],
+    unresolved: bool,
+    service: str | None,
+) -> None:
+    """Return the payment of one or more tasks to their buyers.
 
     A payment is refunded at most once, and not while its task runs.
     """
-    invocation.answer(invocation.daemon.call(tasks.REFUND, TaskKey(owner, task_id)), _task_lines)
+    if unresolved and owner is None:
+        _refund_unresolved(invocation, service)
+    elif unresolved or service is not None or owner is None or not task_ids:
+        raise click.UsageError("Give either OWNER and TASK_ID, or --unresolved [--service ID].")
+    elif len(task_ids) == 1:
+        task = invocation.daemon.call(tasks.REFUND, TaskKey(owner, task_ids[0]))
+        invocation.answer(task, _task_lines)
+    else:
+        _refund_named(invocation, [TaskKey(owner, task_id) for task_id in dict.fromkeys(task_ids)])
+
+
+def _print_refunds(invocation: Invocation, reports: Iterable[RefundReport]) -> int:
+    """Print the refunded tasks and the refusals, and return the number of refusals."""
+    refused = owed = 0
+
+    def noting_refusals() -> Iterator[RefundReport]:
+        nonlocal refused, owed
+        for report in reports:
+            refused += len(report.refused)
+            owed += sum(task.payment != "refunded" for task in report.items)
+            terminal.print_note(
+                *(f"Task {task.task_id} of {task.owner}: {task.detail}" for task in report.refused)
+            )
+            yield report
+
+    total = _print_tasks(invocation, noting_refusals())
+    if not invocation.as_json:
+        summary = f"Refunded {count(total - owed, 'task')}."
+        if owed:
+            summary += f" The daemon keeps sending {count(owed, 'more refund')}; see `unresolved`."
+        terminal.print_lines([summary])
+    return refused
+
+
+def _refund_unresolved(invocation: Invocation, service: str | None) -> None:
+    wanted = UnresolvedTasks(service=service)
+    _print_refunds(invocation, Pages(invocation, tasks.REFUND_UNRESOLVED, wanted, _size, None))
+
+
+def _refund_named(invocation: Invocation, keys: list[TaskKey]) -> None:
+    step = tasks.MAX_REFUNDS_AT_ONCE
+    reports = (
+        invocation.daemon.call(tasks.REFUND_MANY, ManyTasks(keys[start : start + step]))
+        for start in range(0, len(keys), step)
+    )
+    if refused := _print_refunds(invocation, reports):
+        raise Failure("not_refunded", f"{count(refused, 'task')} could not be refunded")
 
 
 @command("payment")

@@ -1,13 +1,24 @@
 """The `unresolved` command, which lists the tasks, orders and payouts that need the operator."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli.support.format import count, duration, price
+from tallynode.node.cli.support import terminal
+from tallynode.node.cli.support.arguments import text
+from tallynode.node.cli.support.format import count, duration, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
-from tallynode.wire.admin.unresolved import UNRESOLVED, UnresolvedEntry, UnresolvedQueues
+from tallynode.node.cli.support.pages import JsonArray, Pages, limit_option, shown
+from tallynode.wire.admin.unresolved import (
+    UNRESOLVED,
+    TaskEntry,
+    UnresolvedEntry,
+    UnresolvedFilter,
+    UnresolvedQueues,
+)
 
 
 def _entry_lines(heading: str, entry: UnresolvedEntry, program: str) -> Iterator[str]:
@@ -15,17 +26,16 @@ def _entry_lines(heading: str, entry: UnresolvedEntry, program: str) -> Iterator
     yield f"{heading}: {entry.reason}"
     yield f"  {entry.known}"
     yield f"  Service {entry.service or '-'}, {price(entry)}, {duration(entry.age_secs)} old."
+    if isinstance(entry, TaskEntry) and entry.refund_at is not None:
+        ending = "closed" if entry.amount is None else "refunded"
+        yield f"  Unless you decide first, the task is {ending} at {timestamp(entry.refund_at)}."
     yield from (f"    {line.replace('tallynode', program, 1)}" for line in entry.commands)
     yield ""
 
 
-def _is_empty(queues: UnresolvedQueues) -> bool:
-    return not (queues.tasks or queues.orders or queues.payouts)
-
-
-def _summary(queues: UnresolvedQueues) -> str:
-    both = f"{count(len(queues.tasks), 'task')} and {count(len(queues.orders), 'order')}"
-    return f"{both}, and {count(len(queues.payouts), 'payout')}" if queues.payouts else both
+def _summary(totals: Counter[str]) -> str:
+    both = f"{count(totals['task'], 'task')} and {count(totals['order'], 'order')}"
+    return f"{both}, and {count(totals['payout'], 'payout')}" if totals["payout"] else both
 
 
 def _queue_lines(queues: UnresolvedQueues, program: str) -> Iterator[str]:
@@ -38,14 +48,61 @@ def _queue_lines(queues: UnresolvedQueues, program: str) -> Iterator[str]:
         yield f"  {payout.known}"
         yield f"  {price(payout)}, {duration(payout.age_secs)} old."
         yield ""
-    yield "Nothing is unresolved." if _is_empty(queues) else f"Unresolved: {_summary(queues)}."
+
+
+def _print_json(invocation: Invocation, pages: Iterable[UnresolvedQueues]) -> None:
+    """Print the pages as one object. All tasks come before any order, and the payouts come last."""
+    tasks: JsonArray | None = JsonArray(invocation, '{"tasks": ')
+    orders, ending = JsonArray(invocation, '"orders": '), "}\n"
+    for page in pages:
+        if tasks is not None:
+            tasks.extend(page.tasks)
+            if page.orders:
+                tasks.close(", ")
+                tasks = None
+        orders.extend(page.orders)
+        if page.payouts:
+            ending = f', "payouts": {terminal.json_text(page.payouts)}{ending}'
+    if tasks is not None:
+        tasks.close(", ")
+    orders.close(ending)
 
 
 @command("unresolved")
 @click.option("--check", is_flag=True, help="Exit with status 1 if anything is unresolved.")
-def unresolved(invocation: Invocation, check: bool) -> None:
+@click.option("--service", type=text, metavar="ID", help="Only the entries of this service.")
+@click.option("--peer", type=text, metavar="PEER", help="Only the entries of this buyer or seller.")
+@click.option("--reason", type=text, help="Only entries with this reason, as in outcome_unknown.")
+@limit_option
+@click.option(
+    "--after",
+    type=text,
+    default=UnresolvedFilter().after,
+    metavar="CURSOR",
+    help="Continue a list that was cut short.",
+)
+def unresolved(invocation: Invocation, check: bool, limit: int | None, **filters: Any) -> None:
     """List the payments and tasks that need a decision, with the commands that resolve them."""
-    queues = invocation.daemon.call(UNRESOLVED)
-    invocation.answer(queues, lambda _: _queue_lines(queues, invocation.command_line("")))
-    if check and not _is_empty(queues):
-        raise Failure("unresolved", f"an operator is needed for {_summary(queues)}")
+    wanted = UnresolvedFilter(**filters)
+    pages = Pages(invocation, UNRESOLVED, wanted, _size, shown(invocation, limit))
+    totals: Counter[str] = Counter()
+
+    def counted() -> Iterator[UnresolvedQueues]:
+        for page in pages:
+            totals.update(task=len(page.tasks), order=len(page.orders), payout=len(page.payouts))
+            yield page
+
+    if invocation.as_json:
+        _print_json(invocation, counted())
+    else:
+        for page in counted():
+            terminal.print_lines(_queue_lines(page, invocation.command_line("")))
+        nothing = "Nothing is unresolved." if wanted == UnresolvedFilter() else "No entry matches."
+        terminal.print_lines([f"Unresolved: {_summary(totals)}." if totals.total() else nothing])
+    pages.print_hint()
+    if check and totals.total():
+        raise Failure("unresolved", f"an operator is needed for {_summary(totals)}")
+
+
+def _size(page: UnresolvedQueues) -> int:
+    return len(page.tasks) + len(page.orders)

@@ -54,10 +54,19 @@ def confirm(question: str) -> bool:
     return os.read(STDIN, _MAX_LINE_BYTES).strip().lower() in (b"y", b"yes")
 
 
-def print_json(value: object, *, one_line: bool = False) -> None:
-    """Print a value, which may hold structs, as ASCII JSON. That is safe on a terminal too."""
+def json_text(value: object, *, one_line: bool = False) -> str:
+    """Return a value, which may hold structs, as ASCII JSON. That is safe on a terminal too."""
     indent = 2 if os.isatty(STDOUT) and not one_line else None
-    _write(STDOUT, json.dumps(value, indent=indent, default=_to_builtins).encode() + b"\n")
+    return json.dumps(value, indent=indent, default=_to_builtins)
+
+
+def print_json(value: object, *, one_line: bool = False) -> None:
+    print_raw(json_text(value, one_line=one_line) + "\n")
+
+
+def print_raw(text: str) -> None:
+    """Print text that is known to be safe, with no escape and no line end."""
+    _write(STDOUT, text.encode())
 
 
 def _to_builtins(value: object) -> object:

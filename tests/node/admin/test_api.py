@@ -163,6 +163,9 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     seller.start()
     assert check(selling, "get", "/v1/unresolved")["tasks"]
     assert check(selling, "get", "/v1/status")["unresolved"]["oldest_secs"] >= 0
+    assert not check(selling, "post", "/v1/tasks/refund-unresolved", service="none")["items"]
+    unknown = task | {"task_id": "unknown"}
+    assert check(selling, "post", "/v1/tasks/refund-many", tasks=[unknown])["refused"]
     check(selling, "post", "/v1/tasks/resolve", **task, failed="by hand")
     check(selling, "post", "/v1/tasks/forget", **task)
     check(buying, "post", "/v1/orders/resolve", **order, resolution="closed")

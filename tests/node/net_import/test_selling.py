@@ -8,14 +8,14 @@ import trio
 from attrs import evolve
 
 from tallynode.config.load import load
-from tallynode.journal import admissions
+from tallynode.journal.queues import TASKS
 from tallynode.journal.values import NEVER, Owner
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments.billing import write_billing
-from tests.support import memory
+from tests.support import memory, trading
 
 JOURNAL, ENGINE, LOG = "a2a-journal.json", "payment-engine.json", "billing.jsonl"
 PAID = "paid-never-submitted"
@@ -218,7 +218,7 @@ async def test_money_that_cannot_be_honoured_waits_for_the_operator(migration, a
         assert seller.runs() == ({PAID: 1} if still_paid_for else {})
 
         def queue():
-            return seller.node.journal.read(lambda db: admissions.queued(db, NEVER))
+            return trading.queued(seller.node.journal.read, TASKS, NEVER)
 
         [admission] = [
             admission for admission in queue() if why in unresolved.task_entry(admission, 0).known

@@ -5,7 +5,11 @@ import json
 import pytest
 import trio
 
+from tallynode.journal import admissions
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.executors.launcher import NoAnswer
+from tallynode.node.provider.events import Restarted
+from tallynode.node.recovery import queues
 from tallynode.node.recovery.queues import RETRY_SECS
 from tests.support.trading import NO, PRICE, TTL, YES, brief, trading
 
@@ -73,3 +77,32 @@ async def test_a_command_that_fails_is_run_again_later(nodes, answer):
     seller.launcher.answer = YES
     await trio.sleep(3 * RETRY_SECS)
     assert told(seller) == [["t"], ["t"]]
+
+
+@trading
+async def test_a_long_queue_is_told_in_pages_and_then_not_read_again(nodes, monkeypatch, caplog):
+    for name in ("PAGE", "MAX_LOGGED"):
+        monkeypatch.setattr(queues, name, 2)
+    seller, client = await nodes.raw_pair(on_unresolved=COMMAND)
+    for task_id in "abcde":
+        await client.run(brief(prompt="sleep:99", task_id=task_id))
+    await seller.restart()
+    await trio.sleep(10)
+    assert told(seller) == [["a", "b"], ["c", "d"], ["e"]]
+    assert "3 more tasks and orders are unresolved; see `unresolved`" in caplog.messages
+    monkeypatch.setattr(admissions, "_decode", None)  # Reading any admission would now fail.
+    await trio.sleep(60)
+    monkeypatch.undo()
+    assert seller.node.queues.tasks._unreported == {}
+
+
+@trading
+async def test_an_entry_whose_commit_reported_a_failure_is_told_too(nodes):
+    seller, client = await nodes.raw_pair(on_unresolved=COMMAND)
+    await client.run(brief(prompt="sleep:5"))
+    await trio.sleep(4)
+    seller.disk = "lying"
+    with pytest.raises(JournalUnavailable):
+        await seller.node.provider.store.apply(seller.key(client), Restarted())
+    await trio.sleep(10)
+    assert told(seller) == [["t"]]
