@@ -9,12 +9,13 @@ from attrs import evolve
 from tallynode.config import values
 from tallynode.config.addresses import service_url
 from tallynode.config.table import Table
-from tallynode.config.tokens import EVM, Asset, Assets
+from tallynode.config.tokens import EVM, Asset, Assets, Confirmations
 from tallynode.wire.payments import evm, mock, units
 
 MAX_ASSETS = 256
 MAX_ADDRESS_BYTES = 128
 MAX_CONFIRMATIONS = 10_000
+MAX_RPC_URLS = 8
 _MAX_EXTRA_KEYS = 8
 _MAX_EXTRA_BYTES = 256
 
@@ -46,12 +47,9 @@ def _read_entry(table: Table, assets: Assets) -> Asset:
         "decimals": values.integer(0, units.MAX_DECIMALS),
     }
     signing: _Parsers = {"eip712_name": values.name, "eip712_version": values.name}
-    chain: _Parsers = {
-        "rpc_url": service_url,
-        "confirmations": values.integer(1, MAX_CONFIRMATIONS),
-    }
+    chain: _Parsers = {"confirmations": _confirmations}
     if not is_evm:
-        for key in (*signing, *chain, "max_refunds_per_day"):
+        for key in (*signing, *chain, "rpc_url", "max_refunds_per_day"):
             if key in table:
                 raise table.error(key, f"is only for EVM networks, which begin with {EVM}")
     if asset is None:
@@ -67,7 +65,9 @@ def _read_entry(table: Table, assets: Assets) -> Asset:
     asset = evolve(
         asset, **{key: table.required(key, parse) for key, parse in given if key in table}
     )
-    if asset.confirmations > 1 and asset.rpc_url is None:
+    if urls := table.optional("rpc_url", _rpc_urls):
+        asset = evolve(asset, rpc_url=urls[0], other_rpc_urls=urls[1:])
+    if asset.confirmations != 1 and asset.rpc_url is None:
         raise table.error(
             "confirmations", "needs rpc_url, because confirmations are read from the chain"
         )
@@ -125,6 +125,8 @@ def real_network(value: object) -> str:
     found = values.string(value)
     if found.lower().startswith(mock.NETWORK.partition(":")[0] + ":"):
         raise ValueError("mock money is free to make, so it is refused beside real settlement")
+    if found.lower().startswith("xrpl:"):
+        raise ValueError("XRPL is not supported; use an EVM network or Solana")
     if not _NETWORK.fullmatch(found) or (
         found.startswith(EVM) and not re.fullmatch("[1-9][0-9]*", found.removeprefix(EVM))
     ):
@@ -152,6 +154,21 @@ def evm_address(value: object) -> str:
         raise ValueError("is the zero address, which nobody owns")
     evm.checksummed(found)
     return found
+
+
+def _rpc_urls(value: object) -> tuple[str, ...]:
+    urls = value if isinstance(value, list) else [value]
+    if not 1 <= len(urls) <= MAX_RPC_URLS:
+        raise ValueError(f"must be one URL, or a list of 1 to {MAX_RPC_URLS} URLs")
+    return tuple(dict.fromkeys(map(service_url, urls)))
+
+
+def _confirmations(value: object) -> Confirmations:
+    if not isinstance(value, str):
+        return values.integer(1, MAX_CONFIRMATIONS)(value)
+    if value not in ("safe", "finalized"):
+        raise ValueError(f'must be a number, "safe" or "finalized", not {values.show(value)}')
+    return "safe" if value == "safe" else "finalized"
 
 
 def _symbol(value: object) -> str:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 
 from tallynode.config import addresses, values
+from tallynode.config.assets import amount_of
+from tallynode.config.facilitator import smallest_transfer
 from tallynode.config.model import Agent, HostPort, MarketSettings, Service
 from tallynode.config.money import Payments, read_market_asset
 from tallynode.config.table import Table
@@ -25,13 +27,20 @@ def read_market(
         return None
     table = root.table("market")
     table.check_keys("[market]")
-    network = asset = None
+    network = asset = min_payout = None
     if "network" in table or "asset" in table:
         unit = read_market_asset(table, payments)
         network, asset = unit.network, unit.asset
+        if payments.facilitator is not None:
+            min_payout = table.optional("min_payout", amount_of(unit))
+            if min_payout is None:
+                min_payout = smallest_transfer(payments.facilitator, unit)
+    if "min_payout" in table and min_payout is None:
+        raise table.error("min_payout", "is only for a market in a real token")
     return MarketSettings(
         network=network,
         asset=asset,
+        min_payout=min_payout or 1,
         **table.settings(MarketSettings),
         console=table.optional("console", _loopback),
         agents=_read_agents(table, services, (network, asset)),

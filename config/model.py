@@ -85,12 +85,23 @@ class SpendLimit:
 
 
 @frozen
+class FacilitatorAuth:
+    """The API key with which this node signs a token for each request to a hosted facilitator."""
+
+    kind: Literal["cdp", "payai"]
+    key_id: str
+    algorithm: str  # The JWT algorithm, which follows from the type of the key.
+    key: bytes = field(repr=False)  # The private key in PEM.
+
+
+@frozen
 class FacilitatorSettings:
     """The x402 facilitator that verifies and settles this node's payments."""
 
     url: str = field(repr=False)
     token: str | None = field(default=None, repr=False)
-    token_file: Path | None = None
+    token_file: Path | None = None  # The file that holds the token, or else the key of `auth`.
+    auth: FacilitatorAuth | None = None
 
 
 @frozen(kw_only=True)
@@ -196,6 +207,7 @@ class MarketSettings:
     network: Annotated[str | None, Setting()] = None
     asset: Annotated[str | None, Setting()] = None
     review_secs: Annotated[int | None, Setting(values.seconds)] = None
+    min_payout: Annotated[int, Setting()] = 1  # The smallest withdrawal in a real token.
     console: Annotated[HostPort | None, Setting()] = None  # This is always a loopback address.
     agents: Annotated[tuple[Agent, ...], Setting()] = ()
 

@@ -8,10 +8,11 @@ from attrs import Factory, evolve, frozen
 from tallynode.config import values
 from tallynode.config.assets import address_on, amount_of, read_assets, read_real_asset
 from tallynode.config.errors import how_to_install
+from tallynode.config.facilitator import read_facilitator
 from tallynode.config.model import FacilitatorSettings, Price, SpendLimit, WalletSettings
 from tallynode.config.table import Table
 from tallynode.config.tokens import Asset, Assets
-from tallynode.config.wallet import read_facilitator, read_wallet
+from tallynode.config.wallet import read_wallet
 from tallynode.wire.payments import mock
 
 MAX_PRICES = 8
@@ -32,6 +33,7 @@ class Payments:
     facilitator: FacilitatorSettings | None = None
     wallet: WalletSettings | None = None
     assets: Assets = Factory(Assets)
+    trust_facilitator: bool = False  # An EVM token may be sold with no chain to check payments on.
 
 
 def read_payments(root: Table) -> Payments:
@@ -45,7 +47,13 @@ def read_payments(root: Table) -> Payments:
             if not all(map(find_spec, _EXTRA_MODULES)):
                 cause = f'"x402" needs the extra of that name; {how_to_install("x402")}'
                 raise table.error("settlement", cause)
-            return Payments("x402", read_facilitator(table), read_wallet(table), read_assets(root))
+            return Payments(
+                "x402",
+                read_facilitator(table),
+                read_wallet(table),
+                read_assets(root),
+                table.optional("trust_facilitator", values.boolean) or False,
+            )
         for key in table.data:
             if key != "settlement":
                 raise table.error(key, _ONLY_X402)
@@ -105,6 +113,13 @@ def _read_price(table: Table, payments: Payments) -> Price:
             raise table.error("pay_to", "is missing; give the address that is to be paid")
         if asset.is_named(asset.network, pay_to):
             raise table.error("pay_to", "is the token's own address; give your wallet's")
+        if asset.is_evm and asset.rpc_url is None and not payments.trust_facilitator:
+            raise table.error(
+                None,
+                f"needs rpc_url in the [[assets]] entry of {asset.symbol} on {asset.network}, so "
+                "that each payment is checked on the chain; to believe the facilitator instead, "
+                "set trust_facilitator = true in [payments]",
+            )
     return Price(asset.network, asset.asset, amount, pay_to, asset.extra)
 
 

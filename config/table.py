@@ -33,9 +33,10 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[node]": _keys_of(model.Config),
     "[[peers]]": _keys_of(model.Peer),
     "[payments]": (
-        *("settlement", "facilitator_url", "facilitator_token_file"),
-        *("wallet_key_file", "wallet_signer", "wallet_address"),
+        *("settlement", "facilitator_url", "facilitator_token_file", "facilitator_auth"),
+        *("wallet_key_file", "wallet_signer", "wallet_address", "trust_facilitator"),
     ),
+    "facilitator_auth": ("kind", "key_id", "key_file"),
     "[[assets]]": (*_keys_of(Asset), "extra"),
     "[[spend]]": _keys_of(model.SpendLimit),
     "[[services]]": (

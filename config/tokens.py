@@ -1,6 +1,6 @@
 """The assets that a node knows: the well-known ones, and those that [[assets]] describes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from attrs import field, frozen
 
@@ -8,6 +8,10 @@ from tallynode.config.values import Setting
 from tallynode.wire.payments import mock, units
 
 EVM = "eip155:"
+
+BlockTag = Literal["safe", "finalized"]
+# When a transfer is believed: at a depth that counts its own block, or once a tagged block has it.
+Confirmations = int | BlockTag
 
 
 @frozen
@@ -24,7 +28,8 @@ class Asset:
     eip712_version: Annotated[str | None, Setting()] = None
     # The URL often holds an API key, so it is never shown.
     rpc_url: Annotated[str | None, Setting()] = field(default=None, repr=False)
-    confirmations: Annotated[int, Setting()] = 1
+    other_rpc_urls: tuple[str, ...] = field(default=(), repr=False)  # For when the first fails.
+    confirmations: Annotated[Confirmations, Setting()] = 1
     # The most that the wallet refunds automatically in a day for payments to other addresses.
     max_refunds_per_day: Annotated[int | None, Setting()] = None
     # The config's `extra`: what the payment scheme needs besides the EIP-712 domain.
@@ -33,6 +38,10 @@ class Asset:
     @property
     def is_evm(self) -> bool:
         return self.network.startswith(EVM)
+
+    @property
+    def rpc_urls(self) -> tuple[str, ...]:
+        return (self.rpc_url, *self.other_rpc_urls) if self.rpc_url else ()
 
     @property
     def is_eip3009(self) -> bool:
@@ -73,7 +82,6 @@ WELL_KNOWN = (
         "USDC",
         6,
     ),
-    Asset("xrpl:0", "XRP", "XRP", 6),
 )
 
 

@@ -1,15 +1,14 @@
-"""Reads the parts of [payments] that hold secrets: the wallet and the facilitator."""
+"""Reads the wallet in [payments], and the files that hold that table's secrets."""
 
 import os
 from pathlib import Path
 
 from tallynode.config import programs, values
-from tallynode.config.addresses import base_url
 from tallynode.config.assets import evm_address
 from tallynode.config.errors import ConfigError
 from tallynode.config.files import read_text
 from tallynode.config.keys import MAX_KEY_FILE_BYTES, credential_for
-from tallynode.config.model import FacilitatorSettings, WalletSettings
+from tallynode.config.model import WalletSettings
 from tallynode.config.table import Table
 from tallynode.wire.payments.evm import CURVE_ORDER
 
@@ -27,7 +26,7 @@ def read_wallet(table: Table) -> WalletSettings | None:
         raise table.error("wallet_address", "is only for wallet_signer; a key has its own address")
     if "wallet_key_file" not in table:
         return None
-    path, text = _read_secret(table, "wallet_key_file")
+    path, text = read_secret(table, "wallet_key_file")
     try:
         key = values.parse_key(text.removeprefix("0x").removeprefix("0X"))  # Wallets add 0x.
     except ValueError as error:
@@ -37,19 +36,7 @@ def read_wallet(table: Table) -> WalletSettings | None:
     return WalletSettings(key=key, key_file=path)
 
 
-def read_facilitator(table: Table) -> FacilitatorSettings | None:
-    if "facilitator_url" not in table and "facilitator_token_file" not in table:
-        return None
-    url = table.required("facilitator_url", base_url, "there is no default")
-    if "facilitator_token_file" not in table:
-        return FacilitatorSettings(url)
-    path, token = _read_secret(table, "facilitator_token_file")
-    if not token or not token.isascii() or not token.isprintable() or " " in token:
-        raise ConfigError(path, None, "must hold the token alone: one word of printable ASCII")
-    return FacilitatorSettings(url, token, path)
-
-
-def _read_secret(table: Table, key: str) -> tuple[Path, str]:
+def read_secret(table: Table, key: str) -> tuple[Path, str]:
     """Read the file that `key` names, or the systemd credential of that name, and give its path."""
     name = table.required(key, values.text(4096))
     if not name or not name.isprintable():

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from tallynode.config.model import WorkerSettings
 from tallynode.journal import earnings
-from tallynode.journal.values import AT_ONCE, History, Money, Owner
+from tallynode.journal.values import AT_ONCE, History, Money, Owner, Tracking
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.errors import Malformed
@@ -105,6 +105,7 @@ class PaymentChanges(TypedDict, total=False):
     refund_asked: bool
     refund_from: str | None
     refund_amount: str | None
+    tracking: Tracking | None
 
 
 class Payment(Struct, frozen=True, kw_only=True):
@@ -129,6 +130,7 @@ class Payment(Struct, frozen=True, kw_only=True):
     doubt: str | None = None  # Why the last attempt left the transfer undecided.
     refund_asked: bool = False  # The operator asked for the refund, so it needs no refund budget.
     refund_from: str | None = None  # The only wallet that may send the refund.
+    tracking: Tracking | None = None  # For the payment, and from `refund_from` on for the refund.
     refund_amount: str | None = None  # In atomic units. None means the whole price.
 
     @property
@@ -140,6 +142,13 @@ class Payment(Struct, frozen=True, kw_only=True):
     def has_settled(self) -> bool:
         """Whether the money has arrived, even if it has since been returned."""
         return self.state != "settling"
+
+    @property
+    def known_transaction(self) -> str | None:
+        """The payment's transaction, or while it is settling, the one that may hold the payment."""
+        if self.transaction is None and not self.has_settled and self.tracking is not None:
+            return self.tracking.transaction
+        return self.transaction
 
     def changed(self, **changes: Unpack[PaymentChanges]) -> "Payment":
         return replace(self, **changes)

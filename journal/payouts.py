@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from sqlite3 import Connection
+from typing import Literal
 
 from msgspec import Struct
 
-from tallynode.journal.values import Money
+from tallynode.journal.values import Money, Tracking
 from tallynode.wire.msgpack_codec import dump, load
 
 TABLES = """
@@ -36,7 +37,7 @@ BEGIN SELECT RAISE(ABORT, 'a payout is never deleted'); END;
 
 
 class Payout(Struct, frozen=True, kw_only=True):
-    """A withdrawal from a market in a real token. The payout is owed until it has a transaction."""
+    """A withdrawal from a market in a real token."""
 
     id: str  # The reference of the withdrawal in the market's ledger.
     profile: str
@@ -46,6 +47,17 @@ class Payout(Struct, frozen=True, kw_only=True):
     wallet: str | None = None  # The sending wallet, which is recorded before anything is signed.
     transaction: str | None = None
     doubt: str | None = None  # Why the last attempt left the payout undecided.
+    tracking: Tracking | None = None
+    stuck: bool = False  # Waiting is unlikely to help, so the payout is in the unresolved queue.
+    refusal: str | None = None  # The code with which the facilitator refused the payout for good.
+    cancel_asked: bool = False
+    stopped_at: int | None = None  # No authorization for the payout is signed after this time.
+    # How the payout ended with no transaction. A payout to the market's own wallet is only booked.
+    ended: Literal["booked", "cancelled"] | None = None
+
+    @property
+    def is_owed(self) -> bool:
+        return self.transaction is None and self.ended is None
 
 
 def credit(db: Connection, network: str, transaction: str) -> bool:
@@ -68,7 +80,7 @@ def save_payout(db: Connection, record: Payout) -> None:
     db.execute(
         "INSERT INTO payout VALUES (NULL, ?, ?, ?)"
         " ON CONFLICT (id) DO UPDATE SET owed = excluded.owed, body = excluded.body",
-        (record.id, record.transaction is None, dump(record)),
+        (record.id, record.is_owed, dump(record)),
     )
 
 

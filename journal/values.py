@@ -40,6 +40,22 @@ class Money(Struct, frozen=True):
         return f"{self.amount} {self.asset}"
 
 
+class Tracking(Struct, frozen=True, omit_defaults=True):
+    """What is known about a transfer of a real token whose outcome is not yet recorded."""
+
+    reported: tuple[str, ...] = ()  # The transactions that the facilitator named, oldest first.
+    found: str | None = None  # The transaction that a search of the chain's logs has found.
+    next_block: int | None = None  # The block at which a search of the logs goes on.
+    # For money that this node sends: the expiry of the authorization that the facilitator is
+    # settling, in Unix seconds. The same authorization can be signed again from this value.
+    valid_before: int | None = None
+
+    @property
+    def transaction(self) -> str | None:
+        """The transaction that is most likely to hold the transfer."""
+        return self.found or next(reversed(self.reported), None)
+
+
 class Owner(Struct, frozen=True):
     """Who a task, an artifact or a market profile belongs to.
 

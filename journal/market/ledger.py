@@ -63,7 +63,7 @@ OUTSIDE = Account(None, "outside")
 class Transfer(Struct, frozen=True):
     """A debit and the equal credit, stored in one row so that the ledger always sums to zero."""
 
-    kind: Literal["deposit", "funding", "withdrawal", "hold", "payment", "release"]
+    kind: Literal["deposit", "funding", "withdrawal", "reversal", "hold", "payment", "release"]
     reference: str  # A kind and a reference are unique together, so nothing is recorded twice.
     source: Account
     target: Account

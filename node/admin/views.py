@@ -40,7 +40,7 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         detail=state.detail if state else None,
         quote_id=payment.quote_id if payment else None,
         payment=payment.state if payment else None,
-        transaction=payment.transaction if payment else None,
+        transaction=payment.known_transaction if payment else None,
         doubt=payment.doubt if payment else None,
         updated_at=admission.updated_at // SECOND,
         **stake(payment.price if payment else admission.price, config.assets),

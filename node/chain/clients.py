@@ -44,8 +44,12 @@ class ChainClients:
         asset = self._config().assets.find(token.network, token.address)
         return (asset, chain) if asset and (chain := self.chain(asset)) else None
 
+    def address(self) -> str | None:
+        """Return the wallet's address, or None if the config has no wallet."""
+        return signer.address if (signer := self.signer()) else None
+
     def chain(self, asset: Asset | None) -> Chain | None:
         """Return the reader for the asset's chain, or None if the asset has no `rpc_url`."""
         if asset is None or asset.rpc_url is None:
             return None
-        return self._chain_at(asset.network, asset.rpc_url)
+        return self._chain_at(asset.network, asset.rpc_urls)

@@ -1,6 +1,7 @@
 """HTTP requests to servers that the operator named. A URL may hold a key, so none is shown."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_REPLY_BYTES = 4 << 20
 TIMEOUT_SECS = 15.0
+LONGEST_RETRY_AFTER_SECS = 300
 
 
 class NoReply(Exception):
@@ -24,11 +26,19 @@ class NoReply(Exception):
 
 @frozen
 class HttpReply:
-    """A server's reply, with the value of its Retry-After header if it had one."""
+    """A server's reply, with the values of its Retry-After and Location headers if it had them."""
 
     status: int
     body: bytes
     retry_after: str | None = None
+    location: str | None = None
+
+    @property
+    def wait_secs(self) -> int:
+        """How long the server has asked its client to wait, or 0 if it has not asked."""
+        if not re.fullmatch("[0-9]{1,9}", self.retry_after or ""):
+            return 0
+        return min(int(self.retry_after or 0), LONGEST_RETRY_AFTER_SECS)
 
 
 class Http(trio.abc.AsyncResource):
@@ -67,8 +77,8 @@ class Http(trio.abc.AsyncResource):
                         data += chunk
                         if len(data) > MAX_REPLY_BYTES:
                             raise NoReply(f"its reply is longer than {MAX_REPLY_BYTES} bytes")
-                    retry_after = response.headers.get("retry-after")
-                    return HttpReply(response.status_code, bytes(data), retry_after)
+                    named = map(response.headers.get, ("retry-after", "location"))
+                    return HttpReply(response.status_code, bytes(data), *named)
         except (httpx.InvalidURL, UnicodeError):
             raise NoReply("its URL is not valid", sent=False) from None
         except httpx.ConnectError as error:  # This text comes from the system or TLS, with no URL.

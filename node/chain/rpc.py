@@ -1,19 +1,28 @@
 """Reads a chain through Ethereum's JSON-RPC, using only what a hosted, pruned node allows."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-import msgspec
 import trio
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from tallynode.node.chain.http import Http, NoReply
-from tallynode.node.chain.reader import Block, ChainUnavailable, Consumed, TokenTransfer, WrongChain
+from tallynode.config.tokens import BlockTag
+from tallynode.node.chain.http import Http
+from tallynode.node.chain.reader import (
+    Block,
+    ChainUnavailable,
+    Consumed,
+    SearchCursor,
+    SearchUnfinished,
+    TokenTransfer,
+)
+from tallynode.node.chain.rpc_node import CallRefused, Log, Quantity, RateLimited, RpcNode
 from tallynode.wire.payments import evm
-from tallynode.wire.payments.evm import Address, Authorization, Word
+from tallynode.wire.payments.evm import Authorization
 
 T = TypeVar("T")
 
@@ -24,52 +33,28 @@ TRANSFER = "0xddf252ad1be2c89b69c2b068fc378daa952ba7f163c4a11628f55a4df523b3ef"
 USED = "0x98de503528ee59b575ef0c0a2576a82497bfc029a5685b209e9ec333479b10a5"
 CANCELED = "0x1cdd46ff242716cdaa72d159d339a485b3438398348d68f09d7c8c0a59353d81"
 
-# Each hosted node has its own limit on how many blocks one log query may cover. When a query is
-# refused, the next smaller span is tried.
-LOG_SPANS = (500, 100, 10, 5)
-MAX_LOG_QUERIES = 400
-MAX_CALLS_AT_ONCE = 8
+MAX_LOG_QUERIES = 40  # For one call of `search`.
+RECENT_BLOCKS = 50  # Even a node that keeps few logs has those of this many blocks.
+# A call waits out a rate limit this many times, if each pause is short. Otherwise the call fails.
+MAX_RATE_PAUSES = 2
+LONGEST_RATE_PAUSE_SECS = 10
 
-_Quantity = Annotated[str, Meta(pattern=r"\A0x[0-9a-fA-F]{1,16}\Z")]
 _HASH = re.compile(r"0x[0-9a-fA-F]{64}")
 
 
-class _Error(Struct):
-    code: int = 0
-
-
-class _Answer(Struct):
-    result: msgspec.Raw = msgspec.Raw(b"null")
-    error: _Error | None = None
-
-
 class _Block(Struct):
-    number: _Quantity
-    timestamp: _Quantity
-
-
-class _Log(Struct, rename="camel"):
-    address: Address
-    topics: list[Word]
-    data: str
-    block_number: _Quantity
-    transaction_hash: Word
-    removed: bool = False
+    number: Quantity
+    timestamp: Quantity
 
 
 class _Receipt(Struct, rename="camel"):
-    status: _Quantity
-    block_number: _Quantity | None
-    logs: list[_Log]
+    status: Quantity
+    block_number: Quantity | None
+    logs: list[Log]
 
 
 _BLOCK_OR_NULL: Any = _Block | None
 _RECEIPT_OR_NULL: Any = _Receipt | None
-_QUANTITY: Any = _Quantity
-
-
-class _Declined(ChainUnavailable):
-    """The server understood the call, and would not answer it."""
 
 
 def _topic(value: str) -> str:
@@ -81,17 +66,15 @@ def _address(topic: str) -> str:
 
 
 class RpcChain:
-    """A `Chain` behind one RPC URL. It checks the chain id before it trusts any answer."""
+    """A `Chain` behind one or more RPC URLs. A call that fails at one URL is made at the next."""
 
-    def __init__(self, http: Http, network: str, url: str) -> None:
-        self._http = http
+    def __init__(self, http: Http, network: str, *urls: str) -> None:
         self._network = network
-        self._url = url
-        self._chain_id_checked = False
-        self._slots = trio.Semaphore(MAX_CALLS_AT_ONCE)
+        # The node that answered last comes first.
+        self.nodes = [RpcNode(http, network, url) for url in urls]
 
-    async def block(self, number: int | None = None) -> Block:
-        which = "latest" if number is None else hex(number)
+    async def block(self, number: int | BlockTag | None = None) -> Block:
+        which = hex(number) if isinstance(number, int) else number or "latest"
         found = await self._call(_BLOCK_OR_NULL, "eth_getBlockByNumber", which, False)
         if found is None:
             raise self._failure(f"does not have the block {which}")
@@ -103,29 +86,49 @@ class RpcChain:
     async def is_used(self, asset: str, payer: str, nonce: str, block: int) -> bool:
         return await self._view(asset, hex(block), AUTHORIZATION_STATE, payer, nonce) != 0
 
-    async def search(self, asset: str, authorization: Authorization, since: int) -> Consumed | None:
+    async def search(
+        self, asset: str, authorization: Authorization, since: int, cursor: SearchCursor
+    ) -> Consumed | None:
         topics = [[USED, CANCELED], _topic(authorization.payer), authorization.nonce]
-        last = await self._block_from(authorization.valid_before)
-        spans = list(LOG_SPANS)
+        query: dict[str, object] = {"address": asset, "topics": topics}
+        head = await self.block()
+        if cursor.next_block is None:
+            cursor.next_block = await self._block_from(max(since, authorization.valid_after), head)
+        try:
+            found = await self._scan(query, cursor, head.number)
+        except CallRefused:
+            # Some nodes serve only the logs of recent blocks, and the transfer may be among those.
+            if (recent := head.number - RECENT_BLOCKS) > cursor.next_block:
+                with suppress(CallRefused):
+                    if found := await self._scan(query, SearchCursor(recent), head.number):
+                        return found
+            raise
+        if found is None:
+            reached = await self.block(min(max(cursor.next_block - 1, 0), head.number))
+            if reached.number < head.number and reached.time < authorization.valid_before:
+                raise SearchUnfinished(f"the search of the logs of {self._network} goes on")
+            # A reorganization, or a node that was behind, has made the search pass the transfer.
+            cursor.next_block = None
+        return found
+
+    async def logs(self, query: dict[str, object], first: int, last: int) -> tuple[list[Log], int]:
+        """Make one log query, as `RpcNode.logs` does."""
+        return await self._ask(lambda node: node.logs(query, first, last))
+
+    async def _scan(
+        self, query: dict[str, object], cursor: SearchCursor, last: int
+    ) -> Consumed | None:
+        """Move the cursor forwards until a log matches, `last` is passed or the queries run out."""
         for _ in range(MAX_LOG_QUERIES):
-            first = max(last - spans[0] + 1, 0)
-            query = {"address": asset, "topics": topics}
-            query |= {"fromBlock": hex(first), "toBlock": hex(last)}
-            try:
-                logs = await self._call(list[_Log], "eth_getLogs", query)
-            except _Declined:
-                del spans[0]
-                if not spans:
-                    raise
-                continue
+            if (first := cursor.next_block or 0) > last:
+                break
+            logs, end = await self.logs(query, first, last)
             for log in logs:
                 if log.topics and not log.removed:
-                    cancelled = evm.same(log.topics[0], CANCELED)
-                    return Consumed(log.transaction_hash, int(log.block_number, 16), cancelled)
-            if first == 0 or (await self.block(first)).time < max(since, authorization.valid_after):
-                return None
-            last = first - 1
-        raise self._failure(f"showed nothing in {MAX_LOG_QUERIES} log queries")
+                    cursor.next_block = block = int(log.block_number, 16)
+                    return Consumed(log.transaction_hash, block, evm.same(log.topics[0], CANCELED))
+            cursor.next_block = end + 1
+        return None
 
     async def transfer(
         self, asset: str, transaction: str, nonce: str, payer: str | None = None
@@ -150,10 +153,9 @@ class RpcChain:
                 return TokenTransfer(transaction.lower(), *parties, int(amount, 16), block)
         return None
 
-    async def _block_from(self, time: int) -> int:
-        """Return the number of the first block at or after `time`, or else of the newest block."""
-        head = await self.block()
-        if head.time <= time:
+    async def _block_from(self, time: int, head: Block) -> int:
+        """Return the number of a block that is not later than the first one at or after `time`."""
+        if head.time < time:
             return head.number
         late, stride = head.number, 16
         while (early := max(late - stride, 0)) and (await self.block(early)).time >= time:
@@ -164,7 +166,7 @@ class RpcChain:
                 late = middle
             else:
                 early = middle
-        return late
+        return late if early else 0
 
     async def _view(self, asset: str, block: str, selector: str, *arguments: str) -> int:
         data = selector + b"".join(map(evm.word, arguments)).hex()
@@ -174,39 +176,34 @@ class RpcChain:
         return int(result, 16)
 
     async def _call(self, kind: type[T], method: str, *params: object) -> T:
-        if not self._chain_id_checked:
-            found = int(await self._send(_QUANTITY, "eth_chainId"), 16)
-            if found != evm.chain_id(self._network):
-                raise WrongChain(f"the rpc_url of {self._network} leads to eip155:{found}")
-            self._chain_id_checked = True
-        return await self._send(kind, method, *params)
+        return await self._ask(lambda node: node.call(kind, method, *params))
 
-    async def _send(self, kind: type[T], method: str, *params: object) -> T:
-        """Make one call. Errors leave out the server's text, which may repeat a key in the URL."""
-        body = msgspec.json.encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        try:
-            async with self._slots:  # Each request has a timeout, which bounds this wait.
-                reply = await self._http.request("POST", self._url, body=body)
-        except NoReply as error:
-            self._chain_id_checked = False  # The next answer may come from another server.
-            raise self._failure(f"did not answer: {error}") from None
-        if reply.status != 200:
-            failure = _Declined if reply.status in (400, 413) else ChainUnavailable
-            raise self._failure(f"answered {method} with HTTP {reply.status}", failure)
-        try:
-            answer = msgspec.json.decode(reply.body, type=_Answer)
-            if answer.error is None:
-                return msgspec.json.decode(answer.result, type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise self._failure(f"gave an answer to {method} that cannot be read") from None
-        raise self._failure(f"refused {method} with the code {answer.error.code}", _Declined)
+    async def _ask(self, request: Callable[[RpcNode], Awaitable[T]]) -> T:
+        """Return the answer of the first node that gives one, and wait out a short rate limit."""
+        pauses_left = MAX_RATE_PAUSES
+        while True:
+            errors = []
+            for node in tuple(self.nodes):
+                try:
+                    answer = await request(node)
+                except ChainUnavailable as error:
+                    errors.append(error)
+                else:
+                    self.nodes.sort(key=lambda other: other is not node)
+                    return answer
+            limits = [error for error in errors if isinstance(error, RateLimited)]
+            if not limits:
+                raise errors[0]
+            shortest = min(limits, key=lambda error: error.wait_secs)
+            if not pauses_left or shortest.wait_secs > LONGEST_RATE_PAUSE_SECS:
+                raise shortest
+            pauses_left -= 1
+            await trio.sleep(shortest.wait_secs)
 
-    def _failure(
-        self, what: str, kind: type[ChainUnavailable] = ChainUnavailable
-    ) -> ChainUnavailable:
-        return kind(f"the RPC server of {self._network} {what}")
+    def _failure(self, what: str) -> ChainUnavailable:
+        return ChainUnavailable(f"the RPC server of {self._network} {what}")
 
 
-def rpc_chains(http: Http) -> Callable[[str, str], RpcChain]:
-    """Return a factory that keeps one reader per network and URL, so that limits are shared."""
-    return cache(lambda network, url: RpcChain(http, network, url))
+def rpc_chains(http: Http) -> Callable[[str, tuple[str, ...]], RpcChain]:
+    """Return a factory that keeps one reader per network and URLs, so that limits are shared."""
+    return cache(lambda network, urls: RpcChain(http, network, *urls))

@@ -11,6 +11,7 @@ from tallynode.node.admin.views import task_view
 from tallynode.node.console.chart import charts
 from tallynode.node.console.context import Page, PageData, PageRequest
 from tallynode.node.market.context import next_cursor, page_bounds
+from tallynode.node.market.payouts import overdue
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.errors import Refused
 
@@ -56,7 +57,14 @@ async def _unresolved(request: PageRequest) -> PageData:
         (replace(unresolved.order_entry(order, now, assets), age_secs=0), order.updated_at)
         for _, order in bought
     ]
-    return {"queues": [("Tasks sold", tasks, task_count), ("Orders", purchases, order_count)]}
+    queues: list[object] = [("Tasks sold", tasks, task_count), ("Orders", purchases, order_count)]
+    if owed := request.backend.provider.store.read(lambda db: overdue(db, now)):
+        payouts = [
+            (replace(unresolved.payout_entry(payout, now, assets), age_secs=0), payout.asked_at)
+            for payout in owed[:MAX_QUEUE_SHOWN]
+        ]
+        queues.append(("Payouts", payouts, len(owed)))
+    return {"queues": queues}
 
 
 PAGES = (

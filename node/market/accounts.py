@@ -10,11 +10,18 @@ from tallynode.journal.payouts import payout as find_payout
 from tallynode.journal.values import Owner
 from tallynode.node.market import views
 from tallynode.node.market.context import MarketContext, next_cursor, page_bounds
-from tallynode.node.market.payouts import queue_payout
+from tallynode.node.market.payouts import ask_to_cancel, queue_payout, record_as_sent
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import market_requests as requests
 from tallynode.wire.admin.market_requests import MAX_PAGE
-from tallynode.wire.admin.market_views import Info, LinePage, PayoutPage, ProfilePage, ProfileView
+from tallynode.wire.admin.market_views import (
+    Info,
+    LinePage,
+    PayoutPage,
+    PayoutState,
+    ProfilePage,
+    ProfileView,
+)
 from tallynode.wire.json_codec import MAX_U64
 from tallynode.wire.payments.x402 import MAX_AMOUNT
 
@@ -79,6 +86,18 @@ def withdraw(context: MarketContext, request: requests.Withdraw) -> ProfileView:
     context.transfer(transfer)
     queue_payout(context, transfer, request.to)
     return views.profile(context.profile(request.actor))
+
+
+def cancel_payout(context: MarketContext, request: requests.CancelPayout) -> PayoutState:
+    context.require_operator("cancel a payout")
+    payout = ask_to_cancel(context, request.payout)
+    return PayoutState(payout.id, views.payout_state(payout))
+
+
+def record_payout(context: MarketContext, request: requests.RecordPayout) -> PayoutState:
+    context.require_operator("record a payout as sent")
+    payout = record_as_sent(context, request.payout, request.transaction)
+    return PayoutState(payout.id, views.payout_state(payout))
 
 
 def reopen(context: MarketContext, request: requests.Request) -> Info:

@@ -36,7 +36,7 @@ def _expected(task: MarketTask, was_held: bool) -> set[Transfer]:
 
 
 def _has_right_accounts(transfer: Transfer) -> bool:
-    """Return whether a deposit, funding or withdrawal joins OUTSIDE and an available balance."""
+    """Return whether a transfer that is for no task joins OUTSIDE and an available balance."""
     outer, inner = (
         (transfer.target, transfer.source)
         if transfer.kind == "withdrawal"
@@ -77,6 +77,11 @@ def _payout_problems(db: Db) -> Iterator[str]:
     unmatched = {
         payout.id: (payout.profile, payout.money.units) for payout in payouts.all_payouts(db)
     }
+    cancelled = {
+        payout.id: unmatched[payout.id]
+        for payout in payouts.all_payouts(db)
+        if payout.ended == "cancelled"
+    }
     if _pays_out(db):
         for transfer in (entry.transfer for entry in ledger.entries(db)):
             expected = transfer.source.profile, transfer.amount
@@ -85,6 +90,10 @@ def _payout_problems(db: Db) -> Iterator[str]:
                 and unmatched.pop(transfer.reference, None) != expected
             ):
                 yield f"the withdrawal {transfer.reference} has no payout of its amount"
+            returned = transfer.target.profile, transfer.amount
+            if transfer.kind == "reversal" and cancelled.pop(transfer.reference, None) != returned:
+                yield f"the reversal of {transfer.reference} has no cancelled payout of its amount"
+    yield from (f"{payout_id} is cancelled, but was not returned" for payout_id in cancelled)
     yield from (f"{payout_id} is owed or sent, but was never withdrawn" for payout_id in unmatched)
 
 

@@ -31,6 +31,7 @@ class MarketContext:
     caller: Caller
     settings: MarketSettings
     random: Callable[[int], bytes]
+    wallet: Callable[[], str | None] = lambda: None  # Gives the address of the node's wallet.
     changed: list[MarketTask] = Factory(list)  # Each version of a task that has been stored.
 
     def new_id(self, prefix: str) -> str:

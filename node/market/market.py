@@ -13,7 +13,7 @@ from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market import agents
 from tallynode.node.market.agents import Agents
 from tallynode.node.market.funding import Funding
-from tallynode.node.market.payouts import send_payouts
+from tallynode.node.market.payout_sender import send_payouts
 from tallynode.node.market.rpc.server import MarketServer
 from tallynode.node.market.selling import MarketSelling
 from tallynode.node.market.store import MarketStore
@@ -48,7 +48,7 @@ class Market:
         self._access = access
         identity = config().identity
 
-        self.store = store = MarketStore(journal, self._settings, now_ns, random)
+        self.store = store = MarketStore(journal, self._settings, now_ns, random, chain.address)
         self.perform = store.perform
         funding = Funding(identity, store, chain, lambda: config().assets)
         self.selling = MarketSelling(store, funding)
@@ -78,7 +78,7 @@ class Market:
         all_agents = Agents(self.store, self.selling, provider, self._access, self._config)
         self._nursery.start_soon(all_agents.run)
         if self._config().settlement == "x402":
-            self._nursery.start_soon(send_payouts, self._journal, provider.x402)
+            self._nursery.start_soon(send_payouts, self.store, provider.x402)
 
     def check_config(self, config: Config) -> None:
         """Raise ConfigError if the market cannot run with `config`."""

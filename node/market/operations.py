@@ -30,6 +30,8 @@ STATEMENT = Operation(declared.STATEMENT, accounts.statement)
 DEPOSIT = Operation(declared.DEPOSIT, accounts.deposit)
 WITHDRAW = Operation(declared.WITHDRAW, accounts.withdraw)
 PAYOUTS = Operation(declared.PAYOUTS, accounts.payouts)
+CANCEL_PAYOUT = Operation(declared.CANCEL_PAYOUT, accounts.cancel_payout)
+RECORD_PAYOUT = Operation(declared.RECORD_PAYOUT, accounts.record_payout)
 REOPEN = Operation(declared.REOPEN, accounts.reopen)
 POST = Operation(declared.POST, listings.post)
 SEARCH = Operation(declared.SEARCH, listings.search)
@@ -45,6 +47,7 @@ TASKS = Operation(declared.TASKS, tasks.list_tasks)
 
 OPERATIONS: tuple[Operation[Any, Any], ...] = (
     *(INFO, ADD_PROFILE, PROFILES, BALANCE, STATEMENT, DEPOSIT, WITHDRAW, PAYOUTS, REOPEN),
+    *(CANCEL_PAYOUT, RECORD_PAYOUT),
     *(POST, SEARCH, LISTING, APPLY, UNLIST),
     *(HIRE, DO, SHOW, FETCH, INBOX, TASKS),
 )

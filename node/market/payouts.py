@@ -1,34 +1,23 @@
-"""Pays out withdrawals in a real token. Each is recorded first, and then sent exactly once."""
+"""The records of payouts in a real token, and what the operator can do with one that is owed."""
 
-import logging
-import math
-from contextlib import suppress
-from typing import NoReturn
-
-import trio
 from msgspec.structs import replace
 
 from tallynode.journal import meta, payouts
 from tallynode.journal.database import Db
-from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market.ledger import Transfer
 from tallynode.journal.payouts import Payout
 from tallynode.journal.values import SECOND, Money
-from tallynode.journal.writer import Journal
 from tallynode.node.market.context import MarketContext
-from tallynode.node.settlement.retry import TransferRunner
-from tallynode.node.settlement.settler import AlreadyDecided, Declined, Undecided
-from tallynode.node.settlement.x402.send import OutgoingTransfer
-from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.node.support.errors import Refused
 from tallynode.wire.payments import evm, mock
-
-log = logging.getLogger(__name__)
+from tallynode.wire.payments.facilitator import (
+    AMOUNT_TOO_LOW,
+    MAX_TRANSACTION_BYTES,
+    is_transaction,
+)
 
 MAX_OWED = 1024
 MAX_OWED_PER_PROFILE = 16
-MAX_AT_ONCE = 4
-CHECK_EVERY_SECS = 1.0
 # A payout that is still owed after this time appears in the unresolved queue.
 OVERDUE_AFTER_NS = 120 * SECOND
 
@@ -55,6 +44,8 @@ def queue_payout(context: MarketContext, withdrawal: Transfer, to: str | None) -
             "`to` is the zero address or the token contract; funds sent there cannot be recovered",
         )
     owed, profile = payouts.owed_payouts(context.db), withdrawal.source.profile or ""
+    if not evm.same(address, context.wallet() or ""):  # Such a payout is only booked.
+        _require_minimum(context, withdrawal.amount, owed)
     if (
         len(owed) >= MAX_OWED
         or sum(other.profile == profile for other in owed) >= MAX_OWED_PER_PROFILE
@@ -67,63 +58,44 @@ def queue_payout(context: MarketContext, withdrawal: Transfer, to: str | None) -
     payouts.save_payout(context.db, payout)
 
 
+def _require_minimum(context: MarketContext, amount: int, owed: list[Payout]) -> None:
+    """Refuse an amount below `min_payout`, or one that the facilitator has shown to be too low."""
+    too_low = [other.money.units for other in owed if other.refusal == AMOUNT_TOO_LOW]
+    least = max(context.settings.min_payout, max(too_low, default=0) + 1)
+    if amount < least:
+        raise Refused("bad_request", f"this market pays out no less than {least} atomic units")
+
+
 def overdue(db: Db, now: int) -> list[Payout]:
+    """Return the payouts that are in the unresolved queue, oldest first."""
     return [
-        payout for payout in payouts.owed_payouts(db) if payout.asked_at + OVERDUE_AFTER_NS <= now
+        payout
+        for payout in payouts.owed_payouts(db)
+        if payout.stuck or payout.asked_at + OVERDUE_AFTER_NS <= now
     ]
 
 
-class PayoutTransfer:
-    """The sending of one payout, as the retry loop's `OwedTransfer`."""
-
-    def __init__(self, journal: Journal, settler: X402Settler, payout: Payout) -> None:
-        self.name = payout.id
-        self._journal = journal
-        self._settler = settler
-        self._payout = payout
-
-    async def attempt(self) -> str:
-        payout = self._journal.read(lambda db: payouts.payout(db, self.name))
-        if payout is None or payout.transaction is not None:
-            raise AlreadyDecided
-        self._payout = payout
-        if (wallet := payout.wallet) is None:
-            wallet = self._settler.wallet()
-            await self._save(replace(payout, wallet=wallet))
-        transfer = OutgoingTransfer(
-            asset=self._settler.asset(payout.money),
-            wallet=wallet,
-            to=payout.to,
-            amount=payout.money.units,
-            nonce=evm.payout_nonce(payout.id),
-            since=payout.asked_at,
-        )
-        return await self._settler.send(transfer)
-
-    async def record_outcome(self, outcome: str | Declined) -> None:
-        if isinstance(outcome, Declined):  # `send` never declines a debt, so this would be a bug.
-            raise outcome
-        await self._save(replace(self._payout, transaction=outcome, doubt=None))
-        log.info("%s to %s is sent, in %s", self.name, self._payout.profile, outcome)
-
-    async def record_doubt(self, error: Undecided) -> None:
-        if self._payout.doubt != str(error):
-            await self._save(replace(self._payout, doubt=str(error)))
-
-    def max_pause_secs(self) -> float:
-        return math.inf
-
-    async def _save(self, payout: Payout) -> None:
-        await self._journal.write(lambda db: payouts.save_payout(db, payout))
-        self._payout = payout
+def ask_to_cancel(context: MarketContext, payout_id: str) -> Payout:
+    """Have the sender return a payout to its balance, once the money can no longer be sent."""
+    return _save(context, replace(_require_owed(context, payout_id), cancel_asked=True))
 
 
-async def send_payouts(journal: Journal, settler: X402Settler) -> NoReturn:
-    """Hand every payout that the journal says is owed to the retry loop."""
-    async with trio.open_nursery() as nursery:
-        runner: TransferRunner[PayoutTransfer] = TransferRunner(nursery, MAX_AT_ONCE)
-        while True:
-            with suppress(JournalUnavailable):
-                for payout in journal.read(payouts.owed_payouts):
-                    runner.start(PayoutTransfer(journal, settler, payout))
-            await trio.sleep(CHECK_EVERY_SECS)
+def record_as_sent(context: MarketContext, payout_id: str, transaction: str) -> Payout:
+    if not is_transaction(transaction):
+        why = f"give only the hash: up to {MAX_TRANSACTION_BYTES} letters and digits"
+        raise Refused("bad_request", why)
+    payout = _require_owed(context, payout_id)
+    return _save(context, replace(payout, transaction=transaction, doubt=None))
+
+
+def _require_owed(context: MarketContext, payout_id: str) -> Payout:
+    if (payout := payouts.payout(context.db, payout_id)) is None:
+        raise Refused("no_such_payout", f"this market has no payout {payout_id!r} in a real token")
+    if not payout.is_owed:
+        raise Refused("wrong_state", f"this payout is already {payout.ended or 'sent'}")
+    return payout
+
+
+def _save(context: MarketContext, payout: Payout) -> Payout:
+    payouts.save_payout(context.db, payout)
+    return payout

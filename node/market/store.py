@@ -44,6 +44,7 @@ class MarketStore:
         settings: Callable[[], MarketSettings],
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
+        wallet: Callable[[], str | None] = lambda: None,
     ) -> None:
         # Each listener is called once a write is on disk, with the tasks that the write changed.
         self.listeners: list[Callable[[list[MarketTask]], None]] = []
@@ -51,6 +52,7 @@ class MarketStore:
         self._settings = settings
         self._now = now_ns
         self._random = random
+        self._wallet = wallet
 
     async def perform(
         self, operation: Operation[P, R], params: P, caller: Caller, key: str | None = None
@@ -103,7 +105,7 @@ class MarketStore:
         return True
 
     def context(self, db: Db, caller: Caller = None) -> MarketContext:
-        return MarketContext(db, self._now(), caller, self._settings(), self._random)
+        return MarketContext(db, self._now(), caller, self._settings(), self._random, self._wallet)
 
     def read(self, query: Callable[[MarketContext], T], caller: Caller = None) -> T:
         return self._journal.read(lambda db: query(self.context(db, caller)))

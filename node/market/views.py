@@ -106,11 +106,17 @@ def profile(record: Profile) -> ProfileView:
     return ProfileView(record.name, owner, str(record.available), str(record.held))
 
 
+def payout_state(record: payouts.Payout) -> str:
+    if record.is_owed:
+        return "cancelling" if record.cancel_asked else "owed"
+    return record.ended or "sent"
+
+
 def payout(
     entry: LedgerEntry, account_holder: Profile, record: payouts.Payout | None
 ) -> PayoutView:
     transfer = entry.transfer
-    destination = (record.to, record.transaction) if record else (None, None)
+    destination = (record.to, record.transaction, payout_state(record)) if record else ()
     return PayoutView(
         transfer.reference,
         entry.at // SECOND,

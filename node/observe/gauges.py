@@ -9,13 +9,14 @@ from tallynode.config.model import Config, SpendLimit
 from tallynode.journal import admissions, artifacts, orders
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import Money, Owner, day_of
+from tallynode.journal.values import SECOND, Money, Owner, day_of
 from tallynode.journal.writer import Journal
 from tallynode.node.market import payouts
 from tallynode.node.recovery.queues import QueueWatcher, Size
 
 # `slot_usage` also counts the slots of one owner. Only its total is used, so any owner will do.
 _ANY_OWNER = Owner("local", b"")
+_EMPTY = Size(0, None)
 
 
 @define(kw_only=True)
@@ -30,7 +31,7 @@ class Gauges:
     spent_today: dict[SpendLimit, int] = Factory(dict)
     awaiting_approval: int = 0
     artifact_bytes: int = 0
-    payouts_overdue: int = 0
+    unresolved_payouts: Size = _EMPTY
 
 
 def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int) -> Gauges:
@@ -52,7 +53,8 @@ def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int
             for limit in config.spend
         }
         gauges.awaiting_approval = orders.awaiting_approval(db)
-        gauges.payouts_overdue = len(payouts.overdue(db, now))
+        ages = [max(0, now - payout.asked_at) // SECOND for payout in payouts.overdue(db, now)]
+        gauges.unresolved_payouts = Size(len(ages), max(ages, default=None))
 
     try:
         journal.read(read)

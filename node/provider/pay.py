@@ -46,7 +46,8 @@ class _SessionTooWeak(Exception):
 
 def _recorded_verdict(recorded: Payment, offered: Payment) -> Verdict:
     """Answer a payment for a quote that already has one on record."""
-    if recorded.replay_key != offered.replay_key:
+    # A payment that is still being settled may yet be declined, and so make way for this one.
+    if recorded.has_settled and recorded.replay_key != offered.replay_key:
         return PaymentRejected(pay.OTHER_PAYMENT)
     if recorded.billing_event is None:
         return InProgress()

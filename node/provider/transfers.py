@@ -217,6 +217,11 @@ class Transfers:
         """Wait for the transfer of this payment to end, and return what the transfer committed.
 
         Return None if no transfer is under way, or if the outcome was recorded by other means.
+        The refusal of another payload for the same quote also gives None.
         """
         transfer = await self._runner.wait(_name(payment.quote_id, payment.state))
-        return transfer.outcome if transfer else None
+        if transfer is None:
+            return None
+        if isinstance(transfer.outcome, Declined) and transfer.payment.payload != payment.payload:
+            return None
+        return transfer.outcome

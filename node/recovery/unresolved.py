@@ -7,7 +7,8 @@ from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, Refusal
-from tallynode.journal.values import SECOND, Money
+from tallynode.journal.payouts import Payout
+from tallynode.journal.values import SECOND, Money, Tracking
 from tallynode.node.market.payouts import overdue
 from tallynode.node.provider.lifecycle import awaits_approval
 from tallynode.node.requester import lifecycle
@@ -53,7 +54,8 @@ _TASKS: dict[str, tuple[str, tuple[str, ...]]] = {
         _TASK_RESOLVE,
     ),
     "refund_owed": (
-        "A refund is owed and not yet confirmed. The daemon keeps sending the refund.",
+        "A refund is owed and not yet confirmed. The daemon keeps sending the refund, unless the "
+        "facilitator has refused the refund for good.",
         ("task show",),
     ),
     "settling": (
@@ -161,6 +163,8 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
     known, commands = _TASKS[reason]
     if payment and payment.price.network != mock.NETWORK and reason in _MANUAL_PAYMENT_COMMANDS:
         known += f" Last attempt: {payment.doubt}." if payment.doubt else ""
+        if reason == "settling" or payment.refund_from:
+            known += _known_of_tracking(payment.tracking)
         commands += ("task refund",) * awaits_approval(payment) + _MANUAL_PAYMENT_COMMANDS[reason]
     if admission.imported and admission.log:
         known += f" {admission.log}"
@@ -220,17 +224,31 @@ def order_entry(order: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
     )
 
 
+def _known_of_tracking(tracking: Tracking | None) -> str:
+    transaction = tracking and tracking.transaction
+    return f" The transfer may be in the transaction {transaction}." if transaction else ""
+
+
+def payout_entry(payout: Payout, now: int, assets: Assets) -> PayoutEntry:
+    commands = [f"tallynode market payout sent {payout.id} TRANSACTION"]
+    if payout.cancel_asked:
+        known = "The payout is cancelled once the chain shows that it can no longer be sent."
+    else:
+        commands.insert(0, f"tallynode market payout cancel {payout.id}")
+        sending = "has stopped" if payout.refusal else "keeps"
+        known = f"The payout is owed, and the daemon {sending} sending it."
+    known += f" Last attempt: {payout.doubt or 'no answer'}."
+    return PayoutEntry(
+        id=payout.id,
+        profile=payout.profile,
+        to=payout.to,
+        known=known + _known_of_tracking(payout.tracking),
+        age_secs=_age_secs(payout.asked_at, now),
+        commands=commands,
+        **stake(payout.money, assets),
+    )
+
+
 def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:
     """Describe the market's payouts that are overdue."""
-    return tuple(
-        PayoutEntry(
-            id=payout.id,
-            profile=payout.profile,
-            to=payout.to,
-            known="The payout is owed, and the daemon keeps sending it. "
-            f"Last attempt: {payout.doubt or 'no answer'}.",
-            age_secs=(now - payout.asked_at) // SECOND,
-            **stake(payout.money, assets),
-        )
-        for payout in overdue(db, now)
-    )
+    return tuple(payout_entry(payout, now, assets) for payout in overdue(db, now))

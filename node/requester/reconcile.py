@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 
 import trio
 
@@ -19,9 +20,10 @@ from tallynode.node.chain.authorization import (
     Used,
     authorization_status,
     confirmation_timeout_secs,
+    last_confirmed,
 )
 from tallynode.node.chain.clients import ChainClients
-from tallynode.node.chain.reader import Chain, ChainUnavailable
+from tallynode.node.chain.reader import Chain, ChainUnavailable, SearchCursor
 from tallynode.node.requester import checks, events, lifecycle
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.refusals import PAYMENT_PENDING, StepError
@@ -32,6 +34,7 @@ from tallynode.wire.payments import evm
 log = logging.getLogger(__name__)
 
 CHAIN_TIMEOUT_SECS = 120.0
+_MAX_CURSORS = 1024
 _FIRST_PAUSE_SECS = 1.0
 _LONGEST_PAUSE_SECS = 60.0
 # With no chain to ask, this is how long we allow the provider to learn of an authorization that was
@@ -59,6 +62,7 @@ class Reconciler:
         self._config = config
         self._chains = chains
         self._confirming: set[Key] = set()
+        self._cursor_for = lru_cache(_MAX_CURSORS)(lambda nonce: SearchCursor())
         self._last_errors: dict[str, str] = {}  # A network's error is logged only when it changes.
 
     def can_check(self, order: Order) -> bool:
@@ -84,8 +88,14 @@ class Reconciler:
         if found := self._chain_of(order):
             asset, chain = found
             async with self._reading_chain(asset):
-                status = await authorization_status(chain, asset.asset, signed, asset.confirmations)
-            event = _payment_event(order, signed, status, asset.confirmations)
+                status = await authorization_status(
+                    chain,
+                    asset.asset,
+                    signed,
+                    asset.confirmations,
+                    cursor=self._cursor_for(signed.nonce),
+                )
+            event = _payment_event(order, signed, status)
             grace_secs = confirmation_timeout_secs(asset)
         has_expired = (
             order.live_until is not None
@@ -135,7 +145,8 @@ class Reconciler:
         async with self._reading_chain(asset):
             refund = await chain.transfer(asset.asset, transaction, nonce)
             if refund and evm.same(refund.payee, wallet) and refund.amount >= quoted.price.units:
-                return (await chain.block()).number - refund.block + 1 >= asset.confirmations
+                head = await chain.block()
+                return refund.block <= await last_confirmed(chain, asset.confirmations, head)
         return False
 
     def _chain_of(self, order: Order) -> tuple[Asset, Chain] | None:
@@ -169,11 +180,11 @@ class Reconciler:
 
 
 def _payment_event(
-    order: Order, signed: evm.Authorization, status: AuthorizationStatus, confirmations: int
+    order: Order, signed: evm.Authorization, status: AuthorizationStatus
 ) -> events.Event | None:
     """Return what the chain proves about the order's payment, or None if it proves nothing yet."""
     match status:
-        case Used(transfer, depth) if depth >= confirmations:
+        case Used(transfer, is_confirmed=True):
             if transfer.amount == signed.value and evm.same(transfer.payee, signed.payee):
                 return events.Transferred(transfer.transaction)
         case Expired(why):

@@ -109,7 +109,7 @@ class TransferRunner(Generic[T]):
                     with suppress(JournalUnavailable):
                         await transfer.record_doubt(error)
                 if isinstance(error, Confirming):
-                    pause = POLL_CHAIN_SECS
+                    pause = max(POLL_CHAIN_SECS, least_pause)
                 else:
                     pause = min(max(next(pauses), least_pause), transfer.max_pause_secs())
                     if str(error) != logged:

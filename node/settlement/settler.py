@@ -5,6 +5,7 @@ that payment, and returns the transaction or raises one of the exceptions below.
 the attempt until the transfer is decided.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Protocol, Unpack
 
@@ -30,6 +31,16 @@ class Confirming(Undecided):
 
 class Stuck(Undecided):
     """Waiting is unlikely to help, so the transfer is shown to the operator at once."""
+
+
+class Unsendable(Stuck):
+    """The facilitator will never send this refund or payout, so it is not retried on a timer."""
+
+    wait_secs = math.inf
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the facilitator refuses the transfer for good, with the reason {reason}")
+        self.reason = reason
 
 
 class AlreadyDecided(Exception):

@@ -1,3 +1,4 @@
+import base64
 import re
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from tallynode.config.model import Price, SpendLimit
 from tallynode.config.tokens import WELL_KNOWN, Assets
 from tallynode.node.systemd.secrets import close_secrets, payment_secrets
 from tallynode.wire.payments import units
+from tests.support.settling import SOLANA
 
 USDC = "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913"
 PAYEE = "0x50b1fd4414392342e8124E051ca6DfA29F1A1976"
 PRICE = f'{{ network = "eip155:8453", asset = "{USDC}", amount = "2500", pay_to = "{PAYEE}" }}'
 KEY, TOKEN = "1f" * 32, "s3cret-token"
+TOKEN_FILE = 'facilitator_token_file = "token"'
+AUTH = 'facilitator_auth = { kind = "cdp", key_id = "id", key_file = "token" }'
 REAL = f"""[node]
 listen = "127.0.0.1:7450"
 [payments]
@@ -73,12 +77,26 @@ def test_a_pasted_asset_may_have_blank_space_around_it(read):
 
 
 def test_several_prices(read):
-    other = '{ network = "xrpl:0", amount = "1.5 XRP", pay_to = "rPayee" }'
+    other = f'{{ network = "{SOLANA.network}", amount = "1.5 USDC", pay_to = "Payee" }}'
     (service,) = read(REAL.replace(PRICE, f"[{PRICE}, {other}]")).services
-    assert service.other_prices == (Price("xrpl:0", "XRP", 1_500_000, "rPayee"),)
+    assert service.other_prices == (Price(SOLANA.network, SOLANA.asset, 1_500_000, "Payee"),)
 
 
-def test_the_manuals_example_loads(read):
+def test_a_seller_may_choose_to_trust_the_facilitator(read):
+    text = REAL.replace("rpc_url =", "#")
+    assert read(text.replace("[payments]", "[payments]\ntrust_facilitator = true")).services
+
+
+def test_several_rpc_nodes_and_a_block_tag(read):
+    keys = 'confirmations = "safe"\nrpc_url = ["https://a.example", "https://b.example/s3cret"] #'
+    config = read(REAL.replace("rpc_url =", keys))
+    asset = config.assets.find("eip155:8453", USDC)
+    assert asset.rpc_urls == ("https://a.example", "https://b.example/s3cret")
+    assert asset.confirmations == "safe" and "s3cret" not in repr(config)
+
+
+def test_the_manuals_example_loads(read, tmp_path):
+    (tmp_path / "cdp.key").write_text(base64.b64encode(bytes(64)).decode())
     page = (Path(__file__).parents[2] / "docs/guide/real-money.md").read_text()
     text = "".join(re.findall(r"(?s)```toml\n(.*?)```", page)[:2])
     text = text.replace("0x…", PAYEE).replace("./summarize.sh", "cat")
@@ -124,6 +142,17 @@ def test_secrets_may_be_credentials(read, tmp_path, monkeypatch):
         ('"2500"', '"0.0000001 USDC"', "finer than the smallest unit, 0.000001 USDC"),
         (USDC.lower(), PAYEE, "symbol: is missing"),
         ("rpc_url =", "confirmations = 2 #", "needs rpc_url"),
+        ("rpc_url =", 'confirmations = "safe" #', "confirmations: needs rpc_url"),
+        ("rpc_url =", 'confirmations = "latest"\nrpc_url =', 'a number, "safe" or "finalized"'),
+        ("rpc_url =", "#", "set trust_facilitator = true"),
+        ("rpc_url =", "rpc_url = [] #", "a list of 1 to 8"),
+        (PRICE, '{ network = "xrpl:0", amount = "1 XRP", pay_to = "r" }', "XRPL is not supported"),
+        ("[payments]", "[payments]\nfacilitator_auth = {}", "keep one"),
+        (TOKEN_FILE, AUTH.replace("cdp", "aws"), 'must be "cdp" (Coinbase) or "payai"'),
+        (TOKEN_FILE, AUTH.replace("key_id", "keyid"), "did you mean `key_id`"),
+        (TOKEN_FILE, AUTH, "secret of a CDP API key"),
+        (TOKEN_FILE, AUTH.replace("cdp", "payai"), "secret of a PayAI API key"),
+        ("[[spend]]", '[market]\nmin_payout = "5"\n[[spend]]', "only for a market in a real"),
     ],
 )
 def test_mistakes_are_named_and_secrets_are_not(read, old, new, expected):

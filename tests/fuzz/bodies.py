@@ -209,6 +209,7 @@ TARGETS = {
     ),
     "quote": Target(quote.read_quote, [QUOTE], _signed),
     "pay call": in_json(pay.PayCall, pay.PayCall(QUOTE, PAYLOADS[0])),
+    "facilitator failure": in_json(facilitator.Failure, facilitator.Failure(error_type="x")),
     "payload": Target(_payload, PAYLOADS, as_json),
     "verdict": in_json(
         pay.ANY_VERDICT, pay.Served(BILL, "mock:1"), pay.PaymentFailure(True, "why")

@@ -13,6 +13,7 @@ from tallynode.wire.payments.x402 import Payload
 from tests.support.memory import EPOCH_NS
 
 BLOCK_SECS = 2
+TAG_DEPTHS = {"safe": 100, "finalized": 600}  # How far each tag is behind the newest block.
 _GENESIS = EPOCH_NS // 10**9
 
 
@@ -36,7 +37,7 @@ class MemoryChain:
         self.reads = 0
         self._sent = 0
 
-    def at(self, network, url):
+    def at(self, network, urls):
         """Serves as `World.chain_at`."""
         return self
 
@@ -97,6 +98,8 @@ class MemoryChain:
 
     async def block(self, number=None):
         await self._read()
+        if number in TAG_DEPTHS:
+            number = max(self.head.number - TAG_DEPTHS[number], 0)
         return self.head if number is None else _block(number)
 
     async def balance(self, asset, owner):
@@ -108,7 +111,7 @@ class MemoryChain:
         use = self.uses.get(_key(asset, payer, nonce))
         return use is not None and use.block <= block
 
-    async def search(self, asset, authorization, since):
+    async def search(self, asset, authorization, since, cursor):
         await self._read()
         use = self.uses.get(_key(asset, authorization.payer, authorization.nonce))
         return Consumed(use.transaction, use.block) if isinstance(use, TokenTransfer) else use

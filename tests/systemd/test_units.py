@@ -50,6 +50,11 @@ def test_units_verify_without_a_word_and_score_2_or_less(tmp_path, name):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_no_unit_forbids_the_jit_compiler_of_a_signer_or_a_task():
+    files = units.unit_files(Hosting(None), ROOT / "tallynode")
+    assert files and not [text for text in files.values() if "\nMemoryDenyWriteExecute" in text]
+
+
 def test_templates_differ_from_the_plain_units_only_in_names():
     templates = list((ROOT / "systemd").glob("*@.*"))
     assert len(templates) == 3

@@ -79,6 +79,12 @@ WITHDRAW = MarketOperation(
 PAYOUTS = MarketOperation(
     "payouts", requests.ListPayouts, views.PayoutPage, "Every payout recorded."
 )
+CANCEL_PAYOUT = MarketOperation(
+    "cancel_payout", requests.CancelPayout, views.PayoutState, "Cancel a payout.", writes=True
+)
+RECORD_PAYOUT = MarketOperation(
+    "record_payout", requests.RecordPayout, views.PayoutState, "Mark a payout sent.", writes=True
+)
 REOPEN = MarketOperation(
     "reopen", requests.Request, views.Info, "Allow withdrawals after a restore.", writes=True
 )

@@ -68,6 +68,19 @@ class Statement(AsProfile, frozen=True, kw_only=True):
     after: Number | None = None
 
 
+class CancelPayout(Request, frozen=True, kw_only=True):
+    """Returns a payout that is still owed to the balance from which it was withdrawn."""
+
+    payout: Name
+
+
+class RecordPayout(Request, frozen=True, kw_only=True):
+    """Records that a payout that is still owed was sent in this transaction."""
+
+    payout: Name
+    transaction: Name
+
+
 class ListPayouts(Request, frozen=True, kw_only=True):
     """Lists the withdrawals."""
 

@@ -54,8 +54,16 @@ class PayoutView(Struct):
     profile: str
     owner: str
     amount: str
-    to: str | None = None  # This field and the next are set only in a market in a real token.
+    to: str | None = None  # This field and the next two are set only for a real token.
     transaction: str | None = None
+    state: str | None = None  # One of `owed`, `sent`, `booked`, `cancelling` and `cancelled`.
+
+
+class PayoutState(Struct):
+    """The state of a payout after the operator has acted on it."""
+
+    id: str
+    state: str
 
 
 class PayoutPage(Struct):

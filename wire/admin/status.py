@@ -27,12 +27,13 @@ class ServiceStatus(PriceView, kw_only=True):
     max_in_flight: int
 
 
-class QueueSizes(Struct):
-    """How many entries the unresolved queues have, and the age of the oldest entry."""
+class QueueSizes(Struct, omit_defaults=True):
+    """The unresolved queues' sizes, and the oldest entry's age. `payouts` is left out if 0."""
 
     tasks: int
     orders: int
     oldest_secs: int | None
+    payouts: int = 0
 
 
 class EarnedStatus(Struct):

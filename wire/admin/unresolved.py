@@ -53,6 +53,7 @@ class PayoutEntry(PriceView, kw_only=True):
     to: str
     known: str
     age_secs: int
+    commands: list[str]
 
 
 class UnresolvedFilter(AdminRequest):

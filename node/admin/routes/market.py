@@ -34,6 +34,7 @@ _CODES_BY_STATUS = {
     404: (
         *("no_market", "not_served", "unknown_peer"),
         *("no_such_profile", "no_such_task", "no_such_listing", "no_such_artifact"),
+        "no_such_payout",
     ),
     413: ("too_long",),
     429: ("rate_limited",),

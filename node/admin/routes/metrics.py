@@ -80,12 +80,16 @@ class Metrics:
         page.many("gauge", "spend_limit", "The asset's max_per_day.", _ASSET_LABELS, limits)
 
     def _add_health(self, page: MetricsPage, gauges: Gauges) -> None:
-        queues = {"tasks": gauges.unresolved_tasks, "orders": gauges.unresolved_orders}
+        queues = {
+            "tasks": gauges.unresolved_tasks,
+            "orders": gauges.unresolved_orders,
+            "payouts": gauges.unresolved_payouts,
+        }
         counts = {name: size.count for name, size in queues.items()}
         ages = {name: size.oldest_secs or 0 for name, size in queues.items()}
         journal_up = int(gauges.journal_error is None)
         can_settle = int(self._provider.facilitator_error is None)
-        overdue = gauges.payouts_overdue
+        overdue = gauges.unresolved_payouts.count
         page.many("gauge", "unresolved", "Entries that need the operator.", "queue", counts)
         page.many("gauge", "unresolved_oldest_seconds", "The oldest entry's age.", "queue", ages)
         page.one("gauge", "journal_up", "1 unless the journal fails to read or write.", journal_up)

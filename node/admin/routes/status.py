@@ -57,8 +57,9 @@ def _earnings(config: Config, journal: Journal, income: Income, now: int) -> lis
 
 def _queue_sizes(gauges: Gauges) -> api.QueueSizes:
     tasks, orders = gauges.unresolved_tasks, gauges.unresolved_orders
-    ages = [size.oldest_secs for size in (tasks, orders) if size.oldest_secs is not None]
-    return api.QueueSizes(tasks.count, orders.count, max(ages, default=None))
+    payouts = gauges.unresolved_payouts
+    ages = [size.oldest_secs for size in (tasks, orders, payouts) if size.oldest_secs is not None]
+    return api.QueueSizes(tasks.count, orders.count, max(ages, default=None), payouts.count)
 
 
 def routes(
@@ -100,7 +101,7 @@ def routes(
             running=provider.running_tasks,
             journal_error=journal_error,
             facilitator_error=provider.facilitator_error,
-            payouts_overdue=gauges.payouts_overdue,
+            payouts_overdue=gauges.unresolved_payouts.count,
             peers=_peers(mesh),
             services=_services(current, provider, gauges),
             earnings=earnings,

@@ -22,9 +22,10 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
     from importlib.metadata import version
 
     queues, command_line = status.unresolved, invocation.command_line
-    if queues.tasks or queues.orders:
+    if queues.tasks or queues.orders or queues.payouts:
         oldest = f"; the oldest for {duration(queues.oldest_secs)}" if queues.oldest_secs else ""
         sizes = f"{count(queues.tasks, 'task')}, {count(queues.orders, 'order')}"
+        sizes += f", {count(queues.payouts, 'payout')}" if queues.payouts else ""
         yield f"! Unresolved: {sizes}{oldest}."
         yield f"  See:  {command_line('unresolved')}"
     if waiting := status.awaiting_approval:
@@ -32,9 +33,6 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
     if status.journal_error:
         yield f"! The journal cannot be used: {status.journal_error}"
         yield f"  Nothing is sold or bought until it can. See:  {command_line('doctor')}"
-    if status.payouts_overdue:
-        yield f"! Not sent in time: {count(status.payouts_overdue, 'payout')}."
-        yield f"  See:  {command_line('unresolved')}"
     if status.facilitator_error:
         yield f"! New quotes are refused: {status.facilitator_error}"
     if status.stopping:
@@ -57,7 +55,7 @@ def _summary(status: NodeStatus) -> list[str]:
         ("daemon", f"tallynode {status.version}, up {duration(status.uptime_secs)}"),
         ("listening", status.listen),
         ("running", count(status.running, "task")),
-        ("unresolved", None if queues.tasks or queues.orders else "nothing"),
+        ("unresolved", None if queues.tasks or queues.orders or queues.payouts else "nothing"),
         ("settlement", "mock (moves no value)" if settlement == "mock" else settlement),
         *(
             ("earned", f"{today(earned)}, {shown(earned.total, earned)} in all")

@@ -47,6 +47,7 @@ def _queue_lines(queues: UnresolvedQueues, program: str) -> Iterator[str]:
         yield f"Payout {payout.id}, of {payout.profile} to {payout.to}"
         yield f"  {payout.known}"
         yield f"  {price(payout)}, {duration(payout.age_secs)} old."
+        yield from (f"    {line.replace('tallynode', program, 1)}" for line in payout.commands)
         yield ""
 
 

@@ -3,8 +3,11 @@
 Both public functions return the transaction, or raise Declined or Undecided. They may be called
 again after being interrupted at any point. Once the facilitator may have been asked to settle
 (`Payment.sent`), nothing that the facilitator says can decline the payment, because the money may
-have moved whatever the facilitator reports.
+have moved whatever the facilitator reports. From then on the payment is not verified again either:
+repeating the same `/settle` is how a hosted facilitator is asked for the outcome.
 """
+
+from contextlib import suppress
 
 from tallynode.journal import payouts
 from tallynode.journal.admissions import Payment
@@ -18,14 +21,27 @@ from tallynode.node.settlement.settler import (
     Undecided,
 )
 from tallynode.node.settlement.x402.authorization import NOT_ON_CHAIN, AuthorizationOnChain
-from tallynode.node.settlement.x402.facilitator import Facilitator, require_facilitator
+from tallynode.node.settlement.x402.facilitator import (
+    Facilitator,
+    SettlementFailed,
+    SettlementPending,
+    require_facilitator,
+)
+from tallynode.node.settlement.x402.tracker import Tracker
 from tallynode.wire.payments import evm, exact
 from tallynode.wire.payments.evm import Authorization
 
 # How long a payload is tried if this node cannot read its expiry.
 OPAQUE_PAYLOAD_SECS = 3600
 
-_REPORTED = "the facilitator reports it settled"
+
+def tracker_of(progress: PaymentProgress) -> Tracker:
+    """Return the tracker of a payment that is being collected or refunded."""
+    payment = progress.payment
+    tracker = Tracker(payment.tracking, lambda note, new: progress.save(note, tracking=new))
+    if payment.state == "settling" and payment.transaction and not tracker.reported:
+        tracker.reported = (payment.transaction,)
+    return tracker
 
 
 async def checking_chain(
@@ -36,23 +52,27 @@ async def checking_chain(
 ) -> str:
     """Collect an EIP-3009 payment, and let the chain decide whether the money arrived."""
     authorization, payment = on_chain.authorization, progress.payment
-    if isinstance(status := await on_chain.status(payment.transaction), Pending):
+    request = payment.payload, payment.requirements
+    # If the nonce does not tie the transfer to this quote, only the facilitator's reply does.
+    needs_reply = not is_bound_to_quote(payment, authorization)
+    if isinstance(status := await on_chain.status(), Pending):
         if now // SECOND >= authorization.valid_before:
             raise Confirming("the chain has not yet passed the authorization's expiry")
         facilitator = require_facilitator(facilitator)
-        if objection := await facilitator.objection(payment.payload, payment.requirements):
+        if not payment.sent and (objection := await facilitator.objection(*request)):
             # The objection may be only that somebody has settled the payment in the meantime.
             if isinstance(status := await on_chain.status(), Pending):
-                raise _error_for(payment, objection)
-        elif is_bound_to_quote(payment, authorization):
-            await _record_intent(progress)
-            status = await on_chain.settle(facilitator, payment.payload, payment.requirements)
+                raise _rejected(objection)
         else:
-            # Only the facilitator's reply ties this transfer to this quote, so it is journaled.
-            await _record_intent(progress)
-            transaction = await _settle(payment, facilitator)
-            await progress.save(_REPORTED, transaction=transaction)
-            status = await on_chain.status(transaction)
+            await _record_intent(progress, on_chain.tracker)
+            status = await on_chain.settle(facilitator, *request, needs_reply=needs_reply)
+    elif (
+        isinstance(status, Used)
+        and (needs_reply and payment.sent and facilitator)
+        and not on_chain.tracker.was_reported(status.transfer.transaction)
+    ):
+        with suppress(Undecided):  # The reply was lost, but the facilitator may have recorded it.
+            await on_chain.settle(facilitator, *request, needs_reply=True)
     match status:
         case Expired(why):
             raise Declined(why)
@@ -83,7 +103,7 @@ def _checked_transaction(payment: Payment, on_chain: AuthorizationOnChain, used:
             f"{moved.transaction} paid {amount} with the authorization's nonce, "
             "which is not the price"
         )
-    if not is_bound and not evm.same(payment.transaction or "", moved.transaction):
+    if not is_bound and not on_chain.tracker.was_reported(moved.transaction):
         raise Stuck(
             f"{moved.transaction} used the authorization, but the nonce is not derived from this "
             "quote, so another seller with the same payee may have collected the payment"
@@ -102,22 +122,28 @@ async def trusting_facilitator(
         expiry = authorization.valid_before
     else:
         expiry = payment.paid_at // SECOND + OPAQUE_PAYLOAD_SECS
-    if now // SECOND >= expiry:
-        if not payment.sent:
+    request, price = (payment.payload, payment.requirements), payment.price
+    if not payment.sent:
+        if now // SECOND >= expiry:
             raise Declined(exact.EXPIRED)
+        if objection := await require_facilitator(facilitator).objection(*request):
+            raise _rejected(objection)
+    facilitator, tracker = require_facilitator(facilitator), tracker_of(progress)
+    await _record_intent(progress, tracker)
+    try:
+        transaction = await facilitator.settle(*request, price.network, price.units)
+    except SettlementPending as pending:
+        await tracker.report(pending.transaction)
+        raise
+    except SettlementFailed as failure:
         raise Stuck(
-            "the payment was sent to the facilitator and its outcome is unknown; "
-            "check the chain, or set rpc_url"
-        )
-    facilitator = require_facilitator(facilitator)
-    if objection := await facilitator.objection(payment.payload, payment.requirements):
-        raise _error_for(payment, objection, once_sent=Stuck)
-    await _record_intent(progress)
-    transaction = await _settle(payment, facilitator)
+            f"the payment was sent to the facilitator, which now says {failure.reason}; that does "
+            "not prove that no money moved, so check the chain"
+        ) from None
     # EIP-3009 payments are deduplicated by nonce, and may share a transaction. Other payloads have
     # no nonce that this node can read, so they are deduplicated by transaction hash.
     if authorization is None and not await progress.save(
-        _REPORTED,
+        "the facilitator reports it settled",
         only_if=lambda db: payouts.credit(db, payment.price.network, transaction),
         transaction=transaction,
     ):
@@ -125,21 +151,10 @@ async def trusting_facilitator(
     return transaction
 
 
-def _error_for(
-    payment: Payment, objection: str, once_sent: type[Undecided] = Undecided
-) -> Exception:
-    if payment.sent:
-        return once_sent(f"the payment was sent to the facilitator, which now says {objection}")
+def _rejected(objection: str) -> Declined:
     return Declined(f"facilitator verify rejected: {objection}")
 
 
-async def _record_intent(progress: PaymentProgress) -> None:
+async def _record_intent(progress: PaymentProgress, tracker: Tracker) -> None:
     if not progress.payment.sent:
-        await progress.save("verified; settling", sent=True, doubt=None)
-
-
-async def _settle(payment: Payment, facilitator: Facilitator) -> str:
-    price = payment.price
-    return await facilitator.settle(
-        payment.payload, payment.requirements, price.network, price.units
-    )
+        await progress.save("verified; settling", sent=True, doubt=None, tracking=tracker.tracking)

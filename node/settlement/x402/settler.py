@@ -22,6 +22,7 @@ from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
 from tallynode.node.settlement.x402.facilitator import Facilitator, Web
 from tallynode.node.settlement.x402.readiness import Readiness
 from tallynode.node.settlement.x402.send import OutgoingTransfer
+from tallynode.node.settlement.x402.tracker import Tracker
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm, exact, mock
@@ -89,7 +90,7 @@ class X402Settler:
 
     async def collect(self, progress: PaymentProgress) -> str:
         facilitator = self._facilitator(self._config())
-        if on_chain := self._on_chain(progress.payment):
+        if on_chain := self._on_chain(progress.payment, collect.tracker_of(progress)):
             return await collect.checking_chain(progress, facilitator, on_chain, self._now())
         return await collect.trusting_facilitator(progress, facilitator, self._now())
 
@@ -105,6 +106,7 @@ class X402Settler:
             amount=payment.refund.units,
             nonce=evm.refund_nonce(payment.quote_id),
             since=payment.paid_at,
+            tracker=collect.tracker_of(progress),
         )
         return await self.send(transfer)
 
@@ -128,6 +130,10 @@ class X402Settler:
         """Make one attempt to send money from the wallet, and return the transaction."""
         facilitator = self._facilitator(self._config())
         return await send.send(transfer, self._chains, facilitator, self._now())
+
+    async def abandon(self, transfer: OutgoingTransfer, stopped_at: int) -> str:
+        """Ask the chain about a transfer that will not be signed again, as `send.abandon` does."""
+        return await send.abandon(transfer, self._chains, stopped_at)
 
     def asset(self, money: Money) -> Asset:
         """Return the configured asset of an amount. Raises Stuck."""
@@ -161,6 +167,7 @@ class X402Settler:
             f"refunding from {wallet}",
             only_if=is_allowed,
             refund_from=wallet,
+            tracking=None,
             overdue_at=now + confirmation_timeout_secs(asset) * SECOND,
             doubt=None,
         ):
@@ -170,19 +177,23 @@ class X402Settler:
             )
         return wallet
 
-    def _on_chain(self, payment: Payment) -> AuthorizationOnChain | None:
+    def _on_chain(
+        self, payment: Payment, tracker: Tracker | None = None
+    ) -> AuthorizationOnChain | None:
         """Return None unless the payment is EIP-3009 and its asset has an `rpc_url`."""
         asset = self._config().assets.find(payment.price.network, payment.price.asset)
         chain, authorization = self._chains.chain(asset), _authorization(payment)
         if asset is None or chain is None or authorization is None:
             return None
         since = payment.paid_at // SECOND - _SEARCH_BACK_SECS
-        return AuthorizationOnChain(chain, asset, authorization, since)
+        return AuthorizationOnChain(chain, asset, authorization, since, tracker or Tracker())
 
     def _facilitator(self, config: Config) -> Facilitator | None:
         if config.facilitator is None:
             return None
-        return Facilitator(config.facilitator, self._web, self._counters)
+        return Facilitator(
+            config.facilitator, self._web, self._counters, self._now, self.readiness.report_account
+        )
 
 
 def _authorization(payment: Payment) -> Authorization | None:

@@ -4,21 +4,28 @@ import json
 import logging
 import os
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trio
-from attrs import evolve
 
 from tallynode.node.chain import http as http_module
 from tallynode.node.chain import rpc
 from tallynode.node.chain.authorization import Expired, Pending, Used, authorization_status
 from tallynode.node.chain.http import Http, NoReply
-from tallynode.node.chain.reader import ChainUnavailable, TokenTransfer, WrongChain
+from tallynode.node.chain.reader import (
+    ChainUnavailable,
+    SearchCursor,
+    SearchUnfinished,
+    TokenTransfer,
+    WrongChain,
+)
 from tallynode.node.chain.rpc import RpcChain
 from tallynode.node.chain.wallet import KeySigner
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.x402 import Requirements
+from tests.support import hosted as stand_ins
 from tests.support.chain import ASSET, NETWORK, TOKEN
 
 SECRET = "k3y-in-the-url"
@@ -79,11 +86,13 @@ async def test_what_the_facilitator_settles_is_found_with_its_depth(chain, facil
     chain.mine(5)
     other = chain.send("mint(address,uint256)", authorization.payer, 1)
     for hint in (None, sent, other, "0x" + "5e" * 32, "not a hash"):
-        status = await authorization_status(reader, ASSET, authorization, hint=hint)
+        status = await authorization_status(reader, ASSET, authorization, hints=[hint])
         assert status.transfer == TokenTransfer(
             sent, authorization.payer, authorization.payee, 250, block
         )
-        assert 7 <= status.depth <= (await reader.block()).number - block + 1
+    for depth, is_confirmed in ((7, True), (1000, False)):
+        status = await authorization_status(reader, ASSET, authorization, depth, hints=[sent])
+        assert status.is_confirmed == is_confirmed
     assert [
         await reader.balance(ASSET, who) for who in (authorization.payer, authorization.payee)
     ] == [751, 250]
@@ -136,15 +145,16 @@ async def test_an_old_transfer_is_found_through_a_cap_on_log_queries(chain, host
 
     hosted.answer = capped
     _, authorization, signature = await authorize(chain)
-    sent = chain.execute(authorization, signature)
-    chain.mine(25)
-    with chain.ahead(700):
+    with chain.ahead(100):
+        began = chain.time()
+        chain.mine(25)
+        sent = chain.execute(authorization, signature)
         chain.mine(150)
         status = await authorization_status(
-            RpcChain(http, NETWORK, hosted.url), ASSET, evolve(authorization, valid_after=0)
+            RpcChain(http, NETWORK, hosted.url), ASSET, authorization, since=began
         )
     assert isinstance(status, Used) and status.transfer.transaction == sent
-    assert 3 <= spans.count(10) < 10  # It began where the authorization ended, not at the head.
+    assert 3 <= spans.count(10) < 10  # It went forwards from `since`, and not back from the head.
 
 
 @pytest.mark.parametrize(
@@ -207,3 +217,86 @@ async def test_an_unusable_environment_is_no_reply(http, monkeypatch, name, valu
         await closed.bind(("127.0.0.1", 0))
         await http.request("GET", f"https://127.0.0.1:{closed.getsockname()[1]}/")
     assert SECRET not in str(raised.value)
+
+
+async def test_a_search_keeps_its_place_and_the_span_that_worked(chain, http, monkeypatch):
+    monkeypatch.setattr(rpc, "MAX_LOG_QUERIES", 4)
+    _, authorization, signature = await authorize(chain)
+    node, cursor = stand_ins.QuickNode(chain), SearchCursor()
+    with stand_ins.serving(node) as url:
+        status = partial(authorization_status, RpcChain(http, NETWORK, url), ASSET, authorization)
+        assert await status(cursor=cursor) == Pending()
+        chain.mine(22)
+        sent = chain.execute(authorization, signature)
+        chain.mine(200)
+        with pytest.raises(SearchUnfinished):
+            await status(cursor=cursor)
+        assert (await status(cursor=cursor)).transfer.transaction == sent
+        queries = node.spans()
+        assert queries[1:] in ([100, 10] + [5] * count for count in range(5, 9))
+        await status(cursor=cursor)
+    assert node.spans() == queries  # The receipt of the transaction that was found is enough.
+
+
+async def test_a_cursor_that_has_passed_the_transfer_starts_again(chain, http):
+    _, authorization, signature = await authorize(chain)
+    sent = chain.execute(authorization, signature)
+    chain.mine(2)
+    reader = RpcChain(http, NETWORK, chain.url)
+    cursor = SearchCursor((await reader.block()).number)
+    with pytest.raises(ChainUnavailable, match="shows no transfer"):
+        await authorization_status(reader, ASSET, authorization, cursor=cursor)
+    status = await authorization_status(reader, ASSET, authorization, cursor=cursor)
+    assert status.transfer.transaction == sent
+
+
+async def test_a_node_that_is_behind_and_refuses_old_logs(chain, http):
+    _, authorization, signature = await authorize(chain)
+    chain.mine(100)
+    node = stand_ins.PublicNode(chain)
+    with stand_ins.serving(node) as url:
+        status = partial(authorization_status, RpcChain(http, NETWORK, url), ASSET, authorization)
+        sent = chain.execute(authorization, signature)
+        node.lag_blocks = 50
+        assert not (await status(hints=[sent])).is_confirmed
+        node.lag_blocks = 0
+        assert (await status()).transfer.transaction == sent
+        chain.mine(100)
+        assert (await status(hints=[sent])).is_confirmed
+        with pytest.raises(ChainUnavailable, match="HTTP 403"):
+            await status()
+        both = RpcChain(http, NETWORK, url, chain.url)
+        assert (await authorization_status(both, ASSET, authorization)).transfer.transaction == sent
+
+
+async def test_block_tags(chain, http):
+    _, authorization, signature = await authorize(chain)
+    sent, reader = chain.execute(authorization, signature), RpcChain(http, NETWORK, chain.url)
+    # anvil's safe block is 32 behind its newest, and its finalized block is 64 behind.
+    for expected in ([False, False], [True, False], [True, True]):
+        assert expected == [
+            (await authorization_status(reader, ASSET, authorization, t, hints=[sent])).is_confirmed
+            for t in ("safe", "finalized")
+        ]
+        chain.mine(33)
+
+
+async def test_a_rate_limit_is_waited_out(chain, http):
+    node = stand_ins.Alchemy(chain)
+    node.burst = 3
+    with stand_ins.serving(node) as url:
+        reader = RpcChain(http, NETWORK, url)
+        for _ in range(3):
+            await reader.block()
+    assert (len(node.calls), node.too_early) == (5, 0)
+
+
+async def test_a_node_that_asks_for_a_long_pause_is_left_alone(chain, http):
+    calls = []
+    with stand_ins.serving(lambda *_: calls.append(1) or (429, {}, ("retry-after", "200"))) as url:
+        alone = RpcChain(http, NETWORK, url)
+        for _ in range(3):
+            with pytest.raises(ChainUnavailable, match="HTTP 429") as raised:
+                await alone.block()
+        assert len(calls) == 1 and raised.value.wait_secs > 100
+        assert await RpcChain(http, NETWORK, url, chain.url).block()

@@ -7,8 +7,10 @@ from contextlib import closing
 
 import pytest
 import trio
+from attrs import evolve
 
 from tallynode.config.errors import ConfigError
+from tallynode.config.model import FacilitatorSettings
 from tallynode.node.chain.http import HttpReply
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
@@ -299,8 +301,8 @@ async def test_what_the_facilitator_cannot_settle_is_a_mistake_in_the_config(nod
     sale.facilitator.kinds = [base | {"network": "eip155:*"}, solana]
     await check(seller.config)
     sale.facilitator.lasting["supported"] = 401
-    with pytest.raises(ConfigError, match="credentials"):
-        await check(seller.config)
+    with pytest.raises(ConfigError, match="credentials"):  # A reload keeps what works.
+        await check(evolve(seller.config, facilitator=FacilitatorSettings("https://new.invalid")))
 
 
 @trading

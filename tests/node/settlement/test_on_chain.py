@@ -191,6 +191,7 @@ def test_a_market_is_funded_and_pays_out(trade):
 def test_with_no_rpc_url_the_operator_says_what_the_chain_shows(trade, in_background):
     assets, trade.seller.assets = trade.seller.assets, [{**USDC, "eip712_name": "USDC"}]
     trade.seller.market = None
+    trade.seller.payments["trust_facilitator"] = True
     trade.seller.kill()
     trade.seller.start()
     trade.facilitator.fail("settled", "drop")
@@ -212,9 +213,7 @@ def test_with_no_rpc_url_the_operator_says_what_the_chain_shows(trade, in_backgr
 
 def test_what_the_facilitator_does_not_settle_stops_a_reload_and_the_start(trade, daemons):
     seller = selling(trade.chain, trade.facilitator, daemons("other"), trade.wallets[1])
-    seller.write_config()
-    refused = seller.cli("run")
-    assert (refused.returncode, b"refuses our credentials" in refused.stderr) == (78, True)
+    assert "refuses our credentials" in get(seller.start(), "/v1/status")["facilitator_error"]
 
     price = trade.seller.services[0]["price"]
     trade.seller.services[0]["price"] = price | {"network": "eip155:84532", "asset": "USDC"}

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from tallynode.config.model import MarketSettings, WalletSettings
 from tallynode.journal import payouts
+from tallynode.journal.values import Owner
+from tallynode.node.chain.reader import SearchUnfinished
 from tallynode.node.market import operations as op
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.unresolved import payout_entries
@@ -150,3 +152,110 @@ async def test_the_audit_holds_payouts_against_withdrawals(nodes, sale):
     await journal.write(lambda db: payouts.save_payout(db, replace(owed, id="payout:x")))
     assert "never withdrawn" in journal.read(audit).problems[0]
     await seller.crash()
+
+
+TOO_LOW = {"isValid": False, "invalidReason": "amount_too_low"}
+
+
+async def newest_payout(seller):
+    return (await ask(seller, op.PAYOUTS)).items[0]
+
+
+@trading
+async def test_a_refund_that_is_refused_for_good_waits_for_the_operator(nodes, sale):
+    seller, client = await sale.open(nodes, keys=REFUNDING)
+    await fail_a_task(sale, before=lambda: sale.facilitator.lasting.update(verify=TOO_LOW))
+    await trio.sleep(600)
+    [entry] = seller.entries()
+    assert "amount_too_low" in entry.known and sale.facilitator.calls["verify"] == 2
+    await seller.node.provider.operator.decide_payment(seller.key(client), "refunded", "0xabc")
+    assert seller.queue() == []
+
+
+@trading
+async def test_with_no_chain_a_pending_refund_is_sent_again_unchanged(nodes, sale):
+    seller, _ = await sale.open(nodes, keys=REFUNDING, rpc_url=None)
+    work, outcomes = sale.facilitator.work, {}
+
+    def recording(route, body):
+        return outcomes.setdefault((route, str(body)), work(route, body))
+
+    sale.facilitator.work = recording
+    pending = {"success": False, "errorReason": "settlement_pending"}
+    await fail_a_task(sale, before=lambda: sale.facilitator.lasting.update(settled=pending))
+    await trio.sleep(200)
+    sale.facilitator.lasting.clear()
+    await seller.restart()
+    await until(lambda: sale.state() == "refunded")
+    assert (sale.held(), sale.facilitator.calls["verify"]) == ([100, 0], 2)
+
+
+@trading
+async def test_a_refused_payout_is_not_retried_and_can_be_cancelled(nodes, sale):
+    seller = await open_market(nodes, sale)
+    sale.facilitator.lasting["verify"] = TOO_LOW
+    await ask(seller, op.WITHDRAW, actor="ann", amount="9", to=sale.float.address)
+    await trio.sleep(300)
+    assert sale.facilitator.calls["verify"] == 1
+    with pytest.raises(Refused, match="no less than 10"):
+        await ask(seller, op.WITHDRAW, actor="ann", amount="9", to=sale.float.address)
+    request = op.CANCEL_PAYOUT.params(payout=(await newest_payout(seller)).id)
+    with pytest.raises(Refused, match="only the market's operator"):
+        await seller.node.market.perform(op.CANCEL_PAYOUT, request, Owner("local", b"ann"))
+    await ask(seller, op.CANCEL_PAYOUT, payout=request.payout)
+    await trio.sleep(2)
+    with pytest.raises(Refused, match="already cancelled"):
+        await ask(seller, op.CANCEL_PAYOUT, payout=request.payout)
+    assert (await ask(seller, op.BALANCE, actor="ann")).available == "60"
+    assert not seller.node.journal.read(audit).problems
+
+
+@pytest.mark.parametrize("is_mined_late", [False, True])
+@trading
+async def test_a_cancelled_payout_returns_only_once_it_cannot_be_sent(nodes, sale, is_mined_late):
+    seller = await open_market(nodes, sale)
+    sale.chain.mint(ASSET, sale.payee.address, 1000)
+    work, shown = sale.facilitator.work, []
+    sale.facilitator.work = lambda route, body: shown.append(body) or work(route, body)
+    sale.facilitator.lasting["settle"] = 500
+    await ask(seller, op.WITHDRAW, actor="ann", amount="40", to=sale.float.address)
+    await until(lambda: sale.facilitator.calls["settle"])
+    await ask(seller, op.CANCEL_PAYOUT, payout=(await newest_payout(seller)).id)
+    await seller.restart()
+    await trio.sleep(100)
+    assert (await newest_payout(seller)).state == "cancelling"
+    if is_mined_late:
+        work("settle", next(filter(None, shown)))
+    await trio.sleep(30)
+    state, balance = ("sent", "20") if is_mined_late else ("cancelled", "60")
+    assert (await newest_payout(seller)).state == state
+    assert (await ask(seller, op.BALANCE, actor="ann")).available == balance
+    assert not seller.node.journal.read(audit).problems
+
+
+@trading
+async def test_a_search_for_a_payout_goes_on_from_its_stored_cursor(nodes, sale):
+    seller = await open_market(nodes, sale)
+    sale.chain.mint(ASSET, sale.payee.address, 1000)
+    sale.facilitator.lasting["settled"] = "hang"
+    search, starts = sale.chain.search, []
+
+    async def in_steps(asset, authorization, since, cursor):
+        starts.append(cursor.next_block)
+        if len(starts) > 1:
+            return await search(asset, authorization, since, cursor)
+        cursor.next_block += 400
+        raise SearchUnfinished("the search goes on")
+
+    sale.chain.search = in_steps
+    await ask(seller, op.WITHDRAW, actor="ann", amount="40", to=sale.float.address)
+    await until(lambda: sale.chain.uses)
+    await seller.crash()
+    await trio.sleep(1000)
+    await seller.start()
+    await trio.sleep(1)
+    await seller.restart()
+    await trio.sleep(1)
+    [sent] = sale.chain.uses.values()
+    assert sent.block - 1 <= starts[0] <= sent.block and starts[1:] == [starts[0] + 400]
+    assert (await newest_payout(seller)).transaction == sent.transaction

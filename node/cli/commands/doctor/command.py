@@ -58,6 +58,10 @@ def _run_checks(invocation: Invocation) -> Iterator[Finding]:
         yield from running.check_daemon(invocation, config, status)
         with suppress(Failure):  # Most nodes have no wallet.
             yield from running.check_wallet(invocation.daemon.call(WALLET))
+    if config and config.settlement == "x402":
+        from tallynode.node.cli.commands.doctor.payments import check_payments
+
+        yield from check_payments(config)
     if config:
         yield from links.check_links(config, status)
 

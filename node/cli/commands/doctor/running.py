@@ -30,7 +30,7 @@ def check_daemon(
         fix = "Free space or repair the disk. The daemon keeps trying, and its log has the details."
         found.append(problem("daemon", f"cannot use the journal: {error}", fix))
     if error := status.facilitator_error:
-        fix = "Check facilitator_url and its token. Sales resume once the facilitator answers."
+        fix = "Check facilitator_url, the API key and the account's billing. Sales then resume."
         found.append(problem("daemon", f"refuses new quotes: {error}", fix))
     if status.stopping:
         found.append(warning("daemon", "is stopping", "Wait for the running tasks to end."))
@@ -42,6 +42,9 @@ def check_daemon(
         found.append(warning("daemon", detail, f"Run:  {invocation.command_line('reload')}"))
     if unresolved := status.unresolved.tasks + status.unresolved.orders:
         detail = f"unresolved tasks and orders: {unresolved}"
+        found.append(warning("daemon", detail, f"See:  {invocation.command_line('unresolved')}"))
+    if status.unresolved.payouts:
+        detail = f"unresolved payouts: {status.unresolved.payouts}"
         found.append(warning("daemon", detail, f"See:  {invocation.command_line('unresolved')}"))
     if status.awaiting_approval:
         detail = f"orders that wait for approval: {status.awaiting_approval}"

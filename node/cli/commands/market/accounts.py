@@ -89,7 +89,7 @@ def statement(market: MarketClient) -> None:
 def _payout_table(payouts: list[PayoutView]) -> list[str]:
     columns: tuple[str, ...] = ("profile", "owner", "amount", "id")
     if any(payout.to for payout in payouts):
-        columns += ("to", "transaction")
+        columns += ("to", "state", "transaction")
     rows = [
         (format.safe_timestamp(payout.at), *(getattr(payout, name) for name in columns))
         for payout in payouts
@@ -102,6 +102,31 @@ def list_payouts(market: MarketClient) -> None:
     """List the withdrawals, and where a real token was sent."""
     pages = market.pages(operations.PAYOUTS, requests.ListPayouts())
     market.answer([payout for page in pages for payout in page.items], _payout_table)
+
+
+_payout_argument = click.argument("payout", metavar="ID", type=text)
+
+
+@market_command("cancel", profile=None, writes=True)
+@_payout_argument
+def cancel_payout(market: MarketClient, payout: str) -> None:
+    """Return a payout that is still owed to its balance."""
+    reply = market.write(operations.CANCEL_PAYOUT, requests.CancelPayout(payout=payout))
+    lines = [
+        "The payout will not be signed again. The amount returns to the balance once the chain",
+        "shows that the last signature has expired unused, which usually takes two minutes.",
+    ]
+    market.answer(reply, lambda _: lines)
+
+
+@market_command("sent", profile=None, writes=True)
+@_payout_argument
+@click.argument("transaction", type=text)
+def record_payout(market: MarketClient, payout: str, transaction: str) -> None:
+    """Record that a payout was sent. This moves no money."""
+    params = requests.RecordPayout(payout=payout, transaction=transaction)
+    reply = market.write(operations.RECORD_PAYOUT, params)
+    market.answer(reply, lambda _: ["The payout is recorded as sent."])
 
 
 @market_command("reopen", profile=None, writes=True)
@@ -142,5 +167,6 @@ def login(invocation: Invocation, owner: str | None) -> None:
 
 COMMANDS = [
     click.Group("profile", [add_profile, list_profiles], help="Make and list profiles."),
+    click.Group("payout", [cancel_payout, record_payout], help="End a payout that is owed."),
     *(deposit, balance, withdraw, statement, list_payouts, reopen, fund, login),
 ]
