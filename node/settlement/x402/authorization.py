@@ -114,8 +114,11 @@ class AuthorizationOnChain:
                 error = failure
             nursery.cancel_scope.cancel()
         await self.tracker.report(transaction)
-        while isinstance(status := await self.status(), Pending) and pauses:
-            await trio.sleep(pauses.pop(0))
+        status = await self.status()
+        for pause in pauses:
+            if isinstance(status, Pending):
+                await trio.sleep(pause)
+                status = await self.status()
         if isinstance(status, Used):
             return status
         raise error

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 SUPPORTED_SECS = 5.0
 VERIFY_SECS = 10.0
-SETTLE_SECS = 120.0  # PayAI takes up to 100 s before it answers that a settlement is pending.
+SETTLE_SECS = 120  # PayAI takes up to 100 s before it answers that a settlement is pending.
 MAX_REDIRECTS = 3
 # A refusal that may be the facilitator's own fault is believed only after these pauses and retries.
 _AMBIGUOUS_PAUSES_SECS = (1, 2)

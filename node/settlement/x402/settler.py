@@ -19,7 +19,7 @@ from tallynode.node.settlement.retry import POLL_CHAIN_SECS
 from tallynode.node.settlement.settler import PaymentProgress, Stuck, Undecided
 from tallynode.node.settlement.x402 import collect, send
 from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
-from tallynode.node.settlement.x402.facilitator import Facilitator, Web
+from tallynode.node.settlement.x402.facilitator import SETTLE_SECS, Facilitator, Web
 from tallynode.node.settlement.x402.readiness import Readiness
 from tallynode.node.settlement.x402.send import OutgoingTransfer
 from tallynode.node.settlement.x402.tracker import Tracker
@@ -168,7 +168,7 @@ class X402Settler:
             only_if=is_allowed,
             refund_from=wallet,
             tracking=None,
-            overdue_at=now + confirmation_timeout_secs(asset) * SECOND,
+            overdue_at=now + (SETTLE_SECS + confirmation_timeout_secs(asset)) * SECOND,
             doubt=None,
         ):
             raise Stuck(
