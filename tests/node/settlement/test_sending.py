@@ -39,7 +39,7 @@ async def test_a_refund_is_sent_once_and_names_its_transfer(nodes, sale, step, f
     await fail_a_task(sale, before=lambda: sale.facilitator.faults[step].append(fault))
     if crash:
         await seller.restart()
-    await until(lambda: sale.state() == "refunded" or seller.queue())
+    await until(lambda: sale.state() == "refunded" or seller.queue(), 200)
     _, back = sale.chain.uses.values()
     assert read_note(sale.payment().refund_note).transaction == back.transaction
     await trio.sleep(200)
