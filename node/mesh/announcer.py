@@ -32,6 +32,7 @@ class Announcer:
         self.signed_at = -math.inf
         self.configured_address = _dialable(address)
         self._observed_address: HostPort | None = None  # Where a neighbour sees us.
+        self._nat_tag: str | None = None
         self._identity = identity
         self._now_ns = now_ns
         self._on_change = on_change
@@ -73,10 +74,12 @@ class Announcer:
             self.configured_address = address
             self._changed()
 
-    def set_observed_address(self, address: HostPort) -> None:
-        if address != self._observed_address:
-            self._observed_address = address
-            self._changed()
+    def set_observed_address(self, address: HostPort, nat_tag: str | None) -> None:
+        """Set what is announced while there is no configured address."""
+        if (address, nat_tag) != (self._observed_address, self._nat_tag):
+            self._observed_address, self._nat_tag = address, nat_tag
+            if self.configured_address is None:
+                self._changed()
 
     def body(self, now: float, max_age: float = MIN_RENEW_SECS) -> bytes:
         """Return the signed announcement. A change, or an age of `max_age`, makes a new version."""
@@ -98,11 +101,14 @@ class Announcer:
             numeric = announcement.socket_address(address.host, address.port)
             if numeric is None:
                 metadata[announcement.ADDRESS_KEY] = str(address)
+        tags = self._tags | {announcement.PARTIAL_TAG} if self._partial else self._tags
+        if self._nat_tag and self.configured_address is None:
+            tags = tags | {self._nat_tag}
         return announcement.encode(
             identity,
             self.version,
             max(0, self._now_ns()),
-            self._tags | {announcement.PARTIAL_TAG} if self._partial else self._tags,
+            tags,
             metadata,
             reflex_addr=numeric,
             noise_pubkey=list(identity.noise_public),

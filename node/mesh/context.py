@@ -7,6 +7,8 @@ from attrs import Factory, define, field
 
 from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.directory import Directory
+from tallynode.node.mesh.link.incompatible import IncompatiblePeers
+from tallynode.node.mesh.nat.reflex import ReflexAddresses
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.udp import Address, Transport
 from tallynode.wire.identity import Identity
@@ -35,11 +37,12 @@ class MeshContext:
     neighbours: dict[int, Address] = Factory(dict)
     neighbour_at: dict[Address, int] = Factory(dict)
     queued: Budget = Factory(lambda: Budget(MAX_QUEUED_BYTES))
+    incompatible: IncompatiblePeers = Factory(IncompatiblePeers)
+    reflex: ReflexAddresses = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.reflex = ReflexAddresses(self.announcer, self.transport.is_own_host)
 
     def jittered(self, seconds: float) -> float:
         """Return a random duration within 25% of `seconds`."""
         return seconds * (0.75 + self.random(1)[0] / 512)
-
-    def next_hop(self, node_id: int, now: float) -> Address | None:
-        route = self.routes.get(node_id, now)
-        return self.neighbours.get(route.via) if route else None

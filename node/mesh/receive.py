@@ -15,7 +15,7 @@ from tallynode.node.mesh.rpc.dispatch import Dispatcher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc import frames
-from tallynode.wire.transport import membership, packet
+from tallynode.wire.transport import membership, packet, rendezvous
 from tallynode.wire.transport.packet import Dropped
 
 _EventHandler = Callable[[Link, Connection, bytes, float], None]
@@ -71,9 +71,12 @@ class DatagramReceiver:
         if len(datagram) == packet.PINGWAVE_BYTES and not datagram.startswith(packet.MAGIC):
             self._gossip.receive_unencrypted_pingwave(datagram, source, now)
             return
+        if len(datagram) == rendezvous.KEEPALIVE_BYTES:
+            self._links.puncher.receive_keepalive(datagram, source, now)
+            return
         envelope, header, encrypted = packet.decode(datagram)
         if envelope and envelope.destination != self._context.identity.node_id:
-            self._relay.forward(datagram, envelope, source, now)
+            self._relay.forward(datagram, envelope, source, self._links, now)
             return
         if header.flags & packet.HANDSHAKE:
             message = encrypted[packet.HEADER_BYTES :]
@@ -96,6 +99,10 @@ class DatagramReceiver:
                     return
                 if header.subprotocol == packet.RPC:
                     self._receive_frame(link, connection, event, nursery, now)
+                    continue
+                if header.subprotocol == packet.RENDEZVOUS:
+                    neighbour = self._gossip.require_neighbour(connection, now).connection
+                    self._links.puncher.receive(neighbour, event, nursery, now)
                     continue
                 handlers = self._from_tallynodes if connection.sealed else self._from_net
                 if header.subprotocol not in handlers:

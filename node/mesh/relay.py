@@ -1,6 +1,7 @@
 """Forwards packets between other nodes. Only a packet's routing envelope is read."""
 
 from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import packet
@@ -27,13 +28,15 @@ class Relay:
         self._total = _limiter(bytes_per_sec)
         self._per_neighbour = _limiter(bytes_per_sec * NEIGHBOUR_SHARE)
 
-    def forward(self, datagram: bytes, envelope: Envelope, source: Address, now: float) -> None:
+    def forward(
+        self, datagram: bytes, envelope: Envelope, source: Address, links: Links, now: float
+    ) -> None:
         context = self._context
         sender = context.neighbour_at.get(source)
         if sender is None or not self.bytes_per_sec:
             raise Dropped("dropped_relayed")
-        next_hop = context.next_hop(envelope.destination, now)
-        if next_hop is None or next_hop == source or not envelope.ttl:
+        next_hop = self._next_hop(envelope.destination, source, links, now)
+        if next_hop is None or not envelope.ttl:
             raise Dropped("dropped_no_route")
         cost = max(len(datagram), MIN_COST_BYTES)
         within_share = self._per_neighbour.allows(now, sender, cost=cost)
@@ -42,3 +45,15 @@ class Relay:
         context.transport.send(packet.forwarded(datagram, envelope), next_hop)
         context.counters["relayed_packets"] += 1
         context.counters["relayed_bytes"] += len(datagram)
+
+    def _next_hop(self, node_id: int, source: Address, links: Links, now: float) -> Address | None:
+        """Return the first neighbour with a route that still answers, or else the first of all."""
+        silent = None
+        for route in self._context.routes.candidates(node_id, now):
+            neighbour = links.neighbour(route.via)
+            if neighbour is None or neighbour.address == source:
+                continue
+            if route.distance == 1 or neighbour.check_alive(now):
+                return neighbour.address
+            silent = silent or neighbour.address
+        return silent

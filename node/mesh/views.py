@@ -7,6 +7,7 @@ from attrs import field, frozen
 from tallynode.config.model import HostPort
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.directory import DirectoryEntry
+from tallynode.node.mesh.link.incompatible import NEWER_NET
 from tallynode.node.mesh.link.link import Link
 from tallynode.wire.transport.announcement import PARTIAL_TAG
 from tallynode.wire.trust import Trust
@@ -27,6 +28,7 @@ class PeerView:
     loss: float | None = field(default=None, eq=False)
     trust: Trust | None = field(default=None, eq=False)  # The trust level of the current session.
     pin: Trust | None = field(default=None, eq=False)
+    incompatible: str | None = field(default=None, eq=False)  # Why no link is possible, if known.
 
 
 @frozen
@@ -57,6 +59,7 @@ def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
         loss=current.session.round_trip.loss if current else None,
         trust=current.trust if current else None,
         pin=context.peer_store.pins.get(link.node_id),
+        incompatible=NEWER_NET if link.runs_newer_net(now) else None,
     )
 
 

@@ -39,6 +39,37 @@ def plain_copy(source, target):
     os.unlink(target)
 
 
+def invocation_for(daemon):
+    invocation = Invocation(as_json=True)
+    invocation.config_option = str(daemon.config)
+    return invocation
+
+
+def round_trip_steps(invocation, buyer, seller, root):
+    """Return, by name, the steps that take `root/input` to the seller and `root/output` back."""
+    call = invocation.daemon.call
+    request, order = orders.PrepareRequest(seller, "echo", "", "t"), orders.OrderKey(seller, "t")
+
+    def upload():
+        request.attachments = with_inputs(invocation, request, [root / "input"]).attachments
+
+    def run():
+        for step in (orders.PURCHASE, orders.SUBMIT):
+            call(step, order)
+        while call(orders.STATUS, order).state != "completed":
+            time.sleep(0.02)
+
+    return {
+        "Command to daemon": upload,
+        "Buyer to provider": lambda: call(orders.PREPARE, request),
+        "Check, run `head`, store": run,
+        "Provider to buyer": lambda: call(orders.FETCH, order),
+        "Daemon to command": lambda: buyer.json(
+            "order", "fetch", seller, "t", "-o", root / "output", timeout=600
+        ),
+    }
+
+
 def main(mebibytes):
     root = Path(tempfile.mkdtemp(prefix="tallynode-bench-"))
     seller, buyer = Daemon(root / "seller", [echo_service(25)]), Daemon(root / "buyer")
@@ -48,34 +79,12 @@ def main(mebibytes):
         pids = [daemon.start().process.pid for daemon in (seller, buyer)]
         buyer.json("describe", "seller")
         idle = [memory_mib(pid, "VmRSS") for pid in pids]
-        invocation = Invocation(as_json=True)
-        invocation.config_option = str(buyer.config)
-        request, order = (
-            orders.PrepareRequest("seller", "echo", "", "t"),
-            orders.OrderKey("seller", "t"),
-        )
-
-        def upload():
-            request.attachments = with_inputs(invocation, request, [root / "input"]).attachments
-
-        def run():
-            for step in (orders.PURCHASE, orders.SUBMIT):
-                call(step, order)
-            while call(orders.STATUS, order).state != "completed":
-                time.sleep(0.02)
-
+        invocation = invocation_for(buyer)
         print("| Step | MiB/s | Seconds | Daemons' processor seconds |\n|---|---|---|---|")
         with closing(invocation.daemon):
-            call = invocation.daemon.call
             for name, step in {
                 "Floor: a plain copy": lambda: plain_copy(root / "input", root / "copy"),
-                "Command to daemon": upload,
-                "Buyer to provider": lambda: call(orders.PREPARE, request),
-                "Check, run `head`, store": run,
-                "Provider to buyer": lambda: call(orders.FETCH, order),
-                "Daemon to command": lambda: buyer.json(
-                    "order", "fetch", "seller", "t", "-o", root / "output", timeout=600
-                ),
+                **round_trip_steps(invocation, buyer, "seller", root),
             }.items():
                 began, used = time.perf_counter(), cpu_seconds(pids)
                 step()

@@ -9,7 +9,16 @@ from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc import fragments, frames
 from tallynode.wire.session import MAX_REASSEMBLY_BYTES, Session
-from tallynode.wire.transport import announcement, hello, membership, noise, packet, proof, routing
+from tallynode.wire.transport import (
+    announcement,
+    hello,
+    membership,
+    noise,
+    packet,
+    proof,
+    rendezvous,
+    routing,
+)
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.streams import NACK_EVENT
 from tests.fuzz.harness import ALICE, BOB, Target
@@ -181,6 +190,19 @@ TARGETS = {
     "address": Target(
         routing.decode_address, [routing.encode_address(host, 1) for host in ("127.0.0.1", "::1")]
     ),
+    "hole punching": Target(
+        rendezvous.decode,
+        [
+            rendezvous.encode(message)
+            for message in (
+                rendezvous.PunchRequest(1, 2, ("127.0.0.1", 3)),
+                rendezvous.Introduction(1, ("::1", 2), 3),
+                rendezvous.PunchAck(1, 2),
+                rendezvous.PunchRejection(1, 2, rendezvous.NO_SESSION),
+            )
+        ],
+    ),
+    "keep-alive": Target(rendezvous.decode_keepalive, [rendezvous.encode_keepalive(1)]),
     "frame": Target(
         frames.decode,
         [

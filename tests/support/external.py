@@ -19,6 +19,8 @@ _INSTALLED_BINS = ("npm/node_modules/@foundry-rs/*/bin", "temporal/bin")
 _FROM_NPM = "install npm, and `make test` then gets it"
 _HOW_TO_GET = {
     "anvil": _FROM_NPM,
+    "ip": "install the Debian package iproute2",
+    "nft": "install the Debian package nftables",
     "temporal": "install Temporal's command line, which is temporalio-cli on conda-forge",
     **dict.fromkeys(("nsenter", "setpriv", "unshare"), "install the Debian package util-linux"),
 }

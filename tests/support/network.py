@@ -104,7 +104,10 @@ class Endpoint:
 
     async def resolve(self, host, port):
         await trio.lowlevel.checkpoint()
-        return host, port
+        return [(host, port)]
+
+    def is_own_host(self, ip):
+        return ip == self.address[0]
 
     def expect(self, delivery):
         heapq.heappush(self._arriving, delivery)

@@ -9,13 +9,14 @@ PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PeerStatus(Struct):
-    """A peer that is configured or connected."""
+    """A peer that is configured or connected. `incompatible` says why it cannot be linked."""
 
     node_id: str
     name: str | None
     address: str | None
     connected: bool
     heard_secs_ago: float | None
+    incompatible: str | None = None
 
 
 class ServiceStatus(PriceView, kw_only=True):

@@ -29,6 +29,7 @@ from tallynode.wire.transport.packet import TAG_BYTES, routing_id
 _PROTOCOL = b"Noise_NKpsk0_25519_ChaChaPoly_BLAKE2s"
 _PROLOGUE = struct.Struct("<16sQQ")
 _PROLOGUE_LABEL = b"net-handshake-v1"
+_NEWER_PROLOGUE_LABEL = b"net-handshake-v2"  # Net 0.47 and later use this label.
 _NONCE = bytes(12)
 EMPTY_MESSAGE_BYTES = KEY_BYTES + TAG_BYTES
 ROUTED_OPENING_BYTES = EMPTY_MESSAGE_BYTES + 8  # The payload is the initiator's node id.
@@ -37,6 +38,14 @@ ROUTED_OPENING_BYTES = EMPTY_MESSAGE_BYTES + 8  # The payload is the initiator's
 _SEAL = b"tally-seal-1"
 REPLY_SIZES = (EMPTY_MESSAGE_BYTES, EMPTY_MESSAGE_BYTES + len(_SEAL))
 SEALED_OPENING_BYTES = ROUTED_OPENING_BYTES + len(_SEAL)
+
+
+class NewerHandshake(Malformed):
+    """A valid opening is from Net 0.47 or later, whose packet keys we cannot derive."""
+
+    def __init__(self, node_id: int) -> None:
+        super().__init__("a handshake is from Net 0.47 or later")
+        self.node_id = node_id
 
 
 @frozen
@@ -89,9 +98,16 @@ class _Transcript:
     digest: bytes
 
     @classmethod
-    def start(cls, psk: bytes, initiator: int, responder: int, responder_key: bytes) -> Self:
+    def start(
+        cls,
+        psk: bytes,
+        initiator: int,
+        responder: int,
+        responder_key: bytes,
+        label: bytes = _PROLOGUE_LABEL,
+    ) -> Self:
         name = _hash(_PROTOCOL)
-        prologue = _PROLOGUE.pack(_PROLOGUE_LABEL, routing_id(initiator), routing_id(responder))
+        prologue = _PROLOGUE.pack(label, routing_id(initiator), routing_id(responder))
         chain, mixed = _hkdf(name, psk)
         return cls(chain, _hash(_hash(_hash(name + prologue) + responder_key) + mixed))
 
@@ -164,6 +180,13 @@ class AcceptedHandshake:
     keys: SessionKeys
 
 
+def _sender(payload: bytes, candidate: int) -> int:
+    node_id = int.from_bytes(payload[:8], "little") if payload else candidate
+    if 0 < len(payload) < 8 or routing_id(node_id) != routing_id(candidate):
+        raise Malformed("a handshake names two different nodes")
+    return node_id
+
+
 def respond(
     identity: Identity,
     psk: bytes,
@@ -184,12 +207,14 @@ def respond(
         start = _Transcript.start(psk, candidate, identity.node_id, identity.noise_public)
         if read := start.read(opening, shared):
             transcript, payload = read
-            node_id = int.from_bytes(payload[:8], "little") if payload else candidate
-            if 0 < len(payload) < 8 or routing_id(node_id) != routing_id(candidate):
-                raise Malformed("a handshake names two different nodes")
+            node_id = _sender(payload, candidate)
             sealed = seal and payload[8:] == _SEAL
             transcript, reply = transcript.write(secret, ephemeral, _SEAL if sealed else b"")
             return AcceptedHandshake(
                 node_id, reply, transcript.keys(initiator=False, sealed=sealed)
             )
+        ids = candidate, identity.node_id
+        newer = _Transcript.start(psk, *ids, identity.noise_public, _NEWER_PROLOGUE_LABEL)
+        if read := newer.read(opening, shared):
+            raise NewerHandshake(_sender(read[1], candidate))
     raise Malformed("a handshake has the wrong mesh key, Noise key or node id")

@@ -36,13 +36,13 @@ RESET = 0x0B02
 ANNOUNCEMENT = 0x0C00
 WITHDRAWAL = 0x0C01
 REFLEX = 0x0D00
+RENDEZVOUS = 0x0D01
 
 # Our own subprotocols, used only on sealed sessions.
 HELLO = 0x7A00
 OFFER = 0x7A01
 PINGWAVE = 0x7A02
 
-_KEEPALIVE_BYTES = 14
 _GATEWAY_MAGIC = b"HR"
 _PREAMBLE = MAGIC + bytes([VERSION])
 _HEADER = struct.Struct("<3sB4xHHIQQQQQ8xHH")
@@ -125,7 +125,7 @@ def encode_handshake(message: bytes, route: tuple[int, int] | None, hint: int = 
 def _unwrap(datagram: bytes) -> tuple[Envelope, bytes]:
     if len(datagram) == PINGWAVE_BYTES:
         raise Dropped("ignored_pingwave")
-    if len(datagram) == _KEEPALIVE_BYTES or datagram.startswith(_GATEWAY_MAGIC):
+    if datagram.startswith(_GATEWAY_MAGIC):
         raise Dropped("ignored_datagram")
     if not datagram.startswith(ENVELOPE_MAGIC):
         raise Dropped("dropped_bad_header")

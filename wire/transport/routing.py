@@ -97,6 +97,24 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return (ip.ipv4_mapped or ip) if isinstance(ip, ipaddress.IPv6Address) else ip
 
 
+def is_loopback(host: str) -> bool:
+    ip = ip_of(host)
+    return ip is not None and ip.is_loopback
+
+
+def may_send_to(host: str, *, from_this_host: bool) -> bool:
+    """Return whether an address that a peer has given us is safe to send packets to.
+
+    Any member of the mesh can name any address, so no member may make us send packets to our
+    link-local network. A loopback address is safe only if the message came `from_this_host`.
+    """
+    if (ip := ip_of(host)) is None:
+        return True
+    if ip.is_loopback:
+        return from_this_host
+    return not (ip.is_link_local or ip.is_multicast or ip.is_unspecified or ip.is_reserved)
+
+
 def encode_address(host: str, port: int) -> bytes | None:
     """Encode the answer to a reflex request, which asks where the peer's packets come from."""
     ip = ip_of(host)

@@ -37,7 +37,12 @@ def _services(config: Config, provider: Provider, gauges: Gauges) -> list[api.Se
 def _peers(mesh: Mesh) -> list[api.PeerStatus]:
     return [
         api.PeerStatus(
-            str(peer.node_id), peer.name, peer.address, peer.connected, peer.heard_secs_ago
+            str(peer.node_id),
+            peer.name,
+            peer.address,
+            peer.connected,
+            peer.heard_secs_ago,
+            peer.incompatible,
         )
         for peer in mesh.peers()
     ]

@@ -1,6 +1,5 @@
 """Handles what peers say about themselves and others: announcements, withdrawals and pingwaves."""
 
-from tallynode.config.model import HostPort
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.gossip.send import GossipSender, Neighbour
 from tallynode.node.mesh.link.connection import Connection
@@ -34,11 +33,6 @@ def _read(event: bytes) -> tuple[Announcement, int]:
         raise Dropped("dropped_bad_announcement") from None
 
 
-def _is_loopback(address: Address) -> bool:
-    ip = routing.ip_of(address[0])
-    return ip is not None and ip.is_loopback
-
-
 class GossipReceiver:
     """Updates the directory and the routes from gossip, and queues the changes for neighbours."""
 
@@ -51,8 +45,6 @@ class GossipReceiver:
         self._relay = relay
         self._signature_rate = RateLimiter(SIGNATURES_PER_SEC, SIGNATURE_BURST)
         self._seen_pingwaves: dict[tuple[int, int], None] = {}
-        # The neighbour whose report of our address we announce, and that report's priority.
-        self._observer: tuple[int, tuple[bool, bool]] | None = None
 
     def receive_announcement(
         self, link: Link, connection: Connection, event: bytes, now: float
@@ -62,7 +54,7 @@ class GossipReceiver:
             return
         # The limit must apply before parsing, so this search only guesses which limit is right.
         if _HOP_COUNT_KEY in event:
-            self._limit_forwarded(self._require_neighbour(connection, now), now)
+            self._limit_forwarded(self.require_neighbour(connection, now), now)
         else:
             self._limit_own(connection, now)
         announced, hops = _read(event)
@@ -70,7 +62,7 @@ class GossipReceiver:
             self._accept_own_announcement(link, connection, announced, now, now)
             connection.peer_announcement = event
         elif announced.node_id != self._context.identity.node_id:
-            neighbour = self._require_neighbour(connection, now)
+            neighbour = self.require_neighbour(connection, now)
             created_at = now - announced.age_secs(self._context.now_ns())
             is_new = self._store(announced, connection, created_at, now)
             self._learn_route(announced.node_id, neighbour, hops, is_new, now)
@@ -84,7 +76,7 @@ class GossipReceiver:
             self._accept_own_announcement(link, connection, _read(offer.body)[0], created_at, now)
             connection.peer_announcement = offer.body
             return
-        neighbour = self._require_neighbour(connection, now)
+        neighbour = self.require_neighbour(connection, now)
         if offer.node_id == self._context.identity.node_id:
             return
         known, is_new = self._context.directory.get(offer.node_id, now), False
@@ -98,7 +90,7 @@ class GossipReceiver:
             self._learn_route(offer.node_id, neighbour, offer.hops, is_new, now)
 
     def receive_withdrawal(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
-        neighbour = self._require_neighbour(connection, now)
+        neighbour = self.require_neighbour(connection, now)
         withdrawal = routing.decode_withdrawal(event)
         node_id, sequence = withdrawal.node_id, withdrawal.sequence
         if node_id == neighbour.node_id or not neighbour.accept_sequence(node_id, sequence):
@@ -117,28 +109,19 @@ class GossipReceiver:
         self._accept_pingwave(neighbour, data, now)
 
     def receive_pingwave(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
-        self._accept_pingwave(self._require_neighbour(connection, now), event, now)
+        self._accept_pingwave(self.require_neighbour(connection, now), event, now)
 
     def receive_reflex(self, link: Link, connection: Connection, event: bytes, now: float) -> None:
         """An empty event asks at which address we see the peer. Any other event tells us ours."""
-        self._require_neighbour(connection, now)
+        self.require_neighbour(connection, now)
         if not event:
             if answer := routing.encode_address(*connection.address):
                 connection.session.send_unacknowledged(packet.REFLEX, answer)
             return
         seen = routing.decode_address(event)
-        # Prefer an address that is not loopback, and then the report of a configured peer.
-        observer, priority = self._observer, (not _is_loopback(seen), link.peer is not None)
-        if self._context.announcer.configured_address is None and (
-            observer is None
-            or observer[0] == link.node_id
-            or observer[0] not in self._sender.neighbours
-            or priority > observer[1]
-        ):
-            self._observer = link.node_id, priority
-            self._context.announcer.set_observed_address(HostPort(*seen))
+        self._context.reflex.report(link.node_id, seen, configured=link.peer is not None)
 
-    def _require_neighbour(self, connection: Connection, now: float) -> Neighbour:
+    def require_neighbour(self, connection: Connection, now: float) -> Neighbour:
         """Return the neighbour that sent a message about other nodes, or raise Dropped.
 
         Only a neighbour may send such a message, and not on a session that ranks below the
@@ -197,7 +180,7 @@ class GossipReceiver:
         live: bool = False,
     ) -> bool:
         """Add an announcement to the directory, and return whether it was new."""
-        directory, local = self._context.directory, _is_loopback(sender.address)
+        directory, local = self._context.directory, routing.is_loopback(sender.address[0])
         if not directory.add(announced, sender.node_id, created_at, now, live=live, local=local):
             return False
         if link := self._links.by_node.get(announced.node_id):

@@ -128,6 +128,7 @@ class GossipSender:
         if current is None or current.relayed or current.failed:
             if neighbour is not None:
                 del self.neighbours[link.node_id]
+                context.reflex.forget(link.node_id)
                 self.queue_updates(context.routes.remove_via(link.node_id))
             return
         context.neighbours[link.node_id] = current.address
@@ -176,8 +177,7 @@ class GossipSender:
             self._wake(self._pingwave_at)
 
     def _ask_for_our_address(self, neighbour: Neighbour) -> None:
-        if self._context.announcer.configured_address is None:
-            neighbour.connection.session.send_unacknowledged(packet.REFLEX, b"")
+        neighbour.connection.session.send_unacknowledged(packet.REFLEX, b"")
 
     def _announce(self, now: float) -> None:
         context = self._context

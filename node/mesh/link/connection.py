@@ -14,6 +14,10 @@ from tallynode.wire.transport.noise import SessionKeys
 from tallynode.wire.transport.packet import Dropped, Header
 from tallynode.wire.trust import Trust
 
+# A session is *suspect* when a packet has gone unanswered for this long, and for this many resend
+# timeouts. Other relays are then tried, which costs nothing if the session was only slow.
+SUSPECT_SECS = 0.5
+SUSPECT_RESENDS = 3
 # A session is *stalled*, and may be dead, when a packet has gone unanswered for this long.
 STALLED_SECS = 1.5
 # A session has *failed* when a packet has gone unanswered for this long. We stop routing over it.
@@ -69,7 +73,9 @@ class Connection:
         self.subscribed: set[str] = set()
         # Our calls that wait for a response, by call id. Setting a call's event ends its wait.
         self.calls: dict[int, trio.Event] = {}
+        self.calls_served = 0  # The number of the peer's calls that we have not answered yet.
         self.asked_to_announce = False
+        self.quiet_until = -math.inf  # Before this time, silence alone causes no probe.
         self._context = context
         self._wake = wake
         self._envelope = packet.envelope_for(context.identity.node_id, node_id)
@@ -92,6 +98,11 @@ class Connection:
         if self.trust >= Trust.PROVED:
             return self.trust
         return Trust.PROVED if self.dialed else Trust.CLAIMED
+
+    @property
+    def suspect_at(self) -> float:
+        wait = max(SUSPECT_SECS, SUSPECT_RESENDS * self.session.round_trip.resend_timeout)
+        return self.session.unanswered_since + min(wait, STALLED_SECS)
 
     @property
     def stalls_at(self) -> float:
@@ -174,6 +185,18 @@ class Connection:
         self._probes = 0
         self._send_probe(now)
 
+    def check_alive(self, now: float) -> bool:
+        """Return False if the session is suspect. Probe the peer if it has been silent."""
+        if now > self.session.heard_at + SUSPECT_SECS and self._probe_at == math.inf:
+            self.start_probing(now)
+        return now < self.suspect_at
+
+    def probe_through(self, relay: Address) -> None:
+        """Probe a tallynode through a relay. If the answer comes that way, the session moves."""
+        usual, self.address = self.address, relay
+        self.credentials.request_challenge()
+        self.address = usual
+
     def tick(self, now: float) -> float:
         """Run the timers that are due, and return the time at which to call `tick` again."""
         session = self.session
@@ -185,9 +208,10 @@ class Connection:
             return self._probe_at
         if now >= self._prove_at:
             self._retry_proof(now)
-        if self._probe_at == math.inf and now >= session.heard_at + PROBE_SECS:
+        silent_at = max(session.heard_at + PROBE_SECS, self.quiet_until)
+        if self._probe_at == math.inf and now >= silent_at:
             self.start_probing(now)
-        probe_at = session.heard_at + PROBE_SECS if self._probe_at == math.inf else self._probe_at
+        probe_at = silent_at if self._probe_at == math.inf else self._probe_at
         due = min(session.tick(now), probe_at, self._prove_at)
         fails_at = session.unanswered_since + FAILED_SECS
         self.failed = now >= fails_at

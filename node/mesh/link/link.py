@@ -7,7 +7,7 @@ Each handshake makes a new session, held in a `Connection`. A peer can have seve
 both ends may dial at the same time, the peer may restart, and anyone with the mesh key can start a
 handshake in the peer's name. A connection moves through these states, and can be dropped in each:
 
-    handshake --> unconfirmed --> candidate --> current <--> previous
+    handshake --> unconfirmed --> candidate --> current <--> previous --> draining
 
 unconfirmed
     The handshake is complete, but its opening may have been a replay or a forgery. The connection
@@ -27,6 +27,11 @@ previous
     This was the current connection until a candidate replaced it. It is kept because it may still
     carry calls, and because two ends that dial at once can disagree on which session is newer. It
     becomes current again if the current connection is dropped, or stalls while this one answers.
+
+draining
+    This was the previous connection, is sealed, and still answers. It stays until its calls have
+    ended. When both ends of a relayed link dial a direct path at once, two new sessions arrive
+    together, and the relayed session's calls would otherwise be lost.
 
 `required_trust` protects against a downgrade. It is the highest trust level that the peer has
 proved, now or before a restart, and it is SEALED if the peer's announcement or our config says
@@ -48,6 +53,7 @@ from tallynode.journal.peers import Contact
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import OUTAGE_SECS, Connection
 from tallynode.node.mesh.link.dialer import Dialer
+from tallynode.node.mesh.nat.puncher import HolePuncher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.transport.noise import SessionKeys
 from tallynode.wire.transport.packet import Dropped
@@ -66,11 +72,13 @@ MAX_UNCONFIRMED = 4
 DOWNGRADE_MEMORY_SECS = 3600.0
 # Calls on the previous session fail when this many resend timeouts pass without an answer.
 GRACE_RESENDS = 3
+DRAIN_SECS = 3.0  # A draining session stays at least this long, for requests that are on their way.
 RESTORE_SECS = 10.0  # For this long after our start, we dial the tallynodes that we had links to.
 # A link that we opened for a call ends when it is idle, since every neighbour adds to the gossip.
 # A few such links stay, and keep the mesh connected when configured peers fail.
 IDLE_SECS = 600.0
 KEPT_NEIGHBOURS = 8
+RELAY_PROBE_SECS = 0.25  # A suspect relayed session probes its relays this often.
 
 DOWNGRADED = (
     "the peer is known as a tallynode, but a Net link was offered in its name; if the peer has "
@@ -86,6 +94,7 @@ class Link:
         context: MeshContext,
         node_id: int,
         sessions: dict[int, Connection],
+        puncher: HolePuncher,
         on_change: Callable[["Link"], None],
     ) -> None:
         self.node_id = node_id
@@ -93,7 +102,7 @@ class Link:
         self.entity: bytes | None = None
         self.required_trust = Trust.CLAIMED
         self.current: Connection | None = None
-        self.dialer = Dialer(context, node_id)
+        self.dialer = Dialer(context, node_id, puncher, self.wake)
         self.changed = trio.Event()  # `notify_waiters` sets this event and replaces it.
         self.waiting_calls = 0
         self.used_at = -math.inf  # When a request or a response last arrived.
@@ -102,12 +111,14 @@ class Link:
         self._sessions = sessions  # The connections of all links, by session id.
         self._on_change = on_change
         self._previous: Connection | None = None
+        self._draining: Connection | None = None
         self._candidate: Connection | None = None
         self._unconfirmed: list[Connection] = []
         self._lost_heard_at: float | None = None
         self._reported: object = None
         self._linked_at = -math.inf
         self._restore_until = -math.inf
+        self._probe_relays_at = -math.inf
         self._due = -math.inf
         self._timer = trio.CancelScope()
 
@@ -125,6 +136,11 @@ class Link:
         """Return whether the last thing heard in the peer's name was a Net link that we refused."""
         return self._downgraded_at > max(now - DOWNGRADE_MEMORY_SECS, self.heard_at or -math.inf)
 
+    def runs_newer_net(self, now: float) -> bool:
+        """Return whether the last thing heard in the peer's name was an opening of Net 0.47."""
+        seen_at = self._context.incompatible.seen_at(self.node_id, now)
+        return seen_at > (self.heard_at or -math.inf)
+
     def knows_services(self) -> bool:
         """Return whether there is a session, and waiting would tell no more about its services.
 
@@ -134,7 +150,7 @@ class Link:
         return current is not None and bool(current.peer_announcement or not current.sealed)
 
     def connections(self) -> list[Connection]:
-        held = (self.current, self._previous, self._candidate, *self._unconfirmed)
+        held = (self.current, self._previous, self._draining, self._candidate, *self._unconfirmed)
         return [connection for connection in held if connection is not None]
 
     def configure(self, peer: Peer | None) -> None:
@@ -319,7 +335,7 @@ class Link:
 
     def _make_current(self, connection: Connection, now: float) -> None:
         if self._previous is not None and self._previous is not connection:
-            self._close(self._previous)
+            self._drain(self._previous)
         self._previous, self.current = self.current, connection
         if self._previous is not None:
             self._previous.session.unanswered_since = now
@@ -332,6 +348,23 @@ class Link:
         self.report_changes()
         self.wake(now)
         self.notify_waiters()
+
+    def _drain(self, connection: Connection) -> None:
+        if self._draining is not None:
+            self._drop(self._draining)
+        if connection.sealed:
+            self._draining = connection
+        else:
+            self._close(connection)  # Net has only one session for each peer.
+
+    def _end_draining(self, now: float) -> float:
+        if (draining := self._draining) is None:
+            return math.inf
+        is_idle = not (draining.calls or draining.calls_served)
+        if now < draining.stalls_at and not (is_idle and now > self._linked_at + DRAIN_SECS):
+            return draining.stalls_at
+        self._drop(draining)
+        return math.inf
 
     def _close(self, connection: Connection) -> None:
         del self._sessions[connection.session.id]
@@ -359,6 +392,8 @@ class Link:
             self.notify_waiters()
         elif connection is self._previous:
             self._previous = None
+        elif connection is self._draining:
+            self._draining = None
         elif connection is self._candidate:
             self._candidate = None
         else:
@@ -382,6 +417,7 @@ class Link:
             due = min(due, connection.tick(now), self._expires_at(connection))
         self.report_changes()
         due = min(due, self._end_restore(now), self._fail_calls_on_previous(now))
+        due = min(due, self._end_draining(now), self._probe_relays(now))
         return min(due, self._run_dialer(nursery, now))
 
     def _is_idle(self, now: float) -> bool:
@@ -422,10 +458,27 @@ class Link:
         previous.fail_calls()
         return math.inf
 
+    def _probe_relays(self, now: float) -> float:
+        """Look for another relay for a suspect session, so that its open calls survive.
+
+        Net always answers through the relay of the handshake, so only a sealed session can move.
+        """
+        current, context = self.current, self._context
+        if current is None or current.failed or not (current.sealed and current.relayed):
+            return math.inf
+        if now >= max(current.suspect_at, self._probe_relays_at):
+            self._probe_relays_at = now + RELAY_PROBE_SECS
+            for route in context.routes.candidates(self.node_id, now):
+                current.probe_through(context.neighbours[route.via])
+        return max(current.suspect_at, self._probe_relays_at)
+
     def _run_dialer(self, nursery: trio.Nursery, now: float) -> float:
         current = self.current
         if current is not None and now < (stalls_at := current.stalls_at):
-            return min(stalls_at, self.dialer.upgrade_if_due(current, nursery, now))
+            calling = bool(self.waiting_calls or current.calls or current.calls_served)
+            used = self.used_at >= self._linked_at
+            due = self.dialer.upgrade_if_due(current, nursery, now, calling=calling, used=used)
+            return min(stalls_at, due)
         if self._is_needed() or (current and current.calls):
             return self.dialer.dial_if_due(self._unconfirmed, self.required_trust, nursery, now)
         return math.inf

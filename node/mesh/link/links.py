@@ -11,6 +11,7 @@ from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import Connection
 from tallynode.node.mesh.link.handshake_limit import HandshakeLimit
 from tallynode.node.mesh.link.link import Link
+from tallynode.node.mesh.nat.puncher import HolePuncher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import KEY_BYTES
@@ -30,6 +31,7 @@ class Links:
     ) -> None:
         self.by_node: dict[int, Link] = {}
         self.by_session: dict[int, Connection] = {}
+        self.puncher = HolePuncher(context, self.neighbour)
         self._context = context
         self._on_change = on_change
         self._configured: dict[int, Link] = {}
@@ -57,12 +59,17 @@ class Links:
     def get_or_create(self, node_id: int) -> Link:
         link = self.by_node.get(node_id)
         if link is None:
-            link = Link(self._context, node_id, self.by_session, self._on_change)
+            link = Link(self._context, node_id, self.by_session, self.puncher, self._on_change)
             self.by_node[node_id] = link
             self._by_routing_id.setdefault(routing_id(node_id), []).append(link)
             if self._nursery is not None:
                 self._nursery.start_soon(self._run_link, link, self._nursery)
         return link
+
+    def neighbour(self, node_id: int) -> Connection | None:
+        """Return the connection to a node, if the node is a neighbour."""
+        link = self.by_node.get(node_id)
+        return link.current if link and node_id in self._context.neighbours else None
 
     def configure(self, peers: Sequence[Peer]) -> None:
         entries = {peer.node_id: peer for peer in peers}
@@ -92,6 +99,10 @@ class Links:
             else:
                 finished = None
                 accepted = self._read_opening(message, envelope, hint)
+        except noise.NewerHandshake as newer:
+            name = str(self.by_node.get(newer.node_id, newer.node_id))
+            self._context.incompatible.add(newer.node_id, name, now)
+            raise Dropped("dropped_newer_handshake") from None
         except Malformed:
             raise Dropped("dropped_bad_handshake") from None
         if finished:

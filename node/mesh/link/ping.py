@@ -6,6 +6,7 @@ import trio
 from attrs import frozen
 
 from tallynode.node.mesh.link.connection import STALLED_SECS, Connection
+from tallynode.node.mesh.link.incompatible import NEWER_NET
 from tallynode.node.mesh.link.link import DOWNGRADED, Link
 
 PingStep = Literal["key", "route", "resolve", "handshake", "identity", "echo"]
@@ -33,6 +34,8 @@ async def _echo(connection: Connection) -> float | None:
 
 def _diagnose(link: Link, now: float) -> tuple[PingStep, str]:
     dialer, targets = link.dialer, link.dialer.targets(now)
+    if link.runs_newer_net(now):
+        return "handshake", NEWER_NET
     if link.is_downgraded(now):
         return "identity", DOWNGRADED
     if any(each.sealed and each.dialed and not each.confirmed for each in link.connections()):
@@ -50,8 +53,8 @@ def _diagnose(link: Link, now: float) -> tuple[PingStep, str]:
         return "resolve", f"{targets[0].address} does not resolve to an address that we may dial"
     tried = ", ".join(f"{target.address} ({target.kind})" for target in targets)
     return "handshake", (
-        f"no answer at {tried}; the peer is down or unreachable, or has a different mesh key or "
-        "Noise key"
+        f"no answer at {tried}; the peer is down or unreachable, has a different mesh key or "
+        "Noise key, or runs Net 0.47 or later"
     )
 
 

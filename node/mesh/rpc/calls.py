@@ -15,6 +15,7 @@ from attrs import Factory, define
 
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import Connection
+from tallynode.node.mesh.link.incompatible import NEWER_NET
 from tallynode.node.mesh.link.link import DOWNGRADED, Link
 from tallynode.node.support.aio import backoff
 from tallynode.wire.rpc import fragments, frames
@@ -196,6 +197,7 @@ class RpcClient:
                     await changed.wait()
         problem = "no answer from" if link.is_up(now) else "no link to"
         cause = f": {DOWNGRADED}" if link.is_downgraded(now) else ""
+        cause = f": {NEWER_NET}" if link.runs_newer_net(now) else cause
         raise call.failure(f"{problem} {link} within {call.timeout:g} s{cause}")
 
     def _subscribe(self, call: _Call, connection: Connection, now: float) -> float:
@@ -211,7 +213,7 @@ class RpcClient:
             request = membership.Subscribe(subscription.nonce, channel)
             session.send_control(MEMBERSHIP, request.encode())
             session.expect_answer(now)
-            link.wake(connection.stalls_at)
+            link.wake(connection.suspect_at)
             subscription.requests_sent += 1
             wait = session.round_trip.timeout_after(subscription.requests_sent)
             subscription.retry_at = now + wait

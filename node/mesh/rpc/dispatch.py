@@ -164,6 +164,7 @@ class Dispatcher:
             request = Request(peer, entity, frame.body, frame.headers, connection.trust, host)
             call = self._calls[key] = _Call(connection, frame, request, quota, size, now + seconds)
             self._queue.append(call)
+            connection.calls_served += 1
             if not self._workers_starting:
                 self._add_worker(nursery)
             if not self._checking_deadlines:
@@ -246,6 +247,7 @@ class Dispatcher:
         finally:
             del self._calls[connection.session.id, frame.call_id]
             call.quota.give_back(call.size)
+            connection.calls_served -= 1
 
     def _respond(self, connection: Connection, frame: RequestFrame, response: Response) -> None:
         """Send the response on the session that carried the request, and on no other."""

@@ -125,7 +125,8 @@ async def test_nonsense_from_a_peer_that_has_the_keys(autojump_clock, world):
         (packet.WITHDRAWAL, b"short", "dropped_bad_frame"),
         (packet.PROOF, b"\x02", "dropped_bad_frame"),
         (packet.OFFER, b"", "ignored_subprotocol"),
-        (0x0D01, b"", "ignored_subprotocol"),
+        (packet.RENDEZVOUS, b"", "dropped_bad_frame"),
+        (0x0D02, b"", "ignored_subprotocol"),
     ]:
         alice.counters.clear()
         net.send(subprotocol, event)

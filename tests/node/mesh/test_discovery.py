@@ -142,7 +142,7 @@ async def test_a_lost_relay_is_replaced_by_a_longer_way(autojump_clock, world):
     assert alice.view(bob).via == short.id
     short.stop()
     await trio.sleep(1.1)
-    assert await alice.call(bob, timeout=16) == b"hello"
+    assert await alice.call(bob, timeout=3) == b"hello"
     assert alice.view(bob).via == long1.id
 
 
@@ -285,7 +285,7 @@ async def test_a_name_is_resolved_again_for_each_dial(autojump_clock, world):
     alice = await world.node("alice", "bob")
 
     async def resolve(host, _):
-        return where.get(host)
+        return [where[host]]
 
     alice.mesh._context.transport.resolve = resolve
     alice.mesh.set_peers([world.entry("bob", port=2)])
@@ -341,7 +341,7 @@ async def test_ping_names_the_step_that_fails(autojump_clock, world):
     assert await step(net.id) == "echo"
 
     async def resolve(*_):
-        return None
+        return []
 
     alice.mesh._context.transport.resolve = resolve
     alice.mesh.set_peers([world.entry("nameless")])

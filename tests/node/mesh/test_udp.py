@@ -23,7 +23,7 @@ def has_ipv6():
 async def test_a_datagram_and_its_reply(host):
     listen = HostPort(host, 0)
     async with open_udp(listen, Counter()) as one, open_udp(listen, Counter()) as other:
-        address = await one.resolve(host, other.address.port)
+        (address,) = await one.resolve(host, other.address.port)
         one.send(b"ping", address)
         with trio.fail_after(10):
             datagram, source = await other.receive()
@@ -46,8 +46,8 @@ async def test_socket_errors_end_nothing():
         own = ("127.0.0.1", udp.address.port)
         udp.send(b"to a closed port", closed)
         udp.send(bytes(70_000), own)
-        assert await udp.resolve("::1", 1) is None
-        assert await udp.resolve("not..a..name", 1) is None
+        assert await udp.resolve("::1", 1) == []
+        assert await udp.resolve("not..a..name", 1) == []
         udp.send(b"still here", own)
         with trio.fail_after(10):
             assert await udp.receive() == (b"still here", own)

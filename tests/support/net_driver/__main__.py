@@ -12,7 +12,7 @@ The operations are the `op_*` methods in node.py. Each request runs in its own t
 may overtake each other. The process ends when its standard input is closed.
 
 The node has Net's default settings unless a flag changes one. The exceptions are that it pays with
-mock money, that it approves its own mock payments, and that it uses only loopback addresses.
+mock money, that it approves its own mock payments, and that it uses only the tests' addresses.
 
 The seed fixes the node's id, but Net draws a new Noise key in each process. After a restart, let
 the new process `accept` and the other node `connect`.
@@ -29,7 +29,7 @@ from pathlib import Path
 
 import net
 
-from tests.support.net_driver.node import Node, require_loopback
+from tests.support.net_driver.node import Node, require_test_address
 
 DEFAULT_PSK = "5a" * 32
 
@@ -72,11 +72,11 @@ def parse_options():
     add = parser.add_argument
     add("--state", type=Path, required=True, help="the directory of the stores and the run log")
     add("--seed", type=seed_bytes, help="the identity, as 64 hex digits or a name (random)")
-    add("--bind", type=require_loopback, default="127.0.0.1:0", help="the UDP address")
+    add("--bind", type=require_test_address, default="127.0.0.1:0", help="the UDP address")
     add("--psk", default=DEFAULT_PSK, help="the mesh key, as 64 hex digits (5a, 32 times)")
     add("--profile", choices=("dev_test", "production"), default="dev_test", help="spend profile")
     add("--preflight", action="store_true", help="install the check that `op_preflight` controls")
-    add("--reflex", type=require_loopback, help="the address to announce")
+    add("--reflex", type=require_test_address, help="the address to announce")
     return parser.parse_args()
 
 

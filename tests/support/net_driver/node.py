@@ -5,6 +5,7 @@ import functools
 import ipaddress
 import json
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -30,9 +31,13 @@ RETENTION = {
 FINAL_STATES = ("completed", "failed", "cancelled", "interrupted")
 
 
-def require_loopback(address):
-    """Return a host:port address unchanged, or refuse it if it is not on this machine."""
-    if not ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback:
+def require_test_address(address):
+    """Return a host:port address unchanged, or refuse it if it may not be on this machine.
+
+    The namespaces of tests/support/namespaces.py have no way out, so any address is safe there.
+    """
+    isolated = "testnet0" in dict(socket.if_nameindex()).values()
+    if not (isolated or ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback):
         raise ValueError(f"{address} is not a loopback address")
     return address
 
@@ -139,11 +144,23 @@ class Node:
 
     def op_connect(self, addr, public_key, node):
         """Dial a node that is waiting in `accept`."""
-        self._mesh.connect(require_loopback(addr), public_key, node)
+        self._mesh.connect(require_test_address(addr), public_key, node)
 
     def op_connect_via(self, node, public_key, coordinator):
         """Dial a started node whose announcement has arrived. That node needs --reflex."""
         self._mesh.connect_direct(node, public_key, coordinator)
+
+    def op_classify_nat(self):
+        """Ask two peers for this node's public address, and return the kind of NAT."""
+        self._mesh.reclassify_nat()
+        return self._mesh.nat_type()
+
+    def op_nat_of(self, node):
+        """Return the kind of NAT that another node announces."""
+        return self._mesh.peer_nat_type(node)
+
+    def op_traversal_stats(self):
+        return self._mesh.traversal_stats()
 
     def op_start(self):
         """Begin to receive packets. All the operations below need this."""

@@ -5,30 +5,32 @@ from collections.abc import Iterator
 
 from tallynode.config.model import Config, HostPort, Peer
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
-from tallynode.node.cli.support.reachability import cannot_dial, is_loopback
+from tallynode.node.cli.support.reachability import cannot_dial
+from tallynode.node.support.udp_socket import bind_udp
 from tallynode.wire.admin.status import NodeStatus, PeerStatus
+
+_NEWER_NET_FIX = "Install `net-mesh==0.45.1` or tallynode on that node."
 
 
 def check_port(listen: HostPort) -> Iterator[Finding]:
     """Check that the port is free. This makes sense only while no daemon runs."""
     try:
-        found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_DGRAM)
-        family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.bind(address)
+        bind_udp(listen).close()
     except OSError as error:
         fix = "Change `listen` under [node] to a free port on one of this host's addresses."
-        yield problem("port", f"cannot listen on {listen}: {error.strerror}", fix)
+        yield problem("port", f"cannot listen on {listen}: {error.strerror or error}", fix)
     else:
         yield ok("port", f"{listen} is free")
 
 
 def _obstacle(listen: HostPort, address: HostPort) -> str | None:
+    """Say why none of a peer's addresses can be reached, or return None if one may be."""
     try:
-        host = str(socket.getaddrinfo(address.host, None, type=socket.SOCK_DGRAM)[0][4][0])
+        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_DGRAM)
     except OSError as error:
         return f"{address.host} does not resolve ({error.strerror}); correct its address."
-    return cannot_dial(listen, HostPort(host, address.port) if is_loopback(host) else address)
+    obstacles = [cannot_dial(listen, HostPort(str(entry[4][0]), address.port)) for entry in found]
+    return obstacles[0] if all(obstacles) else None
 
 
 def _link(config: Config, peer: Peer, live: PeerStatus | None) -> Finding:
@@ -36,6 +38,8 @@ def _link(config: Config, peer: Peer, live: PeerStatus | None) -> Finding:
     check = f"peer {peer.name}"
     if live and live.connected:
         return ok(check, f"connected at {live.address}")
+    if live and live.incompatible:
+        return problem(check, f"cannot be linked: {live.incompatible}", _NEWER_NET_FIX)
     if peer.address is None:
         if live is None:
             way = "is reached through the mesh" if peer.noise_public_key else "dials this node"
@@ -64,3 +68,7 @@ def check_links(config: Config, status: NodeStatus | None) -> Iterator[Finding]:
     live = {peer.node_id: peer for peer in status.peers} if status else {}
     for peer in config.peers:
         yield _link(config, peer, live.get(str(peer.node_id)))
+    refused = status.counters.get("dropped_newer_handshake") if status else None
+    if refused and not any(peer.incompatible for peer in live.values()):
+        cause = "a node that runs Net 0.47 or later has tried to link; the log names that node"
+        yield warning("peers", cause, _NEWER_NET_FIX)
