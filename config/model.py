@@ -19,6 +19,7 @@ from tallynode.config import values
 from tallynode.config.tokens import Assets
 from tallynode.config.values import Setting
 from tallynode.wire import artifacts
+from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.identity import Identity
 from tallynode.wire.trust import Trust
 
@@ -163,6 +164,8 @@ class Service:
     default: _Flag = False  # True for the service that runs the tasks that name no service.
     max_in_flight: _Count = 64
     max_reservations_per_peer: _Count = 32
+    # This counts reservations and running tasks together. `services.py` derives the default.
+    max_slots_per_peer: Annotated[int | None, Setting(values.count)] = None
     max_prompt_bytes: _Count = 1024
     max_context_refs: _Count = 8
     max_tags: _Count = 8
@@ -220,6 +223,7 @@ class ArtifactSettings:
     max_bytes_per_peer: _Bytes = 8 << 30
     min_free_bytes: _Bytes = 256 << 20
     retention_secs: _Seconds = 86400
+    result_retention_secs: _Seconds = 30 * 86400  # How long a bought result is kept.
 
 
 @frozen(kw_only=True)
@@ -238,6 +242,10 @@ class Config:
     stop_timeout_secs: Annotated[int | None, Setting(values.integer(0, 86_400, " of seconds"))] = (
         None
     )
+    # A purchase is given up after waiting this long for a slot. None means no limit.
+    max_wait_secs: Annotated[
+        int | None, Setting(values.integer(0, MAX_WAIT_SECS, " of seconds"))
+    ] = None
     log_level: Annotated[str, Setting(values.log_level)] = "info"
     read_group: int | None = None  # The id of the group that may read the admin socket.
     metrics_listen: HostPort | None = None

@@ -60,6 +60,10 @@ def _read_service(table: Table, peers: Sequence[Peer], payments: Payments) -> Se
         preflight=table.optional("preflight", programs.argv(base, directory)),
         audience=_read_audience(table, peers),
     )
+    if "max_slots_per_peer" not in table:
+        # One slot is left for others, unless the operator lets one peer reserve them all.
+        stated = service.max_reservations_per_peer if "max_reservations_per_peer" in table else 1
+        service = evolve(service, max_slots_per_peer=max(stated, service.max_in_flight - 1))
     if "max_reservations_per_peer" not in table:
         per_peer = max(MIN_DEFAULT_RESERVATIONS_PER_PEER, service.max_in_flight // 2)
         service = evolve(service, max_reservations_per_peer=per_peer)

@@ -56,6 +56,7 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
     max_reservations_per_peer: int
     refund_on_failure: bool
     interrupted_as_failed: bool
+    max_slots_per_peer: int | None = None
     max_memory_bytes: int | None = None
     max_attachment_bytes: int = 0
     max_long_prompt_bytes: int = 0
@@ -289,7 +290,8 @@ class SlotUsage:
 
     held: int  # By reservations and by running tasks.
     running: int
-    unpaid_by_owner: int  # By the unpaid reservations of the owner that was asked about.
+    held_by_owner: int  # By the owner that was asked about.
+    unpaid_by_owner: int  # By that owner's unpaid reservations.
 
 
 def _key(key: Key) -> tuple[str, bytes, str]:
@@ -433,11 +435,22 @@ def slot_usage(db: Connection, service: str, owner: Owner, now: int) -> SlotUsag
     return SlotUsage(
         *db.execute(
             "SELECT count(*), count(*) FILTER (WHERE phase = 'running'),"
+            " count(*) FILTER (WHERE owner_kind = ? AND owner_id = ?),"
             " count(*) FILTER (WHERE phase = 'reserved' AND owner_kind = ? AND owner_id = ?)"
             " FROM admission WHERE service = ? AND holds_until > ?",
-            (owner.kind, owner.id, service, now),
+            (owner.kind, owner.id, owner.kind, owner.id, service, now),
         ).fetchall()[0]
     )
+
+
+def slots_by_owner(db: Connection, service: str, now: int) -> dict[Owner, tuple[int, int]]:
+    """Return how many slots of a service each owner holds, and how many of those are unpaid."""
+    rows = db.execute(
+        "SELECT owner_kind, owner_id, count(*), count(*) FILTER (WHERE phase = 'reserved')"
+        " FROM admission WHERE service = ? AND holds_until > ? GROUP BY +owner_kind, +owner_id",
+        (service, now),
+    )
+    return {Owner(kind, id_): (held, unpaid) for kind, id_, held, unpaid in rows}
 
 
 def any_of(db: Connection, service: str) -> bool:

@@ -88,6 +88,7 @@ class Usage:
     bytes: int
     unwritten: int  # Bytes reserved and not yet written, less the bytes of dropped files.
     awaited: int  # The number of results for which room is reserved.
+    local_files: int  # The number of files that this node has uploaded or bought.
 
 
 def _owner_values(owner: Owner) -> dict[str, object]:
@@ -134,7 +135,8 @@ def usage(db: Connection, owner: Owner | None = None) -> Usage:
     row = db.execute(
         f"SELECT count(*) {kept}, total(size) {kept},"
         " total(CASE state WHEN 'dropped' THEN -synced ELSE size - synced END),"
-        " count(*) FILTER (WHERE state = 'awaited')"
+        " count(*) FILTER (WHERE state = 'awaited'),"
+        " count(*) FILTER (WHERE state != 'dropped' AND owner_kind = 'local')"
         f" FROM artifact a WHERE {'1' if owner is None else _OWNED}",
         {} if owner is None else _owner_values(owner),
     ).fetchall()[0]
@@ -154,7 +156,7 @@ def expired(db: Connection, now: int, unused_since: int) -> list[Artifact]:
         f"SELECT 1 FROM artifact_hold h {_TASK}"
         f" WHERE h.artifact = a.id AND h.slot = {RESULT} AND t.phase = 'retired'"
     )
-    condition = f"(used_at <= :since OR state = 'awaited' OR EXISTS ({retired})) AND {_SPARE}"
+    condition = f"{_SPARE} AND (used_at <= :since OR state = 'awaited' OR EXISTS ({retired}))"
     return _where(db, condition, now=now, since=unused_since)
 
 
@@ -174,6 +176,12 @@ def add(
 
 def lease(db: Connection, artifact: Artifact, now: int, until: int) -> None:
     query = "UPDATE artifact SET used_at = ?, leased_until = ? WHERE file = ?"
+    db.execute(query, (now, until, artifact.file))
+
+
+def extend_lease(db: Connection, artifact: Artifact, now: int, until: int) -> None:
+    """Do what `lease` does, except that a longer lease is left as it is."""
+    query = "UPDATE artifact SET used_at = ?, leased_until = max(leased_until, ?) WHERE file = ?"
     db.execute(query, (now, until, artifact.file))
 
 

@@ -3,20 +3,25 @@
 from collections.abc import Iterator
 from enum import StrEnum
 from sqlite3 import Connection
+from typing import Literal
 
 from msgspec import Struct
 
-from tallynode.journal.values import History, Money, node_bytes
+from tallynode.journal.values import NEVER, History, Money, node_bytes
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.msgpack_codec import dump, load
 
 Key = tuple[int, str]  # An order is identified by its provider's node id and its task id.
+# What became of a result whose reference names an artifact. It is `due` until the daemon has `kept`
+# a copy, has learned that the reference is only `text`, or has been told that the result is `gone`.
+Download = Literal["due", "kept", "text", "gone"]
 
 
 class OrderPhase(StrEnum):
     """How far an order has come. `node/requester/lifecycle.py` explains the transitions."""
 
+    WAITING = "waiting"  # The order has no slot yet: it uploads inputs, or the provider is busy.
     PREPARED = "prepared"
     REFUSED = "refused"  # No money has left this node, and the order may be prepared again.
     AWAITING = "awaiting_approval"
@@ -96,6 +101,7 @@ class Order(Struct, frozen=True, kw_only=True):
     quoted: Quoted | None = None  # This is None if the work is free.
     driven: bool = False  # `buy` began the order, so the daemon takes each next step by itself.
     max_price: str | None = None  # This is the cap given to `buy`, such as "2500" or "0.25 USDC".
+    wait_until: int | None = None  # The order is given up if it has no slot by this time.
     approval: Approval | None = None
     spent_on: int | None = None  # The price counts against the limits of this UTC day.
     lacks_receipt: bool = False  # The chain showed the payment before the provider confirmed it.
@@ -105,6 +111,7 @@ class Order(Struct, frozen=True, kw_only=True):
     transaction: str | None = None
     accepted: bool = False
     state: State | None = None  # This is the task's state as the provider last reported it.
+    download: Download | None = None
     refusal: Refusal | None = None  # This says why the order failed, or why it is not moving.
     refund_claim: RefundClaim | None = None
     refund_note: str | None = None
@@ -155,6 +162,10 @@ CREATE TABLE provider_spend (
 ) WITHOUT ROWID;
 """
 
+FORMAT_4 = """
+CREATE INDEX purchase_unresolved ON purchase (provider, id) WHERE queue_from IS NOT NULL;
+"""
+
 # Providers write an EVM address in upper or lower case, and each spelling has its own row. A limit
 # applies to the sum of those rows.
 _SAME_ASSET = "network = ? AND asset = ? COLLATE NOCASE"
@@ -176,8 +187,29 @@ def get(db: Connection, key: Key) -> Order | None:
     return load(rows[0][0], Order) if rows else None
 
 
-def unfinished(db: Connection) -> list[Order]:
-    return _where(db, "unfinished ORDER BY id")
+def unfinished(db: Connection) -> Iterator[Order]:
+    """Yield the unfinished orders, without holding them all in memory."""
+    return _in_pages(db, "unfinished")
+
+
+def providers_with_unresolved(db: Connection) -> list[int]:
+    """Return the providers of the orders that are unresolved, or will be if nothing happens."""
+    query = (
+        "SELECT provider FROM purchase INDEXED BY purchase_unresolved"
+        " WHERE queue_from IS NOT NULL AND provider > ? ORDER BY provider LIMIT 1"
+    )
+    found = [b""]
+    while row := db.execute(query, (found[-1],)).fetchone():
+        found.append(row[0])
+    return [int.from_bytes(provider, "big") for provider in found[1:]]
+
+
+def unresolved_with(
+    db: Connection, provider: int, now: int, before: int | None, limit: int
+) -> list[tuple[int, Order]]:
+    """Return one page of the unresolved orders with a provider, newest first."""
+    condition = "provider = ? AND queue_from <= ? AND id < ? ORDER BY id DESC LIMIT ?"
+    return _rows(db, condition, node_bytes(provider), now, before or NEVER, limit)
 
 
 def awaiting_approval(db: Connection) -> int:
@@ -185,13 +217,30 @@ def awaiting_approval(db: Connection) -> int:
     return int(db.execute(query, (OrderPhase.AWAITING.value,)).fetchone()[0])
 
 
-def page(db: Connection, after: int, limit: int) -> list[tuple[int, Order]]:
-    return _rows(db, "id > ? ORDER BY id LIMIT ?", after, limit)
+def page(
+    db: Connection,
+    after: int,
+    limit: int,
+    provider: int | None = None,
+    unresolved_at: int | None = None,
+) -> list[tuple[int, Order]]:
+    """Return orders with their positions, oldest first, and only those that match the filters."""
+    filters = {
+        "+provider = ?": None if provider is None else node_bytes(provider),
+        "+queue_from <= ?": unresolved_at,
+        "id > ?": after,
+    }
+    given = {condition: value for condition, value in filters.items() if value is not None}
+    return _rows(db, f"{' AND '.join(given)} ORDER BY id LIMIT ?", *given.values(), limit)
 
 
 def everything(db: Connection) -> Iterator[Order]:
+    return _in_pages(db, "1")
+
+
+def _in_pages(db: Connection, condition: str) -> Iterator[Order]:
     after = 0
-    while rows := page(db, after, 500):
+    while rows := _rows(db, f"{condition} AND id > ? ORDER BY id LIMIT 500", after):
         yield from (order for _, order in rows)
         after = rows[-1][0]
 
@@ -276,6 +325,12 @@ def stale_columns(db: Connection, order: Order) -> list[str]:
     ) is None:
         return ["task_id"]
     return [name for name, found in zip(expected, row, strict=True) if found != expected[name]]
+
+
+def delete(db: Connection, key: Key) -> None:
+    """Delete an order that has never had a quote or been submitted."""
+    query = "DELETE FROM purchase WHERE provider = ? AND task_id = ?"
+    db.execute(query, (node_bytes(key[0]), key[1]))
 
 
 def save(db: Connection, old: Order | None, new: Order) -> None:

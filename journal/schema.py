@@ -52,6 +52,7 @@ _FORMAT_4: tuple[str, ...] = (
     refunded_time.FORMAT_4,
     conversations.FORMAT_4,
     set_aside.FORMAT_4,
+    orders.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from functools import partial
+from itertools import chain
 
 import trio
 from attrs import frozen
@@ -156,6 +157,7 @@ class Node:
         if self.market:
             self.market.start(self.provider)
         self.provider.start()
+        self.requester.start()
         nursery.start_soon(self.queues.run)
 
     def reconfigure(self, config: Config) -> None:
@@ -196,7 +198,7 @@ def own_journal(
     return open_journal(
         config.directory / layout.JOURNAL,
         run_blocking,
-        inspect=lambda db: (sum(1 for _ in admissions.at_stake(db)), orders.unfinished(db)),
+        inspect=lambda db: sum(1 for _ in chain(admissions.at_stake(db), orders.unfinished(db))),
         run_commit=run_commit,
     )
 

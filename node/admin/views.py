@@ -11,6 +11,8 @@ from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import SECOND, History
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import refusal_view, stake
+from tallynode.node.requester.lifecycle import waits_for_slot
+from tallynode.node.requester.waiting import Place
 from tallynode.wire.admin.common import HistoryEntry, TokenView, WorkView
 from tallynode.wire.admin.orders import ApprovalView, OrderView
 from tallynode.wire.admin.tasks import TaskView
@@ -47,17 +49,26 @@ def task_view(config: Config, admission: Admission) -> TaskView:
     )
 
 
-def order_view(config: Config, order: Order, *, prefer_task_state: bool = False) -> OrderView:
+def order_state(order: Order, *, prefer_task_state: bool = False) -> str:
+    """Return the `state` that `order_view` shows."""
+    state = order.state
+    if waits_for_slot(order):
+        return OrderPhase.WAITING.value
+    is_written_off = order.phase in (OrderPhase.REFUNDED, OrderPhase.CLOSED)
+    if state is None or (is_written_off and not (prefer_task_state and state.ended)):
+        return order.phase.value
+    return state.state
+
+
+def order_view(
+    config: Config, order: Order, *, prefer_task_state: bool = False, place: Place | None = None
+) -> OrderView:
     """Return the view of an order.
 
     The `state` of an order that is refunded or closed is normally that phase. With
     `prefer_task_state`, the `state` says how the task ended instead, if that is known.
     """
     state, quoted, approval = order.state, order.quoted, order.approval
-    state_name: str = state.state if state else order.phase.value
-    is_written_off = order.phase in (OrderPhase.REFUNDED, OrderPhase.CLOSED)
-    if is_written_off and not (prefer_task_state and state and state.ended):
-        state_name = order.phase.value
     error = state.error if state else None
     if error is None and order.refusal is not None:
         error = order.refusal.message
@@ -67,10 +78,12 @@ def order_view(config: Config, order: Order, *, prefer_task_state: bool = False)
         task_id=order.brief.task_id,
         service=order.brief.service,
         phase=order.phase.value,
-        state=state_name,
+        state=order_state(order, prefer_task_state=prefer_task_state),
+        download=order.download,
+        place=place.number if place else None,
         result_ref=state.result_ref if state else None,
         error=error,
-        detail=state.detail if state else None,
+        detail=state.detail if state else place.reason if place else None,
         quote_id=quoted.quote_id if quoted else None,
         approval=ApprovalView(at=approval.at // SECOND, **stake(approval.price, config.assets))
         if approval

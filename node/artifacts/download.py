@@ -5,9 +5,10 @@ from functools import partial
 from types import NoneType
 
 import trio
+from attrs import Factory, define
 
 from tallynode.journal.artifacts import Artifact
-from tallynode.journal.orders import Order
+from tallynode.journal.orders import Key, Order
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
 from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer, retry_transfer
 from tallynode.node.support.errors import Refused
@@ -17,13 +18,22 @@ from tallynode.wire.trust import Trust
 ACKNOWLEDGE_TIMEOUT_SECS = 2.0
 
 
+@define
+class _Fetch:
+    """A fetch in progress. Others that want the same artifact wait for its end."""
+
+    key: Key
+    ended: trio.Event = Factory(trio.Event)
+    error: Refused | None = None
+
+
 class Downloader:
     """Gets the results of orders, and keeps those that are artifacts in the local store."""
 
     def __init__(self, store: ArtifactStore, client: BlobClient) -> None:
         self._store = store
         self._client = client
-        self._fetching: dict[str, trio.Event] = {}
+        self._fetching: dict[str, _Fetch] = {}  # By digest.
 
     async def fetch(self, order: Order, *, recheck: bool = False) -> Content:
         """Return the result of a completed order, whether inline or an artifact. Raises Refused.
@@ -34,21 +44,34 @@ class Downloader:
         if ref is None:
             state = order.state.state if order.state else order.phase
             raise Refused("no_output", f"an order that is {state} has no result")
-        if (digest := digest_of(ref)) is None:
+        if (digest := digest_of(ref)) is None or order.download == "text":
             return Content.of(ref.encode())
         while (other := self._fetching.get(digest)) is not None:
-            await other.wait()  # The other download's timeout bounds this wait.
-        self._fetching[digest] = trio.Event()
+            await other.ended.wait()  # The other download's timeout bounds this wait.
+            if other.key == order.key and other.error is not None:
+                raise Refused(other.error.code, str(other.error))
+        fetch = self._fetching[digest] = _Fetch(order.key)
         try:
-            mesh = self._client.mesh
-            found = self._whole(digest) if mesh.proven(order.provider) is Trust.SEALED else None
-            if found is None or (recheck and not await self._store.is_intact(found)):
-                found = await self._download(order, digest)
-            elif recheck and mesh.announces(order.provider, SERVICE):
-                found = await self._acknowledge(order, found)
+            found = await self._find_or_download(order, digest, recheck)
+        except Refused as error:
+            fetch.error = error
+            raise
         finally:
-            self._fetching.pop(digest).set()
+            self._fetching.pop(digest).ended.set()
         return Content.of(ref.encode()) if found is None else self._store.content(found)
+
+    async def _find_or_download(self, order: Order, digest: str, recheck: bool) -> Artifact | None:
+        mesh, is_kept = self._client.mesh, order.download == "kept"
+        is_artifact = is_kept or mesh.proven(order.provider) is Trust.SEALED
+        found = self._whole(digest) if is_artifact else None
+        if found is None or (recheck and not await self._store.is_intact(found)):
+            return await self._download(order, digest)
+        if is_kept:
+            return found
+        await self._store.retain_result(found)
+        if mesh.announces(order.provider, SERVICE):
+            return await self._acknowledge(order, found)
+        return found
 
     def _whole(self, digest: str) -> Artifact | None:
         found = self._store.find(LOCAL, digest)
@@ -89,6 +112,7 @@ class Downloader:
         found = self._whole(digest)
         if found is None:
             raise Refused("over_quota", "the result was evicted as soon as it was downloaded")
+        await self._store.retain_result(found)
         # If this call is lost, the result only counts against our quota until it is retired.
         with suppress(Refused):
             await self._client.call(

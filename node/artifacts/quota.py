@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from attrs import evolve
+
 from tallynode.config.model import ArtifactSettings
 from tallynode.journal import artifacts
 from tallynode.journal.artifacts import Usage
@@ -10,7 +12,7 @@ from tallynode.journal.values import Owner
 from tallynode.node.support.errors import Refused
 
 MAX_FILES_PER_PEER = 4096
-MAX_FILES = 32_768
+MAX_FILES = 32_768  # For all peers together. Bought results are limited only by their size.
 _EVICTED_AT_ONCE = 64
 
 # The code of a refusal that is temporary: there will be room once some of the owner's tasks end.
@@ -30,7 +32,7 @@ def make_room(
         return used.files >= MAX_FILES_PER_PEER or used.bytes + size > limits.max_bytes_per_peer
 
     def over_total(used: Usage) -> bool:
-        return used.files >= MAX_FILES or used.bytes + size > limits.max_bytes
+        return used.files - used.local_files >= MAX_FILES or used.bytes + size > limits.max_bytes
 
     def over_disk(used: Usage) -> bool:
         return free_bytes - used.unwritten - size < limits.min_free_bytes
@@ -62,7 +64,11 @@ def _evict(db: Db, owner: Owner | None, is_over: Callable[[Usage], bool], now: i
             if not is_over(used):
                 break
             artifacts.drop(db, artifact)
-            used = Usage(
-                used.files - 1, used.bytes - artifact.size, used.unwritten - artifact.size, 0
+            used = evolve(
+                used,
+                files=used.files - 1,
+                bytes=used.bytes - artifact.size,
+                unwritten=used.unwritten - artifact.size,
             )
+        used = artifacts.usage(db, owner)
     return True

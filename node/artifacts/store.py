@@ -22,7 +22,7 @@ from tallynode.journal import artifacts
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import SECOND, Owner
+from tallynode.journal.values import NEVER, SECOND, Owner
 from tallynode.journal.writer import Journal
 from tallynode.node.artifacts import disk
 from tallynode.node.artifacts.quota import make_room
@@ -142,7 +142,8 @@ class ArtifactStore:
         except OSError as error:
             self._has_directories = False
             log.warning("artifacts: %s", error)
-            raise Refused("disk_failed", f"the node's disk failed: {error.strerror}") from None
+            cause = f"the node's disk failed at {error.filename or self._root}: {error.strerror}"
+            raise Refused("disk_failed", cause) from None
         return result
 
     def find(self, owner: Owner, digest: str) -> Artifact | None:
@@ -182,7 +183,13 @@ class ArtifactStore:
         return artifact
 
     def renew(self, db: Db, artifact: Artifact) -> None:
-        artifacts.lease(db, artifact, self.now(), self.now() + LEASE_NS)
+        artifacts.extend_lease(db, artifact, self.now(), self.now() + LEASE_NS)
+
+    async def retain_result(self, artifact: Artifact) -> None:
+        """Protect a bought result from eviction and expiry for `result_retention_secs`."""
+        now = self.now()
+        until = min(now + self._limits().result_retention_secs * SECOND, NEVER)
+        await self.journal.write(lambda db: artifacts.extend_lease(db, artifact, now, until))
 
     async def keep_leased(self, artifact: Artifact, offset: int, length: int) -> None:
         """Renew the lease now and then. Call this for each piece read of a file no task holds."""

@@ -49,20 +49,20 @@ class Uploader:
 
         await self._store.journal.write(hold)
 
+    async def keep_inputs(self, brief: Brief, prompt: str) -> None:
+        """Do what `attach` does, and store `prompt` too if the brief only refers to that text."""
+        if prompt != brief.prompt:
+            await self._store.keep(prompt.encode())
+        if inputs_of(brief):
+            await self.attach(brief)
+
     async def is_accepted_by(self, provider: int) -> bool:
         """Say whether the provider takes uploads. Raises Refused if it cannot be reached."""
         return await self._client.is_served_by(provider)
 
     async def upload(self, provider: int, brief: Brief, prompt: str) -> None:
-        """Return once the provider has verified and synced every input. Raises Refused.
-
-        `prompt` is the prompt's text, which is not in the brief if it travels as an artifact.
-        """
-        if not inputs_of(brief):
-            return
-        if prompt != brief.prompt:
-            await self._store.keep(prompt.encode())
-        await self.attach(brief)
+        """Return once the provider has verified and synced every input. Raises Refused."""
+        await self.keep_inputs(brief, prompt)
         with self._client.tracking(BlobTransfer(provider, brief.task_id, "send")) as transfer:
             await retry_transfer(transfer, partial(self._attempt, transfer, brief))
 

@@ -88,6 +88,8 @@ def of_turn(turn: TurnView) -> TurnOutcome:
         return with_text(_STATES[stage], purchases.APPROVAL_NOTICE)
     if stage is Stage.IN_DOUBT:
         return with_text(_STATES[stage], purchases.DOUBT_NOTICE, order.error)
+    if order.place is not None:
+        return with_text(_STATES[stage], purchases.WAITING_NOTICE.format(place=order.place))
     notes = {"refunded": "The payment was refunded.", "closed": "The operator closed this order."}
     return with_text(_STATES[stage], notes.get(order.phase), order.error)
 

@@ -106,8 +106,8 @@ class GatewayTasks:
             except Failure as failure:
                 if purchases.is_retryable(failure):
                     raise
-                notice = f"The result {turn.order.result_ref} is not available:"
-                outcome = outcomes.with_text(TaskState.COMPLETED, notice, failure.detail)
+                notice = "The task ran, but its result is not available:"
+                outcome = outcomes.with_text(TaskState.FAILED, notice, failure.detail)
         return TaskSnapshot(turn, outcome)
 
     async def current(self, task: str) -> TaskSnapshot:

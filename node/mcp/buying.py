@@ -280,16 +280,18 @@ class BuyingTools:
             answer["refunded"] = True
         if stage in _NEXT:
             answer["next"] = _NEXT[stage]
+        if order.place is not None:
+            answer["place"] = order.place
         if stage is Stage.COMPLETED:
-            answer |= await self._result(order, offset)
+            try:
+                answer |= await self._result(order, offset)
+            except Failure as failure:
+                why = f"the result is not available: {failure.detail}"
+                raise ToolError(answer | {"code": failure.code, "error": why}) from None
         return answer
 
     async def _result(self, order: OrderView, offset: int) -> JsonObject:
-        try:
-            data = await purchases.result_of(self._admin, order)
-        except Failure as failure:
-            why = f"the result is not available: {failure.detail}"
-            return {"result_ref": order.result_ref, "error": why}
+        data = await purchases.result_of(self._admin, order)
         try:
             name, text = "result", data.decode()
         except UnicodeDecodeError:

@@ -8,6 +8,7 @@ trusted after it.
 import logging
 from collections.abc import Callable
 
+from attrs import evolve
 from msgspec.structs import replace
 
 from tallynode.journal import admissions
@@ -24,6 +25,7 @@ from tallynode.node.provider import lifecycle, rules
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.health import HealthCheck, Unhealthy
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.queue import SlotQueue
 from tallynode.node.provider.refund_limit import reason_to_wait
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
@@ -75,6 +77,7 @@ class AdmissionControl:
         self._launcher = launcher
         self._files = files
         self._random = random
+        self.queue = SlotQueue(store, self.free_slots)
 
     async def prepare(self, owner: Owner, caller: Caller | None, brief: Brief) -> PrepareReply:
         """Reserve a slot for a task, or say why the task would not be run."""
@@ -117,8 +120,10 @@ class AdmissionControl:
             return Rejected(terms)
         if reason_to_wait(transaction.db, key[0], terms, transaction.now):
             return Busy()
-        usage = self._slot_usage(transaction, terms, key[0])
-        if self._store.stopping or not rules.may_reserve(terms, usage):
+        has_room = rules.may_reserve(terms, key[0], self._slot_usage(transaction, terms, key[0]))
+        if self._store.stopping or not self.queue.take(
+            transaction.db, key[0], terms, has_room=has_room
+        ):
             return Busy()
         if known is None:
             db, service = transaction.db, terms.offer.service_id
@@ -286,14 +291,19 @@ class AdmissionControl:
             # If the clock was set back, a lapsed reservation seems to hold a slot again although
             # that slot was given away. Counting the running tasks keeps the limit even then.
             return usage.running < self._catalog.highest_max_in_flight(admission)
-        return rules.has_free_slot(terms, usage)
+        if admission is None or admission.price is None:
+            has_room = rules.has_room(terms, owner, usage)
+            return self.queue.take(transaction.db, owner, terms, has_room=has_room)
+        if not (has_slot := rules.has_free_slot(terms, usage)):
+            self.queue.keep_slot_for_paid(admission.key, terms)
+        return has_slot
 
     def _slot_usage(self, transaction: Transaction, terms: Terms, owner: Owner) -> SlotUsage:
         """Count a slot as free as soon as its task has ended, even before that is recorded."""
         service = terms.offer.service_id
         usage = admissions.slot_usage(transaction.db, service, owner, transaction.now)
         if ended := self._tasks.unrecorded(transaction.db, service):
-            return SlotUsage(usage.held - ended, usage.running - ended, usage.unpaid_by_owner)
+            return evolve(usage, held=usage.held - ended, running=usage.running - ended)
         return usage
 
     def _add(

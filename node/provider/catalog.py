@@ -74,6 +74,7 @@ def terms_of(identity: Identity, service: Service) -> Terms:
             max_long_prompt_bytes=service.max_long_prompt_bytes,
             max_memory_bytes=service.max_memory_bytes,
             max_reservations_per_peer=service.max_reservations_per_peer,
+            max_slots_per_peer=service.max_slots_per_peer,
             refund_on_failure=service.refund_on_failure,
             refund_unresolved_after_secs=service.refund_unresolved_after_secs,
             max_refunded_secs=service.max_refunded_secs,

@@ -2,7 +2,8 @@
 
 A paid task passes through the parts in this order:
 
-1. prepare: `services` decodes the call, and `admission` reserves a slot for the task.
+1. prepare: `services` decodes the call, and `admission` reserves a slot for the task. If the
+   service is busy, `queue` decides who gets each slot that becomes free.
 2. quote: `quotes` signs a price for that reservation.
 3. pay: `pay` records the payment, and `transfers` has a settler collect it.
 4. submit: `admission` checks the proof of payment and commits the claim.
@@ -223,5 +224,7 @@ class Provider:
         elif new is not None and effect is not None:
             self._transfers.start(new)
         self._on_change(old, new)
+        if old is not None:
+            self.admission.queue.admission_changed(old, new)
         if old is not None and new is not None and new.outcome not in (None, old.outcome):
             self._notifier.task_ended(new)

@@ -9,7 +9,7 @@ from tallynode.journal.admissions import (
     SlotUsage,
     Terms,
 )
-from tallynode.journal.values import SECOND
+from tallynode.journal.values import SECOND, Owner
 from tallynode.node.provider.lifecycle import OPEN
 from tallynode.wire.a2a import hashes, reasons, schematic
 from tallynode.wire.a2a.documents import (
@@ -114,9 +114,25 @@ def has_free_slot(terms: Terms, usage: SlotUsage) -> bool:
     return usage.held < terms.offer.bounds.max_in_flight
 
 
-def may_reserve(terms: Terms, usage: SlotUsage) -> bool:
+def room_for_owner(terms: Terms, owner: Owner, held: int, unpaid: int) -> int:
+    """Return how many more slots one owner may take, given its slots and the unpaid among them."""
+    spec = terms.executor_spec
+    room = terms.offer.bounds.max_in_flight
+    if spec.max_slots_per_peer is not None and owner.kind == "peer":
+        room = spec.max_slots_per_peer - held
+    if terms.price is not None:  # A free task can start without a reservation.
+        room = min(room, spec.max_reservations_per_peer - unpaid)
+    return max(0, room)
+
+
+def has_room(terms: Terms, owner: Owner, usage: SlotUsage) -> bool:
+    room = room_for_owner(terms, owner, usage.held_by_owner, usage.unpaid_by_owner)
+    return room > 0 and has_free_slot(terms, usage)
+
+
+def may_reserve(terms: Terms, owner: Owner, usage: SlotUsage) -> bool:
     limit = terms.executor_spec.max_reservations_per_peer
-    return has_free_slot(terms, usage) and usage.unpaid_by_owner < limit
+    return has_room(terms, owner, usage) and usage.unpaid_by_owner < limit
 
 
 def holds_slot(admission: Admission, now: int) -> bool:

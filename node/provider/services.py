@@ -1,6 +1,6 @@
 """The five RPC services `net.a2a.*`: describe, prepare, submit, status and cancel.
 
-`tally.offer.details` is here too, because it completes what describe says.
+`tally.offer.details` and `tally.queue` are here too, because they complete describe and prepare.
 """
 
 from collections import Counter
@@ -18,7 +18,16 @@ from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, reasons, schematic
+from tallynode.wire.a2a import (
+    bodies,
+    details,
+    documents,
+    extensions,
+    hashes,
+    queue,
+    reasons,
+    schematic,
+)
 from tallynode.wire.a2a.bodies import (
     STATUS_BAD_REQUEST,
     STATUS_PAYMENT,
@@ -28,6 +37,7 @@ from tallynode.wire.a2a.bodies import (
 )
 from tallynode.wire.a2a.documents import Ack, Brief, Busy, PageRequest, Record, Rejected, State
 from tallynode.wire.errors import Malformed
+from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc.frames import INTERNAL, OK, Response
 
@@ -70,6 +80,7 @@ class TaskServices:
             documents.SUBMIT: self._submit,
             documents.STATUS: self._status,
             documents.CANCEL: self._cancel,
+            queue.SERVICE: self._wait_for_slots,
         }
         handlers = {
             name: self._access.reporting_denials(handler) for name, handler in guarded.items()
@@ -112,6 +123,20 @@ class TaskServices:
         elif isinstance(reply, Busy):
             self._counters["refused_busy"] += 1
         return Response(OK, wrap(reply))
+
+    async def _wait_for_slots(self, request: Request) -> Response:
+        try:
+            wanted = load(request.body, queue.QueueRequest)
+        except Malformed as error:
+            return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
+        caller = self._access.checked_caller(request)
+        described = self._catalog.described.get(wanted.service)
+        revision = described.offer.revision if described else None
+        brief = Brief("-", "", service=wanted.service, revision=revision)
+        if isinstance(terms := self._admission_control.terms_for(caller, brief), str):
+            return Response(STATUS_REFUSED, reasons.shorten(terms).encode())
+        reply = await self._admission_control.queue.wait(caller.owner, terms, wanted)
+        return Response(OK, dump(reply))
 
     async def _submit(self, request: Request) -> Response:
         try:

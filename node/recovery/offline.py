@@ -122,7 +122,7 @@ def quarantine(db: Db, now: int) -> dict[str, Any]:
             Transaction(db, now).apply(task, sale.Restored())
     _quarantine_market(db, now)
     peers.drop_contacts(db)
-    bought = orders.unfinished(db)
+    bought = list(orders.unfinished(db))
     for order in bought:
         if not order.restored:
             orders.save(db, order, buying.step(order, purchase.Restored(), now))

@@ -115,6 +115,11 @@ _ORDERS = {
         "daemon keeps looking if the asset has an rpc_url. The amount still counts as spent.",
         (_ORDER_CLOSE,),
     ),
+    "result_not_fetched": (
+        "The task completed, but this node does not have its result. The daemon keeps trying to "
+        "fetch the result, unless the provider has said that the result is gone.",
+        ("order fetch", _ORDER_CLOSE),
+    ),
     "provider_silent": (
         "The provider took the payment and accepted the task, but has since stopped answering.",
         ("order status", _ORDER_CLOSE),
@@ -201,6 +206,8 @@ def _is_allowed(order: Order, command: str, now: int) -> bool:
 
 def order_entry(order: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
     reason = _ORDER_REASONS.get(order.phase, order.phase.value)
+    if order.download in ("due", "gone"):
+        reason = "result_not_fetched"
     if order.restored or order.refund_claim:
         reason = "restored" if order.restored else "refund_unconfirmed"
     known, commands = _ORDERS[reason]
@@ -247,6 +254,29 @@ def payout_entry(payout: Payout, now: int, assets: Assets) -> PayoutEntry:
         commands=commands,
         **stake(payout.money, assets),
     )
+
+
+def order_advice(order: Order, now: int, *, is_retried: bool) -> str | None:
+    """Say what the operator can do about an order that is not moving. None means all is well."""
+    is_unresolved = order.queue_from is not None and order.queue_from <= now
+    commands = []
+    if is_unresolved:
+        entry = order_entry(order, now)
+        known, commands = entry.known, entry.commands
+    elif order.phase is orders.OrderPhase.AWAITING:
+        known = "Nothing is paid until you approve the price."
+        commands = [_command_line(name, *order.key) for name in ("order approve", "order deny")]
+    elif order.refusal is None or (order.phase in lifecycle.SETTLED and not is_retried):
+        return None
+    elif order.phase not in lifecycle.UNPAID:
+        known = "No retry can charge twice. If the order stays like this, `unresolved` lists it."
+    elif is_retried:
+        known = "Nothing is paid yet, so the order can still be cancelled."
+        commands = [_command_line("order cancel", *order.key)]
+    else:
+        known = "Nothing was paid. To try again, repeat `buy` with the same task id."
+    retry = "The daemon keeps trying." if is_retried else "The daemon does not try again by itself."
+    return "\n".join([f"{known} {retry}", *commands])
 
 
 def payout_entries(db: Db, now: int, assets: Assets) -> tuple[PayoutEntry, ...]:

@@ -123,7 +123,7 @@ def require_reservation(
         and reservation.purchase_hash == hashes.purchase_hash(reservation.admission_id, commitment)
         and reservation.capability == capability(provider, offer.service_id)
     ):
-        why = "the provider holds this task id on other terms than it offers; use a new id"
+        why = "the provider reserved this task on other terms than it offered; try again"
         raise permanent_error("offer_changed", why)
 
 

@@ -3,31 +3,43 @@
 The store tells the driver of each order that has changed. While `lifecycle.next_step` names a step
 for an order, one trio task runs `_drive` for that order. `buy` only stores the order and then
 watches it, so an order continues after its client has gone, and resumes after a restart.
+
+There are two exceptions. An order that waits for a slot takes its step only when `waiting.py` gives
+it a turn. A dormant order has no task, except for the single steps that `dormant.py` asks for.
 """
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import trio
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 from msgspec.structs import replace
 
+from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, OrderPhase, unfinished
+from tallynode.journal.orders import Key, Order, OrderPhase, Refusal, unfinished
 from tallynode.journal.values import SECOND
-from tallynode.node.requester import events, lifecycle, task_end
+from tallynode.node.artifacts.download import Downloader
+from tallynode.node.requester import events, lifecycle, results, task_end
+from tallynode.node.requester.dormant import DormantOrders
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.reconcile import Reconciler
 from tallynode.node.requester.refusals import BUSY, PAYMENT_PENDING, STILL_SETTLING, UNREACHABLE
 from tallynode.node.requester.steps import Steps, require_same_work
 from tallynode.node.requester.store import OrderStore
+from tallynode.node.requester.waiting import WaitingPurchases
 from tallynode.node.support.aio import backoff, detached
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 
 MAX_ACTIVE_ORDERS = 10_000
-# This is how long an unpaid order waits for a provider that is busy or absent.
-BUSY_TIMEOUT_SECS = 25.0
+MAX_FAILURE_COUNTS = 1024
+# This is how long a new order is tried again if its provider is absent or has a passing fault.
+RETRY_TIMEOUT_SECS = 25.0
+# Most waits for a slot are shorter than this. They are not stored, and do not end a `buy`.
+BRIEF_WAIT_SECS = 1.0
 # `buy` stops watching after this long with no answer from the provider. The order continues.
 SILENCE_TIMEOUT_SECS = 60.0
 WATCH_TIMEOUT_SECS = 7 * 86_400.0
@@ -43,6 +55,23 @@ def _new_backoff() -> Iterator[float]:
     return backoff(_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS)
 
 
+def _is_busy(order: Order) -> bool:
+    return order.refusal is not None and order.refusal.reason == BUSY
+
+
+def _waited_too_long(last: Refusal) -> Refusal:
+    message = f"no slot was free within the limit on the wait, and nothing was paid: {last.message}"
+    return Refusal(last.reason, message, retryable=False)
+
+
+@frozen
+class Retries:
+    """How the daemon is getting on with an order whose last step failed."""
+
+    attempts: int  # The failed attempts in a row, as far as this process remembers them.
+    next_in_secs: float | None  # None means that the daemon does not try again by itself.
+
+
 @define
 class _ActiveOrder:
     """What the driver keeps in memory about an order that has a next step."""
@@ -52,7 +81,7 @@ class _ActiveOrder:
     answered_at: float = Factory(trio.current_time)
     phase: OrderPhase | None = None  # This is the phase in which the latest step began.
     phase_since: float = 0.0
-    busy_since: float | None = None
+    settling_since: float | None = None
     end_notified: bool = False  # A notice of the task's end came after the latest step began.
     pauses: Iterator[float] = Factory(_new_backoff)
     _pause: trio.CancelScope | None = None
@@ -68,10 +97,16 @@ class _ActiveOrder:
     def secs_in_phase(self) -> float:
         return trio.current_time() - self.phase_since
 
-    async def pause(self, secs: float) -> None:
-        """Sleep until the time has passed or `wake` is called."""
-        with trio.move_on_after(secs) as self._pause:
-            await trio.sleep_forever()
+    def pausing(self, secs: float) -> trio.CancelScope:
+        """Return a scope that ends when the time has passed or `wake` is called."""
+        self._pause = trio.move_on_at(trio.current_time() + secs)
+        return self._pause
+
+    def secs_until_step(self) -> float:
+        """Return how long the current pause goes on, which is 0 during a step."""
+        if self._pause is None or self._pause.cancel_called or self._pause.deadline == math.inf:
+            return 0.0
+        return max(0.0, self._pause.deadline - trio.current_time())
 
     def wake(self) -> None:
         if self._pause is not None:
@@ -88,87 +123,169 @@ class OrderDriver:
         steps: Steps,
         providers: ProviderClients,
         reconciler: Reconciler,
+        waiting: WaitingPurchases,
+        downloader: Downloader,
     ) -> None:
         self._nursery = nursery
         self._orders = orders
         self._steps = steps
         self._providers = providers
         self._reconciler = reconciler
+        self._waiting = waiting
+        self._downloader = downloader
+        self._dormant = DormantOrders(orders, self._activate)
+        self._failures: dict[Key, int] = {}  # The latest orders whose last step failed.
+        self._is_started = False
         self._active: dict[Key, _ActiveOrder] = {}
         # The `buy` of each of these orders returns once the task is accepted, so their submits
         # must not wait for the task's end.
         self._waiting_for_acceptance: set[Key] = set()
 
+    def start(self) -> None:
+        """Start checking on dormant orders. Call this once, after the first `resume`."""
+        self._is_started = True
+        self._nursery.start_soon(self._dormant.run)
+
     def resume(self) -> None:
-        for order in self._orders.read(unfinished):
-            self.order_changed(order)
+        def resume_each(db: Db) -> None:
+            for order in unfinished(db):
+                self.order_changed(order)
+                if not (self._is_started or order.driven) and order.phase is OrderPhase.WAITING:
+                    self._nursery.start_soon(self._adopt, order)
+
+        self._orders.read(resume_each)
+
+    async def _adopt(self, order: Order) -> None:
+        """Continue an order whose inputs `buy any` was uploading when the daemon stopped."""
+        with suppress(JournalUnavailable, Refused):
+            await self._orders.apply(order.key, events.Drive(order.max_price, order.wait_until))
 
     def order_changed(self, order: Order) -> None:
         """Wake whatever waits for the order, or start driving the order if it has a next step."""
-        key = order.key
-        if order.refund_claim is not None:
-            self._reconciler.confirm_refund(order)
-        if (active := self._active.get(key)) is not None:
+        if not lifecycle.waits_for_slot(order):
+            self._waiting.leave(order.key)
+        if (active := self._active.get(order.key)) is not None:
+            if active.order.phase is OrderPhase.WAITING and order.refusal is None:
+                active.answered_at = trio.current_time()  # The upload or the wait has ended.
             active.order = order
             active.changed.set()
             active.changed = trio.Event()
             active.wake()
-        elif self._next_step(order) is not None:
-            self._active[key] = active = _ActiveOrder(order)
-            self._nursery.start_soon(self._drive, key, active)
+        if not self._is_dormant(order):
+            self._activate(order)
+
+    def _activate(self, order: Order) -> None:
+        if order.refund_claim is not None:
+            self._reconciler.confirm_refund(order)
+        if order.key not in self._active and self._next_step(order) is not None:
+            self._active[order.key] = active = _ActiveOrder(order)
+            self._nursery.start_soon(self._drive, order.key, active)
 
     def task_ended(self, key: Key) -> None:
         """Ask for the task's status at once, because its provider says that the task has ended."""
         if (active := self._active.get(key)) is not None:
             active.end_notified = True
             active.wake()
+            return
+        with suppress(JournalUnavailable):
+            if (order := self._orders.find(key)) is not None:
+                self._activate(order)
 
     def require_capacity(self) -> None:
         if len(self._active) >= MAX_ACTIVE_ORDERS:
             raise Refused("too_many_orders", f"{MAX_ACTIVE_ORDERS} orders are already under way")
 
-    async def buy(
-        self, provider: int, wanted: Brief, *, wait: bool, max_price: str | None = None
-    ) -> Order:
+    def count_attempt(self, order: Order) -> Order:
+        """Count a step that has returned this order, if the step failed. Return the order."""
+        attempts = self._failures.pop(order.key, 0)
+        if order.refusal is not None:
+            self._failures[order.key] = attempts + 1
+            if len(self._failures) > MAX_FAILURE_COUNTS:
+                del self._failures[next(iter(self._failures))]
+        return order
+
+    def retries(self, order: Order) -> Retries:
+        attempts = self._failures.get(order.key, 0 if order.refusal is None else 1)
+        if (active := self._active.get(order.key)) is not None:
+            waits = lifecycle.waits_for_slot(order)
+            return Retries(attempts, 0.0 if waits else active.secs_until_step())
+        is_checked = self._next_step(order) is not None
+        return Retries(attempts, self._dormant.secs_until_round() if is_checked else None)
+
+    async def buy(self, provider: int, wanted: Brief, drive: events.Drive, *, wait: bool) -> Order:
         """Begin or resume an order, and watch it. Cancelling this call stops only the watching."""
-        key = provider, wanted.task_id
+        key, began = (provider, wanted.task_id), trio.current_time()
         if not wait:
             self._waiting_for_acceptance.add(key)
         try:
-            begin = partial(self._begin, provider, wanted, events.Drive(max_price))
-            return await self._watch(key, await detached(self._nursery, begin), wait)
+            order = await detached(self._nursery, partial(self._begin, provider, wanted, drive))
+            return await self._watch(key, order, wait, began)
         finally:
             self._waiting_for_acceptance.discard(key)
 
     async def _begin(self, provider: int, wanted: Brief, drive: events.Drive) -> Order:
         """Store the order as driven, or return the refusal that kept it from being stored."""
         key = provider, wanted.task_id
-        deadline = trio.current_time() + BUSY_TIMEOUT_SECS
-        pauses = backoff(0.01, _LONGEST_BUSY_PAUSE_SECS)
-        while (order := self._orders.find(key)) is None:
-            self.require_capacity()
-            order = await self._steps.prepare(provider, wanted, drive)
-            if order.driven:
+        if (order := self._orders.find(key)) is None:
+            try:
+                order = await self._begin_new(provider, wanted, drive)
+            finally:
+                if key not in self._active:
+                    self._waiting.leave(key)
+            if order.driven or order.refusal is not None:
                 return order
-            if order.refusal is not None:
-                if not order.refusal.retryable or trio.current_time() >= deadline:
-                    return order
-                await trio.sleep(next(pauses))
         require_same_work(order, wanted)
         if (active := self._active.get(key)) is not None:
             active.answered_at = trio.current_time()
-        return await self._orders.apply(key, drive)
+        order = await self._orders.apply(key, drive)
+        if self._is_dormant(order):
+            self._activate(self._orders.require(key))
+        return order
 
-    async def _watch(self, key: Key, order: Order, wait: bool) -> Order:
-        watch_deadline = trio.current_time() + WATCH_TIMEOUT_SECS
+    async def _begin_new(self, provider: int, wanted: Brief, drive: events.Drive) -> Order:
+        """Prepare a new order. If the provider stays busy for a moment, store it as waiting."""
+        key, began, began_at = (provider, wanted.task_id), trio.current_time(), self._orders.now()
+        pauses = backoff(0.01, _LONGEST_BUSY_PAUSE_SECS)
+        while True:
+            self.require_capacity()
+            order = await self._steps.prepare(provider, wanted, drive)
+            if order.driven or order.refusal is None or not order.refusal.retryable:
+                return order
+            if order.refusal.reason != BUSY:
+                self._waiting.leave(key)
+                if trio.current_time() >= began + RETRY_TIMEOUT_SECS:
+                    return order
+                await trio.sleep(next(pauses))
+                continue
+            if drive.wait_until is not None and self._orders.now() >= drive.wait_until:
+                return replace(order, refusal=_waited_too_long(order.refusal))
+            self._waiting.refused(order)
+            self._waiting.join(order, began_at)
+            with trio.move_on_at(began + BRIEF_WAIT_SECS) as brief_wait:
+                await self._waiting.wait_for_turn(key)
+            if brief_wait.cancelled_caught:
+                return await self._steps.store_waiting(
+                    provider, wanted, drive, order.refusal, began_at=began_at
+                )
+
+    async def _watch(self, key: Key, order: Order, wait: bool, began: float) -> Order:
         if key not in self._active:
             return self._orders.find(key) or order
         while (active := self._active.get(key)) is not None:
-            order = active.order
-            deadline = min(active.answered_at + SILENCE_TIMEOUT_SECS, watch_deadline)
-            if order.phase is OrderPhase.INTERRUPTED or (order.accepted and not wait):
+            order, now = active.order, trio.current_time()
+            if (
+                order.phase is OrderPhase.INTERRUPTED
+                or order.download
+                or (order.accepted and not wait)
+            ):
                 return order
-            if trio.current_time() >= deadline:
+            answered_at = max(active.answered_at, self._waiting.answered_at(key))
+            if order.phase is OrderPhase.WAITING and order.refusal is None:
+                answered_at = now  # An upload is in progress, and has its own timeout.
+            deadline = min(answered_at + SILENCE_TIMEOUT_SECS, began + WATCH_TIMEOUT_SECS)
+            if not wait and lifecycle.waits_for_slot(order) and _is_busy(order):
+                deadline = began + BRIEF_WAIT_SECS
+            if now >= deadline:
                 return order
             with trio.move_on_at(deadline):
                 await active.changed.wait()
@@ -181,29 +298,67 @@ class OrderDriver:
         Nothing is awaited between the last read of the order and its removal from `_active`. A
         later change therefore starts a new task, and is never missed.
         """
+        was_dormant = self._is_dormant(active.order)
         while True:
             try:
                 # After the first step the journal is read, because a write that reported a failure
                 # may have been committed without a call to `order_changed`.
-                order = active.order if active.phase is None else self._orders.require(key)
+                is_first = active.phase is None
+                order = active.order if is_first else self._orders.require(key)
                 if (step := self._next_step(order)) is None:
                     break
+                if not (is_first or active.end_notified) and self._is_dormant(order):
+                    break
                 active.begin_step(order.phase)
-                order = await self._take_step(key, step, order, active)
+                if lifecycle.waits_for_slot(order) and not await self._await_turn(order, active):
+                    continue
+                order = self.count_attempt(await self._take_step(key, step, order, active))
                 if self._was_answered(step, order):
                     active.answered_at = trio.current_time()
-                await self._give_up_if_busy_too_long(order, active)
+                await self._give_up_if_settling_too_long(order, active)
             except (JournalUnavailable, Refused):  # Refused means that another command came first.
                 await trio.sleep(next(active.pauses))
                 continue
+            if was_dormant and order.queue_from is None:
+                was_dormant = False
+                self._dormant.hurry()
             if (step := self._next_step(order)) is None:
                 if order is active.order:  # Otherwise the order has changed since the step.
                     break
+            elif lifecycle.waits_for_slot(order):
+                self._waiting.refused(order)
+            elif self._is_dormant(order) or (step == "download" and not order.refusal):
+                continue
             elif order.refusal or order.accepted or order.phase is active.phase:
-                await active.pause(self._pause_before(step, order, active))
+                with active.pausing(self._pause_before(step, order, active)):
+                    await trio.sleep_forever()
         del self._active[key]
+        self._waiting.leave(key)
         active.order = order
         active.changed.set()
+
+    async def _await_turn(self, order: Order, active: _ActiveOrder) -> bool:
+        """Return True when the order may ask for a slot, or False if the order may have changed."""
+
+        def give_up(db: Db, stored: Order, now: int) -> Order:
+            if stored.refusal is None or not lifecycle.has_waited_too_long(stored, now):
+                return stored
+            return lifecycle.step(
+                stored, events.AttemptRefused(_waited_too_long(stored.refusal)), now
+            )
+
+        if lifecycle.has_waited_too_long(order, now := self._orders.now()):
+            await self._orders.update(order.key, give_up)
+            return False
+        self._waiting.join(order, order.history[0][0])
+        secs_left = math.inf if order.wait_until is None else (order.wait_until - now) / SECOND
+        with active.pausing(max(secs_left, _FIRST_PAUSE_SECS)) as pause:
+            await self._waiting.wait_for_turn(order.key)
+        active.answered_at = max(active.answered_at, self._waiting.answered_at(order.key))
+        return not pause.cancel_called
+
+    def _is_dormant(self, order: Order) -> bool:
+        return lifecycle.is_dormant(order, self._orders.now())
 
     def _next_step(self, order: Order) -> lifecycle.Step | None:
         step = lifecycle.next_step(order)
@@ -215,8 +370,8 @@ class OrderDriver:
         await_end = key not in self._waiting_for_acceptance
         match step:
             case "prepare":
-                drive = events.Drive(order.max_price)
-                return await self._steps.prepare(order.provider, order.brief, drive)
+                drive = events.Drive(order.max_price, order.wait_until)
+                return await self._steps.prepare(key[0], order.brief, drive, only_if_driven=True)
             case "purchase":
                 return await self._steps.purchase_and_start(key, await_end=await_end)
             case "reconcile":
@@ -226,6 +381,8 @@ class OrderDriver:
             case "status":
                 is_long = active.secs_in_phase() >= task_end.SHORT_TASK_SECS
                 return await self._steps.status(key, record_running=is_long)
+            case "download":
+                return await results.download(self._orders, self._downloader, order)
 
     def _pause_before(self, step: lifecycle.Step, order: Order, active: _ActiveOrder) -> float:
         backoff_secs = next(active.pauses)
@@ -244,12 +401,12 @@ class OrderDriver:
             notified=active.end_notified,
         )
 
-    async def _give_up_if_busy_too_long(self, order: Order, active: _ActiveOrder) -> None:
+    async def _give_up_if_settling_too_long(self, order: Order, active: _ActiveOrder) -> None:
         refusal = order.refusal
-        if refusal and refusal.reason in _BUSY_REASONS and order.phase in lifecycle.UNPAID:
+        if refusal and refusal.reason == STILL_SETTLING and order.phase in lifecycle.UNPAID:
             now = trio.current_time()
-            active.busy_since = active.busy_since or now
-            if now - active.busy_since >= BUSY_TIMEOUT_SECS:
+            active.settling_since = active.settling_since or now
+            if now - active.settling_since >= RETRY_TIMEOUT_SECS:
                 permanent = replace(refusal, retryable=False)
                 await self._orders.apply(order.key, events.AttemptRefused(permanent))
 

@@ -21,9 +21,13 @@ class Prepared:
 
 @frozen
 class Drive:
-    """`buy` asks the daemon to take each next step of the order, up to this price."""
+    """`buy` asks the daemon to take each next step of the order, up to this price.
+
+    If the order has no slot by the time `wait_until`, the daemon gives the order up.
+    """
 
     max_price: str | None = None
+    wait_until: int | None = None
 
 
 @frozen
@@ -118,6 +122,20 @@ class Observed:
 
 
 @frozen
+class Downloaded:
+    """The daemon has the task's result. `is_text` says that the reference itself is the result."""
+
+    is_text: bool = False
+
+
+@frozen
+class DownloadFailed:
+    """The result could not be fetched. Unless the refusal is retryable, the result is gone."""
+
+    refusal: Refusal
+
+
+@frozen
 class Lost:
     """The provider cannot say what became of a task that it may have run."""
 
@@ -172,6 +190,8 @@ Event = (
     | Sending
     | NotSent
     | Observed
+    | Downloaded
+    | DownloadFailed
     | Lost
     | Withdraw
     | RefundClaimed

@@ -20,6 +20,9 @@ The usual paths
     free:  prepared --Observed--> submitted
     both:  submitted --Observed--> finished
 
+An order that `buy` began is stored as `waiting` if its provider is busy, or before its inputs are
+uploaded. Such an order is prepared when its turn comes, also after a restart.
+
 A provider without a catalog has no journal either, so after a restart it would run a repeated
 submit again. An order with such a provider is stored as `submitting` before the submit is sent.
 From then on the requester only asks for the task's status.
@@ -58,6 +61,7 @@ Fields that matter beside the phase
 - `live_until` is set when the operator resolves a payment as not paid while its authorization can
   still be used. No new payment is made until the first one is known to have expired unused.
 - `lacks_receipt` says that the chain showed the payment before the provider did.
+- `download` is `due` from the end of a task until the daemon has fetched a `blob:` result.
 - `refund_claim` holds a refund note until the chain confirms the refund.
 
 After each change, `indexed` works out from when the order is listed in the unresolved queue, and
@@ -70,25 +74,36 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from tallynode.config.tokens import EVM
-from tallynode.journal.orders import Approval, Order, OrderPhase, Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import (
+    Approval,
+    Download,
+    Order,
+    OrderPhase,
+    Quoted,
+    RefundClaim,
+    Refusal,
+)
 from tallynode.journal.values import AT_ONCE, SECOND, day_of, noted
 from tallynode.node.requester import events
+from tallynode.node.requester.refusals import BUSY
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, Brief, Offer, State
 from tallynode.wire.admin.common import PRICE_CHANGED
+from tallynode.wire.artifacts import digest_of
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import exact
 from tallynode.wire.payments.evm import Authorization
 
-Step = Literal["prepare", "purchase", "reconcile", "submit", "status"]
+Step = Literal["prepare", "purchase", "reconcile", "submit", "status", "download"]
 
 # These are how long an order whose money is out may go without news before the operator is told.
 PAYING_GRACE_NS = 10 * SECOND
 SILENCE_GRACE_NS = 300 * SECOND
 
-UNPAID = (OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
+UNPAID = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
 IN_DOUBT = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
 SETTLED = (OrderPhase.FINISHED, OrderPhase.REFUNDED, OrderPhase.CLOSED, OrderPhase.DENIED)
+_PREPARABLE = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED)
 _UNSTARTED = (*IN_DOUBT, OrderPhase.PAID, OrderPhase.UNEXECUTABLE)
 
 
@@ -101,6 +116,7 @@ class OrderChanges(TypedDict, total=False):
     quoted: Quoted | None
     driven: bool
     max_price: str | None
+    wait_until: int | None
     approval: Approval | None
     spent_on: int | None
     lacks_receipt: bool
@@ -109,6 +125,7 @@ class OrderChanges(TypedDict, total=False):
     transaction: str | None
     accepted: bool
     state: State | None
+    download: Download | None
     refusal: Refusal | None
     refund_claim: RefundClaim | None
     refund_note: str | None
@@ -136,8 +153,32 @@ def begin(provider: int, prepared: events.Prepared, drive: events.Drive | None, 
         updated_at=now,
         driven=drive is not None,
         max_price=drive.max_price if drive else None,
+        wait_until=drive.wait_until if drive else None,
     )
     return step(blank, prepared, now)
+
+
+def begin_waiting(
+    provider: int,
+    brief: Brief,
+    drive: events.Drive,
+    busy: Refusal | None,
+    now: int,
+    *,
+    driven: bool,
+) -> Order:
+    """Return a new order that has no slot yet. Without `busy`, it is about to upload its inputs."""
+    return Order(
+        provider=provider,
+        brief=brief,
+        phase=OrderPhase.WAITING,
+        updated_at=now,
+        driven=driven,
+        max_price=drive.max_price,
+        wait_until=drive.wait_until,
+        refusal=busy,
+        history=((now, f"waiting: {busy.message}" if busy else "sending the inputs"),),
+    )
 
 
 def step(order: Order, event: events.Event, now: int) -> Order:
@@ -152,6 +193,8 @@ def step(order: Order, event: events.Event, now: int) -> Order:
     changes.setdefault("refusal", None)
     if order.live_until is not None and changes.get("phase", order.phase) is not OrderPhase.REFUSED:
         changes["live_until"] = None
+    if (state := changes.get("state")) and state != order.state and digest_of(state.result_ref):
+        changes["download"] = "due" if state.state == "completed" else None
     history = noted(order.history, now, transition.note)
     return indexed(replace(order, updated_at=now, history=history, **changes))
 
@@ -199,6 +242,8 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
             return _on_payment(order, event, now)
         case events.Observed(state):
             return _on_task_state(order, state)
+        case events.Downloaded() | events.DownloadFailed():
+            return _on_download(order, event)
         case events.Sending():
             if order.phase is not OrderPhase.PREPARED or order.quoted is not None:
                 raise _wrong_state(order)
@@ -214,6 +259,8 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
         case events.Restored():
             if order.phase is OrderPhase.REFUNDED:
                 return None  # The money is back, so nothing is at stake.
+            if order.phase is OrderPhase.FINISHED and order.download and not order.refund_claim:
+                return None  # Only the result is missing, and fetching that again is harmless.
             if not order.unfinished:
                 raise _wrong_state(order)
             return _change("restored from a backup", restored=True, refusal=order.refusal)
@@ -221,7 +268,7 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
 
 def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None:
     match order.phase, event:
-        case OrderPhase.PREPARED | OrderPhase.REFUSED, events.Prepared(brief, offer, quoted):
+        case phase, events.Prepared(brief, offer, quoted) if phase in _PREPARABLE:
             return _change(
                 f"quoted {quoted.label}" if quoted else "prepared",
                 phase=OrderPhase.PREPARED,
@@ -230,11 +277,19 @@ def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None
                 quoted=quoted,
                 refund_claim=None,
             )
-        case phase, events.Drive(max_price):
-            if (order.driven and order.max_price == max_price) or phase in SETTLED:
+        case phase, events.Drive(max_price, wait_until):
+            wait_until = wait_until if phase in UNPAID else order.wait_until
+            is_same = (order.max_price, order.wait_until) == (max_price, wait_until)
+            if (order.driven and is_same) or phase in SETTLED:
                 return None
-            refusal = None if phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) else order.refusal
-            return _change("followed by buy", driven=True, max_price=max_price, refusal=refusal)
+            is_stale = phase in _PREPARABLE and not waits_for_slot(order)
+            return _change(
+                "followed by buy",
+                driven=True,
+                max_price=max_price,
+                wait_until=wait_until,
+                refusal=None if is_stale else order.refusal,
+            )
         case OrderPhase.PREPARED, events.ApprovalNeeded(refusal) if order.quoted:
             return _change("awaiting approval", phase=OrderPhase.AWAITING, refusal=refusal)
         case phase, events.Withdraw() if phase in UNPAID:
@@ -285,7 +340,7 @@ def _on_task_state(order: Order, state: State) -> OrderTransition | None:
     note = state.state if state.detail is None else f"{state.state}: {state.detail}"
     known = order.state
     has_ended = known is not None and known.ended and known.state != "interrupted"
-    unpaid = order.quoted is not None and order.phase in (*UNPAID, OrderPhase.DENIED)
+    unpaid = cannot_start(order) or order.phase is OrderPhase.DENIED
     if has_ended or state.state == "requested" or unpaid or is_unsigned(order):
         return None
     never_ran = state.state == "interrupted" and state.detail != OUTCOME_UNKNOWN
@@ -302,17 +357,33 @@ def _on_task_state(order: Order, state: State) -> OrderTransition | None:
     return _change(note, phase=phase, state=state, accepted=True)
 
 
+def _on_download(
+    order: Order, event: events.Downloaded | events.DownloadFailed
+) -> OrderTransition | None:
+    if isinstance(event, events.Downloaded):
+        download: Download = "text" if event.is_text else "kept"
+        return None if order.download == download else _change("result fetched", download=download)
+    refusal = event.refusal
+    if order.download != "due" or refusal == order.refusal:
+        return None
+    note = f"result not fetched: {refusal.message}"
+    return _change(note, refusal=refusal, download="due" if refusal.retryable else "gone")
+
+
 def _on_failure(order: Order, event: events.Event) -> OrderTransition | None:
     match order.phase, event:
-        case (
-            OrderPhase.PREPARED | OrderPhase.REFUSED | OrderPhase.SUBMITTING,
-            events.AttemptRefused(refusal),
+        case phase, events.AttemptRefused(refusal) if phase in (
+            *_PREPARABLE,
+            OrderPhase.SUBMITTING,
         ):
             driven = order.driven and refusal.retryable
-            if (order.phase, order.refusal, order.driven) == (OrderPhase.REFUSED, refusal, driven):
+            waits = driven and (refusal.reason == BUSY or phase is OrderPhase.WAITING)
+            phase = OrderPhase.WAITING if waits else OrderPhase.REFUSED
+            if (order.phase, order.refusal, order.driven) == (phase, refusal, driven):
                 return None
-            note = f"refused: {refusal.message}"
-            return _change(note, phase=OrderPhase.REFUSED, refusal=refusal, driven=driven)
+            return _change(
+                f"{phase}: {refusal.message}", phase=phase, refusal=refusal, driven=driven
+            )
         case OrderPhase.PAYING, events.AttemptRefused(refusal):
             note = f"payment refused: {refusal.message}"
             return _change(note, phase=OrderPhase.AMBIGUOUS, refusal=refusal)
@@ -413,11 +484,12 @@ def _on_resolution(order: Order, event: events.Resolve, now: int) -> OrderTransi
                 live_until=live_until,
                 restored=False,
             )
-        case "closed" if phase not in SETTLED or order.refund_claim:
+        case "closed" if phase not in SETTLED or order.refund_claim or _lacks_result(order):
             return _change(
                 note,
                 phase=phase if phase in SETTLED else OrderPhase.CLOSED,
                 refusal=order.refusal,
+                download=None if _lacks_result(order) else order.download,
                 refund_claim=None,
                 restored=False,
             )
@@ -443,6 +515,45 @@ def is_unsigned(order: Order) -> bool:
     )
 
 
+def cannot_start(order: Order) -> bool:
+    """Say whether the task is certainly not running, because it is unpaid or was never prepared."""
+    never_prepared = order.offer is None and order.phase in (OrderPhase.WAITING, OrderPhase.REFUSED)
+    return never_prepared or (order.quoted is not None and order.phase in UNPAID)
+
+
+def waits_for_slot(order: Order) -> bool:
+    """Say whether the order is unpaid, and is in the queue of a provider that was busy."""
+    if not order.driven or order.restored or order.refusal is None:
+        return False
+    # A free task asks for its slot with the submit, so its order waits after it is prepared.
+    is_free = order.phase is OrderPhase.PREPARED and order.quoted is None
+    return order.phase is OrderPhase.WAITING or (is_free and order.refusal.reason == BUSY)
+
+
+def has_waited_too_long(order: Order, now: int) -> bool:
+    return waits_for_slot(order) and order.wait_until is not None and now >= order.wait_until
+
+
+def is_given_up(order: Order) -> bool:
+    """Say whether the order will not use the slot that its provider may have reserved for it."""
+    if order.offer is None or order.accepted or order.live_until is not None:
+        return False
+    if order.phase is OrderPhase.REFUSED:
+        return not (order.driven or (order.refusal and order.refusal.retryable))
+    return order.phase in (OrderPhase.DENIED, OrderPhase.CLOSED)
+
+
+def is_dormant(order: Order, now: int) -> bool:
+    """Say whether the order is unresolved, and so unlikely to move that it is seldom checked."""
+    if order.queue_from is None or now < order.queue_from:
+        return False
+    return order.phase is OrderPhase.INTERRUPTED or now >= order.updated_at + SILENCE_GRACE_NS
+
+
+def _lacks_result(order: Order) -> bool:
+    return order.download in ("due", "gone")
+
+
 def may_submit(order: Order) -> bool:
     if order.quoted is None:
         return order.phase in (OrderPhase.PREPARED, OrderPhase.SUBMITTING)
@@ -460,6 +571,8 @@ def next_step(order: Order) -> Step | None:
     """Return the step that the daemon takes for this order without being asked, if any."""
     if order.restored:
         return None
+    if order.download == "due":
+        return "download"
     match order.phase:
         case OrderPhase.SUBMITTED:
             return "status"
@@ -471,7 +584,7 @@ def next_step(order: Order) -> Step | None:
             return "status"
         case OrderPhase.REFUSED if order.live_until:
             return "reconcile"
-        case OrderPhase.REFUSED if order.driven:
+        case OrderPhase.WAITING | OrderPhase.REFUSED if order.driven:
             return "prepare"
         case OrderPhase.PREPARED | OrderPhase.PAYING if order.driven and order.quoted:
             return "purchase"
@@ -486,9 +599,13 @@ def _unresolved_since(order: Order) -> int | None:
     """Return the time from which the order's phase puts it in the unresolved queue, if any."""
     if order.restored:
         return AT_ONCE
+    if order.download == "due" and order.refusal:
+        return order.updated_at + SILENCE_GRACE_NS
     if order.quoted is None:
         return None
     match order.phase:
+        case OrderPhase.FINISHED if order.download == "gone":
+            return AT_ONCE
         case OrderPhase.PAYING | OrderPhase.AMBIGUOUS if order.quoted.decided_by is not None:
             return order.quoted.decided_by
         case OrderPhase.PAYING if is_unsigned(order):
@@ -511,6 +628,6 @@ def indexed(order: Order) -> Order:
     queue_from = _unresolved_since(order)
     if (claim := order.refund_claim) is not None:
         queue_from = claim.decided_by if queue_from is None else min(queue_from, claim.decided_by)
-    payable = order.phase in (OrderPhase.PREPARED, OrderPhase.AWAITING)
+    payable = order.phase in (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.AWAITING)
     unfinished = queue_from is not None or payable or next_step(order) is not None
     return replace(order, queue_from=queue_from, unfinished=unfinished)

@@ -9,8 +9,8 @@ Every call raises StepError for anything but the answer that was asked for.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import ClassVar, TypeVar
 
@@ -27,7 +27,7 @@ from tallynode.node.requester.checks import PriceOption
 from tallynode.node.requester.events import Prepared
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
 from tallynode.wire import json_codec
-from tallynode.wire.a2a import bodies, details, documents, extensions, hashes
+from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, queue
 from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import (
@@ -52,6 +52,7 @@ from tallynode.wire.rpc.series import SeriesCall
 T = TypeVar("T")
 
 CALL_TIMEOUT_SECS = 20.0  # This is above the 15 s for which Net ignores a peer that has restarted.
+RELEASE_TIMEOUT_SECS = 2.0
 MAX_REMEMBERED_OFFERS = 1024
 _NOT_SERVED = "not_served"
 
@@ -176,15 +177,27 @@ class ProviderClient(ABC):
     async def reserve(self, brief: Brief) -> Reservation:
         return _read_reservation(await self._call(documents.PREPARE, wrap(brief)))
 
+    async def reserve_free(self, brief: Brief, offer: Offer) -> None:
+        reservation = await self.reserve(brief)
+        async with self._releasing_on_error(brief.task_id):
+            checks.require_reservation(reservation, self.node_id, brief, offer)
+
+    async def wait_for_slots(self, request: queue.QueueRequest) -> queue.QueueReply | None:
+        """Ask for turns in the queue of a busy service. A provider without queues gives None."""
+        if not self._shared.mesh.announces(self.node_id, queue.SERVICE):
+            return None
+        return _read(load, await self._call(queue.SERVICE, dump(request)), queue.QueueReply)
+
     async def reserve_and_quote(self, proposal: Proposal) -> Prepared:
         """Reserve a slot, and then get a quote for that reservation."""
         reservation = await self.reserve(proposal.brief)
-        checks.require_reservation(reservation, self.node_id, proposal.brief, proposal.offer)
-        # Each retry signs a new request, because the provider accepts a nonce only once.
-        body = await self._call(
-            quote.SERVICE, lambda: self._quote_request(proposal, reservation.purchase_hash)
-        )
-        return self._read_quote(body, proposal, reservation)
+        async with self._releasing_on_error(proposal.brief.task_id):
+            checks.require_reservation(reservation, self.node_id, proposal.brief, proposal.offer)
+            # Each retry signs a new request, because the provider accepts a nonce only once.
+            body = await self._call(
+                quote.SERVICE, lambda: self._quote_request(proposal, reservation.purchase_hash)
+            )
+            return self._read_quote(body, proposal, reservation)
 
     async def pay(self, quoted: Quoted) -> Served:
         return _read_verdict(await self._call(pay.SERVICE, _pay_request(quoted)))
@@ -206,9 +219,22 @@ class ProviderClient(ABC):
         return _read(unwrap, await self._call(documents.CANCEL, wrap(task_id)), bool)
 
     async def release(self, task_id: str) -> None:
-        """Try to free the slot of an order that will never be paid. It would expire in any case."""
+        """Try to free the slot of an order that is given up. The slot would expire in any case."""
         with suppress(StepError):
-            await self.cancel(task_id)
+            if await self.status(task_id) is None:  # A cancel would also stop a running task.
+                await self.cancel(task_id)
+
+    @asynccontextmanager
+    async def _releasing_on_error(self, task_id: str) -> AsyncIterator[None]:
+        """Free the slot that has just been reserved, if the body cannot make use of that slot."""
+        try:
+            yield
+        except StepError as error:
+            if error.refusal.reason not in (refusals.STILL_SETTLING, "already_paid"):
+                is_silent = error.refusal.reason == refusals.UNREACHABLE
+                with trio.move_on_after(RELEASE_TIMEOUT_SECS if is_silent else CALL_TIMEOUT_SECS):
+                    await self.release(task_id)
+            raise
 
     def _quote_request(self, proposal: Proposal, input_hash: str) -> bytes:
         shared = self._shared
@@ -334,11 +360,12 @@ class NativeProvider(ProviderClient):
             ]
         )
         reservation = _read_reservation(_body_of(reserved))
-        if not quoted:
+        if not quoted:  # The quote is asked for again, so the reservation is kept.
             raise permanent_error("no_quote", "the provider's quote was slow to come")
-        body = _body_of(quoted[0])
-        checks.require_reservation(reservation, self.node_id, brief, offer, commitment)
-        return self._read_quote(body, proposal, reservation)
+        async with self._releasing_on_error(brief.task_id):
+            body = _body_of(quoted[0])
+            checks.require_reservation(reservation, self.node_id, brief, offer, commitment)
+            return self._read_quote(body, proposal, reservation)
 
     async def _batch(self, calls: list[SeriesCall]) -> list[Response]:
         """Return the responses to the first calls. There is always at least one."""

@@ -132,6 +132,8 @@ class Reconciler:
                 if await self._is_refunded(order, quoted, claim.transaction, *found):
                     await self._apply_if_same_quote(key, quoted, events.Refunded(claim.note))
                     continue
+                if lifecycle.is_dormant(order, self._orders.now()):
+                    break  # Each later check of the order asks the chain once more.
             await trio.sleep(pause)
         self._confirming.remove(key)
 

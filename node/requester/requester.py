@@ -5,6 +5,8 @@ for its task to end. The parts that do this work are in the files beside this on
 
 - `lifecycle.py` has the rules for how an order changes, and `store.py` commits each change.
 - `steps.py` performs one step, and `driver.py` performs each next step without being asked.
+- `waiting.py` queues the orders of a busy provider, and `dormant.py` checks on unresolved orders.
+- `results.py` fetches the result of a task that has ended.
 - `provider_client.py` makes the calls to a provider, and `checks.py` checks what comes back.
 - `task_end.py` has the three ways in which the requester learns that a task has ended.
 - `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
@@ -12,14 +14,16 @@ for its task to end. The parts that do this work are in the files beside this on
 - `selection/` searches the mesh, and chooses the provider for `buy any`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 import trio
 
 from tallynode.config.model import Config
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Key, Order, OrderPhase
+from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.download import Downloader
@@ -28,8 +32,8 @@ from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.mesh.mesh import Mesh
-from tallynode.node.requester import events, task_end
-from tallynode.node.requester.driver import OrderDriver
+from tallynode.node.requester import events, lifecycle, results, task_end
+from tallynode.node.requester.driver import OrderDriver, Retries
 from tallynode.node.requester.payer import Payer
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.receipts import OutcomeReceipts
@@ -40,6 +44,7 @@ from tallynode.node.requester.selection.finder import Finder, ProviderListing, c
 from tallynode.node.requester.selection.selector import ProviderSelector
 from tallynode.node.requester.steps import Steps
 from tallynode.node.requester.store import OrderChange, OrderStore
+from tallynode.node.requester.waiting import Place, WaitingPurchases
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
@@ -95,9 +100,12 @@ class Requester:
         self._downloader = Downloader(artifacts, self.blob_client)
         payer = Payer(config, chains, now_ns)
         reconciler = Reconciler(nursery, orders, providers, config, chains)
-        self.steps = Steps(config, orders, providers, self.uploader, payer, reconciler)
-        self._driver = OrderDriver(nursery, orders, self.steps, providers, reconciler)
         self._receipts = OutcomeReceipts(nursery, mesh)
+        self._waiting = waiting = WaitingPurchases(nursery, providers)
+        self.steps = Steps(config, orders, providers, self.uploader, payer, reconciler, waiting)
+        self._driver = OrderDriver(
+            nursery, orders, self.steps, providers, reconciler, waiting, self._downloader
+        )
         self.finder = Finder(mesh, providers)
         self._selector = ProviderSelector(
             nursery=nursery,
@@ -114,7 +122,10 @@ class Requester:
         mesh.serve(refund.SERVICE, refund_note_handler(orders, config))
 
     def _orders_committed(self, changes: Sequence[OrderChange]) -> None:
-        self._driver.order_changed(changes[-1][1])
+        before, order = changes[0][0], changes[-1][1]
+        self._driver.order_changed(order)
+        if lifecycle.is_given_up(order) and not (before and lifecycle.is_given_up(before)):
+            self._nursery.start_soon(self.steps.release, order.key)
         for old, new in changes:
             self._receipts.order_changed(old, new)
             self._on_order_change(old, new)
@@ -126,6 +137,17 @@ class Requester:
     def resume(self) -> None:
         """Continue every unfinished order in the journal. Raises JournalUnavailable."""
         self._driver.resume()
+
+    def start(self) -> None:
+        """Start the background task. Call this once, after the first `resume`."""
+        self._driver.start()
+
+    def place(self, key: Key) -> Place | None:
+        """Return where an order stands in its provider's queue, if it waits for a slot."""
+        return self._waiting.place(key)
+
+    def retries(self, order: Order) -> Retries:
+        return self._driver.retries(order)
 
     # Finding providers.
 
@@ -168,20 +190,38 @@ class Requester:
     # Buying in one call.
 
     async def buy(
-        self, provider: int, wanted: Brief, *, wait: bool, max_price: str | None = None
+        self,
+        provider: int,
+        wanted: Brief,
+        *,
+        wait: bool,
+        max_price: str | None = None,
+        max_wait_secs: int | None = None,
     ) -> Order:
-        """Begin or resume an order, and wait until its task ends or, without `wait`, is accepted.
+        """Begin or resume an order, and wait until its task ends.
 
-        Cancelling this call ends only the waiting. The daemon continues the order.
+        Without `wait`, this returns once the task is accepted, or the order is in the provider's
+        queue. Cancelling this call ends only the waiting. The daemon continues the order.
         """
         await self._require_known(provider, wanted.task_id)
-        order = await self._driver.buy(provider, wanted, wait=wait, max_price=max_price)
-        return self._report_if_unstored(order)
+        drive = self._drive_event(max_price, max_wait_secs)
+        return self._report_if_unstored(await self._driver.buy(provider, wanted, drive, wait=wait))
 
-    async def buy_any(self, wanted: Brief, *, wait: bool, max_price: str | None = None) -> Order:
+    async def buy_any(
+        self,
+        wanted: Brief,
+        *,
+        wait: bool,
+        max_price: str | None = None,
+        max_wait_secs: int | None = None,
+    ) -> Order:
         """Do what `buy` does, with the cheapest provider that takes the task."""
-        order = await self._selector.buy(wanted, wait=wait, max_price=max_price)
-        return self._report_if_unstored(order)
+        drive = self._drive_event(max_price, max_wait_secs)
+        return self._report_if_unstored(await self._selector.buy(wanted, drive, wait=wait))
+
+    def _drive_event(self, max_price: str | None, max_wait_secs: int | None) -> events.Drive:
+        secs = self._config().max_wait_secs if max_wait_secs is None else max_wait_secs
+        return events.Drive(max_price, None if secs is None else self.orders.now() + secs * SECOND)
 
     # Buying one step at a time.
 
@@ -197,11 +237,14 @@ class Requester:
 
     async def purchase(self, key: Key) -> Order:
         """Pay the order's quote, or send the same payment again."""
-        return await detached(self._nursery, partial(self.steps.purchase, key))
+        return await self._attempt(partial(self.steps.purchase, key))
 
     async def submit(self, key: Key) -> Order:
         """Ask the provider to start a task that is free or paid for."""
-        return await detached(self._nursery, partial(self.steps.submit, key))
+        return await self._attempt(partial(self.steps.submit, key))
+
+    async def _attempt(self, step: Callable[[], Awaitable[Order]]) -> Order:
+        return self._driver.count_attempt(await detached(self._nursery, step))
 
     async def status(self, key: Key) -> Order:
         """Ask the provider for the state of the order's task."""
@@ -225,17 +268,36 @@ class Requester:
 
     async def deny(self, key: Key, note: str = "") -> Order:
         """Refuse the purchase of an order permanently, and release its slot at the provider."""
-
-        async def deny_and_release() -> Order:
-            order = await self.steps.resolve(key, events.Deny(note))
-            self._nursery.start_soon(self.providers.get(key[0]).release, key[1])
-            return order
-
-        return await detached(self._nursery, deny_and_release)
+        return await detached(self._nursery, partial(self.steps.resolve, key, events.Deny(note)))
 
     async def resolve(self, key: Key, resolution: events.Resolution, note: str = "") -> Order:
         """Record what the operator has established about an unresolved order."""
         return await self.steps.resolve(key, events.Resolve(resolution, note))
+
+    async def resolve_many(
+        self, keys: Sequence[Key], resolution: events.Resolution, note: str = ""
+    ) -> int:
+        """Resolve each of these orders that allows it, and return how many did.
+
+        The orders are resolved at the same time, so that their writes share a few disk syncs.
+        """
+        resolved: list[Order] = []
+        faults: list[JournalUnavailable] = []
+
+        async def resolve_one(key: Key) -> None:
+            try:
+                resolved.append(await self.resolve(key, resolution, note))
+            except Refused:
+                return
+            except JournalUnavailable as error:
+                faults.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for key in keys:
+                nursery.start_soon(resolve_one, key)
+        if faults:
+            raise faults[0]
+        return len(resolved)
 
     # Inputs and results.
 
@@ -283,7 +345,7 @@ class Requester:
 
         With `recheck`, a copy that was downloaded earlier is hashed again and replaced if damaged.
         """
-        return await self._downloader.fetch(order, recheck=recheck)
+        return await results.fetch(self.orders, self._downloader, order, recheck=recheck)
 
     async def _require_known(self, provider: int, task_id: str | None = None) -> None:
         """Refuse a provider that we have never heard of, unless the order already exists."""

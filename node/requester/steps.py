@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Approval, Key, Order, OrderPhase, Quoted, Refusal
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.upload import Uploader
@@ -37,6 +38,7 @@ from tallynode.node.requester.refusals import (
     retryable_error,
 )
 from tallynode.node.requester.store import OrderStore
+from tallynode.node.requester.waiting import WaitingPurchases
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
@@ -72,6 +74,7 @@ class Steps:
         uploader: Uploader,
         payer: Payer,
         reconciler: Reconciler,
+        waiting: WaitingPurchases,
     ) -> None:
         self._config = config
         self._identity = config().identity
@@ -80,6 +83,8 @@ class Steps:
         self._uploader = uploader
         self._payer = payer
         self._reconciler = reconciler
+        self._waiting = waiting
+        self._uploads: dict[Key, trio.CancelScope] = {}
         self._catalog_reads: dict[int, _CatalogRead] = {}
 
     # Prepare: find the offer, upload the inputs, reserve a slot and get a quote. No money moves.
@@ -91,23 +96,24 @@ class Steps:
         drive: events.Drive | None = None,
         *,
         start_driving: bool = True,
+        only_if_driven: bool = False,
     ) -> Order:
         """Prepare a new order, or prepare again an order that was refused or whose quote expired.
 
-        If the first attempt is refused, nothing is stored, and the order that is returned only
-        reports the refusal. `drive` is given by `buy`. Without `start_driving`, the price is
-        checked against the cap in `drive`, but a new order is not yet handed to the driver.
+        If the first attempt is refused before any upload, nothing is stored, and the order that is
+        returned only reports the refusal. `drive` is given by `buy`. Without `start_driving`, the
+        price is checked against the cap in `drive`, but a new order is not handed to the driver.
         """
         key = provider, wanted.task_id
         async with self._orders.lock(key):
             if (known := self._orders.find(key)) is not None:
                 require_same_work(known, wanted)
-                if not self._needs_preparing(known):
+                if (only_if_driven and not known.driven) or not self._needs_preparing(known):
                     return known
             try:
                 prepared = await self._negotiate(provider, wanted, known, drive)
             except StepError as error:
-                if known is not None:
+                if known is not None or self._orders.find(key) is not None:
                     return await self._orders.apply(key, events.AttemptRefused(error.refusal))
                 return Order(
                     provider=provider,
@@ -128,7 +134,39 @@ class Steps:
                 """Save a disk sync by reserving the price in the write that stores the quote."""
                 return self._reserve_spend(db, order, now) if order.driven and drive else order
 
-            return await self._orders.upsert(key, record, reserve_spend_if_driven)
+            def wait_if_overtaking(db: Db, order: Order, now: int) -> Order:
+                """Free work asks for its slot with the submit, which must wait for its turn."""
+                is_free = order.driven and order.offer is not None and order.quoted is None
+                if is_free and self._waiting.would_overtake(key, order.brief.service):
+                    return lifecycle.step(order, events.Stalled(refusals.BEHIND_OTHERS), now)
+                return order
+
+            return await self._orders.upsert(
+                key, record, reserve_spend_if_driven, wait_if_overtaking
+            )
+
+    async def store_waiting(
+        self,
+        provider: int,
+        wanted: Brief,
+        drive: events.Drive,
+        busy: Refusal | None = None,
+        *,
+        driven: bool = True,
+        began_at: int | None = None,
+    ) -> Order:
+        """Store an order that has no slot yet, so that it survives a restart. Raises Refused."""
+        brief = fit_brief(wanted, None)
+        await self._uploader.keep_inputs(brief, wanted.prompt)
+
+        def record(db: Db, stored: Order | None, now: int) -> Order:
+            if stored is not None:
+                require_same_work(stored, wanted)
+            return stored or lifecycle.begin_waiting(
+                provider, brief, drive, busy, began_at or now, driven=driven
+            )
+
+        return await self._orders.upsert((provider, wanted.task_id), record)
 
     async def describe(self, provider: int) -> list[Offer] | None:
         """Read a provider's catalog. Calls that overlap share one read, and also its deadline."""
@@ -157,7 +195,9 @@ class Steps:
         if order.live_until is not None:
             raise lifecycle.payment_live_error(order.live_until, now)
         expired = order.quoted is not None and now >= order.quoted.expires_at
-        return order.phase is OrderPhase.REFUSED or (order.phase is OrderPhase.PREPARED and expired)
+        if order.phase is OrderPhase.PREPARED:
+            return expired
+        return order.phase in (OrderPhase.WAITING, OrderPhase.REFUSED)
 
     async def _negotiate(
         self, provider: int, wanted: Brief, known: Order | None, drive: events.Drive | None
@@ -221,9 +261,9 @@ class Steps:
             proposal = await self._propose(provider, wanted, offer, drive, approval)
             return await client.reserve_and_quote(proposal)
         brief = await self._fit(provider, wanted, offer)
-        await self._upload(provider, brief, wanted.prompt)
+        await self._upload(provider, brief, wanted, drive)
         if drive is None:  # `buy` submits free work at once, and a submit makes the same checks.
-            checks.require_reservation(await client.reserve(brief), provider, brief, offer)
+            await client.reserve_free(brief, offer)
         return events.Prepared(brief, offer, None)
 
     async def _propose(
@@ -249,7 +289,8 @@ class Steps:
         )
         if drive and refusal:  # Do not occupy the provider's slot for work that we will not pay.
             raise StepError(refusal)
-        await self._upload(provider, brief, wanted.prompt)
+        await self._upload(provider, brief, wanted, drive)
+        self._require_turn(provider, brief)
         return Proposal(brief, offer, option)
 
     async def _fit(self, provider: int, wanted: Brief, offer: Offer | None) -> Brief:
@@ -271,12 +312,33 @@ class Steps:
         checks.require_valid_brief(brief, offer)
         return brief
 
-    async def _upload(self, provider: int, brief: Brief, prompt: str) -> None:
-        if brief.context_refs:
-            try:
-                await self._uploader.upload(provider, brief, prompt)
-            except Refused as error:
-                raise _upload_error(error) from None
+    async def _upload(
+        self, provider: int, brief: Brief, wanted: Brief, drive: events.Drive | None
+    ) -> None:
+        """Upload the inputs of `brief`, which is `wanted` as it is sent to the provider."""
+        if not inputs_of(brief):
+            return
+        key = provider, brief.task_id
+        upload = self._uploads[key] = trio.CancelScope()
+        try:
+            if drive is not None and has_large_inputs(wanted) and self._orders.find(key) is None:
+                await self.store_waiting(provider, wanted, drive)
+            with upload:
+                await self._uploader.upload(provider, brief, wanted.prompt)
+        except Refused as error:
+            raise _upload_error(error) from None
+        finally:
+            self._uploads.pop(key, None)
+        if upload.cancel_called:
+            raise permanent_error("cancelled", "the order was cancelled during its upload")
+
+    def _require_turn(self, provider: int, brief: Brief) -> None:
+        """Refuse to overtake waiting purchases, unless the order may hold a slot already."""
+        key = provider, brief.task_id
+        if not self._waiting.would_overtake(key, brief.service):
+            return
+        if (known := self._orders.find(key)) is None or known.offer is None:
+            raise StepError(refusals.BEHIND_OTHERS)
 
     # Purchase: pay the stored quote with the stored payload, which is on disk before it is sent.
 
@@ -455,14 +517,15 @@ class Steps:
     async def cancel(self, key: Key) -> tuple[Order, bool]:
         """Cancel the order. Return the order, and whether this call is what stopped it."""
         provider, task_id = key
+        if key in self._uploads and self._orders.find(key) is not None:
+            self._uploads[key].cancel()  # An upload could hold the lock for minutes.
         async with self._orders.lock(key):
             order = self._orders.require(key)
             if order.phase in lifecycle.SETTLED:
                 return order, False
             if order.restored:
                 raise lifecycle.restored_error()
-            unpaid = order.quoted is not None and order.phase in lifecycle.UNPAID
-            if unpaid:  # Priced work cannot start unpaid, so the provider's answer does not matter.
+            if unpaid := lifecycle.cannot_start(order):  # The provider's answer does not matter.
                 order = await self._orders.apply(key, events.Withdraw())
             client = self._providers.get(provider)
             try:
@@ -473,12 +536,24 @@ class Steps:
                 return (order, True) if unpaid else (replace(order, refusal=error.refusal), False)
             return await self.status(key), unpaid or stopped
 
+    async def release(self, key: Key) -> None:
+        """Free the slot of an order that is given up, unless the order has been taken up again."""
+        async with self._orders.lock(key):
+            with suppress(JournalUnavailable):
+                if lifecycle.is_given_up(self._orders.require(key)):
+                    await self._providers.get(key[0]).release(key[1])
+
     async def resolve(
         self, key: Key, decision: events.Resolve | events.Approve | events.Deny
     ) -> Order:
         """Record the operator's decision, once no other step of the order is running."""
         async with self._orders.lock(key):
             return await self._orders.apply(key, decision)
+
+
+def has_large_inputs(wanted: Brief) -> bool:
+    """Say whether the work has inputs whose upload should resume if the daemon restarts."""
+    return bool(inputs_of(fit_brief(wanted, None)))
 
 
 def require_same_work(order: Order, wanted: Brief) -> None:

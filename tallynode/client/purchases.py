@@ -17,6 +17,7 @@ FIRST_POLL_SECS = 0.01
 LONGEST_POLL_SECS = 0.5
 
 APPROVAL_NOTICE = "This purchase waits for the node's operator to approve it. Nothing is paid yet."
+WAITING_NOTICE = "The provider is busy, and this is number {place} in its queue. Nothing is paid."
 DOUBT_NOTICE = (
     "How this ended is not known, and it may have been paid for. "
     "Ask the node's operator before you buy it again."
@@ -50,6 +51,8 @@ _OF_PHASE = {
 
 def stage_of(order: OrderView) -> Stage:
     """Return a stored order's stage. After a retryable refusal, the daemon keeps buying."""
+    if order.download in ("due", "gone"):  # A purchase is not complete without its result.
+        return Stage.RUNNING if order.download == "due" else Stage.FAILED
     if order.state in (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED):
         return Stage(order.state)
     if order.phase == "refused" and not (order.refusal and order.refusal.retryable):

@@ -86,8 +86,22 @@ def test_a_full_config(read, tmp_path):
             argv=("./run.sh", "-x"),
             directory=tmp_path,
             reservation_retention_secs=604800,
+            max_slots_per_peer=63,
         ),
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "slots"),
+    [
+        ("max_in_flight = 1", 1),
+        ("max_in_flight = 8", 7),
+        ("max_in_flight = 8\nmax_reservations_per_peer = 8", 8),
+        ("max_in_flight = 8\nmax_slots_per_peer = 2", 2),
+    ],
+)
+def test_one_peer_cannot_hold_every_slot_by_default(read, keys, slots):
+    assert read(f"{NODE}{FREE}{keys}\n").services[0].max_slots_per_peer == slots
 
 
 def test_an_error_gives_file_key_and_cause(refusal, tmp_path):

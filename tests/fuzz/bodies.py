@@ -5,7 +5,16 @@ from contextlib import suppress
 from functools import partial
 
 from tallynode.wire import artifacts, json_codec, market
-from tallynode.wire.a2a import advert, bodies, details, extensions, hashes, reasons, schematic
+from tallynode.wire.a2a import (
+    advert,
+    bodies,
+    details,
+    extensions,
+    hashes,
+    queue,
+    reasons,
+    schematic,
+)
 from tallynode.wire.a2a import documents as a2a
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import (
@@ -239,6 +248,16 @@ TARGETS = {
     ),
     "stored tasks": Target(extensions.read_tasks, [extensions.write_tasks(["a", "é"])], as_msgpack),
     "ended task": Target(extensions.read_task, [extensions.write_task("id é")], as_msgpack),
+    "queue request": Target(
+        partial(load, kind=queue.QueueRequest),
+        [dump(queue.QueueRequest("work", 3, True))],
+        as_msgpack,
+    ),
+    "queue reply": Target(
+        lambda data: load(data, queue.QueueReply).place(5),
+        [dump(queue.QueueReply(1, 2, (3, 4), "busy"))],
+        as_msgpack,
+    ),
     "series": Target(
         series.read_request,
         [series.write_request([series.SeriesCall("work", b"body", (("name", b"value"),))] * 2)],

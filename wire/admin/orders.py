@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.a2a.schematic import Recovery
 from tallynode.wire.admin.artifacts import ByteRange
 from tallynode.wire.admin.common import HistoryEntry, PriceView, WorkView
@@ -16,6 +17,15 @@ ANY_PEER = "any"  # In place of a peer's name, this lets the daemon choose the p
 # The most that one task may cost: in atomic units, or in a token's own, such as "0.25 USDC".
 _IN_TOKENS = rf"[0-9]{{1,39}}(\.[0-9]{{1,38}})? {units.SYMBOL.pattern}"
 MaxPrice = Annotated[str, Meta(pattern=rf"\A(0|[1-9][0-9]{{0,38}}|{_IN_TOKENS})\Z")]
+
+
+# These are the values of an order's `phase`, and then the other values of its `state`.
+STATES = (
+    *("waiting", "prepared", "refused", "awaiting_approval", "denied", "paying", "funds_ambiguous"),
+    *("paid", "unexecutable", "submitting", "submitted", "interrupted", "finished", "refunded"),
+    *("closed", "accepted", "running", "completed", "failed", "cancelled"),
+)
+Resolution = Literal["paid", "not_paid", "closed"]
 
 
 class Attachment(AdminRequest):
@@ -37,10 +47,37 @@ class PrepareRequest(AdminRequest):
 
 
 class BuyRequest(PrepareRequest):
-    """The work to buy. Without `wait`, the reply comes once the provider has accepted the task."""
+    """The work to buy.
+
+    Without `wait`, the reply comes once the provider has accepted the task, or the order is waiting
+    for a slot. `max_wait_secs` limits that wait, in place of the config's key of the same name.
+    """
 
     wait: bool = True
     max_price: MaxPrice | None = None
+    max_wait_secs: Annotated[int, Meta(ge=0, le=MAX_WAIT_SECS)] | None = None
+
+
+class OrderFilter(PageRequest):
+    """Asks for one page of the orders that match every given field.
+
+    `state` matches an order's state or its phase. A page may be short, or empty, before the last.
+    """
+
+    peer: Text | None = None
+    service: Text | None = None
+    state: Text | None = None
+    unresolved: bool = False
+
+
+class BulkResolution(AdminRequest):
+    """A resolution for every unresolved order that matches the given fields."""
+
+    resolution: Resolution
+    note: Text = ""
+    peer: Text | None = None
+    service: Text | None = None
+    state: Text | None = None
 
 
 class OrderKey(AdminRequest):
@@ -53,7 +90,7 @@ class OrderKey(AdminRequest):
 class OrderResolution(OrderKey):
     """What the operator has established about an unresolved order."""
 
-    resolution: Literal["paid", "not_paid", "closed"]
+    resolution: Resolution
     note: Text = ""
 
 
@@ -98,7 +135,12 @@ class ApprovalView(PriceView, kw_only=True):
 
 
 class OrderView(WorkView, kw_only=True):
-    """A task that this node bought or is buying."""
+    """A task that this node bought or is buying.
+
+    `place` is the estimated place of a waiting order in its provider's queue, and 1 is served next.
+    `download` says what became of a `blob:` result: the daemon is still `due` to fetch it, has
+    `kept` it, has found that the reference is only `text`, or was told that the result is `gone`.
+    """
 
     peer: str
     peer_name: str | None
@@ -106,15 +148,24 @@ class OrderView(WorkView, kw_only=True):
     approval: ApprovalView | None
     transaction: str | None
     refusal: RefusalView | None
+    place: int | None = None
+    download: Literal["due", "kept", "text", "gone"] | None = None
 
 
 class OrderDetail(OrderView, kw_only=True):
-    """An order with its prompt, its signed records and its history."""
+    """An order with its prompt, its signed records and its history.
+
+    `attempts` counts the failures in a row of the order's current step. `next_retry_at` is when the
+    daemon tries that step again, and is null if the daemon does not. `advice` says what to do.
+    """
 
     prompt: str
     billing_event: str | None
     refund_note: str | None
     history: list[HistoryEntry]
+    attempts: int = 0
+    next_retry_at: int | None = None
+    advice: str | None = None
 
 
 class BuyReply(OrderView, kw_only=True):
@@ -138,6 +189,13 @@ class OrderPage(Struct):
 
     items: list[OrderView]
     next: str | None
+
+
+class BulkResolved(Struct):
+    """How many orders were resolved, and how many matched but cannot be resolved in that way."""
+
+    resolved: int
+    skipped: int
 
 
 class FetchedResult(Struct):
@@ -189,6 +247,13 @@ RESOLVE = Endpoint(
     OrderView,
     "Record what the operator established about an order.",
 )
+RESOLVE_MANY = Endpoint(
+    "POST",
+    "/v1/orders/resolve-many",
+    BulkResolution,
+    BulkResolved,
+    "Resolve every unresolved order that matches.",
+)
 APPROVE = Endpoint(
     "POST",
     "/v1/orders/approve",
@@ -203,7 +268,7 @@ DENY = Endpoint(
     OrderView,
     "Refuse an order's purchase permanently.",
 )
-LIST = Endpoint("GET", "/v1/orders", PageRequest, OrderPage, "Tasks bought, oldest first.")
+LIST = Endpoint("GET", "/v1/orders", OrderFilter, OrderPage, "Tasks bought, oldest first.")
 SHOW = Endpoint("GET", "/v1/orders/show", OrderKey, OrderDetail, "One order, with its history.")
 FETCH = Endpoint("POST", "/v1/orders/fetch", OrderKey, FetchedResult, "Get an order's result.")
 RESULT = Endpoint(

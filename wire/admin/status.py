@@ -26,6 +26,7 @@ class ServiceStatus(PriceView, kw_only=True):
     revision: str
     in_flight: int | None
     max_in_flight: int
+    waiting: int = 0  # How many purchases are known to wait for a slot.
 
 
 class QueueSizes(Struct, omit_defaults=True):

@@ -61,6 +61,8 @@ class Metrics:
         page.one("gauge", "tasks_running", "Tasks that run now.", self._provider.running_tasks)
         page.many("gauge", "slots_used", "Tasks reserved or running.", "service", gauges.in_flight)
         page.many("gauge", "slots", "The service's max_in_flight.", "service", slots)
+        waiting = {service: self._provider.admission.queue.waiting(service) for service in slots}
+        page.many("gauge", "slots_awaited", "Purchases that wait for a slot.", "service", waiting)
         page.many("counter", "refusals_total", "Requests that were refused.", "reason", refusals)
         page.many("counter", "earned_total", "Atomic units paid to us.", _ASSET_LABELS, earned)
         page.many("counter", "refunded_total", "Atomic units paid back.", _ASSET_LABELS, refunded)

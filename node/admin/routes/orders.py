@@ -4,37 +4,41 @@ The requester finishes a step that has begun, even if the client disconnects.
 """
 
 import logging
+import math
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import asdict
 
 from tallynode.config.model import Config
 from tallynode.journal import orders
 from tallynode.journal.orders import Key, Order, OrderPhase
+from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import EXPECTED_ERRORS, Route, Routes, problem_for
-from tallynode.node.admin.params import next_cursor, peer_id
+from tallynode.node.admin.params import filtered_page, peer_id
 from tallynode.node.admin.routes.artifacts import read_range
-from tallynode.node.admin.views import history_view, order_view, without_text
+from tallynode.node.admin.views import history_view, order_state, order_view, without_text
+from tallynode.node.recovery.unresolved import order_advice
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.requester import Requester
+from tallynode.node.requester.waiting import Place
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.admin import orders as api
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
-from tallynode.wire.admin.endpoint import PageRequest
 from tallynode.wire.artifacts import digest_of
 
 log = logging.getLogger(__name__)
 
-_NOT_PREPARED = (OrderPhase.REFUSED, OrderPhase.DENIED, OrderPhase.AMBIGUOUS)
+_NOT_PREPARED = (OrderPhase.WAITING, OrderPhase.REFUSED, OrderPhase.DENIED, OrderPhase.AMBIGUOUS)
 _PAYMENT_NOT_CONFIRMED = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS, OrderPhase.CLOSED)
 
 
-def buy_reply(config: Config, order: Order) -> api.BuyReply:
+def buy_reply(config: Config, order: Order, place: Place | None = None) -> api.BuyReply:
     """Return the reply to a purchase, without the contents of its result."""
-    view = order_view(config, order, prefer_task_state=True)
+    view = order_view(config, order, prefer_task_state=True, place=place)
     if order.refusal and order.refusal.retryable and lifecycle.next_step(order):
         view.error = f"{view.error}; the daemon keeps trying"
     return api.BuyReply(**asdict(view), accepted=order.accepted)
@@ -43,7 +47,7 @@ def buy_reply(config: Config, order: Order) -> api.BuyReply:
 def _is_paid(order: Order) -> bool:
     """A free order has nothing to pay, so it counts as paid unless it was refused."""
     if order.quoted is None:
-        return order.phase is not OrderPhase.REFUSED
+        return order.phase not in (OrderPhase.WAITING, OrderPhase.REFUSED)
     return order.spent_on is not None and order.phase not in _PAYMENT_NOT_CONFIRMED
 
 
@@ -63,14 +67,14 @@ class _Handlers:
     # Buying.
 
     async def buy(self, request: api.BuyRequest) -> api.BuyReply:
-        requester, wait, max_price = self._requester, request.wait, request.max_price
+        requester, wait = self._requester, request.wait
         try:
             provider, brief = await self._provider_and_brief(request)
-            if provider is None:
-                order = await requester.buy_any(brief, wait=wait, max_price=max_price)
-            else:
-                order = await requester.buy(provider, brief, wait=wait, max_price=max_price)
-            reply = buy_reply(self._config(), order)
+            buy = requester.buy_any if provider is None else partial(requester.buy, provider)
+            order = await buy(
+                brief, wait=wait, max_price=request.max_price, max_wait_secs=request.max_wait_secs
+            )
+            reply = buy_reply(self._config(), order, requester.place(order.key))
             if wait and order.state is not None and order.state.state == "completed":
                 await self._add_result(reply, order)
             return reply
@@ -116,10 +120,14 @@ class _Handlers:
         return provider, brief
 
     def _step_reply(self, order: Order, ok: bool, verb: str) -> api.StepReply:
-        view = order_view(self._config(), order, prefer_task_state=True)
+        view = self._view(order, prefer_task_state=True)
         if not ok and view.error is None:
             view.error = f"cannot {verb} an order that is {order.phase}"
         return api.StepReply(**asdict(view), ok=ok)
+
+    def _view(self, order: Order, *, prefer_task_state: bool = False) -> api.OrderView:
+        place = self._requester.place(order.key)
+        return order_view(self._config(), order, prefer_task_state=prefer_task_state, place=place)
 
     def _key(self, request: api.OrderKey | api.ResultRange) -> Key:
         if request.peer == api.ANY_PEER:
@@ -140,6 +148,23 @@ class _Handlers:
         order = await self._requester.resolve(self._key(request), request.resolution, request.note)
         return self._log_decision(order, "resolved")
 
+    async def resolve_many(self, request: api.BulkResolution) -> api.BulkResolved:
+        wanted = api.OrderFilter(
+            peer=request.peer, service=request.service, state=request.state, unresolved=True
+        )
+        done = api.BulkResolved(0, 0)
+        while True:
+            found, after = self._matching(wanted)
+            keys = [order.key for order in found]
+            resolved = await self._requester.resolve_many(keys, request.resolution, request.note)
+            done = api.BulkResolved(done.resolved + resolved, done.skipped + len(keys) - resolved)
+            if after is None:
+                break
+            wanted.after = after
+        about = logs.fields(resolution=request.resolution, count=done.resolved, peer=request.peer)
+        log.info("the operator resolved orders", extra=about)
+        return done
+
     def _log_decision(self, order: Order, verb: str) -> api.OrderView:
         view = order_view(self._config(), order)
         about = logs.fields(peer=view.peer, task_id=view.task_id, price=view.price)
@@ -148,19 +173,37 @@ class _Handlers:
 
     # Reading orders and their results.
 
-    async def page(self, request: PageRequest) -> api.OrderPage:
-        rows = self._journal.read(lambda db: orders.page(db, request.after, request.limit))
-        items = [order_view(self._config(), order) for _, order in rows]
-        return api.OrderPage(items, next_cursor(rows, request))
+    def _matching(self, wanted: api.OrderFilter) -> tuple[list[Order], int | None]:
+        """Return one page of the matching orders, and the cursor of the next page if it has one."""
+        provider = None if wanted.peer is None else peer_id(self._config(), wanted.peer)
+        at = self._requester.orders.now() if wanted.unresolved else None
 
-    async def page_without_text(self, request: PageRequest) -> api.OrderPage:
+        def read(after: int, limit: int) -> list[tuple[int, Order]]:
+            return self._journal.read(lambda db: orders.page(db, after, limit, provider, at))
+
+        def is_wanted(order: Order) -> bool:
+            states = None, order.phase.value, order_state(order)
+            return wanted.service in (None, order.brief.service) and wanted.state in states
+
+        return filtered_page(read, is_wanted, wanted.after, wanted.limit)
+
+    async def page(self, request: api.OrderFilter) -> api.OrderPage:
+        found, after = self._matching(request)
+        return api.OrderPage(list(map(self._view, found)), None if after is None else str(after))
+
+    async def page_without_text(self, request: api.OrderFilter) -> api.OrderPage:
         page = await self.page(request)
         return api.OrderPage([without_text(view) for view in page.items], page.next)
 
     async def show(self, request: api.OrderKey) -> api.OrderDetail:
         order = self._requester.orders.require(self._key(request))
+        now, retries = self._requester.orders.now(), self._requester.retries(order)
+        retry_secs = retries.next_in_secs if order.refusal else None
         return api.OrderDetail(
-            **asdict(order_view(self._config(), order)),
+            **asdict(self._view(order)),
+            attempts=retries.attempts,
+            next_retry_at=None if retry_secs is None else math.ceil(now / SECOND + retry_secs),
+            advice=order_advice(order, now, is_retried=retries.next_in_secs is not None),
             prompt=order.brief.prompt,
             billing_event=order.billing_event,
             refund_note=order.refund_note,
@@ -225,6 +268,7 @@ def routes(
         Route(api.APPROVE, handlers.approve),
         Route(api.DENY, handlers.deny),
         Route(api.RESOLVE, handlers.resolve),
+        Route(api.RESOLVE_MANY, handlers.resolve_many),
         Route(api.LIST, handlers.page, read_only_handler=handlers.page_without_text),
         Route(api.SHOW, handlers.show),
         Route(api.FETCH, handlers.fetch),

@@ -28,6 +28,7 @@ def _services(config: Config, provider: Provider, gauges: Gauges) -> list[api.Se
             revision=revision,
             in_flight=gauges.in_flight.get(service),
             max_in_flight=terms.offer.bounds.max_in_flight,
+            waiting=provider.admission.queue.waiting(service),
             **stake(terms.price, config.assets),
         )
         for (service, revision), terms in provider.catalog.served.items()

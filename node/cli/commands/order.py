@@ -1,36 +1,64 @@
 """The `order` commands, which buy one step at a time and show what this node bought."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
 from tallynode.node.cli.support import attachments, results
 from tallynode.node.cli.support.approval import approve_or_ask
-from tallynode.node.cli.support.arguments import amount, peer_argument, task_id_argument, text
-from tallynode.node.cli.support.format import history, peer_of, price, timestamp
+from tallynode.node.cli.support.arguments import (
+    amount,
+    complete_peer,
+    peer_argument,
+    task_id_argument,
+    text,
+)
+from tallynode.node.cli.support.format import count, history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import new_task_id, order_failure
+from tallynode.node.cli.support.pages import JsonArray, Pages, after_option, limit_option, shown
 from tallynode.node.cli.support.progress import call_with_progress
-from tallynode.node.cli.support.terminal import fields, table
+from tallynode.node.cli.support.terminal import fields, print_lines, table
 from tallynode.wire.admin import orders
 from tallynode.wire.admin.endpoint import Endpoint
 from tallynode.wire.admin.orders import (
     ApprovalDecision,
+    BulkResolution,
+    BulkResolved,
     OrderApproval,
     OrderDetail,
+    OrderFilter,
     OrderKey,
+    OrderPage,
     OrderResolution,
     OrderView,
     PrepareRequest,
+    Resolution,
     StepReply,
 )
+from tallynode.wire.artifacts import digest_of
+
+_Command = Callable[..., None]
 
 
-def _order_lines(order: OrderView, prompt: str | None = None) -> list[str]:
+def _result_summary(order: OrderView) -> str | None:
+    """Return a short result. A long one is named only by its hash, which would help nobody."""
+    if digest_of(order.result_ref) is None or order.download == "text":
+        return order.result_ref
+    if order.download == "gone":
+        return "the provider no longer has the result"
+    return "too long to show here; `tallynode order fetch` prints the result"
+
+
+def _order_lines(order: OrderView, *details: tuple[str, object]) -> list[str]:
     refusal, approval = order.refusal, order.approval
     return fields(
         ("task id", order.task_id),
         ("peer", peer_of(order)),
         ("service", order.service),
         ("state", order.state),
+        ("place", order.place),
         ("detail", order.detail),
         ("price", price(order)),
         ("approved", approval and f"{approval.price}, at {timestamp(approval.at)}"),
@@ -39,8 +67,8 @@ def _order_lines(order: OrderView, prompt: str | None = None) -> list[str]:
         ("refusal", refusal and f"{refusal.reason}: {refusal.message}"),
         ("error", None if refusal and refusal.message == order.error else order.error),
         ("updated", timestamp(order.updated_at)),
-        ("prompt", prompt),
-        ("result", order.result_ref),
+        *details,
+        ("result", _result_summary(order)),
     )
 
 
@@ -123,24 +151,76 @@ def deny(invocation: Invocation, peer: str, task_id: str, note: str) -> None:
 
 
 def _row(order: OrderView) -> tuple[object, ...]:
+    state = order.state if order.place is None else f"{order.state}, place {order.place}"
     updated = timestamp(order.updated_at)
-    return peer_of(order), order.task_id, order.service, order.state, price(order), updated
+    return peer_of(order), order.task_id, order.service, state, price(order), updated
 
 
-def _list_lines(bought: list[OrderView]) -> list[str]:
-    if not bought:
-        return ["This node has bought nothing."]
-    return table(map(_row, bought), ("PEER", "TASK ID", "SERVICE", "STATE", "PRICE", "UPDATED"))
+def _filter_options(unresolved_help: str) -> Callable[[_Command], _Command]:
+    """Return a decorator that adds the options which select orders."""
+    options = (
+        click.option("--unresolved", is_flag=True, help=unresolved_help),
+        click.option(
+            "--peer",
+            "of_peer",
+            type=text,
+            metavar="PEER",
+            shell_complete=complete_peer,
+            help="Only orders with this seller.",
+        ),
+        click.option("--service", type=text, metavar="ID", help="Only orders of this service."),
+        click.option(
+            "--state",
+            type=click.Choice(orders.STATES),
+            metavar="STATE",
+            help="Only orders in this state or phase, such as waiting or completed.",
+        ),
+    )
+
+    def decorate(function: _Command) -> _Command:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
 
 
 @command("list")
-def list_orders(invocation: Invocation) -> None:
-    """List what this node bought."""
-    invocation.answer(invocation.daemon.all_items(orders.LIST), _list_lines)
+@_filter_options("Only orders in the unresolved queue.")
+@limit_option
+@after_option
+def list_orders(
+    invocation: Invocation, limit: int | None, of_peer: str | None, **filters: Any
+) -> None:
+    """List what this node bought, oldest first."""
+    wanted = OrderFilter(peer=of_peer, **filters)
+    pages = Pages(invocation, orders.LIST, wanted, _size, shown(invocation, limit))
+    if invocation.as_json:
+        array = JsonArray(invocation)
+        for page in pages:
+            array.extend(page.items)
+        array.close()
+    elif rows := [_row(order) for page in pages for order in page.items]:
+        print_lines(table(rows, ("PEER", "TASK ID", "SERVICE", "STATE", "PRICE", "UPDATED")))
+    else:
+        is_filtered = wanted != OrderFilter()
+        print_lines(["No order matches." if is_filtered else "This node has bought nothing."])
+    pages.print_hint()
+
+
+def _size(page: OrderPage) -> int:
+    return len(page.items)
 
 
 def _detail_lines(order: OrderDetail) -> list[str]:
-    return _order_lines(order, order.prompt) + history(order.history)
+    lines = _order_lines(
+        order,
+        ("attempts", order.attempts or None),
+        ("next retry", order.next_retry_at and timestamp(order.next_retry_at)),
+        ("prompt", order.prompt),
+    )
+    advice = ["", *order.advice.splitlines()] if order.advice else []
+    return lines + advice + history(order.history)
 
 
 @command("show")
@@ -158,32 +238,57 @@ def show(invocation: Invocation, peer: str, task_id: str) -> None:
 def fetch(invocation: Invocation, peer: str, task_id: str, output: str | None) -> None:
     """Print a completed order's whole result.
 
-    A `blob:` result is fetched from the seller and verified. If the transfer is interrupted, the
-    same command resumes it.
+    The daemon fetches each result when its task ends. If the daemon has no copy, this command
+    fetches one from the seller, and resumes a transfer that was interrupted.
     """
     results.require_writable(output)
     fetched = call_with_progress(invocation.daemon, orders.FETCH, OrderKey(peer, task_id), task_id)
     results.deliver(invocation, peer, fetched, output)
 
 
+def _resolved_lines(done: BulkResolved) -> list[str]:
+    skipped = f" Left {done.skipped} that cannot be resolved in that way." if done.skipped else ""
+    return [f"Resolved {count(done.resolved, 'order')}.{skipped}"]
+
+
 @command("resolve")
-@peer_argument
-@task_id_argument
+@click.argument("peer", type=text, required=False, shell_complete=complete_peer)
+@click.argument("task_id", type=text, required=False)
 @click.option("--paid", is_flag=True, help="The payment went through.")
 @click.option("--not-paid", is_flag=True, help="No money moved.")
 @click.option(
     "--closed", type=text, metavar="TEXT", help="The order was settled in the way that TEXT says."
 )
+@_filter_options("Resolve every unresolved order that the other options select.")
 def resolve(
-    invocation: Invocation, peer: str, task_id: str, paid: bool, not_paid: bool, closed: str | None
+    invocation: Invocation,
+    peer: str | None,
+    task_id: str | None,
+    paid: bool,
+    not_paid: bool,
+    closed: str | None,
+    unresolved: bool,
+    of_peer: str | None,
+    service: str | None,
+    state: str | None,
 ) -> None:
-    """Record what you found out about an unresolved order."""
+    """Record what you found out about an unresolved order, or about many.
+
+    \b
+      tallynode order resolve PEER TASK_ID --closed TEXT
+      tallynode order resolve --unresolved [--peer PEER] [--service ID] --closed TEXT
+    """
     if paid + not_paid + (closed is not None) != 1:
         raise click.UsageError("Give exactly one of --paid, --not-paid and --closed TEXT.")
-    resolution = OrderResolution(
-        peer, task_id, "paid" if paid else "not_paid" if not_paid else "closed", closed or ""
-    )
-    invocation.answer(invocation.daemon.call(orders.RESOLVE, resolution), _order_lines)
+    resolution: Resolution = "paid" if paid else "not_paid" if not_paid else "closed"
+    if unresolved and task_id is None and not (peer and of_peer):
+        many = BulkResolution(resolution, closed or "", peer or of_peer, service, state)
+        invocation.answer(invocation.daemon.call(orders.RESOLVE_MANY, many), _resolved_lines)
+        return
+    if peer is None or task_id is None or unresolved or of_peer or service or state:
+        raise click.UsageError("Give either PEER and TASK_ID, or --unresolved and its filters.")
+    one = OrderResolution(peer, task_id, resolution, closed or "")
+    invocation.answer(invocation.daemon.call(orders.RESOLVE, one), _order_lines)
 
 
 order_group = click.Group(

@@ -76,6 +76,8 @@ def _peer_row(peer: PeerStatus) -> tuple[object, ...]:
 
 def _service_row(service: ServiceStatus) -> tuple[object, ...]:
     load = None if service.in_flight is None else f"{service.in_flight} of {service.max_in_flight}"
+    if load and service.waiting:
+        load += f", and {service.waiting} waiting"
     return service.service_id, service.revision, price(service), load
 
 

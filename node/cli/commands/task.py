@@ -10,7 +10,14 @@ from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import task_id_argument, text
 from tallynode.node.cli.support.format import count, history, price, section, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
-from tallynode.node.cli.support.pages import DEFAULT_SHOWN, JsonArray, Pages, limit_option, shown
+from tallynode.node.cli.support.pages import (
+    DEFAULT_SHOWN,
+    JsonArray,
+    Pages,
+    after_option,
+    limit_option,
+    shown,
+)
 from tallynode.node.cli.support.terminal import fields, table
 from tallynode.wire.admin import tasks
 from tallynode.wire.admin.tasks import (
@@ -28,9 +35,11 @@ from tallynode.wire.admin.tasks import (
     TaskView,
     UnresolvedTasks,
 )
+from tallynode.wire.artifacts import digest_of
 
 _HEADINGS = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "PAYMENT", "UPDATED")
 _owner_argument = click.argument("owner", type=text)
+_LONG_RESULT = "too long to show here; `tallynode task output` prints the result"
 
 
 def _task_lines(task: TaskView) -> list[str]:
@@ -48,7 +57,7 @@ def _task_lines(task: TaskView) -> list[str]:
         ("transaction", task.transaction),
         ("error", task.error),
         ("updated", timestamp(task.updated_at)),
-        ("result", task.result_ref),
+        ("result", _LONG_RESULT if digest_of(task.result_ref) else task.result_ref),
     )
 
 
@@ -88,13 +97,7 @@ def _print_tasks(invocation: Invocation, pages: Iterable[TaskPage]) -> int:
     "--payment", type=click.Choice(get_args(PaymentState)), help="Only tasks with such a payment."
 )
 @limit_option
-@click.option(
-    "--after",
-    type=click.IntRange(0, 2**63 - 1),
-    default=0,
-    metavar="CURSOR",
-    help="Continue a list that was cut short.",
-)
+@after_option
 def list_tasks(invocation: Invocation, limit: int | None, **filters: Any) -> None:
     """List the tasks that this node sold, oldest first."""
     wanted = TaskFilter(**filters)

@@ -34,8 +34,10 @@ def new_task_id() -> str:
 
 
 def succeeded(order: BuyReply, wait: bool) -> bool:
-    """Say whether the task completed or, for a buyer that does not wait, was accepted."""
-    return order.state == "completed" if wait else order.accepted
+    """Say whether the result is here or, for a buyer that does not wait, the work is under way."""
+    if wait:
+        return order.state == "completed" and order.result_bytes is not None
+    return order.accepted or order.place is not None
 
 
 def cause_of(order: OrderView) -> str | None:

@@ -27,6 +27,13 @@ limit_option = click.option(
     metavar="N",
     help=f"List at most this many. Default: {DEFAULT_SHOWN}, or all with --json.",
 )
+after_option = click.option(
+    "--after",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    metavar="CURSOR",
+    help="Continue a list that was cut short.",
+)
 
 
 class Pages(Generic[PageT]):

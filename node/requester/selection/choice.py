@@ -38,6 +38,8 @@ def may_leave(order: Order) -> bool:
     because it can start on a submit whose reply was lost. An order that waits for approval stays
     too, because the operator was asked about this provider.
     """
+    if order.phase is OrderPhase.WAITING:
+        return lifecycle.cannot_start(order) and not order.restored
     unpaid = order.phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) and order.live_until is None
     return order.quoted is not None and unpaid and not (order.restored or was_taken(order))
 
@@ -49,6 +51,13 @@ def abandon(db: Db, order: Order, provider: int, now: int) -> Order:
     choices.abandon(db, order.brief.task_id)
     choices.choose(db, (provider, order.brief.task_id))
     return lifecycle.step(order, events.Withdraw(), now)
+
+
+def discard_unprepared(db: Db, key: Key) -> None:
+    """Delete a refused order that was stored only so that its upload could resume."""
+    order = orders.get(db, key)
+    if order and order.phase is OrderPhase.REFUSED and order.offer is None and not order.driven:
+        orders.delete(db, key)
 
 
 def replace(db: Db, task_id: str, provider: int | None) -> None:

@@ -17,17 +17,18 @@ from blake3 import blake3
 
 from tallynode.config.model import Config
 from tallynode.journal import choices
+from tallynode.journal.database import Db
 from tallynode.journal.orders import Key, Order, Refusal
 from tallynode.journal.values import Money, node_bytes
 from tallynode.journal.writer import Journal
 from tallynode.node.requester import events, lifecycle, spend_policy
-from tallynode.node.requester.driver import BUSY_TIMEOUT_SECS, OrderDriver
+from tallynode.node.requester.driver import RETRY_TIMEOUT_SECS, OrderDriver
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.refusals import BUSY, UNREACHABLE, StepError, permanent_error
 from tallynode.node.requester.selection import choice
 from tallynode.node.requester.selection.finder import Finder, ProviderListing
 from tallynode.node.requester.spend_policy import FREE, Rank
-from tallynode.node.requester.steps import Steps, require_same_work
+from tallynode.node.requester.steps import Steps, has_large_inputs, require_same_work
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff, detached
 from tallynode.node.support.errors import Refused
@@ -37,6 +38,8 @@ from tallynode.wire.a2a.documents import Brief
 log = logging.getLogger(__name__)
 
 SELECTION_TIMEOUT_SECS = 120.0  # After this long, no further provider is tried.
+# If several providers are busy, `buy any` tries them all for this long before it joins a queue.
+SEVERAL_BUSY_SECS = 5.0
 MAX_SELECTIONS = 1024
 MAX_REASONS_SHOWN = 5
 
@@ -80,15 +83,14 @@ class ProviderSelector:
     async def prepare(self, wanted: Brief) -> Order:
         return await detached(self._nursery, partial(self._place, wanted, None))
 
-    async def buy(self, wanted: Brief, *, wait: bool, max_price: str | None = None) -> Order:
+    async def buy(self, wanted: Brief, drive: events.Drive, *, wait: bool) -> Order:
         """Begin or resume a purchase, and watch it. Cancelling the call stops only the watching."""
-        place = partial(self._place, wanted, events.Drive(max_price))
+        place = partial(self._place, wanted, drive)
         while True:
             order = await detached(self._nursery, place)
-            if lifecycle.next_step(order) and (wait or not order.accepted):
-                order = await self._driver.buy(
-                    order.provider, wanted, wait=wait, max_price=max_price
-                )
+            is_taken_up = order.accepted or lifecycle.waits_for_slot(order)
+            if lifecycle.next_step(order) and (wait or not is_taken_up):
+                order = await self._driver.buy(order.provider, wanted, drive, wait=wait)
             # Another call with the same task id may have moved it to another provider meanwhile.
             if self._chosen(wanted.task_id) == order.provider:
                 return order
@@ -111,8 +113,8 @@ class ProviderSelector:
                 order = self._orders.require(self.chosen_key(wanted.task_id))
         finally:
             self._selections -= 1
-        if choice.may_leave(order) and not (order.driven or order.refusal):
-            # The last order that was tried stays prepared, and is not paid.
+        if choice.may_leave(order) and not order.driven and order.refusal in (None, _PRICE_ROSE):
+            # The last order that was tried stays in the journal, and is not paid.
             raise _no_provider_error(wanted.service, refusals)
         return order
 
@@ -145,9 +147,17 @@ class ProviderSelector:
                     del refusals[node_id]
             if order := await try_each(listings):
                 return order
-            any_busy = any(refusal.reason == BUSY for refusal in refusals.values())
-            if not any_busy or trio.current_time() >= began + BUSY_TIMEOUT_SECS:
+            # The providers were tried cheapest first, and their refusals are in that order.
+            busy = [node_id for node_id, refusal in refusals.items() if refusal.reason == BUSY]
+            busy = [node_id for node_id in busy if self._may_try(node_id, wanted.task_id)]
+            waited = trio.current_time() - began
+            if not busy or (drive is None and waited >= RETRY_TIMEOUT_SECS):
                 return None
+            if drive is not None:
+                is_late = drive.wait_until is not None and self._orders.now() >= drive.wait_until
+                if len(busy) == 1 or waited >= SEVERAL_BUSY_SECS or is_late:
+                    await self._choose(wanted.task_id, busy[0])
+                    return await self._driver.buy(busy[0], wanted, drive, wait=False)
             await trio.sleep(next(pauses))
 
     async def _try_each(
@@ -198,6 +208,8 @@ class ProviderSelector:
                 offer = await self._finder.offer(provider, wanted.service or "")
             except StepError as error:
                 return error.refusal
+            if order is not None and drive is not None and lifecycle.waits_for_slot(order):
+                return await self._orders.apply(order.key, drive)  # The order keeps its place.
             if order is None and offer is not None and offer.pricing_terms is None:
                 described = FREE
         return await self._try(provider, wanted, drive, described)
@@ -212,6 +224,9 @@ class ProviderSelector:
         key = provider, wanted.task_id
         if (order := self._orders.find(key)) is None:
             self._driver.require_capacity()
+        is_upload = order is None and has_large_inputs(wanted)
+        if is_upload and drive is not None:  # The upload can then resume after a restart.
+            await self._steps.store_waiting(provider, wanted, drive, driven=False)
         if order is None or drive is None or choice.may_leave(order):
             # Without `drive`, free work is reserved too, so that a refusal comes while the task id
             # can still move.
@@ -220,13 +235,16 @@ class ProviderSelector:
         if choice.was_taken(order):
             await self._journal.write(lambda db: choices.mark_taken(db, wanted.task_id))
             return order
+        if order.refusal is not None and is_upload:
+            await self._journal.write(lambda db: choice.discard_unprepared(db, key))
         if order.refusal is not None and self._orders.find(key) is None:
             return order.refusal
         if described is not None and self._costs_more(order, described):
+            await self._orders.update(key, _refuse_risen_price)
             return _PRICE_ROSE
         if drive is not None and not (order.refusal and choice.may_leave(order)):
-            with trio.move_on_after(BUSY_TIMEOUT_SECS):
-                await self._driver.buy(provider, wanted, wait=False, max_price=drive.max_price)
+            with trio.move_on_after(RETRY_TIMEOUT_SECS):
+                await self._driver.buy(provider, wanted, drive, wait=False)
             order = self._orders.require(key)
         return order.refusal if order.refusal and choice.may_leave(order) else order
 
@@ -342,6 +360,13 @@ class _CandidateQueue:
         return self._orders.read(
             lambda db: spend_policy.check_limits(db, config, node_id, price, self._cap, now)
         )
+
+
+def _refuse_risen_price(db: Db, order: Order, now: int) -> Order:
+    """Give the order up, which frees its slot, unless another command has begun to pay it."""
+    if not choice.may_leave(order):
+        return order
+    return lifecycle.step(order, events.AttemptRefused(_PRICE_ROSE), now)
 
 
 def _no_provider_error(service: str | None, refusals: dict[int, Refusal]) -> Refused:

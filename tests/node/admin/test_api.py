@@ -169,6 +169,7 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     check(selling, "post", "/v1/tasks/resolve", **task, failed="by hand")
     check(selling, "post", "/v1/tasks/forget", **task)
     check(buying, "post", "/v1/orders/resolve", **order, resolution="closed")
+    check(buying, "post", "/v1/orders/resolve-many", resolution="closed", service="none")
     weighed = {"peer": "seller", "task_id": "weighed"}
     check(buying, "post", "/v1/orders/prepare", **weighed, service="paid", prompt="hi")
     for decision in ("approve", "deny"):

@@ -217,7 +217,7 @@ async def test_a_large_result_comes_in_pages_up_to_the_limit(mesh, monkeypatch, 
         first = await ask.buy("large", "big:80000")
         rest = await ask("status", peer="seller", task_id="large", offset=first["next_offset"])
         assert first["result"] + rest["result"] == "x" * 80_000 and "next_offset" not in rest
-        over = await ask.buy("larger", "big:80001")
+        over = await ask.buy("larger", "big:80001", fails=True)
         assert over["state"] == "completed" and "result" not in over and "over" in over["error"]
 
 

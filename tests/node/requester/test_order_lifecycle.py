@@ -30,6 +30,7 @@ QUOTED = Quoted(
 UNSIGNED = replace(QUOTED, payload=b"", price=Money("eip155:1", "0x1", "25"))
 RETRYABLE, PERMANENT = Refusal("busy", "later", True), Refusal("rejected", "no", False)
 DETAILS = ("outcome_unknown", "paid_not_started")
+AS_BLOB = State("completed", result_ref="blob:" + "ab" * 32)
 EVENTS = (
     on.Drive(),
     on.Stalled(RETRYABLE),
@@ -47,8 +48,11 @@ EVENTS = (
     on.NotSent(RETRYABLE),
     *(
         on.Observed(state)
-        for state in (State("running"), State("cancelled"), *map(interrupted, DETAILS))
+        for state in (State("running"), State("cancelled"), AS_BLOB, *map(interrupted, DETAILS))
     ),
+    on.Downloaded(),
+    on.DownloadFailed(RETRYABLE),
+    on.DownloadFailed(PERMANENT),
     on.Lost(PERMANENT),
     on.Withdraw(),
     on.RefundClaimed(RefundClaim("note", "0x3", 3 * NOW)),
@@ -135,7 +139,7 @@ def test_the_daemon_pays_only_for_buy_and_does_nothing_for_a_restored_order():
         if order.restored:
             assert lifecycle.next_step(order) is None
         if order.quoted and not order.driven and order.phase is not OrderPhase.SUBMITTING:
-            assert lifecycle.next_step(order) in (None, "status", "reconcile")
+            assert lifecycle.next_step(order) in (None, "status", "reconcile", "download")
 
 
 def test_every_queued_state_has_an_entry_whose_commands_are_taken():
@@ -159,6 +163,7 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         "unexecutable",
         "interrupted",
         "provider_silent",
+        "result_not_fetched",
         "refund_unconfirmed",
     }
 

@@ -20,7 +20,6 @@ from tests.support.trading import (
     PlainProvider,
     brief,
     denial,
-    free,
     interrupted,
     paid,
     reply,
@@ -220,18 +219,6 @@ async def test_a_provider_that_falls_silent_is_queued_until_it_answers(nodes):
     provider.script.clear()
     await until(partial(finished, buyer, provider))
     assert buyer.queue() == []
-
-
-@pytest.mark.parametrize("make", [free, paid])
-@trading
-async def test_buy_waits_a_while_for_a_busy_provider(nodes, make):
-    seller, buyer = await nodes.pair(make(max_in_flight=1))
-    name = make.__name__
-    await buyer.buy(seller, name, "sleep:30", "first", wait=False)
-    assert (await buyer.buy(seller, name, "hi", "gave up")).refusal.reason == "busy"
-    assert (await buyer.buy(seller, name, "hi")).state == DONE
-    await trio.sleep(10)
-    assert seller.runs() == {"first": 1, "t": 1}
 
 
 @trading

@@ -36,9 +36,10 @@ class _BatchRun:
         jobs: int,
         wait: bool,
         max_price: str | None,
+        max_wait: int | None,
     ) -> None:
         self._invocation, self._tasks, self._jobs = invocation, tasks, jobs
-        self._wait, self._max_price = wait, max_price
+        self._wait, self._max_price, self._max_wait = wait, max_price, max_wait
         self._waiting = deque(tasks)
         self._open: dict[PendingCall[BuyReply], PlannedTask] = {}
         self._unreachable: dict[str, Failure] = {}  # The key is the provider's node id.
@@ -77,8 +78,8 @@ class _BatchRun:
         return results
 
     def _has_room(self, task: PlannedTask) -> bool:
-        # Beyond the provider's own limit, the batch's tasks would wait for each other until they
-        # timed out.
+        # Beyond the provider's own limit, the batch's tasks would only wait for each other, which
+        # would use up the time that --max-wait allows them.
         same_service = sum(
             (other.node_id, other.line.service) == (task.node_id, task.line.service)
             for other in self._open.values()
@@ -97,6 +98,7 @@ class _BatchRun:
             task.task_id,
             wait=self._wait,
             max_price=self._max_price,
+            max_wait_secs=self._max_wait,
         )
         self._open[self._invocation.daemon.begin(BUY, request)] = task
 
@@ -125,8 +127,14 @@ def _result_lines(number: int, result: _Result) -> Iterator[str]:
     yield f"line {number}, task {result.task_id}: {result.state}"
     if isinstance(result, NoOrder):
         body = result.error
+    elif result.result is not None:
+        body = result.result
+    elif result.result_file is not None:
+        body = f"The result is too long to print, or is not text. It is in {result.result_file}"
+    elif result.result_error is not None:
+        body = f"The result has not come: {result.result_error}"
     else:
-        body = result.result or result.result_ref or cause_of(result) or ""
+        body = cause_of(result) or ""
     # The text is indented, so that a result cannot be mistaken for the heading of another task.
     for line in body.splitlines():
         yield f"  {line.expandtabs()}"
@@ -159,9 +167,10 @@ def buy_batch(
     *,
     wait: bool,
     max_price: str | None,
+    max_wait: int | None,
 ) -> None:
     tokens = invocation.daemon.call(STATUS).tokens
-    batch = _BatchRun(invocation, tasks, jobs, wait, max_price)
+    batch = _BatchRun(invocation, tasks, jobs, wait, max_price, max_wait)
     try:
         batch.run()
     except KeyboardInterrupt:

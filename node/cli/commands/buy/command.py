@@ -17,7 +17,8 @@ from tallynode.node.cli.support.arguments import (
 from tallynode.node.cli.support.format import duration, peer_of
 from tallynode.node.cli.support.invocation import Invocation, command, interrupted
 from tallynode.node.cli.support.orders import NoOrder, new_task_id, order_failure, succeeded
-from tallynode.node.cli.support.progress import REDRAW_SECS, TransferPoller
+from tallynode.node.cli.support.progress import REDRAW_SECS, PlacePoller, TransferPoller
+from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str)
     events = daemon.begin(EVENTS, EventFilter(task_id))
     purchase = daemon.begin(BUY, request)
     began, peer, latest = time.monotonic(), request.peer, "waiting for an answer"
-    transfers = TransferPoller(daemon, task_id)
+    transfers, places = TransferPoller(daemon, task_id), PlacePoller(daemon, peer, task_id)
     try:
         while not purchase.ended:
             for event in events.take_events():
@@ -54,7 +55,7 @@ def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str)
                 ):
                     latest = event.event
             elapsed = duration(time.monotonic() - began)
-            progress.show(transfers.line() or f"[{elapsed}] {peer}: {latest}")
+            progress.show(transfers.line() or f"[{elapsed}] {peer}: {places.line() or latest}")
             daemon.advance(REDRAW_SECS)
     finally:
         progress.clear()
@@ -90,17 +91,19 @@ def _buy_one(
         results.deliver(invocation, order.peer, order, output)
         return
     invocation.answer(order)
-    if not succeeded(order, request.wait):
-        raise order_failure(invocation, order)
-    if request.wait:
+    if request.wait and order.state == "completed":
         retry = invocation.command_line("order fetch", order.peer, task_id)
         cause = f"task {task_id} completed, but its result has not come: {order.result_error}"
         raise Failure(
             "not_fetched", "\n".join(map(terminal.escape, (cause, f"Try again:  {retry}")))
         )
+    if not succeeded(order, request.wait):
+        raise order_failure(invocation, order)
     if not invocation.as_json:
         follow = invocation.command_line("order status", request.peer, task_id)
         accepted = f"{peer_of(order)} accepted task {task_id}."
+        if not order.accepted:
+            accepted = f"{peer_of(order)} is busy. Task {task_id} waits at place {order.place}."
         terminal.print_lines([accepted, f"For its state and result:  {follow}"])
 
 
@@ -115,7 +118,13 @@ def _buy_one(
     help="Name the task. Repeating an id resumes its purchase.",
 )
 @max_price_option
-@click.option("--no-wait", is_flag=True, help="Return once the seller has accepted the task.")
+@click.option("--no-wait", is_flag=True, help="Return once the task is accepted, or is in a queue.")
+@click.option(
+    "--max-wait",
+    type=click.IntRange(0, MAX_WAIT_SECS),
+    metavar="SECONDS",
+    help="Give up, unpaid, if the seller has no free slot for this long.",
+)
 @attachments.attach_option
 @results.output_option
 @click.option(
@@ -147,6 +156,7 @@ def buy(
     task_id: str | None,
     max_price: str | None,
     no_wait: bool,
+    max_wait: int | None,
     attach: tuple[str, ...],
     output: str | None,
     batch: str | None,
@@ -175,6 +185,7 @@ def buy(
         if no_wait and output is not None:
             raise click.UsageError("With --no-wait there is no result yet; use `order fetch`.")
         request = BuyRequest(peer, service, prompt, task_id, wait=not no_wait, max_price=max_price)
+        request.max_wait_secs = max_wait
         _buy_one(invocation, request, attach, output)
         return
     if attach or output is not None:
@@ -186,4 +197,11 @@ def buy(
 
     lines = batch_file.read(batch, file_format, peer, service)
     tasks = batch_plan.plan(invocation.daemon, batch, lines, batch_id or "")
-    buy_batch(invocation, tasks, jobs or DEFAULT_JOBS, wait=not no_wait, max_price=max_price)
+    buy_batch(
+        invocation,
+        tasks,
+        jobs or DEFAULT_JOBS,
+        wait=not no_wait,
+        max_price=max_price,
+        max_wait=max_wait,
+    )
