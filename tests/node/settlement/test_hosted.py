@@ -40,7 +40,7 @@ def open_seller(chain, daemons, serve):
 
 
 def findings(daemon, check):
-    found = json.loads(daemon.cli("--json", "doctor").stdout)["findings"]
+    found = json.loads(daemon.cli("doctor", "--json").stdout)["findings"]
     return [(finding["level"], finding["detail"]) for finding in found if finding["check"] == check]
 
 
@@ -123,7 +123,7 @@ def test_doctor_tries_the_facilitator_and_each_rpc_node_with_no_daemon(
     front.configure(seller, serve(front))
     seller.payments["facilitator_auth"]["key_id"] = "another"
     seller.write_config()
-    found = json.loads((done := seller.cli("--json", "doctor")).stdout)["findings"]
+    found = json.loads((done := seller.cli("doctor", "--json")).stdout)["findings"]
     found = [finding for finding in found if finding["check"] in ("facilitator", "rpc")]
     assert [finding["level"] for finding in found] == ["problem", "ok", "warning", "problem"]
     expected = "401 to /verify", "5 blocks at a time", "older blocks", "leads to eip155:1"
