@@ -75,15 +75,21 @@ def read_executor(table: Table, directory: Path) -> _Executor:
     return "worker", (sys.executable, json.dumps(settings)), options
 
 
-def read_secret(path: Path) -> str:
-    """Read a secret from the systemd credential that has the file's name, or else from the file.
+def locate_secret(path: Path) -> Path:
+    """Return the systemd credential that has the file's name, or else the file.
 
     Raises ConfigError.
     """
     if credential := credential_for(path):
-        path = credential
-    elif not os.path.lexists(path):
+        return credential
+    if not os.path.lexists(path):
         raise ConfigError(path, None, "does not exist, and no systemd credential has its name")
+    return path
+
+
+def read_secret(path: Path) -> str:
+    """Read a secret without the blank space around it. Raises ConfigError."""
+    path = locate_secret(path)
     if not (text := read_text(path, MAX_SECRET_BYTES).strip()):
         raise ConfigError(path, None, "is empty")
     return text

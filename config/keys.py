@@ -26,13 +26,17 @@ def read_key(path: Path) -> bytes:
     return key
 
 
+def credentials_directory(node_directory: Path) -> Path | None:
+    """Return the directory in which systemd would keep the node's credentials."""
+    if given := os.environ.get("CREDENTIALS_DIRECTORY"):
+        return Path(given)
+    hosting = Hosting.of(node_directory)  # This process may run outside the systemd unit.
+    return hosting.credentials if hosting else None
+
+
 def credential_for(path: Path) -> Path | None:
     """Return the systemd credential that has the same name as the file, if one is loaded."""
-    if given := os.environ.get("CREDENTIALS_DIRECTORY"):
-        credentials = Path(given)
-    elif hosting := Hosting.of(path.parent):  # This process runs outside the systemd unit.
-        credentials = hosting.credentials
-    else:
+    if (credentials := credentials_directory(path.parent)) is None:
         return None
     return credentials / path.name if os.path.exists(credentials / path.name) else None
 

@@ -5,4 +5,6 @@ IDENTITY_KEY = "identity.key"
 MESH_KEY = "mesh.psk"
 JOURNAL = "journal.db"
 ARTIFACTS = "artifacts"
+STORE, WORK, RESULTS = "store", "work", "results"  # These are inside ARTIFACTS.
+HOMES = "homes"
 ADMIN_SOCKET = "admin.sock"

@@ -160,6 +160,10 @@ class Service:
     worker: WorkerSettings | None = None
     description: Annotated[str | None, Setting(values.text(MAX_DESCRIPTION_BYTES))] = None
     preflight: Annotated[tuple[str, ...] | None, Setting()] = None
+    sandbox: _Flag = True
+    writable: Annotated[tuple[Path, ...], Setting()] = ()
+    env: Annotated[tuple[tuple[str, str], ...], Setting()] = field(default=(), repr=False)
+    env_file: Annotated[Path | None, Setting()] = None
     audience: Audience = Audience()
     default: _Flag = False  # True for the service that runs the tasks that name no service.
     max_in_flight: _Count = 64

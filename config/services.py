@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from tallynode.config import programs, values
+from tallynode.config import environment, programs, sandbox, values
 from tallynode.config.executors import read_executor
 from tallynode.config.model import Audience, Peer, Service
 from tallynode.config.money import Payments, read_prices
@@ -58,6 +58,9 @@ def _read_service(table: Table, peers: Sequence[Peer], payments: Payments) -> Se
         worker=worker,
         directory=directory,
         preflight=table.optional("preflight", programs.argv(base, directory)),
+        writable=table.optional("writable", sandbox.writable(table.file)) or (),
+        env=table.optional("env", environment.variables) or (),
+        env_file=table.optional("env_file", environment.env_file(base)),
         audience=_read_audience(table, peers),
     )
     if "max_slots_per_peer" not in table:

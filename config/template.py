@@ -48,6 +48,7 @@ _EXAMPLES = """\
 # command = ["./summarize.sh"]        # or worker = [...], one process for many tasks
 # reservation_retention_secs = 604800 # a payment that is unused for this long is refunded
 # description = "Summarizes a text"
+# writable = []                       # what its tasks may change, besides $HOME and $TMPDIR
 # max_in_flight = 64
 # timeout_secs = 600
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from tallynode.node.executors.sandbox.support import why_unsupported
+
 TALLYNODE = str(Path(sys.executable).with_name("tallynode"))
 
 SHOUT = """\
@@ -39,6 +41,7 @@ id = "shout"
 revision = "r1"
 price = { network = "mock:net", asset = "musd", amount = "2500" }
 command = ["./shout.sh"]
+writable = ["runs.log"]
 reservation_retention_secs = 604800
 """
 BUYER = """
@@ -111,7 +114,10 @@ def trade(root: Path, cleanup: ExitStack) -> None:
     buyer = Node(root / "buyer", cleanup, "--mesh-key", str(seller.directory / "mesh.psk"))
     (seller.directory / "shout.sh").write_text(SHOUT)
     (seller.directory / "shout.sh").chmod(0o700)
-    seller.configure(SELLER)
+    (seller.directory / "runs.log").touch()
+    if cause := why_unsupported():
+        explain(f"The services get `sandbox = false`, because {cause}.")
+    seller.configure(SELLER.replace("command =", "sandbox = false\ncommand =") if cause else SELLER)
     buyer.configure(BUYER + seller.run("id").stdout)
     seller.start()
     buyer.start()

@@ -61,6 +61,11 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
     max_attachment_bytes: int = 0
     max_long_prompt_bytes: int = 0
     worker: WorkerSettings | None = None
+    service: str = ""  # The id of the service, which names the home of its programs.
+    sandbox: bool = True
+    writable: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    env_file: str | None = None
     # None in a reservation from format 3, whose unresolved work waits for the operator for ever.
     refund_unresolved_after_secs: int | None = None
     max_refunded_secs: int | None = None

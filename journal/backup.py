@@ -14,6 +14,8 @@ from tallynode.wire.errors import Malformed
 
 T = TypeVar("T")
 
+_APPLICATION_ID_BYTES = slice(68, 72)  # This place in the header is fixed by SQLite.
+
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
@@ -51,6 +53,24 @@ def backup(db: Db, file: Path, now_ns: int) -> int:
         temporary.replace(file)
         database.sync(file.parent)
         return file.stat().st_size
+
+
+def is_backup(path: str) -> bool:
+    """Whether the file is a backup, or another copy of a journal, whatever its name is.
+
+    Never pass an open journal, because closing any descriptor of a file releases SQLite's locks.
+    """
+    try:
+        with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+            header = file.read(_APPLICATION_ID_BYTES.stop)
+    except OSError:
+        return False
+    application = int.from_bytes(header[_APPLICATION_ID_BYTES])
+    return header.startswith(b"SQLite format 3\0") and application == schema.APPLICATION_ID
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
 def _set_aside(path: Path, now_ns: int) -> Path | None:

@@ -50,6 +50,8 @@ from tallynode.node.daemon import Node, World, open_node, own_journal
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.executors.runner.client import open_remote_launcher
+from tallynode.node.executors.sandbox.modes import ModeKeeper
+from tallynode.node.executors.sandbox.support import require_support
 from tallynode.node.mesh.udp import open_udp
 from tallynode.node.observe.gauges import Gauges, read_gauges
 from tallynode.node.observe.http import serve_metrics
@@ -73,6 +75,7 @@ _ALLOCATIONS_PER_COLLECTION = 20_000
 def run(config_path: Path) -> None:
     """Run the daemon until it is told to stop."""
     config = check(config_path)
+    require_support(config)
     logs.configure(config.log_level)
     try:
         trio.run(_serve, config, Notifier(), os.environ.get("TALLYNODE_RUNNER"))
@@ -232,7 +235,11 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
         )
         node = await stack.enter_async_context(open_node(config, journal, world))
 
-        reload_lock = trio.Lock()
+        reload_lock, modes = trio.Lock(), ModeKeeper()
+
+        def watch_modes(current: Config) -> None:
+            if not runner:  # The runner's user does not own the node's files.
+                modes.watch(current)
 
         async def reload() -> None:
             async with reload_lock:
@@ -240,15 +247,19 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
                     if runner:
                         close_secrets(config.path)
                     new = load(config.path)
+                    require_support(new)
                     if runner:
                         close_secrets(config.path, payment_secrets(new))
                     await node.provider.check_settlement(new)
                     node.reconfigure(new)
                     logs.set_level(new.log_level)
+                    watch_modes(new)
             log.info("reloaded %s", config.path)
 
         node.nursery.start_soon(logs.keep_reporting_dropped)
         await _start_operator_servers(node, udp.address, reload)
+        watch_modes(config)
+        node.nursery.start_soon(modes.run)
         log.info("node %d is ready on %s", config.identity.node_id, udp.address)
         if config.settlement == "mock":
             log.warning("settlement is mock: payments move no value")

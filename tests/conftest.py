@@ -91,7 +91,7 @@ def released_program(tmp_path_factory):
 @pytest.fixture
 def released_daemons(daemons, released_program):
     """Like `daemons`, but each node is made and run by the last release of tallynode."""
-    return partial(daemons, program=released_program)
+    return partial(daemons, program=released_program, is_released=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """The files under a node's `artifacts/`. Every function blocks, so `World.offload` runs them.
 
 Under systemd, tasks run as another user, who may traverse the node's directory. That user cannot
-enter `store`, and can traverse `work` but not list it. In `work`, each running task has a
-directory with a random name, which holds hard links to that task's inputs.
+enter `store`, and can traverse `work` but not list it. Each service has a directory in `work`,
+which its sandbox lets it read, and one in `results`, in which it may write. In the first, each
+running task has a directory with a random name, which holds hard links to that task's inputs. The
+task's result file has the same name in the second.
 """
 
 import codecs
@@ -17,9 +19,9 @@ from pathlib import Path
 from attrs import frozen
 from blake3 import blake3
 
+from tallynode.config.layout import RESULTS, STORE, WORK
 from tallynode.wire.artifacts import MAX_PROMPT_BYTES
 
-STORE, WORK = "store", "work"
 _READ_BYTES = 1 << 20
 
 
@@ -30,6 +32,14 @@ class FileSummary:
     digest: str
     size: int
     is_text: bool  # The file is UTF-8, and short enough to be a prompt.
+
+
+@frozen
+class Workspace:
+    """The directory of one task's input files, and the path of its result file."""
+
+    inputs: Path
+    result: Path
 
 
 @contextmanager
@@ -56,7 +66,12 @@ def _make(directory: Path, mode: int) -> bool:
 
 
 def make_directories(root: Path) -> None:
-    for directory, mode in ((root, 0o711), (root / STORE, 0o700), (root / WORK, 0o711)):
+    for directory, mode in (
+        (root, 0o711),
+        (root / STORE, 0o700),
+        (root / WORK, 0o711),
+        (root / RESULTS, 0o711),
+    ):
         if _make(directory, mode):
             _sync(directory.parent.resolve())
 
@@ -123,12 +138,19 @@ def move_in(source: Path, path: Path) -> FileSummary:
     return finish(path)
 
 
-def open_workspace(directory: Path, links: Collection[tuple[Path, Path]]) -> None:
-    _make(directory, 0o755)
+def open_workspace(workspace: Workspace, links: Collection[tuple[Path, Path]]) -> None:
+    _make(workspace.inputs.parent, 0o711)
+    _make(workspace.result.parent, 0o711)
+    _make(workspace.inputs, 0o755)
     for stored, link in links:
         _make(link.parent, 0o755)
         stored.chmod(0o444)
         os.link(stored, link)
+
+
+def close_workspace(workspace: Workspace) -> None:
+    remove(workspace.inputs)
+    remove(workspace.result)
 
 
 def remove(path: Path) -> None:
@@ -146,7 +168,8 @@ def clean_up(root: Path, known: Collection[str], older_than_ns: int) -> set[str]
     is removed only once it is older than `older_than_ns`.
     """
     make_directories(root)
-    for path in (root / WORK).iterdir():
+    # The services' own directories stay, because the sandboxes of running workers refer to them.
+    for path in (*(root / WORK).glob("*/*"), *(root / RESULTS).glob("*/*")):
         remove(path)
     for path in (root / STORE).iterdir():
         if path.name not in known and path.lstat().st_mtime_ns < older_than_ns:

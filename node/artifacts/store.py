@@ -17,7 +17,9 @@ import trio
 from attrs import Factory, define, frozen
 from blake3 import blake3
 
+from tallynode.config import layout
 from tallynode.config.model import ArtifactSettings
+from tallynode.config.sandbox import directory_name
 from tallynode.journal import artifacts
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
@@ -122,10 +124,11 @@ class ArtifactStore:
         self._sweep_now: trio.Event | None = None  # This is None while no sweeper is running.
 
     def path(self, artifact: Artifact) -> Path:
-        return self._root / disk.STORE / artifact.file
+        return self._root / layout.STORE / artifact.file
 
-    def new_workspace(self) -> Path:
-        return self._root / disk.WORK / self._random(16).hex()
+    def new_workspace(self, service_id: str) -> disk.Workspace:
+        name = Path(directory_name(service_id), self._random(16).hex())
+        return disk.Workspace(self._root / layout.WORK / name, self._root / layout.RESULTS / name)
 
     async def on_disk(self, call: Callable[[], T], *, long: bool = False) -> T:
         """Run a blocking call off the event loop. Raises Refused if the disk fails.

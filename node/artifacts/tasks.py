@@ -198,17 +198,17 @@ class TaskFiles:
         return brief
 
     @asynccontextmanager
-    async def workspace(self) -> AsyncIterator[Path]:
-        """Name a new directory for one task, and remove the directory when the block is left."""
-        directory = self._store.new_workspace()
+    async def workspace(self, service_id: str) -> AsyncIterator[disk.Workspace]:
+        """Name the places for one task's files, and remove the files when the block is left."""
+        workspace = self._store.new_workspace(service_id)
         try:
-            yield directory
+            yield workspace
         finally:
             with trio.CancelScope(shield=True), suppress(Refused):
-                await self._store.on_disk(partial(disk.remove, directory))
+                await self._store.on_disk(partial(disk.close_workspace, workspace))
 
     async def prepare_job(
-        self, admission: Admission, brief: Brief, job: Job, workspace: Path
+        self, admission: Admission, brief: Brief, job: Job, workspace: disk.Workspace
     ) -> tuple[Job, Artifact | None]:
         """Link a task's inputs into its workspace. Raises Refused or JournalUnavailable.
 
@@ -224,7 +224,7 @@ class TaskFiles:
             if not await store.is_intact(artifact):
                 raise Refused("corrupt", f"the file of {ref_of(needed.digest)} is damaged or gone")
             if not needed.is_prompt:
-                link = workspace / str(needed.slot) / name
+                link = workspace.inputs / str(needed.slot) / name
                 links.append((store.path(artifact), link))
                 attachments.append(
                     Attachment(ref_of(needed.digest), name, str(link), artifact.size)
@@ -237,7 +237,7 @@ class TaskFiles:
             prompt=brief.prompt,
             context_refs=brief.context_refs,
             attachments=tuple(attachments),
-            result_file=str(workspace / "result"),
+            result_file=str(workspace.result),
         )
         return job, room[0] if room else None
 

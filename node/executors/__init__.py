@@ -7,5 +7,7 @@ The rest of the daemon sees only the `Launcher` in launcher.py, which has two im
 - runner/ sends each job over a socket to the runner, which is a process of another user. The runner
   then uses local.py itself. The systemd units use this launcher.
 
+A service's programs start inside a sandbox (sandbox/), with either launcher.
+
 The adapters (adapters/) are workers that pass their tasks on to an A2A agent or to Temporal.
 """

@@ -28,9 +28,8 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event, report: Re
     await spawner.wait_for_turn()
     if cancel.is_set():
         return outcomes.WITHDRAWN
-    program = job.program
     try:
-        child = spawner.spawn(program.argv, program.directory, variables, program.max_memory_bytes)
+        child = spawner.spawn(job.program, variables)
     except SpawnFailed as error:
         return outcomes.not_started(str(error))
     report(Began())

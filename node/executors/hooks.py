@@ -5,8 +5,9 @@ import logging
 import trio
 
 from tallynode.node.executors.capture import Captured, capture
-from tallynode.node.executors.launcher import Answer, NoAnswer
+from tallynode.node.executors.launcher import Answer, NoAnswer, Program
 from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
+from tallynode.node.executors.sandbox.support import ADVICE, was_denied
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class Hooks:
         self._spawner = spawner
         self._slots = trio.CapacityLimiter(MAX_HOOKS_AT_ONCE)
 
-    async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
+    async def ask(self, program: Program, document: bytes) -> Answer:
         """Run a hook, whose exit status 0 means yes.
 
         The message of a NoAnswer may reach a requester, so paths and standard error go only to
@@ -34,12 +35,15 @@ class Hooks:
         if waiting.cancelled_caught:
             raise NoAnswer(f"found no free slot in {HOOK_TIMEOUT_SECS} s")
         try:
-            captured = await self._run(argv, directory, document, deadline)
+            captured = await self._run(program, document, deadline)
         finally:
             self._slots.release()
         if captured.stderr_tail and (captured.stopped_by or captured.returncode != 0):
+            name = program.argv[0]
             # Standard error may quote a prompt, so it is logged only at the level debug.
-            log.debug("hook %r wrote to standard error: %r", argv[0], captured.stderr_tail)
+            log.debug("hook %r wrote to standard error: %r", name, captured.stderr_tail)
+            if was_denied(program, captured.stderr_tail):
+                log.warning("hook %r failed; %s", name, ADVICE)
         if captured.stopped_by:
             raise NoAnswer(f"timed out after {HOOK_TIMEOUT_SECS} s")
         if self._spawner.closed:
@@ -51,12 +55,10 @@ class Hooks:
             return Answer(True, text)
         return Answer(False, text or f"refused with no reason (exit status {captured.returncode})")
 
-    async def _run(
-        self, argv: tuple[str, ...], directory: str, document: bytes, deadline: float
-    ) -> Captured:
+    async def _run(self, program: Program, document: bytes, deadline: float) -> Captured:
         await self._spawner.wait_for_turn()
         try:
-            child = self._spawner.spawn(argv, directory, {})
+            child = self._spawner.spawn(program, {})
         except SpawnFailed as error:
             log.warning("hook: %s", error)
             raise NoAnswer("could not be started") from error

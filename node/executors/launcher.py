@@ -12,8 +12,19 @@ from msgspec import Struct
 MAX_HELD_OUTPUT_BYTES = 64 << 20  # The most output that is held in memory. More must be a file.
 
 
+class Sandbox(Struct, frozen=True, kw_only=True):
+    """What the config says about the files of one service. The paths are absolute."""
+
+    name: str  # The service's own directories have this name.
+    node_directory: str
+    config_name: str
+    writable: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()  # Secrets, and the files of other services.
+    protected: tuple[str, ...] = ()  # Programs that run outside any sandbox, and must not change.
+
+
 class Program(Struct, frozen=True, kw_only=True):
-    """How to start a service's command or worker. Equal programs share one pool of workers."""
+    """How to start a command, a worker or a hook. Equal programs share one pool of workers."""
 
     kind: Literal["command", "worker"]
     argv: tuple[str, ...]
@@ -27,6 +38,8 @@ class Program(Struct, frozen=True, kw_only=True):
     # job then withdraws only that one request; a job with the verb `abort` ends the work itself.
     reattach: bool = False
     secrets: tuple[tuple[str, str], ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    sandbox: Sandbox | None = None
 
     def __repr__(self) -> str:
         """Leave the secrets out, so that they cannot reach a log or a traceback."""
@@ -164,7 +177,7 @@ class Launcher(Protocol):
         The job first waits until a program can begin it.
         """
 
-    async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
+    async def ask(self, program: Program, document: bytes) -> Answer:
         """Run a hook with `document` as its standard input. Raises NoAnswer."""
 
     def keep(self, programs: frozenset[Program]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import trio
 
+from tallynode.config import layout
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.command import run_command
 from tallynode.node.executors.guardian import guard
@@ -17,15 +18,24 @@ from tallynode.node.executors.hooks import Hooks
 from tallynode.node.executors.launcher import (
     Answer,
     Job,
-    Launcher,
     Outcome,
     Program,
     ProgramStates,
     Report,
+    Sandbox,
     ignore_event,
 )
 from tallynode.node.executors.process import TERM_GRACE_SECS, Spawner
-from tallynode.node.executors.reaper import ORPHAN_GRACE_SECS, RLIMIT_LOCKS, end_marked, node_marks
+from tallynode.node.executors.reaper import (
+    ORPHAN_GRACE_SECS,
+    PID_BITS,
+    RLIMIT_LOCKS,
+    end_marked,
+    node_marks,
+)
+from tallynode.node.executors.sandbox.confine import Sandboxes
+from tallynode.node.executors.sandbox.directories import ServiceDirectories
+from tallynode.node.executors.sandbox.support import explain_denial
 from tallynode.node.executors.worker.pool import WorkerPool
 from tallynode.node.support.errors import Refused
 
@@ -46,6 +56,9 @@ class LocalLauncher:
         self._catalog_known = False
 
     async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
+        return explain_denial(job, await self._run(job, cancel, report))
+
+    async def _run(self, job: Job, cancel: trio.Event, report: Report) -> Outcome:
         if job.program.kind == "command":
             return await run_command(self._spawner, job, cancel, report)
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -58,8 +71,12 @@ class LocalLauncher:
             pool = self._open_pool(job.program, kept=not self._catalog_known)
         return await pool.run(job, cancel)
 
-    async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        return await self._hooks.ask(argv, directory, document)
+    async def ask(self, program: Program, document: bytes) -> Answer:
+        return await self._hooks.ask(program, document)
+
+    def temporary_directory(self, sandbox: Sandbox) -> Path:
+        """Return a directory to which the programs of this sandbox may write. Raises OSError."""
+        return self._spawner.sandboxes.directories.temporary(sandbox)
 
     def keep(self, programs: frozenset[Program]) -> None:
         self._catalog_known = True
@@ -82,18 +99,24 @@ class LocalLauncher:
 
 
 @asynccontextmanager
-async def open_local_launcher(directory: Path) -> AsyncIterator[Launcher]:
+async def open_local_launcher(
+    directory: Path, homes: Path | None = None
+) -> AsyncIterator[LocalLauncher]:
     """Open a launcher for the node in `directory`, and end all of its programs on leaving.
 
     Entering ends every process that an earlier run of this node left behind. So the daemon must
     hold the journal's lock, which proves that no other daemon is running in this directory.
+
+    The services' home directories are made in `homes`, which is in `directory` by default.
     """
     _prepare_this_process()
     marks = node_marks(directory)
     if report := await trio.to_thread.run_sync(end_marked, marks, ORPHAN_GRACE_SECS):
         log.warning("tasks outlived the last run of this node; %s", report)
     mark = marks[os.getpid()]
-    spawner = Spawner(mark)
+    directories = ServiceDirectories(homes or directory / layout.HOMES, f"{mark >> PID_BITS:x}")
+    await trio.to_thread.run_sync(directories.remove_leftovers)
+    spawner = Spawner(mark, Sandboxes(directories))
     # The shield keeps the guardian until the very end, since the daemon may be killed while it is
     # stopping.
     guarding = trio.CancelScope(shield=True)
@@ -110,6 +133,7 @@ async def open_local_launcher(directory: Path) -> AsyncIterator[Launcher]:
             try:
                 with trio.CancelScope(shield=True):
                     report = await trio.to_thread.run_sync(end_marked, marks, TERM_GRACE_SECS)
+                    await trio.to_thread.run_sync(spawner.sandboxes.close)
             finally:
                 guarding.cancel()
             if report:

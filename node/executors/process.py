@@ -13,7 +13,16 @@ from functools import partial
 import trio
 from attrs import define, field
 
-from tallynode.node.executors.reaper import KILL_WAIT_SECS, marking, pidfd_open, process_ids
+from tallynode.node.executors.launcher import Program
+from tallynode.node.executors.reaper import (
+    CONFINED,
+    KILL_WAIT_SECS,
+    marking,
+    pidfd_open,
+    process_ids,
+)
+from tallynode.node.executors.sandbox.confine import Sandboxes
+from tallynode.node.executors.sandbox.support import with_advice
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +32,16 @@ LINGER_SECS = 0.5
 _MAX_PIPE_BYTES = 1 << 20  # The most that Linux lets an ordinary user's pipe hold.
 _SPAWNS_PER_TURN = 8
 _POLL_SECS = 0.1
-_INHERITED = frozenset({"PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ", "TMPDIR"})
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+_INHERITED = frozenset(
+    (
+        *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ", "TMPDIR"),
+        *(*_PROXIES, *map(str.lower, _PROXIES)),
+        *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+        "NODE_EXTRA_CA_CERTS",
+        *("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"),  # GPU hosts and containers set these.
+    )
+)
 
 
 def child_environment() -> dict[bytes, bytes]:
@@ -172,8 +190,9 @@ class SpawnFailed(Exception):
 class Spawner:
     """Starts children with this daemon's mark (see reaper.py), until `closed` is set."""
 
-    def __init__(self, mark: int) -> None:
+    def __init__(self, mark: int, sandboxes: Sandboxes) -> None:
         self.closed = False
+        self.sandboxes = sandboxes
         self._mark = mark
         self._environment = child_environment()
         self._scanner = _GroupScanner()
@@ -184,29 +203,24 @@ class Spawner:
         async with self._turns:
             await trio.lowlevel.checkpoint()
 
-    def spawn(
-        self,
-        argv: tuple[str, ...],
-        directory: str,
-        variables: Mapping[str, str],
-        max_memory_bytes: int | None = None,
-    ) -> ChildProcess:
+    def spawn(self, program: Program, variables: Mapping[str, str]) -> ChildProcess:
         if self.closed:
             raise SpawnFailed("the node is stopping")
         try:
-            return self._spawn(argv, directory, variables, max_memory_bytes)
+            return self._spawn(program, variables)
         # A ValueError means that a variable holds a NUL, and a SubprocessError means that the
         # memory limit could not be set.
         except (OSError, ValueError, subprocess.SubprocessError) as error:
-            raise SpawnFailed(f"cannot start {argv[0]!r}: {error}") from None
+            cause = f"cannot start {program.argv[0]!r}: {error}"
+            raise SpawnFailed(with_advice(program, cause)) from None
 
-    def _spawn(
-        self,
-        argv: tuple[str, ...],
-        directory: str,
-        variables: Mapping[str, str],
-        max_memory_bytes: int | None,
-    ) -> ChildProcess:
+    def _spawn(self, program: Program, variables: Mapping[str, str]) -> ChildProcess:
+        confinement = self.sandboxes.confinement(program.sandbox) if program.sandbox else None
+        variables = {
+            **(confinement.variables if confinement else {}),
+            **dict(program.env),
+            **variables,
+        }
         environment = self._environment | {k.encode(): v.encode() for k, v in variables.items()}
         with ExitStack() as always, ExitStack() as on_failure:
             parent_ends, child_ends = [], []
@@ -216,17 +230,21 @@ class Spawner:
                 always.callback(os.close, child_ends[-1])
                 parent_ends.append(trio.lowlevel.FdStream(writing if child_reads else reading))
                 on_failure.callback(parent_ends[-1].close)
-            with marking(self._mark):
-                process = subprocess.Popen(
-                    argv,
+
+            def start() -> subprocess.Popen[bytes]:
+                return subprocess.Popen(
+                    program.argv,
                     stdin=child_ends[0],
                     stdout=child_ends[1],
                     stderr=child_ends[2],
-                    cwd=directory,
+                    cwd=program.directory,
                     env=environment,
                     close_fds=True,
                     start_new_session=True,
-                    preexec_fn=_memory_limiter(max_memory_bytes),
+                    preexec_fn=_memory_limiter(program.max_memory_bytes),
                 )
+
+            with marking(self._mark | CONFINED if confinement else self._mark):
+                process = confinement.start(start) if confinement else start()
             on_failure.pop_all()
         return ChildProcess(process, parent_ends[0], parent_ends[1], parent_ends[2], self._scanner)

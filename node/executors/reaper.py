@@ -5,9 +5,10 @@ Linux has not enforced that limit since version 2.4, so the number has no effect
 inherits the mark, even after `setsid` or with a cleared environment, and /proc shows it. So the
 daemon needs no list of process ids, which could be out of date at the moment of a crash.
 
-From the top, a mark's bits are a 1, then 40 bits of a hash of the node's directory, then the 22
-bits of the daemon's process id. The process id stops the guardian of a dead daemon from ending the
-tasks of the next daemon.
+From the top, a mark's bits are a 1, then a bit that says whether the process is in a sandbox, then
+39 bits of a hash of the node's directory, then the 22 bits of the daemon's process id. The process
+id stops the guardian of a dead daemon from ending the tasks of the next daemon. A process in a
+sandbox cannot change its mark.
 
 The guardian runs this file as a script, so it imports only the standard library.
 """
@@ -32,23 +33,31 @@ _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
 
 # Chosen by tallynode.
+_MARKED = 1 << 62
+CONFINED = 1 << 61
 ORPHAN_GRACE_SECS = 0.4
 KILL_WAIT_SECS = 5.0
 _POLL_SECS = 0.02
 _LIMIT_LINE = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
-_LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-def _system_call(*arguments: int) -> int:
-    result: int = _LIBC.syscall(*map(ctypes.c_long, arguments))
+def checked(result: int) -> int:
+    """Return the result of a function of `LIBC`, or raise OSError if the function failed."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
+def system_call(*arguments: int | bytes) -> int:
+    """Make a system call by its number. Bytes are passed as a pointer."""
+    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in arguments)
+    return checked(LIBC.syscall(*words))
+
+
 def pidfd_open(pid: int) -> int:
     """Do what `os.pidfd_open` does. Some builds of Python, such as conda-forge's, lack it."""
-    return _system_call(_PIDFD_OPEN, pid, 0)
+    return system_call(_PIDFD_OPEN, pid, 0)
 
 
 def node_marks(directory: Path) -> range:
@@ -56,8 +65,14 @@ def node_marks(directory: Path) -> range:
     status = directory.stat()
     place = b"%d:%d:%b" % (status.st_dev, status.st_ino, os.fsencode(directory.resolve()))
     name = int.from_bytes(hashlib.blake2s(place, digest_size=5).digest())
-    first = 1 << 62 | name << PID_BITS
+    first = (_MARKED | name << PID_BITS) & ~CONFINED
     return range(first, first + (1 << PID_BITS))
+
+
+def is_confined(pid: int) -> bool:
+    """Whether the process is in the sandbox of any node. Raises OSError if Linux does not say."""
+    mark = resource.prlimit(pid, RLIMIT_LOCKS)[0]
+    return mark // CONFINED == (_MARKED | CONFINED) // CONFINED
 
 
 @contextmanager
@@ -115,7 +130,7 @@ def _has_mark(pid: int, marks: range) -> bool:
             match = _LIMIT_LINE.search(file.read())
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return False
-    return match is not None and int(match[1]) in marks
+    return match is not None and int(match[1]) & ~CONFINED in marks
 
 
 def _signal(pid: int, marks: range, number: int) -> bool:
@@ -134,7 +149,7 @@ def _signal(pid: int, marks: range, number: int) -> bool:
         if not _has_mark(pid, marks) or exited.poll(0):
             return False
         with suppress(PermissionError, ProcessLookupError):
-            _system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+            system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
         return True
     finally:
         os.close(pidfd)

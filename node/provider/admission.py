@@ -25,6 +25,7 @@ from tallynode.node.provider import lifecycle, rules
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.health import HealthCheck, Unhealthy
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.programs import hook_of
 from tallynode.node.provider.queue import SlotQueue
 from tallynode.node.provider.refund_limit import reason_to_wait
 from tallynode.node.provider.store import AdmissionStore, Transaction
@@ -231,9 +232,10 @@ class AdmissionControl:
                 brief = await self._files.with_prompt_inline(owner, brief)
             except Refused as error:
                 return str(error)
+        preflight = hook_of(self._catalog.program(spec), spec.preflight)
         question = encode({"owner": str(owner), "offer": offer, "brief": brief})
         try:
-            answer = await self._launcher.ask(spec.preflight, spec.directory, question)
+            answer = await self._launcher.ask(preflight, question)
         except NoAnswer as error:
             log.warning("the preflight of %r gave no answer: %s", offer.service_id, error)
             raise

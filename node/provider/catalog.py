@@ -8,6 +8,7 @@ from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.programs import program_of
+from tallynode.node.provider.sandboxes import NodeFiles
 from tallynode.wire.a2a import advert, bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
 from tallynode.wire.a2a.details import OfferDetails
@@ -68,6 +69,11 @@ def terms_of(identity: Identity, service: Service) -> Terms:
             worker=service.worker,
             directory=str(service.directory),
             preflight=service.preflight,
+            service=service.id,
+            sandbox=service.sandbox,
+            writable=tuple(map(str, service.writable)),
+            env=service.env,
+            env_file=str(service.env_file) if service.env_file else None,
             timeout_secs=service.timeout_secs,
             max_output_bytes=service.max_output_bytes,
             max_attachment_bytes=service.max_attachment_bytes,
@@ -130,8 +136,10 @@ class Catalog:
             raise ConfigError(config.path, "services", cause)
         self.served, self.offers, self.described = served, offers, described
         self._audiences = {(service.id, service.revision): service.audience for service in services}
+        self._node_files = NodeFiles(config)
         self._programs = {
-            terms.executor_spec: program_of(terms.executor_spec) for terms in served.values()
+            terms.executor_spec: program_of(terms.executor_spec, self._node_files)
+            for terms in served.values()
         }
         defaults = [served[service.id, service.revision] for service in services if service.default]
         self._default = defaults[-1] if defaults else None
@@ -159,7 +167,7 @@ class Catalog:
         )
 
     def program(self, spec: ExecutorSpec) -> Program:
-        return self._programs.get(spec) or program_of(spec)
+        return self._programs.get(spec) or program_of(spec, self._node_files)
 
     def resolve(self, brief: Brief) -> Terms | str:
         """Return the terms on which a new brief is admitted, or the reason for refusing it."""

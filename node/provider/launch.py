@@ -203,9 +203,9 @@ class TaskLauncher:
             return await run(job, cancel), None
         if external_run is not None and external_run.resumed:  # The work has had its inputs.
             return await run(without_workspace(job), cancel), None
-        async with self._files.workspace() as directory:
+        async with self._files.workspace(spec.service) as workspace:
             try:
-                job, room = await self._files.prepare_job(admission, brief, job, directory)
+                job, room = await self._files.prepare_job(admission, brief, job, workspace)
             except (Refused, JournalUnavailable) as error:
                 return outcomes.not_started(f"its files could not be prepared: {error}"), None
             outcome = await run(job, cancel)

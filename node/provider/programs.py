@@ -5,11 +5,13 @@ import logging
 import sys
 from pathlib import Path
 
+from tallynode.config.environment import Variables, read_env_file
 from tallynode.config.errors import ConfigError
 from tallynode.config.executors import read_secret
 from tallynode.config.model import WorkerSettings
 from tallynode.journal.admissions import ExecutorSpec
 from tallynode.node.executors.launcher import Program
+from tallynode.node.provider.sandboxes import NodeFiles
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +22,10 @@ _ADAPTERS = {
 _DEFAULTS = WorkerSettings()
 
 
-def program_of(spec: ExecutorSpec) -> Program:
+def program_of(spec: ExecutorSpec, node_files: NodeFiles) -> Program:
     """Build the program. This reads its secrets, because a spec holds only their paths."""
     settings = spec.worker or _DEFAULTS
+    env = _variables(spec)
     return Program(
         kind=spec.executor,
         argv=_argv(spec.argv, settings.builtin),
@@ -31,7 +34,30 @@ def program_of(spec: ExecutorSpec) -> Program:
         processes=settings.processes,
         reattach=settings.reattach,
         secrets=_secrets(settings),
+        env=env,
+        sandbox=node_files.sandbox_of(spec, env) if spec.sandbox else None,
     )
+
+
+def hook_of(program: Program, argv: tuple[str, ...]) -> Program:
+    """Build a preflight, which has the directory, variables and sandbox of the service."""
+    return Program(
+        kind="command",
+        argv=argv,
+        directory=program.directory,
+        env=program.env,
+        sandbox=program.sandbox,
+    )
+
+
+def _variables(spec: ExecutorSpec) -> Variables:
+    from_file: Variables = ()
+    try:
+        from_file = read_env_file(Path(spec.env_file)) if spec.env_file else ()
+    except ConfigError as error:
+        # The service has left the config, and only its remaining tasks are being run.
+        log.warning("a program goes without its env_file: %s", error)
+    return tuple(dict((*from_file, *spec.env)).items())
 
 
 def _argv(argv: tuple[str, ...], builtin: str | None) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from tallynode.journal.orders import Order
 from tallynode.journal.queues import ORDERS, TASKS, QueueTable, RecordT
 from tallynode.journal.values import NEVER, SECOND
 from tallynode.journal.writer import Journal
-from tallynode.node.executors.launcher import Launcher, NoAnswer
+from tallynode.node.executors.launcher import Launcher, NoAnswer, Program
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.logs import fields
 from tallynode.wire.admin.unresolved import PayoutEntry, UnresolvedQueues
@@ -259,8 +259,10 @@ class QueueWatcher:
         self._payouts_alerted |= {payout.id for payout in payouts}
 
     async def _run_command(self, command: tuple[str, ...], document: bytes) -> bool:
+        # The program is the operator's own, and may use the admin socket, so it has no sandbox.
+        program = Program(kind="command", argv=command, directory=str(self._config().directory))
         try:
-            answer = await self._launcher.ask(command, str(self._config().directory), document)
+            answer = await self._launcher.ask(program, document)
         except NoAnswer as error:
             log.error("on_unresolved gave no answer, and will be run again: %s", error)
             return False

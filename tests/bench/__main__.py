@@ -11,10 +11,12 @@ import pytest
 from tests.bench.crowd import crowd
 from tests.bench.floors import floors
 from tests.bench.report import print_table
+from tests.bench.sandbox import sandbox
 from tests.bench.scenarios import empty, history, idle, status
 
 SCENARIOS = {
-    scenario.__name__: scenario for scenario in (floors, empty, history, status, idle, crowd)
+    scenario.__name__: scenario
+    for scenario in (floors, empty, history, status, idle, crowd, sandbox)
 }
 
 

@@ -31,9 +31,10 @@ TRACER = Path(__file__).with_name("trace_calls.py")
 def trace_purchases(program, directory):
     """Return the calls of one purchase for each role, as (caller's file, file, function)."""
     echo = service("echo", 25, command=["/bin/cat"])
+    options = {"program": program, "is_released": str(program) != TALLYNODE}
     with (
-        closing(Daemon(directory / "provider", [echo], program=program)) as provider,
-        closing(Daemon(directory / "requester", program=program)) as requester,
+        closing(Daemon(directory / "provider", [echo], **options)) as provider,
+        closing(Daemon(directory / "requester", **options)) as requester,
     ):
         daemons = provider, requester
         requester.peers = [provider.as_peer()]

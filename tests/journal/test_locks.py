@@ -46,14 +46,14 @@ def test_a_second_daemon_exits_75_and_names_the_holder(daemons, tmp_path, sideca
 
 @pytest.mark.behaviour(59)
 def test_a_stopping_daemon_owns_the_journal_until_its_task_is_gone(daemons):
-    stubborn = ["/bin/sh", "-c", "trap '' TERM; echo $$ > pid; exec sleep 600"]
+    stubborn = ["/bin/sh", "-c", "trap '' TERM; echo $$ > marks/pid; exec sleep 600"]
     seller = daemons("seller", [service("work", 25, command=stubborn)])
     seller.node["stop_timeout_secs"] = 1
     seller.start()
     buyer = daemons("buyer")
     buyer.peers = [seller.as_peer()]
     buyer.start().json("buy", "seller", "work", "x", "--task-id", "t", "--no-wait")
-    file = seller.directory / "pid"
+    file = seller.marks / "pid"
     task = int(eventually(lambda: file.exists() and file.read_text()))
 
     def released():

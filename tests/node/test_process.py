@@ -18,7 +18,7 @@ from tests.support.external import program
 GATED = [
     "sh",
     "-c",
-    'read gate; : > "$gate.on"; until [ -e "$gate" ]; do sleep 0.05; done; echo ok',
+    'read gate; : > "marks/$gate.on"; until [ -e "$gate" ]; do sleep 0.05; done; echo ok',
 ]
 FEED = "WATCHDOG=1"
 
@@ -71,7 +71,7 @@ def pair(daemons):
 
 def begin(seller, buyer, gate):
     buyer.json("buy", "seller", "gated", gate, "--task-id", gate, "--no-wait")
-    eventually((seller.directory / f"{gate}.on").exists)
+    eventually((seller.marks / f"{gate}.on").exists)
 
 
 def test_what_systemd_is_told_from_start_to_stop(daemons, manager):

@@ -110,9 +110,9 @@ class Launcher:
             return Outcome(kind, job.prompt.encode())
         return Outcome(kind, error="asked to")
 
-    async def ask(self, argv, directory, document):
+    async def ask(self, program, document):
         sim = self._sim
-        if argv != ("preflight",):
+        if program.argv != ("preflight",):
             sim.note(self._host, "alert", "raised")
             return Answer(True, "")
         await trio.sleep(LONGEST_PREFLIGHT_SECS if sim.injects("preflight slow") else 0.002)

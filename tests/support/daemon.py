@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tallynode.node.executors.sandbox.support import why_unsupported
 from tallynode.node.recovery import offline
 from tallynode.wire.identity import Identity
 
@@ -59,6 +60,10 @@ def _toml(value):
     return json.dumps(value, ensure_ascii=False)
 
 
+def table_text(title, keys):
+    return "\n".join([title, *(f"{key} = {_toml(value)}" for key, value in keys.items()), ""])
+
+
 def _init_with(program, directory, address, seed):
     """Make the node's directory with the `init` command of another installation."""
     seed = seed or os.urandom(32)
@@ -77,15 +82,19 @@ class Daemon:
     sections of node.toml. Change them, and then call `start` or `reload`.
 
     `program` is the `tallynode` command that makes the directory and runs the node.
+
+    Tasks run in the default sandbox. A task that leaves a file for its test writes under `marks/`.
     """
 
-    def __init__(self, directory, services=(), seed=None, program=TALLYNODE):
-        self.directory, self.program = Path(directory), program
+    def __init__(self, directory, services=(), seed=None, program=TALLYNODE, is_released=False):
+        self.directory, self.program, self.is_released = Path(directory), program, is_released
         self.address = f"127.0.0.1:{free_port()}"
         if program == TALLYNODE:  # A call is much faster than a command.
             identity = offline.init(self.directory, self.address, seed, PSK)
         else:
             identity = _init_with(program, self.directory, self.address, seed)
+        self.marks = self.directory / "marks"
+        self.marks.mkdir()
         self.name = self.directory.name
         self.node_id = identity.node_id
         self.public_key = identity.noise_public.hex()
@@ -123,12 +132,19 @@ class Daemon:
         tables = [("[node]", self.node), ("[payments]", self.payments)]
         if self.market is not None:
             tables.append(("[market]", self.market))
-        for name in ("peers", "assets", "spend", "services"):
+        for name in ("peers", "assets", "spend"):
             tables += [(f"[[{name}]]", entry) for entry in getattr(self, name)]
-        lines = []
-        for title, keys in tables:
-            lines += [title, *(f"{key} = {_toml(value)}" for key, value in keys.items()), ""]
-        self.config.write_text("\n".join(lines), encoding="utf-8")
+        tables += [("[[services]]", self._with_sandbox_keys(entry)) for entry in self.services]
+        text = "\n".join(table_text(title, keys) for title, keys in tables)
+        self.config.write_text(text, encoding="utf-8")
+
+    def _with_sandbox_keys(self, entry):
+        """Let a service write to runs.jsonl and under marks/. The last release has no sandbox."""
+        (self.directory / "runs.jsonl").touch()
+        if self.is_released:
+            return entry
+        writable = ["runs.jsonl", "marks", *entry.get("writable", ())]
+        return {**({"sandbox": False} if why_unsupported() else {}), **entry, "writable": writable}
 
     def start(self, wrapper=()):
         self.write_config()
@@ -151,7 +167,7 @@ class Daemon:
     def upgrade(self):
         """Stop a node of the released version, and start this checkout in the same directory."""
         self.stop()
-        self.program = TALLYNODE
+        self.program, self.is_released = TALLYNODE, False
         return self.start()
 
     def kill(self):

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tallynode.node.executors.sandbox import landlock
+from tallynode.node.executors.sandbox.support import why_unsupported
+
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 INSTALLED = ROOT / ".venv" / "programs"  # The Makefile and .ci/run install programs here.
@@ -63,3 +66,11 @@ def token_bytecode():
     if not path.exists():
         pytest.skip(f"needs the Solidity compiler for the test token; {_FROM_NPM}")
     return "0x" + path.read_text()
+
+
+def require_sandbox(abi=None):
+    """Skip the test unless this host has the sandbox, with at least this Landlock ABI."""
+    if cause := why_unsupported():
+        pytest.skip(cause)
+    if landlock.abi() < (abi or 0):
+        pytest.skip(f"needs a kernel with version {abi} of Landlock")

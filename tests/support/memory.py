@@ -59,8 +59,8 @@ class MemoryLauncher:
             return Outcome("failed" if job.prompt == "fail" else "lost", error="asked to")
         return Outcome("completed", b"x" * int(argument) if verb == "big" else job.prompt.encode())
 
-    async def ask(self, argv, directory, document):
-        self.asked.append((argv, document))
+    async def ask(self, program, document):
+        self.asked.append((program.argv, document))
         await trio.sleep(0.001)
         if isinstance(self.answer, Exception):
             raise self.answer

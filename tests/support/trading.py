@@ -127,9 +127,9 @@ class RecordingSettler(MockSettler):
 class SlowLauncher(MemoryLauncher):
     delay = 0  # The seconds that a preflight or an alert takes.
 
-    async def ask(self, argv, directory, document):
+    async def ask(self, program, document):
         await trio.sleep(self.delay)
-        return await super().ask(argv, directory, document)
+        return await super().ask(program, document)
 
 
 class TradingHost(Host):

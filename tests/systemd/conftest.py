@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import eventually
-from tests.support.external import program
+from tests.support.external import program, require_sandbox
 from tests.systemd import installation
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # The service's users must be able to read the interpreter.
@@ -81,6 +81,7 @@ def root():
 
 @pytest.fixture
 def host(root, tmp_path):
+    require_sandbox()
     for name in ("/lib/systemd/systemd", SYSTEM_PYTHON, "ip", "nsenter", "pivot_root", "setpriv"):
         program(name)
     if subprocess.run([program("unshare"), *NAMESPACES, "--fork", "true"]).returncode != 0:

@@ -6,11 +6,12 @@ One host serves every step, since making it takes longer than any of them.
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import eventually
+from tests.support import confinement
+from tests.support.confinement import CURIOUS
+from tests.support.daemon import eventually, table_text
 from tests.support.external import ROOT
 
 HOME = "/var/lib/tallynode"
@@ -52,7 +53,9 @@ def buy(host, service, prompt):
 
 def start_nap(host, task_id, seconds):
     host.sh(f"{BUYER} buy tallynode nap {seconds} --task-id {task_id} --no-wait")
-    return eventually(lambda: host.attempt(f"cat /var/lib/tallytask/{task_id}").stdout.strip())
+    return eventually(
+        lambda: host.attempt(f"cat /var/lib/tallytask.homes/nap/{task_id}").stdout.strip()
+    )
 
 
 def state(host, task_id):
@@ -81,7 +84,7 @@ def a_new_provider_sells_a_paid_task(host):
 
 def reload_adds_services_and_refuses_a_bad_file(host):
     daemon = host.show("tallynode", "MainPID")
-    host.sh(f"cat > {HOME}/curious.py", Path(__file__).with_name("curious_task.py").read_text())
+    host.sh(f"cat > {HOME}/curious.py", CURIOUS.read_text())
     nap = 'read secs; echo $$ > "$HOME/$TALLYNODE_TASK_ID"; exec sleep $secs'
     services = free_service("curious", ["./curious.py"], "max_memory_bytes = 200_000_000")
     host.sh(f"cat >> {HOME}/node.toml", services + free_service("nap", ["sh", "-c", nap]))
@@ -129,21 +132,65 @@ def a_task_is_kept_from_the_keys(host):
         f"read /proc/{other}/mem": "ENOENT",
         f"signal {daemon}": "EPERM",
         f"signal {other}": "EPERM",
-        "write summarize.sh": "EROFS",
+        "write summarize.sh": "EACCES",
         "remove /run/tallynode-runner.sock": "EACCES",
         "allocate 300000000": "ENOMEM",
         "allocate 100000000": "ok",
         "read summarize.sh": "ok",
         "read .": "ok",
         "read /proc/meminfo": "ok",
-        "write ~/notes": "ok",
-        "write /tmp/notes": "ok",
+        "write $HOME/notes": "ok",
+        "write $TMPDIR/notes": "ok",
         "network": "ok",
         "jit": "ok",
     }
-    outcomes = json.loads(buy(host, "curious", "\n".join(expected)))
+    outcomes = buy(host, "curious", "\n".join(expected)).split()
     assert dict(zip(expected, outcomes, strict=True)) == expected
     assert host.show("tallynode-runner", "MemoryMax").isdigit()
+
+
+def every_kind_of_program_is_confined(host, node, outside, shared, start):
+    """`start` starts or reloads the seller, and returns the process id of its daemon."""
+    seller, name = f"tallynode --config {node}", node.rpartition("/")[2]
+    host.sh(confinement.files_script(node, outside, shared))
+    services = confinement.services("/usr/bin/python3", outside, shared)
+    host.sh(f"cat >> {node}/node.toml", "".join(table_text("[[services]]", s) for s in services))
+    host.sh(f"cd {node}; chown -R --reference=. node.toml~ models sibling.py")
+    host.sh(f"{seller} backup {node}/copy; {seller} backup {node}/models/copy")
+    daemon = start()
+
+    def printed(service, prompt):
+        done = host.attempt(f"{BUYER} buy {name} {service} {shlex.quote(prompt)}")
+        return done.stdout if done.returncode == 0 else done.stderr
+
+    confinement.check(printed, daemon, "/opt/tallynode", outside, shared)
+
+
+def tasks_are_confined_under_the_units(host):
+    def reload():
+        host.sh("systemctl reload tallynode")
+        return host.show("tallynode", "MainPID")
+
+    host.sh("install -d -o tallytask /var/lib/tallytask/shared")
+    every_kind_of_program_is_confined(
+        host, HOME, "/srv/outside", "/var/lib/tallytask/shared", reload
+    )
+
+
+def tasks_are_confined_under_tallynode_run(host, user, port):
+    home, node = f"/home/{user}", f"/home/{user}/node-of-{user}"
+    seller = f"setpriv --reuid {user} --regid {user} --clear-groups env HOME={home} tallynode"
+    host.sh(f"echo 'u {user} -' | systemd-sysusers -; mkdir -p {home}/shared")
+    host.sh(f"tallynode init {node} --listen 127.0.0.1:{port} --mesh-key {HOME}/mesh.psk")
+    host.sh(f"tallynode --config {node} id >> /var/lib/tallynode-buyer/node.toml")
+
+    def start():
+        host.sh(f"chown -R {user}:{user} {home}; systemctl reload tallynode@buyer")
+        daemon = host.sh(f"{seller} --config {node} run >> /var/log/units 2>&1 & echo $!")
+        eventually(lambda: host.attempt(f"test -S {node}/admin.sock").returncode == 0)
+        return daemon
+
+    every_kind_of_program_is_confined(host, node, f"{home}/outside", f"{home}/shared", start)
 
 
 def a_task_reads_its_attachment_and_no_other(host):
@@ -166,7 +213,7 @@ def a_monitoring_group_reads_the_status(host):
     monitor = f"setpriv --reuid prometheus --regid prometheus --init-groups {SELLER}"
     assert host.json(f"{monitor} status")["services"]
     assert host.attempt(f"{monitor} reload").returncode == 1
-    assert buy(host, "curious", "connect admin.sock") == '["EACCES"]'
+    assert buy(host, "curious", "connect admin.sock") == "EACCES"
 
 
 def a_dead_runner_loses_its_task_and_is_replaced(host):
@@ -222,6 +269,9 @@ def test_the_life_of_a_service(host):
     reload_adds_services_and_refuses_a_bad_file(host)
     keys_become_credentials(host)
     a_task_is_kept_from_the_keys(host)
+    tasks_are_confined_under_the_units(host)
+    tasks_are_confined_under_tallynode_run(host, "root", 7601)
+    tasks_are_confined_under_tallynode_run(host, "ordinary", 7602)
     a_task_reads_its_attachment_and_no_other(host)
     a_monitoring_group_reads_the_status(host)
     a_dead_runner_loses_its_task_and_is_replaced(host)

@@ -8,6 +8,8 @@ from enum import Enum
 
 import trio
 
+from tallynode.node.executors.reaper import is_confined
+
 # Fixed by Linux.
 _UCRED = struct.Struct("iII")  # The fields are the process id, the user id and the group id.
 _SO_PEERGROUPS = 59
@@ -24,9 +26,11 @@ class AccessLevel(Enum):
 
 
 def access_of(stream: trio.SocketStream, read_group: int | None) -> AccessLevel:
-    _, user, group = _UCRED.unpack(
+    pid, user, group = _UCRED.unpack(
         stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     )
+    if user == os.geteuid() and _may_be_a_task(pid):
+        return AccessLevel.NONE
     if user in (0, os.geteuid()):
         return AccessLevel.FULL
     if read_group is not None and (
@@ -34,6 +38,20 @@ def access_of(stream: trio.SocketStream, read_group: int | None) -> AccessLevel:
     ):
         return AccessLevel.READ
     return AccessLevel.NONE
+
+
+def _may_be_a_task(pid: int) -> bool:
+    """Whether a client with the daemon's user is in a sandbox, or has gone before it was checked.
+
+    Landlock itself refuses a task's connection only from Linux 7.1 on.
+    """
+    try:
+        # The id is 0 for a client outside the daemon's container, which is never its descendant.
+        return pid != 0 and is_confined(pid)
+    except PermissionError:  # The client's group is not the daemon's, as a task's would be.
+        return False
+    except ProcessLookupError:  # A task could have left the connection to a child of its own.
+        return True
 
 
 def _supplementary_groups(stream: trio.SocketStream) -> list[int]:

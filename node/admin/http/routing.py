@@ -143,7 +143,7 @@ class Router:
     ) -> Response:
         """Answer one request. Every error becomes a problem reply."""
         if access is AccessLevel.NONE:
-            detail = "this socket is for the daemon's user, root and [admin] read_group"
+            detail = "this socket is for the daemon's user, root and [admin] read_group, not tasks"
             return Problem(403, "forbidden", detail).response()
         raw_path, _, query = target.partition(b"?")
         path = raw_path.decode(errors="backslashreplace")

@@ -22,6 +22,7 @@ from tallynode.node.executors.launcher import (
 )
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.runner.connection import RunnerCall, RunnerConnection
+from tallynode.node.executors.sandbox.directories import make_task_directories
 from tallynode.node.executors.spool import Spool
 from tallynode.node.support.aio import move_on_when
 from tallynode.node.support.errors import Refused
@@ -64,10 +65,8 @@ class RemoteLauncher:
             return outcomes.WITHDRAWN
         return outcomes.not_started(f"no runner took the job: {self._connection.last_error}")
 
-    async def ask(self, argv: tuple[str, ...], directory: str, document: bytes) -> Answer:
-        call = self._connection.enqueue(
-            protocol.RunHook(next(self._numbers), argv, directory, document)
-        )
+    async def ask(self, program: Program, document: bytes) -> Answer:
+        call = self._connection.enqueue(protocol.RunHook(next(self._numbers), program, document))
         try:
             await self._wait(call, HOOK_TIMEOUT_SECS, HOOK_TIMEOUT_SECS)
         finally:
@@ -79,6 +78,9 @@ class RemoteLauncher:
         return call.reply.answer
 
     def keep(self, programs: frozenset[Program]) -> None:
+        for program in programs:
+            if program.sandbox:  # The runner's user may not write in the node's directory.
+                make_task_directories(program.sandbox)
         self._connection.keep(programs)
 
     async def _wait(

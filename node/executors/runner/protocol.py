@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
 
 # The two ends can have different versions only if tallynode was upgraded under a running daemon.
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES = 65 << 20  # This exceeds the longest prompt and the largest held output.
 _LENGTH_BYTES = 4
 _READ_BYTES = 1 << 18
@@ -32,8 +32,7 @@ class RunHook(Struct, tag="Ask"):
     """Asks the runner to call `Launcher.ask`."""
 
     call: int
-    argv: tuple[str, ...]
-    directory: str
+    program: Program
     document: bytes
 
 

@@ -13,19 +13,19 @@ import signal
 import socket
 import stat
 import struct
-import tempfile
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import trio
 from msgspec.structs import replace
 
+from tallynode.config import layout
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.dumpable import make_undumpable
-from tallynode.node.executors.launcher import Job, Launcher, NoAnswer, Outcome
-from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.launcher import Job, NoAnswer, Outcome
+from tallynode.node.executors.local import LocalLauncher, open_local_launcher
 from tallynode.node.executors.runner import protocol
+from tallynode.node.executors.sandbox.directories import temporary_files
 from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
 
@@ -36,15 +36,12 @@ _CREDENTIALS = struct.Struct("iII")  # The process id, user id and group id of S
 _PASSED_DESCRIPTOR = 3
 
 _CHUNK_BYTES = 1 << 20
-# /var/tmp is on disk, whereas /tmp is often in memory. The systemd unit gives the runner a private
-# /var/tmp, which is emptied when the runner stops.
-_SCRATCH = "/var/tmp"
 
 
 class _Session:
     """Serves the calls of one connection with a local launcher."""
 
-    def __init__(self, stream: trio.SocketStream, launcher: Launcher) -> None:
+    def __init__(self, stream: trio.SocketStream, launcher: LocalLauncher) -> None:
         self._stream = stream
         self._launcher = launcher
         self._sending = trio.Lock()
@@ -92,10 +89,12 @@ class _Session:
         The tasks' user cannot write to the `result_file` that the daemon has chosen.
         """
         try:
-            scratch = tempfile.mkdtemp(prefix="tallynode-", dir=os.environ.get("TMPDIR", _SCRATCH))
+            sandbox = job.program.sandbox
+            scratch = self._launcher.temporary_directory(sandbox) if sandbox else temporary_files()
         except OSError as error:
             return outcomes.not_started(f"there is no place for the result file: {error}")
-        path = os.path.join(scratch, "result")
+        # The file has no directory of its own, because a task could replace that with a link.
+        path = os.path.join(scratch, f"result-{os.urandom(16).hex()}")
         try:
             outcome = await self._launcher.run(replace(job, result_file=path), cancel)
             if outcome.in_file and (
@@ -105,7 +104,7 @@ class _Session:
             return outcome
         finally:
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(partial(shutil.rmtree, scratch, ignore_errors=True))
+                await trio.to_thread.run_sync(_remove, path)
 
     async def _send_result_file(
         self, call: int, path: str, job: Job, cancel: trio.Event
@@ -136,9 +135,7 @@ class _Session:
     async def _ask(self, request: protocol.RunHook) -> None:
         reply = protocol.RunnerReply(request.call)
         try:
-            reply.answer = await self._launcher.ask(
-                request.argv, request.directory, request.document
-            )
+            reply.answer = await self._launcher.ask(request.program, request.document)
         except NoAnswer as error:
             reply.why_no_answer = str(error)
         await self._send(reply)
@@ -148,6 +145,13 @@ class _Session:
             # The loop in `serve` also sees that the connection is gone, and ends the session.
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await self._stream.send_all(protocol.pack(message))
+
+
+def _remove(path: str) -> None:
+    """Remove whatever a task has left in the place of its result file."""
+    with suppress(OSError):
+        os.unlink(path)
+    shutil.rmtree(path, ignore_errors=True)
 
 
 async def _accept_daemon(listener: trio.SocketListener) -> trio.SocketStream:
@@ -183,7 +187,7 @@ async def _serve(sock: socket.socket, directory: Path) -> None:
         notifier.ready(status)
         async with (
             await _accept_daemon(listener) as stream,
-            open_local_launcher(directory) as launcher,
+            open_local_launcher(directory, Path(f"{Path.home()}.{layout.HOMES}")) as launcher,
         ):
             await _Session(stream, launcher).serve()
         nursery.cancel_scope.cancel()

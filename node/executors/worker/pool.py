@@ -147,9 +147,7 @@ class WorkerPool:
     def _start(self, nursery: trio.Nursery) -> WorkerProcess | None:
         program = self._program
         try:
-            child = self._spawner.spawn(
-                program.argv, program.directory, {}, program.max_memory_bytes
-            )
+            child = self._spawner.spawn(program, {})
         except SpawnFailed as error:
             log.warning("worker: %s", error)
             if not self._workers:

@@ -105,4 +105,4 @@ async def test_the_daemon_takes_only_a_regular_file_within_the_limit(nodes, leav
 
     seller.launcher.run = run
     assert words in (await buy(buyer, seller, {"a": b"1"})).state.error
-    assert list(seller.directory.glob("artifacts/work/*")) == []
+    assert list(seller.directory.glob("artifacts/*/*/*")) == []

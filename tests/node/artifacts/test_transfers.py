@@ -78,7 +78,7 @@ async def test_attachments_reach_the_task_and_its_result_comes_back(nodes, servi
     assert order.state.result_ref == ref_of(whole)
     assert await fetch(buyer, order) == whole
     assert seller.node.world.counters["artifact_bytes_received"] == len(DOC) + 4
-    assert list((seller.directory / "artifacts/work").iterdir()) == []
+    assert list(seller.directory.glob("artifacts/*/*/*")) == []
 
 
 @trading

@@ -190,7 +190,13 @@ def test_a_daemon_sells_the_documented_function_and_re_attaches_to_the_documente
     seller.services = [
         own,
         own | {"id": "broken", "function": "broken:run"},
-        service("elsewhere", 25, worker=[sys.executable, "elsewhere.py"], reattach=True),
+        service(
+            "elsewhere",
+            25,
+            worker=[sys.executable, "../elsewhere.py"],
+            reattach=True,
+            directory="marks",
+        ),
     ]
     buyer.peers.append(seller.start().as_peer())
     buyer.start()
@@ -205,16 +211,22 @@ def test_a_daemon_sells_the_documented_function_and_re_attaches_to_the_documente
     del seller.services[1]
 
     buy("elsewhere", "dropped", wait=False)
-    eventually(lambda: list(home.glob("*.asked")))
+    eventually(lambda: list(seller.marks.glob("*.asked")))
     post(buyer, "/v1/orders/cancel", peer="seller", task_id="dropped")
-    assert (buy("elsewhere", "dropped")["state"], list(home.glob("*.asked"))) == ("cancelled", [])
+    assert (buy("elsewhere", "dropped")["state"], list(seller.marks.glob("*.asked"))) == (
+        "cancelled",
+        [],
+    )
 
     buy("elsewhere", "kept", wait=False)
-    (asked,) = eventually(lambda: list(home.glob("*.asked")))
+    (asked,) = eventually(lambda: list(seller.marks.glob("*.asked")))
     kill_workers(seller, "elsewhere.py")
     seller.kill()
     asked.with_suffix(".answer").write_text("real")
     asked.unlink()
     seller.start()
-    assert (buy("elsewhere", "kept")["result_ref"], list(home.glob("*.asked"))) == ("real", [])
+    assert (buy("elsewhere", "kept")["result_ref"], list(seller.marks.glob("*.asked"))) == (
+        "real",
+        [],
+    )
     assert get(seller, "/v1/unresolved")["tasks"] == []

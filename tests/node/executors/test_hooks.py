@@ -7,7 +7,7 @@ from tallynode.node.executors.launcher import Answer, NoAnswer
 
 @pytest.fixture
 def ask(programs, launcher):
-    return lambda script: launcher.ask(("sh", "-c", script), str(programs.directory), b'{"a": 1}')
+    return lambda script: launcher.ask(programs.shell(script), b'{"a": 1}')
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ async def test_a_killed_or_missing_program_has_not_said_no(programs, launcher, a
     with pytest.raises(NoAnswer, match="killed by SIGKILL"):
         await ask("kill -9 $$")
     with pytest.raises(NoAnswer, match="could not be started"):
-        await launcher.ask(("./missing",), str(programs.directory), b"")
+        await launcher.ask(programs.program("./missing"), b"")
 
 
 async def test_few_run_at_once_and_waiting_counts_against_the_limit(programs, ask, monkeypatch):

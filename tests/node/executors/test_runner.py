@@ -65,10 +65,9 @@ async def test_commands_workers_and_preflights_run_there(programs, launcher, run
     assert len(outcome.output) == most
     assert (await run(programs.program("./missing"))).kind == "not_started"
 
-    place = str(programs.directory)
-    assert await launcher.ask(("sh", "-c", "cat; false"), place, b"no") == Answer(False, "no")
+    assert await launcher.ask(programs.shell("cat; false"), b"no") == Answer(False, "no")
     with pytest.raises(NoAnswer, match="could not be started"):
-        await launcher.ask(("./missing",), place, b"")
+        await launcher.ask(programs.program("./missing"), b"")
 
     launcher.keep(frozenset({programs.shell("echo $$ >> pids; exec cat", kind="worker")}))
     workers = await programs.pids()
@@ -131,7 +130,7 @@ async def test_a_silent_runner_is_given_up(programs, launcher, run, runners, mon
     assert (await run(programs.program("true"), timeout_secs=0)).kind == "lost"
     assert (await run(programs.program("true"))).kind == "not_started"
     with pytest.raises(NoAnswer):
-        await launcher.ask(("true",), "/", b"")
+        await launcher.ask(programs.program("true"), b"")
 
 
 async def test_the_runner_ends_its_tasks_and_itself_when_the_daemon_goes(programs, runners):
@@ -184,7 +183,7 @@ async def test_the_runner_logs_at_the_daemons_level(programs, runners, caplog, c
         for level, is_logged in ((logging.INFO, False), (logging.DEBUG, True)):
             caplog.set_level(level, "tallynode")
             launcher.keep(frozenset({programs.program("true")}))
-            await launcher.ask(("sh", "-c", "cat >&2; false"), "/", b"a prompt")
+            await launcher.ask(programs.shell("cat >&2; false"), b"a prompt")
             assert ("a prompt" in capfd.readouterr().err) == is_logged
 
 

@@ -8,7 +8,7 @@ from tallynode.client.failure import Failure
 from tallynode.config import layout
 from tallynode.config.errors import ConfigError
 from tallynode.journal.lock import holder_of
-from tallynode.node.cli.commands.doctor import clock, files, links, running
+from tallynode.node.cli.commands.doctor import clock, files, links, running, sandbox
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command
@@ -38,6 +38,7 @@ def _run_checks(invocation: Invocation) -> Iterator[Finding]:
         sizes = f"{count(len(config.services), 'service')}, {count(len(config.peers), 'peer')}"
         yield ok("config", f"valid: {sizes}")
         yield from files.check_executors(config)
+        yield from sandbox.check_sandbox(config)
     try:
         status = invocation.daemon.call(STATUS)
     except NoDaemon:

@@ -12,7 +12,6 @@ from tallynode.config.model import Config
 from tallynode.journal.database import log_of
 from tallynode.journal.errors import JournalUnusable
 from tallynode.journal.lock import refuse_network_file_system
-from tallynode.node.artifacts.disk import STORE
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
 
 TOO_LITTLE_BYTES = 16 << 20
@@ -41,7 +40,7 @@ def check_modes(config_path: Path) -> Iterator[Finding]:
         if _mode(path) & stat.S_IWOTH:
             detail = f"anybody can write to {path}, and so {harm}"
             found.append(problem("modes", detail, _chmod("go-w", path)))
-    if (mode := _mode(store := directory / layout.ARTIFACTS / STORE)) & 0o077:
+    if (mode := _mode(store := directory / layout.ARTIFACTS / layout.STORE)) & 0o077:
         detail = f"buyers' attachments are open to others (mode {mode:04o})"
         found.append(problem("modes", detail, _chmod("700", store)))
     if _mode(directory) & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP:
