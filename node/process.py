@@ -81,6 +81,8 @@ def run(config_path: Path) -> None:
         trio.run(_serve, config, Notifier(), os.environ.get("TALLYNODE_RUNNER"))
     except* _EXPLAINED as group:
         raise first_error(group) from None
+    finally:
+        logs.finish()
 
 
 def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextManager[Launcher]:

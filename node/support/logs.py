@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import stat
 import sys
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import NoReturn, TextIO
 import trio
 from attrs import define
 
+from tallynode.node.support.log_writer import BackgroundWriter
 from tallynode.wire.rate_limit import RateLimiter
 
 # Fixed by syslog, whose numbers journald reads from the start of a line.
@@ -81,24 +83,27 @@ class _DroppedLines:
     count: int = 0
 
 
-class RateLimitedHandler(logging.StreamHandler[TextIO]):
+class RateLimitedHandler(logging.StreamHandler[TextIO | BackgroundWriter]):
     """Limits the lines of each message template, so that a flood of one message hides no other."""
 
-    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, stream: TextIO | BackgroundWriter, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         super().__init__(stream)
         self._clock = clock
         self._limiter = RateLimiter(BURST_LINES / WINDOW_SECS, BURST_LINES)
         self._dropped: dict[str, _DroppedLines] = {}
+        self.limited_lines = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         template, now = str(record.msg), self._clock()
-        if self._dropped:
-            self._report_due(now)
+        self._report_due(now)
         if self._limiter.allows(now, template):
             super().emit(record)
         else:
             first = _DroppedLines(now + WINDOW_SECS, record.levelno)
             self._dropped.setdefault(template, first).count += 1
+            self.limited_lines += 1
 
     def report_dropped(self, ahead_secs: float = 0.0) -> None:
         self.acquire()
@@ -109,17 +114,22 @@ class RateLimitedHandler(logging.StreamHandler[TextIO]):
 
     def close(self) -> None:
         self.report_dropped(WINDOW_SECS)
+        if isinstance(self.stream, BackgroundWriter):
+            self.stream.wait_until_written()
         super().close()
 
     def _report_due(self, now: float) -> None:
+        if isinstance(self.stream, BackgroundWriter) and (count := self.stream.take_unreported()):
+            self._report(logging.WARNING, count, cause="standard error was not being read")
         for template, dropped in list(self._dropped.items()):
             if dropped.report_at <= now:
                 del self._dropped[template]
-                record = logging.LogRecord(
-                    __name__, dropped.level, "", 0, "log lines were dropped", None, None
-                )
-                vars(record).update(fields(dropped=dropped.count, like=template))
-                super().emit(record)
+                self._report(dropped.level, dropped.count, like=template)
+
+    def _report(self, level: int, count: int, **details: str) -> None:
+        record = logging.LogRecord(__name__, level, "", 0, "log lines were dropped", None, None)
+        vars(record).update(fields(dropped=count, **details))
+        super().emit(record)
 
 
 def _is_journald(stream: TextIO) -> bool:
@@ -131,7 +141,10 @@ def _is_journald(stream: TextIO) -> bool:
 def configure(level: str = "info") -> None:
     if sys.stderr is None:  # The process was started with standard error closed.
         return
-    handler = RateLimitedHandler(sys.stderr)
+    # A file takes each line at once. A pipe, socket or terminal blocks while nobody reads it.
+    descriptor = sys.stderr.fileno()
+    is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+    handler = RateLimitedHandler(sys.stderr if is_file else BackgroundWriter(descriptor))
     handler.setFormatter(LogfmtFormatter(journald=_is_journald(sys.stderr)))
     # Libraries stay at warning: at debug, the HTTP/2 decoder logs every header.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
@@ -143,10 +156,32 @@ def set_level(level: str) -> None:
     logging.getLogger("tallynode").setLevel(level.upper())
 
 
+def _handlers() -> list[RateLimitedHandler]:
+    handlers = logging.getLogger().handlers
+    return [handler for handler in handlers if isinstance(handler, RateLimitedHandler)]
+
+
+def dropped_lines() -> dict[str, int]:
+    """Return how many lines this process has dropped, for each of the two causes."""
+    writers = [handler.stream for handler in _handlers()]
+    return {
+        "rate_limit": sum(handler.limited_lines for handler in _handlers()),
+        "blocked": sum(
+            each.dropped_lines for each in writers if isinstance(each, BackgroundWriter)
+        ),
+    }
+
+
+def finish() -> None:
+    """Give waiting lines a moment to be written, so that they precede a command's last words."""
+    for handler in _handlers():
+        if isinstance(handler.stream, BackgroundWriter):
+            handler.stream.wait_until_written()
+
+
 async def keep_reporting_dropped() -> NoReturn:
     """Report dropped lines regularly. Otherwise the report would wait for the next log line."""
     while True:
         await trio.sleep(WINDOW_SECS)
-        for handler in logging.getLogger().handlers:
-            if isinstance(handler, RateLimitedHandler):
-                handler.report_dropped()
+        for handler in _handlers():
+            handler.report_dropped()

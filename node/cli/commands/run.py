@@ -3,12 +3,14 @@
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
+from tallynode.node.support.init_process import fork_if_process_one
 from tallynode.wire.admin.maintenance import RELOAD
 
 
 @command("run")
 def run(invocation: Invocation) -> None:
     """Run the daemon in the foreground."""
+    fork_if_process_one()  # This comes before the large imports, so that process 1 stays small.
     import logging
 
     from tallynode.node import process

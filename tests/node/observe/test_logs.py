@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tallynode.node.support import logs
+from tallynode.node.support.log_writer import BackgroundWriter
 
 PAIR = r'(\w+)=("(?:[^"\\]|\\.)*"|[^ "]+)'
 
@@ -82,3 +83,21 @@ def test_journald_gets_priorities_only_on_its_own_stream(tmp_path, inode_off_by,
         env = os.environ | {"JOURNAL_STREAM": f"{status.st_dev}:{status.st_ino + inode_off_by}"}
         subprocess.run([sys.executable, "-c", code], stderr=file, env=env, check=True)
     assert re.fullmatch(f'{start}level=warning msg="a b"\n', (tmp_path / "log").read_text())
+
+
+def test_a_blocked_stream_drops_and_counts_lines_and_reports_them_later():
+    reading, writing = os.pipe()
+    writer = BackgroundWriter(writing)
+    handler = logs.RateLimitedHandler(writer)
+    handler.setFormatter(logs.LogfmtFormatter(journald=False))
+    for number in range(1000):
+        message = f"line {number} {'x' * 1000}"
+        handler.handle(logging.LogRecord("", logging.INFO, "", 0, message, None, None))
+    assert 0 < writer.dropped_lines < 1000
+    with open(reading) as pipe:
+        kept = [parsed(pipe.readline().rstrip()) for _ in range(1000 - writer.dropped_lines)]
+        assert kept[0]["msg"] == "line 0 " + "x" * 1000
+        writer.wait_until_written()
+        handler.report_dropped()
+        assert int(parsed(pipe.readline().rstrip())["dropped"]) == writer.dropped_lines
+    os.close(writing)
