@@ -30,6 +30,8 @@ SHORTEST_POLL_SECS = 0.05
 LONGEST_POLL_SECS = 2.0
 MAX_LISTED_PAGES = 50
 PAGE_TASKS = 100
+# An agent may list no history unless it is asked. It lists the newest messages, and ours is first.
+LISTED_HISTORY_MESSAGES = 1000
 CLOCK_SKEW_SECS = 3600
 
 _ENDED = (
@@ -202,7 +204,7 @@ class AgentAdapter:
         return handle
 
     async def _search(self, client: Client, task: Task) -> str | None:
-        request = a2a.ListTasksRequest(page_size=PAGE_TASKS)
+        request = a2a.ListTasksRequest(page_size=PAGE_TASKS, history_length=LISTED_HISTORY_MESSAGES)
         request.status_timestamp_after.FromSeconds(task.started_at - CLOCK_SKEW_SECS)
         for _ in range(MAX_LISTED_PAGES):
             page = await client.list_tasks(request)

@@ -4,6 +4,7 @@ The workflow's id is made from the admission's id, so Temporal itself refuses a 
 """
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import exceptions
-from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.enums.v1 import TaskQueueType, WorkflowTaskFailedCause
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
@@ -29,6 +30,17 @@ CLEAN_UP_SECS = 10  # A cancelled workflow has this long to clean up before it i
 # Temporal ends a workflow this long after the task's deadline, even if the node is gone.
 OVERTIME_SECS = 60
 POLL_SECS = 0.5
+FIRST_CHECK_SECS = 1.0  # The pauses between checks for a workflow that can never finish.
+LONGEST_CHECK_SECS = 5.0
+
+_TOO_LARGE = "a result or an argument in the workflow is over Temporal's size limit"
+_TOO_LARGE_CAUSES = (
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_PAYLOADS_TOO_LARGE,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_GRPC_MESSAGE_TOO_LARGE,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_REQUEST_TOO_LARGE,
+)
+_SIZE_REASON = re.compile("size limit|too ?large", re.IGNORECASE)
+_TOO_LARGE_ERROR_TYPE = "PayloadsTooLarge"
 
 _REFUSALS = (
     RPCStatusCode.INVALID_ARGUMENT,
@@ -48,11 +60,45 @@ def _translating_errors(workflow_id: str) -> Iterator[None]:
         raise Retry("Temporal did not answer") from error
 
 
+async def _size_error(handle: WorkflowHandle[Any, Any]) -> str | None:
+    """Return Temporal's message if a payload is too large. Temporal would retry that for ever."""
+    description = (await handle.describe(rpc_timeout=CALL_TIMEOUT)).raw_description
+    for activity in description.pending_activities:
+        if activity.last_failure.application_failure_info.type == _TOO_LARGE_ERROR_TYPE:
+            return activity.last_failure.message
+    if description.pending_workflow_task.attempt <= 1:
+        return None
+    message = None
+    async for event in handle.fetch_history_events(rpc_timeout=CALL_TIMEOUT):
+        if event.HasField("workflow_task_failed_event_attributes"):
+            failed = event.workflow_task_failed_event_attributes
+            is_size = failed.cause in _TOO_LARGE_CAUSES
+            message = (failed.failure.message or _TOO_LARGE) if is_size else None
+    return message
+
+
+async def _wait_for_outcome(handle: WorkflowHandle[Any, Any]) -> object:
+    """Wait for the workflow's outcome, and end a workflow that is stuck on a large payload."""
+    outcome, pause = asyncio.create_task(_outcome(handle)), FIRST_CHECK_SECS
+    try:
+        while not (await asyncio.wait([outcome], timeout=pause))[0]:
+            if (message := await _size_error(handle)) is not None:
+                await handle.terminate(reason=_TOO_LARGE, rpc_timeout=CALL_TIMEOUT)
+                raise Failed(_TOO_LARGE) from RuntimeError(message)
+            pause = min(2 * pause, LONGEST_CHECK_SECS)
+        return outcome.result()
+    finally:
+        outcome.cancel()
+
+
 async def _outcome(handle: WorkflowHandle[Any, Any]) -> object:
     try:
         return await handle.result()
     except WorkflowFailureError as error:
         cause: BaseException = error.cause
+    # The server ends such a workflow itself if the Temporal worker has not checked the size.
+    if isinstance(cause, exceptions.TerminatedError) and _SIZE_REASON.search(cause.message):
+        raise Failed(_TOO_LARGE) from cause
     if isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError):
         raise Cancelled(f"{type(cause).__name__}: {cause}")
     while isinstance(cause, exceptions.ActivityError | exceptions.ChildWorkflowError):
@@ -132,7 +178,7 @@ class TemporalAdapter:
     async def attach(self, task: Task) -> object:
         with _translating_errors(ID_PREFIX + task.id):
             handle = await self._find(task)
-            return Handle(handle.id) if task.handle is None else await _outcome(handle)
+            return Handle(handle.id) if task.handle is None else await _wait_for_outcome(handle)
 
     async def abort(self, task: Task) -> object:
         with _translating_errors(ID_PREFIX + task.id):

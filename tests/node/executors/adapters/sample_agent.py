@@ -79,7 +79,14 @@ def card(binding="JSONRPC", version="1.0", url=f"http://127.0.0.1:{PORT}/rpc"):
     )
 
 
-handler = DefaultRequestHandler(Sample(), InMemoryTaskStore(), card())
+class Handler(DefaultRequestHandler):
+    async def on_list_tasks(self, params, context):
+        if not params.HasField("history_length"):  # A2A leaves the default to each agent.
+            params.history_length = 0
+        return await super().on_list_tasks(params, context)
+
+
+handler = Handler(Sample(), InMemoryTaskStore(), card())
 routes = Starlette(
     routes=[
         *create_agent_card_routes(card()),

@@ -19,7 +19,7 @@ async def work(task_id: str, prompt: str) -> str:
         runs.write(json.dumps([task_id, os.getpid()]) + "\n")
     if prompt == "raise":
         raise RuntimeError("a private detail")
-    return prompt.upper()
+    return "x" * 3_000_000 if prompt == "large activity" else prompt.upper()
 
 
 @workflow.defn(sandboxed=False)
@@ -38,6 +38,8 @@ class Sample:
             raise ApplicationError("out of paper")
         if prompt == "data":
             return {"tags": workflow.memo_value("tallynode")["tags"]}
+        if prompt.isdigit():
+            return "x" * int(prompt)
         if prompt == "anew":
             workflow.continue_as_new("data")
         # A local activity costs the server less, and there are many of those that wait.
@@ -46,7 +48,7 @@ class Sample:
             work,
             args=[workflow.memo_value("tallynode")["task_id"], prompt],
             start_to_close_timeout=timedelta(seconds=60),
-            retry_policy=RetryPolicy(maximum_attempts=1),
+            retry_policy=RetryPolicy(maximum_attempts=0 if prompt == "large activity" else 1),
         )
 
 

@@ -126,6 +126,12 @@ def test_a_workflow_gives_its_outcome(shop, prompt, outcome):
     assert ("private" in json.dumps(shop.sold(prompt))) == (prompt == "raise")
 
 
+@pytest.mark.parametrize("prompt", ["3000000", "5000000", "large activity"])
+def test_a_payload_over_temporals_limit_fails_with_the_cause_and_is_refunded(shop, prompt):
+    assert "over Temporal's size limit" in shop.buy(prompt, prompt)["error"]
+    eventually(lambda: "refunded" in shop.sold(prompt).values())
+
+
 def test_a_cancel_and_a_timeout_end_the_workflow(shop):
     shop.buy("cancelled", "wait", wait=False)
     shop.workflow_id("cancelled")
@@ -164,7 +170,7 @@ def test_200_paid_tasks_complete_once_each_while_the_daemon_and_a_worker_are_kil
     shop.workers[0].wait()
     shop.seller.start()
     shop.proceed(workflow_ids[100:150])
-    kill_workers(shop.seller, "bridges.workflow")
+    kill_workers(shop.seller, "adapters.workflow")
     shop.proceed(workflow_ids[150:])
 
     results = [shop.buy(name, f"wait {name}")["result_ref"] for name in names]
