@@ -22,6 +22,7 @@ from tallynode.config.table import Table
 from tallynode.config.values import show
 
 MAX_PROCESSES = 256
+MAX_CONCURRENCY = 1 << 20
 MAX_SECRETS = 16
 MAX_SECRET_BYTES = 1 << 19  # This is enough for a whole bundle of certificates.
 MAX_TEMPORAL_NAME_BYTES = 1000  # This is Temporal's default limit.
@@ -30,6 +31,7 @@ _KINDS = ("command", "worker", "function", "a2a", "temporal")
 # The keys that only some kinds of executor take.
 _ONLY_FOR = {
     "processes": _KINDS[1:],
+    "concurrency": ("worker", "function"),
     "python": ("function",),
     "secrets": ("worker", "function"),
     "reattach": ("worker",),
@@ -47,6 +49,7 @@ def read_executor(table: Table, directory: Path) -> _Executor:
         return "command", table.required(kind, programs.argv(base, directory)), None
     options = WorkerSettings(
         processes=table.optional("processes", values.integer(1, MAX_PROCESSES)) or 1,
+        concurrency=table.optional("concurrency", values.integer(1, MAX_CONCURRENCY)),
         reattach=bool(table.optional("reattach", values.boolean)),
         health=bool(table.optional("health", values.boolean)),
         secrets=_read_secrets(table),
@@ -58,8 +61,7 @@ def read_executor(table: Table, directory: Path) -> _Executor:
         locate = programs.argv(base, directory)
         python = table.optional("python", lambda value: locate([values.string(value)]))
         argv = (*(python or [sys.executable]), table.required(kind, _function(base)))
-        # The health check keeps a service from being sold if its function cannot be imported.
-        return "worker", argv, replace(options, builtin="function", health=True)
+        return "worker", argv, replace(options, builtin="function")
     if kind == "a2a":
         _require_extra(table, "a2a", "a2a")
         settings, secrets = _read_a2a(

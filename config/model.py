@@ -134,6 +134,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     # The worker that ships with tallynode, if the service uses one. `argv[1]` is its argument.
     builtin: Literal["function", "a2a", "temporal"] | None = None
     processes: int = 1
+    concurrency: int | None = None
     reattach: bool = False
     health: bool = False
     secrets: tuple[tuple[str, str], ...] = ()  # Each secret's name and the path of its file.

@@ -14,18 +14,29 @@ the node's requests as JSON lines on standard input, and writes replies to stand
 from __future__ import annotations
 
 import binascii
+import contextlib
 import inspect
 import json
+import math
 import os
+import queue
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
 __all__ = ["Cancelled", "Failed", "Handle", "NotStarted", "Retry", "Task", "Unknown", "worker"]
 
 MAX_THREADS = 1024
-_CANCEL_POLL_SECS = 0.1
+MAX_YIELDED_BYTES = 64 << 20  # The node takes no more than this in one reply.
+# The modules and classes of values that are sent as their `str`, so that they stay exact.
+_WRITTEN_AS_TEXT = (
+    ("decimal", "Decimal"),
+    ("fractions", "Fraction"),
+    ("uuid", "UUID"),
+    ("ipaddress", "IPv4Address", "IPv6Address", "IPv4Network", "IPv6Network"),
+)
 
 Function = Callable[..., Any]
 Message = dict[str, Any]
@@ -93,9 +104,10 @@ def worker(
     """Serve tasks until the node closes standard input.
 
     `run` is called with the prompt, and also with the Task if `run` has a parameter named `task`.
-    It returns text, bytes, or anything that JSON can hold. `attach`, `abort` and `health` are
-    called with the Task alone. Any of the four may be `async`. At most `concurrency` calls of `run`
-    are under way at once.
+    It returns text, bytes or a value to be sent as JSON, or it yields the result in parts.
+    `attach`, `abort` and `health` are called with the Task alone. Any of the four may be `async`.
+    At most `concurrency` calls of `run` are under way at once. With `concurrency=1`, every call of
+    `run` is made on the thread that called this function.
     """
     if concurrency is not None and concurrency < 1:
         raise ValueError("concurrency must be at least 1")
@@ -119,12 +131,25 @@ def _redirect_stdio() -> list[BinaryIO]:
             os.dup2(null_device.fileno(), 0)
         sys.stdout.flush()
         sys.stdout = sys.stderr
-        _pipes[1].write(b"\n")  # End any unfinished line that was printed earlier.
+        # End any unfinished line that was printed earlier.
+        os.write(_pipes[1].fileno(), b"\n")
+        descriptors = [pipe.fileno() for pipe in _pipes]
+        os.register_at_fork(after_in_child=lambda: _detach_from_node(descriptors))
     return _pipes
 
 
+def _detach_from_node(descriptors: Iterable[int]) -> None:
+    """Keep a forked child from reading requests, writing replies or holding the pipes open."""
+    with open(os.devnull, "r+b", buffering=0) as null_device:
+        for descriptor in descriptors:
+            os.dup2(null_device.fileno(), descriptor, inheritable=False)
+
+
 def _is_async(function: Function) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return any(
+        inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate)
+        for candidate in (function, type(function).__call__)
+    )
 
 
 def _wants_task(function: Function) -> bool:
@@ -134,16 +159,142 @@ def _wants_task(function: Function) -> bool:
         return False
 
 
+def _base64(data: bytes | bytearray | memoryview) -> str:
+    return binascii.b2a_base64(bytes(data), newline=False).decode()
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(_jsonable(value), ensure_ascii=False)
+
+
+def _jsonable(value: Any) -> Any:
+    """Convert a value to the types of JSON, which has neither NaN nor infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {_json_key(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_jsonable(item) for item in value]
+    return _jsonable(_simplified(value))
+
+
+def _json_key(key: object) -> str:
+    converted = _jsonable(key)
+    return converted if isinstance(converted, str) else json.dumps(converted, ensure_ascii=False)
+
+
+def _is_instance(value: object, module: str, *names: str) -> bool:
+    """Test for classes without importing their module. A module not yet imported has no values."""
+    found = sys.modules.get(module)
+    return any(isinstance(value, getattr(found, name, ())) for name in names)
+
+
+def _simplified(value: Any) -> object:
+    """Return a simpler value that stands for one of a type that JSON does not have."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return _base64(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if _is_instance(value, "enum", "Enum"):
+        return value.value
+    if _is_instance(value, "datetime", "date", "time"):
+        return value.isoformat()
+    if _is_instance(value, "datetime", "timedelta"):
+        return value.total_seconds()
+    if isinstance(value, complex) or any(_is_instance(value, *kind) for kind in _WRITTEN_AS_TEXT):
+        return str(value)
+    if _is_instance(value, "numpy", "floating"):
+        return float(value)
+    if _is_instance(value, "types", "SimpleNamespace"):
+        return vars(value)
+    if _is_instance(value, "pydantic.main", "BaseModel"):
+        return value.model_dump() if hasattr(value, "model_dump") else value.dict()
+    if type(value).__module__.startswith("pydantic"):  # These are URLs, secrets and the like.
+        return str(value)
+    if (names := _field_names(type(value))) is not None:
+        return {name: getattr(value, name) for name in names}
+    for method in ("tolist", "to_dict"):  # These are the names in numpy, PyTorch and pandas.
+        if hasattr(type(value), method):
+            return getattr(value, method)()
+    if isinstance(value, (set, frozenset)):
+        with contextlib.suppress(TypeError):
+            return sorted(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"a value of the type {type(value).__name__} cannot be sent as JSON")
+
+
+def _field_names(kind: Any) -> Iterable[str] | None:
+    """Return the fields of a dataclass, an attrs class or a msgspec Struct."""
+    if hasattr(kind, "__dataclass_fields__"):
+        return [field.name for field in sys.modules["dataclasses"].fields(kind)]
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__]
+    return getattr(kind, "__struct_fields__", None)
+
+
+class _YieldedOutput:
+    """Joins what a generator yields. A value that is neither text nor bytes is a line of JSON."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._data = bytearray()
+        self._is_text = True
+
+    def add(self, part: object) -> None:
+        if self._task.cancelled.is_set():
+            raise Cancelled
+        if isinstance(part, (bytes, bytearray, memoryview)):
+            self._data += part
+            self._is_text = False
+        elif part is not None:
+            self._data += (part if isinstance(part, str) else _to_json(part) + "\n").encode()
+        if len(self._data) > MAX_YIELDED_BYTES:
+            raise Failed(f"output is over the limit of {MAX_YIELDED_BYTES} bytes")
+
+    def joined(self) -> object:
+        return self._data.decode() if self._is_text else self._data
+
+
+def _result_of(value: object, task: Task) -> object:
+    """Run a generator to its end. If it yields nothing, its return value is the result."""
+    if not inspect.isgenerator(value):
+        return value
+    output = _YieldedOutput(task)
+    with contextlib.closing(value):
+        while True:
+            try:
+                output.add(next(value))
+            except StopIteration as end:
+                return output.joined() or end.value
+
+
+async def _awaited_result_of(value: object, task: Task) -> object:
+    if inspect.isawaitable(value):
+        value = await value
+    if not inspect.isasyncgen(value):
+        return _result_of(value, task)
+    output = _YieldedOutput(task)
+    try:
+        async for part in value:
+            output.add(part)
+    finally:
+        await value.aclose()
+    return output.joined()
+
+
 def _result_reply(value: object) -> Message:
     if isinstance(value, Handle):
         return {"handle": value}
     if isinstance(value, _ResultFile):
         return {"result_file": True}
-    if isinstance(value, (bytes, bytearray)):
-        return {"result_base64": binascii.b2a_base64(value, newline=False).decode()}
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return {"result_base64": _base64(value)}
     if value is None or isinstance(value, str):
         return {"result": value or ""}
-    return {"result": json.dumps(value, ensure_ascii=False)}
+    return {"result": _to_json(value)}
 
 
 def _error_reply(error: BaseException, may_continue: bool) -> Message:
@@ -164,20 +315,46 @@ def _error_reply(error: BaseException, may_continue: bool) -> Message:
     import traceback
 
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    sys.stderr.write(trace)
+    with contextlib.suppress(OSError, ValueError):  # The function may have closed the stream.
+        sys.stderr.write(trace)
     # The exception's text may hold a path or a secret, so the buyer is told only its type.
     return {"retry" if may_continue else "error": f"raised {type(error).__name__}", "log": trace}
 
 
-async def _reply_when_done(work: Awaitable[object], may_continue: bool) -> Message:
-    try:
-        return _result_reply(await work)
-    except SystemExit as error:  # This would end the event loop, and every other task with it.
-        return _error_reply(error, may_continue)
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return error.code or 0
+    return 1
+
+
+def _run_loop(loop: Any, until: Any) -> None:
+    """Run an event loop until a future is done. A `sys.exit` fails only the task that called it."""
+    while not until.done():
+        with contextlib.suppress(SystemExit):
+            loop.run_until_complete(until)
+
+
+class _Call:
+    """One request, from the moment that it is read until it is answered."""
+
+    def __init__(self, kind: str, task: Task, may_continue: bool) -> None:
+        self.kind = kind
+        self.task = task
+        self.may_continue = may_continue  # See `_error_reply`.
+        self.future: Any = None  # The asyncio task, once the call is on the event loop.
+
+    @property
+    def cancelled_reply(self) -> Message:
+        return {"retry" if self.may_continue else "error": "cancelled"}
 
 
 class _Server:
-    """Reads requests, and calls plain functions in threads and async functions on asyncio."""
+    """Reads requests in a thread of its own, and leaves the main thread to `run`.
+
+    Much code works only on the thread that loaded it, or only on the main thread. So the main
+    thread runs the event loop if `run` is async. Otherwise the main thread makes each call of `run`
+    that arrives while the main thread is free, and any other call gets a new thread.
+    """
 
     def __init__(
         self, run: Function, optional: Mapping[str, Function | None], concurrency: int | None
@@ -193,56 +370,56 @@ class _Server:
             if _wants_task(run)
             else (lambda task: run(task.prompt))
         )
-        self._concurrency = concurrency
+        self._concurrency = concurrency or (None if self._is_async["run"] else MAX_THREADS)
         self._secrets: dict[str, str] = {}
-        self._lock = threading.Lock()
-        # Each running task by its id, with the function that cancels its call.
-        self._running: dict[str, tuple[Task, Callable[[], object]]] = {}
-        self._threads: dict[bool, Any] = {}  # The thread pool of `run`, and that of the others.
-        self._background_loop: Any = None
+        self._process_id = os.getpid()
+        self._loop: Any = None
+        # The calls for the main thread. None says that the server has finished.
+        self._for_main: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        # This lock guards the replies and the attributes after it. Each answer notifies the lock.
+        self._lock = threading.Condition()
+        self._calls: dict[str, _Call] = {}
+        self._waiting: deque[_Call] = deque()  # Calls of `run` beyond the concurrency.
+        self._run_count = 0
+        self._main_call: _Call | None = None
 
     def serve(self) -> None:
-        if any(self._is_async.values()):
+        if self._concurrency is not None:
+            self._send({"concurrency": self._concurrency})
+        if self._is_async["run"]:
             import asyncio
 
-            asyncio.run(self._serve_async())
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+            done = self._loop.create_future()
+            self._start_reading(lambda: self._loop.call_soon_threadsafe(done.set_result, None))
+            _run_loop(self._loop, done)
         else:
-            for request in self._read():
-                self._handle(request)
-        for threads in self._threads.values():
-            threads.shutdown()
+            self._start_reading(lambda: self._for_main.put(None))
+            while call := self._for_main.get():
+                self._call(call)
 
-    def _read(self) -> Iterator[Message]:
-        return (json.loads(line) for line in self._requests if line.strip())
-
-    async def _serve_async(self) -> None:
-        import asyncio
-
-        loop, closed = asyncio.get_running_loop(), asyncio.Event()
-        self._slots = asyncio.Semaphore(self._concurrency or sys.maxsize)
-        self._calls: set[asyncio.Task[Any]] = set()
-
+    def _start_reading(self, on_finished: Callable[[], object]) -> None:
         def read() -> None:
             try:
-                for request in self._read():
-                    loop.call_soon_threadsafe(self._handle, request)
+                for line in self._requests:
+                    if line.strip():
+                        self._handle(json.loads(line))
             finally:
-                loop.call_soon_threadsafe(closed.set)
+                with self._lock:
+                    self._lock.wait_for(lambda: not self._calls)
+                on_finished()
 
         threading.Thread(target=read, daemon=True).start()
-        await closed.wait()
-        if self._calls:
-            await asyncio.wait(self._calls)
 
     def _handle(self, request: Message) -> None:
         kind = request.get("type")
         if kind in self._functions:
-            self._start(request["type"], Task(request, self._secrets))
+            may_continue = kind != "health" and "attach" in self._functions
+            self._accept(_Call(request["type"], Task(request, self._secrets), may_continue))
         elif kind == "cancel":
-            if found := self._running.get(request["id"]):
-                task, cancel_call = found
-                task.cancelled.set()
-                cancel_call()
+            if call := self._calls.get(request["id"]):
+                self._cancel(call)
         elif kind == "secrets":
             self._secrets.update(request["secrets"])
         elif kind == "health":
@@ -250,74 +427,98 @@ class _Server:
         elif kind in ("attach", "abort"):
             self._send({"id": request["id"], "unknown": f"the worker has no `{kind}` function"})
 
-    def _start(self, kind: str, task: Task) -> None:
-        may_continue = kind != "health" and "attach" in self._functions
-        call = (self._call_async if self._is_async[kind] else self._call_in_thread)(
-            kind, task, may_continue
-        )
-        self._running[task.id] = task, call.cancel
-
-        def answer(_: object) -> None:
-            if call.cancelled():
-                reply = {"retry" if may_continue else "error": "cancelled"}
-            elif (error := call.exception()) is not None:
-                reply = _error_reply(error, may_continue)
+    def _accept(self, call: _Call) -> None:
+        with self._lock:
+            self._calls[call.task.id] = call
+            if call.kind == "run" and self._run_count == self._concurrency:
+                self._waiting.append(call)
             else:
-                reply = call.result()
-            del self._running[task.id]
-            self._send({"id": task.id, **reply})
+                self._start(call)
 
-        call.add_done_callback(answer)
+    def _cancel(self, call: _Call) -> None:
+        call.task.cancelled.set()
+        with self._lock:
+            if call in self._waiting:
+                self._waiting.remove(call)
+                del self._calls[call.task.id]
+                self._send({"id": call.task.id, **call.cancelled_reply})
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(lambda: call.future and call.future.cancel())
 
-    def _call_in_thread(self, kind: str, task: Task, may_continue: bool) -> Any:
-        """`run` has a pool of its own, so that a health check never waits behind tasks."""
-        is_run = kind == "run"
-        if is_run not in self._threads:
-            from concurrent.futures import ThreadPoolExecutor
+    def _start(self, call: _Call) -> None:
+        """Begin a call on the right thread. The caller holds the lock."""
+        self._run_count += call.kind == "run"
+        if self._is_async[call.kind]:
+            self._await(call, lambda: self._functions[call.kind](call.task))
+        elif call.kind == "run" and self._main_call is None:
+            self._main_call = call
+            self._for_main.put(call)
+        else:
+            # Threads that the function starts inherit `daemon`, which is False on the main thread.
+            thread = threading.Thread(target=self._call, args=(call,), daemon=False)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._answer(call, {"not_started": "the worker is overloaded", "log": str(error)})
 
-            limit = self._concurrency if is_run else None
-            self._threads[is_run] = ThreadPoolExecutor(limit or MAX_THREADS)
+    def _call(self, call: _Call) -> None:
+        status = 0
+        try:
+            value = self._functions[call.kind](call.task)
+            if inspect.isawaitable(value) or inspect.isasyncgen(value):
+                self._await(call, lambda: value)  # A decorator or a lambda may return a coroutine.
+                return
+            reply = _result_reply(_result_of(value, call.task))
+        except BaseException as error:  # noqa: BLE001 - any exception fails only its own task.
+            reply, status = _error_reply(error, call.may_continue), _exit_status(error)
+        if os.getpid() != self._process_id:
+            os._exit(status)  # The function has forked, and this child has left the function.
+        self._answer(call, reply)
 
-        def call() -> Message:
-            if inspect.isawaitable(value := self._functions[kind](task)):
-                return self._wait_for(value, task, may_continue)
-            return _result_reply(value)
-
-        return self._threads[is_run].submit(call)
-
-    def _wait_for(self, work: Awaitable[object], task: Task, may_continue: bool) -> Message:
-        """Finish an awaitable that a plain function returned, as a decorator or a lambda may."""
+    def _await(self, call: _Call, make_value: Callable[[], object]) -> None:
+        """Finish a call on the event loop, which gets a thread of its own if `run` is plain."""
         import asyncio
 
-        async def watch() -> Message:
-            running = asyncio.create_task(_reply_when_done(work, may_continue))
-            while not (running.done() or task.cancelled.is_set()):
-                await asyncio.wait([running], timeout=_CANCEL_POLL_SECS)
-            running.cancel()
-            return await running
+        async def reply() -> Message:
+            try:
+                return _result_reply(await _awaited_result_of(make_value(), call.task))
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:  # noqa: BLE001 - any exception fails only its own task.
+                return _error_reply(error, call.may_continue)
+
+        def answer(future: Any) -> None:
+            self._answer(call, call.cancelled_reply if future.cancelled() else future.result())
+
+        def start() -> None:
+            call.future = self._loop.create_task(reply())
+            call.future.add_done_callback(answer)
+            if call.task.cancelled.is_set():
+                call.future.cancel()
 
         with self._lock:
-            if self._background_loop is None:
-                self._background_loop = asyncio.new_event_loop()
-                threading.Thread(target=self._background_loop.run_forever, daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(watch(), self._background_loop).result()
+            if self._main_call is call:
+                self._main_call = None
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                arguments = self._loop, self._loop.create_future()
+                threading.Thread(target=_run_loop, args=arguments, daemon=True).start()
+        self._loop.call_soon_threadsafe(start)
 
-    def _call_async(self, kind: str, task: Task, may_continue: bool) -> Any:
-        import asyncio
+    def _answer(self, call: _Call, reply: Message) -> None:
+        """Free the call's place before the reply goes out, since the next task follows at once."""
+        with self._lock:
+            if self._main_call is call:
+                self._main_call = None
+            self._run_count -= call.kind == "run"
+            del self._calls[call.task.id]
+            self._send({"id": call.task.id, **reply})
+            if call.kind == "run" and self._waiting:
+                self._start(self._waiting.popleft())
+            self._lock.notify()
 
-        async def call() -> Message:
-            if kind != "run":
-                return await _reply_when_done(self._functions[kind](task), may_continue)
-            async with self._slots:
-                return await _reply_when_done(self._functions[kind](task), may_continue)
-
-        running = asyncio.create_task(call())
-        self._calls.add(running)
-        running.add_done_callback(self._calls.discard)
-        return running
-
-    def _send(self, reply: Message) -> None:
-        line = json.dumps(reply).encode() + b"\n"
+    def _send(self, message: Message) -> None:
+        line = json.dumps(message).encode() + b"\n"
         with self._lock:
             self._replies.write(line)
             self._replies.flush()

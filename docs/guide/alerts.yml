@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "The journal fails, so nothing is sold or bought. `tallynode status` says why."
 
+      - alert: TallynodeServiceFails
+        expr: tallynode_service_state{state="failing"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.service }} sells nothing. `tallynode status` says why."
+
       - alert: TallynodeUnresolved
         expr: tallynode_unresolved > 0
         for: 5m

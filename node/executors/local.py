@@ -6,6 +6,7 @@ import resource
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -68,8 +69,10 @@ class LocalLauncher:
             return outcomes.not_started("the node is stopping")
         if (pool := self._pools.get(job.program)) is None:
             # A program that is not in the catalog gets workers only for as long as it has jobs.
-            pool = self._open_pool(job.program, kept=not self._catalog_known)
-        return await pool.run(job, cancel)
+            pool = self._open_pool(job.program)
+            if not self._catalog_known:
+                pool.keep(True)
+        return await pool.run(job, cancel, report)
 
     async def ask(self, program: Program, document: bytes) -> Answer:
         return await self._hooks.ask(program, document)
@@ -84,10 +87,11 @@ class LocalLauncher:
             pool.keep(program in programs)
         for program in programs - self._pools.keys():
             if program.kind == "worker" and not self._spawner.closed:
-                self._open_pool(program, kept=True)
+                self._open_pool(program).keep(True)
 
-    def _open_pool(self, program: Program, kept: bool) -> WorkerPool:
-        pool = self._pools[program] = WorkerPool(program, self._spawner, kept=kept)
+    def _open_pool(self, program: Program) -> WorkerPool:
+        on_state = partial(self.states.set, program)
+        pool = self._pools[program] = WorkerPool(program, self._spawner, on_state)
         self._nursery.start_soon(self._supervise, program, pool)
         return pool
 

@@ -23,7 +23,7 @@ from tallynode.node.executors.launcher import Launcher, NoAnswer
 from tallynode.node.provider import events as on
 from tallynode.node.provider import lifecycle, rules
 from tallynode.node.provider.catalog import Catalog
-from tallynode.node.provider.health import HealthCheck, Unhealthy
+from tallynode.node.provider.health import ServiceHealth, Unhealthy
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.programs import hook_of
 from tallynode.node.provider.queue import SlotQueue
@@ -65,7 +65,7 @@ class AdmissionControl:
         store: AdmissionStore,
         catalog: Catalog,
         tasks: TaskLauncher,
-        health: HealthCheck,
+        health: ServiceHealth,
         launcher: Launcher,
         files: TaskFiles,
         random: Callable[[int], bytes],
@@ -157,7 +157,7 @@ class AdmissionControl:
             if proof_refusal is not None and proof != _NO_PROOF:
                 return proof_refusal
         try:
-            objection = await self.preflight(owner, brief, terms, checked, caller)
+            objection = await self.preflight(owner, brief, terms, checked, caller, is_submit=True)
         except NoAnswer as error:
             # A missing answer is not a refusal, and must not revoke a task that is paid for.
             if isinstance(error, Unhealthy) and (checked or terms).price is None:
@@ -213,15 +213,17 @@ class AdmissionControl:
         terms: Terms,
         known: Admission | None,
         caller: Caller | None = None,
+        *,
+        is_submit: bool = False,
     ) -> str | None:
         """Check the worker's health, and return the preflight program's objection if it has one.
 
-        Raises NoAnswer if the program gave no answer, or Unhealthy if the worker is down.
+        Raises NoAnswer if the program gave no answer or the worker is loading, and Unhealthy if
+        the worker is down.
         """
         spec, offer = terms.executor_spec, terms.offer
-        if spec.worker is not None and spec.worker.health:
-            program = self._catalog.program(spec)
-            await self._health.require(offer.service_id, offer.revision, program)
+        is_paid = is_submit and (known or terms).price is not None
+        await self._health.require(terms, is_submit=is_submit, is_paid=is_paid)
         if spec.preflight is None:
             return None
         if known and known.terms:  # The program is shown the offer that was agreed.

@@ -2,14 +2,21 @@
 
 import importlib.util
 import logging
+import shutil
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from blake3 import blake3
+from msgspec.structs import replace
 
 from tallynode.config.environment import Variables, read_env_file
 from tallynode.config.errors import ConfigError
 from tallynode.config.executors import read_secret
 from tallynode.config.model import WorkerSettings
-from tallynode.journal.admissions import ExecutorSpec
+from tallynode.journal.admissions import ExecutorSpec, Terms
 from tallynode.node.executors.launcher import Program
 from tallynode.node.provider.sandboxes import NodeFiles
 
@@ -20,6 +27,51 @@ _ADAPTERS = {
     "temporal": "tallynode.node.executors.adapters.workflow",
 }
 _DEFAULTS = WorkerSettings()
+_MAX_HASHED_BYTES = 1 << 20  # A larger file is compared by its size, time and inode.
+
+
+def programs_of(catalog: Iterable[Terms], node_files: NodeFiles) -> dict[ExecutorSpec, Program]:
+    """Build the programs of a catalog, with the versions by which a reload replaces workers.
+
+    Services with equal programs share processes. The version therefore covers the revisions of all
+    of those services, so that no new revision can join a process that has loaded old code.
+    """
+    sharing = defaultdict[Program, list[Terms]](list)
+    for terms in catalog:
+        sharing[program_of(terms.executor_spec, node_files)].append(terms)
+    programs = {}
+    for program, services in sharing.items():
+        version = _version(services) if program.kind == "worker" else ""
+        for terms in services:
+            programs[terms.executor_spec] = replace(program, version=version)
+    return programs
+
+
+def _version(services: list[Terms]) -> str:
+    revisions = sorted((terms.offer.service_id, terms.offer.revision) for terms in services)
+    files = [_fingerprint(path) for path in _program_files(services[0].executor_spec)]
+    return blake3(ascii((revisions, files)).encode()).hexdigest()
+
+
+def _program_files(spec: ExecutorSpec) -> list[Path]:
+    """Return every path that a word of the command line may name, as a file or as a module."""
+    words = list(spec.argv)
+    if spec.worker is not None and spec.worker.builtin == "function":
+        words[1] = words[1].rpartition(":")[0]
+    names = [shutil.which(words[0]) or words[0], *words]
+    for module in (word.replace(".", "/") for word in words[1:]):
+        names += f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py"
+    return [Path(spec.directory, name) for name in names]
+
+
+def _fingerprint(path: Path) -> object:
+    with suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            if status.st_size > _MAX_HASHED_BYTES:
+                return status.st_size, status.st_mtime_ns, status.st_ino
+            return blake3(path.read_bytes()).digest()
+    return None
 
 
 def program_of(spec: ExecutorSpec, node_files: NodeFiles) -> Program:
@@ -32,6 +84,7 @@ def program_of(spec: ExecutorSpec, node_files: NodeFiles) -> Program:
         directory=spec.directory,
         max_memory_bytes=spec.max_memory_bytes,
         processes=settings.processes,
+        concurrency=settings.concurrency,
         reattach=settings.reattach,
         secrets=_secrets(settings),
         env=env,

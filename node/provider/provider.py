@@ -34,7 +34,7 @@ from tallynode.node.provider import lifecycle, recovery, stop
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.events import Effect
-from tallynode.node.provider.health import HealthCheck
+from tallynode.node.provider.health import ServiceHealth
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
@@ -110,12 +110,13 @@ class Provider:
         )
         self.files = TaskFiles(artifact_store)
         self.tasks = TaskLauncher(nursery, store, catalog, launcher, self.files)
+        self.health = ServiceHealth(nursery, catalog, launcher)
         self.admission = admission = AdmissionControl(
             node_id=identity.node_id,
             store=store,
             catalog=catalog,
             tasks=self.tasks,
-            health=HealthCheck(nursery, launcher),
+            health=self.health,
             launcher=launcher,
             files=self.files,
             random=random,
@@ -193,6 +194,7 @@ class Provider:
     def reconfigure(self, config: Config) -> None:
         """Sell what `config` lists. If this raises ConfigError, nothing has changed."""
         self.catalog.replace(config)
+        self.health.forget_old_programs()
         self._mesh.set_metadata(self.catalog.adverts)
         self._launcher.keep(self.catalog.programs)
         self._transfers.wake()

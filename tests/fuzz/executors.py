@@ -40,7 +40,7 @@ def _lines(data):
     for line in (*lines, splitter.finish()):
         if isinstance(line, worker_protocol.OverlongLine):
             assert isinstance(line.id, str | None)
-        elif not isinstance(reply := worker_protocol.parse_reply(line), str):
+        elif not isinstance(reply := worker_protocol.parse_line(line), str):
             msgspec.msgpack.encode(reply.outcome(JOB))  # The runner must be able to encode this.
 
 

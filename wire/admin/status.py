@@ -1,5 +1,7 @@
 """What the node reports about itself: its status, its metrics and its OpenAPI document."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tallynode.wire.admin.common import PriceView, TokenView
@@ -20,10 +22,15 @@ class PeerStatus(Struct):
 
 
 class ServiceStatus(PriceView, kw_only=True):
-    """A service that this node sells. `in_flight` is null while the journal cannot be read."""
+    """A service that this node sells. `in_flight` is null while the journal cannot be read.
+
+    A service sells only while its `state` is `ready`. `error` says why a service is `failing`.
+    """
 
     service_id: str
     revision: str
+    state: Literal["loading", "ready", "failing"] = "ready"  # An older daemon sends no state.
+    error: str | None = None
     in_flight: int | None
     max_in_flight: int
     waiting: int = 0  # How many purchases are known to wait for a slot.

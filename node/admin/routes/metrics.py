@@ -15,10 +15,12 @@ from tallynode.node.observe.exposition import MetricsPage
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.observe.observer import ORDER_OUTCOMES, TASK_OUTCOMES, Totals
 from tallynode.node.provider.provider import Provider
+from tallynode.node.support import logs
 from tallynode.wire.admin.endpoint import NoFields
 from tallynode.wire.admin.status import METRICS
 
 _ASSET_LABELS = "network asset"
+_MAX_ERROR_CHARACTERS = 300
 
 
 @frozen(kw_only=True)
@@ -36,6 +38,7 @@ class Metrics:
         """Return the current values in Prometheus's text format."""
         page, gauges = MetricsPage(), self._read_gauges()
         self._add_selling(page, gauges)
+        self._add_service_states(page)
         self._add_buying(page, gauges)
         self._add_health(page, gauges)
         self._add_mesh(page)
@@ -67,6 +70,23 @@ class Metrics:
         page.many("counter", "earned_total", "Atomic units paid to us.", _ASSET_LABELS, earned)
         page.many("counter", "refunded_total", "Atomic units paid back.", _ASSET_LABELS, refunded)
 
+    def _add_service_states(self, page: MetricsPage) -> None:
+        """Report the revision of each service that requesters are offered."""
+        described = self._provider.catalog.described
+        states = {name: self._provider.health.state(terms) for name, terms in described.items()}
+        current = {
+            (name, kind): int(state.kind == kind)
+            for name, state in states.items()
+            for kind in ("loading", "ready", "failing")
+        }
+        errors = {
+            (name, state.error[:_MAX_ERROR_CHARACTERS]): 1
+            for name, state in states.items()
+            if state.error
+        }
+        page.many("gauge", "service_state", "1 for the service's state.", "service state", current)
+        page.many("gauge", "service_error", "Why a service is failing.", "service error", errors)
+
     def _add_buying(self, page: MetricsPage, gauges: Gauges) -> None:
         totals, waiting = self._totals, gauges.awaiting_approval
         ended = dict.fromkeys(ORDER_OUTCOMES, 0) | totals.orders
@@ -92,12 +112,14 @@ class Metrics:
         journal_up = int(gauges.journal_error is None)
         can_settle = int(self._provider.facilitator_error is None)
         overdue = gauges.unresolved_payouts.count
+        unlogged = logs.dropped_lines()
         page.many("gauge", "unresolved", "Entries that need the operator.", "queue", counts)
         page.many("gauge", "unresolved_oldest_seconds", "The oldest entry's age.", "queue", ages)
         page.one("gauge", "journal_up", "1 unless the journal fails to read or write.", journal_up)
         page.one("gauge", "facilitator_up", "1 unless the facilitator prevents quotes.", can_settle)
         page.one("gauge", "payouts_overdue", "Market payouts not sent in time.", overdue)
         page.histogram("journal_commit_seconds", "Time to sync a commit.", self._totals.commits)
+        page.many("counter", "log_lines_dropped_total", "Lines not logged.", "cause", unlogged)
         page.one("gauge", "stopping", "1 while the node drains.", int(self._provider.stopping))
 
     def _add_mesh(self, page: MetricsPage) -> None:

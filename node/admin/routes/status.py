@@ -26,12 +26,15 @@ def _services(config: Config, provider: Provider, gauges: Gauges) -> list[api.Se
         api.ServiceStatus(
             service_id=service,
             revision=revision,
+            state=state.kind,
+            error=state.error,
             in_flight=gauges.in_flight.get(service),
             max_in_flight=terms.offer.bounds.max_in_flight,
             waiting=provider.admission.queue.waiting(service),
             **stake(terms.price, config.assets),
         )
         for (service, revision), terms in provider.catalog.served.items()
+        for state in [provider.health.state(terms)]
     ]
 
 
@@ -82,6 +85,7 @@ def routes(
     started, release = trio.current_time(), version("tallynode")
 
     async def status(_: NoFields) -> api.NodeStatus:
+        await provider.health.refresh()
         current, gauges = config(), read_gauges()
         journal_error = gauges.journal_error
         try:

@@ -35,6 +35,10 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
         yield f"  Nothing is sold or bought until it can. See:  {command_line('doctor')}"
     if status.facilitator_error:
         yield f"! New quotes are refused: {status.facilitator_error}"
+    for service in status.services:
+        if service.state == "failing":
+            yield f"! The service {service.service_id} is failing, and sells nothing:"
+            yield f"  {service.error}"
     if status.stopping:
         yield "! The daemon is stopping: it finishes what is running, and takes no new task."
     if status.version != (installed := version("tallynode")):
@@ -78,7 +82,7 @@ def _service_row(service: ServiceStatus) -> tuple[object, ...]:
     load = None if service.in_flight is None else f"{service.in_flight} of {service.max_in_flight}"
     if load and service.waiting:
         load += f", and {service.waiting} waiting"
-    return service.service_id, service.revision, price(service), load
+    return service.service_id, service.revision, price(service), service.state, load
 
 
 def _short_table(rows: list[tuple[object, ...]], headings: Sequence[str], total: str) -> list[str]:
@@ -91,9 +95,12 @@ def _short_table(rows: list[tuple[object, ...]], headings: Sequence[str], total:
 
 def _status_lines(status: NodeStatus, invocation: Invocation) -> list[str]:
     warnings = list(_warnings(status, invocation))
-    # Peers that are down and services that are busy come first, so that they are not left out.
+    # Peers that are down and services that are not ready or are busy come first, so that they
+    # are not left out.
     peers = sorted(status.peers, key=lambda peer: (peer.connected, peer.name is None))
-    services = sorted(status.services, key=lambda service: -(service.in_flight or 0))
+    services = sorted(
+        status.services, key=lambda service: (service.state == "ready", -(service.in_flight or 0))
+    )
     return [
         *warnings,
         *([""] if warnings else []),
@@ -105,7 +112,7 @@ def _status_lines(status: NodeStatus, invocation: Invocation) -> list[str]:
         ),
         *_short_table(
             [_service_row(service) for service in services],
-            ("SERVICE", "REVISION", "PRICE", "IN FLIGHT"),
+            ("SERVICE", "REVISION", "PRICE", "STATE", "IN FLIGHT"),
             f"{len(services)} in all",
         ),
     ]

@@ -16,7 +16,6 @@ from tallynode.node.executors.launcher import (
     NoAnswer,
     Outcome,
     Program,
-    ProgramStates,
     Report,
     ignore_event,
 )
@@ -29,6 +28,7 @@ from tallynode.node.support.errors import Refused
 
 RUNNER_WAIT_SECS = 30.0
 OVERDUE_SECS = 30.0  # A runner needs much less time than this to end a program and reply.
+_LATE_SECS = 1.0
 
 _LOST = Outcome("lost", error="the task's runner ended", log="the runner went away with the task")
 
@@ -37,7 +37,7 @@ class RemoteLauncher:
     """The daemon's side of the runner."""
 
     def __init__(self, connection: RunnerConnection) -> None:
-        self.states = ProgramStates()
+        self.states = connection.states
         self._connection = connection
         self._numbers = itertools.count()
 
@@ -46,10 +46,13 @@ class RemoteLauncher:
         if cancel.is_set():
             return outcomes.WITHDRAWN
         call = self._connection.enqueue(protocol.RunJob(next(self._numbers), job))
+        call.report = report
         call.spool = spool = Spool(job.result_file) if job.result_file else None
         try:
             async with move_on_when(cancel):
-                await self._wait(call, RUNNER_WAIT_SECS, job.timeout_secs)
+                await self._wait(
+                    call, RUNNER_WAIT_SECS, job.timeout_secs, may_queue=job.verb == "run"
+                )
         finally:
             if not call.done.is_set():
                 with self._connection.cancelling(call), trio.CancelScope(shield=True):
@@ -84,21 +87,32 @@ class RemoteLauncher:
         self._connection.keep(programs)
 
     async def _wait(
-        self, call: RunnerCall, send_timeout_secs: float, work_timeout_secs: float
+        self,
+        call: RunnerCall,
+        send_timeout_secs: float,
+        work_timeout_secs: float,
+        *,
+        may_queue: bool = False,
     ) -> None:
         """Wait for the call to be sent, and then for its reply. A silent runner is disconnected."""
         if send_timeout_secs:
             with trio.move_on_after(send_timeout_secs):
                 await call.dequeued.wait()
         self._connection.withdraw(call)
-        timeout = work_timeout_secs + OVERDUE_SECS
+        allowed_secs = work_timeout_secs + OVERDUE_SECS
+        deadline = trio.current_time() + allowed_secs
         while not call.done.is_set():
             received_before = call.received_bytes
-            with trio.move_on_after(timeout):
+            with trio.move_on_at(deadline):
                 await call.done.wait()
-            timeout = OVERDUE_SECS
-            # A runner that is still sending the result file gets more time.
-            if not call.done.is_set() and call.received_bytes == received_before:
+                return
+            if trio.current_time() - deadline > _LATE_SECS or call.received_bytes > received_before:
+                # The daemon itself was not running, or the runner is still sending the result file.
+                deadline = trio.current_time() + OVERDUE_SECS
+            elif may_queue:
+                # A task's time runs from its start, which it awaits as long as the runner lives.
+                deadline = (call.began_at or self._connection.heard_at) + allowed_secs
+            if trio.current_time() >= deadline and not call.done.is_set():
                 self._connection.disconnect("the runner has stopped answering")
                 await call.done.wait()
 

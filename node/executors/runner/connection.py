@@ -13,7 +13,16 @@ from typing import NoReturn
 import trio
 from attrs import define, field
 
-from tallynode.node.executors.launcher import Program
+from tallynode.node.executors.launcher import (
+    LOADING,
+    READY,
+    Began,
+    Program,
+    ProgramState,
+    ProgramStates,
+    Report,
+    ignore_event,
+)
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.spool import Spool
 
@@ -33,6 +42,8 @@ class RunnerCall:
     withdrawn: bool = False  # The call must not wait for another runner.
     reply: protocol.RunnerReply | None = None
     spool: Spool | None = None
+    report: Report = ignore_event
+    began_at: float | None = None
     dequeued: trio.Event = field(factory=trio.Event)  # The call is sent or done.
     done: trio.Event = field(factory=trio.Event)
 
@@ -52,16 +63,23 @@ class RunnerConnection:
         self.connected = False
         self.has_connected = trio.Event()
         self.last_error = "the runner does not answer"
+        self.states = ProgramStates()
+        self.heard_at = trio.current_time()  # When the runner last sent a message.
         self._address = address
         # Each call has a caller waiting for it, so admission control bounds these two tables.
         self._unsent: OrderedDict[int, RunnerCall] = OrderedDict()
         self._in_flight: dict[int, RunnerCall] = {}  # The calls that are sent or being sent.
         self._cancels: set[int] = set()
         self._programs: frozenset[Program] | None = None
+        self._sent_programs: frozenset[Program] | None = None
+        self._programs_sent = 0
         self._has_work = trio.Event()
         self._connection_scope = trio.CancelScope()
 
     def keep(self, programs: frozenset[Program]) -> None:
+        for program in programs - (self._programs or frozenset()):
+            if program.kind == "worker":
+                self.states.set(program, LOADING)
         self._programs = programs
         self._has_work.set()
 
@@ -102,8 +120,15 @@ class RunnerConnection:
                 self.last_error = str(error)
             if self.connected or self.last_error != logged:
                 log.error("no runner at %s, so tasks wait: %s", self._address, self.last_error)
+            self._note_no_runner()
             logged, self.connected = self.last_error, False
             await trio.sleep(RECONNECT_SECS)
+
+    def _note_no_runner(self) -> None:
+        """A runner that has just ended is replaced at once. A failed connection is a failure."""
+        error = f"no runner at {self._address}: {self.last_error}"
+        for program in self._programs or ():
+            self.states.set(program, LOADING if self.connected else ProgramState("failing", error))
 
     async def _exchange_messages(self, stream: trio.SocketStream) -> None:
         replies = protocol.MessageReader(stream, protocol.RUNNER_MESSAGES)
@@ -117,6 +142,7 @@ class RunnerConnection:
         if self.has_connected.is_set():
             log.info("a runner is back")
         self.connected, self.last_error = True, "the runner went away"
+        self._sent_programs, self._programs_sent = None, 0
         self.has_connected.set()
         try:
             async with trio.open_nursery() as nursery:
@@ -129,27 +155,41 @@ class RunnerConnection:
 
     async def _read(self, replies: protocol.MessageReader[protocol.RunnerMessage]) -> None:
         try:
-            async for reply in replies:
-                if isinstance(reply, protocol.RunnerHello) or not (
-                    call := self._in_flight.get(reply.call)
-                ):
-                    continue
-                if isinstance(reply, protocol.RunnerReply):
-                    del self._in_flight[reply.call]
-                    call.reply, call.sent = reply, True
-                    call.finish()
-                elif call.spool:
-                    await call.spool.write(reply.data)
+            async for message in replies:
+                self.heard_at = trio.current_time()
+                await self._handle(message)
         except protocol.BadMessage as error:
             self.last_error = str(error)
 
+    async def _handle(self, message: protocol.RunnerMessage) -> None:
+        match message:
+            case protocol.RunnerReply() if call := self._in_flight.pop(message.call, None):
+                call.reply, call.sent = message, True
+                call.finish()
+            case protocol.JobReport() if call := self._in_flight.get(message.call):
+                if isinstance(message.event, Began):
+                    call.began_at = trio.current_time()
+                call.report(message.event)
+            case protocol.ResultChunk() if call := self._in_flight.get(message.call):
+                if call.spool:
+                    await call.spool.write(message.data)
+            case protocol.StatesReport():
+                self._take_states(message)
+
+    def _take_states(self, report: protocol.StatesReport) -> None:
+        # A report from before the latest `keep` would show the new programs as ready.
+        if self._programs is self._sent_programs and report.programs_seen == self._programs_sent:
+            not_ready = dict(report.not_ready)
+            for program in not_ready.keys() | self.states.not_ready.keys():
+                self.states.set(program, not_ready.get(program, READY))
+
     async def _write(self, stream: trio.SocketStream) -> None:
-        sent_programs = None
         # After a failed write, reading continues, because replies may still be on their way.
         with suppress(trio.BrokenResourceError):
             while True:
-                if self._programs is not None and self._programs is not sent_programs:
-                    sent_programs = self._programs
+                if self._programs is not None and self._programs is not self._sent_programs:
+                    sent_programs = self._sent_programs = self._programs
+                    self._programs_sent += 1
                     await stream.send_all(
                         protocol.pack(protocol.KeepPrograms(sent_programs, log.getEffectiveLevel()))
                     )

@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec import Struct, field
 
-from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
+from tallynode.node.executors.launcher import Answer, Job, JobEvent, Outcome, Program, ProgramState
 
 # The two ends can have different versions only if tallynode was upgraded under a running daemon.
 VERSION = 3
@@ -71,6 +71,24 @@ class ResultChunk(Struct, tag="Piece"):
     data: bytes
 
 
+class JobReport(Struct, tag="Report"):
+    """An event of a job that has not ended."""
+
+    call: int
+    event: JobEvent
+
+
+class StatesReport(Struct, tag="States"):
+    """The programs that are not ready. It answers `KeepPrograms`, and follows each change."""
+
+    not_ready: list[tuple[Program, ProgramState]]
+    programs_seen: int  # How many `KeepPrograms` messages the runner has acted on.
+
+
+class Heartbeat(Struct, tag="Heartbeat"):
+    """Shows that the runner is alive, since a job may wait for a worker for any length of time."""
+
+
 class BadMessage(Exception):
     """The other end broke the protocol."""
 
@@ -116,5 +134,5 @@ class MessageReader(Generic[T]):
 
 DaemonMessage = RunJob | RunHook | CancelJob | KeepPrograms
 DAEMON_MESSAGES: msgspec.msgpack.Decoder[DaemonMessage] = msgspec.msgpack.Decoder(DaemonMessage)
-RunnerMessage = RunnerHello | RunnerReply | ResultChunk
+RunnerMessage = RunnerHello | RunnerReply | ResultChunk | JobReport | StatesReport | Heartbeat
 RUNNER_MESSAGES: msgspec.msgpack.Decoder[RunnerMessage] = msgspec.msgpack.Decoder(RunnerMessage)

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from tallynode.config import layout
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.dumpable import make_undumpable
-from tallynode.node.executors.launcher import Job, NoAnswer, Outcome
+from tallynode.node.executors.launcher import Job, JobEvent, NoAnswer, Outcome, Report
 from tallynode.node.executors.local import LocalLauncher, open_local_launcher
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.sandbox.directories import temporary_files
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _CREDENTIALS = struct.Struct("iII")  # The process id, user id and group id of SO_PEERCRED.
 _PASSED_DESCRIPTOR = 3
 
+HEARTBEAT_SECS = 10.0
 _CHUNK_BYTES = 1 << 20
 
 
@@ -46,10 +47,16 @@ class _Session:
         self._launcher = launcher
         self._sending = trio.Lock()
         self._cancels: dict[int, trio.Event] = {}
+        # Events that wait to be sent. Each job has few, and the job's reply waits behind them.
+        self._reports = bytearray()
+        self._has_reports = trio.Event()
+        self._programs_seen = 0
 
     async def serve(self) -> None:
         await self._send(protocol.RunnerHello(protocol.VERSION))
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._send_reports)
+            nursery.start_soon(self._watch_states)
             try:
                 async for request in protocol.MessageReader(self._stream, protocol.DAEMON_MESSAGES):
                     self._handle(request, nursery)
@@ -73,17 +80,45 @@ class _Session:
             case protocol.KeepPrograms():
                 logging.getLogger("tallynode.node.executors").setLevel(request.log_level)
                 self._launcher.keep(request.programs)
+                self._programs_seen += 1
+                self._report_states()
+
+    def _report(self, message: protocol.RunnerMessage) -> None:
+        self._reports += protocol.pack(message)
+        self._has_reports.set()
+
+    def _report_states(self) -> None:
+        not_ready = list(self._launcher.states.not_ready.items())
+        self._report(protocol.StatesReport(not_ready, self._programs_seen))
+
+    async def _watch_states(self) -> None:
+        while True:
+            self._report_states()
+            await self._launcher.states.wait_for_change()
+
+    async def _send_reports(self) -> None:
+        while True:
+            with trio.move_on_after(HEARTBEAT_SECS):
+                await self._has_reports.wait()
+            self._has_reports = trio.Event()
+            await self._send(protocol.Heartbeat())
 
     async def _run(self, request: protocol.RunJob) -> None:
         job, cancel = request.job, self._cancels[request.call]
+
+        def report(event: JobEvent) -> None:
+            self._report(protocol.JobReport(request.call, event))
+
         if job.result_file is None:
-            outcome = await self._launcher.run(job, cancel)
+            outcome = await self._launcher.run(job, cancel, report)
         else:
-            outcome = await self._run_with_file(request.call, job, cancel)
+            outcome = await self._run_with_file(request.call, job, cancel, report)
         del self._cancels[request.call]
         await self._send(protocol.RunnerReply(request.call, outcome=outcome))
 
-    async def _run_with_file(self, call: int, job: Job, cancel: trio.Event) -> Outcome:
+    async def _run_with_file(
+        self, call: int, job: Job, cancel: trio.Event, report: Report
+    ) -> Outcome:
         """Run a job with a scratch file for its result, and send that file to the daemon.
 
         The tasks' user cannot write to the `result_file` that the daemon has chosen.
@@ -96,7 +131,7 @@ class _Session:
         # The file has no directory of its own, because a task could replace that with a link.
         path = os.path.join(scratch, f"result-{os.urandom(16).hex()}")
         try:
-            outcome = await self._launcher.run(replace(job, result_file=path), cancel)
+            outcome = await self._launcher.run(replace(job, result_file=path), cancel, report)
             if outcome.in_file and (
                 failure := await self._send_result_file(call, path, job, cancel)
             ):
@@ -141,10 +176,12 @@ class _Session:
         await self._send(reply)
 
     async def _send(self, message: protocol.RunnerMessage) -> None:
+        """Send the reports that are waiting, and then the message."""
         async with self._sending:
+            reports, self._reports = self._reports, bytearray()
             # The loop in `serve` also sees that the connection is gone, and ends the session.
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                await self._stream.send_all(protocol.pack(message))
+                await self._stream.send_all(reports + protocol.pack(message))
 
 
 def _remove(path: str) -> None:

@@ -1,15 +1,21 @@
-"""One worker process, and the jobs that were sent to it."""
+"""One worker process, and the jobs that were sent to it.
+
+A worker has loaded when it first reads its input, and begins a job when it reads the job's line.
+The pipe holds at most one unread job, so a worker that reads a line at a time never has more jobs
+in its own buffer than it can begin. An unread job can be taken back and given to another process.
+"""
 
 import logging
 import os
+import signal
 from collections.abc import Callable
 from contextlib import closing, suppress
 
 import trio
-from attrs import define, field
+from attrs import define, field, frozen
 
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.launcher import Job, Outcome, Program
+from tallynode.node.executors.launcher import Began, Job, Outcome, Program, Report
 from tallynode.node.executors.process import (
     LINGER_SECS,
     ChildProcess,
@@ -18,13 +24,15 @@ from tallynode.node.executors.process import (
     wait_for_exit,
 )
 from tallynode.node.executors.worker import protocol
-from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine
+from tallynode.node.executors.worker.errors import ErrorLog
+from tallynode.node.executors.worker.pipe import RequestPipe
+from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine, WorkerLine
 
 log = logging.getLogger(__name__)
 
-MAX_STDERR_LINE_BYTES = 2048
-_MAX_STDERR_LINES_PER_READ = 100
-_LINES_PER_TURN = 256
+HEALTHY_SECS = 10.0  # A worker that has lived this long counts as having started.
+_READ_BYTES = 1 << 16
+_MAX_WARNINGS_PER_READ = 100
 
 
 @define(eq=False)
@@ -32,49 +40,81 @@ class PendingJob:
     """A job that is queued or has been sent to a worker, and whose caller is waiting."""
 
     job: Job
-    line: bytes  # The request. It is emptied once a worker has it, to free the memory.
+    report: Report
+    line: bytes  # The request. It is emptied once a worker has read it, to free the memory.
+    deadline: float
     # The caller waits inside this scope, and `finish` cancels the scope to wake the caller.
     wait_scope: trio.CancelScope = field(factory=trio.CancelScope)
-    # This is set when the first byte is written. After that, no other worker gets the job.
     worker: "WorkerProcess | None" = None
+    has_begun: bool = False  # A worker has read the job, so no other worker may get the job.
     outcome: Outcome | None = None
+
+    @property
+    def is_task(self) -> bool:
+        """Whether the job starts work. Only such a job counts towards a worker's concurrency."""
+        return self.job.verb == "run"
+
+    def begin(self) -> None:
+        self.has_begun, self.line = True, b""
+        if self.is_task:
+            self.deadline = self.wait_scope.deadline = trio.current_time() + self.job.timeout_secs
+            self.report(Began())
 
     def finish(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self.wait_scope.cancel()
 
 
+@frozen
+class _UnreadJob:
+    """The job that lies in the pipe, with the positions of its line."""
+
+    pending: PendingJob
+    start: int
+    end: int
+    sent_at: float
+
+
 class WorkerProcess:
     """Writes jobs to one worker's standard input, and matches the worker's replies to those jobs.
 
-    `on_ready` is called whenever the worker becomes able to take another job. `retired` is set when
-    the worker will take no more jobs, and `exited` when its whole process group has ended.
+    `on_change` is called when the worker may have become able to take a job, or has ceased to be.
+    `requeue` is called with a job that was taken back unread. `retired` is set when the worker will
+    take no more jobs, and `exited` when its whole process group has ended.
     """
 
-    def __init__(self, child: ChildProcess, program: Program, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        child: ChildProcess,
+        program: Program,
+        on_change: Callable[[], None],
+        requeue: Callable[[PendingJob], None],
+    ) -> None:
         self.retired = trio.Event()
         self.exited = trio.Event()
         self.died = False  # The worker ended of its own accord, and was not stopped by the daemon.
         self.has_answered = False
+        self.lifetime_secs = 0.0  # This is set when the worker stops.
         self._child = child
+        self._program = program
         self._name = f"{program.argv[0]!r} (process {child.process.pid})"
-        self._on_ready = on_ready
-        self._sent: dict[str, PendingJob] = {}
-        # Bytes that wait for room in the pipe. They are the secrets or the rest of one request,
-        # and at most one cancel for each job. No job is sent while `_blocked` is set.
-        self._unwritten = bytearray(protocol.secrets_line(program))
-        self._blocked = trio.Event()
-        self._blocked.set()
-        self._last_error = ""
-        self._has_seen_a_prompt = False
+        self._on_change = on_change
+        self._requeue = requeue
+        self._started_at = trio.current_time()
+        self._input = RequestPipe(child.stdin)
+        self._has_input = trio.Event()
+        self._first_byte_end: int | None = None  # The position after `protocol.FIRST_BYTE`.
+        self._reads_input = False
+        self._stated_concurrency: int | None = None
+        self._unread: _UnreadJob | None = None
+        self._running: dict[str, PendingJob] = {}
+        self._task_count = 0
+        self._has_begun_a_job = False
         self._run_scope = trio.CancelScope()
         self._output_closed = trio.Event()
         self._replies = LineSplitter(protocol.line_limit(0))
-        self._errors = LineSplitter(MAX_STDERR_LINE_BYTES)
-
-    @property
-    def idle(self) -> bool:
-        return not self._sent
+        self._warnings_left = 0
+        self._errors = ErrorLog(self._name, (secret for _, secret in program.secrets))
 
     @property
     def is_stopping(self) -> bool:
@@ -82,182 +122,283 @@ class WorkerProcess:
         return self._run_scope.cancel_called
 
     @property
-    def ready(self) -> bool:
-        return not (self._blocked.is_set() or self.retired.is_set())
+    def is_ready(self) -> bool:
+        """Whether the worker has loaded and is not retired. A ready worker may be busy."""
+        return self._has_loaded and not self.retired.is_set()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_ready and not self._running and self._unread is None
+
+    @property
+    def _has_loaded(self) -> bool:
+        return self._reads_input and self._stated_concurrency != 0
 
     @property
     def job_count(self) -> int:
-        return len(self._sent)
+        """The number of jobs that the worker has begun and not answered."""
+        return len(self._running)
 
-    def send(self, pending: PendingJob) -> bool:
-        """Write a job to a worker that is `ready`, and return whether any of the job was written.
+    @property
+    def stalled_secs(self) -> float:
+        """For how long a job has lain in the pipe, if the worker has nothing else to do."""
+        if self._unread is None or self._running:
+            return 0
+        return trio.current_time() - self._unread.sent_at
 
-        If the pipe is full, the worker stops being `ready` until the pipe has room again.
-        """
-        written = self._write_some(pending.line)
-        if written < len(pending.line):
-            self._blocked.set()
-            if not written:
-                return False
-            self._unwritten += pending.line[written:]
-        self._sent[pending.job.id] = pending
-        self._has_seen_a_prompt |= pending.job.verb != "health"
-        pending.worker, pending.line = self, b""
+    @property
+    def start_error(self) -> str | None:
+        """Why a worker that has exited could not start, or None if the worker did start."""
+        returncode = self._child.process.returncode
+        if not self.died or self._has_begun_a_job:
+            return None
+        # Some workers read their input while they load, so an early exit is a failure too.
+        was_killed = returncode in (-signal.SIGKILL, -signal.SIGTERM)
+        if self._has_loaded and (was_killed or self.lifetime_secs >= HEALTHY_SECS):
+            return None
+        error = f"{self._program.argv[0]!r} ended as it started ({describe_exit(returncode)})"
+        return f"{error}: {self._errors.cause}" if self._errors.cause else error
+
+    def can_take(self, pending: PendingJob) -> bool:
+        if not self.is_ready or self._unread is not None:
+            return False
+        limits = self._program.concurrency, self._stated_concurrency
+        return not pending.is_task or all(self._task_count < limit for limit in limits if limit)
+
+    def send(self, pending: PendingJob) -> None:
+        """Put a job in the pipe of a worker that `can_take` the job."""
+        start = self._put(pending.line)
+        self._unread = _UnreadJob(pending, start, self._input.end, trio.current_time())
+        pending.worker = self
         limit = protocol.line_limit(pending.job.max_output_bytes)
         self._replies.limit = max(self._replies.limit, limit)
+
+    def note_progress(self) -> None:
+        """Begin the job that was in the pipe, if the worker has read the job."""
+        # A streaming parser does not wait for the newline.
+        if self._unread and self._input.position() >= self._unread.end - 1:
+            self._begin_unread()
+
+    def return_unread(self) -> bool:
+        """Requeue the job that lies in the pipe, and return whether there was such a job."""
+        self.note_progress()
+        if (unread := self._unread) is None:
+            return False
+        if not self._input.take_back(unread.start, unread.end):
+            self.note_progress()
+            return False
+        self._unread = unread.pending.worker = None
+        self._requeue(unread.pending)
         return True
 
+    def catch_up(self) -> None:
+        """Take note of what the worker has read and written, without waiting for the event loop."""
+        if not self.is_stopping:
+            self.note_progress()
+            self._handle_output(read_remaining(self._child.stdout))
+
     def cancel(self, pending: PendingJob) -> None:
-        self._unwritten += protocol.cancel_line(pending.job)
-        self._blocked.set()
+        """Ask the worker to end a job that can no longer be taken back."""
+        if self.is_stopping:
+            return
+        # An unread job must be the last line in the pipe, or else reading it would not empty the
+        # pipe. A job that the worker has read in part cannot be moved, and counts as begun.
+        self.return_unread()
+        self._begin_unread()
+        self._put(protocol.cancel_line(pending.job))
+        self._on_change()
 
     def forget(self, pending: PendingJob) -> None:
         """Stop waiting for a job's reply, and leave the worker running."""
-        del self._sent[pending.job.id]
-        if self.retired.is_set():
-            self.retire()
+        if not pending.has_begun:
+            self._begin_unread()
+        del self._running[pending.job.id]
+        self._task_count -= pending.is_task
+        if self.retired.is_set() and not self._running:
+            self._stop()
 
     def abandon(self, pending: PendingJob) -> None:
         """Retire a worker that ignored a cancel, since only ending the process stops the job."""
         log.warning("worker %s did not answer a cancel; replacing it", self._name)
-        del self._sent[pending.job.id]
+        self.forget(pending)
         self.retire()
 
     def retire(self) -> None:
-        """Send no more jobs, and end the process once the jobs that it has are over."""
+        """Send no more jobs, and end the process once the jobs that it has begun are over."""
         self.retired.set()
-        if self.idle:
-            self._run_scope.cancel()
+        self.return_unread()
+        if self._running:
+            self._on_change()
+        else:
+            self._stop()
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
+        if self.is_stopping:
+            return
         self.retired.set()
         self._run_scope.cancel()
+        self.lifetime_secs = trio.current_time() - self._started_at
+        self.return_unread()
+        self._begin_unread()  # The worker has read a part of this job, and may read the rest.
+        self._on_change()
 
-    async def serve(self) -> None:
-        """Read the worker's output until the worker ends.
+    def _put(self, line: bytes) -> int:
+        """Write a line, and return the position of the first byte that this call writes."""
+        start = self._input.end
+        is_first = start == self._first_byte_end
+        self._input.put(line.removeprefix(protocol.FIRST_BYTE) if is_first else line)
+        self._has_input.set()
+        return start
 
-        When this returns or is cancelled, the process group has ended and every job has an outcome.
+    def _begin_unread(self) -> None:
+        if self._unread is None:
+            return
+        pending, self._unread = self._unread.pending, None
+        self._running[pending.job.id] = pending
+        self._task_count += pending.is_task
+        self._has_begun_a_job = True
+        if pending.job.verb != "health":
+            self._errors.note_prompt()
+        pending.begin()
+
+    async def serve(self, trial_secs: float) -> None:
+        """Exchange lines with the worker until the worker ends.
+
+        The worker counts as loading for at least `trial_secs`. When this returns or is cancelled,
+        the process group has ended and every job has an outcome or is requeued.
         """
-        try:
-            with closing(self._child):
-                await self._exchange_lines()
-        finally:
-            self.stop()
-            outcome = outcomes.STOPPED
-            if self.died:
-                how = describe_exit(self._child.process.returncode)
-                report = f"worker {self._name} ended with {len(self._sent)} task(s) running: {how}"
-                if self._last_error:
-                    report += f"; it last wrote {self._last_error!r}"
-                log.warning("%s", report)
-                outcome = Outcome("lost", error=f"the worker ended ({how})", log=report)
-            while self._sent:
-                self._sent.popitem()[1].finish(outcome)
-            self.exited.set()
+        with closing(self._child):
+            try:
+                await self._exchange_lines(trial_secs)
+            finally:
+                self._finish_remaining_jobs()
+                self.exited.set()
 
-    async def _exchange_lines(self) -> None:
+    def _finish_remaining_jobs(self) -> None:
+        outcome = outcomes.STOPPED
+        if self.died:
+            how = describe_exit(self._child.process.returncode)
+            report = f"worker {self._name} ended with {len(self._running)} task(s) running: {how}"
+            if self._errors.cause:
+                report += f"; it wrote {self._errors.cause!r}"
+            log.warning("%s", report)
+            outcome = Outcome("lost", error=f"the worker ended ({how})", log=report)
+        while self._running:
+            self._running.popitem()[1].finish(outcome)
+
+    async def _exchange_lines(self, trial_secs: float) -> None:
         async with trio.open_nursery() as nursery:
-            for task in (self._write_when_blocked, self._read_replies, self._read_errors):
-                nursery.start_soon(task)
+            nursery.start_soon(self._read_replies)
+            nursery.start_soon(self._read_errors)
             try:
                 with self._run_scope:
-                    await wait_for_exit(self._child.process)
-                    self._note_death()
-                self._child.stdin.close()
+                    async with trio.open_nursery() as writing:
+                        writing.start_soon(self._write_requests, trial_secs)
+                        await wait_for_exit(self._child.process)
+                        self._note_death()
+                self._close_input()
                 with trio.move_on_after(LINGER_SECS):
                     await wait_for_exit(self._child.process)
                     await self._output_closed.wait()
             finally:
+                self._stop()
                 await self._child.end()
             nursery.cancel_scope.cancel()
-        for line in (
-            *self._replies.feed(read_remaining(self._child.stdout)),
-            self._replies.finish(),
-        ):
-            self._handle_reply(line)
-        self._log_errors(read_remaining(self._child.stderr) + b"\n")
+        self._handle_output(read_remaining(self._child.stdout) + b"\n")
+        self._errors.feed(read_remaining(self._child.stderr) + b"\n")
 
     def _note_death(self) -> None:
         self.died = self.died or not self.is_stopping
-        self.stop()
+        self._stop()
 
-    async def _write_when_blocked(self) -> None:
-        """Write the bytes that `send` and `cancel` left, whenever the pipe has room."""
-        with suppress(trio.ClosedResourceError):
-            while not self.is_stopping:
-                await trio.lowlevel.wait_writable(self._child.stdin.fileno())
-                if self._unwritten:
-                    del self._unwritten[: self._write_some(self._unwritten)]
-                if not self._unwritten:
-                    self._blocked = trio.Event()
-                    self._on_ready()
-                    await self._blocked.wait()
-
-    def _write_some(self, data: bytes | bytearray) -> int:
-        if self.is_stopping:
-            return 0
+    async def _write_requests(self, trial_secs: float) -> None:
+        """Wait for the worker to load, and then note each time that the worker empties the pipe."""
         try:
-            return os.write(self._child.stdin.fileno(), data)
-        except BlockingIOError:
-            return 0
+            # A worker may load after it has read its secrets, so they prove nothing.
+            self._input.put(protocol.secrets_line(self._program))
+            await self._input.wait_until_read()
+            await trio.sleep(trial_secs)
+            self._input.put(protocol.FIRST_BYTE)
+            self._first_byte_end = self._input.end
+            await self._input.wait_until_read()
+            self._reads_input = True
+            self.catch_up()  # The worker may have stated its concurrency before it read.
+            while True:
+                self._on_change()
+                await self._has_input.wait()
+                self._has_input = trio.Event()
+                await self._input.wait_until_read()
+                self.note_progress()
         except BrokenPipeError:
-            self._unwritten.clear()
-            if self.idle:
-                self._note_death()
-            else:
-                self.died = True
-                self.retire()  # The worker closed its input, but may still answer its jobs.
-            return 0
+            self.died = self.died or not self.is_stopping
+            self.retire()  # The worker closed its input, but may still answer its jobs.
+
+    def _close_input(self) -> None:
+        if self._input.end == self._first_byte_end:
+            self._put(protocol.END_LINE)  # The worker must not be left with a part of a line.
+        self._child.stdin.close()
 
     async def _read_replies(self) -> None:
-        async for chunk in self._child.stdout:
-            for count, line in enumerate(self._replies.feed(bytes(chunk)), 1):
-                self._handle_reply(line)
-                if count % _LINES_PER_TURN == 0:
-                    # Let other tasks run. A cancel must not drop the replies in the other lines.
-                    await trio.lowlevel.cancel_shielded_checkpoint()
+        """Read and handle each chunk in one step, so that `catch_up` cannot overtake a chunk."""
+        while True:
+            await trio.lowlevel.wait_readable(self._child.stdout.fileno())
+            with suppress(BlockingIOError):
+                if not (chunk := os.read(self._child.stdout.fileno(), _READ_BYTES)):
+                    break
+                self._handle_output(chunk)
         self._output_closed.set()
         self._note_death()
 
-    def _handle_reply(self, line: bytes | OverlongLine) -> None:
-        if isinstance(line, OverlongLine):
-            if pending := self._sent.get(line.id or ""):
-                self._finish_job(pending, protocol.too_long(pending.job))
+    def _handle_output(self, chunk: bytes) -> None:
+        self._warnings_left = _MAX_WARNINGS_PER_READ
+        for line in self._replies.feed(chunk):
+            if isinstance(line, OverlongLine):
+                self._handle_overlong(line)
+            elif line and not line.isspace():
+                parsed = protocol.parse_line(line)
+                if isinstance(parsed, str):
+                    self._skip(parsed)
+                else:
+                    self._handle_line(parsed)
+        self._on_change()
+
+    def _handle_overlong(self, line: OverlongLine) -> None:
+        if pending := self._job_named(line.id):
+            self._finish_job(pending, protocol.too_long(pending.job))
+        else:
+            self._skip(f'is over {self._replies.limit} bytes, with no known "id" at either end')
+
+    def _handle_line(self, line: WorkerLine) -> None:
+        """Act on one line. Each kind of line that a worker may write has one branch here."""
+        if line.id is None:
+            if line.stated_concurrency is None:
+                self._skip('has neither an "id" nor a whole number as "concurrency"')
             else:
-                self._skip(f'is over {self._replies.limit} bytes, with no known "id" at either end')
-        elif line and not line.isspace():
-            reply = protocol.parse_reply(line)
-            if isinstance(reply, str):
-                self._skip(reply)
-            elif pending := self._sent.get(reply.id):
-                self._finish_job(pending, reply.outcome(pending.job))
-            else:
-                self._skip("names no running task")
+                self._stated_concurrency = line.stated_concurrency
+        elif (pending := self._job_named(line.id)) is None:
+            self._skip("names no running task")
+        elif line.is_answer:
+            self._finish_job(pending, line.outcome(pending.job))
+        else:
+            self._skip('has neither "result" nor "error"')
+
+    def _job_named(self, job_id: str | None) -> PendingJob | None:
+        if self._unread and self._unread.pending.job.id == job_id:
+            self._begin_unread()
+        return self._running.get(job_id or "")
 
     def _finish_job(self, pending: PendingJob, outcome: Outcome) -> None:
         self.has_answered = True
-        self._sent.pop(pending.job.id).finish(outcome)
-        if self.retired.is_set():
-            self.retire()
+        pending.finish(outcome)
+        self.forget(pending)
 
     def _skip(self, problem: str) -> None:
-        log.warning("worker %s: skipped a line that %s", self._name, problem)
+        # The log would drop most of a flood anyway, so no time is spent on offering every line.
+        self._warnings_left -= 1
+        if self._warnings_left >= 0:
+            log.warning("worker %s: skipped a line that %s", self._name, problem)
 
     async def _read_errors(self) -> None:
         async for chunk in self._child.stderr:
-            self._log_errors(bytes(chunk))
-
-    def _log_errors(self, chunk: bytes) -> None:
-        lines = list(self._errors.feed(chunk))
-        # The log would drop most of a flood anyway, so no time is spent on offering every line.
-        if (skipped := len(lines) - _MAX_STDERR_LINES_PER_READ) > 0:
-            log.debug("worker %s: %d lines of standard error were not logged", self._name, skipped)
-        for line in lines[-_MAX_STDERR_LINES_PER_READ:]:
-            text = line.head + b"..." if isinstance(line, OverlongLine) else line.rstrip()
-            if text:
-                decoded = text.decode(errors="replace")
-                # Standard error may quote a prompt, so it is logged only at the level debug.
-                log.debug("worker %s: %r", self._name, decoded)
-                # The last line often says why a worker cannot start, so it goes into the warning
-                # about the worker's death. Once the line could quote a prompt, it is not kept.
-                self._last_error = "" if self._has_seen_a_prompt else decoded
+            self.note_progress()  # The chunk may quote a prompt that the worker has just read.
+            self._errors.feed(bytes(chunk))

@@ -18,8 +18,15 @@ MAX_HANDLE_BYTES = 512
 EDGE_BYTES = 1024  # This much is kept from each end of a line that is over the limit.
 _LINE_SLACK_BYTES = 1 << 16
 _MAX_ESCAPE_BYTES = 6  # One byte of a result may be written as \u0001.
+_MAX_OBJECTS_TRIED = 8
 
-_FIRST_ID = re.compile(rb'\s*\{\s*"id"\s*:\s*"([^"\\]*)"')
+# Every request begins with this byte. The daemon writes the byte ahead of the first request, and
+# learns that the worker has loaded when the worker reads it. The stream is the same as without it.
+FIRST_BYTE = b"{"
+END_LINE = b'{"type":"end","id":""}\n'  # Completes that line if no request ever follows.
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_FIRST_ID = re.compile(rb'\{\s*"id"\s*:\s*"([^"\\]*)"')
 _LAST_ID = re.compile(rb',\s*"id"\s*:\s*"([^"\\]*)"\s*\}\s*\Z')
 
 
@@ -75,7 +82,7 @@ class OverlongLine:
     @property
     def id(self) -> str | None:
         """The id of the job, if the reply has `id` as its first or last member."""
-        match = _FIRST_ID.match(self.head) or _LAST_ID.search(self.tail)
+        match = _FIRST_ID.search(self.head) or _LAST_ID.search(self.tail)
         return match[1].decode(errors="replace") if match else None
 
 
@@ -105,20 +112,26 @@ class LineSplitter:
 
     def _extend(self, piece: bytes) -> None:
         self._partial += piece
+        is_overlong = len(self._partial) > self.limit or self._head is not None
+        # A progress bar writes carriage returns and no newline, for any length of time.
+        if is_overlong and (bar_end := self._partial.rfind(b"\r", 0, -1)) >= 0:
+            del self._partial[: bar_end + 1]
+            self._head = None
         if self._head is None and len(self._partial) > self.limit:
             self._head = bytes(self._partial[:EDGE_BYTES])
         if self._head is not None:
             del self._partial[:-EDGE_BYTES]
 
 
-class WorkerReply(msgspec.Struct, gc=False):
+class WorkerLine(msgspec.Struct, gc=False):
     """One line from a worker.
 
     The members have the type `object`, so that a value of the wrong type fails its own job with a
     clear error. Otherwise the line would be skipped, and the job would wait for its timeout.
     """
 
-    id: str
+    id: str | None = None  # A line without an id is about the worker itself.
+    concurrency: object = None
     result: object = UNSET
     error: object = UNSET
     result_base64: object = UNSET
@@ -129,6 +142,11 @@ class WorkerReply(msgspec.Struct, gc=False):
     retry: object = UNSET
     handle: object = UNSET
     log: object = UNSET
+
+    @property
+    def stated_concurrency(self) -> int | None:
+        """How many tasks the worker can hold. A worker that states 0 is still loading."""
+        return self.concurrency if type(self.concurrency) is int and self.concurrency >= 0 else None
 
     @property
     def is_answer(self) -> bool:
@@ -217,30 +235,36 @@ def _handle_outcome(job: Job, handle: str) -> Outcome:
     return Outcome("lost", handle=handle)
 
 
-_REPLIES = msgspec.json.Decoder(WorkerReply)
+_LINES = msgspec.json.Decoder(WorkerLine)
+_LENIENT = json.JSONDecoder()
 
 
-def parse_reply(line: bytes) -> WorkerReply | str:
-    """Return the reply, or else what is wrong with the line, in words that do not quote it."""
-    try:
-        reply = _REPLIES.decode(line)
-    except (ValueError, RecursionError):
-        if isinstance(lenient := _parse_leniently(line), str):
-            return lenient
-        reply = lenient
-    return reply if reply.is_answer else 'has neither "result" nor "error"'
-
-
-def _parse_leniently(line: bytes) -> WorkerReply | str:
-    """Parse a line even if it has bad UTF-8, so that the job to which it belongs can be failed."""
-    if not line.lstrip().startswith(b"{"):
+def parse_line(line: bytes) -> WorkerLine | str:
+    """Return the line's members, or else what is wrong with it, in words that do not quote it."""
+    if b"{" not in line:
         return "is not a JSON object"
     try:
-        message = json.loads(line.decode(errors="surrogateescape"))
+        return _LINES.decode(line)
     except (ValueError, RecursionError):
-        return "is not a JSON object"
-    if not isinstance(message.get("id"), str):
-        return 'has no string "id"'
-    return WorkerReply(
-        **{name: message[name] for name in WorkerReply.__struct_fields__ if name in message}
-    )
+        return _search_line(line.decode(errors="surrogateescape"))
+
+
+def _search_line(text: str) -> WorkerLine | str:
+    """Find an object among other text, such as a progress bar that ended with no newline.
+
+    The object may have bad UTF-8, so that the job to which the object belongs can be failed.
+    """
+    for part in reversed(text.rsplit("\r", _MAX_OBJECTS_TRIED)):
+        position = 0
+        for _ in range(_MAX_OBJECTS_TRIED):
+            if (start := _OBJECT_START.search(part, position)) is None:
+                break
+            try:
+                members, position = _LENIENT.raw_decode(part, start.start())
+            except (ValueError, RecursionError):
+                position = start.end()
+                continue
+            if isinstance(members.get("id"), str) or members.keys() == {"concurrency"}:
+                known = members.keys() & WorkerLine.__struct_fields__
+                return WorkerLine(**{name: members[name] for name in known})
+    return 'is not a JSON object with a string "id"'

@@ -76,12 +76,13 @@ class Running:
         self.cancel = trio.Event()
         self.done = trio.Event()
         self.scope = trio.CancelScope()
+        self.events = []
         self._outcome = None
         nursery.start_soon(self._run, launcher, job)
 
     async def _run(self, launcher, job):
         with self.scope:
-            self._outcome = await launcher.run(job, self.cancel)
+            self._outcome = await launcher.run(job, self.cancel, self.events.append)
         self.done.set()
 
     async def outcome(self):

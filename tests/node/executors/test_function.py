@@ -139,9 +139,8 @@ async def test_an_exit_fails_one_task_and_a_wrapped_function_is_awaited(
 
 
 async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(programs, launcher, program):
-    pool = program(SLOW % None, processes=3)
+    pool = program(SLOW % 2, processes=3)
     launcher.keep(frozenset({pool}))
-    await trio.sleep(0.1)
     async with trio.open_nursery() as nursery:
         tasks = [programs.start(nursery, launcher, programs.job(pool, "300")) for _ in range(6)]
         pids = await programs.pids(6)
@@ -163,7 +162,7 @@ async def test_a_pool_shares_its_tasks_and_replaces_a_dead_process(programs, lau
 async def test_a_health_check_does_not_end_a_worker_that_is_still_loading(programs, run, program):
     loading = "import os, time\nprint(os.getpid(), file=open('pids', 'a'), flush=True)\n"
     slow = program(f"{loading}while not os.path.exists('loaded'): time.sleep(0.02)\n{PROGRAM}")
-    assert (await run(slow, verb="health", timeout_secs=1)).kind == "failed"
+    assert (await run(slow, verb="health", timeout_secs=1)).kind == "not_started"
     (programs.directory / "loaded").touch()
     assert (await run(slow, verb="health")).kind == "completed"
     assert len(await programs.pids()) == 1

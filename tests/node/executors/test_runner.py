@@ -11,7 +11,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from tallynode.node.executors.launcher import Answer, NoAnswer, Outcome
+from tallynode.node.executors.launcher import LOADING, READY, Answer, Began, NoAnswer, Outcome
 from tallynode.node.executors.reaper import end_marked, node_marks
 from tallynode.node.executors.runner import client, connection, protocol
 from tallynode.node.executors.runner.client import open_remote_launcher
@@ -73,6 +73,20 @@ async def test_commands_workers_and_preflights_run_there(programs, launcher, run
     workers = await programs.pids()
     launcher.keep(frozenset())
     await programs.until(lambda: not programs.alive(*workers))
+
+
+async def test_a_workers_state_and_a_jobs_start_reach_the_daemon(programs, launcher, nursery):
+    script = "until [ -e loaded ]; do sleep 0.02; done; cat > /dev/null; exit"
+    slow, broken = programs.shell(script, "worker"), programs.shell("echo no >&2; exit 4", "worker")
+    launcher.keep(frozenset({slow, broken}))
+    running = programs.start(nursery, launcher, programs.job(slow))
+    await programs.until(lambda: launcher.states.get(broken).kind == "failing")
+    assert launcher.states.get(broken).error == "'sh' ended as it started (exit status 4): no"
+    assert (launcher.states.get(slow), running.events) == (LOADING, [])
+    (programs.directory / "loaded").touch()
+    await programs.until(lambda: running.events == [Began()] and launcher.states.get(slow) == READY)
+    running.cancel.set()
+    assert (await running.outcome()).kind == "cancelled"
 
 
 async def test_either_kind_of_cancel_ends_the_program_first(programs, launcher, nursery):

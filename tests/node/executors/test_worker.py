@@ -140,28 +140,6 @@ async def test_a_worker_that_closes_its_output_is_ended(programs, run):
     assert not programs.alive((await programs.pids())[0])
 
 
-async def test_unsent_jobs_go_to_the_successor(programs, launcher, nursery):
-    script = '[ -e pids ] && exec "$@"; read first; echo $$ >> pids; exec sleep 300'
-    program = programs.program("sh", "-c", script, "sh", *programs.worker.argv, kind="worker")
-    jobs = [programs.job(program, "echo " + "x" * 10000) for _ in range(200)]
-    runs = [programs.start(nursery, launcher, job) for job in jobs]
-    os.kill((await programs.pids())[0], signal.SIGKILL)
-    kinds = {job.id: (await r.outcome()).kind for job, r in zip(jobs, runs, strict=True)}
-    assert set(kinds.values()) == {"lost", "completed"}
-    completed = sorted(job for job, kind in kinds.items() if kind == "completed")
-    assert sorted(message["id"] for message in await seen(programs, 1)) == completed
-
-
-async def test_a_job_that_nobody_read_did_not_start(programs, launcher, nursery, run):
-    program = programs.shell("echo $$ >> pids; exec sleep 300", "worker")
-    blocker = programs.start(nursery, launcher, programs.job(program, "x" * 2_000_000))
-    pids = await programs.pids()
-    assert (await run(program, timeout_secs=1)).kind == "not_started"
-    blocker.scope.cancel()
-    await blocker.outcome()
-    assert not programs.alive(*pids)
-
-
 async def test_a_missing_worker_starts_nothing(programs, run):
     for _ in range(2):
         assert (await run(programs.program("./missing", kind="worker"))).kind == "not_started"

@@ -52,6 +52,20 @@ def check_daemon(
     yield from found or [ok("daemon", f"running, on {status.listen}")]
 
 
+def check_services(invocation: Invocation, status: NodeStatus) -> Iterator[Finding]:
+    for service in status.services:
+        name = f"{service.service_id} (revision {service.revision})"
+        if service.state == "failing":
+            reload = invocation.command_line("reload")
+            fix = f"The daemon keeps trying. After a change to the program, run:  {reload}"
+            yield problem("service", f"{name} is failing: {service.error}", fix)
+        elif service.state == "loading":
+            fix = "Buyers wait until the worker reads its standard input."
+            yield warning("service", f"{name} is loading", fix)
+        else:
+            yield ok("service", f"{name} is ready")
+
+
 def check_wallet(wallet: WalletView) -> Iterator[Finding]:
     for balance in wallet.assets:
         if balance.shortfall:
