@@ -9,6 +9,7 @@ keys (`table.KEYS`) is derived from these annotations. To add a key:
   parse the key in the function that reads its table, such as `services.read_services`.
 """
 
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -29,7 +30,9 @@ MIN_MEMORY_BYTES = 1 << 20
 
 # The policy that decides when a session that has not proved its node id may still act on the tasks
 # of that node id.
-Unproved = Literal["address_or_peer", "address", "refuse"]
+Unproved = Literal["address", "address_or_peer", "refuse"]
+Networks = tuple[IPv4Network | IPv6Network, ...]
+ANYWHERE: Networks = (IPv4Network("0.0.0.0/0"), IPv6Network("::/0"))
 
 _Flag = Annotated[bool, Setting(values.boolean)]
 _Count = Annotated[int, Setting(values.count)]
@@ -59,6 +62,8 @@ class Peer:
     noise_public_key: Annotated[bytes | None, Setting(values.public_key)] = None
     # True if the peer is known to be a tallynode. Even its first link must then be sealed.
     sealed: _Flag = False
+    # Besides `address`, the peer may use its tasks from these networks without an identity proof.
+    calls_from: Annotated[Networks, Setting()] = ()
 
 
 @frozen
@@ -255,7 +260,7 @@ class Config:
     read_group: int | None = None  # The id of the group that may read the admin socket.
     metrics_listen: HostPort | None = None
     peers: tuple[Peer, ...] = ()
-    unproved: Unproved = "address_or_peer"
+    unproved: Unproved = "address"
     settlement: Literal["mock", "x402"] | None = None
     facilitator: FacilitatorSettings | None = None
     wallet: WalletSettings | None = None

@@ -1,12 +1,14 @@
 """Reads the short tables of node.toml: [[peers]], [access], [admin], [metrics] and [artifacts]."""
 
 import grp
+from ipaddress import ip_network
 from typing import get_args
 
 from tallynode.config import addresses, values
-from tallynode.config.model import ArtifactSettings, HostPort, Peer, Unproved
+from tallynode.config.model import ANYWHERE, ArtifactSettings, HostPort, Networks, Peer, Unproved
 from tallynode.config.table import Table
 
+MAX_NETWORKS = 64
 MAX_GROUP_ID = 2**32 - 2  # Linux reserves the next number to mean "no group".
 
 
@@ -30,7 +32,11 @@ def read_peers(root: Table, own_node_id: int) -> tuple[Peer, ...]:
 
 def _read_peer(table: Table) -> Peer:
     table.check_keys("[[peers]]")
-    peer = Peer(**table.settings(Peer), address=table.optional("address", addresses.remote_address))
+    peer = Peer(
+        **table.settings(Peer),
+        address=table.optional("address", addresses.remote_address),
+        calls_from=table.optional("calls_from", _networks) or (),
+    )
     if peer.address is not None and peer.noise_public_key is None:
         raise table.error(
             "noise_public_key",
@@ -39,11 +45,27 @@ def _read_peer(table: Table) -> Peer:
     return peer
 
 
+def _networks(value: object) -> Networks:
+    if value == "anywhere":
+        return ANYWHERE
+    entries = value if isinstance(value, list) else [value]
+    if len(entries) > MAX_NETWORKS:
+        raise ValueError(f"lists at most {MAX_NETWORKS} addresses")
+    networks = []
+    for entry in entries:
+        try:
+            networks.append(ip_network(values.string(entry), strict=False))
+        except ValueError:
+            wanted = '"anywhere", or a list of IP addresses or networks such as ["192.0.2.0/24"]'
+            raise ValueError(f"must be {wanted}, and {values.show(entry)} is not one") from None
+    return tuple(networks)
+
+
 def read_unproved(root: Table) -> Unproved:
     table = root.table("access")
     table.check_keys("[access]")
     policies: dict[str, Unproved] = {name: name for name in get_args(Unproved)}
-    return table.optional("unproved", values.one_of(policies)) or "address_or_peer"
+    return table.optional("unproved", values.one_of(policies)) or "address"
 
 
 def read_admin_group(root: Table) -> int | None:

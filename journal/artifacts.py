@@ -122,6 +122,24 @@ def everything(db: Connection) -> list[Artifact]:
     return _where(db, "1")
 
 
+def worth_keeping(db: Connection, now: int) -> list[Artifact]:
+    """Return the whole artifacts that a backup needs.
+
+    Those are all that are not spare, and results, sold or bought, that may be asked for again.
+    """
+    holds = "SELECT 1 FROM artifact_hold h WHERE h.artifact = a.id"
+    is_result = (
+        f"EXISTS ({holds} AND h.slot = {RESULT}) OR a.owner_kind = 'local' AND NOT EXISTS ({holds})"
+    )
+    return _where(db, f"state = 'whole' AND ({is_result} OR NOT ({_SPARE}))", now=now)
+
+
+def whole_among(db: Connection, earlier: list[Artifact]) -> list[Artifact]:
+    """Return those of the artifacts that have not been dropped since they were read."""
+    condition = "file = :file AND state = 'whole'"
+    return [artifact for artifact in earlier if _where(db, condition, file=artifact.file)]
+
+
 def any_at_all(db: Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM artifact LIMIT 1").fetchall())
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from tallynode.journal import database, lock, meta, schema
+from tallynode.journal import backup_files, database, high_water, lock, meta, schema
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnusable
 from tallynode.wire.errors import Malformed
@@ -41,14 +41,22 @@ def integrity_problems(db: Db) -> list[str]:
     return found + [f"table {table} has rows that belong to no task" for (table,) in orphans]
 
 
-def backup(db: Db, file: Path, now_ns: int) -> int:
+def backup(
+    db: Db, file: Path, now_ns: int, add_files: Callable[[Db], None] = lambda copy: None
+) -> int:
     """Write a copy that is marked as a backup, and return its size in bytes.
 
-    The file appears complete or not at all, and an existing file is never overwritten.
+    `add_files` adds the contents of artifacts to the copy. The file appears complete or not at all,
+    and an existing file is never overwritten.
     """
     with database.explained(file), _temporary_beside(file) as temporary:
         with _copy(db, temporary) as copy:
+            # An open snapshot would keep the journal's log growing while the artifacts are copied.
+            db.rollback()
+            copy.execute("BEGIN IMMEDIATE")
             meta.put(copy, meta.BACKUP_AT, now_ns)
+            add_files(copy)
+            copy.commit()
         file.touch(0o600, exist_ok=False)
         temporary.replace(file)
         database.sync(file.parent)
@@ -87,13 +95,29 @@ def _set_aside(path: Path, now_ns: int) -> Path | None:
     return aside if aside.exists() else None
 
 
+def _drop_files(copy: Db, temporary: Path) -> None:
+    """Rewrite a copy of a backup without the artifacts' contents, and so shrink the file."""
+    compact = temporary.with_name(f"{temporary.name}.compact")
+    compact.touch(0o600)
+    copy.execute("PRAGMA secure_delete = OFF")
+    copy.execute(f"DROP TABLE {backup_files.TABLE}")
+    copy.execute("VACUUM INTO ?", (str(compact),))
+    database.sync(compact)
+    compact.replace(temporary)
+
+
 def restore(
-    file: Path, path: Path, quarantine: Callable[[Db], T], now_ns: int
+    file: Path,
+    path: Path,
+    quarantine: Callable[[Db], T],
+    now_ns: int,
+    take_files: Callable[[Db], None] = lambda source: None,
 ) -> tuple[T, Path | None]:
     """Replace the journal at `path` with a copy of the backup `file`.
 
-    `quarantine` changes the copy before it becomes the journal. Returns the result of `quarantine`
-    and the new path of the previous journal, if there was one.
+    `quarantine` changes the copy before it becomes the journal, and `take_files` reads the contents
+    of artifacts from the backup. Returns the result of `quarantine` and the new path of the
+    previous journal, if there was one.
     """
     if not file.is_file() or not file.stat().st_size:
         raise JournalUnusable(f"backup {file} is missing or empty\nNothing was changed.")
@@ -101,18 +125,25 @@ def restore(
     with lock.own(path), database.explained(file), _temporary_beside(path) as temporary:
         with closing(database.connect(file, "mode=ro")) as source:
             database.check_format(source, file)
-            with _copy(source, temporary) as copy:
-                try:
+            try:
+                with _copy(source, temporary) as copy:
                     if found := integrity_problems(copy):
                         raise Malformed(found[0])
                     schema.migrate(copy)
                     copy.execute("BEGIN IMMEDIATE")
                     result = quarantine(copy)
-                except Malformed as error:
-                    raise JournalUnusable(f"backup {file} is damaged: {error}") from None
-                meta.drop(copy, meta.BACKUP_AT)
-                copy.commit()
+                    meta.drop(copy, meta.BACKUP_AT)
+                    latest = max(high_water.count(copy), high_water.read_mark(path))
+                    high_water.set_count(copy, number := latest + high_water.RESTORE_STEP)
+                    copy.commit()
+                    if backup_files.are_in(copy):
+                        _drop_files(copy, temporary)
+                take_files(source)
+            except Malformed as error:
+                raise JournalUnusable(f"backup {file} is damaged: {error}") from None
         previous = _set_aside(path, now_ns)
         temporary.rename(path)
         database.sync(path.parent)
+        with closing(high_water.MarkWriter(path)) as mark:
+            mark.write(number)
         return result, previous

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from tallynode.journal import lock, meta, schema, wal
+from tallynode.journal import high_water, lock, meta, schema, wal
 from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 
 # Other packages pass a connection to this package's functions, and never call it themselves.
@@ -78,6 +78,7 @@ def create(path: Path) -> None:
     _require_recent_sqlite()
     lock.refuse_network_file_system(path)
     path.touch(0o600, exist_ok=False)
+    high_water.mark_of(path).unlink(missing_ok=True)
     with explained(path), closing(connect(path)) as db:
         db.execute("PRAGMA journal_mode = WAL")
         schema.migrate(db)
@@ -133,6 +134,37 @@ def require_whole_log(path: Path) -> None:
             raise damaged(path, f"its log, {log.name}, holds commits that cannot be read")
 
 
+def count_without_log(path: Path) -> int | None:
+    """Return the commit count in the database file itself, if that file has a log and can be read.
+
+    Call this only while this process has no connection to the journal, or SQLite's lock is dropped.
+    """
+    with suppress(sqlite3.Error, OSError, UnicodeDecodeError):
+        if wal.has_frames(log_of(path.resolve())) and path.stat().st_size:
+            with closing(_open(path, "mode=ro&immutable=1")) as db:
+                return high_water.count(db)
+    return None
+
+
+def _require_latest(db: Db, path: Path, without_log: int | None) -> None:
+    """Refuse a journal that lacks commits which this node has made."""
+    log = log_of(path.resolve())
+    if high_water.count(db) < high_water.read_mark(path):
+        cause = f"it is an earlier copy, or its write-ahead log, {log.name}, was lost"
+        advice = f"To go on safely from this file:  tallynode restore {path}"
+    elif without_log is not None and without_log + 1 < high_water.first_count_in_log(db, log):
+        # SQLite would apply the log to the earlier file, and skip all commits between the two.
+        cause = f"it is an earlier copy than the one that its log, {log.name}, belongs to"
+        advice = f"To go on from this file, move the log away and run:  tallynode restore {path}"
+    else:
+        return
+    raise JournalUnusable(
+        f"journal {path} has gone back in time: {cause}\n"
+        "The node could run or pay for a task twice. Put the latest files back if you have them.\n"
+        f"{_RESTORE_HINT}\n{advice}"
+    )
+
+
 def check_format(db: Db, path: Path) -> None:
     if db.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
         raise JournalUnusable(f"{path} is not a tallynode journal\nThe file was not changed.")
@@ -171,8 +203,11 @@ def close_untouched(db: Db, path: Path) -> None:
         db.close()
 
 
-def open_checked(path: Path) -> Db:
-    """Open a journal, upgrade it to the current format, and sync every commit that it shows."""
+def open_checked(path: Path, without_log: int | None = None) -> Db:
+    """Open a journal, upgrade it to the current format, and sync every commit that it shows.
+
+    `without_log` is the result of `count_without_log`.
+    """
     with explained(path):
         require_contents(path)
         lock.refuse_network_file_system(path)
@@ -184,6 +219,7 @@ def open_checked(path: Path) -> Db:
                     f"journal {path} is a backup, and lacks what happened after it was made\n"
                     f"To run from it safely:  tallynode restore {path}"
                 )
+            _require_latest(db, path, without_log)
             db.execute("PRAGMA journal_mode = WAL")
             schema.migrate(db)
             # A writer that died, or whose sync failed, may have left a commit in the page cache.

@@ -19,6 +19,7 @@ from tallynode.journal import (
     choices,
     conversations,
     earnings,
+    high_water,
     meta,
     orders,
     payouts,
@@ -53,6 +54,7 @@ _FORMAT_4: tuple[str, ...] = (
     conversations.FORMAT_4,
     set_aside.FORMAT_4,
     orders.FORMAT_4,
+    high_water.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

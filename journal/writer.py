@@ -19,7 +19,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import trio
 from attrs import Factory, define
 
-from tallynode.journal import database, lock, meta
+from tallynode.journal import database, high_water, lock, meta
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalLocked, JournalUnavailable, JournalUnusable
 from tallynode.wire.errors import Malformed
@@ -69,6 +69,8 @@ class Journal:
         self._scanning = trio.Lock()
         self._connections: tuple[Db, Db] | None = None
         self._in_batch = False
+        self._commit_count = 0  # The number of the last commit in the journal's whole life.
+        self._mark = high_water.MarkWriter(path)
 
     def read(self, query: Callable[[Db], T]) -> T:
         """Run a short, indexed query on the event loop. The query sees only synced writes."""
@@ -199,8 +201,15 @@ class Journal:
             db.rollback()
             await trio.lowlevel.checkpoint()
             return
+        high_water.set_count(db, self._commit_count + 1)
+
+        def commit() -> None:
+            db.commit()
+            self._commit_count += 1
+            self._mark.write(self._commit_count)
+
         began = trio.current_time()
-        await self._run_commit(db.commit)
+        await self._run_commit(commit)
         on_commit(trio.current_time() - began)
         self.commits += 1
         if self.failure is not None:
@@ -231,14 +240,17 @@ class Journal:
             raise JournalUnavailable(str(error).partition("\n")[0]) from None
         return connections
 
-    def open(self, inspect: Callable[[Db], object] = lambda db: None) -> tuple[Db, Db]:
-        writer = database.open_checked(self.path)
+    def open(
+        self, inspect: Callable[[Db], object] = lambda db: None, without_log: int | None = None
+    ) -> tuple[Db, Db]:
+        writer = database.open_checked(self.path, without_log)
         try:
             with database.explained(self.path):
                 try:
                     inspect(writer)
                 except Malformed as error:
                     raise database.damaged(self.path, error) from None
+                self._commit_count = high_water.count(writer)
                 reader = database.connect(self.path)
         except BaseException:
             database.close_untouched(writer, self.path)
@@ -251,6 +263,7 @@ class Journal:
         for db in self._connections or ():
             db.close()
         self._connections = None
+        self._mark.close()
 
 
 @contextmanager
@@ -268,7 +281,7 @@ def open_journal(
     journal = Journal(path, run_blocking, run_commit or run_blocking)
     with lock.own(path), closing(journal):
         database.require_whole_log(path)
-        journal.open(inspect)
+        journal.open(inspect, database.count_without_log(path))
         yield journal
 
 
@@ -277,7 +290,7 @@ def offline_snapshot(path: Path) -> Iterator[Db]:
     """Open the journal of a stopped node. Changes are stored only if the caller commits."""
     with lock.own(path), database.explained(path):
         database.require_whole_log(path)
-        db = database.open_checked(path)
+        db = database.open_checked(path, database.count_without_log(path))
         try:
             db.execute("BEGIN")
             yield db
@@ -294,4 +307,7 @@ def offline_transaction(path: Path) -> Iterator[Db]:
     """Run one transaction on the journal of a stopped node, and commit it on success."""
     with offline_snapshot(path) as db:
         yield db
+        high_water.set_count(db, number := high_water.count(db) + 1)
         db.commit()
+        with closing(high_water.MarkWriter(path)) as mark:
+            mark.write(number)

@@ -74,7 +74,7 @@ class Node:
             relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
         mesh.set_name(config.name)
-        self._access = access = Access(config, mesh.proven, world.counters)
+        self._access = access = Access(config, mesh.proven, world.transport, world.counters)
         self.chain = ChainClients(current_config, world.chain_at, journal)
         self.artifact_store = ArtifactStore(
             config.directory / layout.ARTIFACTS,

@@ -1,15 +1,20 @@
 """Applies the rules of `access.rules` to incoming requests, and turns a refusal into a reply."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission
 from tallynode.node.access import rules
+from tallynode.node.access.peer_addresses import PeerAddresses, plain
 from tallynode.node.access.rules import Caller
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
+from tallynode.node.mesh.udp import Transport
 from tallynode.wire.rpc.frames import UNAUTHORIZED, Response
 from tallynode.wire.trust import Trust
+
+log = logging.getLogger(__name__)
 
 
 class Denied(Exception):
@@ -38,26 +43,34 @@ class Access:
     """Applies the access rules to RPC requests, under the current config."""
 
     def __init__(
-        self, config: Config, proven: Callable[[int], Trust], counters: Counter[str]
+        self,
+        config: Config,
+        proven: Callable[[int], Trust],
+        transport: Transport,
+        counters: Counter[str],
     ) -> None:
         self.proven = proven
+        self._transport = transport
         self._counters = counters
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         self._policy = config.unproved
-        self._peers = frozenset(peer.node_id for peer in config.peers)
+        self._peers = PeerAddresses(config.peers, self._transport)
 
     def caller(self, request: Request) -> Caller:
+        is_proved = request.trust >= Trust.PROVED  # The address of such a caller does not matter.
         return Caller(
             node_id=request.peer,
             entity=request.entity,
             trust=request.trust,
-            # A socket on [::] puts this prefix on IPv4 senders. The stored source must still match
-            # if `listen` changes between starts.
-            source=(request.host or rules.RELAYED).removeprefix("::ffff:"),
+            # The stored address must still match if `listen` changes between starts.
+            host=request.host and plain(request.host),
+            session_id=request.session_id,
             proven=self.proven(request.peer),
-            is_peer=request.peer in self._peers,
+            is_peer=self._peers.is_listed(request.peer),
+            is_at_entry=None if is_proved else self._peers.matches(request.peer, request.host),
+            dialed=request.dialed,
             policy=self._policy,
         )
 
@@ -75,10 +88,18 @@ class Access:
         """Wrap a handler so that Denied becomes an UNAUTHORIZED response."""
 
         async def answer(request: Request) -> Response:
+            if request.trust < Trust.PROVED:
+                await self._peers.resolve_for(request.peer, request.host)
             try:
                 return await handler(request)
             except Denied as denied:
                 self._counters["refused_access"] += 1
+                if str(denied) in (rules.ELSEWHERE, rules.UNVOUCHED):
+                    log.warning(
+                        "node %d asked for one of its tasks from %s, and has not proved its "
+                        "identity; if that is the real node, set calls_from in its [[peers]] entry",
+                        *(request.peer, request.host or "behind a relay"),
+                    )
                 return Response(UNAUTHORIZED, str(denied).encode())
 
         return answer

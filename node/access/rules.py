@@ -13,15 +13,13 @@ from tallynode.journal.admissions import Admission, Origin
 from tallynode.journal.values import Owner
 from tallynode.wire.trust import Trust
 
-# The source of every relayed caller. A relay hides addresses, so those callers share one source.
-RELAYED = "relay"
-
 WEAKER = "this session has not proved its identity as well as an earlier one of its node id"
 STRICT = "this node serves only callers that have proved their identity"
 ELSEWHERE = "this task was made from another address, and this session has not proved its identity"
+NOT_AT_ENTRY = "this session has not proved its identity, and is not at its node's listed address"
 NOT_OWNER = "this task belongs to another key"
 NOT_SIGNER = "the key that signed this request must send it on a link of its own"
-UNVOUCHED = "this needs a proof of identity, or a [[peers]] entry at this node"
+UNVOUCHED = "this needs a proof of identity, or an address that this node lists for the caller"
 NOT_LISTED = "this service is not open to this caller"
 _NEEDS = {
     Trust.PROVED: "this service takes only callers that have proved their identity",
@@ -36,9 +34,13 @@ class Caller:
     node_id: int
     entity: bytes | None
     trust: Trust
-    source: str  # An IP address, or RELAYED.
+    host: str | None  # The caller's IP address, or None if a relay hides the address.
+    session_id: int
     proven: Trust  # The highest trust level that any session of this node id has reached.
     is_peer: bool  # The caller has a [[peers]] entry.
+    # Whether the caller is at an address that its entry names, or None if no entry names one.
+    is_at_entry: bool | None
+    dialed: bool  # This node began the session, so the caller holds the node id's Noise key.
     policy: Unproved
 
     @property
@@ -47,7 +49,15 @@ class Caller:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.trust, self.source)
+        return Origin(self.trust, self.host or self._relayed_source)
+
+    @property
+    def _relayed_source(self) -> str:
+        """Any member can use a relay, so only its session identifies a relayed caller."""
+        return f"relay:{self.session_id}"
+
+    def is_at(self, origin: Origin) -> bool:
+        return origin.source in (self.host, self._relayed_source)
 
     @property
     def is_proved(self) -> bool:
@@ -55,7 +65,9 @@ class Caller:
 
     @property
     def is_vouched_for(self) -> bool:
-        return self.is_proved or (self.is_peer and self.policy == "address_or_peer")
+        """Whether something other than the origin of a task shows who the caller is."""
+        may_be_anywhere = self.is_peer and self.policy == "address_or_peer"
+        return self.is_proved or self.dialed or bool(self.is_at_entry) or may_be_anywhere
 
 
 def reaches(trust: Trust, level: Trust) -> bool:
@@ -79,10 +91,10 @@ def task_refusal(caller: Caller, admission: Admission) -> str | None:
     ):
         return NOT_OWNER
     if admission.origin is None:  # No origin was recorded, as for a task imported from Net.
-        return None
+        return None if caller.is_vouched_for else UNVOUCHED
     if not reaches(caller.trust, admission.origin.trust):
         return WEAKER
-    return None if caller.is_vouched_for or caller.source == admission.origin.source else ELSEWHERE
+    return None if caller.is_vouched_for or caller.is_at(admission.origin) else ELSEWHERE
 
 
 def profile_refusal(caller: Caller) -> str | None:
@@ -112,4 +124,6 @@ def service_refusal(caller: Caller | None, audience: Audience) -> str | None:
         return _NEEDS[audience.min_trust]
     if audience.allow is not None and (caller is None or caller.node_id not in audience.allow):
         return NOT_LISTED
+    if audience.allow is not None and caller and caller.is_at_entry is False:
+        return None if caller.is_vouched_for else NOT_AT_ENTRY
     return None

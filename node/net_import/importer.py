@@ -46,6 +46,8 @@ class ImportReport(Struct, kw_only=True):
     already_imported: int
     left_behind: int
     unresolved: int
+    # These peers cannot reach their tasks until they prove their identity or are given an address.
+    owners_without_address: list[str]
     unhonoured: list[Unhonoured]
 
 
@@ -92,7 +94,10 @@ def import_stores(
             for amount in plan.carried:
                 orders.carry(db, day_of(now), amount)
     queued = [task.queue_from for task in tasks] + [order.queue_from for order in bought]
+    placed = {peer.node_id for peer in config.peers if peer.address or peer.calls_from}
+    owners = {int(str(task.owner)) for task in tasks if task.owner.kind == "peer"}
     return ImportReport(
+        owners_without_address=[str(node_id) for node_id in sorted(owners - placed)],
         stores=[StoreFound(store.kind, str(store.path)) for store in found.stores],
         ignored=list(map(str, found.ignored)),
         others=plan.others,

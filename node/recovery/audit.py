@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from tallynode.journal import admissions, backup, earnings, orders
+from tallynode.journal import admissions, backup, earnings, orders, table_checks
 from tallynode.journal.admissions import Admission, Payment, Phase
+from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import NEVER
@@ -16,6 +17,7 @@ from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.selection import choice
 from tallynode.wire.a2a import hashes
 from tallynode.wire.admin.maintenance import Audit
+from tallynode.wire.artifacts import ref_of
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.quote import read_quote
@@ -139,6 +141,7 @@ def audit(db: Db) -> Audit:
             result.problems += [f"{subject}: {problem}" for problem in problems]
 
     try:
+        result.problems += table_checks.problems(db)
         for task in admissions.everything(db):
             result.tasks += 1
             report(f"task {task.task_id!r} of {task.owner}", _task_problems(db, task))
@@ -153,12 +156,17 @@ def audit(db: Db) -> Audit:
                 spend_by_provider[day, order.provider, price.network, price.asset] += price.units
         report("buy any", islice(choice.problems(db), MAX_PROBLEMS))
         report("market", islice(market.problems(db), MAX_PROBLEMS))
-    except Malformed as error:
-        result.problems.append(f"a record cannot be read, so the audit stopped there: {error}")
-    else:
         if (+spend, +spend_by_provider) != (orders.totals(db), orders.provider_totals(db)):
             result.problems.append("the daily spend totals are not the sums of the orders")
         if earned != _reported(db):
             result.problems.append("the earnings are not the sums of the payments")
+    except (Malformed, ValueError) as error:  # An amount that is not a number raises ValueError.
+        result.problems.append(f"a record cannot be read, so the audit stopped there: {error}")
     result.ok = not result.problems
     return result
+
+
+def report_artifacts(result: Audit, damaged: list[Artifact]) -> None:
+    for artifact in damaged[:MAX_PROBLEMS]:
+        result.problems.append(f"the file of {ref_of(artifact.digest or '')} is gone or damaged")
+    result.ok = not result.problems

@@ -25,6 +25,12 @@ from tallynode.node.provider import events as sale
 from tallynode.node.provider import lifecycle as selling
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import Transaction
+from tallynode.node.recovery.backup import (
+    damaged_artifacts,
+    require_new,
+    restore_artifacts,
+    write_backup,
+)
 from tallynode.node.requester import events as purchase
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.support.errors import Refused
@@ -92,23 +98,19 @@ def claim_journal(db: Db, config: Config) -> None:
 
 def verify(directory: Path) -> Audit:
     # The audit imports most of the node, which `init`, `check` and `doctor` should not wait for.
-    from tallynode.node.recovery.audit import audit
+    from tallynode.node.recovery.audit import audit, report_artifacts
 
     with offline_snapshot(directory / layout.JOURNAL) as db:
-        return audit(db)
+        result = audit(db)
+        if result.ok:
+            report_artifacts(result, damaged_artifacts(db, directory, time.time_ns()))
+        return result
 
 
-def require_new(file: Path) -> None:
-    if os.path.lexists(file):
-        raise Refused("already_exists", f"{file} already exists; a backup overwrites nothing")
-    if not file.parent.is_dir():
-        raise Refused("no_such_directory", f"{file.parent} is not a directory; make it first")
-
-
-def backup(directory: Path, file: Path) -> BackupReply:
+def backup(directory: Path, file: Path, *, with_artifacts: bool = True) -> BackupReply:
     require_new(file)
     with offline_snapshot(directory / layout.JOURNAL) as db:
-        return BackupReply(str(file), journal_backup.backup(db, file, time.time_ns()))
+        return write_backup(db, directory, file, time.time_ns(), with_artifacts=with_artifacts)
 
 
 def quarantine(db: Db, now: int) -> dict[str, Any]:
@@ -161,5 +163,7 @@ class RestoreReport(msgspec.Struct):
 def restore(directory: Path, file: Path) -> RestoreReport:
     now = time.time_ns()
     path = directory / layout.JOURNAL
-    queued, previous = journal_backup.restore(file, path, lambda db: quarantine(db, now), now)
+    queued, previous = journal_backup.restore(
+        file, path, lambda db: quarantine(db, now), now, lambda db: restore_artifacts(db, directory)
+    )
     return RestoreReport(**queued, previous=str(previous) if previous else None)

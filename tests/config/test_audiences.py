@@ -21,8 +21,19 @@ def test_a_list_demands_proof_unless_told_otherwise(read, keys, audience):
     assert read(FULL + keys).services[0].audience == audience
 
 
+CAROL = '[[peers]]\nname = "carol"\nnode_id = 3\n'
+
+
+def test_a_peer_may_be_allowed_other_addresses(read):
+    def networks(value):
+        return list(map(str, read(f"{FULL}{CAROL}calls_from = {value}").peers[-1].calls_from))
+
+    assert networks('"anywhere"') == ["0.0.0.0/0", "::/0"]
+    assert networks('["192.0.2.7/24", "::1"]') == ["192.0.2.0/24", "::1/128"]
+
+
 def test_the_policy_for_unproved_callers(read):
-    assert read(FULL).unproved == "address_or_peer"
+    assert read(FULL).unproved == "address"
     assert read(FULL + '[access]\nunproved = "refuse"').unproved == "refuse"
 
 
@@ -35,7 +46,9 @@ def test_the_policy_for_unproved_callers(read):
         ('allow = ["18446744073709551616"]', "services[0].allow"),
         (f"allow = {[1] * 10_001}", "more than 10000"),
         ('min_trust = "announced"', 'one of "claimed", "proved", "sealed"'),
-        ('[access]\nunproved = "strict"', 'one of "address_or_peer", "address", "refuse"'),
+        ('[access]\nunproved = "strict"', 'one of "address", "address_or_peer", "refuse"'),
+        (f'{CAROL}calls_from = ["example.org"]', "calls_from (peer 'carol'): must be \"anywhere\""),
+        (f"{CAROL}calls_from = {['::1'] * 65}", "at most 64"),
     ],
     ids=lambda text: text[:24],
 )

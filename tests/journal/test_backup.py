@@ -1,5 +1,6 @@
 """`backup` and `restore`."""
 
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -22,8 +23,14 @@ from tests.journal import stored
 from tests.support import memory, trading
 from tests.support.admin_client import UntypedClient
 from tests.support.daemon import eventually, service
+from tests.support.large_files import MIB, make_file, ref_of_file
 
 UNFINISHED = {"interrupted", "running", "reserved", "paid", "owed", "settling"}
+LARGE = service(
+    "echo",
+    command=["/bin/sh", "-c", 'head -c -1 "$TALLYNODE_ATTACHMENT_1"; printf !'],
+    max_output_bytes=4 * MIB,
+)
 
 
 def test_a_backup_under_load_is_whole_and_has_all_that_was_confirmed(daemons, tmp_path):
@@ -75,6 +82,52 @@ def test_an_offline_backup_restores_and_the_old_journal_is_kept(daemons, tmp_pat
     assert (restored["tasks"], restored["orders"]) == (len(UNFINISHED), len(UNFINISHED))
     assert (node.directory / restored["previous"]).read_bytes() == b"damaged"
     assert node.json("verify") == {"ok": True, "tasks": 10, "orders": 10, "problems": []}
+
+
+def test_a_backup_brings_back_large_results_and_inputs_after_a_lost_disk(daemons, tmp_path):
+    seller, buyer = daemons("seller", [LARGE]).start(), daemons("buyer")
+    buyer.peers = [seller.as_peer()]
+    input_ref, result_ref = make_file(tmp_path / "input", 2)
+    first = "--task-id", "big", "-o", tmp_path / "first"
+    buyer.start().json("buy", "seller", "echo", "x", "--attach", tmp_path / "input", *first)
+    buyer.json("order", "prepare", "seller", "echo", "x", "--attach", tmp_path / "input")
+    assert seller.json("backup", tmp_path / "small", "--journal-only")["bytes"] < MIB
+    assert seller.json("backup", tmp_path / "seller.db")["artifacts"] == 2
+    for node in (seller, buyer):
+        node.kill()
+    assert buyer.json("backup", tmp_path / "buyer.db")["artifacts"] == 2
+
+    for node in (seller, buyer):
+        store = node.directory / "artifacts" / "store"
+        shutil.rmtree(store.parent)
+        assert "is gone or damaged" in node.cli("verify").stdout.decode()
+        for file in (*node.directory.glob("journal.db*"), node.directory / "high-water.journal"):
+            file.unlink()
+        node.json("restore", tmp_path / f"{node.name}.db")
+        assert set(map(ref_of_file, store.iterdir())) == {input_ref, result_ref}
+        assert (node.directory / "journal.db").stat().st_size < MIB
+    buyer.start().json("order", "fetch", "seller", "big", "-o", tmp_path / "result")
+    assert ref_of_file(tmp_path / "result") == result_ref and buyer.json("verify")["ok"]
+
+    for change in ("data = zeroblob(9) WHERE piece = 1", "file = '../' || file"):
+        with closing(sqlite3.connect(tmp_path / "seller.db")) as db, db:
+            db.execute(f"UPDATE backup_file SET {change}")
+        with pytest.raises(JournalUnusable, match=r"wrong hash|is not an artifact"):
+            offline.restore(seller.directory, tmp_path / "seller.db")
+    assert offline.verify(seller.directory).ok
+    damaged = next((seller.directory / "artifacts" / "store").iterdir())
+    lost = ref_of_file(damaged)
+    damaged.write_bytes(b"damaged")
+    assert offline.backup(seller.directory, tmp_path / "partial").missing == [lost]
+
+
+def test_a_backup_by_the_last_release_restores(released_daemons, tmp_path):
+    node = released_daemons("node", [service("free")]).start()
+    node.json("backup", tmp_path / "copy")
+    node.upgrade()
+    node.stop()
+    node.json("restore", tmp_path / "copy")
+    assert node.start().json("verify")["ok"]
 
 
 @pytest.mark.parametrize(

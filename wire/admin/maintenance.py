@@ -17,13 +17,19 @@ class BackupRequest(AdminRequest):
     """`file` is the absolute path of a new file, which the daemon writes."""
 
     file: Text
+    journal_only: bool = False  # Leaves the artifacts out.
 
 
 class BackupReply(Struct):
-    """The backup that was written, and its size."""
+    """The backup that was written, its size, and the number of artifacts in it.
+
+    `missing` names the artifacts that were left out because their files are gone or damaged.
+    """
 
     file: str
     bytes: int
+    artifacts: int = 0
+    missing: list[str] = []
 
 
 class Audit(Struct, omit_defaults=True):
@@ -42,5 +48,7 @@ class Audit(Struct, omit_defaults=True):
 RELOAD = Endpoint(
     "POST", "/v1/reload", NoFields, ReloadReply, "Apply all of node.toml, or none of it."
 )
-BACKUP = Endpoint("POST", "/v1/backup", BackupRequest, BackupReply, "Copy the journal.")
+BACKUP = Endpoint(
+    "POST", "/v1/backup", BackupRequest, BackupReply, "Copy the journal and its artifacts."
+)
 VERIFY = Endpoint("POST", "/v1/verify", NoFields, Audit, "Audit the whole journal.")

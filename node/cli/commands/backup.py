@@ -9,24 +9,34 @@ from tallynode.node.cli.support.arguments import complete_file, text
 from tallynode.node.cli.support.format import count
 from tallynode.node.cli.support.invocation import Invocation, command, local_failures
 from tallynode.node.cli.support.terminal import print_note
-from tallynode.wire.admin.maintenance import BACKUP, VERIFY, Audit, BackupRequest
+from tallynode.wire.admin.maintenance import BACKUP, VERIFY, Audit, BackupReply, BackupRequest
+
+
+def _backup_lines(reply: BackupReply) -> list[str]:
+    contents = f", with {count(reply.artifacts, 'artifact')}" if reply.artifacts else ""
+    left_out = [f"{ref} was left out: its file is gone or damaged." for ref in reply.missing]
+    return [f"Wrote {reply.file} ({count(reply.bytes, 'byte')}){contents}.", *left_out]
 
 
 @command("backup")
 @click.argument("file", type=text, shell_complete=complete_file)
-def backup(invocation: Invocation, file: str) -> None:
-    """Write a consistent copy of the journal to FILE. The daemon may be running or stopped."""
+@click.option("--journal-only", is_flag=True, help="Leave out attachments and large results.")
+def backup(invocation: Invocation, file: str, journal_only: bool) -> None:
+    """Write a consistent copy of the journal, and of the artifacts that are still needed, to FILE.
+
+    The daemon may be running or stopped.
+    """
     from tallynode.client.connection import NoDaemon
 
     path = Path(file).absolute()
     try:
-        reply = invocation.daemon.call(BACKUP, BackupRequest(text(str(path))))
+        reply = invocation.daemon.call(BACKUP, BackupRequest(text(str(path)), journal_only))
     except NoDaemon:
         from tallynode.node.recovery import offline
 
         with local_failures():
-            reply = offline.backup(invocation.directory, path)
-    invocation.answer(reply, lambda _: [f"Wrote {reply.file} ({count(reply.bytes, 'byte')})."])
+            reply = offline.backup(invocation.directory, path, with_artifacts=not journal_only)
+    invocation.answer(reply, _backup_lines)
 
 
 def _audit_lines(audit: Audit) -> list[str]:

@@ -45,6 +45,12 @@ def _report_lines(report: "ImportReport", dry_run: bool) -> list[str]:
     ):
         if number:
             summary.append(f"{label}: {number}.")
+    if owners := report.owners_without_address:
+        shown = ", ".join(owners[:_MAX_LISTED]) + (", …" if len(owners) > _MAX_LISTED else "")
+        summary.append(
+            "To let these Net nodes reach their tasks, give each a [[peers]] entry with an "
+            f"address or calls_from: {shown}."
+        )
     return [*lines, *section(listed), *section(summary)]
 
 

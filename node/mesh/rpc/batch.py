@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import trio
+from attrs import evolve
 
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.wire.errors import Malformed
@@ -28,11 +29,10 @@ async def serve_series(handlers: Mapping[str, Handler], request: Request) -> Res
             size = len(call.body) + sum(len(name) + len(value) for name, value in call.headers)
             if size > request_limit(call.service):
                 return Response(BAD_REQUEST, b"a request is too large for its service")
-    peer, entity, trust, host = request.peer, request.entity, request.trust, request.host
     responses = []
     with trio.CancelScope() as scope:
         for call in calls:
-            inner = Request(peer, entity, call.body, call.headers, trust, host)
+            inner = evolve(request, body=call.body, headers=call.headers)
             responses.append(await handlers[call.service](inner))
             if responses[-1].status != OK:
                 break

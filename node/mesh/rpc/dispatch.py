@@ -57,6 +57,8 @@ class Request:
     headers: Headers
     trust: Trust = Trust.CLAIMED  # The trust level of the session that carried the call.
     host: str | None = None  # The caller's IP address, or None if the call came through a relay.
+    session_id: int = 0
+    dialed: bool = False  # We began the session, so the caller holds the peer's Noise key.
 
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -161,7 +163,8 @@ class Dispatcher:
             refusal, counter = _BUSY, "refused_busy"
         else:
             host = None if connection.relayed else connection.address[0]
-            request = Request(peer, entity, frame.body, frame.headers, connection.trust, host)
+            session = connection.trust, host, connection.keys.session_id, connection.dialed
+            request = Request(peer, entity, frame.body, frame.headers, *session)
             call = self._calls[key] = _Call(connection, frame, request, quota, size, now + seconds)
             self._queue.append(call)
             connection.calls_served += 1

@@ -1,12 +1,13 @@
 """Every service that touches a task, called as each kind of session."""
 
 from collections import Counter
+from ipaddress import ip_network
 
 import pytest
 import trio
 from attrs import evolve
 
-from tallynode.config.model import Audience, Peer
+from tallynode.config.model import ANYWHERE, Audience, HostPort, Peer
 from tallynode.journal.values import Owner
 from tallynode.node.access import rules
 from tallynode.node.mesh.rpc.dispatch import Request
@@ -29,14 +30,16 @@ CAROL = Identity.from_seed(bytes(32))
 class Session(RawRequester):
     """Hands requests to the seller's handlers, as the mesh would for such a session."""
 
-    def __init__(self, seller, trust, host=HOME, identity=CAROL):
+    def __init__(self, seller, trust, host=HOME, identity=CAROL, session=(1, False)):
         self.seller, self.trust, self.host, self.identity = seller, trust, host, identity
         self.cluster, self.clock_offset_ns = seller.cluster, seller.clock_offset_ns
-        self.node_id = identity.node_id
+        self.node_id, self.session = identity.node_id, session
         self.entity = identity.entity_id if trust else None
 
     async def call(self, name, body, headers=()):
-        request = Request(self.node_id, self.entity, body, headers, self.trust, self.host)
+        request = Request(
+            self.node_id, self.entity, body, headers, self.trust, self.host, *self.session
+        )
         return await self.seller.node.mesh._dispatcher.handlers[name](request)
 
     async def denials(self, work):
@@ -105,13 +108,59 @@ async def test_another_key_with_the_same_node_id_owns_nothing(nodes):
     assert await twin.denials(work) == {rules.NOT_OWNER: 4}
 
 
+def entry(address=None, calls_from=()):
+    return Peer("carol", CAROL.node_id, address and HostPort(address, 9), calls_from=calls_from)
+
+
+@pytest.mark.parametrize("made", [HOME, None, "imported"], ids=["direct", "relayed", "imported"])
 @trading
-async def test_a_task_from_before_origins_were_stored_keeps_its_owner(nodes):
-    seller = await nodes.seller()
-    await seller.node.provider.admission.submit(
-        Owner.peer(CAROL.node_id), None, brief("free"), Proof(None, None)
-    )
-    assert (await Session(seller, CLAIMED, AWAY).state()).state == "completed"
+async def test_by_default_an_unproved_session_must_come_from_a_known_address(nodes, made):
+    seller, work = await nodes.seller(), brief("free")
+    if made == "imported":
+        owner, proof = Owner.peer(CAROL.node_id), Proof(None, None)
+        await seller.node.provider.admission.submit(owner, None, work, proof)
+    else:
+        await Session(seller, CLAIMED, made).run(work)
+        assert await Session(seller, CLAIMED, made).denials(work) == {}
+    refused = {rules.UNVOUCHED if made == "imported" else rules.ELSEWHERE: 4}
+    network = (ip_network("10.1.0.2/31"),)
+    for peer, host, dialed, is_allowed in (
+        (entry(), AWAY, False, False),
+        (entry(), None, False, False),  # Another session through a relay.
+        (entry(), None, True, True),
+        (entry("10.9.9.9"), AWAY, False, False),
+        (entry(AWAY), f"::ffff:{AWAY}", False, True),
+        (entry(AWAY), None, False, False),
+        (entry(calls_from=network), "10.1.0.3", False, True),
+        (entry(calls_from=network), "10.1.0.4", False, False),
+        (entry(calls_from=network), None, False, False),
+        (entry(calls_from=ANYWHERE), None, False, True),
+    ):
+        seller.configure(peers=(peer,))
+        denials = await Session(seller, CLAIMED, host, session=(2, dialed)).denials(work)
+        assert denials == ({} if is_allowed else refused), (peer, host)
+
+
+@trading
+async def test_the_host_name_in_an_entry_is_followed_to_its_new_address(nodes, monkeypatch):
+    seller, work = await nodes.seller(peers=(entry("carol.example"),)), brief("free")
+    await Session(seller, CLAIMED).run(work)
+    transport, records = seller.node.world.transport, {"carol.example": HOME}
+    resolve = transport.resolve
+    monkeypatch.setattr(transport, "resolve", lambda host, port: resolve(records[host], port))
+    assert await Session(seller, CLAIMED, AWAY).denials(work) == {rules.ELSEWHERE: 4}
+    records["carol.example"] = AWAY
+    await trio.sleep(10)
+    assert await Session(seller, CLAIMED, AWAY).denials(work) == {}
+
+
+@trading
+async def test_a_list_that_takes_claims_still_checks_the_listed_address(nodes):
+    listed = Audience(frozenset({CAROL.node_id}), CLAIMED)
+    seller = await nodes.seller(free(audience=listed), peers=(entry(HOME),))
+    refusal = await Session(seller, CLAIMED, AWAY).submit(brief("free"))
+    assert refusal == Ack.refused(rules.NOT_AT_ENTRY)
+    await Session(seller, CLAIMED, HOME).run(brief("free"))
 
 
 @trading

@@ -7,7 +7,7 @@ import pytest
 import trio
 from attrs import evolve
 
-from tallynode.config.model import MarketSettings
+from tallynode.config.model import MarketSettings, Peer
 from tallynode.journal.values import SECOND
 from tallynode.node.market import operations as op
 from tallynode.node.mesh.rpc.calls import CallFailed
@@ -30,13 +30,13 @@ OWN = Identity.from_seed(bytes(32))
 class Impostor:
     """It is on the victim's own IP address, and has all that the victim ever made public."""
 
-    def __init__(self, victim, seller, announcement, *, seals):
+    def __init__(self, victim, seller, announcement, *, seals, host=None):
         self.seller = seller
         self.mesh = mesh_class(seals)(
             identity=evolve(OWN, node_id=victim.node_id),
             psk=PSK,
             peers=[seller.as_peer()],
-            transport=victim.cluster.network.endpoint((victim.address[0], 7451)),
+            transport=victim.cluster.network.endpoint((host or victim.address[0], 7451)),
             now_ns=victim.now_ns,
             random=random.Random(1).randbytes,
             counters=Counter(),
@@ -171,11 +171,16 @@ async def test_it_cannot_swallow_a_refund_note(nodes):
 
 
 @trading
-async def test_the_same_impostor_does_rob_a_node_that_proves_nothing(nodes):
+async def test_a_node_that_proves_nothing_is_robbed_only_from_its_own_address(nodes):
     """The stated limit of the default policy, and the proof that these attempts can succeed."""
     seller = await nodes.seller(free())
     victim = nodes.cluster.host("net", dials=[seller], kind=RawRequester)
     victim.mesh = Impostor(victim, seller, b"", seals=False).mesh
     await victim.run(brief("free", SECRET))
+    seller.configure(peers=(Peer("net", victim.node_id),))
+    elsewhere = Impostor(victim, seller, b"", seals=False, host="10.0.9.9")
+    assert await elsewhere.ask(documents.DESCRIBE, b"{}")
+    for service in (documents.STATUS, documents.CANCEL):
+        assert await elsewhere.ask(service, wrap("t")) is None
     impostor = Impostor(victim, seller, b"", seals=False)
     assert await impostor.ask(documents.CANCEL, wrap("t")) == wrap(True)

@@ -38,7 +38,8 @@ def test_nothing_runs_again_and_what_was_paid_runs_once(daemons, tmp_path, versi
 
         report = ours.json("import", seller.directory)
         assert (report["tasks"], report["unhonoured"]) == (2, [])
-        ours.peers = [{"name": "buyer", "node_id": str(buyer.node_id)}]
+        assert report["owners_without_address"] == [str(buyer.node_id)]
+        ours.peers = [{"name": "buyer", "node_id": str(buyer.node_id), "calls_from": "127.0.0.1"}]
         ours.start()
         buyer("connect", addr=ours.address, public_key=ours.public_key, node=node)
 
