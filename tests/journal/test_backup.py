@@ -115,10 +115,10 @@ def test_a_backup_brings_back_large_results_and_inputs_after_a_lost_disk(daemons
         with pytest.raises(JournalUnusable, match=r"wrong hash|is not an artifact"):
             offline.restore(seller.directory, tmp_path / "seller.db")
     assert offline.verify(seller.directory).ok
-    damaged = next((seller.directory / "artifacts" / "store").iterdir())
-    lost = ref_of_file(damaged)
-    damaged.write_bytes(b"damaged")
-    assert offline.backup(seller.directory, tmp_path / "partial").missing == [lost]
+    for file in (seller.directory / "artifacts" / "store").iterdir():
+        if ref_of_file(file) == result_ref:
+            file.write_bytes(b"damaged")
+    assert offline.backup(seller.directory, tmp_path / "partial").missing == [result_ref]
 
 
 def test_a_backup_by_the_last_release_restores(released_daemons, tmp_path):

@@ -143,7 +143,8 @@ async def test_by_default_an_unproved_session_must_come_from_a_known_address(nod
 
 @trading
 async def test_the_host_name_in_an_entry_is_followed_to_its_new_address(nodes, monkeypatch):
-    seller, work = await nodes.seller(peers=(entry("carol.example"),)), brief("free")
+    seller, work = await nodes.seller(), brief("free")
+    seller.configure(peers=(entry("carol.example"),))
     await Session(seller, CLAIMED).run(work)
     transport, records = seller.node.world.transport, {"carol.example": HOME}
     resolve = transport.resolve
@@ -157,7 +158,8 @@ async def test_the_host_name_in_an_entry_is_followed_to_its_new_address(nodes, m
 @trading
 async def test_a_list_that_takes_claims_still_checks_the_listed_address(nodes):
     listed = Audience(frozenset({CAROL.node_id}), CLAIMED)
-    seller = await nodes.seller(free(audience=listed), peers=(entry(HOME),))
+    seller = await nodes.seller(free(audience=listed))
+    seller.configure(peers=(entry(HOME),))
     refusal = await Session(seller, CLAIMED, AWAY).submit(brief("free"))
     assert refusal == Ack.refused(rules.NOT_AT_ENTRY)
     await Session(seller, CLAIMED, HOME).run(brief("free"))
