@@ -82,5 +82,5 @@ class PeerAddresses:
             with trio.move_on_after(RESOLVE_TIMEOUT_SECS):
                 # If the lookup fails, the addresses that were found last time stay in use.
                 if found := await self._transport.resolve(address.host, address.port):
-                    entry.resolved = frozenset(plain(ip) for ip, _ in [found])
+                    entry.resolved = frozenset(plain(ip) for ip, _ in found)
             entry.resolved_at = trio.current_time()

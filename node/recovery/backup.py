@@ -35,7 +35,7 @@ def require_new(file: Path) -> None:
 
 
 def _store(directory: Path) -> Path:
-    return directory / layout.ARTIFACTS / disk.STORE
+    return directory / layout.ARTIFACTS / layout.STORE
 
 
 def write_backup(
