@@ -15,7 +15,7 @@ DUMP = 'cat; for file in $TALLYNODE_ATTACHMENTS; do echo "|${file##*/}"; cat "$f
 @pytest.fixture(scope="session")
 def mesh(tmp_path_factory):
     """A buyer, which also hosts a market, and its seller. Each test uses ids of its own."""
-    with Rig(tmp_path_factory.mktemp("doors")) as rig:
+    with Rig(tmp_path_factory.mktemp("front-ends")) as rig:
         services = [
             service("echo", 25, description="Says it back.", max_output_bytes=16 << 20),
             service("agent", 5, worker=STRUCTURED),

@@ -33,4 +33,4 @@ def test_200_paid_tasks_each_finish_once(daemons):
     assert (earned["sales"], earned["paid"], earned["refunds"]) == (TASKS, str(7 * TASKS), 0)
     # All the trade went through the proxy, and the proxy did its worst.
     assert proxy.counts["carried"] > 5 * TASKS
-    assert min(proxy.counts[fate] for fate in ("too large", "lost", "doubled")) > 0
+    assert min(proxy.counts[outcome] for outcome in ("too large", "lost", "doubled")) > 0

@@ -27,7 +27,7 @@ def market_daemon():
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
     """A market, and a guest that owns its profiles `client`, `provider` and `outsider`."""
-    directory = tmp_path_factory.mktemp("doors")
+    directory = tmp_path_factory.mktemp("interfaces")
     with (
         closing(MarketDaemon(directory / "host")) as host,
         closing(Daemon(directory / "guest")) as guest,

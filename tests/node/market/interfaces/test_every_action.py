@@ -40,7 +40,9 @@ STATES = {
 
 def answer(call, *arguments, **fields):
     try:
-        return call(*arguments, **{name: it for name, it in fields.items() if it is not None})
+        return call(
+            *arguments, **{name: value for name, value in fields.items() if value is not None}
+        )
     except Failure as failure:
         return {"code": failure.code, "detail": failure.detail}
 
@@ -91,7 +93,7 @@ def reach(api, kind, steps):
 
 
 def without(record, *names):
-    return {name: it for name, it in record.items() if name not in names}
+    return {name: value for name, value in record.items() if name not in names}
 
 
 @pytest.fixture(scope="session")
@@ -105,25 +107,25 @@ def test_an_action_is_taken_exactly_when_it_is_listed(pair, api, cli, web, kind,
     shared = reach(local, kind, STATES[kind, state])
     before = local.show(shared, OPERATOR)
     for viewer in (C, P, OUTSIDER, OPERATOR):
-        doors = [local, CommandLine(cli, pair.host), *([mesh] if viewer else [])]
-        views = [without(door.show(shared, viewer), "next") for door in doors]
-        assert views == [views[0]] * len(doors)
+        interfaces = [local, CommandLine(cli, pair.host), *([mesh] if viewer else [])]
+        views = [without(interface.show(shared, viewer), "next") for interface in interfaces]
+        assert views == [views[0]] * len(interfaces)
         assert views[0].get("code") == ("no_such_task" if viewer == OUTSIDER else None)
         assert web.buttons(shared, viewer) == set(views[0].get("allowed_actions", ()))
         for action in ACTIONS:
             form = {"text": TEXT, **FIELDS.get(action, {})}
             if action in views[0].get("allowed_actions", ()):
-                tasks = [reach(local, kind, STATES[kind, state]) for _ in doors]
+                tasks = [reach(local, kind, STATES[kind, state]) for _ in interfaces]
                 answers = [
-                    without(door.do(task, viewer, action), *OWN_TO_A_TASK)
-                    for door, task in zip(doors, tasks, strict=True)
+                    without(interface.do(task, viewer, action), *OWN_TO_A_TASK)
+                    for interface, task in zip(interfaces, tasks, strict=True)
                 ]
                 assert answers[0].get("version") == before["version"] + 1, (viewer, action)
                 task = reach(local, kind, STATES[kind, state])
                 assert web.do(task, viewer, action, **form) is None, (viewer, action)
                 answers.append(without(local.show(task, viewer), *OWN_TO_A_TASK, "thread", "next"))
             else:
-                answers = [door.do(shared, viewer, action) for door in doors]
+                answers = [interface.do(shared, viewer, action) for interface in interfaces]
                 code = "no_such_task" if viewer == OUTSIDER else "not_allowed"
                 assert answers[0].get("code") == code, (viewer, action)
                 said = web.do(shared, viewer, action, version=before["version"], **form)
