@@ -64,7 +64,7 @@ def test_each_kind_sells_and_an_agents_task_outlives_the_units(host, tmp_path):
     for name in ("own", "research", "shout"):
         buy = f"{BUYER} buy tallynode {name} hi"
         assert eventually(lambda buy=buy: host.attempt(buy).stdout.strip(), 60) == "HI"
-    assert host.sh("for p in $(pgrep -f 'bridges[.]'); do ps -o user:20= $p; done").split() == [
+    assert host.sh("for p in $(pgrep -f 'adapters[.]'); do ps -o user:20= $p; done").split() == [
         "tallytask",
         "tallytask",
     ]

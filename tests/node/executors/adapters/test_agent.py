@@ -175,7 +175,7 @@ def test_tasks_outlive_the_worker_and_the_daemon(shop):
     shop.start("nameless", "hesitate three")
     shop.handed_over("first")
     shop.handed_over("second")
-    kill_workers(shop.daemon, "bridges.agent")
+    kill_workers(shop.daemon, "adapters.agent")
     shop.daemon.kill()
     (shop.directory / "one").touch()
     (shop.directory / "three").touch()
@@ -185,7 +185,7 @@ def test_tasks_outlive_the_worker_and_the_daemon(shop):
 
     assert shop.daemon.stop() == 0
     shop.daemon.start()
-    kill_workers(shop.daemon, "bridges.agent")
+    kill_workers(shop.daemon, "adapters.agent")
     assert shop.sold("second")["state"] == "running"
     (shop.directory / "two").touch()
     assert shop.ended("second")["result_ref"] == "WAIT TWO"

@@ -164,7 +164,7 @@ def test_200_paid_tasks_complete_once_each_while_the_daemon_and_a_worker_are_kil
     shop.workers[0].wait()
     shop.seller.start()
     shop.proceed(workflow_ids[100:150])
-    kill_workers(shop.seller, "bridges.workflow")
+    kill_workers(shop.seller, "adapters.workflow")
     shop.proceed(workflow_ids[150:])
 
     results = [shop.buy(name, f"wait {name}")["result_ref"] for name in names]
