@@ -28,19 +28,21 @@ def read_text(path: Path, max_bytes: int) -> str:
     raise ConfigError(path, None, cause)
 
 
-def replace_file(path: Path, data: bytes, *, like: Path) -> None:
+def replace_file(path: Path, data: bytes, *, like: Path | None = None) -> None:
     """Replace a file atomically, and give it the mode and the owner of the file `like`.
 
-    If `path` is a symbolic link, the link stays and its target is replaced.
+    Without `like`, only this user can read the file. If `path` is a symbolic link, the link stays
+    and its target is replaced.
     """
     import tempfile  # It is slow to import, and most commands only read files.
 
-    path, status = path.resolve(), like.stat()
+    path, status = path.resolve(), like.stat() if like else None
     descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
-            os.fchown(descriptor, status.st_uid, status.st_gid)
-            os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+            if status is not None:
+                os.fchown(descriptor, status.st_uid, status.st_gid)
+                os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
             file.write(data)
             file.flush()
             os.fsync(descriptor)

@@ -1,6 +1,9 @@
 """Encodes and decodes an invitation: everything that a node needs to dial another, as one word.
 
     tallynode1_ base32(mesh key, node id, Noise key, address, NUL, name, checksum)
+    tallynode2_ base32(ticket, node id, Noise key, address, NUL, name, checksum)
+
+The second form is a single-use invitation, whose ticket the inviter exchanges for the mesh key.
 
 The word has only letters, digits and an underscore, so that it needs no quotes in a shell and a
 double click selects all of it.
@@ -16,23 +19,33 @@ from attrs import field, frozen
 
 from tallynode.config import addresses
 from tallynode.config.model import HostPort
+from tallynode.wire.members.joining import TICKET_BYTES, Ticket
+from tallynode.wire.members.roster import fingerprint
 
-VERSION = 1
 MAX_CHARACTERS = 4096
 
-_HEAD = struct.Struct(">32sQ32s")
+_WITH_KEY, _WITH_TICKET = 1, 2
+_HEADS = {
+    _WITH_KEY: struct.Struct(">32sQ32s"),
+    _WITH_TICKET: struct.Struct(f">{TICKET_BYTES}sQ32s"),
+}
 _CHECKSUM_BYTES = 4
 
 
 @frozen
 class Invitation:
-    """The mesh key, and the identity, address and name of the node that invites."""
+    """The mesh key or a ticket, and the identity, address and name of the node that invites."""
 
-    psk: bytes = field(repr=False)
+    secret: bytes | Ticket = field(repr=False)
     node_id: int
     noise_public_key: bytes
     address: HostPort
     name: str
+
+    def is_for(self, mesh_key: bytes) -> bool:
+        if isinstance(self.secret, Ticket):
+            return self.secret.key_fingerprint == fingerprint(mesh_key)
+        return self.secret == mesh_key
 
 
 def plain_name(name: str) -> str:
@@ -52,15 +65,18 @@ def default_name(directory: Path, node_id: int) -> str:
         return f"node-{str(node_id)[:6]}"
 
 
-def _encode_with_checksum(body: bytes) -> str:
-    checksum = hashlib.sha256(bytes([VERSION]) + body).digest()[:_CHECKSUM_BYTES]
+def _encode_with_checksum(version: int, body: bytes) -> str:
+    checksum = hashlib.sha256(bytes([version]) + body).digest()[:_CHECKSUM_BYTES]
     return base64.b32encode(body + checksum).decode().rstrip("=").lower()
 
 
 def write(invitation: Invitation) -> str:
-    head = _HEAD.pack(invitation.psk, invitation.node_id, invitation.noise_public_key)
+    secret, version = invitation.secret, _WITH_KEY
+    if isinstance(secret, Ticket):
+        secret, version = secret.encode(), _WITH_TICKET
+    head = _HEADS[version].pack(secret, invitation.node_id, invitation.noise_public_key)
     tail = f"{invitation.address}\0{invitation.name}".encode()
-    return f"tallynode{VERSION}_{_encode_with_checksum(head + tail)}"
+    return f"tallynode{version}_{_encode_with_checksum(version, head + tail)}"
 
 
 def read(text: str) -> Invitation:
@@ -71,21 +87,24 @@ def read(text: str) -> Invitation:
     word = re.sub(r"[\s\u200b\ufeff]", "", text).strip("\"'`<>.\u2018\u2019\u201c\u201d").lower()
     if (match := re.fullmatch(r"tallynode([0-9]{1,4})_(.*)", word)) is None:
         raise ValueError(
-            f"this is not an invitation; an invitation begins with tallynode{VERSION}_"
+            "this is not an invitation; an invitation begins with tallynode1_ or tallynode2_"
         )
-    if int(match[1]) != VERSION:
+    version = int(match[1])
+    if (head := _HEADS.get(version)) is None:
         raise ValueError("this invitation is from a newer tallynode; upgrade this one")
     try:
         body = base64.b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))[:-_CHECKSUM_BYTES]
     except ValueError:
         body = b""
-    if len(body) <= _HEAD.size or _encode_with_checksum(body) != match[2]:
+    if len(body) <= head.size or _encode_with_checksum(version, body) != match[2]:
         raise ValueError("this invitation is cut short or mistyped; copy all of it again")
-    psk, node_id, noise_public_key = _HEAD.unpack_from(body)
-    address, _, name = body[_HEAD.size :].decode(errors="replace").partition("\0")
+    secret, node_id, noise_public_key = head.unpack_from(body)
+    if version == _WITH_TICKET:
+        secret = Ticket.decode(secret)
+    address, _, name = body[head.size :].decode(errors="replace").partition("\0")
     try:
         return Invitation(
-            psk, node_id, noise_public_key, addresses.remote_address(address), plain_name(name)
+            secret, node_id, noise_public_key, addresses.remote_address(address), plain_name(name)
         )
     except ValueError as error:
         raise ValueError(f"this invitation has a bad address or name: {error}") from None

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from tallynode.config.errors import ConfigError
-from tallynode.config.files import read_text, sync_directory
+from tallynode.config.files import read_text, replace_file, sync_directory
 from tallynode.config.hosting import Hosting
-from tallynode.config.layout import IDENTITY_KEY, JOURNAL, MESH_KEY
+from tallynode.config.layout import IDENTITY_KEY, JOURNAL, MESH_KEY, ROTATED_MESH_KEY
 from tallynode.config.values import parse_key
 from tallynode.wire.identity import KEY_BYTES, Identity
 
@@ -24,6 +24,18 @@ def read_key(path: Path) -> bytes:
     if os.access(path, os.R_OK) and _read_file(path) != key:
         raise ConfigError(path, None, f"differs from the credential {credential}; remove one")
     return key
+
+
+def read_mesh_key(directory: Path) -> bytes:
+    rotated = directory / ROTATED_MESH_KEY
+    return read_key(rotated if os.path.lexists(rotated) else directory / MESH_KEY)
+
+
+def write_mesh_key(directory: Path, key: bytes) -> None:
+    """Replace the key that `read_mesh_key` returns. Raises OSError."""
+    path, rotated = directory / MESH_KEY, directory / ROTATED_MESH_KEY
+    is_overridden = os.path.lexists(rotated) or credential_for(path) is not None
+    replace_file(rotated if is_overridden else path, key.hex().encode() + b"\n")
 
 
 def credentials_directory(node_directory: Path) -> Path | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from tallynode.config import addresses, programs, sections
 from tallynode.config.errors import ConfigError
 from tallynode.config.files import read_text
-from tallynode.config.keys import load_identity, read_key
-from tallynode.config.layout import IDENTITY_KEY, MESH_KEY
+from tallynode.config.keys import load_identity, read_mesh_key
+from tallynode.config.layout import IDENTITY_KEY
 from tallynode.config.market import read_market
 from tallynode.config.model import Config, MarketSettings
 from tallynode.config.money import read_payments, read_spend
@@ -41,7 +41,7 @@ def load(path: Path) -> Config:
     return Config(
         path=path,
         identity=identity,
-        psk=read_key(directory / MESH_KEY),
+        psk=read_mesh_key(directory),
         listen=listen,
         advertise=node.optional("advertise", addresses.remote_address),
         on_unresolved=node.optional("on_unresolved", programs.argv(directory, directory)),
@@ -69,7 +69,6 @@ def require_reloadable(old: Config, new: Config) -> None:
         (new.path, "metrics.listen", new.metrics_listen == old.metrics_listen),
         (new.path, "market", _fixed_settings(new.market) == _fixed_settings(old.market)),
         (old.directory / IDENTITY_KEY, None, new.identity == old.identity),
-        (old.directory / MESH_KEY, None, new.psk == old.psk),
     ):
         if not is_same:
             raise ConfigError(file, key, "has changed, which takes a restart")

@@ -242,7 +242,7 @@ class Config:
 
     path: Path  # The absolute path of node.toml.
     identity: Identity
-    psk: bytes = field(repr=False)  # The mesh key.
+    psk: bytes = field(repr=False)  # The mesh key when the config was loaded.
     listen: Annotated[HostPort, Setting()]
     name: Annotated[str | None, Setting(values.name)] = None  # The name that the node announces.
     advertise: Annotated[HostPort | None, Setting()] = None

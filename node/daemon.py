@@ -23,6 +23,7 @@ from tallynode.node.executors.launcher import Launcher
 from tallynode.node.market.market import Market
 from tallynode.node.market.rpc.client import RemoteMarkets
 from tallynode.node.market.selling import former_market
+from tallynode.node.mesh.membership.membership import Membership
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.observe.observer import Observer
@@ -74,6 +75,14 @@ class Node:
             relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
         mesh.set_name(config.name)
+        self.membership = Membership(
+            config=config,
+            mesh=mesh,
+            now_ns=world.now_ns,
+            random=world.random,
+            offload=world.offload,
+            counters=world.counters,
+        )
         self._access = access = Access(config, mesh.proven, world.transport, world.counters)
         self.chain = ChainClients(current_config, world.chain_at, journal)
         self.artifact_store = ArtifactStore(
@@ -149,7 +158,9 @@ class Node:
         await self.provider.recover()
         await self.artifact_store.recover()
         await self.mesh.peer_store.load(journal, self.world.now_ns())
+        self.membership.store.load(self.config.psk)
         await nursery.start(self.mesh.run)
+        nursery.start_soon(self.membership.run)
         self.requester.mesh_started()
         nursery.start_soon(self.mesh.peer_store.keep_saved, journal)
         self._recovered = True
@@ -173,6 +184,7 @@ class Node:
             self.market.resume()
         self.mesh.set_peers(config.peers)
         self.mesh.set_name(config.name)
+        self.nursery.start_soon(self.membership.store.reload, config.psk)
         self.mesh.set_address(config.advertise or config.listen)
         self.mesh.set_relay_rate(config.relay_bytes_per_sec)
         if config.assets != old.assets:  # An order in doubt may now have a chain to ask.

@@ -36,6 +36,8 @@ COMMANDS = {
     "join": ("join.command:join", "Add the node that made an invitation as a peer."),
     "market": ("market:market", "Hire, post listings and review work."),
     "mcp": ("mcp:mcp", "Serve tools for buying and for the market over MCP."),
+    "member": ("member:member_group", "List, confirm and remove the mesh's members."),
+    "mesh": ("member:mesh_group", "Rotate the mesh key, or name the mesh's owner."),
     "order": ("order:order_group", "Buy step by step, and manage what this node bought."),
     "peers": ("peers:peers", "List each link with its path, round trip, loss and trust."),
     "ping": ("peers:ping", "Time the link to a peer, or say at which step linking fails."),

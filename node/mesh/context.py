@@ -12,6 +12,8 @@ from tallynode.node.mesh.nat.reflex import ReflexAddresses
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.udp import Address, Transport
 from tallynode.wire.identity import Identity
+from tallynode.wire.members.keyring import Keyring
+from tallynode.wire.members.state import LastAddress
 from tallynode.wire.transport.budget import Budget
 from tallynode.wire.transport.routes import Routes
 
@@ -24,7 +26,7 @@ class MeshContext:
     """This node's keys, its access to the outside world, and what it knows about other nodes."""
 
     identity: Identity
-    psk: bytes = field(repr=False)  # The mesh key.
+    keyring: Keyring
     transport: Transport
     now_ns: Callable[[], int]
     random: Callable[[int], bytes]
@@ -36,12 +38,19 @@ class MeshContext:
     # A neighbour is a peer that we reach without a relay. These map node ids to addresses and back.
     neighbours: dict[int, Address] = Factory(dict)
     neighbour_at: dict[Address, int] = Factory(dict)
+    # Where members were last announced. These outlast the announcements, and our restarts.
+    last_addresses: dict[int, LastAddress] = Factory(dict)
     queued: Budget = Factory(lambda: Budget(MAX_QUEUED_BYTES))
     incompatible: IncompatiblePeers = Factory(IncompatiblePeers)
     reflex: ReflexAddresses = field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self.reflex = ReflexAddresses(self.announcer, self.transport.is_own_host)
+
+    @property
+    def psk(self) -> bytes:
+        """The current mesh key."""
+        return self.keyring.key
 
     def jittered(self, seconds: float) -> float:
         """Return a random duration within 25% of `seconds`."""

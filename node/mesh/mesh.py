@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 import trio
 
@@ -13,8 +14,10 @@ from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.gossip.receive import GossipReceiver
 from tallynode.node.mesh.gossip.send import GossipSender
+from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.link.ping import PingResult, ping
+from tallynode.node.mesh.membership.sessions import MemberSessions
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.receive import DatagramReceiver
 from tallynode.node.mesh.relay import Relay
@@ -24,6 +27,7 @@ from tallynode.node.mesh.rpc.dispatch import Dispatcher, Handler
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.mesh.views import AnnouncedNode, PeerView
 from tallynode.wire.identity import Identity
+from tallynode.wire.members.keyring import Keyring
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Headers, Response
 from tallynode.wire.transport.announcement import service_tag
@@ -32,6 +36,8 @@ from tallynode.wire.trust import Trust
 __all__ = ["AnnouncedNode", "Mesh", "PeerView"]
 
 log = logging.getLogger(__name__)
+
+REMOVED_PAUSE_SECS = 1.0
 
 
 class Mesh:
@@ -57,11 +63,12 @@ class Mesh:
         self.peer_store = PeerStore(identity, psk, counters)
         announcer = Announcer(identity, address, now_ns, self._announcement_changed)
         self._context = context = MeshContext(
-            identity, psk, transport, now_ns, random, counters, announcer, self.peer_store
+            identity, Keyring(psk), transport, now_ns, random, counters, announcer, self.peer_store
         )
         self._relay = relay = Relay(context, relay_bytes_per_sec)
         self._gossip = gossip = GossipSender(context, relay)
-        self._links = links = Links(context, peers, gossip.link_changed)
+        self._links = links = Links(context, peers, self._link_changed)
+        self.member_sessions = MemberSessions(context, links)
         self._client = RpcClient(context)
         self._dispatcher = Dispatcher(context)
         self._receiver = DatagramReceiver(
@@ -71,6 +78,7 @@ class Mesh:
             self._dispatcher,
             GossipReceiver(context, links, gossip, relay),
             relay,
+            self.member_sessions,
         )
 
     def serve(self, service: str, handler: Handler) -> None:
@@ -136,6 +144,10 @@ class Mesh:
             return True
         return self._context.directory.get(node_id, trio.current_time()) is not None
 
+    def is_removed(self, node_id: int) -> bool:
+        """Return whether the mesh's owner has removed the node."""
+        return node_id in self._context.keyring.removed
+
     def announces(self, node_id: int, service: str) -> bool:
         """Return whether we have a link to the node, and the node announces this RPC service."""
         link = self._links.by_node.get(node_id)
@@ -150,6 +162,8 @@ class Mesh:
         Raises CallFailed if there is no link within `timeout`.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
+        if self.is_removed(node_id):
+            await self._fail_call_to_removed(node_id, timeout)
         link = self._links.get_or_create(node_id)
         if not link.knows_services():
             with link.needed(), trio.move_on_after(timeout):
@@ -190,6 +204,8 @@ class Mesh:
         reach the same process. If `body` is a function, it is called once for each attempt.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
+        if self.is_removed(node_id):
+            await self._fail_call_to_removed(node_id, timeout)
         link = self._links.get_or_create(node_id)
         return await self._client.call(link, service, body, headers, timeout)
 
@@ -200,6 +216,15 @@ class Mesh:
             with self._links.running_in(nursery):
                 task_status.started()
                 await self._receiver.run(nursery)
+
+    async def _fail_call_to_removed(self, node_id: int, timeout: float) -> NoReturn:
+        # A caller may repeat a failed call at once, so the failure must take some time.
+        await trio.sleep(min(max(timeout, 0), REMOVED_PAUSE_SECS))
+        raise CallFailed(f"the mesh's owner has removed {node_id}", sent=False)
+
+    def _link_changed(self, link: Link) -> None:
+        self._gossip.link_changed(link)
+        self.member_sessions.notify_change()
 
     def _announcement_changed(self) -> None:
         self._gossip.announce_soon()

@@ -46,12 +46,18 @@ class PeerStore:
         self.epoch = 0  # The epoch rises with each start. It stays 0 if it could not be recorded.
         self.pins: dict[int, Trust] = {}
         self.contacts: dict[int, Contact] = {}
-        # The key depends on both key files, so a journal or a backup alone reveals no session.
-        key = blake3(identity.noise_secret + psk, derive_key_context=_KEY_CONTEXT).digest(64)
-        self._cipher = AESSIV(key)
+        self._identity = identity
+        self.set_mesh_key(psk)
         self._counters = counters
         self._unsaved: set[int] = set()
         self._changed = trio.Event()
+
+    def set_mesh_key(self, psk: bytes) -> None:
+        """A session that was stored under another mesh key can then not be resumed."""
+        # The key depends on both key files, so a journal or a backup alone reveals no session.
+        secret = self._identity.noise_secret + psk
+        self._cipher = AESSIV(blake3(secret, derive_key_context=_KEY_CONTEXT).digest(64))
+        self._psk = psk
 
     def pin(self, node_id: int, trust: Trust, *, configured: bool) -> None:
         if trust <= self.pins.get(node_id, Trust.ANNOUNCED):
@@ -88,7 +94,7 @@ class PeerStore:
         except InvalidTag:
             return None  # A key file has changed.
         keys = SessionKeys.from_handshake_hash(digest, initiator=contact.dialed)
-        return evolve(keys, epoch=self.epoch)
+        return evolve(keys, epoch=self.epoch, mesh_key=self._psk)
 
     async def load(self, journal: Journal, now_ns: int) -> None:
         """Call this before the mesh runs. Raises JournalUnavailable if the pins cannot be read."""

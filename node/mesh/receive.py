@@ -9,11 +9,13 @@ from tallynode.node.mesh.gossip.receive import GossipReceiver
 from tallynode.node.mesh.link.connection import Connection
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
+from tallynode.node.mesh.membership.sessions import MemberSessions
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.rpc.calls import RpcClient
 from tallynode.node.mesh.rpc.dispatch import Dispatcher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
+from tallynode.wire.members import joining
 from tallynode.wire.rpc import frames
 from tallynode.wire.transport import membership, packet, rendezvous
 from tallynode.wire.transport.packet import Dropped
@@ -36,6 +38,7 @@ class DatagramReceiver:
         dispatcher: Dispatcher,
         gossip: GossipReceiver,
         relay: Relay,
+        members: MemberSessions,
     ) -> None:
         self._context = context
         self._links = links
@@ -43,6 +46,7 @@ class DatagramReceiver:
         self._dispatcher = dispatcher
         self._gossip = gossip
         self._relay = relay
+        self._members = members
         from_any_peer: dict[int, _EventHandler] = {
             packet.MEMBERSHIP: self._receive_membership,
             packet.PROOF: self._receive_proof,
@@ -73,6 +77,9 @@ class DatagramReceiver:
             return
         if len(datagram) == rendezvous.KEEPALIVE_BYTES:
             self._links.puncher.receive_keepalive(datagram, source, now)
+            return
+        if datagram.startswith(joining.REQUEST_MAGIC):
+            self._members.receive_join(datagram, source, now)
             return
         envelope, header, encrypted = packet.decode(datagram)
         if envelope and envelope.destination != self._context.identity.node_id:
@@ -145,7 +152,11 @@ class DatagramReceiver:
         # We keep no list of subscribers: after our restart Net calls without subscribing again.
         reason = membership.ACCEPTED
         if isinstance(message, membership.Subscribe):
-            if frames.service_of(message.channel) not in self._dispatcher.handlers:
+            service = frames.service_of(message.channel)
+            if not connection.carries(service):
+                # The caller subscribes again shortly, so its call waits instead of failing.
+                raise Dropped("ignored_old_key")
+            if service not in self._dispatcher.handlers:
                 reason = membership.UNKNOWN_CHANNEL
             elif link.entity is None and not connection.asked_to_announce:
                 # One refusal makes a Net caller send its announcement and subscribe again.

@@ -13,6 +13,7 @@ from tallynode.config.errors import ConfigError
 from tallynode.config.keys import write_key
 from tallynode.config.load import load
 from tallynode.config.model import Config
+from tallynode.config.roster_file import read_state, write_state
 from tallynode.config.template import template
 from tallynode.journal import admissions, database, meta, orders, peers
 from tallynode.journal import backup as journal_backup
@@ -36,8 +37,10 @@ from tallynode.node.requester import lifecycle as buying
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.maintenance import Audit, BackupReply
 from tallynode.wire.identity import KEY_BYTES, Identity
+from tallynode.wire.members.state import new_mesh
 
 _FILES = (layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
+_MESH_FILES = (layout.ROTATED_MESH_KEY, layout.ROSTER)
 _RESTORED = "The market was restored from a backup. What happened here after the backup is lost."
 
 
@@ -51,10 +54,13 @@ def _new_seed() -> bytes:
 
 
 def init(directory: Path, listen: str, seed: bytes | None, psk: bytes | None) -> Identity:
-    """Create the journal, keys and config of a new node. A key that is None is generated."""
+    """Create the journal, keys and config of a new node. A key that is None is generated.
+
+    A node that generates the mesh key owns the new mesh.
+    """
     # Any file of an earlier node is refused. With a new journal beside its old key, that node would
     # forget which tasks it has run and which were paid.
-    leftovers = (*_FILES, database.log_of(Path(layout.JOURNAL)).name)
+    leftovers = (*_FILES, *_MESH_FILES, database.log_of(Path(layout.JOURNAL)).name)
     if found := [name for name in leftovers if os.path.lexists(directory / name)]:
         message = f"{directory} already holds {', '.join(found)}\nNothing was changed."
         raise Refused("already_exists", message)
@@ -63,22 +69,28 @@ def init(directory: Path, listen: str, seed: bytes | None, psk: bytes | None) ->
     except ValueError as error:
         raise ConfigError(directory / layout.CONFIG, "node.listen", str(error)) from None
     seed = seed or _new_seed()
+    identity = Identity.from_seed(seed)
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)
         database.create(directory / layout.JOURNAL)
         write_key(directory / layout.IDENTITY_KEY, seed)
-        write_key(directory / layout.MESH_KEY, psk or os.urandom(KEY_BYTES))
+        if psk is None:
+            state = new_mesh(identity, os.urandom(KEY_BYTES), time.time_ns())
+            write_state(directory, state)
+            psk = state.key
+        write_key(directory / layout.MESH_KEY, psk)
         with open(directory / layout.CONFIG, "x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise Refused("cannot_write", f"{error.filename or directory}: {error.strerror}") from None
-    return Identity.from_seed(seed)
+    return identity
 
 
 def check(config_path: Path) -> Config:
     """Load a config, and raise ConfigError if a daemon could not offer its services."""
     config = load(config_path)
     Catalog(config)
+    read_state(config.directory, config.psk)
     return config
 
 

@@ -22,7 +22,7 @@ _GROUP_AND_OTHERS = 0o077
 
 def secret_files(config_path: Path) -> list[Path]:
     """List the config, the journal and all keys, with any copies left by editors or `restore`."""
-    names = (config_path.name, layout.IDENTITY_KEY, layout.MESH_KEY, layout.JOURNAL)
+    names = (config_path.name, layout.IDENTITY_KEY, layout.MESH_KEY, layout.ROSTER, layout.JOURNAL)
     return [
         path
         for path in sorted(config_path.parent.iterdir())

@@ -81,16 +81,19 @@ class Daemon:
     The attributes `node`, `peers`, `services`, `spend`, `payments`, `assets` and `market` are the
     sections of node.toml. Change them, and then call `start` or `reload`.
 
-    `program` is the `tallynode` command that makes the directory and runs the node.
+    `program` is the `tallynode` command that makes the directory and runs the node. With a `psk` of
+    None, the node makes a mesh key and owns that mesh.
 
     Tasks run in the default sandbox. A task that leaves a file for its test writes under `marks/`.
     """
 
-    def __init__(self, directory, services=(), seed=None, program=TALLYNODE, is_released=False):
+    def __init__(
+        self, directory, services=(), seed=None, program=TALLYNODE, is_released=False, psk=PSK
+    ):
         self.directory, self.program, self.is_released = Path(directory), program, is_released
         self.address = f"127.0.0.1:{free_port()}"
         if program == TALLYNODE:  # A call is much faster than a command.
-            identity = offline.init(self.directory, self.address, seed, PSK)
+            identity = offline.init(self.directory, self.address, seed, psk)
         else:
             identity = _init_with(program, self.directory, self.address, seed)
         self.marks = self.directory / "marks"

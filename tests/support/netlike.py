@@ -74,10 +74,10 @@ class _Link(Link):
 
 
 class _Dialer(Dialer):
-    def _open_handshake(self, noise_key, routed):
+    def _open_handshake(self, noise_key, psk, routed):
         context = self._context
         ids, secret = (context.identity.node_id, self._node_id), context.random(KEY_BYTES)
-        initiator = noise.Initiator(*ids, noise_key, context.psk, secret, routed=routed)
+        initiator = noise.Initiator(*ids, noise_key, psk, secret, routed=routed)
         return initiator, encode_handshake(initiator.opening, ids if routed else None)
 
 

@@ -13,9 +13,10 @@ import hmac
 import struct
 from collections.abc import Iterable
 from hashlib import blake2s
+from itertools import product
 from typing import Self
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from nacl.bindings import crypto_scalarmult, crypto_scalarmult_base
@@ -58,6 +59,7 @@ class SessionKeys:
     sealed: bool = False  # Both ends are tallynodes, and only they have these keys.
     epoch: int = 0  # This is 0 for a new session. For a resumed one, it rises with each start.
     digest: bytes = field(default=b"", repr=False, eq=False)  # The handshake hash.
+    mesh_key: bytes = field(default=b"", repr=False, eq=False)  # The key that the handshake used.
 
     @classmethod
     def from_handshake_hash(cls, digest: bytes, *, initiator: bool) -> Self:
@@ -157,6 +159,7 @@ class Initiator:
     ) -> None:
         self._secret = secret
         self._seal = seal
+        self._psk = psk
         payload = own_id.to_bytes(8, "little") if routed or seal else b""
         payload += _SEAL if seal else b""
         start = _Transcript.start(psk, own_id, peer_id, peer_key)
@@ -168,7 +171,8 @@ class Initiator:
         if read is None:
             return None
         transcript, payload = read
-        return transcript.keys(initiator=True, sealed=self._seal and payload == _SEAL)
+        keys = transcript.keys(initiator=True, sealed=self._seal and payload == _SEAL)
+        return evolve(keys, mesh_key=self._psk)
 
 
 @frozen
@@ -195,24 +199,26 @@ def respond(
     secret: bytes,
     *,
     seal: bool = False,
+    old_psks: Iterable[bytes] = (),
 ) -> AcceptedHandshake:
-    """Answer an opening from one of `candidates`.
+    """Answer an opening from one of `candidates`, who may have used `psk` or one of `old_psks`.
 
     A direct opening names nobody, so each node id is tried in turn. For a routed one the only
     candidate is the envelope's routing id, and the payload supplies the rest of the node id.
     """
     ephemeral = opening[:KEY_BYTES]
     shared = _agree(identity.noise_secret, ephemeral)
-    for candidate in candidates:
-        start = _Transcript.start(psk, candidate, identity.node_id, identity.noise_public)
+    for key, candidate in product((psk, *old_psks), candidates):
+        start = _Transcript.start(key, candidate, identity.node_id, identity.noise_public)
         if read := start.read(opening, shared):
             transcript, payload = read
             node_id = _sender(payload, candidate)
             sealed = seal and payload[8:] == _SEAL
             transcript, reply = transcript.write(secret, ephemeral, _SEAL if sealed else b"")
-            return AcceptedHandshake(
-                node_id, reply, transcript.keys(initiator=False, sealed=sealed)
-            )
+            keys = transcript.keys(initiator=False, sealed=sealed)
+            return AcceptedHandshake(node_id, reply, evolve(keys, mesh_key=key))
+        if key != psk:
+            continue
         ids = candidate, identity.node_id
         newer = _Transcript.start(psk, *ids, identity.noise_public, _NEWER_PROLOGUE_LABEL)
         if read := newer.read(opening, shared):

@@ -48,7 +48,7 @@ def _next_steps(directory: str, node_id: int) -> list[str]:
         "",
         *fields(
             ("To sell, add [[services]] to", os.path.join(directory, layout.CONFIG)),
-            ("To invite a buyer", f"{start} invite"),
+            ("To invite a buyer", f"{start} invite --once"),
             ("To buy, take an invitation", f"{start} join -"),
             ("To start the node", f"{start} run"),
         ),

@@ -180,6 +180,8 @@ class GossipReceiver:
         live: bool = False,
     ) -> bool:
         """Add an announcement to the directory, and return whether it was new."""
+        if announced.node_id in self._context.keyring.removed:
+            return False
         directory, local = self._context.directory, routing.is_loopback(sender.address[0])
         if not directory.add(announced, sender.node_id, created_at, now, live=live, local=local):
             return False

@@ -8,6 +8,7 @@ import trio
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.credentials import PROOF_TRIES, Credentials
 from tallynode.node.mesh.udp import Address
+from tallynode.wire.members import roster
 from tallynode.wire.session import HEARTBEAT_SECS, Session
 from tallynode.wire.transport import packet, routing
 from tallynode.wire.transport.noise import SessionKeys
@@ -59,6 +60,8 @@ class Connection:
         self.sealed = keys.sealed
         # The peer has shown that it holds the keys now and, on a sealed session, has signed.
         self.confirmed = False
+        # The handshake used an old mesh key, and the peer has not yet taken the current one.
+        self.catching_up = keys.mesh_key != context.psk
         self.failed = False
         self.closed = False
         self.opening = self.reply = b""  # The two handshake messages, if the peer dialed us.
@@ -107,6 +110,10 @@ class Connection:
     @property
     def stalls_at(self) -> float:
         return self.session.unanswered_since + STALLED_SECS
+
+    def carries(self, service: str | None) -> bool:
+        """Return whether this session may carry calls to the RPC service, in either direction."""
+        return not self.catching_up or service == roster.SERVICE
 
     def require_confirmation(self, header: Header, payload: bytes, now: float) -> None:
         """Raise Dropped unless this decrypted packet confirms the session.

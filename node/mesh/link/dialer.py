@@ -105,10 +105,12 @@ class Dialer:
     def noise_keys(self, now: float) -> list[bytes]:
         """Return the peer's known Noise keys: the configured, the announced, the remembered."""
         entry = self._context.directory.get(self._node_id, now)
+        last = self._context.last_addresses.get(self._node_id)
         found = (
             self.peer and self.peer.noise_public_key,
             entry and entry.announcement.noise_key,
             self.contact and self.contact.noise_key,
+            last and last.noise_key,
         )
         return [key for key in found if key]
 
@@ -129,6 +131,8 @@ class Dialer:
             targets.append(DialTarget("remembered", HostPort(contact.host, contact.port), key))
         if entry and entry.address:
             targets.append(DialTarget("announced", entry.address, key))
+        elif last := context.last_addresses.get(self._node_id):
+            targets.append(DialTarget("announced", HostPort(last.host, last.port), key))
         route = context.routes.get(self._node_id, now)
         if route and route.distance > 1:
             for each in context.routes.candidates(self._node_id, now):
@@ -266,7 +270,8 @@ class Dialer:
             if index:
                 await trio.sleep(min(STAGGER_SECS, SPREAD_SECS / len(addresses)))
             if generation == self._generation:
-                self._send_opening(target, address, routed)
+                for psk in self._mesh_keys():
+                    self._send_opening(target, address, psk, routed)
 
     async def _resolve(self, target: DialTarget) -> list[Address]:
         context, found = self._context, []
@@ -274,7 +279,8 @@ class Dialer:
             found = await context.transport.resolve(target.address.host, target.address.port)
         if target.kind == "announced":
             entry = context.directory.get(self._node_id, trio.current_time())
-            is_local = entry is not None and entry.is_local
+            known = entry or context.last_addresses.get(self._node_id)
+            is_local = known is not None and known.is_local
             found = [each for each in found if may_send_to(each[0], from_this_host=is_local)]
         if not found:
             self.unresolved = {target.address, *list(self.unresolved)[:1]}
@@ -285,10 +291,15 @@ class Dialer:
         first = int.from_bytes(context.random(2)) % len(found) if len(found) > MAX_ADDRESSES else 0
         return (found[first:] + found[:first])[:MAX_ADDRESSES]
 
-    def _send_opening(self, target: DialTarget, address: Address, routed: bool) -> None:
+    def _mesh_keys(self) -> tuple[bytes, ...]:
+        keyring = self._context.keyring
+        chance = self._context.random(1)[0] if keyring.old_keys and self._dials > 1 else None
+        return keyring.keys_to_dial(self._node_id, chance)
+
+    def _send_opening(self, target: DialTarget, address: Address, psk: bytes, routed: bool) -> None:
         context = self._context
         try:
-            initiator, datagram = self._open_handshake(target.key, routed)
+            initiator, datagram = self._open_handshake(target.key, psk, routed)
         except Malformed:
             if self.peer and target.key == self.peer.noise_public_key:
                 name = self.peer.name
@@ -301,11 +312,13 @@ class Dialer:
         if target.kind == "relay":
             self._relay_dialed_at = trio.current_time()
 
-    def _open_handshake(self, noise_key: bytes, routed: bool) -> tuple[Initiator, bytes]:
+    def _open_handshake(
+        self, noise_key: bytes, psk: bytes, routed: bool
+    ) -> tuple[Initiator, bytes]:
         """Return the state of a new handshake that offers sealing, and its first datagram."""
         context = self._context
         ids, secret = (context.identity.node_id, self._node_id), context.random(KEY_BYTES)
-        initiator = Initiator(*ids, noise_key, context.psk, secret, routed=routed, seal=True)
+        initiator = Initiator(*ids, noise_key, psk, secret, routed=routed, seal=True)
         if routed:
             return initiator, encode_handshake(initiator.opening, ids)
         return initiator, encode_handshake(initiator.opening, None, hint=routing_id(ids[0]))

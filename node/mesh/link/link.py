@@ -129,6 +129,10 @@ class Link:
     def heard_at(self) -> float | None:
         return self.current.session.heard_at if self.current else self._lost_heard_at
 
+    @property
+    def is_removed(self) -> bool:
+        return self.node_id in self._context.keyring.removed
+
     def is_up(self, now: float) -> bool:
         return self.current is not None and now < self.current.stalls_at
 
@@ -196,6 +200,13 @@ class Link:
                 self._drop(connection)
                 self.wake(now)
 
+    def apply_keyring(self) -> None:
+        """Drop the sessions that a new keyring does not allow."""
+        for connection in reversed(self.connections()):
+            if not self._is_allowed(connection.keys, connection.credentials.entity):
+                self._drop(connection)
+        self._dial_soon()
+
     def forget_trust(self) -> None:
         """Forget what the peer has proved, and drop the sessions that proved it."""
         self.required_trust = Trust.CLAIMED
@@ -219,7 +230,9 @@ class Link:
     def add(
         self, keys: SessionKeys, address: Address, now: float, *, dialed: bool, relayed: bool
     ) -> Connection:
-        """Add an unconfirmed connection. Raises Dropped if the session would be a downgrade."""
+        """Add an unconfirmed connection. Raises Dropped if the session is not allowed."""
+        if not self._is_allowed(keys, None):
+            raise Dropped("dropped_not_member")
         self.update_required_trust(now)
         if self.required_trust is Trust.SEALED and not keys.sealed:
             if now > self._downgraded_at + DOWNGRADE_MEMORY_SECS:
@@ -250,6 +263,9 @@ class Link:
 
     def confirm(self, connection: Connection, now: float) -> None:
         """Make an unconfirmed connection the candidate, and promote it if that is allowed."""
+        if not self._is_allowed(connection.keys, connection.credentials.entity):
+            self._drop(connection)
+            raise Dropped("dropped_not_member")
         index = self._unconfirmed.index(connection)
         for older in self._unconfirmed[:index]:
             if older.dialed == connection.dialed and older.rank <= connection.rank:
@@ -303,6 +319,10 @@ class Link:
 
     def _is_needed(self) -> bool:
         return bool(self.peer or self.waiting_calls or self.dialer.contact)
+
+    def _is_allowed(self, keys: SessionKeys, entity: bytes | None) -> bool:
+        keyring = self._context.keyring
+        return keyring.allows(self.node_id, keys.mesh_key, sealed=keys.sealed, entity=entity)
 
     def _must_be_sealed(self, now: float) -> bool:
         """Return whether the peer's announcement or our config says that it is a tallynode."""

@@ -156,8 +156,17 @@ class Links:
             possible_senders = [hint]
         context = self._context
         secret = context.random(KEY_BYTES)
+        # Only a member can use an old key, and a member's opening is sealed and names its sender.
+        is_sealed = len(opening) == noise.SEALED_OPENING_BYTES
+        old_keys = context.keyring.old_keys_for(envelope.source if envelope else hint)
         return noise.respond(
-            context.identity, context.psk, opening, possible_senders, secret, seal=True
+            context.identity,
+            context.psk,
+            opening,
+            possible_senders,
+            secret,
+            seal=True,
+            old_psks=old_keys if is_sealed else (),
         )
 
     def _link_within_limits(self, node_id: int, host: str) -> Link:

@@ -36,6 +36,8 @@ def _diagnose(link: Link, now: float) -> tuple[PingStep, str]:
     dialer, targets = link.dialer, link.dialer.targets(now)
     if link.runs_newer_net(now):
         return "handshake", NEWER_NET
+    if link.is_removed:
+        return "identity", "the mesh's owner has removed the peer"
     if link.is_downgraded(now):
         return "identity", DOWNGRADED
     if any(each.sealed and each.dialed and not each.confirmed for each in link.connections()):

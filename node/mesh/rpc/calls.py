@@ -154,7 +154,7 @@ class RpcClient:
         subscriptions = self._subscriptions.setdefault(connection, _Subscriptions())
         by_service = subscriptions.by_service
         service = next((name for name, each in by_service.items() if each.nonce == ack.nonce), None)
-        if service is None:
+        if service is None or not connection.carries(service):
             return
         subscription = by_service[service]
         subscription.nonce = None  # Net remembers its answer by nonce, so a retry needs a new one.

@@ -40,6 +40,7 @@ FORGET_QUOTAS_SECS = 10.0
 
 _BUSY = Response(frames.BACKPRESSURE, b"too many calls at once")
 _TOO_FAST = Response(frames.BACKPRESSURE, b"too many calls a second")
+_OLD_KEY = Response(frames.BACKPRESSURE, b"the caller must first take the new mesh key")
 _TOO_LARGE = Response(frames.BAD_REQUEST, b"the request is too large for this service")
 _CANCELLED = Response(frames.CANCELLED, b"the caller cancelled")
 _LATE = Response(frames.TIMEOUT, b"the deadline has passed; are both clocks right?")
@@ -151,6 +152,8 @@ class Dispatcher:
             size += len(value)
         if not self._call_rate.allows(now, peer):
             refusal, counter = _TOO_FAST, "refused_call_rate"
+        elif not connection.carries(frame.service):
+            refusal, counter = _OLD_KEY, "refused_old_key"
         elif frame.service not in self.handlers:
             refusal, counter = Response(frames.NOT_FOUND, b"no such service"), "refused_not_found"
         elif size > MAX_EVENT_BYTES and size > frames.request_limit(frame.service):

@@ -182,6 +182,11 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
         check(api, "get", "/metrics")
         check(api, "post", "/v1/verify")
         check(api, "post", "/v1/reload")
+        check(api, "post", "/v1/mesh/owner", peer=str(seller.node_id))
+    check(selling, "post", "/v1/members/confirm", peers=[str(buyer.node_id)])
+    assert check(selling, "get", "/v1/members")["items"]
+    check(selling, "post", "/v1/mesh/rotate")
+    assert check(selling, "post", "/v1/members/remove", peers=[str(buyer.node_id)])["removed"]
 
     content = document["paths"]["/v1/events"]["get"]["responses"]["200"]["content"]
     assert {line["type"] for line in lines} == {"hello", "task", "order"}

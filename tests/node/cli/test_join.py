@@ -90,7 +90,11 @@ def test_invite_needs_an_address_that_others_can_use(daemons):
     node.write_config()
     for flags, address in [([], "seller.example:1"), (["--address", "[::1]:2"], "[::1]:2")]:
         invited = invitation.read(node.json("invite", *flags)["invitation"])
-        assert (str(invited.address), invited.node_id, invited.psk) == (address, node.node_id, PSK)
+        assert (str(invited.address), invited.node_id, invited.secret) == (
+            address,
+            node.node_id,
+            PSK,
+        )
 
 
 def test_a_bad_invitation_is_not_quoted(daemons):
@@ -119,7 +123,7 @@ def test_every_typo_and_every_cut_is_noticed():
             with pytest.raises(ValueError, match="invitation"):
                 invitation.read(text)
     with pytest.raises(ValueError, match="newer"):
-        invitation.read(WORD.replace("1_", "2_"))
+        invitation.read(WORD.replace("1_", "3_"))
     with pytest.raises(ValueError, match="bad address or name"):
         invitation.read(invitation.write(evolve(BOB, name='a"\n[node]')))
 
@@ -152,7 +156,7 @@ def test_a_clash_changes_nothing(tmp_path):
     for other, code in [
         (evolve(BOB, node_id=7), "name_taken"),
         (evolve(BOB, noise_public_key=b"x" * 32), "peer_differs"),
-        (evolve(BOB, node_id=7, name="eve", psk=b"x" * 32), "other_mesh"),
+        (evolve(BOB, node_id=7, name="eve", secret=b"x" * 32), "other_mesh"),
     ]:
         with pytest.raises(Refused) as refused:
             apply_invitation(config, other, None)
@@ -187,3 +191,14 @@ def test_an_earlier_old_key_is_kept_too(tmp_path):
 def test_only_a_default_listen_that_cannot_work_is_changed(tmp_path, listen, peer, then):
     joined = apply_invitation(new_node(tmp_path, listen), evolve(BOB, address=peer), None)
     assert str(joined.config.listen) == then
+
+
+def test_a_new_key_from_a_known_peer_is_a_rotation(tmp_path):
+    config = new_node(tmp_path)
+    apply_invitation(config, BOB, None)
+    joined = apply_invitation(config, evolve(BOB, secret=b"x" * 32), None)
+    assert (joined.config.psk, joined.old_mesh_key.read_text()) == (b"x" * 32, "6b" * 32 + "\n")
+    stranger = evolve(BOB, node_id=7, name="eve", secret=b"y" * 32)
+    with pytest.raises(Refused, match="--replace-key"):
+        apply_invitation(config, stranger, None)
+    assert apply_invitation(config, stranger, None, replace_key=True).config.psk == b"y" * 32

@@ -30,7 +30,8 @@ def _mode(path: Path) -> int:
 def check_modes(config_path: Path) -> Iterator[Finding]:
     directory = config_path.parent
     journal = directory / layout.JOURNAL
-    secrets = (*sorted(directory.glob("*.key")), directory / layout.MESH_KEY)
+    mesh_files = (layout.MESH_KEY, layout.ROTATED_MESH_KEY, layout.ROSTER)
+    secrets = (*sorted(directory.glob("*.key")), *(directory / name for name in mesh_files))
     found = [
         problem("modes", f"{path.name} is open to others (mode {mode:04o})", _chmod("600", path))
         for path in (*secrets, journal, log_of(journal))

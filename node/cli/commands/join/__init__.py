@@ -1,1 +1,5 @@
-"""The `join` command (`command.py`), and the changes that it makes to a node (`apply.py`)."""
+"""The `join` command.
+
+`command` parses and reports, `apply` changes the node's files, and `redeem` exchanges a single-use
+invitation for the mesh key.
+"""

@@ -61,6 +61,10 @@ def _report_lines(invocation: Invocation, joined: "JoinResult", is_running: bool
     yield f"{joined.name} at {address} is {when} a peer in {config.path}."
     if joined.old_mesh_key:
         yield f"This node has the peer's mesh key. Its old key is in {joined.old_mesh_key.name}."
+    if joined.is_member:
+        yield "This node is a member of the mesh, so it gets every later mesh key by itself."
+    elif joined.is_member is not None:
+        yield "This node gets no later mesh key until the mesh's owner runs `member confirm`."
     if joined.new_listen:
         yield f"To reach the peer, this node now listens on {joined.new_listen} (any free port)."
     if address and (why := cannot_dial(config.listen, address)):
@@ -90,11 +94,17 @@ def _report_lines(invocation: Invocation, joined: "JoinResult", is_running: bool
     metavar="NAME",
     help="The peer's name. Default: the name in the invitation.",
 )
-def join(invocation: Invocation, word: str, name: str | None) -> None:
+@click.option(
+    "--replace-key",
+    is_flag=True,
+    help="Take the inviter's mesh key, even if this node is in use and does not know the inviter.",
+)
+def join(invocation: Invocation, word: str, name: str | None, replace_key: bool) -> None:
     """Add the node that made an invitation as a peer.
 
     An INVITATION of - is read from standard input, which keeps it out of the process list.
-    A new node also takes the invitation's mesh key.
+    A new node also takes the inviter's mesh key. So does any node that knows the inviter already,
+    because the key has then been rotated.
     """
     from tallynode.config import invitation
     from tallynode.node.cli.commands.join.apply import apply_invitation
@@ -106,11 +116,11 @@ def join(invocation: Invocation, word: str, name: str | None) -> None:
     except ValueError as error:
         raise Failure("bad_invitation", f"{error}\nNothing was changed.") from None
     with local_failures():
-        joined = apply_invitation(invocation.config_path, invited, name)
+        joined = apply_invitation(invocation.config_path, invited, name, replace_key=replace_key)
     reloaded = _reload(invocation)
     invocation.answer(
         {"name": joined.name, "node_id": str(invited.node_id), "address": str(invited.address)}
-        | {"changed": joined.changed, "reloaded": reloaded}
+        | {"changed": joined.changed, "reloaded": reloaded, "member": joined.is_member}
         | {"old_mesh_key": joined.old_mesh_key and str(joined.old_mesh_key)},
         lambda _: _report_lines(invocation, joined, reloaded),
     )
