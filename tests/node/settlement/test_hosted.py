@@ -100,9 +100,7 @@ def test_a_payout_that_coinbase_refuses_is_shown_everywhere_and_can_be_ended(
     status = seller.cli("status").stdout
     assert b"1 payout" in status and b"nothing" not in status
     assert ("warning", "unresolved payouts: 1") in findings(seller, "daemon")
-    assert entry["commands"][0].encode() in seller.cli("unresolved").stdout.replace(
-        f" --config {seller.directory}".encode(), b""
-    )
+    assert f"market payout cancel {entry['id']}".encode() in seller.cli("unresolved").stdout
     page = Console(post(seller, "/v1/market/login")["url"]).get("/unresolved").text
     assert entry["commands"][0] in page
 
