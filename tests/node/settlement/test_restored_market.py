@@ -31,4 +31,4 @@ async def test_members_withdraw_again_only_once_the_operator_says_so(nodes, sale
     assert (await as_ann(op.WITHDRAW, **payout)).available == "0"
     await trio.sleep(30)
     assert sale.held(sale.payee, sale.float) == [980, 20]
-    assert all(payout.transaction for payout in (await ask(seller, op.PAYOUTS)).items)
+    assert [payout.state for payout in (await ask(seller, op.PAYOUTS)).items] == ["sent", "booked"]
