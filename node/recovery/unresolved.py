@@ -107,7 +107,8 @@ _ORDERS = {
     ),
     "interrupted": (
         "The order is paid, but the provider does not know how the task ended. The provider's "
-        "operator can resolve or refund the task.",
+        "operator can resolve or refund the task. A tallynode refunds the task by itself at a "
+        "deadline, which is a day by default.",
         ("order status", _ORDER_CLOSE),
     ),
     "refund_unconfirmed": (
