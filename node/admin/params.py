@@ -1,4 +1,4 @@
-"""Turns the names that requests use for peers and owners into ids, and makes page cursors."""
+"""Turns the names that requests use for peers and owners into ids, and fills pages."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import TypeVar
 from tallynode.config.model import Config
 from tallynode.journal.values import Owner
 from tallynode.node.support.errors import Refused
-from tallynode.wire.admin.endpoint import PageRequest
 from tallynode.wire.json_codec import MAX_U64
 
 T = TypeVar("T")
@@ -32,11 +31,6 @@ def owner_named(config: Config, name: str) -> Owner:
     if re.fullmatch("entity:[0-9a-f]{64}", name):
         return Owner("entity", bytes.fromhex(name.removeprefix("entity:")))
     return Owner("local", b"") if name == "local" else Owner.peer(peer_id(config, name))
-
-
-def next_cursor(rows: Sequence[tuple[int, object]], request: PageRequest) -> str | None:
-    """Return the `next` of a page, which is the position of its last row if the page is full."""
-    return str(rows[-1][0]) if len(rows) == request.limit else None
 
 
 def filtered_page(

@@ -10,6 +10,7 @@ from tests.support.netnode import NetBuyer, admin, completed, counters, link
 COMMITS_PER_TASK = 5  # Reserved, settling, paid, claimed, ended.
 SYNCS_PER_CHECKPOINT = 3  # The log, the database, and the header of the reused log.
 TASKS_FOR_A_CHECKPOINT = 250
+TASKS_FOR_A_BATCH_OF_READS = 25  # One more commit records that many results as read, or more.
 
 
 def test_a_paid_task_costs_five_commits(rig, tmp_path):
@@ -43,7 +44,7 @@ def test_a_paid_task_costs_five_commits(rig, tmp_path):
     cost = totals() - at_start
     print(f"{tasks} tasks: {dict(cost)}")
     commits, checkpoints = cost.pop("commits"), cost["journal.db"]
-    allowed = COMMITS_PER_TASK * tasks
+    allowed = COMMITS_PER_TASK * tasks + tasks // TASKS_FOR_A_BATCH_OF_READS
     assert commits <= allowed
     assert 1 <= checkpoints <= tasks / 50
     assert commits <= cost.total() <= allowed + SYNCS_PER_CHECKPOINT * checkpoints
