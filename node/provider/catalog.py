@@ -7,7 +7,7 @@ from tallynode.config.model import Audience, Config, Price, Service
 from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
-from tallynode.node.provider.programs import program_of, programs_of
+from tallynode.node.provider.programs import catalog_programs, program_of
 from tallynode.node.provider.sandboxes import NodeFiles
 from tallynode.wire.a2a import advert, bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
@@ -137,7 +137,7 @@ class Catalog:
         self.served, self.offers, self.described = served, offers, described
         self._audiences = {(service.id, service.revision): service.audience for service in services}
         self._node_files = NodeFiles(config)
-        self._programs = programs_of(served.values(), self._node_files)
+        self._programs = catalog_programs(served.values(), self._node_files)
         defaults = [served[service.id, service.revision] for service in services if service.default]
         self._default = defaults[-1] if defaults else None
 

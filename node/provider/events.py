@@ -99,6 +99,7 @@ class Ended:
     log: str = ""
     never_began: bool = False  # No program did any of the work.
     stopped: bool = False  # The task was interrupted because this node itself ended the work.
+    given_up: bool = False  # The program cancelled the task, although nobody had asked it to.
     undeliverable: bool = False  # The task completed, but its owner cannot download the result.
     refund_amount: int = 0  # The part of the price that is returned even if the task completed.
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 import trio
+from attrs import evolve
 from blake3 import blake3
 from msgspec.structs import replace
 
@@ -163,6 +164,8 @@ class TaskLauncher:
             ran_secs = min(trio.current_time() - began_at, spec.timeout_secs)
             digest = result.digest if result else None
             event = event_for(outcome, brief, spec, digest, can_download=_can_download(admission))
+            if outcome.kind == "cancelled" and not cancel.is_set():
+                event = evolve(event, given_up=True)
             await self._store.commit_with_retry(
                 partial(_record, key, terms, outcome, result, event, ran_secs)
             )

@@ -405,7 +405,7 @@ def _is_refunded_at_once(admission: Admission, event: on.Ended) -> bool:
     agreed = admission.terms.executor_spec
     if event.outcome.state == "interrupted":
         return event.stopped and agreed.refund_unresolved_after_secs is not None
-    return event.outcome.state == "failed" and agreed.refund_on_failure
+    return (event.outcome.state == "failed" or event.given_up) and agreed.refund_on_failure
 
 
 def _refund_deadline(admission: Admission, now: int) -> int | None:

@@ -30,7 +30,9 @@ _DEFAULTS = WorkerSettings()
 _MAX_HASHED_BYTES = 1 << 20  # A larger file is compared by its size, time and inode.
 
 
-def programs_of(catalog: Iterable[Terms], node_files: NodeFiles) -> dict[ExecutorSpec, Program]:
+def catalog_programs(
+    catalog: Iterable[Terms], node_files: NodeFiles
+) -> dict[ExecutorSpec, Program]:
     """Build the programs of a catalog, with the versions by which a reload replaces workers.
 
     Services with equal programs share processes. The version therefore covers the revisions of all

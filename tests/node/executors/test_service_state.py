@@ -23,6 +23,14 @@ def answer(prompt):
         time.sleep(0.02)
     return f"%s {words.WORD} {os.getpid()}"
 """
+POOLS = """
+import multiprocessing
+
+def answer(prompt):
+    for method in ("fork", "spawn", "forkserver"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            yield pool.apply(str, (method[0],))
+"""
 SLOW = """
 import json, os, sys, time
 while not os.path.exists("loaded"):
@@ -53,6 +61,7 @@ def test_only_a_ready_service_sells_and_a_reload_deploys(daemons):
     home = seller.directory
     (home / "agent.py").write_text(AGENT % "v1")
     (home / "words.py").write_text("WORD = 'a'")
+    (home / "pools.py").write_text(POOLS)
     (home / "slow.py").write_text(SLOW)
     (home / "broken.py").write_text("import time; time.sleep(0.5); import no_such_module")
     # Only services without a sandbox share their processes.
@@ -61,6 +70,7 @@ def test_only_a_ready_service_sells_and_a_reload_deploys(daemons):
     seller.services = [
         function,
         function | {"id": "twin", "revision": "r2"},
+        function | {"id": "pools", "function": "pools.py:answer", "sandbox": True},
         service("slow", 25, worker=[sys.executable, "slow.py"], timeout_secs=1),
         service("broken", 25, worker=[sys.executable, "broken.py"]),
     ]
@@ -70,7 +80,7 @@ def test_only_a_ready_service_sells_and_a_reload_deploys(daemons):
         return {row["service_id"]: row["state"] for row in get(seller, "/v1/status")["services"]}
 
     expected = {"agent": "ready", "twin": "ready", "slow": "loading", "broken": "failing"}
-    eventually(lambda: states() == expected)
+    eventually(lambda: states() == expected | {"pools": "ready"})
     buy("slow", "early", wait=False)
     assert "is unavailable now" in str(buy("broken", "refused"))
     cause = "No module named 'no_such_module'"
@@ -82,6 +92,8 @@ def test_only_a_ready_service_sells_and_a_reload_deploys(daemons):
     assert seller.json("task", "list") == []
     (home / "loaded").touch()
     assert buy("slow", "early")["result_ref"] == "served"
+
+    assert buy("pools", "pools")["result_ref"] == "fsf"
 
     first = buy("agent", "first")["result_ref"]
     seller.reload()

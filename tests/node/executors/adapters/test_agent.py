@@ -98,7 +98,7 @@ def failed(error):
         ("fail out of paper", failed("out of paper"), True),
         ("ask which year?", failed("the agent needs more input: which year?"), True),
         ("reject not my field", failed("not my field"), True),
-        ("quit", {"state": "cancelled"}, False),
+        ("quit", {"state": "cancelled"}, True),
     ],
 )
 def test_net_buys_from_the_agent(shop, prompt, outcome, refunded):
