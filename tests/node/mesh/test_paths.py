@@ -1,5 +1,7 @@
 """Direct paths, dead relays and names with several addresses, on the mock clock."""
 
+import math
+
 import pytest
 import trio
 
@@ -64,7 +66,9 @@ async def test_a_punch_takes_a_link_with_net_direct_within_two_seconds(autojump_
     assert (alice.view(net).relayed, hub.counters["punches_coordinated"]) == (False, 1)
 
 
-async def test_a_failed_punch_delays_no_call_and_is_repeated_later(autojump_clock, world):
+async def test_a_failed_punch_delays_no_call_and_an_upgrade_waits_for_open_calls(
+    autojump_clock, world
+):
     async def slow(request):
         await trio.sleep(25)
         return Response(OK, b"done")
@@ -81,7 +85,11 @@ async def test_a_failed_punch_delays_no_call_and_is_repeated_later(autojump_cloc
 
     # A new session would cost a real Net node its open call, so the old session must stay.
     world.network.heal()
-    old = alice.connection(net)
+    old, theirs = alice.connection(net), net.connection(alice)
+    # A real Net node is silent on a relayed session, and does not dial.
+    theirs.quiet_until = theirs.session._heartbeat_at = math.inf
+    net.mesh._links.by_node[alice.id].dialer._upgrade_at = math.inf
+    theirs.session.peer_resends_responses = True  # Nor does Net repeat a call.
     assert await net.call(alice, service="slow") == b"done"
     assert alice.connection(net) is old
 
