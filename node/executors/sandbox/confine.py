@@ -6,6 +6,7 @@ first and then ends. Restricting the child instead would need `fork`, which copi
 tables and takes milliseconds, whereas this way `subprocess` uses `vfork`.
 """
 
+import _thread
 import ctypes
 import os
 import site
@@ -14,7 +15,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
-from threading import Thread
 from typing import TypeVar
 
 from attrs import frozen
@@ -80,12 +80,11 @@ class Confinement:
             except BaseException as error:  # noqa: BLE001 (The caller's thread raises the error.)
                 result.set_exception(error)
 
-        thread = Thread(target=restrict_and_start)
         try:
-            thread.start()
+            # Unlike `threading.Thread`, this does not wait for the thread to begin.
+            _thread.start_new_thread(restrict_and_start, ())
         except RuntimeError as error:  # The limit on threads and processes is reached.
             raise OSError(str(error)) from None
-        thread.join()
         return result.result()
 
 
