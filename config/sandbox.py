@@ -13,7 +13,10 @@ from tallynode.config.model import Config
 MAX_WRITABLE_PATHS = 64
 
 # A name that contains one of these belongs to the node, or is a copy made by an editor or a person.
-_NAME_PARTS = (layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.ROSTER, layout.JOURNAL)
+_NAME_PARTS = (
+    *(layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.ROSTER),
+    *(layout.JOURNAL, "high-water."),
+)
 # Git's history may hold the config and the keys.
 _NAMES = (layout.ADMIN_SOCKET, layout.ARTIFACTS, layout.HOMES, "backup", "backups", ".git")
 _CERTIFICATES = ("ca", "cert")  # An adapter gets these as secrets, but they are public.
