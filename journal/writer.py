@@ -82,7 +82,7 @@ class Journal:
             # quicker one, because every commit empties the cache of the reading connection.
             return query(reader if self._in_batch else writer)
         except (sqlite3.DatabaseError, Malformed) as error:
-            raise JournalUnavailable(f"the journal cannot be read: {error}") from None
+            raise JournalUnavailable(f"the journal cannot be read: {error} ({self.path})") from None
 
     async def scan(self, query: Callable[[Db], T]) -> T:
         """Run a long query on one snapshot, off the event loop."""
@@ -221,7 +221,7 @@ class Journal:
     ) -> None:
         if self.failure is None:
             log.error("the journal refused a write; nothing starts until it takes one: %s", error)
-        self.failure = f"the journal refused a write: {error}"
+        self.failure = f"the journal refused a write: {error} ({self.path})"
         for write in batch:
             write.error = JournalUnavailable(self.failure)
             write.done.set()

@@ -147,6 +147,7 @@ class Node:
             on_unstored_refusal=partial(self.observer.order_ended, outcome="refused"),
         )
         mesh.serve_series()
+        mesh.watch_for_duplicates()
 
     async def start(self) -> None:
         """Recover from the last stop, and only then take requests from the mesh."""

@@ -119,7 +119,9 @@ class CommandSigner:
                 self._argv, cwd=self._directory, stdin=subprocess.PIPE, stdout=subprocess.PIPE
             )
         except OSError as error:
-            raise CannotSign(f"the signer could not be started: {error.strerror}") from None
+            raise CannotSign(
+                f"the signer {self._argv[0]} could not be started: {error.strerror}"
+            ) from None
         assert child.stdin is not None and child.stdout is not None
         try:
             async with child.stdin, child.stdout:

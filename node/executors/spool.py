@@ -29,4 +29,4 @@ class Spool:
             with open(os.open(self._path, flags, 0o600), "wb") as file:
                 file.write(data)
         except OSError as error:
-            self.error = error.strerror or str(error)
+            self.error = f"{self._path}: {error.strerror or error}"

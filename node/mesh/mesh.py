@@ -14,6 +14,7 @@ from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.gossip.receive import GossipReceiver
 from tallynode.node.mesh.gossip.send import GossipSender
+from tallynode.node.mesh.link import duplicates
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.link.ping import PingResult, ping
@@ -69,6 +70,7 @@ class Mesh:
         self._gossip = gossip = GossipSender(context, relay)
         self._links = links = Links(context, peers, self._link_changed)
         self.member_sessions = MemberSessions(context, links)
+        self.duplicate_reports = duplicates.DuplicateReports()
         self._client = RpcClient(context)
         self._dispatcher = Dispatcher(context)
         self._receiver = DatagramReceiver(
@@ -89,6 +91,11 @@ class Mesh:
     def serve_series(self) -> None:
         """Serve `tally.series`, with which a peer makes several calls in one round trip."""
         self.serve(series.SERVICE, partial(serve_series, self._dispatcher.handlers))
+
+    def watch_for_duplicates(self) -> None:
+        """Let peers tell this process from another with the same key, and report that to us."""
+        self._context.announcer.add_tag(duplicates.new_process_tag(self._context.random))
+        self.serve(duplicates.SERVICE, self.duplicate_reports.handle)
 
     def set_peers(self, peers: Sequence[Peer]) -> None:
         """Replace the configured peers. Live links stay; the next dial uses the new settings."""
@@ -170,8 +177,14 @@ class Mesh:
                 while not link.knows_services():
                     await link.changed.wait()
             if not link.knows_services():
-                raise CallFailed(f"no link to {link} within {timeout:g} s", sent=False)
+                raise CallFailed(f"no link to {link} within {timeout:g} s{link.where}", sent=False)
         return self.announces(node_id, service)
+
+    def clock_ahead_secs(self, node_id: int) -> float | None:
+        """Return how far a linked peer's clock is ahead of ours, or None if that is not known."""
+        if (link := self._links.by_node.get(node_id)) is None:
+            return None
+        return views.clock_ahead_secs(self._context, link, trio.current_time())
 
     def proven(self, node_id: int) -> Trust:
         """Return the highest trust level that the node has ever proved to us, or CLAIMED."""

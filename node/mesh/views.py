@@ -29,6 +29,8 @@ class PeerView:
     trust: Trust | None = field(default=None, eq=False)  # The trust level of the current session.
     pin: Trust | None = field(default=None, eq=False)
     incompatible: str | None = field(default=None, eq=False)  # Why no link is possible, if known.
+    clock_ahead_secs: float | None = field(default=None, eq=False)
+    duplicate: str | None = field(default=None, eq=False)  # Where a second process has its key.
 
 
 @frozen
@@ -42,6 +44,15 @@ class AnnouncedNode:
     partial: bool  # Some metadata did not fit in the announcement, so ask the node directly.
     tallynode: bool
     name: str | None = None  # Any node can announce any name, so a name is only ever shown.
+
+
+def clock_ahead_secs(context: MeshContext, link: Link, now: float) -> float | None:
+    """Return how far the peer's clock is ahead of ours, or None if that is not known."""
+    if link.current is None or link.current.peer_clock is None:
+        return None
+    ahead = link.current.peer_clock + now - context.now_ns() / 1e9
+    # Net does not say how old its announcement is, so an early time in it proves nothing.
+    return round(ahead, 1) if link.current.sealed or ahead > 0 else None
 
 
 def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
@@ -59,6 +70,8 @@ def peer_view(context: MeshContext, link: Link, now: float) -> PeerView:
         loss=current.session.round_trip.loss if current else None,
         trust=current.trust if current else None,
         pin=context.peer_store.pins.get(link.node_id),
+        clock_ahead_secs=clock_ahead_secs(context, link, now),
+        duplicate=link.duplicates.place(now),
         incompatible=NEWER_NET if link.runs_newer_net(now) else None,
     )
 

@@ -220,4 +220,5 @@ def _reply(queue: _ServiceQueue, requester: _Requester) -> QueueReply:
             ahead += is_ahead
             others.append(other.waiting - other.granted - is_ahead)
     longest = tuple(heapq.nlargest(MAX_OTHERS, others))
-    return QueueReply(requester.granted, ahead, longest, requester.delay or _ALL_TAKEN)
+    reason = None if requester.granted else requester.delay or _ALL_TAKEN
+    return QueueReply(requester.granted, ahead, longest, reason)

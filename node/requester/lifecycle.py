@@ -416,6 +416,7 @@ def _on_refund(
             f"refunded {order.quoted.label}",
             phase=OrderPhase.REFUNDED,
             refund_note=event.note,
+            download=None if _lacks_result(order) else order.download,
             refusal=order.refusal,
             spent_on=None,
             restored=False,

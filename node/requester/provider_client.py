@@ -26,7 +26,7 @@ from tallynode.node.requester import checks, refusals, task_end
 from tallynode.node.requester.checks import PriceOption
 from tallynode.node.requester.events import Prepared
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
-from tallynode.wire import json_codec
+from tallynode.wire import clocks, json_codec
 from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, queue
 from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.details import OfferDetails
@@ -55,6 +55,7 @@ CALL_TIMEOUT_SECS = 20.0  # This is above the 15 s for which Net ignores a peer 
 RELEASE_TIMEOUT_SECS = 2.0
 MAX_REMEMBERED_OFFERS = 1024
 _NOT_SERVED = "not_served"
+_CAUSED_BY_CLOCKS = ("rejected", "bad_quote", "provider_error", refusals.UNREACHABLE)
 
 
 @frozen
@@ -132,6 +133,18 @@ class ProviderClient(ABC):
 
         With `await_end`, the call may wait a moment for the task to end and return its state.
         """
+
+    def naming_clocks(self, refusal: Refusal) -> Refusal:
+        """Add the difference between the clocks to a refusal that such a difference can cause."""
+        ahead = self._shared.mesh.clock_ahead_secs(self.node_id)
+        cause = clocks.difference("this node", "the provider", ahead and -ahead)
+        if (
+            cause is None
+            or refusal.reason not in _CAUSED_BY_CLOCKS
+            or "'s clock" in refusal.message
+        ):
+            return refusal
+        return replace(refusal, message=f"{refusal.message}; {cause}")
 
     async def describe(self) -> list[Offer] | None:
         """Read the catalog. A provider that has only Net's plain task services gives None."""

@@ -113,13 +113,14 @@ class Steps:
             try:
                 prepared = await self._negotiate(provider, wanted, known, drive)
             except StepError as error:
+                refusal = self._providers.get(provider).naming_clocks(error.refusal)
                 if known is not None or self._orders.find(key) is not None:
-                    return await self._orders.apply(key, events.AttemptRefused(error.refusal))
+                    return await self._orders.apply(key, events.AttemptRefused(refusal))
                 return Order(
                     provider=provider,
                     brief=wanted,
                     phase=OrderPhase.REFUSED,
-                    refusal=error.refusal,
+                    refusal=refusal,
                     updated_at=self._orders.now(),
                 )
 

@@ -11,6 +11,7 @@ from tests.bench.cpu import cpu_seconds, process_tree, resident_mb
 from tests.bench.history import add_history
 from tests.bench.pairs import NET_RELEASE, Net, Sample, Tallynode, load
 from tests.bench.report import Samples, at_least, at_most, figure, print_table
+from tests.support.daemon import eventually
 from tests.support.netnode import Rig, link
 
 KINDS = Tallynode, Net
@@ -22,6 +23,8 @@ WORKLOADS = {
 NET_HISTORIES = 1, 100, 1000, 10_000
 STATUS_CALLS = 5000
 IDLE_SECS = 3
+INTERRUPTED_ORDERS = 20_000
+UNRESOLVED_SECS = 30  # The buyer checks on some of its unresolved orders every 10 s.
 
 
 @contextmanager
@@ -148,3 +151,38 @@ def idle(options):
         [(name, *map(figure, figures)) for name, figures in medians.items()],
     )
     return [at_most("Idle memory", medians[Tallynode.name][0] / medians[Net.name][0], 2, "x Net")]
+
+
+def unresolved(options):
+    """Measure an idle buyer that has many interrupted orders, with and without their seller."""
+    rows, verdicts = [], []
+    with scratch(options) as rig:
+        pair = Tallynode(rig)
+        seller, buyer = pair.seller, pair.buyer
+        buyer.json("buy", "seller", "paid", "sleep:600", "--no-wait")
+        eventually(seller.runs)
+        seller.kill()
+        seller.start()
+        eventually(lambda: buyer.json("status")["unresolved"]["orders"])
+        add_history(pair, INTERRUPTED_ORDERS, sides=("buyer",))
+        if (count := buyer.json("status")["unresolved"]["orders"]) != INTERRUPTED_ORDERS:
+            raise RuntimeError(f"the buyer has {count} unresolved orders")
+        for case in ("answers", "is gone"):
+            if case == "is gone":
+                seller.stop()
+            pid = buyer.process.pid
+            before = cpu_seconds([pid])
+            time.sleep(UNRESOLVED_SECS)
+            share, megabytes = (
+                100 * (cpu_seconds([pid]) - before) / UNRESOLVED_SECS,
+                resident_mb(pid),
+            )
+            rows.append((f"The seller {case}", figure(megabytes), figure(share)))
+            what = f"{INTERRUPTED_ORDERS:,} interrupted orders, the seller {case}"
+            verdicts += [
+                at_most(what, share, 2, "% of a core"),
+                at_most(what, megabytes, 100, " MB"),
+            ]
+    title = f"An idle buyer with {INTERRUPTED_ORDERS:,} interrupted orders"
+    print_table(title, ("", "Daemon MB", "% of a core"), rows)
+    return verdicts

@@ -487,6 +487,9 @@ def test_we_pay_nothing_when_net_turns_us_down(parties, task_id):
     key = {"peer": "seller", "task_id": task_id}
     post(daemon, "/v1/buy", service="single", prompt="sleep:600", wait=False, **key)
     assert reason("/v1/orders/prepare", "single")[:2] == ("busy", True)
+    second = {"peer": "seller", "service": "single", "prompt": "hi", "task_id": f"{task_id}-next"}
+    waiting = post(daemon, "/v1/buy", wait=False, **second)
+    assert (waiting["state"], waiting["place"]) == ("waiting", 1)
     assert post(daemon, "/v1/orders/cancel", **key)["ok"]
-    assert post(daemon, "/v1/buy", peer="seller", service="single", prompt="hi")["accepted"]
+    assert post(daemon, "/v1/buy", **second)["result"] == "hi"
     assert len(seller.node("billing")) == billed

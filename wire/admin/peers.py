@@ -43,6 +43,7 @@ class LinkView(Struct):
     trust: str | None
     pin: str | None
     heard_secs_ago: float | None
+    clock_ahead_secs: float | None = None  # How far the peer's clock is ahead of this node's.
 
 
 class LinkList(Struct):

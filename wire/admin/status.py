@@ -19,6 +19,8 @@ class PeerStatus(Struct):
     connected: bool
     heard_secs_ago: float | None
     incompatible: str | None = None
+    clock_ahead_secs: float | None = None  # How far the peer's clock is ahead of this node's.
+    duplicate: str | None = None  # Where a second process runs with the peer's key.
 
 
 class ServiceStatus(PriceView, kw_only=True):
@@ -87,6 +89,7 @@ class NodeStatus(Struct, kw_only=True):
     unresolved: QueueSizes
     counters: dict[str, int]
     tokens: list[TokenView]
+    duplicate: str | None = None  # A peer's report that this node's key is in use elsewhere.
 
 
 STATUS = Endpoint("GET", "/v1/status", NoFields, NodeStatus, "Identity, peers and load.")

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tallynode.wire import clocks
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
@@ -104,10 +105,10 @@ def read_request(call: QuoteCall, provider: bytes, now_ns: int) -> QuoteRequest:
         raise Malformed("quote request does not bind the template sent with it")
     if not 0 < request.expires_at_ns - request.issued_at_ns <= _MAX_REQUEST_LIFE_NS:
         raise Malformed("quote request must be valid for more than 0 s and at most 60 s")
-    if now_ns >= request.expires_at_ns + CLOCK_SKEW_NS:
-        raise Malformed("quote request expired")
-    if request.issued_at_ns > now_ns + CLOCK_SKEW_NS:
-        raise Malformed("quote request is not yet valid; one of the two clocks is wrong")
+    is_expired = now_ns >= request.expires_at_ns + CLOCK_SKEW_NS
+    if is_expired or request.issued_at_ns > now_ns + CLOCK_SKEW_NS:
+        cause = clocks.difference("the buyer", "the seller", (request.issued_at_ns - now_ns) / 1e9)
+        raise Malformed(f"quote request {'expired' if is_expired else 'is not yet valid'}: {cause}")
     return request
 
 

@@ -36,6 +36,7 @@ def _link_view(mesh: Mesh, peer: PeerView) -> api.LinkView:
         trust=_trust_name(peer.trust),
         pin=_trust_name(peer.pin),
         heard_secs_ago=peer.heard_secs_ago,
+        clock_ahead_secs=peer.clock_ahead_secs,
     )
 
 

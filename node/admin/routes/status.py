@@ -47,6 +47,8 @@ def _peers(mesh: Mesh) -> list[api.PeerStatus]:
             peer.connected,
             peer.heard_secs_ago,
             peer.incompatible,
+            clock_ahead_secs=peer.clock_ahead_secs,
+            duplicate=peer.duplicate,
         )
         for peer in mesh.peers()
     ]
@@ -113,6 +115,7 @@ def routes(
             facilitator_error=provider.facilitator_error,
             payouts_overdue=gauges.unresolved_payouts.count,
             peers=_peers(mesh),
+            duplicate=mesh.duplicate_reports.latest(),
             services=_services(current, provider, gauges),
             earnings=earnings,
             spend=spend,

@@ -9,6 +9,7 @@ from tallynode.node.cli.support.arguments import peer_argument
 from tallynode.node.cli.support.format import count, duration, named_node
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table
+from tallynode.wire import clocks
 from tallynode.wire.admin.peers import (
     PEERS,
     PING,
@@ -76,6 +77,9 @@ def peers(invocation: Invocation) -> None:
 def _echo_lines(reply: PingReply, peer: str) -> Iterator[str]:
     if reply.link:
         yield f"{peer}: {_path(reply.link, {})}, {reply.link.trust}"
+        ahead = reply.link.clock_ahead_secs
+        if difference := clocks.difference("this node", peer, ahead and -ahead):
+            yield f"warning: {difference}, so quotes may be refused"
     for number, round_trip in enumerate(reply.round_trips_ms, 1):
         yield f"echo {number}: {'lost' if round_trip is None else _milliseconds(round_trip)}"
 

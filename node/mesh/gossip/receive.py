@@ -162,6 +162,7 @@ class GossipReceiver:
             raise Dropped("dropped_bad_announcement")
         connection.credentials.establish(Trust.ANNOUNCED, announced.entity_id)
         connection.tags = announced.tags
+        connection.peer_clock = announced.timestamp_ns / 1e9 - created_at
         live = connection.sealed and not connection.peer_announcement and connection is link.current
         is_new = self._store(announced, connection, created_at, now, live=live)
         link.identity_updated(connection, now)

@@ -66,6 +66,8 @@ class Connection:
         self.closed = False
         self.opening = self.reply = b""  # The two handshake messages, if the peer dialed us.
         self.peer_announcement = b""  # The last announcement that the peer sent about itself.
+        # What the peer's clock read at trio's time 0, in seconds, going by that announcement.
+        self.peer_clock: float | None = None
         self.tags: frozenset[str] = frozenset()  # Its tags, in case the directory has no room.
         self.session = Session(keys, context.identity.origin, context.queued, self._emit, wake, now)
         self.credentials = Credentials(

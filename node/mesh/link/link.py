@@ -48,11 +48,12 @@ from contextlib import contextmanager
 
 import trio
 
-from tallynode.config.model import Peer
+from tallynode.config.model import HostPort, Peer
 from tallynode.journal.peers import Contact
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import OUTAGE_SECS, Connection
 from tallynode.node.mesh.link.dialer import Dialer
+from tallynode.node.mesh.link.duplicates import DuplicateWatch
 from tallynode.node.mesh.nat.puncher import HolePuncher
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.transport.noise import SessionKeys
@@ -103,6 +104,7 @@ class Link:
         self.required_trust = Trust.CLAIMED
         self.current: Connection | None = None
         self.dialer = Dialer(context, node_id, puncher, self.wake)
+        self.duplicates = DuplicateWatch(context, self.wake)
         self.changed = trio.Event()  # `notify_waiters` sets this event and replaces it.
         self.waiting_calls = 0
         self.used_at = -math.inf  # When a request or a response last arrived.
@@ -132,6 +134,14 @@ class Link:
     @property
     def is_removed(self) -> bool:
         return self.node_id in self._context.keyring.removed
+
+    @property
+    def where(self) -> str:
+        """The peer's address in parentheses, for the end of an error. It is empty if unknown."""
+        if self.current is not None:
+            via = "through the relay at" if self.current.relayed else "at"
+            return f" ({via} {HostPort(*self.current.address)})"
+        return f" (at {self.peer.address})" if self.peer and self.peer.address else ""
 
     def is_up(self, now: float) -> bool:
         return self.current is not None and now < self.current.stalls_at
@@ -347,7 +357,10 @@ class Link:
         candidate, current = self._candidate, self.current
         if candidate is None or candidate.rank < self.required_trust:
             return
-        if current is None or candidate.rank >= current.rank or now >= current.stalls_at:
+        may_replace = current is None or now >= current.stalls_at
+        if current is not None and candidate.rank >= current.rank:
+            may_replace |= not self.duplicates.must_wait(candidate, now)
+        if may_replace:
             self._candidate = None
             if not candidate.dialed and candidate.rank >= Trust.PROVED:
                 self.dialer.cancel_dials()
@@ -433,6 +446,7 @@ class Link:
                 self._drop(connection)
         self._consider_candidate(now)
         self._fall_back_to_previous(now)
+        self._keep_original_process(now)
         for connection in self.connections():
             due = min(due, connection.tick(now), self._expires_at(connection))
         self.report_changes()
@@ -456,6 +470,17 @@ class Link:
             return
         if previous.session.heard_at > current.session.unanswered_since:
             self._make_current(previous, now)
+
+    def _keep_original_process(self, now: float) -> None:
+        """If the current session leads to a duplicate of the peer, make it a candidate again."""
+        current, previous = self.current, self._previous
+        if current and previous and self.duplicates.both_run(current, previous, now):
+            self._make_current(previous, now)
+            if self._candidate is not None:
+                self._drop(self._candidate)
+            self._candidate, self._previous = current, None
+        if self.current and self._candidate:
+            self.duplicates.report(self, self.current, self._candidate, now)
 
     def _end_restore(self, now: float) -> float:
         if self.dialer.contact is None:

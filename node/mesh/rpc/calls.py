@@ -119,7 +119,7 @@ class RpcClient:
             raise call.failure(f"the link to {link} was {what} before the peer answered")
         if response is None:
             connection.reannounce(trio.current_time())
-            raise call.failure(f"no answer from {link} within {timeout:g} s")
+            raise call.failure(f"no answer from {link} within {timeout:g} s{link.where}")
         if response.status == frames.NOT_FOUND:
             connection.subscribed.discard(service)
             if len(call.call_ids) == 1:
@@ -198,7 +198,7 @@ class RpcClient:
         problem = "no answer from" if link.is_up(now) else "no link to"
         cause = f": {DOWNGRADED}" if link.is_downgraded(now) else ""
         cause = f": {NEWER_NET}" if link.runs_newer_net(now) else cause
-        raise call.failure(f"{problem} {link} within {call.timeout:g} s{cause}")
+        raise call.failure(f"{problem} {link} within {call.timeout:g} s{link.where}{cause}")
 
     def _subscribe(self, call: _Call, connection: Connection, now: float) -> float:
         """Send a subscription request, unless another call just has. Return when to retry."""

@@ -52,7 +52,14 @@ STATUS = {
         {"node_id": "42", "name": None, "address": None, "connected": False, "heard_secs_ago": None}
     ],
     "services": [
-        {"service_id": "echo", "revision": "r1", "in_flight": 1, "max_in_flight": 8, **MONEY}
+        {
+            "service_id": "echo",
+            "revision": "r1",
+            "in_flight": 1,
+            "max_in_flight": 8,
+            "waiting": 0,
+            **MONEY,
+        }
     ],
     "earnings": [],
     "spend": [],

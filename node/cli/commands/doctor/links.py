@@ -7,6 +7,7 @@ from tallynode.config.model import Config, HostPort, Peer
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
 from tallynode.node.cli.support.reachability import cannot_dial
 from tallynode.node.support.udp_socket import bind_udp
+from tallynode.wire import clocks
 from tallynode.wire.admin.status import NodeStatus, PeerStatus
 
 _NEWER_NET_FIX = "Install `net-mesh==0.45.1` or tallynode on that node."
@@ -64,10 +65,32 @@ def _link(config: Config, peer: Peer, live: PeerStatus | None) -> Finding:
     return problem(check, f"has never answered at {peer.address}", obstacle or fix)
 
 
+def _beyond_the_link(live: PeerStatus) -> Iterator[Finding]:
+    """Report what is wrong with a peer that answers. The peer need not be in the config."""
+    name, ahead = live.name or live.node_id, live.clock_ahead_secs
+    if difference := clocks.difference("this node", name, ahead and -ahead):
+        fix = (
+            "Quotes may be refused. Turn on time synchronisation on the host whose clock is wrong."
+        )
+        # Any member of the mesh can link to this node, and must not be able to make `doctor` fail.
+        yield (problem if live.name else warning)("clock", difference, fix)
+    if live.duplicate:
+        detail = f"has a duplicate: a second process with its key runs {live.duplicate}"
+        fix = (
+            f"This node keeps using the one at {live.address}. Ask its operator to stop the other."
+        )
+        yield (problem if live.name else warning)(f"peer {name}", detail, fix)
+
+
 def check_links(config: Config, status: NodeStatus | None) -> Iterator[Finding]:
     live = {peer.node_id: peer for peer in status.peers} if status else {}
     for peer in config.peers:
         yield _link(config, peer, live.get(str(peer.node_id)))
+    for linked in live.values():
+        yield from _beyond_the_link(linked)
+    if status and status.duplicate:
+        fix = "Stop one of the two. A copy of a node's directory must not run beside the original."
+        yield warning("identity", f"this node has a duplicate: {status.duplicate}", fix)
     refused = status.counters.get("dropped_newer_handshake") if status else None
     if refused and not any(peer.incompatible for peer in live.values()):
         cause = "a node that runs Net 0.47 or later has tried to link; the log names that node"
