@@ -10,6 +10,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tallynode.node.executors.reaper import PID_BITS, node_marks
+from tallynode.node.executors.sandbox.directories import ServiceDirectories
 from tallynode.node.executors.sandbox.support import why_unsupported
 from tallynode.node.recovery import offline
 from tallynode.wire.identity import Identity
@@ -184,6 +186,10 @@ class Daemon:
     def close(self):
         if self.process is not None and self.process.poll() is None:
             self.kill()
+        if self.process is not None and self.directory.exists():
+            # A killed daemon leaves its tasks' temporary files for its next start to remove.
+            label = f"{node_marks(self.directory).start >> PID_BITS:x}"
+            ServiceDirectories(self.directory / "homes", label).remove_leftovers()
 
     def log(self):
         path = self.directory / "daemon.log"
