@@ -12,6 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tallynode.wire.admin.conversations import KEY_PREFIX
 from tallynode.wire.msgpack_codec import dump, load
 
 MAX_TEXT_BYTES = 256 << 20  # The limit for the texts of all messages together.
@@ -71,6 +72,12 @@ def _where(db: Connection, condition: str, *values: object) -> list[Turn]:
 
 def get(db: Connection, client: str, key: str) -> Turn | None:
     return next(iter(_where(db, "+client = ? AND key = ?", client, key)), None)
+
+
+def is_cancelled(db: Connection, key: str) -> bool:
+    """Return whether an order's task id belongs to a turn that its client has cancelled."""
+    turns = _where(db, "key = ?", key) if key.startswith(KEY_PREFIX) else []
+    return any(turn.ending is not None and turn.ending.how == "cancelled" for turn in turns)
 
 
 def of_task(db: Connection, client: str, task: str) -> list[Turn]:

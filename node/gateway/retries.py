@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tallynode.node.gateway.protocol import Message
 from tallynode.wire import json_codec
-from tallynode.wire.admin.conversations import TurnView
+from tallynode.wire.admin.conversations import KEY_PREFIX, TurnView
 
 
 def digest_of(message: Message) -> str:
@@ -23,7 +23,7 @@ def key_of(*names: str) -> str:
 
     Keys are stored in the journal, so this derivation must never change.
     """
-    return "a2a-" + blake3(json_codec.encode(names)).hexdigest(16)
+    return KEY_PREFIX + blake3(json_codec.encode(names)).hexdigest(16)
 
 
 def keys_of(message: Message, skill: str, client: str) -> dict[str, str]:

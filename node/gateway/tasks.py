@@ -213,8 +213,12 @@ class GatewayTasks:
             turns = await self._turns(task, messages=True)
             if (turn := turns[-1]).key == key and not (turn.order or turn.ended):
                 refusal = await self._buy(turns)
-                if refusal is not None and (await self._turns(task))[turn.number].order is None:
+                turn = (await self._turns(task))[turn.number]
+                if refusal is not None and turn.order is None:
                     await self._end(turn, "rejected", f"Nothing was bought: {refusal}")
+                elif turn.ended == "cancelled" and turn.order is not None:
+                    # Another gateway took a cancel meanwhile, and free work may have started.
+                    await self._admin.call(orders.CANCEL, orders.OrderKey(turn.order.peer, key))
         except (Failure, RpcError) as error:
             log.warning("task %s: its purchase did not begin: %r", task, str(error))
             await trio.sleep(RETRY_SECS)
@@ -290,6 +294,8 @@ class GatewayTasks:
             why = None if reply.ok else reply.error
         elif state not in protocol.TERMINAL and turn.key not in self._beginning:
             await self._end(turn, "cancelled", "Nothing was bought.")
+            if (await self._turns(task))[-1].order is not None:
+                return await self.cancel(task)  # The order was stored just before the ending.
         elif state not in protocol.TERMINAL:
             why = "its provider has not answered yet; try again"
         latest = await self.snapshot((await self._turns(task))[-1])

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
-from tallynode.journal import orders
+from tallynode.journal import conversations, orders
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
 from tallynode.journal.values import Money, day_of
@@ -83,7 +83,9 @@ def reserve_spend(config: Config, db: Db, order: Order, now: int) -> Order:
         return order
     price = order.quoted.price
     event: events.Event
-    if refusal := check_limits(db, config, order.provider, price, order.max_price, now):
+    if conversations.is_cancelled(db, order.brief.task_id):
+        event = events.Withdraw()  # A gateway took the cancel before this order was stored.
+    elif refusal := check_limits(db, config, order.provider, price, order.max_price, now):
         event = events.AttemptRefused(refusal)
     elif refusal := _check_approval(config, price, order.approval):
         event = events.ApprovalNeeded(refusal)

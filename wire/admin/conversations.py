@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
 from tallynode.wire.admin.orders import OrderView
 
+KEY_PREFIX = "a2a-"  # The gateway begins every turn's key with this.
+
 
 class AddTurn(AdminRequest):
     """A message to record. `number` counts the task's turns from 0."""

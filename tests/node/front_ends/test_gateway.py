@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import stat
 import subprocess
@@ -131,6 +132,20 @@ def test_cancel_stops_the_task_and_ends_its_streams(mesh, gateway):
     sold = get(mesh.seller, "/v1/tasks/show", owner=str(mesh.buyer.node_id), task_id=task["id"])
     assert sold["state"] == "cancelled"
     assert gateway.refusal("CancelTask", id=gateway.send("c2", skill="echo")["id"]) == -32002
+
+
+def test_a_cancel_at_another_gateway_stops_a_purchase_that_has_no_order_yet(mesh, gateway):
+    before = spent(mesh.buyer)
+    with closing(Gateway(mesh.buyer, "seller/echo", log="other.log").start()) as other:
+        mesh.seller.process.send_signal(signal.SIGSTOP)
+        try:
+            task = gateway.send("elsewhere", skill="echo", wait=False)
+            assert state(other.call("CancelTask", id=task["id"])) == "CANCELED"
+        finally:
+            mesh.seller.process.send_signal(signal.SIGCONT)
+    gateway.send("afterwards", skill="echo")
+    gateway.until(task, "CANCELED")
+    assert (mesh.seller.runs()[task["id"]], spent(mesh.buyer) - before) == (0, 25)
 
 
 def test_a_failure_and_a_refusal_say_why(mesh, gateway):
