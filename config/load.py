@@ -55,6 +55,7 @@ def load(path: Path) -> Config:
         facilitator=payments.facilitator,
         wallet=payments.wallet,
         assets=payments.assets,
+        denied_providers=sections.read_denied_providers(root, peers),
         spend=read_spend(root, payments),
         services=(services := read_services(root, peers, payments)),
         market=read_market(root, payments, services),

@@ -127,6 +127,7 @@ class Audience:
     # The allowed node ids. None allows every node.
     allow: Annotated[frozenset[int] | None, Setting()] = None
     min_trust: Annotated[Trust, Setting()] = Trust.CLAIMED
+    deny: Annotated[frozenset[int], Setting()] = frozenset()  # This overrides `allow`.
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -266,6 +267,7 @@ class Config:
     wallet: WalletSettings | None = None
     assets: Assets = Factory(Assets)
     spend: tuple[SpendLimit, ...] = ()
+    denied_providers: frozenset[int] = frozenset()  # This is `deny` in [buying].
     services: tuple[Service, ...] = ()
     artifacts: ArtifactSettings = ArtifactSettings()
     market: MarketSettings | None = None

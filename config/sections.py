@@ -1,6 +1,7 @@
-"""Reads the short tables of node.toml: [[peers]], [access], [admin], [metrics] and [artifacts]."""
+"""Reads the short tables of node.toml, such as [[peers]], [access] and [artifacts]."""
 
 import grp
+from collections.abc import Sequence
 from ipaddress import ip_network
 from typing import get_args
 
@@ -9,6 +10,7 @@ from tallynode.config.model import ANYWHERE, ArtifactSettings, HostPort, Network
 from tallynode.config.table import Table
 
 MAX_NETWORKS = 64
+MAX_LISTED_NODES = 10_000
 MAX_GROUP_ID = 2**32 - 2  # Linux reserves the next number to mean "no group".
 
 
@@ -59,6 +61,27 @@ def _networks(value: object) -> Networks:
             wanted = '"anywhere", or a list of IP addresses or networks such as ["192.0.2.0/24"]'
             raise ValueError(f"must be {wanted}, and {values.show(entry)} is not one") from None
     return tuple(networks)
+
+
+def node_ids(value: object, peers: Sequence[Peer]) -> frozenset[int]:
+    if not isinstance(value, list):
+        raise ValueError('must be a list of peer names and node ids, such as ["bob", "1234"]')
+    if len(value) > MAX_LISTED_NODES:
+        raise ValueError(f"has more than {MAX_LISTED_NODES} entries")
+    named = {peer.name: peer.node_id for peer in peers}
+    for entry in value:
+        if isinstance(entry, str) and entry not in named and not entry.isdigit():
+            raise ValueError(f"{values.show(entry)} is neither a node id nor a name in [[peers]]")
+    return frozenset(
+        named[entry] if isinstance(entry, str) and entry in named else values.node_id(entry)
+        for entry in value
+    )
+
+
+def read_denied_providers(root: Table, peers: Sequence[Peer]) -> frozenset[int]:
+    table = root.table("buying")
+    table.check_keys("[buying]")
+    return table.optional("deny", lambda value: node_ids(value, peers)) or frozenset()
 
 
 def read_unproved(root: Table) -> Unproved:

@@ -8,6 +8,7 @@ from tallynode.config import environment, programs, sandbox, values
 from tallynode.config.executors import read_executor
 from tallynode.config.model import Audience, Peer, Service
 from tallynode.config.money import Payments, read_prices
+from tallynode.config.sections import node_ids
 from tallynode.config.table import Table
 from tallynode.wire.trust import Trust
 
@@ -16,7 +17,6 @@ from tallynode.wire.trust import Trust
 BRIEF_TEXT_BYTES = 1178
 
 MIN_DEFAULT_RESERVATIONS_PER_PEER = 16
-MAX_ALLOWED_NODES = 10_000
 
 _TRUST_LEVELS = {"claimed": Trust.CLAIMED, "proved": Trust.PROVED, "sealed": Trust.SEALED}
 
@@ -89,24 +89,10 @@ def _with_prompt_limits(table: Table, service: Service) -> Service:
 
 
 def _read_audience(table: Table, peers: Sequence[Peer]) -> Audience:
-    allow = table.optional("allow", lambda value: _node_ids(value, peers))
+    allow = table.optional("allow", lambda value: node_ids(value, peers))
     min_trust = table.optional("min_trust", values.one_of(_TRUST_LEVELS))
     if min_trust is None:
         # Any member of the mesh can claim any node id, so a list without proof keeps nobody out.
         min_trust = Trust.CLAIMED if allow is None else Trust.PROVED
-    return Audience(allow, min_trust)
-
-
-def _node_ids(value: object, peers: Sequence[Peer]) -> frozenset[int]:
-    if not isinstance(value, list):
-        raise ValueError('must be a list of peer names and node ids, such as ["bob", "1234"]')
-    if len(value) > MAX_ALLOWED_NODES:
-        raise ValueError(f"has more than {MAX_ALLOWED_NODES} entries; use a preflight")
-    named = {peer.name: peer.node_id for peer in peers}
-    for entry in value:
-        if isinstance(entry, str) and entry not in named and not entry.isdigit():
-            raise ValueError(f"{values.show(entry)} is neither a node id nor a name in [[peers]]")
-    return frozenset(
-        named[entry] if isinstance(entry, str) and entry in named else values.node_id(entry)
-        for entry in value
-    )
+    deny = table.optional("deny", lambda value: node_ids(value, peers)) or frozenset()
+    return Audience(allow=allow, deny=deny, min_trust=min_trust)

@@ -51,6 +51,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
         *("workflow", "task_queue", "server", "namespace", "needs_pollers"),
         *("tls", "api_key_file", "ca_file", "cert_file", "key_file"),
     ),
+    "[buying]": ("deny",),
     "[artifacts]": _keys_of(model.ArtifactSettings),
     "[admin]": ("read_group",),
     "[metrics]": ("listen",),

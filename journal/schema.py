@@ -24,6 +24,7 @@ from tallynode.journal import (
     orders,
     payouts,
     peers,
+    provider_records,
     refunded_time,
     set_aside,
 )
@@ -55,6 +56,7 @@ _FORMAT_4: tuple[str, ...] = (
     set_aside.FORMAT_4,
     orders.FORMAT_4,
     high_water.FORMAT_4,
+    provider_records.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

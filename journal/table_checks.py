@@ -56,6 +56,11 @@ _FAULTY_ROWS = (
         "an invalid provider or flag",
     ),
     (
+        "provider_record",
+        f"{_not_node_id('provider')} OR refunds < 0 OR completed_ms < 0 OR recent GLOB '*[^cf]*'",
+        "an invalid provider, total or outcome",
+    ),
+    (
         "artifact",
         "file = '' OR file GLOB '*[^0-9a-f]*' OR state = 'whole' AND synced != size"
         " OR state IN ('partial', 'whole') AND coalesce(length(digest), 0) != 64",

@@ -122,6 +122,8 @@ def service_refusal(caller: Caller | None, audience: Audience) -> str | None:
     """Check that a service accepts new tasks from this caller. None is a local caller."""
     if not reaches(caller.trust if caller else Trust.CLAIMED, audience.min_trust):
         return _NEEDS[audience.min_trust]
+    if caller is not None and caller.node_id in audience.deny:
+        return NOT_LISTED
     if audience.allow is not None and (caller is None or caller.node_id not in audience.allow):
         return NOT_LISTED
     if audience.allow is not None and caller and caller.is_at_entry is False:

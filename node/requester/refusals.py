@@ -14,6 +14,7 @@ STILL_SETTLING = "still_settling"
 PAYMENT_PENDING = "payment_pending"
 
 QUOTE_EXPIRED = Refusal("quote_expired", "the quote expired unpaid; prepare the order again", True)
+PROVIDER_DENIED = Refusal("provider_denied", "this provider is in `deny` under [buying]", False)
 BEHIND_OTHERS = Refusal(BUSY, "the provider is busy: earlier purchases wait for a slot", True)
 
 _MAX_MESSAGE_LENGTH = 512

@@ -21,8 +21,10 @@ from functools import partial
 import trio
 
 from tallynode.config.model import Config
+from tallynode.journal import provider_records
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Key, Order, OrderPhase
+from tallynode.journal.provider_records import ProviderRecord
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
@@ -123,6 +125,7 @@ class Requester:
 
     def _orders_committed(self, changes: Sequence[OrderChange]) -> None:
         before, order = changes[0][0], changes[-1][1]
+        self._selector.order_changed(before, order)
         self._driver.order_changed(order)
         if lifecycle.is_given_up(order) and not (before and lifecycle.is_given_up(before)):
             self._nursery.start_soon(self.steps.release, order.key)
@@ -182,6 +185,10 @@ class Requester:
     async def find(self, service: str) -> list[ProviderListing]:
         """List the providers of a service. The listings and their prices are cheapest first."""
         return cheapest_first(await self.finder.find(service), self._config().spend)
+
+    def record_with(self, provider: int, service: str) -> ProviderRecord:
+        """Return how the provider has served this node's orders for the service."""
+        return self.orders.read(lambda db: provider_records.get(db, provider, service))
 
     def chosen_key(self, task_id: str) -> Key:
         """Return the key of the order that `buy any` placed for this task id."""

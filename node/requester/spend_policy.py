@@ -18,7 +18,7 @@ from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
 from tallynode.journal.values import Money, day_of
 from tallynode.node.requester import checks, events, lifecycle
 from tallynode.node.requester.checks import PriceOption
-from tallynode.node.requester.refusals import QUOTE_EXPIRED, permanent_error
+from tallynode.node.requester.refusals import PROVIDER_DENIED, QUOTE_EXPIRED, permanent_error
 from tallynode.wire.identity import node_id_of
 from tallynode.wire.payments import units
 
@@ -103,6 +103,8 @@ def check_limits(
 
     The day's totals include payments that are still in progress.
     """
+    if provider in config.denied_providers:
+        return PROVIDER_DENIED
     assets = config.assets
     if cap is not None and (why := _why_over_cap(assets, price, cap)):
         return Refusal("max_price", why, retryable=False)

@@ -204,6 +204,8 @@ class Steps:
         self, provider: int, wanted: Brief, known: Order | None, drive: events.Drive | None
     ) -> events.Prepared:
         """Find the offer for the work, and reserve a slot on its terms. Raises StepError."""
+        if provider in self._config().denied_providers:
+            raise StepError(refusals.PROVIDER_DENIED, sent=False)
         checks.require_valid_brief(fit_brief(wanted, None), None)
         client, approval = self._providers.get(provider), known.approval if known else None
         if known is not None and known.offer is not None:

@@ -12,6 +12,7 @@ from tallynode.journal.orders import Key, Order
 from tallynode.journal.writer import Journal
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.events import Event
+from tallynode.node.requester.selection import record
 from tallynode.node.support.errors import Refused
 
 # An update runs inside a transaction. It takes an order and the time, and returns the new order, or
@@ -68,6 +69,7 @@ class OrderStore:
                     order = new
             if changes:
                 orders.save(db, stored, order)
+                record.save_change(db, stored, order)
             return order
 
         def notify() -> None:

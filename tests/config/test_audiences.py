@@ -15,6 +15,7 @@ read, refusal = test_load.read, test_load.refusal
         ('allow = ["bob", "7", 8]', Audience(frozenset({2**64 - 1, 7, 8}), Trust.PROVED)),
         ('allow = []\nmin_trust = "claimed"', Audience(frozenset(), Trust.CLAIMED)),
         ('min_trust = "Sealed"', Audience(None, Trust.SEALED)),
+        ('deny = ["bob", 8]', Audience(deny=frozenset({2**64 - 1, 8}))),
     ],
 )
 def test_a_list_demands_proof_unless_told_otherwise(read, keys, audience):
@@ -32,6 +33,10 @@ def test_a_peer_may_be_allowed_other_addresses(read):
     assert networks('["192.0.2.7/24", "::1"]') == ["192.0.2.0/24", "::1/128"]
 
 
+def test_a_buyer_denies_providers_by_name_or_id(read):
+    assert read(FULL + '[buying]\ndeny = ["bob", "7"]').denied_providers == {2**64 - 1, 7}
+
+
 def test_the_policy_for_unproved_callers(read):
     assert read(FULL).unproved == "address"
     assert read(FULL + '[access]\nunproved = "refuse"').unproved == "refuse"
@@ -42,6 +47,7 @@ def test_the_policy_for_unproved_callers(read):
     [
         ('allow = "bob"', "allow (service 'summarize'): must be a list"),
         ('allow = ["bobby"]', "neither a node id nor a name in [[peers]]"),
+        ('[buying]\ndeny = ["bobby"]', "buying.deny: 'bobby' is neither a node id nor a name"),
         ("allow = [true]", "services[0].allow"),
         ('allow = ["18446744073709551616"]', "services[0].allow"),
         (f"allow = {[1] * 10_001}", "more than 10000"),

@@ -47,6 +47,7 @@ FAULTS = {
     "outflow": "INSERT INTO outflow VALUES ('n', 'a', '0x', '1', 0)",
     "spend": "UPDATE spend SET carried = 'much'",
     "choice": "INSERT INTO choice VALUES ('t', x'01', 0, 0)",
+    "provider_record": "INSERT INTO provider_record VALUES (x'01', 's', 0, 0, 0, 0, '', 0)",
     "artifact": "INSERT INTO artifact VALUES (1, '../a', 'local', x'', '', 0, 0, 'whole', 0, 0, 0)",
     "artifact_hold": "INSERT INTO artifact_hold VALUES (1, 't', -2, '', 0)",
     "conversation": "INSERT INTO conversation VALUES (1, 'k', 'k', 0, 'c', x'c1', '')",

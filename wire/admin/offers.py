@@ -40,6 +40,22 @@ class OfferList(Struct):
     items: list[OfferView]
 
 
+class RecordView(Struct):
+    """This node's own record with one provider of one service.
+
+    `tasks` counts those that completed or failed. `mean_secs` is the time from the start of an
+    order to its completion. `buy any` never tries a `denied` provider, and tries last one that is
+    `passed_over`.
+    """
+
+    tasks: int
+    failures: int
+    refunds: int
+    mean_secs: float | None
+    passed_over: bool
+    denied: bool
+
+
 class ProviderView(PriceView, kw_only=True):
     """A node that announces the service, with the best of its prices.
 
@@ -54,6 +70,7 @@ class ProviderView(PriceView, kw_only=True):
     revision: str | None
     prices: list[PriceView] | None
     dialable: bool
+    record: RecordView
 
 
 class ProviderList(Struct):

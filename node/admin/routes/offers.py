@@ -11,6 +11,7 @@ from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester import checks
 from tallynode.node.requester.requester import Requester
+from tallynode.node.requester.selection import record
 from tallynode.node.requester.selection.finder import ProviderListing
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Offer
@@ -38,8 +39,22 @@ def _offer_view(offer: Offer, details: OfferDetails | None, assets: Assets) -> a
     )
 
 
+def _record_view(
+    config: Config, requester: Requester, node_id: int, service: str
+) -> api.RecordView:
+    found = requester.record_with(node_id, service)
+    return api.RecordView(
+        tasks=found.tasks,
+        failures=found.failures,
+        refunds=found.refunds,
+        mean_secs=record.mean_secs(found),
+        passed_over=record.is_passed_over(found, requester.orders.now()),
+        denied=node_id in config.denied_providers,
+    )
+
+
 def _provider_view(
-    config: Config, mesh: Mesh, service: str, listing: ProviderListing
+    config: Config, mesh: Mesh, requester: Requester, service: str, listing: ProviderListing
 ) -> api.ProviderView:
     prices = [PriceView(**stake(price, config.assets)) for price in listing.prices]
     return api.ProviderView(
@@ -50,6 +65,7 @@ def _provider_view(
         revision=listing.revision,
         prices=None if listing.revision is None else prices,
         dialable=listing.dialable,
+        record=_record_view(config, requester, listing.node_id, service),
         **stake(listing.prices[0] if listing.prices else None, config.assets),
     )
 
@@ -66,7 +82,10 @@ def routes(config: Callable[[], Config], mesh: Mesh, requester: Requester) -> Ro
     async def find(request: api.FindRequest) -> api.ProviderList:
         listings = await requester.find(request.service)
         return api.ProviderList(
-            [_provider_view(config(), mesh, request.service, listing) for listing in listings]
+            [
+                _provider_view(config(), mesh, requester, request.service, listing)
+                for listing in listings
+            ]
         )
 
     return [Route(api.DESCRIBE, describe), Route(api.FIND, find)]

@@ -3,7 +3,7 @@
 import click
 
 from tallynode.node.cli.support.arguments import peer_argument, text
-from tallynode.node.cli.support.format import named_node, price
+from tallynode.node.cli.support.format import count, named_node, price
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin.offers import (
@@ -13,22 +13,35 @@ from tallynode.wire.admin.offers import (
     FindRequest,
     OfferView,
     ProviderView,
+    RecordView,
 )
+
+
+def _record(record: RecordView) -> str | None:
+    parts = []
+    if record.tasks or record.refunds:
+        parts += [count(record.tasks, "task"), f"{record.failures} failed"]
+        parts.append(f"{record.refunds} refunded")
+    if record.mean_secs is not None:
+        parts.append(f"{record.mean_secs:.1f} s each")
+    if record.denied or record.passed_over:
+        parts.append("denied" if record.denied else "passed over")
+    return ", ".join(parts) or None
 
 
 def _provider_row(provider: ProviderView) -> tuple[object, ...]:
     dialable = "yes" if provider.dialable else "no"
     node = named_node(provider.node_id, provider.name)
     if provider.revision is None:
-        return node, provider.peer_name, "?", "?", dialable
+        return node, provider.peer_name, "?", "?", dialable, _record(provider.record)
     prices = price(*provider.prices) if provider.prices else "free"
-    return node, provider.peer_name, provider.revision, prices, dialable
+    return node, provider.peer_name, provider.revision, prices, dialable, _record(provider.record)
 
 
 def _provider_lines(providers: list[ProviderView]) -> list[str]:
     if not providers:
         return ["No node on the mesh offers this service."]
-    headings = ("NODE ID", "PEER", "REVISION", "PRICE", "DIALABLE")
+    headings = ("NODE ID", "PEER", "REVISION", "PRICE", "DIALABLE", "RECORD")
     lines = table(map(_provider_row, providers), headings)
     if any(provider.revision is None for provider in providers):
         lines += [

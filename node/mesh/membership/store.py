@@ -57,6 +57,8 @@ class MemberStore:
         """Follow a key that the operator has written, or an owner that `join` has written."""
         async with self._lock:
             if key in self.state.keys and self.state.owner is not None:
+                self._saved_key = key  # If this is an old key, the current key is written back.
+                await self._save()
                 return
             try:
                 self.load(key)

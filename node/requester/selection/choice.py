@@ -11,7 +11,7 @@ from tallynode.journal import choices, orders
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.node.requester import events, lifecycle
-from tallynode.node.requester.refusals import STILL_SETTLING
+from tallynode.node.requester.refusals import BUSY, STILL_SETTLING
 from tallynode.node.support.errors import Refused
 
 _TAKEN_REASONS = ("existing", "retired", "reconciliation", "already_paid")
@@ -38,10 +38,16 @@ def may_leave(order: Order) -> bool:
     because it can start on a submit whose reply was lost. An order that waits for approval stays
     too, because the operator was asked about this provider.
     """
-    if order.phase is OrderPhase.WAITING:
-        return lifecycle.cannot_start(order) and not order.restored
+    was_never_prepared = order.phase is OrderPhase.REFUSED and order.offer is None
+    if order.phase is OrderPhase.WAITING or (was_never_prepared and order.quoted is None):
+        return lifecycle.cannot_start(order) and not (order.restored or was_taken(order))
     unpaid = order.phase in (OrderPhase.PREPARED, OrderPhase.REFUSED) and order.live_until is None
     return order.quoted is not None and unpaid and not (order.restored or was_taken(order))
+
+
+def is_stuck(order: Order) -> bool:
+    """Say whether the order may be abandoned, and its provider has refused it or is silent."""
+    return order.refusal is not None and order.refusal.reason != BUSY and may_leave(order)
 
 
 def abandon(db: Db, order: Order, provider: int, now: int) -> Order:

@@ -148,7 +148,11 @@ class Finder:
             for listing in announced.values()
             if listing and listing.dialable and listing.revision is None
         ]
-        peers = (peer.node_id for peer in self._mesh.peers() if peer.connected or peer.address)
+        peers = (
+            peer.node_id
+            for peer in self._mesh.peers()
+            if (peer.connected or peer.address) and not self._mesh.is_removed(peer.node_id)
+        )
         return [node_id for node_id in peers if node_id not in announced] + unknown
 
 

@@ -2,30 +2,39 @@
 
 Each choice is written to the journal before the provider is asked to reserve anything. Repeating
 the command, even after a crash, therefore continues with the same provider. `choice.py` has the
-rules for when the task id may move on to the next provider.
+rules for when the task id may move on to the next provider, and `record.py` those for passing over
+a provider that has served this node badly.
 """
 
 import heapq
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
 from attrs import evolve, frozen
 from blake3 import blake3
+from msgspec.structs import replace
 
 from tallynode.config.model import Config
-from tallynode.journal import choices
+from tallynode.journal import choices, provider_records
 from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Key, Order, Refusal
 from tallynode.journal.values import Money, node_bytes
 from tallynode.journal.writer import Journal
 from tallynode.node.requester import events, lifecycle, spend_policy
 from tallynode.node.requester.driver import RETRY_TIMEOUT_SECS, OrderDriver
 from tallynode.node.requester.provider_client import ProviderClients
-from tallynode.node.requester.refusals import BUSY, UNREACHABLE, StepError, permanent_error
-from tallynode.node.requester.selection import choice
+from tallynode.node.requester.refusals import (
+    BUSY,
+    PROVIDER_DENIED,
+    UNREACHABLE,
+    StepError,
+    permanent_error,
+)
+from tallynode.node.requester.selection import choice, record
 from tallynode.node.requester.selection.finder import Finder, ProviderListing
 from tallynode.node.requester.spend_policy import FREE, Rank
 from tallynode.node.requester.steps import Steps, has_large_inputs, require_same_work
@@ -40,6 +49,9 @@ log = logging.getLogger(__name__)
 SELECTION_TIMEOUT_SECS = 120.0  # After this long, no further provider is tried.
 # If several providers are busy, `buy any` tries them all for this long before it joins a queue.
 SEVERAL_BUSY_SECS = 5.0
+# A stuck order that no other provider takes is offered again at intervals between these.
+FIRST_MOVE_PAUSE_SECS = 5.0
+MAX_MOVE_PAUSE_SECS = 60.0
 MAX_SELECTIONS = 1024
 MAX_REASONS_SHOWN = 5
 
@@ -73,6 +85,8 @@ class ProviderSelector:
         self._driver = driver
         self._config = config
         self._selections = 0
+        self._selecting: set[str] = set()  # The task ids whose selection lock is held.
+        self._moving: set[Key] = set()
 
     def chosen_key(self, task_id: str) -> Key:
         if (provider := self._chosen(task_id)) is None:
@@ -91,9 +105,38 @@ class ProviderSelector:
             is_taken_up = order.accepted or lifecycle.waits_for_slot(order)
             if lifecycle.next_step(order) and (wait or not is_taken_up):
                 order = await self._driver.buy(order.provider, wanted, drive, wait=wait)
+                if order.key in self._moving and not order.driven:
+                    continue  # The provider has refused the order, which is moving to another.
             # Another call with the same task id may have moved it to another provider meanwhile.
             if self._chosen(wanted.task_id) == order.provider:
                 return order
+
+    def order_changed(self, old: Order | None, order: Order) -> None:
+        """Look for another provider if an order that `buy any` has placed becomes stuck."""
+        task_id = order.brief.task_id
+        if old is None or not old.driven or not choice.is_stuck(order):
+            return
+        if task_id not in self._selecting and order.key not in self._moving:
+            with suppress(JournalUnavailable):
+                if self._chosen(task_id) == order.provider and not self._is_late(order):
+                    self._moving.add(order.key)
+                    self._nursery.start_soon(self._move, order.key)
+
+    async def _move(self, key: Key) -> None:
+        """Repeat the selection, as a repeated `buy any` would, while the order is stuck."""
+        pauses = backoff(FIRST_MOVE_PAUSE_SECS, MAX_MOVE_PAUSE_SECS)
+        with suppress(JournalUnavailable, Refused):
+            while choice.is_stuck(order := self._orders.require(key)) and not self._is_late(order):
+                drive = events.Drive(order.max_price, order.wait_until)
+                with suppress(Refused):
+                    await self._place(replace(order.brief, revision=None), drive)
+                if not self._orders.require(key).driven:
+                    break
+                await trio.sleep(next(pauses))
+        self._moving.remove(key)
+
+    def _is_late(self, order: Order) -> bool:
+        return order.wait_until is not None and self._orders.now() >= order.wait_until
 
     async def _place(self, wanted: Brief, drive: events.Drive | None) -> Order:
         """Return the order with the provider that takes the task. Raises Refused if none does."""
@@ -105,7 +148,7 @@ class ProviderSelector:
         self._selections += 1
         try:
             async with self._orders.lock((_NO_PROVIDER, wanted.task_id)):
-                with suppress(choice.ChoiceIsFinal):
+                with suppress(choice.ChoiceIsFinal), self._marked_as_selecting(wanted.task_id):
                     if order := await self._select(wanted, drive, refusals):
                         return order
                     await self._journal.write(lambda db: choice.replace(db, wanted.task_id, None))
@@ -117,6 +160,14 @@ class ProviderSelector:
             # The last order that was tried stays in the journal, and is not paid.
             raise _no_provider_error(wanted.service, refusals)
         return order
+
+    @contextmanager
+    def _marked_as_selecting(self, task_id: str) -> Iterator[None]:
+        self._selecting.add(task_id)
+        try:
+            yield
+        finally:
+            self._selecting.remove(task_id)
 
     async def _select(
         self, wanted: Brief, drive: events.Drive | None, refusals: dict[int, Refusal]
@@ -279,6 +330,7 @@ class _Candidate:
     """A provider that could take the task. Candidates sort by these fields, best first."""
 
     was_silent: bool
+    is_passed_over: bool  # The provider has a poor record with this node.
     rank: Rank
     tiebreak: bytes  # This hash spreads tasks among providers that have the same price.
     node_id: int
@@ -313,7 +365,9 @@ class _CandidateQueue:
             node_id = listing.node_id
             checked = {price: self._check_limits(node_id, price) for price in listing.prices}
             allowed = [price for price, refusal in checked.items() if refusal is None]
-            if not listing.dialable or listing.revision is None:
+            if node_id in self._config.denied_providers:
+                self._refusals[node_id] = PROVIDER_DENIED
+            elif not listing.dialable or listing.revision is None:
                 self._refusals[node_id] = _UNDIALABLE
             elif not allowed and (refusal := next(iter(checked.values()), None)):
                 self._refusals[node_id] = refusal
@@ -321,7 +375,9 @@ class _CandidateQueue:
                 tiebreak = blake3(node_bytes(node_id) + self._wanted.task_id.encode()).digest()
                 rank = spend_policy.best_rank(allowed, self._config.spend)
                 was_silent = self._finder.was_silent(node_id)
-                heapq.heappush(self._heap, _Candidate(was_silent, rank, tiebreak, node_id))
+                is_passed_over = self._is_passed_over(node_id)
+                candidate = _Candidate(was_silent, is_passed_over, rank, tiebreak, node_id)
+                heapq.heappush(self._heap, candidate)
 
     async def pop_cheapest(self, deadline: float) -> _Candidate | None:
         """Return the cheapest provider, by the price that the provider describes when asked.
@@ -354,6 +410,11 @@ class _CandidateQueue:
         if refusal is not None:
             raise StepError(refusal)
         return spend_policy.rank(option.price, config.spend)
+
+    def _is_passed_over(self, node_id: int) -> bool:
+        service = self._wanted.service or ""
+        found = self._orders.read(lambda db: provider_records.get(db, node_id, service))
+        return record.is_passed_over(found, self._orders.now())
 
     def _check_limits(self, node_id: int, price: Money) -> Refusal | None:
         config, now = self._config, self._orders.now()

@@ -179,3 +179,7 @@ async def test_a_start_finishes_a_rotation_that_missed_the_key_file(cluster, aut
     assert owner.key == new
     await trio.sleep(2)
     assert read_mesh_key(owner.directory) == new
+    write_mesh_key(owner.directory, old)
+    owner.configure(psk=old)  # A reload does not go back to the old key either.
+    await trio.sleep(1)
+    assert owner.key == read_mesh_key(owner.directory) == new
