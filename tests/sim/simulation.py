@@ -144,6 +144,8 @@ class Simulation:
                 stop_timeout_secs=1,
                 settlement="mock",
                 spend=(faults.spend_limit(rng),),
+                # A clock that is set back makes an unused reservation hold its slot for a day.
+                max_wait_secs=25,
                 services=(self._service("free", None), self._service("paid", 1000)),
             )
             rows = stack.enter_context(closing(Rows(journal, self.names)))
