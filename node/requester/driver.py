@@ -339,19 +339,25 @@ class OrderDriver:
 
     async def _await_turn(self, order: Order, active: _ActiveOrder) -> bool:
         """Return True when the order may ask for a slot, or False if the order may have changed."""
+        began_at, waited_to = order.history[0][0], self._orders.now()
+        if order.wait_until is not None and began_at <= order.wait_until:
+            # A clock that is set back must not lengthen the wait.
+            waited_to = max(waited_to, began_at + int(active.secs_in_phase() * SECOND))
 
         def give_up(db: Db, stored: Order, now: int) -> Order:
-            if stored.refusal is None or not lifecycle.has_waited_too_long(stored, now):
+            if stored.refusal is None or not lifecycle.has_waited_too_long(stored, waited_to):
                 return stored
             return lifecycle.step(
                 stored, events.AttemptRefused(_waited_too_long(stored.refusal)), now
             )
 
-        if lifecycle.has_waited_too_long(order, now := self._orders.now()):
+        if lifecycle.has_waited_too_long(order, waited_to):
             await self._orders.update(order.key, give_up)
             return False
-        self._waiting.join(order, order.history[0][0])
-        secs_left = math.inf if order.wait_until is None else (order.wait_until - now) / SECOND
+        self._waiting.join(order, began_at)
+        secs_left = (
+            math.inf if order.wait_until is None else (order.wait_until - waited_to) / SECOND
+        )
         with active.pausing(max(secs_left, _FIRST_PAUSE_SECS)) as pause:
             await self._waiting.wait_for_turn(order.key)
         active.answered_at = max(active.answered_at, self._waiting.answered_at(order.key))

@@ -143,6 +143,15 @@ async def test_a_wait_ends_at_its_limit_or_by_a_cancel(nodes, make):
 
 
 @trading
+async def test_a_clock_that_is_set_back_does_not_lengthen_a_limited_wait(nodes):
+    seller, buyer = await nodes.pair(paid(max_in_flight=1), max_wait_secs=10)
+    await order_many(buyer, seller, 1, "sleep:100")
+    await buyer.buy(seller, "paid", "hi", wait=False)
+    await nodes.skip(-86400)
+    await until(lambda: buyer.order(seller).phase is OrderPhase.REFUSED, 15)
+
+
+@trading
 async def test_buy_any_waits_at_the_cheapest_busy_provider(nodes):
     cheap, dear = [await nodes.seller(paid(price, max_in_flight=1)) for price in (1, 2)]
     buyer = await nodes.buyer(cheap, dear)
