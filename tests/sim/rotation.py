@@ -10,6 +10,7 @@ import argparse
 import logging
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -17,6 +18,7 @@ import trio
 from tallynode.config.keys import read_mesh_key
 from tallynode.journal.orders import OrderPhase
 from tallynode.node.recovery.audit import audit
+from tallynode.node.support.errors import Refused
 from tests.support.members import new_host, start_member, start_owner
 from tests.support.memory import open_cluster, run_seeded
 
@@ -100,7 +102,11 @@ class Rotations:
     def _buy(self, buyer, seller):
         task_id = f"t{len(self.bought)}"
         self.bought.append((buyer, seller, task_id))
-        buyer.node.nursery.start_soon(buyer.buy, seller, "paid", "hi", task_id, False)
+        buyer.node.nursery.start_soon(self._attempt, buyer, seller, task_id)
+
+    async def _attempt(self, buyer, seller, task_id):
+        with suppress(Refused):  # A buyer that restarted in a partition does not know the seller.
+            await buyer.buy(seller, "paid", "hi", task_id, wait=False)
 
     def _check_safety(self):
         running = [host for host in self.cluster.hosts if host.node and host not in self._busy]
