@@ -145,6 +145,13 @@ class Payment(Struct, frozen=True, kw_only=True):
         return replace(self.price, amount=self.refund_amount or self.price.amount)
 
     @property
+    def charged(self) -> int:
+        """What has arrived, less a refund that is owed or sent."""
+        if self.state in ("refund_owed", "refunded"):
+            return self.price.units - self.refund.units
+        return self.price.units if self.has_settled else 0
+
+    @property
     def has_settled(self) -> bool:
         """Whether the money has arrived, even if it has since been returned."""
         return self.state != "settling"

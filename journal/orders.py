@@ -115,6 +115,10 @@ class Order(Struct, frozen=True, kw_only=True):
     refusal: Refusal | None = None  # This says why the order failed, or why it is not moving.
     refund_claim: RefundClaim | None = None
     refund_note: str | None = None
+    # Both amounts are in atomic units. The provider has said that it owes `refund_due`, which has
+    # not arrived yet. `remainder` is the unused part of a metered price, once that has arrived.
+    refund_due: str | None = None
+    remainder: str | None = None
     restored: bool = False  # The order comes from a backup, so this record may be out of date.
     imported: str | None = None  # This is a digest of the record in Net's store that it came from.
     history: History = ()
@@ -127,6 +131,13 @@ class Order(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> Key:
         return self.provider, self.brief.task_id
+
+    @property
+    def charged(self) -> int:
+        """What was paid or may have been, less the refunds that have arrived or are due."""
+        if self.quoted is None or self.spent_on is None:
+            return 0
+        return self.quoted.price.units - int(self.remainder or self.refund_due or 0)
 
 
 TABLES = """

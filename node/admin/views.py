@@ -45,6 +45,7 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         transaction=payment.known_transaction if payment else None,
         doubt=payment.doubt if payment else None,
         updated_at=admission.updated_at // SECOND,
+        charged=str(payment.charged if payment else 0),
         **stake(payment.price if payment else admission.price, config.assets),
     )
 
@@ -91,6 +92,7 @@ def order_view(
         transaction=order.transaction,
         refusal=refusal_view(order.refusal) if order.refusal else None,
         updated_at=order.updated_at // SECOND,
+        charged=str(order.charged),
         **stake(quoted.price if quoted else None, config.assets),
     )
 

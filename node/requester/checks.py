@@ -19,6 +19,7 @@ from tallynode.wire.identity import Identity
 from tallynode.wire.payments import evm, funding, mock, pay
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.rates import Rate, rate_of
 from tallynode.wire.payments.refund import read_note
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Requirements, read_requirements
@@ -39,6 +40,10 @@ class PriceOption:
     template: bytes  # These are the encoded requirements, which a quote must repeat exactly.
     requirements: Requirements
     price: Money
+
+    @property
+    def rate(self) -> Rate | None:
+        return rate_of(self.requirements)
 
 
 def price_options(pricing_terms: str) -> list[PriceOption]:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
+from tallynode.wire.payments.rates import Rate
 from tallynode.wire.payments.x402 import Amount
 
 CATALOG_KEY = "tally.catalog"
@@ -15,11 +16,12 @@ _VERSION = "1"
 _Name = Annotated[str, Meta(max_length=256)]
 
 
-class Advert(Struct, frozen=True, array_like=True):
+class Advert(Struct, frozen=True, array_like=True, omit_defaults=True):
     """The revision and prices of one service."""
 
     revision: _Name
     prices: tuple[tuple[_Name, _Name, Amount], ...]  # Network, asset and amount. Empty if free.
+    rates: tuple[Rate | None, ...] = ()  # The rate of each price. Empty if all prices are fixed.
 
 
 def _key(service_id: str) -> str:

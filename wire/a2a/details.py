@@ -19,6 +19,12 @@ class OfferDetails(Struct, frozen=True, kw_only=True):
     revision: str
     refund_on_failure: bool
     refund_unresolved_after_secs: int | None = None
+    max_long_prompt_bytes: int | None = None
+    max_attachment_bytes: int | None = None
+    max_output_bytes: int | None = None
+    timeout_secs: int | None = None
+    typed: bool = False
+    input_schema: str | None = None  # As JSON. None while a typed function has not loaded.
 
 
 ANY_REPLY: Any = OfferDetails | None  # mypy accepts no union where it expects a class.

@@ -36,7 +36,10 @@ class HistoryEntry(Struct):
 
 
 class WorkView(PriceView, kw_only=True):
-    """The fields that a sold task and an order have in common."""
+    """The fields that a sold task and an order have in common.
+
+    `charged` is what was paid, less refunds, in atomic units. A refund counts once it is owed.
+    """
 
     task_id: str
     service: str | None
@@ -46,3 +49,4 @@ class WorkView(PriceView, kw_only=True):
     detail: str | None
     quote_id: str | None
     updated_at: int
+    charged: str = "0"

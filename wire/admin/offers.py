@@ -1,9 +1,12 @@
 """Finding out who sells a service, and at what price."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from tallynode.wire.admin.common import PriceView
 from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
+from tallynode.wire.payments.units import sized_amount
 
 
 class DescribeRequest(AdminRequest):
@@ -18,10 +21,29 @@ class FindRequest(AdminRequest):
     service: Text
 
 
-class OfferView(PriceView, kw_only=True):
+class RateView(PriceView, kw_only=True):
+    """The price of a service.
+
+    `per_kib` is added to `amount` for each started 1,024 bytes of prompt and attachments. A
+    `metered` price is a ceiling, and the part that the task does not use is refunded.
+    """
+
+    per_kib: str | None = None
+    metered: bool = False
+
+    def amount_for(self, input_bytes: int) -> int:
+        """Return the most that a task can cost, given the bytes of its prompt and attachments."""
+        amount = int(self.amount) if self.amount and self.amount.isdigit() else 0
+        return sized_amount(amount, int(self.per_kib or 0), input_bytes)
+
+
+class OfferView(RateView, kw_only=True):
     """One of a peer's services, with its first price. `other_prices` are the alternatives.
 
-    The refund terms are null if the peer does not state them, as a Net node does not.
+    `max_prompt_bytes` is the limit of a prompt that travels inside a brief, which is the only kind
+    that Net has. The fields from `refund_on_failure` on are null if the peer does not state them,
+    as a Net node does not. `input_schema` is the JSON Schema of a `typed` service, and is null
+    while the service's function has not loaded.
     """
 
     service_id: str
@@ -29,9 +51,16 @@ class OfferView(PriceView, kw_only=True):
     description: str | None
     max_prompt_bytes: int
     max_in_flight: int
-    other_prices: list[PriceView]
+    other_prices: list[RateView]
+    retention_secs: int | None = None
     refund_on_failure: bool | None = None
     refund_unresolved_after_secs: int | None = None
+    max_long_prompt_bytes: int | None = None
+    max_attachment_bytes: int | None = None
+    max_output_bytes: int | None = None
+    timeout_secs: int | None = None
+    typed: bool | None = None
+    input_schema: dict[str, Any] | None = None
 
 
 class OfferList(Struct):
@@ -56,7 +85,7 @@ class RecordView(Struct):
     denied: bool
 
 
-class ProviderView(PriceView, kw_only=True):
+class ProviderView(RateView, kw_only=True):
     """A node that announces the service, with the best of its prices.
 
     `revision` and `prices` are null if the node could not be asked for them. `peer_name` comes
@@ -68,7 +97,7 @@ class ProviderView(PriceView, kw_only=True):
     peer_name: str | None
     service_id: str
     revision: str | None
-    prices: list[PriceView] | None
+    prices: list[RateView] | None
     dialable: bool
     record: RecordView
 

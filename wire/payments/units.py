@@ -43,3 +43,8 @@ def show(units: int, symbol: str, decimals: int) -> str:
     whole, rest = divmod(abs(units), 10**decimals)
     fraction = f".{rest:0{decimals}}".rstrip("0") if rest else ""
     return f"{'-' * (units < 0)}{whole}{fraction} {symbol}"
+
+
+def sized_amount(amount: int, per_kib: int, input_bytes: int) -> int:
+    """Return the price of an input. `per_kib` is charged for each started 1,024 bytes."""
+    return amount + per_kib * -(-input_bytes // 1024)

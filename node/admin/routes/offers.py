@@ -1,9 +1,15 @@
 """The routes that ask one peer for its services, and search the mesh for a service."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict
 
 from tallynode.config.model import Config
 from tallynode.config.tokens import Assets
+from tallynode.journal.values import Money
 from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.params import peer_id
 from tallynode.node.admin.views import peer_name
@@ -17,24 +23,56 @@ from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Offer
 from tallynode.wire.admin import offers as api
 from tallynode.wire.admin.common import PriceView
+from tallynode.wire.errors import Malformed
+from tallynode.wire.json_codec import decode
+from tallynode.wire.payments.rates import Rate
+
+
+def _rate_view(price: Money | None, rate: Rate | None, assets: Assets) -> api.RateView:
+    if price is None or rate is None:
+        return api.RateView(**stake(price, assets), per_kib=None, metered=False)
+    show = partial(assets.show, price.network, price.asset)
+    shown = f"{'up to ' * rate.metered}{show(int(rate.amount))}"
+    if per_kib := int(rate.per_kib):
+        shown += f" + {show(per_kib)} per KiB"
+    return api.RateView(
+        amount=rate.amount,
+        asset=price.asset,
+        network=price.network,
+        price=shown,
+        per_kib=rate.per_kib if per_kib else None,
+        metered=rate.metered,
+    )
+
+
+def _detail_fields(details: OfferDetails | None) -> dict[str, Any]:
+    if details is None:
+        return {}
+    fields = asdict(details) | {"input_schema": None}
+    del fields["revision"]
+    with suppress(Malformed):
+        if details.input_schema is not None:
+            fields["input_schema"] = decode(details.input_schema.encode(), dict[str, Any])
+    return fields
 
 
 def _offer_view(offer: Offer, details: OfferDetails | None, assets: Assets) -> api.OfferView:
-    first_price, prices = stake(None, assets), []
+    first_price, prices = asdict(_rate_view(None, None, assets)), []
     if offer.pricing_terms is not None:
         options = checks.price_options(offer.pricing_terms)
-        prices = [stake(option.price, assets) for option in options]
+        prices = [_rate_view(option.price, option.rate, assets) for option in options]
         # A service whose prices cannot be read must not be shown as free.
-        first_price = prices[0] if prices else dict.fromkeys(first_price, "unreadable")
+        unreadable = dict.fromkeys(PriceView.__struct_fields__, "unreadable")
+        first_price = asdict(prices[0]) if prices else unreadable
     return api.OfferView(
         service_id=offer.service_id,
         revision=offer.revision,
         description=offer.description,
         max_prompt_bytes=offer.bounds.max_prompt_bytes,
         max_in_flight=offer.bounds.max_in_flight,
-        other_prices=[PriceView(**price) for price in prices[1:]],
-        refund_on_failure=details.refund_on_failure if details else None,
-        refund_unresolved_after_secs=details.refund_unresolved_after_secs if details else None,
+        retention_secs=offer.retention_secs,
+        other_prices=prices[1:],
+        **_detail_fields(details),
         **first_price,
     )
 
@@ -56,7 +94,7 @@ def _record_view(
 def _provider_view(
     config: Config, mesh: Mesh, requester: Requester, service: str, listing: ProviderListing
 ) -> api.ProviderView:
-    prices = [PriceView(**stake(price, config.assets)) for price in listing.prices]
+    prices = [_rate_view(each, listing.rates.get(each), config.assets) for each in listing.prices]
     return api.ProviderView(
         node_id=str(listing.node_id),
         name=mesh.announced_name(listing.node_id),
@@ -66,7 +104,7 @@ def _provider_view(
         prices=None if listing.revision is None else prices,
         dialable=listing.dialable,
         record=_record_view(config, requester, listing.node_id, service),
-        **stake(listing.prices[0] if listing.prices else None, config.assets),
+        **asdict(prices[0] if prices else _rate_view(None, None, config.assets)),
     )
 
 

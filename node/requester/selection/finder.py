@@ -1,12 +1,12 @@
 """Finds the providers of a service, from announcements and by asking nodes that announce none."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 import trio
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from tallynode.config.model import SpendLimit
 from tallynode.journal.values import Money
@@ -17,6 +17,7 @@ from tallynode.node.requester.refusals import UNREACHABLE, StepError, retryable_
 from tallynode.wire.a2a import advert, documents
 from tallynode.wire.a2a.documents import Offer
 from tallynode.wire.errors import Malformed
+from tallynode.wire.payments.rates import Rate
 
 ANSWER_TIMEOUT_SECS = 5.0  # This is for one provider, and includes dialling it.
 SEARCH_TIMEOUT_SECS = 15.0
@@ -38,6 +39,7 @@ class ProviderListing:
     dialable: bool
     revision: str | None = None
     prices: tuple[Money, ...] = ()
+    rates: Mapping[Money, Rate | None] = Factory(dict)  # The rate behind each price, if it has one.
 
 
 def cheapest_first(
@@ -165,15 +167,18 @@ def _from_announcement(node: AnnouncedNode, service: str) -> ProviderListing | N
     if found is None:
         return unknown if node.partial else None
     prices = tuple(Money(*price) for price in found.prices)
-    return ProviderListing(node.node_id, node.reachable, found.revision, prices)
+    rates = dict(zip(prices, found.rates, strict=False))
+    return ProviderListing(node.node_id, node.reachable, found.revision, prices, rates)
 
 
 def _from_offer(node_id: int, offer: Offer) -> ProviderListing:
-    prices = tuple(option.price for option in checks.price_options(offer.pricing_terms or ""))
+    options = checks.price_options(offer.pricing_terms or "")
+    prices = tuple(option.price for option in options)
     if offer.pricing_terms is not None and not prices:
         # An offer whose prices cannot be read must not be listed as free.
         return ProviderListing(node_id, dialable=True)
-    return ProviderListing(node_id, True, offer.revision, prices)
+    rates = {option.price: option.rate for option in options if option.rate}
+    return ProviderListing(node_id, True, offer.revision, prices, rates)
 
 
 def _undialable_if_unknown(listing: ProviderListing) -> ProviderListing:
