@@ -60,8 +60,11 @@ class Rotations:
                 if len(up) >= 2:
                     self._buy(*self.rng.sample(up, 2))
                 if up and self.rng.random() < 0.1:
-                    self._busy.add(host := self.rng.choice(up))
-                    outages.start_soon(self._outage, host)
+                    host = self.rng.choice(up)
+                    # The owner stays up until its first rotation, so that every run has one.
+                    if host is not self.owner or self.seen["rotations"]:
+                        self._busy.add(host)
+                        outages.start_soon(self._outage, host)
         network.loss = 0
         network.heal()
         await trio.sleep(QUIET_SECS)
