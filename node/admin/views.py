@@ -90,6 +90,7 @@ def order_view(
         if approval
         else None,
         transaction=order.transaction,
+        question=None,
         refusal=refusal_view(order.refusal) if order.refusal else None,
         updated_at=order.updated_at // SECOND,
         charged=str(order.charged),

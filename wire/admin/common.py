@@ -35,6 +35,14 @@ class HistoryEntry(Struct):
     event: str
 
 
+class QuestionView(Struct):
+    """A question that a task waits on. The task is cancelled if no reply comes by `expires_at`."""
+
+    number: int
+    text: str
+    expires_at: int
+
+
 class WorkView(PriceView, kw_only=True):
     """The fields that a sold task and an order have in common.
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.a2a.schematic import Recovery
 from tallynode.wire.admin.artifacts import ByteRange
-from tallynode.wire.admin.common import HistoryEntry, PriceView, WorkView
+from tallynode.wire.admin.common import HistoryEntry, PriceView, QuestionView, WorkView
 from tallynode.wire.admin.endpoint import OCTET_STREAM, AdminRequest, Endpoint, PageRequest, Text
 from tallynode.wire.artifacts import MAX_INPUTS, MAX_NAME_BYTES, Ref
 from tallynode.wire.payments import units
@@ -23,7 +23,7 @@ MaxPrice = Annotated[str, Meta(pattern=rf"\A(0|[1-9][0-9]{{0,38}}|{_IN_TOKENS})\
 STATES = (
     *("waiting", "prepared", "refused", "awaiting_approval", "denied", "paying", "funds_ambiguous"),
     *("paid", "unexecutable", "submitting", "submitted", "interrupted", "finished", "refunded"),
-    *("closed", "accepted", "running", "completed", "failed", "cancelled"),
+    *("closed", "accepted", "running", "input_required", "completed", "failed", "cancelled"),
 )
 Resolution = Literal["paid", "not_paid", "closed"]
 
@@ -51,11 +51,13 @@ class BuyRequest(PrepareRequest):
 
     Without `wait`, the reply comes once the provider has accepted the task, or the order is waiting
     for a slot. `max_wait_secs` limits that wait, in place of the config's key of the same name.
+    With `until_question`, the reply also comes when the task asks a question.
     """
 
     wait: bool = True
     max_price: MaxPrice | None = None
     max_wait_secs: Annotated[int, Meta(ge=0, le=MAX_WAIT_SECS)] | None = None
+    until_question: bool = False
 
 
 class OrderFilter(PageRequest):
@@ -106,6 +108,13 @@ class OrderApproval(ApprovalDecision):
     price: Text | None = None
 
 
+class OrderReply(OrderKey):
+    """The reply to a task's question. With `question`, only the question of that number gets it."""
+
+    text: str
+    question: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+
+
 class ResultRange(ByteRange, kw_only=True):
     """A part of one order's result."""
 
@@ -150,6 +159,7 @@ class OrderView(WorkView, kw_only=True):
     refusal: RefusalView | None
     place: int | None = None
     download: Literal["due", "kept", "text", "gone"] | None = None
+    question: QuestionView | None = None
 
 
 class OrderDetail(OrderView, kw_only=True):
@@ -239,6 +249,9 @@ CANCEL = Endpoint(
     OrderKey,
     StepReply,
     "Stop an order's task, or withdraw an unpaid order.",
+)
+REPLY = Endpoint(
+    "POST", "/v1/orders/reply", OrderReply, OrderView, "Answer the question of an order's task."
 )
 RESOLVE = Endpoint(
     "POST",
