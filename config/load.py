@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 from tallynode.config import addresses, programs, sections
+from tallynode.config.console import read_console_address
 from tallynode.config.errors import ConfigError
 from tallynode.config.files import read_text
 from tallynode.config.keys import load_identity, read_mesh_key
@@ -49,6 +50,7 @@ def load(path: Path) -> Config:
         read_group=sections.read_admin_group(root),
         artifacts=sections.read_artifacts(root),
         metrics_listen=sections.read_metrics_address(root),
+        console_listen=read_console_address(root),
         peers=(peers := sections.read_peers(root, identity.node_id)),
         unproved=sections.read_unproved(root),
         settlement=payments.settlement,
@@ -68,6 +70,7 @@ def require_reloadable(old: Config, new: Config) -> None:
         (new.path, "node.listen", new.listen == old.listen),
         (new.path, "admin.read_group", new.read_group == old.read_group),
         (new.path, "metrics.listen", new.metrics_listen == old.metrics_listen),
+        (new.path, "console.listen", new.console_listen == old.console_listen),
         (new.path, "market", _fixed_settings(new.market) == _fixed_settings(old.market)),
         (old.directory / IDENTITY_KEY, None, new.identity == old.identity),
     ):
@@ -76,7 +79,7 @@ def require_reloadable(old: Config, new: Config) -> None:
 
 
 def _fixed_settings(market: MarketSettings | None) -> object:
-    return market and (market.network, market.asset, market.console)
+    return market and (market.network, market.asset)
 
 
 def _parse(path: Path) -> dict[str, object]:

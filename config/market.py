@@ -1,13 +1,12 @@
 """Reads [market] and [[market.agents]]."""
 
-import ipaddress
 import re
 from collections.abc import Sequence
 
-from tallynode.config import addresses, values
+from tallynode.config import values
 from tallynode.config.assets import amount_of
 from tallynode.config.facilitator import smallest_transfer
-from tallynode.config.model import Agent, HostPort, MarketSettings, Service
+from tallynode.config.model import Agent, MarketSettings, Service
 from tallynode.config.money import Payments, read_market_asset
 from tallynode.config.table import Table
 
@@ -42,22 +41,7 @@ def read_market(
         asset=asset,
         min_payout=min_payout or 1,
         **table.settings(MarketSettings),
-        console=table.optional("console", _loopback),
         agents=_read_agents(table, services, (network, asset)),
-    )
-
-
-def _loopback(value: object) -> HostPort:
-    address = addresses.listen_address(value)
-    try:
-        if ipaddress.ip_address(address.host).is_loopback:
-            return address
-    except ValueError:
-        if address.host == "localhost":
-            return HostPort("127.0.0.1", address.port)
-    raise ValueError(
-        'must be on loopback, such as "127.0.0.1:7452": the console has no TLS. '
-        "Reach it from elsewhere through an SSH tunnel"
     )
 
 

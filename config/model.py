@@ -222,7 +222,6 @@ class MarketSettings:
     asset: Annotated[str | None, Setting()] = None
     review_secs: Annotated[int | None, Setting(values.seconds)] = None
     min_payout: Annotated[int, Setting()] = 1  # The smallest withdrawal in a real token.
-    console: Annotated[HostPort | None, Setting()] = None  # This is always a loopback address.
     agents: Annotated[tuple[Agent, ...], Setting()] = ()
 
 
@@ -260,6 +259,7 @@ class Config:
     log_level: Annotated[str, Setting(values.log_level)] = "info"
     read_group: int | None = None  # The id of the group that may read the admin socket.
     metrics_listen: HostPort | None = None
+    console_listen: HostPort | None = None  # This is always a loopback address.
     peers: tuple[Peer, ...] = ()
     unproved: Unproved = "address"
     settlement: Literal["mock", "x402"] | None = None

@@ -55,7 +55,8 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[artifacts]": _keys_of(model.ArtifactSettings),
     "[admin]": ("read_group",),
     "[metrics]": ("listen",),
-    "[market]": _keys_of(model.MarketSettings),
+    "[console]": ("listen",),
+    "[market]": (*_keys_of(model.MarketSettings), "console"),
     "[[market.agents]]": _keys_of(model.Agent),
     "[access]": ("unproved",),
 }

@@ -31,6 +31,7 @@ from tallynode.node.admin.http.routing import Routes
 from tallynode.node.admin.http.server import serve_admin
 from tallynode.node.admin.routes import (
     artifacts,
+    console,
     conversations,
     events,
     maintenance,
@@ -130,7 +131,7 @@ def admin_routes(
     node: Node,
     mesh_address: HostPort,
     reload: Callable[[], Awaitable[None]],
-    create_login_link: market.CreateLoginLink | None = None,
+    create_login_link: console.CreateLoginLink | None = None,
 ) -> Routes:
     """Build the admin API's route table. Each subject receives only the parts that it uses."""
     journal, world, requester = node.journal, node.world, node.requester
@@ -167,15 +168,14 @@ def admin_routes(
             remote_markets=node.remote_markets,
             requester=requester,
             random=world.random,
-            create_login_link=create_login_link,
         ),
+        *console.routes(config, create_login_link),
     ]
 
 
-async def _start_console(node: Node) -> market.CreateLoginLink | None:
+async def _start_console(node: Node) -> console.CreateLoginLink | None:
     """Start the console if the config asks for one, and return the function that signs users in."""
-    settings = node.config.market
-    if node.market is None or settings is None or settings.console is None:
+    if (address := node.config.console_listen) is None:
         return None
     # These are imported here, so that a node without a console does not load the web libraries.
     from tallynode.node.console.context import Backend
@@ -183,15 +183,17 @@ async def _start_console(node: Node) -> market.CreateLoginLink | None:
     from tallynode.node.console.signin import SignIns
 
     backend = Backend(
+        journal=node.journal,
+        mesh=node.mesh,
+        artifacts=node.artifact_store,
         market=node.market,
+        remote_markets=node.remote_markets,
         provider=node.provider,
         requester=node.requester,
         config=lambda: node.config,
         now_ns=node.world.now_ns,
     )
-    sign_ins: SignIns = await node.nursery.start(
-        serve_console, backend, settings.console, node.world.random
-    )
+    sign_ins: SignIns = await node.nursery.start(serve_console, backend, address, node.world.random)
     return sign_ins.login_link
 
 

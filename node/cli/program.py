@@ -24,6 +24,7 @@ COMMANDS = {
     "buy": ("buy.command:buy", "Buy a task, or a file of tasks, and print the result."),
     "check": ("init:check", "Validate the config."),
     "completion": ("completion:completion", "Print a shell's script for completing commands."),
+    "console": ("console:console_group", "Sign in to the web console."),
     "describe": ("find:describe", "List what a peer sells."),
     "doctor": ("doctor.command:doctor", "Check the node and its host, and say what to fix."),
     "earnings": ("earnings:earnings", "Report sales and refunds by day and service."),

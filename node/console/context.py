@@ -1,17 +1,24 @@
 """The types that every page uses: its definition, a request for it, and its data sources."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgspec
 from attrs import frozen
+from starlette.types import ASGIApp
 
 from tallynode.config.model import Config
-from tallynode.node.console.forms import Form
+from tallynode.journal.writer import Journal
+from tallynode.node.artifacts.store import ArtifactStore
+from tallynode.node.console.amounts import Unit, unit_of
+from tallynode.node.console.forms import Form, field_error
 from tallynode.node.console.signin import SignIn
 from tallynode.node.market.market import Market
 from tallynode.node.market.operations import Operation, P, R
+from tallynode.node.market.rpc.client import RemoteMarkets
+from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.provider.provider import Provider
 from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
@@ -20,12 +27,19 @@ from tallynode.wire.admin.market_requests import AsAnyone, AsProfile
 # Everything about the node that a template shows. An open page is refreshed when this changes.
 PageData = dict[str, Any]
 
+MAX_NOTICES = 16
+MAX_NEWER_PAGES = 40  # A URL remembers the way back through this many pages of a list.
+
 
 @frozen(kw_only=True)
 class Backend:
     """The parts of the node that the console shows. `config` returns the current config."""
 
-    market: Market
+    journal: Journal
+    mesh: Mesh
+    artifacts: ArtifactStore
+    market: Market | None
+    remote_markets: RemoteMarkets
     provider: Provider
     requester: Requester
     config: Callable[[], Config]
@@ -39,12 +53,26 @@ class PageRequest:
     backend: Backend
     sign_in: SignIn
     profile: str | None
-    item_id: str  # The id of the task or listing in the URL, or "" if there is none.
+    path_params: Mapping[str, str]
     query: Mapping[str, str]
 
     @property
     def is_operator(self) -> bool:
         return self.sign_in.caller is None
+
+    @property
+    def item_id(self) -> str:
+        """The id of the task or listing in the URL."""
+        return self.path_params["item_id"]
+
+    @property
+    def max_file_bytes(self) -> int:
+        """The most that the files of one form may have together."""
+        limits = self.backend.config().artifacts
+        return min(limits.max_bytes, limits.max_bytes_per_peer)
+
+    def unit(self, network: str | None, asset: str | None) -> Unit:
+        return unit_of(self.backend.config().assets, network, asset)
 
     def url(self, path: str, **query: object) -> str:
         """Return the URL of a page, for the same profile unless `as` is given.
@@ -54,6 +82,33 @@ class PageRequest:
         pairs = {k: v for k, v in {"as": self.profile, **query}.items() if v is not None}
         return self.sign_in.base + quote(path, "/:") + (f"?{urlencode(pairs)}" if pairs else "")
 
+    def same_page(self, path: str, /, **changes: object) -> str:
+        """Return the URL of the current page, whose path is `path`, with its filters and cursor."""
+        query = {**self.query, "done": None, **changes}
+        pairs = {name: value for name, value in query.items() if value is not None}
+        return self.sign_in.base + quote(path, "/:") + (f"?{urlencode(pairs)}" if pairs else "")
+
+    def older_page(self, path: str, cursor: str) -> str:
+        """Return the URL of a list's next page. `newer` keeps the cursors of the pages before."""
+        trail = [*self.query.get("newer", "").split(), *self.query.get("after", "").split()]
+        return self.same_page(path, after=cursor, newer=" ".join(trail[-MAX_NEWER_PAGES:]) or None)
+
+    def newer_page(self, path: str) -> str:
+        *trail, cursor = self.query.get("newer", "").split() or [""]
+        return self.same_page(path, after=cursor or None, newer=" ".join(trail) or None)
+
+    def done(self, url: str, notice: str) -> str:
+        """Return `url`, changed so that its page shows `notice` once. A form handler returns it."""
+        token, notices = secrets.token_hex(4), self.sign_in.notices
+        notices[token] = notice
+        if len(notices) > MAX_NOTICES:
+            del notices[next(iter(notices))]
+        address, mark, fragment = url.partition("#")
+        return f"{address}{'&' if '?' in address else '?'}done={token}{mark}{fragment}"
+
+    def take_notice(self) -> str | None:
+        return self.sign_in.notices.pop(self.query.get("done", ""), None)
+
     def require_profile(self) -> None:
         if self.profile is None:
             raise Refused("bad_request", "choose a profile first")
@@ -62,6 +117,8 @@ class PageRequest:
         self, operation: Operation[P, R], key: str | None = None, **fields: object
     ) -> R:
         """Perform a market operation as this user and profile. `key` is the idempotency key."""
+        if self.backend.market is None:
+            raise Refused("no_such_market", "this node hosts no market")
         if issubclass(operation.params, AsProfile):
             self.require_profile()
         if issubclass(operation.params, AsProfile | AsAnyone):
@@ -71,7 +128,7 @@ class PageRequest:
             # Every value in a query or a form is text, so `strict=False` parses the numbers.
             params = msgspec.convert(given, operation.params, strict=False)
         except msgspec.ValidationError as error:
-            raise Refused("bad_request", str(error)) from None
+            raise field_error(error) from None
         return await self.backend.market.perform(operation, params, self.sign_in.caller, key)
 
 
@@ -88,4 +145,14 @@ class Page:
     read: Callable[[PageRequest], Awaitable[PageData]]
     # Handles a posted form, and returns the URL to redirect to.
     submit: Callable[[PageRequest, Form], Awaitable[str]] | None = None
+    for_operator: bool = False
+    takes_files: bool = False  # Its forms may carry files, up to `PageRequest.max_file_bytes`.
+
+
+@frozen
+class Download:
+    """A URL that answers with a file."""
+
+    path: str
+    respond: Callable[[PageRequest], Awaitable[ASGIApp]]
     for_operator: bool = False

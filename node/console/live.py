@@ -15,9 +15,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.node.console.context import PageData
+from tallynode.node.console.context import Backend, PageData
 from tallynode.node.console.signin import SignIn, SignIns
-from tallynode.node.market.market import Market
 from tallynode.node.support.errors import Refused
 from tallynode.node.support.web import renew_deadline
 
@@ -40,13 +39,15 @@ def digest(data: PageData) -> str:
 class LiveUpdates:
     """Serves the event streams of all open pages, and limits their number."""
 
-    def __init__(self, market: Market, sign_ins: SignIns) -> None:
+    def __init__(self, backend: Backend, sign_ins: SignIns) -> None:
         self._sign_ins = sign_ins
         self._open: Counter[SignIn] = Counter()
         self._changed = trio.Event()
-        market.store.listeners.append(lambda changed: self._wake())
+        if backend.market is not None:
+            backend.market.store.listeners.append(lambda changed: self.wake())
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Have every stream read its page's data without waiting for the next poll."""
         self._changed.set()
         self._changed = trio.Event()
 

@@ -9,11 +9,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tallynode.config.model import HostPort
 from tallynode.node.support.web import read_body, renew_deadline
 
-MAX_BODY_BYTES = 1 << 20
-
-# This key in a request's state is True if the body was over the limit and has been truncated.
-BODY_TRUNCATED = "body_truncated"
-
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -30,7 +25,7 @@ _HEADERS = [
 
 
 class SecurityMiddleware:
-    """Limits the request body, checks the Host and Origin headers, and adds security headers."""
+    """Checks the Host and Origin headers, and adds security headers."""
 
     def __init__(self, app: ASGIApp, host: str) -> None:
         self._app = app
@@ -54,17 +49,12 @@ class SecurityMiddleware:
             await send({"type": "websocket.close"})
             return
         renew_deadline(scope)
-        if (body := await read_body(receive, MAX_BODY_BYTES)) is None:
-            return
-        scope["state"][BODY_TRUNCATED] = len(body) > MAX_BODY_BYTES
-        unread = [{"type": "http.request", "body": body[:MAX_BODY_BYTES], "more_body": False}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+        if refusal := self._refusal(scope):
+            await read_body(receive, 0)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        await (self._refusal(scope) or self._app)(scope, replay, send_with_headers)
+        await (refusal or self._app)(scope, receive, send_with_headers)

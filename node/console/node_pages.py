@@ -19,6 +19,10 @@ PERIODS = ("7", "30", "90", "365")  # In days.
 MAX_QUEUE_SHOWN = 200
 
 
+def layout_data(request: PageRequest) -> PageData:
+    return {"node_name": request.backend.config().name}
+
+
 async def _prepaid(request: PageRequest) -> PageData:
     after = request.query.get("after")
     if after is not None and not re.fullmatch("[0-9]{1,18}", after):
@@ -69,6 +73,6 @@ async def _unresolved(request: PageRequest) -> PageData:
 
 PAGES = (
     Page("/prepaid", "prepaid.html", _prepaid, for_operator=True),
-    Page("/earnings", "earnings.html", _earnings, for_operator=True),
+    Page("/overview", "earnings.html", _earnings, for_operator=True),
     Page("/unresolved", "unresolved.html", _unresolved, for_operator=True),
 )

@@ -1,21 +1,49 @@
 """The market's pages. They read data and submit forms, and leave every rule to the market."""
 
-from tallynode.node.console.context import Page, PageData, PageRequest
+from attrs import evolve
+from starlette.responses import Response
+
+from tallynode.node.console.amounts import Unit
+from tallynode.node.console.context import Download, Page, PageData, PageRequest
 from tallynode.node.console.forms import Form
+from tallynode.node.console.render import as_download
 from tallynode.node.market import operations as op
 from tallynode.wire.admin.market_requests import MAX_PAGE
 
 
 async def layout_data(request: PageRequest) -> PageData:
-    """Return the data for the header that `layout.html` puts on every page."""
+    """Return the data for the market's parts of every page. Without a market, `info` is None."""
+    if request.backend.market is None:
+        return {"info": None}
     has_inbox = request.profile is not None or request.is_operator
     inbox = await request.perform(op.INBOX) if has_inbox else None
     return {
         "info": await request.perform(op.INFO),
+        "market_unit": await _unit(request),
         "profile": await request.perform(op.BALANCE) if request.profile else None,
         "own_profiles": [profile.name for profile in (await request.perform(op.PROFILES)).items],
         "inbox_count": f"{len(inbox.items)}{'+' * bool(inbox.next)}" if inbox else "0",
     }
+
+
+async def first_page(page: Page, request: PageRequest) -> str | None:
+    """Return where to send an owner who has not chosen a profile, or None for anybody else."""
+    if request.profile is not None or request.is_operator or page.path == "/profiles":
+        return None
+    own = (await request.perform(op.PROFILES)).items
+    first = evolve(request, profile=own[0].name if own else None)
+    return first.url("/inbox" if own else "/profiles")
+
+
+async def _unit(request: PageRequest) -> Unit:
+    info = await request.perform(op.INFO)
+    return request.unit(info.network, info.asset)
+
+
+async def _artifact(request: PageRequest) -> Response:
+    entry = request.path_params["entry"]
+    artifact = await request.perform(op.FETCH, task=request.item_id, entry=entry)
+    return as_download(Response(artifact.data), artifact.name)
 
 
 async def _inbox(request: PageRequest) -> PageData:
@@ -36,7 +64,7 @@ async def _task(request: PageRequest) -> PageData:
 
 
 async def _act_on_task(request: PageRequest, form: Form) -> str:
-    action = form.required("action")
+    action, upload = form.required("action"), next(iter(form.files("data")), None)
     task = await request.perform(
         op.DO,
         form.required("key"),
@@ -44,10 +72,11 @@ async def _act_on_task(request: PageRequest, form: Form) -> str:
         action=action,
         version=form.required("version"),
         text=form.text("text"),
-        price=form.amount("price") or (form.amount("shown_price") if action == "approve" else None),
+        price=form.amount("price", await _unit(request))
+        or (form.optional("shown_price") if action == "approve" else None),
         ruling=form.optional("ruling"),
-        name=form.optional("name") or form.file_name,
-        data=form.file,
+        name=form.optional("name") or (upload and upload.name),
+        data=upload and upload.file.read(),
     )
     return request.url(f"/tasks/{task.id}") + f"#entry-{task.version}"
 
@@ -58,7 +87,10 @@ async def _empty_form(request: PageRequest) -> PageData:
 
 
 async def _hire(request: PageRequest, form: Form) -> str:
-    fields = {"provider": form.required("provider"), "price": form.amount("price") or "0"}
+    fields = {
+        "provider": form.required("provider"),
+        "price": form.amount("price", await _unit(request)) or "0",
+    }
     task = await request.perform(op.HIRE, form.required("key"), text=form.text("text"), **fields)
     return request.url(f"/tasks/{task.id}")
 
@@ -69,7 +101,7 @@ async def _listings(request: PageRequest) -> PageData:
 
 
 async def _post(request: PageRequest, form: Form) -> str:
-    price = form.amount("price") or "0"
+    price = form.amount("price", await _unit(request)) or "0"
     listing = await request.perform(
         op.POST, form.required("key"), text=form.text("text"), price=price
     )
@@ -90,7 +122,7 @@ async def _apply_or_unlist(request: PageRequest, form: Form) -> str:
     if form.optional("action") == "unlist":
         await request.perform(op.UNLIST, key, listing=listing)
         return request.url(f"/listings/{listing}")
-    text, price = form.text("text"), form.amount("price")
+    text, price = form.text("text"), form.amount("price", await _unit(request))
     task = await request.perform(op.APPLY, key, listing=listing, text=text, price=price)
     return request.url(f"/tasks/{task.id}")
 
@@ -106,16 +138,19 @@ async def _profiles(request: PageRequest) -> PageData:
 async def _add_or_deposit(request: PageRequest, form: Form) -> str:
     key, name = form.required("key"), form.required("name")
     if form.optional("action") == "deposit":
-        await request.perform(op.DEPOSIT, key, name=name, amount=form.amount("amount"))
+        await request.perform(
+            op.DEPOSIT, key, name=name, amount=form.amount("amount", await _unit(request))
+        )
     else:
         await request.perform(op.ADD_PROFILE, key, name=name, owner=form.optional("owner"))
     return request.url("/profiles")
 
 
-PAGES = (
+PAGES: tuple[Page | Download, ...] = (
     Page("/inbox", "inbox.html", _inbox),
     Page("/tasks", "tasks.html", _tasks),
     Page("/tasks/{item_id}", "task.html", _task, _act_on_task),
+    Download("/tasks/{item_id}/artifacts/{entry}", _artifact),
     Page("/hire", "hire.html", _empty_form, _hire),
     Page("/listings", "listings.html", _listings),
     Page("/listings/new", "post.html", _empty_form, _post),

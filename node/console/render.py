@@ -2,9 +2,10 @@
 
 import secrets
 from datetime import UTC, datetime
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, Response
 
 from tallynode.journal.values import SECOND
 from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
@@ -23,6 +24,21 @@ def _after_headline(text: str) -> str:
     return rest.strip("\n") if first == _headline(text) else text
 
 
+def _sentence(message: str) -> str:
+    """Give an error's message, which is written to follow "error:", a capital and a full stop."""
+    first_word = message.partition(" ")[0]
+    # A name such as "ada-2" must keep its spelling.
+    text = message[:1].upper() + message[1:] if first_word.isalpha() else message
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def size(byte_count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if byte_count >> shift:
+            return f"{byte_count / (1 << shift):,.1f}".removesuffix(".0") + f" {unit}"
+    return "1 byte" if byte_count == 1 else f"{byte_count} bytes"
+
+
 _templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
@@ -35,7 +51,8 @@ _templates.filters.update(
     headline=_headline,
     after_headline=_after_headline,
     number=lambda amount: f"{int(amount):,}",
-    signed=lambda amount: f"{int(amount):+,}".replace("-", "\N{MINUS SIGN}") if int(amount) else "",
+    sentence=_sentence,
+    size=size,
     datetime=lambda seconds: datetime.fromtimestamp(seconds, UTC),
     seconds=lambda nanoseconds: nanoseconds // SECOND,
 )
@@ -46,3 +63,11 @@ _templates.globals.update(
 
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:
     return HTMLResponse(_templates.get_template(template).render(values), status)
+
+
+def as_download(response: Response, name: str) -> Response:
+    """Make a browser save a reply as a file, and never show or run its contents."""
+    response.headers["content-type"] = "application/octet-stream"
+    response.headers["content-disposition"] = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
+    response.headers["content-security-policy"] = "sandbox"
+    return response

@@ -26,7 +26,7 @@ async def serve_console(
     """Serve until cancelled. `nursery.start` returns the `SignIns` once the port is open."""
     sign_ins = SignIns(backend.now_ns, random)
     app = SecurityMiddleware(ConsoleApp(backend, sign_ins).router, address.host)
-    listeners, sign_ins.address = await listen(address, "market.console")
-    log.info("the console is at http://%s; `tallynode market login` signs in", sign_ins.address)
+    listeners, sign_ins.address = await listen(address, "console.listen")
+    log.info("the console is at http://%s; `tallynode console login` signs in", sign_ins.address)
     task_status.started(sign_ins)
     await serve_http(listeners, app, "console")

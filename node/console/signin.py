@@ -7,12 +7,12 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import TypeVar
 
-from attrs import frozen
+from attrs import field, frozen
 
 from tallynode.config.model import HostPort
 from tallynode.journal.values import SECOND
 from tallynode.node.market.context import Caller
-from tallynode.wire.admin.market import LoginLink
+from tallynode.wire.admin.console import LoginLink
 
 LINK_SECS = 5 * 60
 SIGN_IN_SECS = 12 * 3600
@@ -38,6 +38,18 @@ class SignIn:
     # The random path under which this session's pages are. Browsers send a cookie to every port of
     # a host, so the cookie is restricted to this path, which other local servers cannot guess.
     base: str
+    # What each recent form achieved, until the page that follows the form has shown it.
+    notices: dict[str, str] = field(factory=dict, eq=False)
+
+    @property
+    def name(self) -> str:
+        if self.caller is None:
+            return "Operator"
+        return self.caller.id.decode() if self.caller.kind == "local" else str(self.caller)
+
+    @property
+    def home(self) -> str:
+        return self.base + ("/overview" if self.caller is None else "/inbox")
 
 
 T = TypeVar("T", Link, SignIn)

@@ -47,7 +47,8 @@ class Page(HTMLParser):
 def multipart(fields):
     """Encode a form as a browser does, with CRLF line ends. A file is given as (name, bytes)."""
     boundary, body = secrets.token_hex(16), b""
-    for name, value in fields.items():
+    lists = {name: value if isinstance(value, list) else [value] for name, value in fields.items()}
+    for name, value in ((name, value) for name, values in lists.items() for value in values):
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
         if isinstance(value, tuple):
             head, data = f'{head}; filename="{value[0]}"', value[1]
@@ -77,7 +78,15 @@ class Console:
         assert self.welcome.status == 303, self.welcome.text
         self.cookie = self.welcome.headers["set-cookie"].partition(";")[0]
         self.base = self.welcome.headers["location"].rpartition("/")[0]
-        self.csrf = self.get("/profiles").values("csrf")[0]
+        self.csrf = self._home().values("csrf")[0]
+
+    def _home(self):
+        page = self.welcome
+        while page.status == 303:
+            page = request(
+                self.host, "GET", page.headers["location"], None, {"Cookie": self.cookie}
+            )
+        return page
 
     def target(self, path, profile=None, **query):
         query = query if profile is None else {"as": profile, **query}
@@ -88,11 +97,18 @@ class Console:
         return request(self.host, "GET", self.target(path, profile, **query), None, headers)
 
     def post(self, path, profile=None, headers=None, /, **fields):
-        """A field or a header that is None is left out."""
+        """A field or a header that is None is left out. A list is a field that repeats.
+
+        If the console asks a question, the answer is yes, unless `confirmed` is given.
+        """
         fields = {"csrf": self.csrf, "key": secrets.token_hex(8), **fields}
         kind, body = multipart({k: v for k, v in fields.items() if v is not None})
         usual = {"Cookie": self.cookie, "Origin": f"http://{self.host}", "Content-Type": kind}
-        return request(self.host, "POST", self.target(path, profile), body, usual | (headers or {}))
+        page = request(self.host, "POST", self.target(path, profile), body, usual | (headers or {}))
+        if page.values("confirmed") and "confirmed" not in fields:
+            [token] = page.values("confirmed")
+            return self.post(path, profile, headers, **fields, confirmed=token)
+        return page
 
     def buttons(self, task_id, profile):
         """The actions that the task's page offers. Empty, if the page itself is refused."""

@@ -1,9 +1,9 @@
-"""The endpoints of the market: its operations, paying into a balance, and console sign-in."""
+"""The endpoints of the market: its operations, and paying into a balance."""
 
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import Meta, Struct, defstruct, field, structs
+from msgspec import Meta, defstruct, field, structs
 
 from tallynode.wire.admin import market_requests as requests
 from tallynode.wire.admin import market_views as views
@@ -116,30 +116,10 @@ class FundRequest(AdminRequest, kw_only=True):
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
 
 
-class LoginRequest(AdminRequest):
-    """`owner` is a node id or a local name. Without an owner, the link signs in the operator."""
-
-    owner: Name | None = None
-
-
-class LoginLink(Struct):
-    """A link that signs in to the web console once."""
-
-    url: str
-    expires_at: int
-
-
 FUND = Endpoint(
     "POST",
     "/v1/market/fund",
     FundRequest,
     BuyReply,
     "Pay into a profile's balance at a peer's market. The same key pays once.",
-)
-LOGIN = Endpoint(
-    "POST",
-    "/v1/market/login",
-    LoginRequest,
-    LoginLink,
-    "A one-time link that signs in to the web console.",
 )

@@ -1,4 +1,4 @@
-"""The routes of the market: one for each operation, and those for funding and console sign-in.
+"""The routes of the market: one for each operation, and one for funding.
 
 An operation without `at` is performed on this node's own market, with the operator's rights. An
 operation with `at` is sent to that peer's market.
@@ -10,11 +10,9 @@ from typing import Any
 from blake3 import blake3
 
 from tallynode.config.model import Config
-from tallynode.journal.values import Owner
 from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.admin.params import peer_id
 from tallynode.node.admin.routes.orders import buy_reply
-from tallynode.node.market.accounts import owner_named
 from tallynode.node.market.market import Market
 from tallynode.node.market.operations import OPERATIONS, Operation
 from tallynode.node.market.rpc.client import OutcomeUnknown, RemoteMarkets
@@ -24,9 +22,6 @@ from tallynode.wire.admin import market as api
 from tallynode.wire.admin.orders import BuyReply
 from tallynode.wire.msgpack_codec import dump
 from tallynode.wire.payments import funding
-
-# Makes a link that signs an owner in to the console. An owner of None means the operator.
-CreateLoginLink = Callable[[Owner | None], api.LoginLink]
 
 _CODES_BY_STATUS = {
     400: ("bad_request",),
@@ -51,7 +46,6 @@ def routes(
     remote_markets: RemoteMarkets,
     requester: Requester,
     random: Callable[[int], bytes],
-    create_login_link: CreateLoginLink | None,
 ) -> Routes:
     def route_of(operation: Operation[Any, Any]) -> Route[Any, Any]:
         async def perform(request: Any) -> Any:
@@ -82,10 +76,4 @@ def routes(
         order = await requester.buy(host, funding.brief(task_id, wanted), wait=True)
         return buy_reply(config(), order)
 
-    async def login(request: api.LoginRequest) -> api.LoginLink:
-        if create_login_link is None:
-            advice = 'set console = "127.0.0.1:7452" under [market], and restart'
-            raise Refused("no_console", f"this node serves no web console; {advice}")
-        return create_login_link(None if request.owner is None else owner_named(request.owner))
-
-    return [*map(route_of, OPERATIONS), Route(api.FUND, fund), Route(api.LOGIN, login)]
+    return [*map(route_of, OPERATIONS), Route(api.FUND, fund)]

@@ -89,6 +89,7 @@ def use_the_market(check, selling, buying):
     for name in ("info", "profiles", "payouts"):
         market("get", name)
     market("post", "login")
+    check(selling, "post", "/v1/console/login")
 
 
 def test_every_route_answers_as_its_schema_says(daemons, tmp_path):

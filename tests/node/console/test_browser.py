@@ -51,7 +51,7 @@ def open_console(browser, host):
 
 
 def is_refusal(message):
-    return "/c/" in message.location["url"] and re.search("status of 40[49]", message.text)
+    return "/c/" in message.location["url"] and re.search("status of 40[0349]", message.text)
 
 
 def press(page, name, role="button"):
@@ -164,6 +164,7 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     reply(cleo, "Open a dispute")
 
     operator = open_console(None)
+    press(operator, "Disputes", "link")
     press(operator, "Translate", "link")
     operator.get_by_label("Split the price").check()
     operator.get_by_label("share of a split").fill("150")
@@ -189,6 +190,6 @@ def test_the_operator_sees_sales_and_earnings(host, open_console, daemons):
     press(operator, "Prepaid", "link")
     buyer.json("buy", host.name, "summarize", "text", "--task-id", MARKUP)
     expect(operator.locator("#sold li")).to_contain_text([MARKUP])
-    press(operator, "Earnings", "link")
+    press(operator, "Overview", "link")
     expect(operator.locator("svg rect")).to_have_count(1)
     expect(operator.locator("tbody td")).to_have_text(["1", "2,500", "0", "2,500"])

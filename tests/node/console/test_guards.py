@@ -62,7 +62,7 @@ def test_signing_out_ends_pages_and_streams_and_loses_no_text(host):
         assert next_digest(stream)
         assert console.post("/signout").status == 303
         assert stream.read() == b""
-    assert console.get("/inbox").refusal == "you are not signed in"
+    assert console.get("/inbox").refusal == "You are not signed in."
     assert "my long text" in console.post("/hire", text="my long text").text
 
 
@@ -93,7 +93,7 @@ def test_an_owner_sees_only_its_own_profiles(host, pair):
     assert "olga-2" in page.text and client not in page.text
     assert olga.get("/balance", client).status == 403
     assert olga.get(f"/tasks/{task}", "olga-1").status == 404
-    for path in ("/prepaid", "/earnings", "/unresolved"):
+    for path in ("/prepaid", "/overview", "/unresolved"):
         assert olga.get(path, "olga-1").status == 403
     assert olga.post("/profiles", action="deposit", name="olga-1", amount=5).status == 403
     assert olga.post(f"/tasks/{task}", action="rule", version=1).status == 403
@@ -108,7 +108,8 @@ def test_a_double_click_or_a_stale_page_acts_once(host, pair):
     stale = console.post(path, provider, **form | {"text": "keep this"})
     assert "has changed" in stale.refusal and stale.text.count("keep this") == 1
     for missing in ("key", "version"):
-        assert missing in console.post(path, provider, **form | {missing: None}).refusal
+        refusal = console.post(path, provider, **form | {missing: None}).refusal
+        assert refusal == f"“{missing.capitalize()}” must be filled in."
     assert "price is 100" in console.do(task, provider, "approve", shown_price=90)
     assert console.get(path, client).attribute("data-version") == "2"
 
@@ -134,10 +135,10 @@ def test_text_is_stored_as_typed_and_an_artifact_only_downloads(host, pair):
     name = "filename*=UTF-8''%C3%A9%20%22x%22.html"
     assert reply.headers["content-disposition"] == f"attachment; {name}"
 
-    for size in ((512 << 10) + 1, 5 << 20):
+    for size, limit in (((512 << 10) + 1, "524288"), (5 << 20, "1 MiB")):
         form = {"form": "artifact", "version": 5, "text": "my note", "data": ("f", b"x" * size)}
         refused = console.post(f"/tasks/{task}", provider, action="artifact", **form)
-        assert refused.status == 413 and "524288" in refused.refusal and "my note" in refused.text
+        assert refused.status == 413 and limit in refused.refusal and "my note" in refused.text
 
 
 def test_a_long_thread_opens_at_its_end(host, pair):
@@ -229,7 +230,7 @@ def test_a_port_in_use_is_a_clear_error(host, tmp_path):
     second.write_config()
     done = second.cli("run")
     assert done.returncode != 0 and b"Traceback" not in done.stderr
-    assert f"cannot listen on {host.operator.host} (market.console)".encode() in done.stderr
+    assert f"cannot listen on {host.operator.host} (console.listen)".encode() in done.stderr
 
 
 def test_a_node_without_a_console_says_so_and_loads_none(daemons):

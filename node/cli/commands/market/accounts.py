@@ -1,12 +1,12 @@
-"""The market commands for profiles, their money, and signing in to the console."""
+"""The market commands for profiles and their money."""
 
 import click
 
+from tallynode.node.cli.commands.console import login
 from tallynode.node.cli.commands.market import format
 from tallynode.node.cli.commands.market.client import MarketClient, market_command
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import amount, text
-from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import order_failure
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin import market as operations
@@ -155,14 +155,6 @@ def fund(market: MarketClient, written: str) -> None:
     market.answer(order, _funded_lines if order.state == "completed" else None)
     if order.state != "completed":
         raise order_failure(market.invocation, order)
-
-
-@command("login")
-@click.option("--owner", type=text, metavar="OWNER", help="Sign in as this owner, not as operator.")
-def login(invocation: Invocation, owner: str | None) -> None:
-    """Print a one-time link that signs in to the web console."""
-    link = invocation.daemon.call(operations.LOGIN, operations.LoginRequest(owner))
-    invocation.answer(link, lambda _: [link.url])
 
 
 COMMANDS = [
