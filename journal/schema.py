@@ -12,6 +12,7 @@ Each subject defines its own tables beside its queries. These conventions hold f
 
 import sqlite3
 from contextlib import closing
+from functools import cache
 
 from tallynode.journal import (
     admissions,
@@ -86,8 +87,15 @@ def _definitions(db: sqlite3.Connection) -> set[tuple[str, str]]:
     return set(db.execute("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"))
 
 
+@cache
+def _defined_by(statements: str) -> frozenset[tuple[str, str]]:
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(statements)
+        return frozenset(_definitions(db))
+
+
 def missing_parts(db: sqlite3.Connection) -> list[str]:
     """Name the tables, indexes and triggers of the journal's format that are missing or altered."""
-    with closing(sqlite3.connect(":memory:")) as expected:
-        migrate(expected, format_of(db))
-        return sorted(name for name, _ in _definitions(expected) - _definitions(db))
+    number = format_of(db)
+    expected = _defined_by("".join(step for key, step in _STEPS.items() if key <= number))
+    return sorted(name for name, _ in expected - _definitions(db))

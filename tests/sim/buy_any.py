@@ -5,6 +5,7 @@ from attrs import evolve
 
 from tallynode.config.model import Audience
 from tallynode.wire.a2a.documents import Brief
+from tests.sim.work import prompt_for
 
 _TASK_IDS = ("any0", "any1")  # No order is placed by name under these.
 _SCRIPTS = (
@@ -25,7 +26,7 @@ def _open_to(seller, audience):
 
 async def buy_from_any(sim, buyer):
     rng, task_id = sim.rng, sim.rng.choice(_TASK_IDS)
-    prompt = f"{rng.choice(('completed', 'completed', 'failed'))} 0.02 {buyer.name} 0"
+    prompt = prompt_for(buyer, rng.choice(("completed", "completed", "failed")))
     brief = Brief(task_id, prompt, service=rng.choice(("paid", "paid", "paid", "free")))
     sellers = [host for host in sim.hosts.values() if host is not buyer]
     for seller in sellers:  # A crash may leave the chosen order prepared, until `buy` is repeated.

@@ -14,6 +14,7 @@ from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments import evm
 from tests.sim import users
 from tests.sim.simulation import Simulation
+from tests.sim.work import prompt_for
 from tests.support import settling
 from tests.support.chain import ASSET, NETWORK, TOKEN, Wallet
 from tests.support.memory_chain import BLOCK_SECS, MemoryChain, Reverted, opened
@@ -150,7 +151,7 @@ class ChainSimulation(Simulation):
 
     async def _buy_plainly(self, task_id):
         seller, buyer = self.rng.sample(list(self.hosts.values()), 2)
-        brief = Brief(task_id, f"completed 0.02 {buyer.name} 0", service="paid")
+        brief = Brief(task_id, prompt_for(buyer), service="paid")
         trade = self.checker.trade(seller.name, buyer.name, task_id)
         await buyer.do(
             f"buy: {trade}", lambda node: node.requester.buy(seller.node_id, brief, wait=True)

@@ -7,8 +7,11 @@ from collections import Counter, defaultdict
 import msgpack
 import trio
 from attrs import Factory, define
+from blake3 import blake3
 
-from tests.sim.world import LONGEST_PREFLIGHT_SECS
+from tests.sim.fairness import Fairness
+from tests.sim.launcher import LONGEST_PREFLIGHT_SECS
+from tests.sim.work import Work
 
 PREPARE, SUBMIT = "net.a2a.prepare", "net.a2a.task"
 STATUS, CANCEL = "net.a2a.status", "net.a2a.cancel"
@@ -35,7 +38,13 @@ class Trade:
     ending: str | None = None
     cancel_asked: bool = False
     by_hand: bool = False  # Its order may have been begun by `order prepare`, and not by `buy`.
+    submitted_raw: bool = False  # Its buyer sent a submit of which its order knows nothing.
     by_operator: set = Factory(set)
+    decisions: int = 0  # How often its seller's operator resolved it or deleted its result.
+    told: str | None = None  # The outcome with which its seller finished the sale.
+    finished_at: int | None = None  # By its seller's clock.
+    collected: bool = False  # The result has been on its buyer's disk.
+    lapsed: bool = False  # The result was retired unread, after the promised time.
 
     def __str__(self):
         return f"{self.task_id} from {self.seller} to {self.buyer}"
@@ -50,9 +59,16 @@ def _pay_call(body):
     return json.loads(base64.b64decode(call["quote_b64"])), base64.b64decode(call["payload_b64"])
 
 
+def _refs(trade):
+    """Return the two ways in which a seller may name the result of a task that has run."""
+    result = Work.of(trade.job.prompt).result
+    return result.decode(), f"blob:{blake3(result).hexdigest()}"
+
+
 class Checker:
     def __init__(self, sim):
         self.trades = {}
+        self.fairness = Fairness(sim, self)
         self._sim = sim
         self._ledger = sim.ledger
         self._reservations = {}  # Purchase hash: the trade, admission id and prompt.
@@ -63,6 +79,9 @@ class Checker:
     def trade(self, seller, buyer, task_id):
         key = seller, buyer, task_id
         return self.trades.get(key) or self.trades.setdefault(key, Trade(*key))
+
+    def trade_of(self, host, job):
+        return self.trade(host.name, Work.of(job.prompt).buyer, job.task_id)
 
     def sale(self, trade):
         return self._sim.hosts[trade.seller].rows.sales.get((trade.buyer, trade.task_id))
@@ -79,17 +98,21 @@ class Checker:
 
     # What the launcher sees.
 
-    def launched(self, host, buyer, job):
-        trade = self.trade(host.name, buyer, job.task_id)
+    def launched(self, host, job, loaded_at=None):
+        """A program begins a job. `loaded_at` is when a worker process loaded its code."""
+        trade = self.trade_of(host, job)
         self._sim.note(host, "task", "launched", trade)
         self.require(trade.job is None, "Once", trade, "launched a second time")
         sale = self.sale(trade)
         claimed = sale and sale.launched and sale.body["admission_id"] == job.id
         self.require(claimed, "Durable", trade, "launched with no claim on disk")
         trade.job, trade.ending = job, None
+        if loaded_at is not None:
+            is_new = loaded_at >= self._offered_since(host, job)
+            self.require(is_new, "Deploys", trade, "its worker is older than its revision")
         if price := self._prices.get(job.id):
             self._require_paid(trade, job, price)
-        service = self._limits(host, job.service)
+        service = self.limits(host, job.service)
         trade.refunds_failure = service.refund_on_failure
         running = sum(
             (trade.seller, trade.job.service, trade.ending) == (host.name, job.service, None)
@@ -98,6 +121,14 @@ class Checker:
         )
         self.require(running <= service.max_in_flight, "Capacity", trade, f"{running} run at once")
         return trade
+
+    def _offered_since(self, host, job):
+        return min(
+            since
+            for since, services in self._catalogs[host.name]
+            for service in services
+            if (service.id, service.revision) == (job.service, job.revision)
+        )
 
     def _require_paid(self, trade, job, price):
         paid = self._ledger.charged.get(trade.charge)
@@ -111,8 +142,10 @@ class Checker:
     def ended(self, host, trade, ending):
         trade.ending = ending
         self._sim.note(host, "task", ending, trade)
-        if ending == "cancelled":
+        if ending in ("cancelled", "withdrawn"):
             self.require(trade.cancel_asked, "Owned", trade, "cancelled, and not by its owner")
+        elif ending == "killed":
+            self.fairness.task_killed(host, trade)
 
     # What the settler sees.
 
@@ -147,7 +180,8 @@ class Checker:
         due = (
             "refund" in trade.by_operator
             or not self.sale(trade).launched
-            or trade.ending in ("not_started", "killed", "lost")  # A jump passes the deadline.
+            or self.sale(trade).phase == "interrupted"
+            or trade.ending in ("not_started", "withdrawn")
             or (trade.ending == "failed" and trade.refunds_failure)
         )
         self.require(due, "Accounted", trade, "refunded for no reason")
@@ -210,7 +244,7 @@ class Checker:
         elif service == STATUS and (record := _unwrap(response.body)):
             trade = self.trade(host.name, peer, _unwrap(request.body))
             sale, state = self.sale(trade), record["state"]["state"]
-            owner = record["brief"]["prompt"].split()[2]
+            owner = Work.of(record["brief"]["prompt"]).buyer
             self.require(owner == peer, "Owned", trade, f"shown the task of {owner}")
             stored = sale and (sale.body["outcome"] or {"state": sale.phase})["state"]
             self.require(state == stored, "Durable", trade, f"told {state}; on disk, {stored}")
@@ -237,7 +271,7 @@ class Checker:
 
     def answered(self, host, service, response):
         if service == STATUS and response.status == 0 and (record := _unwrap(response.body)):
-            owner = record["brief"]["prompt"].split()[2]
+            owner = Work.of(record["brief"]["prompt"]).buyer
             self.require(owner == host.name, "Owned", host.name, f"saw a task of {owner}")
 
     def bought(self, host, trade, order):
@@ -277,6 +311,7 @@ class Checker:
         if new and (replaced or not old or new.body["expires_at"] != old.body["expires_at"]):
             self._require_room(host, trade, new, now_ns)
         self._account_for_sale(trade)
+        self.fairness.sale_changed(host, trade, old, new, now_ns)
 
     def _prices_lately(self, host, body):
         """A request is taken on the terms that it met, which a reload may since have changed."""
@@ -288,13 +323,13 @@ class Checker:
             if since < oldest:
                 return
 
-    def _limits(self, host, service_id):
+    def limits(self, host, service_id):
         return next(
             service for service in self._catalogs[host.name][0][1] if service.id == service_id
         )
 
     def _require_room(self, host, trade, sale, now_ns):
-        service, held, unpaid = self._limits(host, sale.body["service"]), 0, 0
+        service, held, unpaid = self.limits(host, sale.body["service"]), 0, 0
         for (buyer, task_id), row in host.rows.sales.items():
             if row.body["service"] != service.id:
                 continue
@@ -343,6 +378,7 @@ class Checker:
             within &= new.price <= int(new.body["max_price"] or new.price) or recapped
             self.require(within and new.day == now_ns // DAY_NS, "Spend", trade, "over the limit")
         self._account_for_order(trade)
+        self.fairness.order_changed(host, trade)
 
     def _account_for_order(self, trade):
         order = self.order(trade)
@@ -353,7 +389,7 @@ class Checker:
             return
         state = order.body["state"] or {}
         if state.get("state") == "completed":
-            done = trade.ending == "completed" and state["result_ref"] == trade.job.prompt
+            done = trade.ending == "completed" and state["result_ref"] in _refs(trade)
             ours = done and trade.job.prompt == order.body["brief"]["prompt"]
             self.require(ours, "Accounted", trade, "its buyer was told of work that was not done")
         elif state.get("state") == "failed":

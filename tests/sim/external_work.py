@@ -7,6 +7,7 @@ from attrs import define, evolve, field
 
 from tallynode.config.model import WorkerSettings
 from tallynode.node.executors.launcher import Outcome
+from tests.sim.work import Work
 
 SHARE_OF_SERVICES = 0.3
 _CHANCE_OF_DEATH = 0.1  # Of a worker, at each step of a request.
@@ -14,9 +15,9 @@ _CHANCE_OF_OUTAGE = 0.05
 
 
 @define
-class _Work:
+class _Run:
     trade: object
-    prompt: str
+    result: bytes
     done: trio.Event = field(factory=trio.Event)
 
 
@@ -32,7 +33,8 @@ class ExternalSystem:
     def adopt(self, service):
         if self._rng.random() >= SHARE_OF_SERVICES:
             return service
-        return evolve(service, executor="worker", worker=WorkerSettings(reattach=True, health=True))
+        settings = WorkerSettings(reattach=True, health=True)
+        return evolve(service, executor="worker", worker=settings, timeout_secs=600)
 
     async def answer(self, host, job, withdrawn):
         if job.verb == "health":
@@ -56,10 +58,10 @@ class ExternalSystem:
         return injected
 
     def _start(self, host, job):
-        kind, seconds, buyer, _ = job.prompt.split()
-        work = self._works[job.id] = _Work(self._sim.checker.launched(host, buyer, job), job.prompt)
+        asked = Work.of(job.prompt)
+        work = self._works[job.id] = _Run(self._sim.checker.launched(host, job), asked.result)
         work.trade.outlives = True
-        self.nursery.start_soon(self._work, host, work, kind, float(seconds))
+        self.nursery.start_soon(self._work, host, work, asked.ending, asked.seconds)
         host.may_crash("at launch")
         return Outcome("lost", handle=f"work-{job.id}")
 
@@ -86,7 +88,7 @@ class ExternalSystem:
         if not work.done.is_set():
             return Outcome("cancelled")
         if (kind := work.trade.ending) == "completed":
-            return Outcome(kind, work.prompt.encode(), final=True)
+            return Outcome(kind, work.result, final=True)
         return Outcome(kind, error="asked to", final=True)
 
 

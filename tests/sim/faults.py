@@ -1,5 +1,7 @@
 """The faults of one seed. Each seed has only some kinds, so that no kind drowns the others."""
 
+import math
+
 import trio
 from attrs import evolve
 
@@ -25,6 +27,10 @@ _CHANCES = {
     "preflight slow": 0.2,
     "preflight silent": 0.2,
     "preflight refuses": 0.25,
+    "worker loads slowly": 0.4,
+    "worker is broken": 0.6,
+    "worker is missing": 0.3,
+    "worker crashes": 0.25,
 }
 _SECOND = 10**9
 
@@ -61,12 +67,14 @@ async def _crash(sim, host):
     host.crash("at any moment")
 
 
-async def _stop(sim, host):
-    async def stop(node):
-        await node.provider.drain(trio.Event())
-        host.crash("at the end of a drain")
+async def stop(sim, host):
+    hurry_after_secs = sim.rng.choice((math.inf, math.inf, 0.1))
+    await host.do("stop", lambda node: host.stop(node, hurry_after_secs))
 
-    await host.do("stop", stop)
+
+async def kill_worker(sim, host):
+    if host.node is not None:
+        host.node.world.launcher.spawner.kill_one()
 
 
 async def _partition(sim, host):
@@ -98,7 +106,7 @@ async def _jump_all_clocks(sim, host):
     sim.move_clocks(_jump(sim, None, "all clocks"))
 
 
-async def _reload(sim, host):
+async def reload(sim, host):
     rng, config = sim.rng, host.config
     services = list(config.services)
     index = rng.randrange(len(services))
@@ -134,8 +142,8 @@ def spend_limit(rng):
 
 
 _EVENTS = (
-    *(_crash, _partition, _jump_all_clocks, _reload) * 2,
-    *(_stop, _fill_disk, _jump_one_clock, _start_second_daemon),
+    *(_crash, _partition, _jump_all_clocks, reload, stop) * 2,
+    *(kill_worker, _fill_disk, _jump_one_clock, _start_second_daemon),
 )
 
 

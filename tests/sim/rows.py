@@ -11,6 +11,9 @@ SELECT a.owner_id, a.task_id, a.phase, a.queue_from, l.admission IS NOT NULL,
 FROM admission a LEFT JOIN payment p ON p.admission = a.id LEFT JOIN launch l ON l.admission = a.id
 """
 _ORDERS = "SELECT provider, task_id, phase, queue_from, body FROM purchase"
+_DOWNLOAD = (
+    "SELECT file FROM artifact WHERE owner_kind = 'local' AND state = 'whole' AND digest = ?"
+)
 
 
 @frozen
@@ -62,6 +65,7 @@ class Rows:
     def __init__(self, path, names):
         self.sales, self.orders, self.spend = {}, {}, {}
         self._names = names
+        self._store = path.with_name("artifacts") / "store"
         self._raw = {Sale: {}, Order: {}}
         # It stays open, so a node that stops leaves its log uncheckpointed, as a killed one does.
         self._db = sqlite3.connect(f"{path.as_uri()}?mode=rw&vfs=unix-excl", uri=True)
@@ -77,6 +81,13 @@ class Rows:
             "SELECT body FROM payment WHERE quote_id = ?", (quote_id,)
         ).fetchone()
         return msgpack.unpackb(row[0]) if row else {}
+
+    def result(self, ref):
+        """Return the bytes of a bought result, or None if they are not on this node's disk."""
+        if not ref.startswith("blob:"):
+            return ref.encode()
+        row = self._db.execute(_DOWNLOAD, (ref.removeprefix("blob:"),)).fetchone()
+        return (self._store / row[0]).read_bytes() if row else None
 
     def net_earnings(self):
         totals = self._db.execute("SELECT paid, refunded FROM earning")

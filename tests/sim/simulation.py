@@ -1,5 +1,6 @@
 """One seed: build three nodes, inject faults while they trade, and check that all settles."""
 
+import gc
 import hashlib
 import logging
 import random
@@ -14,11 +15,12 @@ from unittest import mock
 import trio
 from attrs import evolve, frozen
 
-from tallynode.config.model import Config, HostPort, Peer
+from tallynode.config.model import ArtifactSettings, Config, HostPort, Peer
 from tallynode.journal import database
+from tallynode.node.artifacts import tasks
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.identity import Identity
-from tests.sim import buy_any, faults, final_checks, users
+from tests.sim import buy_any, faults, final_checks, users, work, workers
 from tests.sim.checker import DAY_NS, Checker
 from tests.sim.external_work import ExternalSystem
 from tests.sim.rows import Rows
@@ -141,7 +143,8 @@ class Simulation:
                     if peer.name != name
                 ),
                 on_unresolved=rng.choice((None, ("alert",))),
-                stop_timeout_secs=1,
+                stop_timeout_secs=rng.choice((None, None, 1)),
+                artifacts=ArtifactSettings(min_free_bytes=0),
                 settlement="mock",
                 spend=(faults.spend_limit(rng),),
                 # A clock that is set back makes an unused reservation hold its slot for a day.
@@ -162,9 +165,12 @@ class Simulation:
             reservation_retention_secs=choose((2, 4, 60, 3600)),
             retention_secs=choose((1, 3, 60, 3600)),
             preflight=choose((None, ("preflight",), ("preflight",))),
-            refund_on_failure=choose((False, True)),
+            refund_on_failure=choose((False, True, True)),
+            timeout_secs=choose((1, 3, 600)),
+            max_output_bytes=choose((work.JOURNALED_OUTPUT_BYTES, 1 << 16, 1 << 16)),
+            sandbox=False,
         )
-        return self.external_system.adopt(plain)
+        return self.external_system.adopt(workers.as_worker(self.rng, plain))
 
     async def run(self):
         with self._scope:
@@ -193,7 +199,7 @@ class Simulation:
             nursery.start_soon(self._run_at, some_time(), *users.choose_purchase(self))
         for _ in range(rng.randint(0, 4)):
             nursery.start_soon(self._run_at, some_time(), users.act_as_operator, self)
-        for _ in range(rng.randint(0, 4)):
+        for _ in range(rng.randint(0, 5)):
             nursery.start_soon(self._run_at, some_time(), faults.inject_one, self)
         if length > FAULT_SECS:
             await trio.sleep_until(some_time())
@@ -209,7 +215,9 @@ class Simulation:
         self._visitors -= 1
 
     async def _settle(self):
+        fairness = self.checker.fairness
         await self._until(final_checks.under_way)
+        await self._until(lambda sim: fairness.uncollected(), invariant="Fair")
         self.note(None, "stage", "retentions pass")
         jumped_at = trio.current_time()
         self.epoch_ns += 30 * DAY_NS
@@ -222,6 +230,8 @@ class Simulation:
                 self.epoch_ns += 30 * DAY_NS
 
         await self._until(final_checks.overdue, pass_again)
+        await self._until(lambda sim: fairness.unfair(), pass_again, invariant="Fair")
+        fairness.tally()
         self.note(None, "stage", "operators empty the queues")
         await self._until(final_checks.unresolved, users.clear_queues)
         for difference in final_checks.differences(self):
@@ -232,11 +242,11 @@ class Simulation:
             for problem in host.node.journal.read(audit).problems:
                 self.fail("Audit", f"{name}: {problem}")
 
-    async def _until(self, unmet, meanwhile=None):
+    async def _until(self, unmet, meanwhile=None, invariant="Settles"):
         deadline = trio.current_time() + SETTLE_TIMEOUT_SECS
         while reason := self._still_busy() or next(unmet(self), None):
             if trio.current_time() > deadline:
-                self.fail("Settles", reason)
+                self.fail("Settles" if self._still_busy() else invariant, reason)
             if meanwhile:
                 await meanwhile(self)
             await trio.sleep(0.5)
@@ -264,8 +274,20 @@ def _watching(sim, trace):
     with (
         mock.patch.object(logging.root, "handlers", [_Log(sim, trace)]),
         mock.patch("tallynode.node.daemon.Mesh", WatchedMesh),
+        mock.patch("tallynode.node.executors.worker.process.wait_for_exit", workers.wait_for_exit),
+        mock.patch.object(tasks, "JOURNALED_OUTPUT_BYTES", work.JOURNALED_OUTPUT_BYTES),
     ):
         yield
+
+
+@contextmanager
+def _without_garbage_collection():
+    """A seed makes many short-lived objects, and one collection at its end is cheaper than many."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def simulate(seed, trace=None):
@@ -273,7 +295,7 @@ def simulate(seed, trace=None):
     from tests.sim.chain import ChainSimulation  # It builds on this module.
 
     sim = (Simulation if seed < FIRST_CHAIN_SEED else ChainSimulation)(seed, trace)
-    with ExitStack() as stack:
+    with _without_garbage_collection(), ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="sim-", dir=_MEMORY))
         sim.build(Path(directory), stack)
         try:

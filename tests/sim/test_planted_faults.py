@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import pytest
+import trio
 from attrs import evolve
 
 from tallynode.journal import admissions, schema
@@ -10,9 +11,12 @@ from tallynode.journal.admissions import ExternalRun, Phase
 from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import Owner
 from tallynode.node.executors.launcher import Outcome
+from tallynode.node.executors.worker.pool import WorkerPool
+from tallynode.node.executors.worker.process import PendingJob
 from tallynode.node.provider import events as on
-from tallynode.node.provider import lifecycle, recovery, refund_notes, rules
+from tallynode.node.provider import lifecycle, programs, recovery, refund_notes, rules, stop
 from tallynode.node.provider.events import Effect
+from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.reattach import ExternalRunTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
@@ -171,6 +175,40 @@ def raise_in_a_handler(patch):
     patch.setattr(TaskServices, "_cancel", broken)
 
 
+def never_refund_interrupted_work(patch):
+    patch.setattr(lifecycle, "_refund_deadline", lambda admission, now: None)
+
+
+def never_download_results(patch):
+    next_step = buying.next_step
+    patch.setattr(buying, "next_step", lambda order: None if order.download else next_step(order))
+
+
+def stop_without_waiting(patch):
+    patch.setattr(TaskLauncher, "running", property(lambda tasks: []))
+    patch.setattr(stop, "JOURNAL_SECS", 0)
+
+
+def count_time_in_the_queue(patch):
+    """A task's time runs from when the pool got the task, and not from when a worker began it."""
+    run, begin, deadlines = WorkerPool.run, PendingJob.begin, {}
+
+    async def note_deadline(pool, job, cancel, report):
+        deadlines[job.id] = trio.current_time() + job.timeout_secs
+        return await run(pool, job, cancel, report)
+
+    def begin_late(pending):
+        begin(pending)
+        pending.deadline = pending.wait_scope.deadline = deadlines[pending.job.id]
+
+    patch.setattr(WorkerPool, "run", note_deadline)
+    patch.setattr(PendingJob, "begin", begin_late)
+
+
+def keep_workers_across_revisions(patch):
+    patch.setattr(programs, "_version", lambda services: "")
+
+
 @pytest.mark.parametrize(
     ("plant", "invariant"),
     [
@@ -188,6 +226,11 @@ def raise_in_a_handler(patch):
         (ignore_capacity, "Capacity"),
         (ignore_the_daily_limit, "Spend"),
         (never_send_refund_notes, "Settles"),
+        (never_refund_interrupted_work, "Fair"),
+        (never_download_results, "Fair"),
+        (stop_without_waiting, "Fair"),
+        (count_time_in_the_queue, "Fair"),
+        (keep_workers_across_revisions, "Deploys"),
         (raise_in_a_handler, "No traceback"),
     ],
 )

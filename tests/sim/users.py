@@ -4,9 +4,12 @@ import trio
 
 from tallynode.journal.values import Owner
 from tallynode.node.requester.events import Resolve
+from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief, State
 from tallynode.wire.payments.proof import Proof
+from tests.sim import faults
 from tests.sim.buy_any import buy_from_any
+from tests.sim.work import RESULT_BYTES, Work, prompt_for
 
 _ENDINGS = ("completed",) * 5 + ("failed", "lost", "not_started")
 _TASK_IDS = ("t0", "t1", "t2", "t3")  # Few, so that different buyers choose the same ones.
@@ -43,8 +46,9 @@ _SCRIPTS = (
 async def buy_task(sim, buyer, seller, task_id):
     """One script: steps one after another, or at once where `&` joins them."""
     rng = sim.rng
-    seconds = rng.choice((0.001, 0.001, 0.001, 0.02, 0.02, 0.2, 1.5))
-    prompt = f"{rng.choice(_ENDINGS)} {seconds} {buyer.name} {rng.randrange(1000)}"
+    seconds = rng.choice((0.001, 0.001, 0.001, 0.02, 0.02, 0.2, 1.5, 1.5, 4))
+    result_bytes = rng.choice((0, 0, *RESULT_BYTES))
+    prompt = prompt_for(buyer, rng.choice(_ENDINGS), seconds, result_bytes, rng.randrange(1000))
     brief = Brief(task_id, prompt, service=rng.choice(("paid", "paid", "paid", "free")))
     key = seller.node_id, task_id
     trade = sim.checker.trade(seller.name, buyer.name, task_id)
@@ -52,7 +56,7 @@ async def buy_task(sim, buyer, seller, task_id):
     async def submit_raw(node, proved):
         """As a requester that keeps no record of what it has submitted."""
         order = node.requester.orders.require(key)
-        proof = Proof(None, None)
+        proof, trade.submitted_raw = Proof(None, None), True
         if proved and order.quoted:
             tool = f"net.a2a.task/{order.brief.service}"
             proof = Proof.sign(buyer.config.identity, order.quoted.quote_id, tool)
@@ -92,6 +96,26 @@ async def buy_task(sim, buyer, seller, task_id):
             await trio.sleep(rng.choice((0, 0, 0.05, 0.5, 2)))
 
 
+async def buy_while_disturbed(sim, buyer, seller):
+    """Buy long tasks together, and disturb their seller while they run or wait for a worker."""
+    rng = sim.rng
+
+    async def buy(task_id):
+        prompt = prompt_for(buyer, "completed", rng.choice((0.7, 2)), rng.choice(RESULT_BYTES))
+        brief = Brief(task_id, prompt, service="paid")
+        trade = sim.checker.trade(seller.name, buyer.name, task_id)
+        await buyer.do(
+            f"buy: {trade}", lambda node: node.requester.buy(seller.node_id, brief, wait=True)
+        )
+
+    async with trio.open_nursery() as nursery:
+        for task_id in rng.sample(_TASK_IDS, 2):
+            nursery.start_soon(buy, task_id)
+        await trio.sleep(rng.uniform(0, 1))
+        if sim.faults_enabled:
+            await rng.choice((faults.stop, faults.reload, faults.kill_worker))(sim, seller)
+
+
 async def probe_others_task(sim, host, seller):
     """Look up and cancel a task id that someone else may be using."""
     task_id = sim.rng.choice([task_id for _, task_id in seller.rows.sales] or _TASK_IDS)
@@ -115,6 +139,8 @@ def choose_purchase(sim):
         return probe_others_task, sim, buyer, seller
     if sim.rng.random() < 0.1:
         return buy_from_any, sim, buyer
+    if sim.rng.random() < 0.12:
+        return buy_while_disturbed, sim, buyer, seller
     return buy_task, sim, buyer, seller, sim.rng.choice(_TASK_IDS)
 
 
@@ -122,14 +148,20 @@ async def act_on_sale(sim, trade, act):
     seller = sim.hosts[trade.seller]
     key = Owner.peer(sim.hosts[trade.buyer].node_id), trade.task_id
     outcome = State("failed", error="no result was found")
-    if trade.ending == "completed":
-        outcome = State("completed", result_ref=trade.job.prompt)
+    if trade.ending == "completed" and not (work := Work.of(trade.job.prompt)).result_bytes:
+        outcome = State("completed", result_ref=work.result.decode())
 
     async def command(node):
         trade.by_operator.add(act)
-        if act == "resolve":
-            return await node.provider.operator.resolve(key, outcome)
-        return await getattr(node.provider.operator, act)(key)
+        # A command that is not refused may take effect, even if the daemon dies or its disk fails.
+        trade.decisions += act != "refund"
+        try:
+            if act == "resolve":
+                return await node.provider.operator.resolve(key, outcome)
+            return await getattr(node.provider.operator, act)(key)
+        except Refused:
+            trade.decisions -= act != "refund"
+            raise
 
     await seller.do(f"task {act}: {trade}", command)
 

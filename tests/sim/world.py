@@ -1,5 +1,6 @@
-"""What stands in for the world around a node: its disk, its programs and its settler."""
+"""What stands in for the world around a node: its machine, its disk and its settler."""
 
+import math
 import random
 import sqlite3
 from collections import Counter
@@ -9,22 +10,14 @@ import trio
 
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.daemon import World, open_node, own_journal
-from tallynode.node.executors.launcher import (
-    Answer,
-    Began,
-    NoAnswer,
-    Outcome,
-    ProgramStates,
-    ignore_event,
-)
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.rpc.frames import Response
+from tests.sim.launcher import Launcher
 
-LONGEST_PREFLIGHT_SECS = 1.5
 _MAX_CLOCK_READS = 300_000  # A loop that never sleeps would stop the mock clock for good.
 
 
@@ -82,48 +75,6 @@ class FaultySettler(MockSettler):
             raise Undecided("the settler did not answer")
 
 
-class Launcher:
-    """A prompt is "ENDING SECONDS BUYER NONCE", and a completed task gives its prompt back."""
-
-    def __init__(self, host):
-        self._host, self._sim = host, host.sim
-        self.states = ProgramStates()
-
-    async def run(self, job, cancel, report=ignore_event):
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if job.program.reattach:
-            return await self._sim.external_system.answer(self._host, job, cancel)
-        kind, seconds, buyer, _ = job.prompt.split()
-        trade = self._sim.checker.launched(self._host, buyer, job)
-        ending = "killed"
-        report(Began())
-        try:
-            self._host.may_crash("at launch")
-            with trio.move_on_after(float(seconds)):
-                await cancel.wait()
-                kind = "cancelled"
-            await trio.lowlevel.checkpoint_if_cancelled()
-            ending = kind
-        finally:
-            self._sim.checker.ended(self._host, trade, ending)
-        if kind == "completed":
-            return Outcome(kind, job.prompt.encode())
-        return Outcome(kind, error="asked to")
-
-    async def ask(self, program, document):
-        sim = self._sim
-        if program.argv != ("preflight",):
-            sim.note(self._host, "alert", "raised")
-            return Answer(True, "")
-        await trio.sleep(LONGEST_PREFLIGHT_SECS if sim.injects("preflight slow") else 0.002)
-        if sim.injects("preflight silent"):
-            raise NoAnswer("it was killed")
-        return Answer(not sim.injects("preflight refuses"), "not today")
-
-    def keep(self, programs):
-        pass
-
-
 class WatchedMesh(Mesh):
     """The real mesh. The checker reads each message in clear, as it is handed over for sending."""
 
@@ -163,6 +114,13 @@ class WatchedMesh(Mesh):
         return response
 
 
+async def _offload(call):
+    """Stands where a thread for file I/O would, because a thread would make a seed unrepeatable."""
+    await trio.sleep(0.001)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    return call()
+
+
 class Host:
     """A machine that starts its daemon again whenever it dies. `node` is None while it is down."""
 
@@ -174,6 +132,7 @@ class Host:
         self.dying = False
         self.skew_ns = 0
         self.disk_full_until = 0.0
+        self._ends_tasks_at = None  # This is set during a graceful stop.
         self._life = trio.CancelScope()
         self._up = trio.Event()
         self._clock_reads = 0
@@ -195,6 +154,30 @@ class Host:
     def may_crash(self, when):
         if self.sim.happens(f"crash {when}"):
             self.crash(when)
+
+    async def stop(self, node, hurry_after_secs):
+        """Stop gracefully. The second signal comes after `hurry_after_secs`, which may be never."""
+        if self._ends_tasks_at is not None:
+            return
+        limit = node.config.stop_timeout_secs
+        waits_secs = min(hurry_after_secs, math.inf if limit is None else limit)
+        self._ends_tasks_at, hurry = trio.current_time() + waits_secs, trio.Event()
+
+        async def signal_again():
+            await trio.sleep(hurry_after_secs)
+            hurry.set()
+
+        node.nursery.start_soon(signal_again)
+        if node.provider.running_tasks:
+            self.sim.note(self, "stop", "waits for a task")
+        await node.provider.drain(hurry)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.sim.checker.fairness.stopped(self)
+        self.crash("at the end of a drain")
+
+    def may_end_tasks(self):
+        """Whether a graceful stop has waited for as long as its operator wanted."""
+        return self._ends_tasks_at is not None and trio.current_time() >= self._ends_tasks_at
 
     def configure(self, config):
         self.config = config = self.sim.priced(config)
@@ -229,15 +212,17 @@ class Host:
     async def run(self):
         while True:
             self.dying, self._life = False, trio.CancelScope()
+            self._ends_tasks_at = None
             try:
                 with self._life:
-                    await self._live()
+                    async with trio.open_nursery() as workers:
+                        await self._live(Launcher(self, workers))
             except* JournalUnavailable:
                 self.sim.note(self, "fault", "start fails")
             self.dying, self.node = True, None
             await trio.sleep(self.sim.rng.choice((0.01, 0.1, 0.1, 1.5)))
 
-    async def _live(self):
+    async def _live(self, launcher):
         sim, config = self.sim, self.config
         transport = sim.network.endpoint(self.address)
         transport.host = self
@@ -245,7 +230,8 @@ class Host:
             transport=transport,
             now_ns=self.now_ns,
             random=random.Random(sim.rng.random()).randbytes,
-            launcher=Launcher(self),
+            launcher=launcher,
+            offload=_offload,
             settler=FaultySettler(self),
             counters=Counter(),
             **sim.world_fields(self),

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import trio
 import trio.testing
@@ -28,7 +29,7 @@ def service(name, price=None, **keys):
         id=name,
         price=None if price is None else Price("mock:net", "musd", price),
         executor="command",
-        directory=".",
+        directory=Path(),
         **(defaults | keys),
     )
 
