@@ -17,11 +17,15 @@ from tallynode.node.console.forms import MAX_FORM_BYTES, FieldError, Form, Uncon
 from tallynode.node.console.render import render, size
 from tallynode.node.console.signin import SIGN_IN_SECS, SignIns
 from tallynode.node.support.errors import Refused
+from tallynode.node.support.web import renew_deadline
 
 COOKIE = "tallynode"
 # console.js sends a form with this header. The script cannot read where a redirect leads, so it
 # gets the status 204 with a Location header instead.
 SCRIPT_HEADER = "tallynode-script"
+# The time in which a form must take effect once it has arrived. Its files may go to another node.
+FORM_SECS = 60
+UPLOAD_SECS = 3600
 
 _ASSETS = {
     "console.css": "text/css",
@@ -138,6 +142,7 @@ class ConsoleApp:
             max_file_bytes = request.max_file_bytes if request and takes_files else 0
             try:
                 async with read_form(http_request, max_file_bytes) as form:
+                    renew_deadline(http_request.scope, UPLOAD_SECS if form.uploads else FORM_SECS)
                     return await respond(http_request, request, form)
             except Refused as error:
                 return render("refused.html", 400, error=str(error), submitted=Form(), home=None)

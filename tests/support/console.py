@@ -119,7 +119,7 @@ class Console:
         path = f"/tasks/{task_id}"
         if fields.get("version") is None:
             fields["version"] = self.get(path, profile).attribute("data-version") or 0
-        if action == "approve":  # A browser sends the price that the page shows.
+        if action == "approve" and "shown_price" not in fields:  # A browser sends the price shown.
             shown = re.search(rb'name="shown_price" value="(\d+)"', self.get(path, profile).body)
             fields["shown_price"] = shown[1].decode() if shown else ""
         if (data := fields.pop("data", None)) is not None:
