@@ -17,7 +17,7 @@ CHAIN := $(if $(shell command -v npm),$(TOKEN))
 demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
-test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(CHAIN)
+test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(CHAIN)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -54,6 +54,12 @@ $(VENV)/.dev: $(VENV)/.product
 $(VENV)/net-%/.ready: | $(VENV)/.product
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh==$*
+	@touch $@
+
+# The gateway is tested with the previous version of A2A's SDK too, which has the same package name.
+$(VENV)/a2a-0.3/.ready: | $(VENV)/.product
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --no-compile 'a2a-sdk>=0.3.26,<0.4'
 	@touch $@
 
 $(NPM_PREFIX)/.ready: Makefile | $(VENV)/.product

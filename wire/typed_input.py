@@ -138,7 +138,7 @@ def _value(field: Field, texts: list[str], root: Schema, files: dict[str, str]) 
 
 def _single_value(field: Field, text: str, files: dict[str, str]) -> object:
     if field.is_file:
-        return _attach(text.removeprefix("@"), files)
+        return attach(text.removeprefix("@"), files)
     if "string" in field.types:
         return text
     if "boolean" in field.types and (word := text.strip().lower()) in _BOOLEANS:
@@ -167,7 +167,7 @@ def _finite(digits: str) -> float:
     return number
 
 
-def _attach(path: str, files: dict[str, str]) -> str:
+def attach(path: str, files: dict[str, str]) -> str:
     """Give a file a name that no other attachment has, and that the provider will not change."""
     if path not in files:
         name = plain = file_name(path.rpartition("/")[2])

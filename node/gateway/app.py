@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from email.utils import formatdate
+from functools import partial
 from typing import Any
 
 import trio
@@ -15,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from tallynode.client import purchases
 from tallynode.client.failure import Failure
-from tallynode.node.gateway import methods, protocol
+from tallynode.node.gateway import legacy, methods, protocol
 from tallynode.node.gateway.card import FRESH_SECS, AgentCards
 from tallynode.node.gateway.methods import A2aMethods, Events
 from tallynode.node.gateway.protocol import Code, Json, JsonRpcRequest, RpcError
@@ -38,7 +39,7 @@ REQUEST_BURST = 1000
 KEEP_ALIVE_SECS = 2.0  # This is below httpx's default read timeout of 5 s.
 LONGEST_WAIT_SECS = 86_400.0
 
-_PATH = re.compile(r"(?:/skills/([^/]+))?(/\.well-known/agent-card\.json|/?)")
+_PATH = re.compile(r"(?:/skills/([^/]+))?(/\.well-known/agent(?:-card)?\.json|/?)")
 _JSON = ("application/json", "application/a2a+json")
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _HEADERS_OF = {
@@ -47,6 +48,8 @@ _HEADERS_OF = {
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
+
+_Translate = Callable[[Json], Json]
 
 
 def _envelope(call_id: Any, answer: Json | RpcError) -> bytes:
@@ -89,11 +92,21 @@ def _decode_call(body: bytes, headers: Headers) -> JsonRpcRequest:
         raise RpcError(Code.INVALID_REQUEST, str(error)) from None
 
 
-def _check_version(scope: Scope, headers: Headers) -> None:
+def _version(scope: Scope, headers: Headers) -> str:
+    """Return the version that a request names, without its patch number. No version means 0.3."""
     asked = headers.get("a2a-version") or QueryParams(scope["query_string"]).get("A2A-Version", "")
-    if asked.strip().split(".")[:2] != protocol.VERSION.split("."):
-        why = f"this agent speaks A2A 1.0, not {asked[:16] or '0.3'}; send A2A-Version: 1.0"
-        raise RpcError(Code.VERSION_NOT_SUPPORTED, why)
+    return ".".join(asked.strip().split(".")[:2]) or legacy.VERSION
+
+
+def _in_current_version(call: JsonRpcRequest, version: str) -> tuple[JsonRpcRequest, _Translate]:
+    """Return the request in A2A 1.0, and a function that gives its results the client's version."""
+    if version == protocol.VERSION:
+        return call, lambda result: result
+    if version == legacy.VERSION:
+        call = legacy.request(call)
+        return call, partial(legacy.result, call.method)
+    why = f"this agent speaks A2A {protocol.VERSION} and {legacy.VERSION}, not {version[:16]}"
+    raise RpcError(Code.VERSION_NOT_SUPPORTED, why)
 
 
 class Gateway:
@@ -114,8 +127,8 @@ class Gateway:
         self._cards = cards
         self._waiting = 0
         self._rate = RateLimiter(REQUESTS_PER_SEC, REQUEST_BURST)
-        # For each card's URL, this holds the card's ETag and the time at which that last changed.
-        self._published: dict[str, tuple[str, str]] = {}
+        # For each form of each card, this holds the ETag and the time at which that last changed.
+        self._published: dict[tuple[str, bool], tuple[str, str]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -132,13 +145,13 @@ class Gateway:
             url = f"{self._url}/" if name is None else f"{self._url}/skills/{name}/"
             skills = self._skills if name is None else {name: self._skills[name]}
             if wants_card:
-                response = self._card(url, skills, headers)
+                response = self._card(url, skills, headers, _version(scope, headers))
             else:
                 self._admit(has_token)
                 call_id = (call := _decode_call(body, headers)).id
-                _check_version(scope, headers)
+                call, translate = _in_current_version(call, _version(scope, headers))
                 handlers = A2aMethods(self._tasks, skills, name)
-                response = await self._perform(handlers, call, scope, send)
+                response = await self._perform(handlers, call, translate, scope, send)
         except Exception as error:  # noqa: BLE001 - A bug must fail only this request.
             response = _response(call_id, _rpc_error_for(error))
         if response is not None:
@@ -158,15 +171,22 @@ class Gateway:
             raise RpcError(Code.INVALID_REQUEST, "POST a JSON-RPC request here", 405)
         return match[1], wants_card
 
-    def _card(self, url: str, skills: Mapping[str, Skill], asked: Headers) -> Response:
-        card = json_codec.encode(self._cards.card(url, list(skills.values())))
+    def _card(
+        self, url: str, skills: Mapping[str, Skill], asked: Headers, version: str
+    ) -> Response:
+        current, is_current = (
+            self._cards.card(url, list(skills.values())),
+            version == protocol.VERSION,
+        )
+        card = json_codec.encode(current if is_current else legacy.card(current, url))
         tag = f'"{blake3(card).hexdigest(16)}"'
-        if self._published.get(url, ("", ""))[0] != tag:
-            self._published[url] = tag, formatdate(usegmt=True)
+        if self._published.get((url, is_current), ("", ""))[0] != tag:
+            self._published[url, is_current] = tag, formatdate(usegmt=True)
         headers = _HEADERS | {
             "cache-control": f"max-age={FRESH_SECS}",
             "etag": tag,
-            "last-modified": self._published[url][1],
+            "vary": "A2A-Version",
+            "last-modified": self._published[url, is_current][1],
         }
         if tag in asked.get("if-none-match", ""):
             return Response(None, 304, headers)
@@ -195,20 +215,27 @@ class Gateway:
             self._waiting -= needed
 
     async def _perform(
-        self, handlers: A2aMethods, call: JsonRpcRequest, scope: Scope, send: Send
+        self,
+        handlers: A2aMethods,
+        call: JsonRpcRequest,
+        translate: _Translate,
+        scope: Scope,
+        send: Send,
     ) -> Response | None:
         # The wait has its own deadline. The connection's deadline is later, and applies only to a
         # client that does not read its reply.
         renew_deadline(scope, LONGEST_WAIT_SECS + REQUEST_SECS)
         async with self._waiting_slot(methods.may_wait(call.method, call.params)):
             if call.method not in methods.STREAMING:
-                return _response(call.id, await handlers.call(call.method, call.params))
+                return _response(call.id, translate(await handlers.call(call.method, call.params)))
             async with aclosing(handlers.stream(call.method, call.params)) as events:
-                await _stream(call.id, events, scope, send)
+                await _stream(call.id, events, translate, scope, send)
         return None
 
 
-async def _stream(call_id: Any, events: Events, scope: Scope, send: Send) -> None:
+async def _stream(
+    call_id: Any, events: Events, translate: _Translate, scope: Scope, send: Send
+) -> None:
     written_at = trio.current_time()
 
     async def write(data: bytes, more: bool = True) -> None:
@@ -224,7 +251,8 @@ async def _stream(call_id: Any, events: Events, scope: Scope, send: Send) -> Non
     await send({"type": "http.response.start", "status": 200, "headers": pairs})
     while True:
         if event is not None:
-            await write(b"data: " + _one_line(_envelope(call_id, event)) + b"\n\n")
+            answer = event if isinstance(event, RpcError) else translate(event)
+            await write(b"data: " + _one_line(_envelope(call_id, answer)) + b"\n\n")
         elif trio.current_time() - written_at >= KEEP_ALIVE_SECS:
             await write(b":\n\n")
         try:

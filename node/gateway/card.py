@@ -12,8 +12,9 @@ from typing import NoReturn
 import trio
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
+from tallynode.node.gateway import legacy
 from tallynode.node.gateway.protocol import VERSION, Json
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.support.aio import backoff
@@ -25,7 +26,7 @@ FRESH_SECS = 60
 class AgentCards:
     """Builds the card for all skills or for one skill, and keeps the skills' prices current."""
 
-    def __init__(self, admin: AsyncAdminClient, name: str, skills: Sequence[Skill]) -> None:
+    def __init__(self, admin: AsyncClient, name: str, skills: Sequence[Skill]) -> None:
         self._admin = admin
         self._name = name
         self._version = version("tallynode")
@@ -66,7 +67,8 @@ class AgentCards:
             "description": listed[0]["description"] if len(listed) == 1 else several,
             "version": self._version,
             "supportedInterfaces": [
-                {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": VERSION}
+                {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": served}
+                for served in (VERSION, legacy.VERSION)
             ],
             "capabilities": {"streaming": True, "pushNotifications": False},
             "securitySchemes": {"token": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}},

@@ -165,24 +165,58 @@ class JsonRpcRequest(Struct):
 _OPAQUE = ("metadata", "data")
 
 
-def _camel(value: Any) -> Any:
-    """Turn snake_case names into camelCase and drop nulls, as protobuf's JSON allows both."""
+# Protobuf's JSON lets a client write an enumeration's value as its number.
+_STATE_NUMBERS = dict(
+    enumerate(
+        f"TASK_STATE_{name}"
+        for name in (
+            *("UNSPECIFIED", "SUBMITTED", "WORKING", "COMPLETED", "FAILED", "CANCELED"),
+            *("INPUT_REQUIRED", "REJECTED", "AUTH_REQUIRED"),
+        )
+    )
+)
+_ENUMERATIONS = {
+    "role": {1: "ROLE_USER", 2: "ROLE_AGENT"},
+    "state": _STATE_NUMBERS,
+    "status": _STATE_NUMBERS,
+}
+_INTEGERS = ("historyLength", "pageSize")
+
+
+def _canonical_member(name: str, value: Any) -> Any:
+    if name in _OPAQUE:
+        return value
+    if name in _ENUMERATIONS and type(value) is int:
+        return _ENUMERATIONS[name].get(value, value)
+    if name in _INTEGERS and re.fullmatch(r"[0-9]{1,10}(\.0)?", str(value)):
+        return int(float(value))
+    if name == "raw" and isinstance(value, str):
+        standard = "".join(value.split()).replace("-", "+").replace("_", "/")
+        return standard + "=" * (-len(standard) % 4)
+    return _canonical(value)
+
+
+def _canonical(value: Any) -> Any:
+    """Rewrite the other forms that protobuf's JSON allows into the one that the structs read.
+
+    Those forms are snake_case names, nulls, enumerations as numbers, integers as text, and base64
+    that is URL-safe or has no padding.
+    """
     if isinstance(value, list):
-        return [_camel(item) for item in value]
+        return [_canonical(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {
-        re.sub("_([a-z])", lambda match: match[1].upper(), name): item
-        if name in _OPAQUE
-        else _camel(item)
+    members = (
+        (re.sub("_([a-z])", lambda match: match[1].upper(), name), item)
         for name, item in value.items()
         if item is not None or name == "data"
-    }
+    )
+    return {name: _canonical_member(name, item) for name, item in members}
 
 
 def read(value: Any, kind: type[T]) -> T:
     """Convert parsed JSON to `kind`. `json_codec.parse` must have limited the depth of `value`."""
     try:
-        return msgspec.convert(_camel(value), kind)
+        return msgspec.convert(_canonical(value), kind)
     except msgspec.ValidationError as error:
         raise RpcError(Code.INVALID_PARAMS, str(error)) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 from attrs import frozen
 
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.config.model import HostPort
 from tallynode.node.gateway.app import Gateway
@@ -39,7 +39,7 @@ class GatewaySettings:
     max_price: str | None
 
 
-async def serve_gateway(admin: AsyncAdminClient, settings: GatewaySettings) -> None:
+async def serve_gateway(admin: AsyncClient, settings: GatewaySettings) -> None:
     """Serve until SIGTERM or SIGINT. The daemon continues the purchases that have begun."""
     listeners, bound = await listen(settings.address, "--listen")
     host = ipaddress.ip_address(bound.host)

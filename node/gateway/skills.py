@@ -8,6 +8,7 @@ from msgspec import UNSET
 
 from tallynode.node.gateway.protocol import Code, Message, MessagePart, RpcError
 from tallynode.wire import json_codec
+from tallynode.wire.artifacts import MAX_NAME_BYTES
 
 
 @frozen
@@ -58,7 +59,7 @@ def prompt_of(message: Message, history: Sequence[Message], structured: bool) ->
     return "\n".join(_text(part) for part in message.parts if not _is_attachment(part))
 
 
-def files_of(message: Message, structured: bool) -> list[tuple[str, bytes]]:
-    """Return the name and content of each part that the prompt does not hold."""
+def files_of(message: Message, structured: bool) -> list[tuple[bytes, str]]:
+    """Return the content and name of each part that the prompt does not hold."""
     parts = [] if structured else filter(_is_attachment, message.parts)
-    return [(part.filename, part.raw or b"") for part in parts]
+    return [(part.raw or b"", part.filename[:MAX_NAME_BYTES]) for part in parts]

@@ -12,11 +12,10 @@ from typing import Literal
 
 import trio
 from attrs import frozen
-from blake3 import blake3
 from msgspec.structs import replace
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.gateway import outcomes, protocol, retries
 from tallynode.node.gateway.outcomes import TurnOutcome
@@ -26,7 +25,7 @@ from tallynode.node.support.aio import backoff
 from tallynode.wire import json_codec
 from tallynode.wire.admin import artifacts, conversations, orders
 from tallynode.wire.admin.conversations import TurnView
-from tallynode.wire.artifacts import MAX_INPUTS, MAX_NAME_BYTES, ref_of
+from tallynode.wire.artifacts import MAX_INPUTS
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class TaskSnapshot:
         return self.outcome.state
 
 
-async def adopt_earlier_tasks(admin: AsyncAdminClient, client: str) -> None:
+async def adopt_earlier_tasks(admin: AsyncClient, client: str) -> None:
     """Take the tasks that version 0.1.0 stored, unless another token has taken them."""
     adopted = await admin.call(conversations.ADOPT, conversations.Adoption(client))
     if adopted.messages:
@@ -74,7 +73,7 @@ class GatewayTasks:
     def __init__(
         self,
         nursery: trio.Nursery,
-        admin: AsyncAdminClient,
+        admin: AsyncClient,
         skills: Mapping[str, Skill],
         max_price: str | None,
         client: str,
@@ -237,15 +236,12 @@ class GatewayTasks:
             return "the task is so old that its messages are no longer kept"
         *history, message = await self._messages(turns)
         try:
-            files = files_of(message, turn.structured)
             request = orders.BuyRequest(
-                peer=turn.peer,
-                service=turn.service,
-                attachments=tuple([await self._attach(name, data) for name, data in files]),
-                prompt=prompt_of(message, history, turn.structured),
-                task_id=turn.key,
-                max_price=self._max_price,
-                wait=False,
+                turn.peer, turn.service, "", turn.key, max_price=self._max_price, wait=False
+            )
+            prompt = prompt_of(message, history, turn.structured)
+            request = await self._admin.with_inputs(
+                request, prompt, files_of(message, turn.structured)
             )
             order = await self._admin.call(orders.BUY, request)
         except Failure as failure:
@@ -253,15 +249,6 @@ class GatewayTasks:
                 raise
             return failure.detail
         return str(order.error) if order.phase == "refused" else None
-
-    async def _attach(self, name: str, data: bytes) -> orders.Attachment:
-        """Upload a file. One piece is enough, because a request to the gateway is smaller."""
-        ref = ref_of(blake3(data).hexdigest())
-        progress = await self._admin.call(artifacts.BEGIN, artifacts.BeginUpload(ref, len(data)))
-        if not progress.whole:
-            await self._admin.call(artifacts.PIECE, artifacts.UploadPiece(ref, 0, data))
-            await self._admin.call(artifacts.SEAL, artifacts.ArtifactRef(ref))
-        return orders.Attachment(ref, name[:MAX_NAME_BYTES])
 
     async def _end(
         self, turn: TurnView, how: Literal["rejected", "cancelled"], reason: str

@@ -11,7 +11,7 @@ from attrs import Factory, define
 from msgspec import Meta
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
 from tallynode.node.mcp.tool import (
@@ -118,9 +118,7 @@ def _lower_cap(operator_cap: str | None, model_cap: str | None) -> str | None:
 class BuyingTools:
     """The tools `buy`, `status` and `cancel`. `max_price` is the operator's limit for one task."""
 
-    def __init__(
-        self, nursery: trio.Nursery, admin: AsyncAdminClient, max_price: str | None
-    ) -> None:
+    def __init__(self, nursery: trio.Nursery, admin: AsyncClient, max_price: str | None) -> None:
         self._nursery = nursery
         self._admin = admin
         self._max_price = max_price

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.market.rules import ACTIONS
 from tallynode.node.mcp.tool import JsonObject, ReportProgress, Tool, ToolArguments, ToolError
@@ -77,7 +77,7 @@ def _arguments(operation: MarketOperation[Any, Any]) -> type[ToolArguments]:
 class MarketTools:
     """The tools whose names start with `market_`. `at` is the peer whose market they use."""
 
-    def __init__(self, admin: AsyncAdminClient, profiles: Sequence[str], at: str | None) -> None:
+    def __init__(self, admin: AsyncClient, profiles: Sequence[str], at: str | None) -> None:
         self._admin = admin
         self._profiles = list(dict.fromkeys(name.lower() for name in profiles))
         self._at = at

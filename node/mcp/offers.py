@@ -6,7 +6,7 @@ import trio
 from msgspec import Meta, to_builtins
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.mcp.tool import JsonObject, Name, Peer, ReportProgress, Tool, ToolArguments
 from tallynode.wire.admin import offers
@@ -42,7 +42,7 @@ def _listing(found: list[JsonObject]) -> JsonObject:
 class OfferTools:
     """The tools `find` and `price`."""
 
-    def __init__(self, admin: AsyncAdminClient, max_price: str | None) -> None:
+    def __init__(self, admin: AsyncClient, max_price: str | None) -> None:
         self._admin = admin
         self._max_price = max_price
 
@@ -50,7 +50,7 @@ class OfferTools:
         return [
             Tool(
                 "find",
-                "FindArguments who sells a service, and at what price.",
+                "Find who sells a service, and at what price.",
                 FindArguments,
                 self.find,
             ),

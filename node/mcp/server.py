@@ -13,7 +13,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.mcp import buying, market, offers
 from tallynode.node.mcp.tool import JsonObject, Tool, ToolError
@@ -109,7 +109,7 @@ async def _lines(stdin: BinaryIO) -> AsyncIterator[str]:
 
 
 async def serve_mcp(
-    admin: AsyncAdminClient,
+    admin: AsyncClient,
     stdin: BinaryIO,
     max_price: str | None,
     profiles: Sequence[str],

@@ -1,6 +1,7 @@
 """Defines a tool independently of the MCP SDK: its arguments, its schema and how it is called."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -14,10 +15,6 @@ JsonObject = dict[str, Any]  # A tool's answer or a JSON Schema, in the form tha
 ReportProgress = Callable[[str], Awaitable[None]]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Peer = Annotated[Name, msgspec.Meta(description="A peer's name or node id.")]
-
-# These fields are decimal text, because a double cannot hold all their values. Models often write
-# them as numbers anyway, so an integer is accepted too.
-_DECIMAL = ("peer", "price", "max_price", "after")
 
 
 class ToolArguments(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
@@ -39,6 +36,22 @@ def _portable(field: JsonObject) -> JsonObject:
     return {"type": "string"} | plain
 
 
+def _as_meant(field: msgspec.structs.FieldInfo, value: Any) -> Any:
+    """Correct the forms in which models often write a value. None leaves the argument out."""
+    if value == "" and not field.required:
+        return None
+    # A larger double may have been rounded, and would then name another amount or peer.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    takes_text = _portable(msgspec.json.schema(field.type))["type"] == "string"
+    if takes_text and type(value) is int:
+        return str(value)
+    if not takes_text and isinstance(value, str):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(value.strip(), field.type, strict=False)
+    return value
+
+
 @frozen
 class Tool:
     """One tool. `writes` tells the client that the tool can spend money or change something."""
@@ -57,11 +70,12 @@ class Tool:
 
     async def call(self, given: JsonObject, progress: ReportProgress) -> JsonObject:
         """Check the arguments, and run the tool. Raises Failure or ToolError."""
+        fields = {field.name: field for field in msgspec.structs.fields(self.arguments)}
         values = {
-            name: str(value) if name in _DECIMAL and type(value) is int else value
+            name: _as_meant(fields[name], value) if name in fields else value
             for name, value in given.items()
-            if value is not None
         }
+        values = {name: value for name, value in values.items() if value is not None}
         try:
             arguments = json_codec.convert(values, self.arguments)
         except Malformed as error:

@@ -62,6 +62,7 @@ class PendingCall(Generic[ReplyT]):
     def __init__(self, endpoint: Endpoint[Any, ReplyT], request_body: bytes) -> None:
         self._endpoint = endpoint
         self.unsent = memoryview(request_body)
+        self.stream_id = 0
         self.status = b""
         self.reply = bytearray()
         self.ended = False
@@ -119,7 +120,10 @@ class AdminClient:
     """
 
     def __init__(self, path: Path, start_command: str = "tallynode run") -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket = socket.socket(socket.AF_UNIX)
+        except OSError as error:  # For example, the process has run out of file descriptors.
+            raise Failure("daemon_unreachable", str(error), Exit.NO_DAEMON) from None
         self._socket.settimeout(SILENCE_SECS)
         try:
             with socket_address(path) as address:
@@ -132,6 +136,10 @@ class AdminClient:
             if isinstance(error, PermissionError):
                 detail += "\nRun the command as the user that the daemon runs as."
             raise Failure("daemon_unreachable", detail, Exit.NO_DAEMON) from None
+        self._socket.setblocking(False)
+        self.failure: Failure | None = None  # This is set once the connection is unusable.
+        self.answered_at: float | None = None  # The monotonic time of the daemon's latest bytes.
+        self._outbox = bytearray()
         self._open: dict[int, PendingCall[Any]] = {}
         self._silences, self._silent_since = 0, time.monotonic()
         self._h2 = H2Connection()
@@ -147,6 +155,17 @@ class AdminClient:
 
     def close(self) -> None:
         self._socket.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def has_unsent_bytes(self) -> bool:
+        return bool(self._outbox)
+
+    def secs_until_ping(self) -> float:
+        """Return how long a caller may wait on the socket before it must call `advance`."""
+        return max(0.0, self._silent_since + SILENCE_SECS - time.monotonic())
 
     @overload
     def call(self, endpoint: Endpoint[NoFields, ReplyT]) -> ReplyT: ...
@@ -180,26 +199,44 @@ class AdminClient:
             self.advance()
         return pending.result()
 
+    def abandon(self, pending: PendingCall[Any]) -> None:
+        """Stop waiting for a call's reply. The daemon may still carry the request out."""
+        if self._open.pop(pending.stream_id, None) is not None and self.failure is None:
+            self._h2.reset_stream(pending.stream_id, ErrorCodes.CANCEL)
+            self.flush()
+
     def advance(self, seconds: float | None = None) -> None:
         """Send what can be sent, and process the daemon's next bytes. Wait at most `seconds`."""
-        try:
-            self._send()
-            for event in self._h2.receive_data(self._receive(seconds)):
-                self._handle(event)
-        except TimeoutError:
-            raise DaemonLost("has stopped answering") from None
-        except (OSError, EOFError):
-            raise DaemonLost("went away before it answered") from None
-        except ProtocolError as error:
-            raise DaemonLost(f"broke the protocol: {error}") from None
+        if self.failure is None:
+            try:
+                self.flush()
+                if data := self._receive(seconds):
+                    for event in self._h2.receive_data(data):
+                        self._handle(event)
+                    self.answered_at = self._silent_since
+            except TimeoutError:
+                self.failure = DaemonLost("has stopped answering")
+            except (OSError, EOFError):
+                self.failure = DaemonLost("went away before it answered")
+            except ProtocolError as error:
+                self.failure = DaemonLost(f"broke the protocol: {error}")
+            except Failure as failure:
+                self.failure = failure
+        if self.failure is not None:
+            raise self.failure
 
     def _open_stream(self, method: str, target: str, pending: PendingCall[Any]) -> None:
-        stream_id = self._h2.get_next_available_stream_id()
+        if self.failure is not None:
+            raise self.failure
+        stream_id = pending.stream_id = self._h2.get_next_available_stream_id()
         headers = {":method": method, ":scheme": "http", ":authority": "localhost", ":path": target}
         self._h2.send_headers(stream_id, list(headers.items()), end_stream=not pending.unsent)
         self._open[stream_id] = pending
 
-    def _send(self) -> None:
+    def flush(self) -> None:
+        """Send as much as the socket takes without waiting."""
+        if self.failure is not None:
+            return
         h2 = self._h2
         for stream_id, pending in self._open.items():
             while pending.unsent and (
@@ -209,15 +246,19 @@ class AdminClient:
                     stream_id, pending.unsent[:size], end_stream=len(pending.unsent) <= size
                 )
                 pending.unsent = pending.unsent[size:]
-        # A daemon that has closed the connection may have sent the reason, which is still unread.
-        with suppress(BrokenPipeError):
-            self._socket.sendall(h2.data_to_send())
+        self._outbox += h2.data_to_send()
+        # If the daemon has closed the connection, the next read shows that, and any reason it sent.
+        with suppress(OSError):
+            while self._outbox:
+                del self._outbox[: self._socket.send(self._outbox)]
 
     def _receive(self, seconds: float | None) -> bytes:
-        left = max(0.0, self._silent_since + SILENCE_SECS - time.monotonic())
-        readable = select.poll()
-        readable.register(self._socket, select.POLLIN)
-        if readable.poll(1000 * (left if seconds is None else min(left, seconds))):
+        left = self.secs_until_ping()
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        if ready := poller.poll(1000 * (left if seconds is None else min(left, seconds))):
+            if ready[0][1] == select.POLLOUT:
+                return b""
             self._silences, self._silent_since = 0, time.monotonic()
             if data := self._socket.recv(READ_BYTES):
                 return data
@@ -227,6 +268,7 @@ class AdminClient:
             if self._silences >= MAX_SILENCES:
                 raise TimeoutError
             self._h2.ping(bytes(8))
+            self.flush()
         return b""
 
     def _handle(self, event: events.Event) -> None:

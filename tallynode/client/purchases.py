@@ -1,13 +1,17 @@
-"""What the front ends share about buying: an order's stage, a service's offer, and a result."""
+"""What all buying clients share: task ids, an order's stage, a service's offer, and a result."""
 
+import os
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from tallynode.client.async_connection import AsyncAdminClient
 from tallynode.client.failure import Exit, Failure
 from tallynode.wire.admin import offers, orders
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
 from tallynode.wire.admin.offers import OfferView, ProviderView
 from tallynode.wire.admin.orders import OrderView
+
+if TYPE_CHECKING:
+    from tallynode.client.asynchronous import AsyncClient
 
 ENDPOINTS = (orders.BUY, orders.CANCEL, orders.RESULT, offers.DESCRIBE, offers.FIND)
 
@@ -60,6 +64,42 @@ def stage_of(order: OrderView) -> Stage:
     return _OF_PHASE.get(order.phase, Stage.BUYING)
 
 
+def is_under_way(order: OrderView) -> bool:
+    """Return whether the daemon is still carrying out an order that a waiting `buy` returned.
+
+    The daemon returns such an order when its provider has been silent for a minute.
+    """
+    is_stuck = order.phase == "refused" or (order.refusal and not order.refusal.retryable)
+    is_active = stage_of(order) in (Stage.BUYING, Stage.RUNNING) and order.state != "completed"
+    return is_active and not is_stuck
+
+
+def new_task_id() -> str:
+    return os.urandom(16).hex()
+
+
+def cause_of(order: OrderView) -> str | None:
+    refusal = order.refusal.message if order.refusal else None
+    return order.error or refusal or order.detail or None
+
+
+def code_of(order: OrderView) -> str | None:
+    """Return the error code that says why an order has stopped, if the order has a specific one."""
+    if order.phase == "awaiting_approval":
+        return "needs_approval"
+    return order.refusal.reason if order.refusal else None
+
+
+def state_after(failure: Failure) -> str:
+    """Return the state of a purchase to which the daemon did not reply with an order.
+
+    A script may take `refused` to mean that no money moved, so any doubt gives `unknown`.
+    """
+    in_doubt = ("bad_reply", "internal_error", "interrupted", "journal_unavailable")
+    is_unknown = failure.exit_status is Exit.NO_DAEMON or failure.code in in_doubt
+    return "unknown" if is_unknown else "refused"
+
+
 def is_retryable(failure: Failure) -> bool:
     """Return whether the daemon was unable to answer, so that the request may be made again."""
     busy = failure.code in ("daemon_busy", "journal_unavailable", "internal_error")
@@ -67,7 +107,7 @@ def is_retryable(failure: Failure) -> bool:
 
 
 async def offer_of(
-    admin: AsyncAdminClient, peer: str, service: str
+    admin: "AsyncClient", peer: str, service: str
 ) -> OfferView | ProviderView | None:
     """Return the peer's offer, or the best offer on the mesh for `any`. Raises Failure."""
     found: list[OfferView] | list[ProviderView]
@@ -81,7 +121,7 @@ async def offer_of(
     return None
 
 
-async def result_of(admin: AsyncAdminClient, order: OrderView) -> bytes:
+async def result_of(admin: "AsyncClient", order: OrderView) -> bytes:
     """Return a completed order's result, which the daemon downloads if needed. Raises Failure."""
     if not (ref := str(order.result_ref)).startswith("blob:"):
         return ref.encode()

@@ -60,6 +60,14 @@ def net_python(version):
     return str(python)
 
 
+def old_a2a_python():
+    """Return a Python that has version 0.3 of the official A2A SDK."""
+    python = ROOT / ".venv" / "a2a-0.3" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs a2a-sdk 0.3; `make test` installs it")
+    return str(python)
+
+
 def token_bytecode():
     """Return tests/support/TestUSD.sol as the Makefile has compiled it, in hex."""
     path = INSTALLED / "token" / "TestUSD_sol_TestUSD.bin"

@@ -1,4 +1,4 @@
-"""What this node has earned, and what its wallet holds."""
+"""What this node has earned and spent, and what its wallet holds."""
 
 from datetime import date
 
@@ -36,6 +36,45 @@ class EarningsReport(Struct, omit_defaults=True):
     tokens: tuple[TokenView, ...] = ()
 
 
+class SpendView(Struct):
+    """What was paid to one provider for one service, in one asset, on one day.
+
+    A refund counts on the day of its purchase. `net` is what the orders were `charged`.
+    """
+
+    day: date
+    peer: str
+    peer_name: str | None
+    service: str
+    network: str
+    asset: str
+    purchases: int
+    paid: str
+    refunds: int
+    refunded: str
+    net: str
+
+
+class SpendTotal(Struct):
+    """The sums of the report in one asset. Amounts of different assets cannot be added."""
+
+    network: str
+    asset: str
+    purchases: int
+    paid: str
+    refunds: int
+    refunded: str
+    net: str
+
+
+class SpendReport(Struct, omit_defaults=True):
+    """Spending by day, provider and service. `tokens` is left out if no real token is involved."""
+
+    items: list[SpendView]
+    totals: list[SpendTotal]
+    tokens: tuple[TokenView, ...] = ()
+
+
 class WalletBalance(Struct, kw_only=True):
     """How much of one asset the wallet holds.
 
@@ -65,5 +104,8 @@ class WalletView(Struct):
 
 EARNINGS = Endpoint(
     "GET", "/v1/earnings", DayRange, EarningsReport, "Payments and refunds by day and service."
+)
+SPEND = Endpoint(
+    "GET", "/v1/spend", DayRange, SpendReport, "Purchases and refunds by day, provider and service."
 )
 WALLET = Endpoint("GET", "/v1/wallet", NoFields, WalletView, "The wallet's address and balances.")

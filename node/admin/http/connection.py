@@ -18,7 +18,9 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError, StreamClosedError
 from h2.settings import SettingCodes, Settings
 
+from tallynode.node.admin.http import limits
 from tallynode.node.admin.http.access import AccessLevel
+from tallynode.node.admin.http.http1 import last_response, serve_http1
 from tallynode.node.admin.http.routing import Problem, Response, Router
 
 log = logging.getLogger(__name__)
@@ -29,30 +31,14 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # Chosen by us.
 MAX_STREAMS = 256
 MAX_HANDLERS = 2 * MAX_STREAMS  # The handler of a reset stream may take a while to unwind.
-MAX_BODY_BYTES = 1 << 20
-MAX_HEADER_BYTES = 1 << 16
 # Replies are not queued in the outbox, so only a client that never reads can fill the outbox.
 MAX_OUTBOX_BYTES = 1 << 21
-IDLE_SECS = 60  # The timeout while no request is open.
-STALL_SECS = 600  # The timeout for a client that stops sending a request or reading a reply.
-CLOSE_SECS = 1
+FIRST_BYTES_SECS = 0.1  # A client that is refused has this long to show its version of HTTP.
 # The window and the frames are larger than HTTP/2's defaults, so that attachments upload quickly.
 WINDOW_BYTES = 1 << 21
 FRAME_BYTES = 1 << 18
-READ_BYTES = 1 << 16
 WRITE_BYTES = 1 << 18
 
-_HINT = (
-    b"This socket speaks HTTP/2 with prior knowledge. Try:\n"
-    b"  curl --unix-socket admin.sock --http2-prior-knowledge http://localhost/v1/status\n"
-)
-_HTTP1_REPLY = (
-    b"HTTP/1.1 505 HTTP Version Not Supported\r\nContent-Type: text/plain\r\n"
-    b"Content-Length: %d\r\nConnection: close\r\n\r\n%s" % (len(_HINT), _HINT)
-)
-_TOO_LARGE = Problem(
-    413, "body_too_large", f"a request's body may hold at most {MAX_BODY_BYTES} bytes"
-).response()
 # Every header that we send is our own, so checking them again would only cost time.
 _CONFIG = H2Configuration(
     client_side=False, validate_outbound_headers=False, normalize_outbound_headers=False
@@ -62,7 +48,7 @@ _CONFIG = H2Configuration(
 def _settings(max_streams: int) -> Settings:
     values = {
         SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
-        SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+        SettingCodes.MAX_HEADER_LIST_SIZE: limits.MAX_HEADER_BYTES,
         SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
         SettingCodes.MAX_FRAME_SIZE: FRAME_BYTES,
     }
@@ -79,15 +65,6 @@ def _open_h2() -> H2Connection:
     # told the real limit, and h2 is given a higher one, so that we can refuse just that stream.
     h2.local_settings = _settings(8 * MAX_STREAMS)
     return h2
-
-
-async def _send_and_close(stream: trio.SocketStream, data: bytes) -> None:
-    with trio.move_on_after(CLOSE_SECS):
-        await stream.send_all(data)
-        await stream.send_eof()
-        # A client that is still writing would otherwise see a broken pipe instead of our reply.
-        async for _ in stream:
-            pass
 
 
 @define(eq=False)
@@ -143,7 +120,7 @@ class _Connection:
             self._set_deadline()
             if self._outbox or self._replying:
                 self._wake.set()
-            data = await self._stream.receive_some(READ_BYTES)
+            data = await self._stream.receive_some(limits.READ_BYTES)
 
     async def write(self) -> None:
         while True:
@@ -162,9 +139,9 @@ class _Connection:
         if self._handlers:
             timeout = math.inf  # A purchase may take hours.
         elif self._requests or self._outbox:
-            timeout = STALL_SECS
+            timeout = limits.STALL_SECS
         else:
-            timeout = IDLE_SECS
+            timeout = limits.IDLE_SECS
         self._nursery.cancel_scope.deadline = trio.current_time() + timeout
 
     def _on_event(self, event: events.Event) -> None:
@@ -176,8 +153,8 @@ class _Connection:
                 request = self._requests.get(event.stream_id)
                 if request and not request.response:
                     request.body += event.data
-                    if len(request.body) > MAX_BODY_BYTES:
-                        self._reply(request, _TOO_LARGE)
+                    if len(request.body) > limits.MAX_BODY_BYTES:
+                        self._reply(request, limits.TOO_LARGE)
             case events.StreamEnded():
                 request = self._requests.get(event.stream_id)
                 if request and not request.response:
@@ -227,7 +204,7 @@ class _Connection:
                 await trio.lowlevel.checkpoint_if_cancelled()  # The stream may have been reset.
                 request.unsent, request.framed = memoryview(chunk), trio.Event()
                 self._reply(request, response)
-                with trio.move_on_after(STALL_SECS) as stall:
+                with trio.move_on_after(limits.STALL_SECS) as stall:
                     await request.framed.wait()
                 if stall.cancelled_caught:
                     break
@@ -282,29 +259,38 @@ class _Connection:
 async def serve_connection(stream: trio.SocketStream, router: Router, access: AccessLevel) -> None:
     """Answer requests until the client leaves, breaks the protocol or times out.
 
-    Handlers that are still running then are cancelled.
+    Handlers that are still running then are cancelled. A client that does not begin with the
+    preface of HTTP/2 is served HTTP/1.1.
     """
     data = b""
-    with trio.move_on_after(IDLE_SECS):
+    with trio.move_on_after(limits.IDLE_SECS):
         while len(data) < len(PREFACE) and PREFACE.startswith(data):
-            if not (more := await stream.receive_some(READ_BYTES)):
+            if not (more := await stream.receive_some(limits.READ_BYTES)):
                 return
             data += more
     if not data.startswith(PREFACE):
-        await _send_and_close(stream, _HTTP1_REPLY)
+        if data:
+            await serve_http1(stream, router, access, data)
         return
     async with trio.open_nursery() as nursery:
         connection = _Connection(stream, router, access, nursery)
         nursery.start_soon(connection.write)
         await connection.read(data)
         nursery.cancel_scope.cancel()
-    await _send_and_close(stream, connection.closing_bytes())
+    await limits.send_and_close(stream, connection.closing_bytes())
 
 
 async def reject_connection(stream: trio.SocketStream, reason: str) -> None:
     """Tell a client that none of its requests will be processed."""
-    h2 = _open_h2()
-    h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())
+    data = b""
+    with trio.move_on_after(FIRST_BYTES_SECS):
+        data = await stream.receive_some(limits.READ_BYTES)
+    if PREFACE.startswith(data[: len(PREFACE)]):
+        h2 = _open_h2()
+        h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())
+        reply = h2.data_to_send()
+    else:
+        reply = last_response(Problem(503, "daemon_busy", reason).response())
     # Do not wait for the client to close, because that would keep the file descriptor in use.
-    with trio.move_on_after(CLOSE_SECS):
-        await stream.send_all(h2.data_to_send())
+    with trio.move_on_after(limits.CLOSE_SECS):
+        await stream.send_all(reply)

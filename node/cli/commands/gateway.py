@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.config import layout
 from tallynode.node.cli.support.arguments import complete_file, max_price_option, text
 from tallynode.node.cli.support.invocation import Invocation, local_failures
 from tallynode.wire.admin.status import STATUS
@@ -61,7 +60,7 @@ def gateway(
     """
     import trio
 
-    from tallynode.client.async_connection import AsyncAdminClient
+    from tallynode.client.asynchronous import AsyncClient
     from tallynode.config.addresses import listen_address
     from tallynode.node.gateway.server import GatewaySettings, serve_gateway
     from tallynode.node.gateway.skills import parse_skill
@@ -102,7 +101,10 @@ def gateway(
             token_path=path,
             max_price=max_price,
         )
-        admin = AsyncAdminClient(
-            invocation.directory / layout.ADMIN_SOCKET, ENDPOINTS, invocation.command_line("run")
+        admin = AsyncClient(
+            invocation.directory,
+            allowed=ENDPOINTS,
+            reconnect_secs=0,
+            start_command=invocation.command_line("run"),
         )
         trio.run(serve_gateway, admin, settings)

@@ -3,7 +3,6 @@
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.config import layout
 from tallynode.config.errors import how_to_install
 from tallynode.node.cli.support.arguments import complete_peer, max_price_option, text
 from tallynode.node.cli.support.invocation import Invocation
@@ -34,13 +33,16 @@ def mcp(
         raise Failure("missing_extra", f"`tallynode mcp` needs the package `mcp`\n{how}")
     import trio
 
-    from tallynode.client.async_connection import AsyncAdminClient
+    from tallynode.client.asynchronous import AsyncClient
     from tallynode.node.mcp.server import ENDPOINTS, serve_mcp
     from tallynode.node.support import logs
 
     logs.configure()
-    admin = AsyncAdminClient(
-        invocation.directory / layout.ADMIN_SOCKET, ENDPOINTS, invocation.command_line("run")
+    admin = AsyncClient(
+        invocation.directory,
+        allowed=ENDPOINTS,
+        reconnect_secs=0,
+        start_command=invocation.command_line("run"),
     )
     # The file is never closed, because closing would wait for a thread that may still be reading.
     stdin = open(0, "rb", closefd=False)  # noqa: SIM115

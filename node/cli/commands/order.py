@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tallynode.client.purchases import new_task_id
 from tallynode.node.cli.support import attachments, results
 from tallynode.node.cli.support.approval import approve_or_ask
 from tallynode.node.cli.support.arguments import (
@@ -16,7 +17,7 @@ from tallynode.node.cli.support.arguments import (
 )
 from tallynode.node.cli.support.format import count, history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
-from tallynode.node.cli.support.orders import new_task_id, order_failure
+from tallynode.node.cli.support.orders import order_failure
 from tallynode.node.cli.support.pages import JsonArray, Pages, after_option, limit_option, shown
 from tallynode.node.cli.support.progress import call_with_progress
 from tallynode.node.cli.support.terminal import fields, print_lines, table

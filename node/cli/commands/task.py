@@ -135,9 +135,7 @@ def output(invocation: Invocation, owner: str, task_id: str) -> None:
     """
     from base64 import b64encode
 
-    from tallynode.node.cli.support.results import read_pieces
-
-    pieces = read_pieces(invocation.daemon, tasks.OUTPUT, OutputRange(owner=owner, task_id=task_id))
+    pieces = invocation.client.pieces(tasks.OUTPUT, OutputRange(owner=owner, task_id=task_id))
     if invocation.as_json:
         data = b"".join(pieces)
         invocation.answer({"size": len(data), "base64": b64encode(data).decode()})

@@ -15,6 +15,7 @@ from tallynode.config import layout
 from tallynode.node.cli.support import terminal
 
 if TYPE_CHECKING:
+    from tallynode.client.blocking import Client
     from tallynode.client.connection import AdminClient
 
 T = TypeVar("T")
@@ -44,7 +45,15 @@ class Invocation:
         return self.config_path.parent
 
     @cached_property
+    def client(self) -> "Client":
+        """The Python client. A command reports a lost daemon at once, and does not wait for it."""
+        from tallynode.client.blocking import Client
+
+        return Client(self.directory, reconnect_secs=0, start_command=self.command_line("run"))
+
+    @cached_property
     def daemon(self) -> "AdminClient":
+        """One of the client's connections alone, which is quicker to import than all of it."""
         from tallynode.client.connection import AdminClient
 
         return AdminClient(self.directory / layout.ADMIN_SOCKET, self.command_line("run"))

@@ -1,10 +1,9 @@
-"""What `buy`, `order` and `market fund` share: task ids, and reporting how a purchase ended."""
-
-import os
+"""What `buy`, `order` and `market fund` share: reporting how a purchase ended."""
 
 from msgspec import Struct
 
-from tallynode.client.failure import Exit, Failure
+from tallynode.client.failure import Failure
+from tallynode.client.purchases import cause_of, code_of, state_after
 from tallynode.node.cli.support.format import peer_of
 from tallynode.node.cli.support.invocation import Invocation
 from tallynode.node.cli.support.terminal import escape
@@ -22,15 +21,8 @@ class NoOrder(Struct, kw_only=True):
 
     @classmethod
     def after(cls, task_id: str, failure: Failure) -> "NoOrder":
-        # A script may take `refused` to mean that no money moved, so any doubt gives `unknown`.
-        lost_daemon = failure.exit_status is Exit.NO_DAEMON
-        in_doubt = lost_daemon or failure.code in ("bad_reply", "internal_error", "interrupted")
-        state = "unknown" if in_doubt else "refused"
+        state = state_after(failure)
         return cls(task_id=task_id, state=state, error=failure.detail, code=failure.code)
-
-
-def new_task_id() -> str:
-    return os.urandom(16).hex()
 
 
 def succeeded(order: BuyReply, wait: bool) -> bool:
@@ -40,19 +32,13 @@ def succeeded(order: BuyReply, wait: bool) -> bool:
     return order.accepted or order.place is not None
 
 
-def cause_of(order: OrderView) -> str | None:
-    refusal = order.refusal.message if order.refusal else None
-    return order.error or refusal or order.detail or None
-
-
 def order_failure(invocation: Invocation, order: OrderView) -> Failure:
     """Explain why an order did not get as far as the user asked, and what the user can do."""
     peer, cause = peer_of(order), cause_of(order)
-    code = (order.refusal.reason if order.refusal else None) or "order_failed"
+    code = code_of(order) or "order_failed"
     summary = f"task {order.task_id} at {peer}: {order.state}"
     lines = [f"{summary}: {cause}" if cause else summary]
     if order.phase == "awaiting_approval":
-        code = "needs_approval"
         lines += [
             f"To pay:     {invocation.command_line('order approve', peer, order.task_id)}",
             f"To refuse:  {invocation.command_line('order deny', peer, order.task_id)}",

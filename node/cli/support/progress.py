@@ -12,10 +12,6 @@ from tallynode.wire.admin.orders import SHOW, OrderKey
 if TYPE_CHECKING:
     from tallynode.client.connection import AdminClient, PendingCall
 
-# A file travels between the command and the daemon in pieces, several at a time.
-PIECE_BYTES = 1 << 20
-PIECES_AT_ONCE = 4
-
 REDRAW_SECS = 0.5  # The progress line is redrawn this often while nothing happens.
 _BAR_WIDTH = 24
 

@@ -2,50 +2,21 @@
 
 import os
 import stat
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
 
 import click
-from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import complete_file
 from tallynode.node.cli.support.invocation import Invocation
-from tallynode.node.cli.support.progress import PIECE_BYTES, PIECES_AT_ONCE, bar
-from tallynode.wire.admin.artifacts import ByteRange
-from tallynode.wire.admin.endpoint import Endpoint
+from tallynode.node.cli.support.progress import bar
 from tallynode.wire.admin.orders import RESULT, BuyReply, FetchedResult, ResultRange
-
-if TYPE_CHECKING:
-    from tallynode.client.connection import AdminClient, PendingCall
-
-RangeT = TypeVar("RangeT", bound=ByteRange)
 
 output_option = click.option(
     "--output", "-o", metavar="FILE", shell_complete=complete_file, help="Write the result to FILE."
 )
-
-
-def read_pieces(
-    daemon: "AdminClient", endpoint: Endpoint[RangeT, bytes], request: RangeT
-) -> Iterator[bytes]:
-    """Yield all the bytes of a result, which the endpoint gives one range at a time."""
-    pending: deque[PendingCall[bytes]] = deque()
-    offset = 0
-    at_once = 1  # Most results fit in the first piece.
-    while True:
-        while len(pending) < at_once:
-            piece = replace(request, offset=offset, length=PIECE_BYTES)
-            pending.append(daemon.begin(endpoint, piece))
-            offset += PIECE_BYTES
-        data = daemon.wait(pending.popleft())
-        yield data
-        if len(data) < PIECE_BYTES:
-            return
-        at_once = PIECES_AT_ONCE
 
 
 def require_writable(output: str | None) -> None:
@@ -91,17 +62,6 @@ def _save(output: str, data: Iterable[bytes], size: int) -> None:
                 os.unlink(temporary)
 
 
-def _verified(data: Iterable[bytes], ref: str | None) -> Iterator[bytes]:
-    from blake3 import blake3
-
-    hasher = blake3()
-    for piece in data:
-        hasher.update(piece)
-        yield piece
-    if f"blob:{hasher.hexdigest()}" != ref:
-        raise Failure("corrupt", "the daemon's copy of the result is damaged")
-
-
 def deliver(
     invocation: Invocation, peer: str, reply: BuyReply | FetchedResult, output: str | None
 ) -> None:
@@ -110,9 +70,8 @@ def deliver(
     if reply.result is not None:
         data = [reply.result.encode()]
     else:
-        data = read_pieces(invocation.daemon, RESULT, ResultRange(peer=peer, task_id=reply.task_id))
-    if reply.result_file is not None:
-        data = _verified(data, reply.result_ref)
+        wanted = ResultRange(peer=peer, task_id=reply.task_id)
+        data = invocation.client.pieces(RESULT, wanted, reply.result_file and reply.result_ref)
     try:
         if output is not None:
             _save(output, data, reply.result_bytes or 0)

@@ -6,9 +6,11 @@ import socket
 import stat
 import tempfile
 from collections import defaultdict
+from contextlib import aclosing
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import msgspec
 import pytest
 import trio
@@ -18,7 +20,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 
 from tallynode.client.address import socket_address
-from tallynode.node.admin.http import connection, server
+from tallynode.node.admin.http import connection, limits, server
 from tallynode.node.admin.http.listener import AdminSocketError
 from tallynode.node.admin.http.routing import LineStream, Problem, Route
 from tallynode.node.admin.http.server import serve_admin
@@ -240,7 +242,7 @@ async def test_a_crash_is_logged_and_not_told(client, caplog):
 
 
 async def test_the_body_limit_is_exact(client):
-    fits = b'{"text":"a"}'.ljust(connection.MAX_BODY_BYTES)
+    fits = b'{"text":"a"}'.ljust(limits.MAX_BODY_BYTES)
     assert (await client.call("POST", "/echo", fits)).status == 200
     assert (await client.call("POST", "/echo", fits + b" ")).status == 413
     assert (await client.call("POST", "/echo", fits * 2)).status == 413
@@ -305,7 +307,7 @@ async def test_an_endless_reply_is_made_as_it_is_read_and_ends_with_a_reset(admi
 
 
 async def test_an_endless_reply_that_is_not_read_is_given_up(admin, client, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECS", 0.05)
+    monkeypatch.setattr(limits, "STALL_SECS", 0.05)
     waiting = client.start("GET", "/wait")
     endless = client.start("GET", "/endless?size=100000")
     await client.flush()
@@ -328,7 +330,7 @@ async def test_hanging_up_cancels_the_handlers(admin, client, caplog):
 async def test_a_connection_idles_out_only_without_a_request(admin, client, monkeypatch):
     waiting = client.start("GET", "/wait")
     assert await client.works()
-    monkeypatch.setattr(connection, "IDLE_SECS", 0.05)
+    monkeypatch.setattr(limits, "IDLE_SECS", 0.05)
     assert await client.works()
     await trio.sleep(0.3)
     admin.release.set()
@@ -338,7 +340,7 @@ async def test_a_connection_idles_out_only_without_a_request(admin, client, monk
 
 
 async def test_a_request_that_is_never_finished_is_given_up(client, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECS", 0.05)
+    monkeypatch.setattr(limits, "STALL_SECS", 0.05)
     client.start("POST", "/echo", end=False)
     await client.until_closed()
 
@@ -399,9 +401,43 @@ async def test_curl_gets_posts_and_is_refused(admin):
     assert await curl(admin.path, h2, f"http://x/blob?size={64 << 20}") == pattern(64 << 20)
 
 
-@pytest.mark.parametrize("flag", ["--http1.1", "--http2"])
-async def test_an_http1_client_gets_a_hint(admin, flag):
-    assert b"--http2-prior-knowledge" in await curl(admin.path, flag, "http://x/echo")
+@pytest.mark.parametrize("flag", ["--http1.0", "--http1.1", "--http2"])
+async def test_curl_is_served_over_http1(admin, flag):
+    assert await curl(admin.path, flag, "http://x/echo?text=hi") == b'{"text":"hi"}'
+    post = (flag, "--data-binary", "@-", "http://x/echo")
+    body = b'{"text":"%s"}' % (b"a" * 500_000)
+    assert await curl(admin.path, *post, stdin=body) == body
+    assert json.loads(await curl(admin.path, *post, stdin=body * 9))["code"] == "body_too_large"
+
+
+async def test_httpx_with_its_defaults_is_served(admin, monkeypatch):
+    transport = httpx.AsyncHTTPTransport(uds=str(admin.path))
+    async with httpx.AsyncClient(transport=transport, base_url="http://x", timeout=60) as http:
+        assert (await http.post("/echo", json={"text": "a", "times": 2})).json() == {"text": "aa"}
+        assert (await http.post("/refuse")).json()["code"] == "taken"
+        assert (await http.head("/echo")).headers["allow"] == "GET, POST"
+        endless = http.stream("GET", "/endless?size=10")
+        async with endless as stream, aclosing(stream.aiter_raw()) as chunks:
+            assert (await anext(chunks)).startswith(pattern(10))
+        await until(lambda: not admin.waiting)
+        monkeypatch.setattr(server, "MAX_CONNECTIONS", 0)
+        monkeypatch.setattr(connection, "FIRST_BYTES_SECS", 60)
+        assert (await http.get("/wait")).json()["code"] == "daemon_busy"
+
+
+async def test_an_http1_handler_ends_when_its_client_leaves_but_not_on_a_half_close(admin):
+    request = b"GET /wait HTTP/1.1\r\nHost: x\r\n\r\n"
+    async with await trio.open_unix_socket(admin.path) as stream:
+        await stream.send_all(request)
+        await until(lambda: admin.waiting)
+    await until(lambda: not admin.waiting)
+    async with await trio.open_unix_socket(admin.path) as stream:
+        await stream.send_all(request * 2 + b"nonsense\r\n\r\n")
+        await stream.send_eof()
+        await until(lambda: admin.waiting)
+        admin.release.set()
+        replies = b"".join([data async for data in stream])
+    assert replies.count(b"released") == 2 and b"400 Bad Request" in replies
 
 
 async def test_openapi_describes_every_route(admin, client):

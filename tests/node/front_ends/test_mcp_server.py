@@ -11,7 +11,7 @@ import trio
 from mcp import Client, StdioServerParameters
 
 from tallynode.client import purchases
-from tallynode.client.async_connection import AsyncAdminClient
+from tallynode.client.asynchronous import AsyncClient
 from tallynode.node.mcp import buying, market, offers, server
 from tallynode.wire.admin.endpoint import Endpoint, NoFields
 from tests.support.daemon import TALLYNODE
@@ -45,7 +45,7 @@ class Model:
 @asynccontextmanager
 async def model(daemon, *profiles, max_price=None):
     """The same server in this process, which spares each test the SDK's start."""
-    admin = AsyncAdminClient(daemon.directory / "admin.sock", server.ENDPOINTS)
+    admin = AsyncClient(daemon.directory, allowed=server.ENDPOINTS)
     async with trio.open_nursery() as nursery:
         tools = offers.OfferTools(admin, max_price).tools()
         tools += buying.BuyingTools(nursery, admin, max_price).tools()
@@ -229,7 +229,7 @@ async def test_of_the_whole_route_table_a_model_reaches_only_a_customers_part(me
         "POST /v1/orders/approve",
         "POST /v1/market/deposit",
     } <= table - REACHABLE
-    admin, reached = AsyncAdminClient(tmp_path / "no-daemon.sock", server.ENDPOINTS), set()
+    admin, reached = AsyncClient(tmp_path, allowed=server.ENDPOINTS), set()
     for route in table:
         method, path = route.split()
         with pytest.raises((PermissionError, server.Failure)) as caught:
@@ -308,3 +308,17 @@ def test_a_missing_sdk_is_named():
     )
     done = subprocess.run([sys.executable, "-c", script, "mcp"], capture_output=True, timeout=60)
     assert (done.returncode, done.stdout, b"'.[mcp]'" in done.stderr) == (1, b"", True)
+
+
+async def test_arguments_are_understood_as_models_write_them(mesh):
+    async with model(mesh.buyer) as call:
+        for number, wait in enumerate(("120", 120.0, " 120.0")):
+            bought = await call.buy(f"loose-{number}", wait_secs=wait, max_price=25.0)
+            assert bought["result"] == "hi"
+        unnamed = [(await call.buy("", prompt=42, max_price=""))["task_id"] for _ in range(2)]
+        assert len(set(unnamed)) == 2
+        assert (await call("status", peer="seller", task_id=unnamed[0], offset="1"))[
+            "result"
+        ] == "2"
+        for wrong in ({"wait_secs": "soon"}, {"wait_secs": 0.5}, {"max_price": 1e30}):
+            assert (await call.buy("loose", fails=True, **wrong))["code"] == "bad_request"

@@ -11,11 +11,12 @@ from msgspec import to_builtins
 
 from tallynode.client.connection import PendingCall
 from tallynode.client.failure import Failure
+from tallynode.client.purchases import cause_of
 from tallynode.node.cli.commands.buy.batch_plan import PlannedTask
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.format import count, duration, in_tokens
 from tallynode.node.cli.support.invocation import Invocation, interrupted
-from tallynode.node.cli.support.orders import NoOrder, cause_of, succeeded
+from tallynode.node.cli.support.orders import NoOrder, succeeded
 from tallynode.node.cli.support.progress import REDRAW_SECS
 from tallynode.wire.admin.common import TokenView
 from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest

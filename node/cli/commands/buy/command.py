@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tallynode.client.failure import Failure
+from tallynode.client.purchases import new_task_id
 from tallynode.node.cli.support import attachments, results, terminal
 from tallynode.node.cli.support.arguments import (
     complete_file,
@@ -16,7 +17,7 @@ from tallynode.node.cli.support.arguments import (
 )
 from tallynode.node.cli.support.format import duration, peer_of
 from tallynode.node.cli.support.invocation import Invocation, command, interrupted
-from tallynode.node.cli.support.orders import NoOrder, new_task_id, order_failure, succeeded
+from tallynode.node.cli.support.orders import NoOrder, order_failure, succeeded
 from tallynode.node.cli.support.progress import REDRAW_SECS, PlacePoller, TransferPoller
 from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest
