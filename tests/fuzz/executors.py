@@ -86,7 +86,7 @@ TARGETS = {
     "runner request": _runner(
         runner_protocol.DAEMON_MESSAGES,
         runner_protocol.RunJob(1, JOB),
-        runner_protocol.RunHook(1, ("ask",), "/", b"{}"),
+        runner_protocol.RunHook(1, PROGRAM, b"{}"),
         runner_protocol.KeepPrograms(frozenset({PROGRAM}), 20),
     ),
     "runner reply": _runner(

@@ -24,7 +24,7 @@ def test_tab_completes_commands_options_files_and_peers(nodes, screen, tmp_path)
             screen.wait_for("ready> ")
             screen.type('eval "$(tallynode completion bash)"; PS1=set$PS1\n')
             screen.wait_for("setready> ")
-            screen.type("tallynode bu\tse\techo --max\t5 --batch pro\t")
+            screen.type("tallynode bu\tse\techo --max-p\t5 --batch pro\t")
             screen.wait_for("tallynode buy seller echo --max-price 5 --batch prompts.txt")
         finally:
             bash.kill()

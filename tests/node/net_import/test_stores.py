@@ -14,8 +14,9 @@ JOURNAL, ENGINE, LOG = "a2a-journal.json", "payment-engine.json", "billing.jsonl
 
 
 def dump(node):
+    """Return the journal as SQL, without the count that every commit raises."""
     with closing(sqlite3.connect(node.directory / "journal.db")) as db:
-        return list(db.iterdump())
+        return [line for line in db.iterdump() if 'INTO "commit_count"' not in line]
 
 
 def assert_refused(migration, node, cause, *names):
