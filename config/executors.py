@@ -33,6 +33,7 @@ _ONLY_FOR = {
     "processes": _KINDS[1:],
     "concurrency": ("worker", "function"),
     "python": ("function",),
+    "typed": ("function",),
     "secrets": ("worker", "function"),
     "reattach": ("worker",),
     "health": ("worker",),
@@ -52,6 +53,7 @@ def read_executor(table: Table, directory: Path) -> _Executor:
         concurrency=table.optional("concurrency", values.integer(1, MAX_CONCURRENCY)),
         reattach=bool(table.optional("reattach", values.boolean)),
         health=bool(table.optional("health", values.boolean)),
+        typed=bool(table.optional("typed", values.boolean)),
         secrets=_read_secrets(table),
     )
     if kind == "worker":

@@ -75,6 +75,8 @@ class Price:
     amount: Annotated[int, Setting()]
     pay_to: Annotated[str | None, Setting()] = None
     extra: tuple[tuple[str, str | int], ...] = ()  # The asset's `Asset.extra`.
+    per_kib: Annotated[int, Setting()] = 0  # This is added for each started KiB of input.
+    metered: Annotated[bool, Setting()] = False  # The price is a ceiling.
 
 
 @frozen
@@ -143,6 +145,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     concurrency: int | None = None
     reattach: bool = False
     health: bool = False
+    typed: bool = False  # The parameters of the function are the service's input.
     secrets: tuple[tuple[str, str], ...] = ()  # Each secret's name and the path of its file.
 
 
@@ -167,6 +170,7 @@ class Service:
     worker: WorkerSettings | None = None
     description: Annotated[str | None, Setting(values.text(MAX_DESCRIPTION_BYTES))] = None
     preflight: Annotated[tuple[str, ...] | None, Setting()] = None
+    input_schema: Annotated[str | None, Setting()] = None  # The schema itself, as JSON.
     sandbox: _Flag = True
     writable: Annotated[tuple[Path, ...], Setting()] = ()
     env: Annotated[tuple[tuple[str, str], ...], Setting()] = field(default=(), repr=False)

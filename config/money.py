@@ -97,6 +97,8 @@ def read_prices(service: Table, payments: Payments) -> tuple[Price, ...]:
         price = _read_price(table := evolve(table, subject=service.subject), payments)
         if prices.setdefault((price.network, price.asset), price) is not price:
             raise table.error(None, f"is a second price in {price.asset}; keep one")
+    if len({price.metered for price in prices.values()}) > 1:
+        raise service.error("price", "must have `metered` in every one of its prices, or in none")
     return tuple(prices.values())
 
 
@@ -104,6 +106,8 @@ def _read_price(table: Table, payments: Payments) -> Price:
     table.check_keys("a service's price")
     asset = read_asset(table, payments, "amount")
     amount = table.required("amount", amount_of(asset))
+    per_kib = table.optional("per_kib", amount_of(asset)) or 0
+    metered = table.optional("metered", values.boolean) or False
     if amount == 0:
         raise table.error("amount", 'must be above 0; to charge nothing, write price = "free"')
     pay_to = table.optional("pay_to", address_on(asset.network))
@@ -120,7 +124,7 @@ def _read_price(table: Table, payments: Payments) -> Price:
                 "that each payment is checked on the chain; to believe the facilitator instead, "
                 "set trust_facilitator = true in [payments]",
             )
-    return Price(asset.network, asset.asset, amount, pay_to, asset.extra)
+    return Price(asset.network, asset.asset, amount, pay_to, asset.extra, per_kib, metered)
 
 
 def read_market_asset(table: Table, payments: Payments) -> Asset:

@@ -6,6 +6,7 @@ from attrs import evolve
 
 from tallynode.config import environment, programs, sandbox, values
 from tallynode.config.executors import read_executor
+from tallynode.config.input_schema import schema_file
 from tallynode.config.model import Audience, Peer, Service
 from tallynode.config.money import Payments, read_prices
 from tallynode.config.sections import node_ids
@@ -58,11 +59,17 @@ def _read_service(table: Table, peers: Sequence[Peer], payments: Payments) -> Se
         worker=worker,
         directory=directory,
         preflight=table.optional("preflight", programs.argv(base, directory)),
+        input_schema=table.optional("input_schema", schema_file(base)),
         writable=table.optional("writable", sandbox.writable(table.file)) or (),
         env=table.optional("env", environment.variables) or (),
         env_file=table.optional("env_file", environment.env_file(base)),
         audience=_read_audience(table, peers),
     )
+    if worker and worker.typed and service.input_schema:
+        raise table.error(None, "has both `typed` and `input_schema`; keep one")
+    if prices and prices[0].metered and not ("function" in table or "worker" in table):
+        cause = "can be metered only for a `function` or a `worker`, which can say what a task used"
+        raise table.error("price", cause)
     if "max_slots_per_peer" not in table:
         # One slot is left for others, unless the operator lets one peer reserve them all.
         stated = service.max_reservations_per_peer if "max_reservations_per_peer" in table else 1

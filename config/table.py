@@ -43,7 +43,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
         *_keys_of(model.Service),
         *_keys_of(model.Audience),
         *("command", "worker", "function", "a2a", "temporal"),
-        *("python", "processes", "concurrency", "secrets", "reattach", "health"),
+        *("python", "processes", "concurrency", "secrets", "reattach", "health", "typed"),
     ),
     "a service's price": _keys_of(model.Price),
     "a service's a2a": ("url", "token_file", "token_header", "ca_file"),

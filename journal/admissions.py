@@ -91,6 +91,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     price: Money | None  # The first price of the offer, or None if the service is free.
     executor_spec: ExecutorSpec = field(name="recipe")
     other_prices: tuple[Money, ...] = ()  # The requester may pay one of these instead.
+    metered: bool = False  # The prices are ceilings, and the task says what it has used.
 
     @property
     def prices(self) -> tuple[Money, ...]:
@@ -137,7 +138,9 @@ class Payment(Struct, frozen=True, kw_only=True):
     refund_asked: bool = False  # The operator asked for the refund, so it needs no refund budget.
     refund_from: str | None = None  # The only wallet that may send the refund.
     tracking: Tracking | None = None  # For the payment, and from `refund_from` on for the refund.
-    refund_amount: str | None = None  # In atomic units. None means the whole price.
+    # The remainder of a price that the task has used in part, in atomic units. With None, a refund
+    # undoes the whole sale.
+    refund_amount: str | None = None
 
     @property
     def refund(self) -> Money:
@@ -389,14 +392,20 @@ def refunded_after(db: Connection, service: str, deadline: int, limit: int) -> l
 
 
 def has_completed_purchase(db: Connection, owner: Owner) -> bool:
-    """Whether the owner has paid for a task that ran to its end and was not refunded."""
+    """Whether the owner has paid for a task that ran to its end and was not refunded in full."""
     query = (
-        "SELECT 1 FROM admission JOIN payment ON payment.admission = id"
+        "SELECT payment.body FROM admission JOIN payment ON payment.admission = id"
         " JOIN launch ON launch.admission = id WHERE owner_kind = ? AND owner_id = ?"
-        " AND phase IN ('finished', 'retired') AND queue_from IS NULL AND state = 'settled'"
-        " AND service != ? LIMIT 1"
+        " AND phase IN ('finished', 'retired') AND queue_from IS NULL AND state = ?"
+        " AND service != ? LIMIT ?"
     )
-    return bool(db.execute(query, (owner.kind, owner.id, funding.SERVICE_ID)).fetchall())
+    return any(
+        load(body, Payment).charged
+        for state, limit in (("settled", 1), ("refunded", 64))
+        for (body,) in db.execute(
+            query, (owner.kind, owner.id, state, funding.SERVICE_ID, limit)
+        ).fetchall()
+    )
 
 
 _AT_STAKE = (

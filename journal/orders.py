@@ -6,11 +6,13 @@ from sqlite3 import Connection
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tallynode.journal.values import NEVER, History, Money, node_bytes
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.payments import mock
 
 Key = tuple[int, str]  # An order is identified by its provider's node id and its task id.
 # What became of a result whose reference names an artifact. It is `due` until the daemon has `kept`
@@ -88,6 +90,7 @@ class RefundClaim(Struct, frozen=True):
     note: str
     transaction: str
     decided_by: int  # From this time on, the unconfirmed refund is in the unresolved queue.
+    remainder: str | None = None  # The amount, if only the unused part of the price is returned.
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -313,10 +316,18 @@ def totals(db: Connection) -> dict[tuple[int, str, str], int]:
 
 
 def hold_of(order: Order | None) -> tuple[int, Money] | None:
-    """Return the day and the price with which the order counts against the limits, if it does."""
+    """Return the day and the amount with which the order counts against the limits, if it does.
+
+    A refund of real money frees the limits only once the chain shows it. For mock money there is no
+    proof but the provider's word, so a refund counts once it is due.
+    """
     if order is None or order.quoted is None or order.spent_on is None:
         return None
-    return order.spent_on, order.quoted.price
+    price = order.quoted.price
+    held = (
+        order.charged if price.network == mock.NETWORK else price.units - int(order.remainder or 0)
+    )
+    return order.spent_on, price if held == price.units else replace(price, amount=str(held))
 
 
 def _columns(order: Order) -> dict[str, object]:

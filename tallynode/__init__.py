@@ -91,6 +91,26 @@ class Task:
         self.deadline: int = request.get("deadline", 0)
         self.secrets = secrets
         self.cancelled = threading.Event()
+        self._charges: list[int | str] = []
+
+    def charge(self, amount: int | str) -> None:
+        """Add to what the task has used of its metered price. The rest of the price is refunded.
+
+        The amount is in atomic units, or in a token's own units, as in "0.25 USDC".
+        """
+        if isinstance(amount, bool) or not (
+            isinstance(amount, str) or hasattr(amount, "__index__")
+        ):
+            raise TypeError('a charge is a whole number of atomic units, or text like "0.25 USDC"')
+        if not isinstance(amount, str) and amount < 0:
+            raise ValueError("a charge cannot be negative")
+        self._charges.append(amount if isinstance(amount, str) else int(amount))
+
+    def _charge_member(self) -> Message:
+        """Return the `charge` of the answer. The node adds up a list, as it knows the token."""
+        whole = [amount for amount in self._charges if isinstance(amount, int)]
+        parts = [sum(whole), *(amount for amount in self._charges if isinstance(amount, str))]
+        return {"charge": parts if parts[1:] else parts[0]} if self._charges else {}
 
 
 def worker(
@@ -512,7 +532,7 @@ class _Server:
                 self._main_call = None
             self._run_count -= call.kind == "run"
             del self._calls[call.task.id]
-            self._send({"id": call.task.id, **reply})
+            self._send({"id": call.task.id, **reply, **call.task._charge_member()})
             if call.kind == "run" and self._waiting:
                 self._start(self._waiting.popleft())
             self._lock.notify()

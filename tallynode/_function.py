@@ -1,6 +1,6 @@
 """The worker of a `function` service. The Python that runs this script need not have tallynode.
 
-Usage: python _function.py FILE.py:NAME | MODULE:NAME
+Usage: python _function.py FILE.py:NAME | MODULE:NAME [typed]
 
 The function's module is given what it would have if it were run by hand.
 """
@@ -72,13 +72,18 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def main(target: str) -> None:
+def main(target: str, is_typed: bool) -> None:
     _worker_api._redirect_stdio()
     source, _, name = target.rpartition(":")
     is_file = source.endswith(".py")
     module = _import_file(Path(os.path.abspath(source))) if is_file else _import_module(source)
-    _worker_api.worker(getattr(module, name))
+    if not is_typed:
+        _worker_api.worker(getattr(module, name))
+        return
+    describing = _load("tallynode._typed", Path(__file__).with_name("_typed.py"))
+    typed = describing.TypedFunction(getattr(module, name))
+    _worker_api._Server(typed.as_run(), {"schema": lambda task: typed.schema}, None).serve()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], sys.argv[2:] == ["typed"])

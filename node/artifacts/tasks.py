@@ -188,6 +188,21 @@ class TaskFiles:
         for artifact in found:  # From here on the admission protects its inputs, not the lease.
             artifacts.lease(db, artifact, self._store.now(), 0)
 
+    def input_bytes(self, db: Db, owner: Owner, origin: Origin | None, brief: Brief) -> int:
+        """Return the size of a task's prompt and attachments together. Raises FilesRefused."""
+        try:
+            held = [
+                _require_held(db, owner, brief.task_id, each) for each in _inputs(brief, origin)
+            ]
+        except Refused as error:
+            raise FilesRefused(error.code, str(error)) from None
+        return len(brief.prompt.encode()) + sum(artifact.size for artifact, _ in held)
+
+    def attachment_names(self, owner: Owner, brief: Brief) -> list[str]:
+        """Return the names under which a task will find its attachments. Raises Refused."""
+        attached = (needed for needed in inputs_of(brief) if not needed.is_prompt)
+        return [self._held(owner, brief.task_id, needed)[1] for needed in attached]
+
     async def with_prompt_inline(self, owner: Owner, brief: Brief) -> Brief:
         """Put a prompt that was sent as an artifact back into the brief. Raises Refused."""
         for needed in inputs_of(brief):

@@ -56,6 +56,15 @@ class Uploader:
         if inputs_of(brief):
             await self.attach(brief)
 
+    def input_bytes(self, brief: Brief) -> int:
+        """Return the size of a brief's prompt and attachments together. Raises Refused."""
+        size = len(brief.prompt.encode())
+        for task_input in inputs_of(brief):
+            if (found := self._store.find(LOCAL, task_input.digest)) is None:
+                raise _missing_error(task_input.digest)
+            size += found.size
+        return size
+
     async def is_accepted_by(self, provider: int) -> bool:
         """Say whether the provider takes uploads. Raises Refused if it cannot be reached."""
         return await self._client.is_served_by(provider)

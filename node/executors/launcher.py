@@ -70,7 +70,8 @@ class Job(Struct, frozen=True, kw_only=True):
     max_output_bytes: int
     attachments: tuple[Attachment, ...] = ()
     result_file: str | None = None  # The path to which a large output is written.
-    verb: Literal["run", "attach", "abort", "health"] = "run"  # Only `run` starts work.
+    # Only `run` starts work.
+    verb: Literal["run", "attach", "abort", "health", "schema"] = "run"
     # The last three fields are for a program with `reattach`. The times are in Unix seconds.
     handle: str | None = None
     started_at: int = 0
@@ -96,6 +97,7 @@ class Outcome(Struct, frozen=True):
     handle: str | None = None
     # A program with `reattach` reported this outcome itself, so asking again would not change it.
     final: bool = False
+    charge: tuple[str, ...] | None = None  # The amounts that the task says it used, to be added up.
 
     @property
     def never_began(self) -> bool:

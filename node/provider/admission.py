@@ -21,9 +21,10 @@ from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.tasks import FilesRefused, TaskFiles, sends_files
 from tallynode.node.executors.launcher import Launcher, NoAnswer
 from tallynode.node.provider import events as on
-from tallynode.node.provider import lifecycle, rules
+from tallynode.node.provider import lifecycle, pricing, rules
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.health import ServiceHealth, Unhealthy
+from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.programs import hook_of
 from tallynode.node.provider.queue import SlotQueue
@@ -35,6 +36,7 @@ from tallynode.wire.a2a.documents import Ack, Brief, Busy, PrepareReply, Rejecte
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments.proof import Proof
+from tallynode.wire.payments.rates import has_rates
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,10 @@ def _is_same_reservation(current: Admission | None, checked: Admission | None) -
     if checked is None:
         return current is None or current.price is None
     return current is not None and current.admission_id == checked.admission_id
+
+
+def _origin(known: Admission | None, caller: Caller | None) -> Origin | None:
+    return known.origin if known else caller.origin if caller else None
 
 
 class AdmissionControl:
@@ -66,6 +72,7 @@ class AdmissionControl:
         catalog: Catalog,
         tasks: TaskLauncher,
         health: ServiceHealth,
+        inputs: InputChecker,
         launcher: Launcher,
         files: TaskFiles,
         random: Callable[[int], bytes],
@@ -75,13 +82,19 @@ class AdmissionControl:
         self._catalog = catalog
         self._tasks = tasks
         self._health = health
+        self._inputs = inputs
         self._launcher = launcher
         self._files = files
         self._random = random
         self.queue = SlotQueue(store, self.free_slots)
 
-    async def prepare(self, owner: Owner, caller: Caller | None, brief: Brief) -> PrepareReply:
-        """Reserve a slot for a task, or say why the task would not be run."""
+    async def prepare(
+        self, owner: Owner, caller: Caller | None, brief: Brief, *, by_rate: bool = False
+    ) -> PrepareReply:
+        """Reserve a slot for a task, or say why the task would not be run.
+
+        With `by_rate`, a price that is metered or per KiB applies in place of its fixed amount.
+        """
         key = owner, brief.task_id
         known = self._store.get(key)
         if known is not None:
@@ -103,13 +116,13 @@ class AdmissionControl:
             return Busy()
         try:
             return await self._store.change(
-                lambda transaction: self._reserve(transaction, key, caller, brief)
+                lambda transaction: self._reserve(transaction, key, caller, brief, by_rate)
             )
         except FilesRefused as error:
             return Busy() if error.code == CROWDED else Rejected(str(error))
 
     def _reserve(
-        self, transaction: Transaction, key: Key, caller: Caller | None, brief: Brief
+        self, transaction: Transaction, key: Key, caller: Caller | None, brief: Brief, by_rate: bool
     ) -> PrepareReply:
         if (known := transaction.find(key)) is not None:
             owned(caller, known)
@@ -119,6 +132,10 @@ class AdmissionControl:
                 return rules.reservation(known, self._node_id)
         if isinstance(terms := self._resolve(caller, brief), str):
             return Rejected(terms)
+        if has_rates(terms.offer.pricing_terms):
+            size = self._files.input_bytes(transaction.db, key[0], _origin(known, caller), brief)
+            if isinstance(terms := pricing.terms_for_input(terms, size, by_rate=by_rate), str):
+                return Rejected(terms)
         if reason_to_wait(transaction.db, key[0], terms, transaction.now):
             return Busy()
         has_room = rules.may_reserve(terms, key[0], self._slot_usage(transaction, terms, key[0]))
@@ -216,7 +233,7 @@ class AdmissionControl:
         *,
         is_submit: bool = False,
     ) -> str | None:
-        """Check the worker's health, and return the preflight program's objection if it has one.
+        """Check the worker's health, and return any objection of the schema or of the preflight.
 
         Raises NoAnswer if the program gave no answer or the worker is loading, and Unhealthy if
         the worker is down.
@@ -224,16 +241,27 @@ class AdmissionControl:
         spec, offer = terms.executor_spec, terms.offer
         is_paid = is_submit and (known or terms).price is not None
         await self._health.require(terms, is_submit=is_submit, is_paid=is_paid)
-        if spec.preflight is None:
+        # The input of a task that has a reservation was checked when the reservation was made.
+        schema = None if known else await self._inputs.schema(terms)
+        if spec.preflight is None and schema is None:
             return None
         if known and known.terms:  # The program is shown the offer that was agreed.
             offer = known.terms.offer
-        origin: Origin | None = known.origin if known else caller.origin if caller else None
-        if sends_files(origin):
+        attachments: list[str] = []
+        if sends_files(_origin(known, caller)):
             try:
+                attachments = self._files.attachment_names(owner, brief) if schema else []
                 brief = await self._files.with_prompt_inline(owner, brief)
             except Refused as error:
                 return str(error)
+        if schema is not None:
+            check = self._inputs.objection(
+                owner, offer.service_id, schema, brief.prompt, attachments
+            )
+            if objection := await check:
+                return objection
+        if spec.preflight is None:
+            return None
         preflight = hook_of(self._catalog.program(spec), spec.preflight)
         question = encode({"owner": str(owner), "offer": offer, "brief": brief})
         try:

@@ -7,7 +7,7 @@ from tallynode.config.model import Audience, Config, Price, Service
 from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
-from tallynode.node.provider.programs import catalog_programs, program_of
+from tallynode.node.provider.programs import VALIDATOR, catalog_programs, program_of
 from tallynode.node.provider.sandboxes import NodeFiles
 from tallynode.wire.a2a import advert, bodies, reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
@@ -15,35 +15,52 @@ from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import encode
-from tallynode.wire.payments import evm, funding, mock
+from tallynode.wire.payments import evm, funding, mock, rates
 from tallynode.wire.payments.terms import write_terms
 from tallynode.wire.payments.x402 import Requirements
 
 _PAYMENT_TIMEOUT_SECS = 60  # x402 requires this field, and Net does not use it.
 
 
-def _template(identity: Identity, price: Price) -> bytes:
+def _rate(price: Price) -> rates.Rate | None:
+    if not (price.per_kib or price.metered):
+        return None
+    return rates.Rate(str(price.amount), str(price.per_kib), price.metered)
+
+
+def _fixed_amount(service: Service, price: Price) -> str:
+    """Return what Net is offered: the price of the longest prompt that Net may send."""
+    rate = _rate(price)
+    return str(rate.amount_for(service.max_prompt_bytes) if rate else price.amount)
+
+
+def _template(identity: Identity, service: Service, price: Price) -> bytes:
     """Return a price as x402 requirements, which a requester copies into its quote request."""
+    extra: dict[str, object] = dict(price.extra)
+    if rate := _rate(price):
+        extra[rates.EXTRA_KEY] = rate
     requirements = Requirements(
         scheme=mock.SCHEME if price.network == mock.NETWORK else evm.SCHEME,
         network=price.network,
-        amount=str(price.amount),
+        amount=_fixed_amount(service, price),
         asset=price.asset,
         pay_to=price.pay_to or str(identity.node_id),
         max_timeout_seconds=_PAYMENT_TIMEOUT_SECS,
-        extra=dict(price.extra) or None,
+        extra=extra or None,
     )
     return encode(requirements)
 
 
 def _pricing_terms(identity: Identity, service: Service) -> str:
-    templates = tuple(_template(identity, price) for price in service.prices)
+    templates = tuple(_template(identity, service, price) for price in service.prices)
     return write_terms(identity.entity_id, capability(identity.node_id, service.id), templates)
 
 
 def terms_of(identity: Identity, service: Service) -> Terms:
     """Return a configured service as the terms that are offered and stored with each task."""
-    prices = [Money(price.network, price.asset, str(price.amount)) for price in service.prices]
+    prices = [
+        Money(each.network, each.asset, _fixed_amount(service, each)) for each in service.prices
+    ]
     return Terms(
         offer=Offer(
             service_id=service.id,
@@ -90,9 +107,10 @@ def terms_of(identity: Identity, service: Service) -> Terms:
     )
 
 
-def _advert(terms: Terms) -> advert.Advert:
+def _advert(terms: Terms, service: Service) -> advert.Advert:
     prices = tuple((price.network, price.asset, price.amount) for price in terms.prices)
-    return advert.Advert(terms.offer.revision, prices)
+    each_rate = tuple(map(_rate, service.prices))
+    return advert.Advert(terms.offer.revision, prices, each_rate if any(each_rate) else ())
 
 
 def _paging_problem(offers: Sequence[Offer]) -> str | None:
@@ -135,7 +153,8 @@ class Catalog:
         if (cause := _paging_problem(offers)) is not None:
             raise ConfigError(config.path, "services", cause)
         self.served, self.offers, self.described = served, offers, described
-        self._audiences = {(service.id, service.revision): service.audience for service in services}
+        self._services = {(service.id, service.revision): service for service in services}
+        self.assets = config.assets
         self._node_files = NodeFiles(config)
         self._programs = catalog_programs(served.values(), self._node_files)
         defaults = [served[service.id, service.revision] for service in services if service.default]
@@ -145,12 +164,22 @@ class Catalog:
     def adverts(self) -> dict[str, str]:
         """The catalog as metadata for this node's announcement, where other nodes search it."""
         return advert.write(
-            (offer.service_id, _advert(self.described[offer.service_id])) for offer in self.offers
+            (name, _advert(terms, self._services[name, terms.offer.revision]))
+            for name, terms in sorted(self.described.items())
         )
 
     @property
     def programs(self) -> frozenset[Program]:
-        return frozenset(self._programs.values())
+        needs_validator = any(self.is_typed(terms) for terms in self.served.values())
+        return frozenset((*self._programs.values(), *[VALIDATOR] * needs_validator))
+
+    def is_typed(self, terms: Terms) -> bool:
+        worker = terms.executor_spec.worker
+        return bool(worker and worker.typed) or self.configured_schema(terms.offer) is not None
+
+    def configured_schema(self, offer: Offer) -> str | None:
+        service = self._services.get((offer.service_id, offer.revision))
+        return service.input_schema if service else None
 
     def details(self, service_id: str) -> OfferDetails | None:
         """Return what a requester can learn about the described revision, beside its offer."""
@@ -161,6 +190,11 @@ class Catalog:
             revision=terms.offer.revision,
             refund_on_failure=spec.refund_on_failure,
             refund_unresolved_after_secs=spec.refund_unresolved_after_secs,
+            max_long_prompt_bytes=spec.max_long_prompt_bytes,
+            max_attachment_bytes=spec.max_attachment_bytes,
+            max_output_bytes=spec.max_output_bytes,
+            timeout_secs=spec.timeout_secs,
+            typed=self.is_typed(terms),
         )
 
     def program(self, spec: ExecutorSpec) -> Program:
@@ -191,7 +225,7 @@ class Catalog:
         if (described := self.described.get(offer.service_id)) is None:
             return []
         keys = (offer.service_id, offer.revision), (offer.service_id, described.offer.revision)
-        return [self._audiences[key] for key in keys if key in self._audiences]
+        return [self._services[key].audience for key in keys if key in self._services]
 
     def current(self, admission: Admission) -> Terms:
         """Return the configured terms of an admission's revision, or else the stored ones.

@@ -25,6 +25,7 @@ from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import Began, Job, JobEvent, Launcher, Outcome, Report
 from tallynode.node.provider import events as on
 from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.pricing import with_remainder
 from tallynode.node.provider.reattach import ExternalRunTracker, record_cancel
 from tallynode.node.provider.refund_limit import RefundLimit
 from tallynode.node.provider.rules import external_run_for
@@ -161,9 +162,12 @@ class TaskLauncher:
             self._ended[key] = admission.service
             self._wake_waiters()
             outcome = _reported_outcome(key, outcome, cancel)
+            outcome, remainder = with_remainder(admission, outcome, self._catalog.assets)
             ran_secs = min(trio.current_time() - began_at, spec.timeout_secs)
             digest = result.digest if result else None
             event = event_for(outcome, brief, spec, digest, can_download=_can_download(admission))
+            if remainder:
+                event = evolve(event, refund_amount=remainder)
             if outcome.kind == "cancelled" and not cancel.is_set():
                 event = evolve(event, given_up=True)
             await self._store.commit_with_retry(
@@ -252,7 +256,7 @@ def _record(
         if (payment := ended.payment) is None or event.never_began or event.stopped:
             return
         limit = RefundLimit(transaction.db, terms, transaction.now)
-        is_refunded = payment.state == "refund_owed" and payment.refund == payment.price
+        is_refunded = payment.state == "refund_owed" and payment.refund_amount is None
         if is_refunded or ended.refund_at is not None:
             limit.count_refunded(ended.owner, ran_secs)
         else:

@@ -44,8 +44,8 @@ The payment
 
 A payment only moves forwards, except that `PaymentDeclined` removes one that is still settling. A
 refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded
-(`_is_refunded_at_once`), when `refund_at` passes, when the operator asks, or when money arrives for
-a task that was already resolved as not completed.
+(`_is_refunded_at_once`) or leaves a remainder of its metered price, when `refund_at` passes, when
+the operator asks, or when money arrives for a task that was already resolved as not completed.
 Entering `settling` asks for the effect SETTLE, and entering `refund_owed` asks for REFUND.
 
 What the rules guarantee
@@ -451,6 +451,9 @@ def _resolve(admission: Admission, outcome: State, now: int) -> AdmissionTransit
 
 def _explain_refusal(admission: Admission, event: Event) -> str:
     money = admission.payment.state if admission.payment else None
+    is_remainder = admission.payment is not None and admission.payment.refund_amount is not None
+    if isinstance(event, on.Refund) and money == "refunded" and is_remainder:
+        return "this task was already refunded what it did not use, and a payment has one refund"
     if isinstance(event, on.Refund) and money != "settled":
         return {
             None: "nothing was paid for this task",

@@ -26,6 +26,13 @@ _ADAPTERS = {
     "a2a": "tallynode.node.executors.adapters.agent",
     "temporal": "tallynode.node.executors.adapters.workflow",
 }
+# The worker that checks typed input. With two processes, one slow check delays no other owner.
+VALIDATOR = Program(
+    kind="worker",
+    argv=(sys.executable, "-P", "-m", "tallynode.node.executors.validator"),
+    directory="/",
+    processes=2,
+)
 _DEFAULTS = WorkerSettings()
 _MAX_HASHED_BYTES = 1 << 20  # A larger file is compared by its size, time and inode.
 
@@ -82,7 +89,7 @@ def program_of(spec: ExecutorSpec, node_files: NodeFiles) -> Program:
     env = _variables(spec)
     return Program(
         kind=spec.executor,
-        argv=_argv(spec.argv, settings.builtin),
+        argv=_argv(spec.argv, settings.builtin) + ("typed",) * settings.typed,
         directory=spec.directory,
         max_memory_bytes=spec.max_memory_bytes,
         processes=settings.processes,

@@ -35,6 +35,7 @@ from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.events import Effect
 from tallynode.node.provider.health import ServiceHealth
+from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
@@ -111,12 +112,14 @@ class Provider:
         self.files = TaskFiles(artifact_store)
         self.tasks = TaskLauncher(nursery, store, catalog, launcher, self.files)
         self.health = ServiceHealth(nursery, catalog, launcher)
+        self.inputs = InputChecker(catalog, launcher)
         self.admission = admission = AdmissionControl(
             node_id=identity.node_id,
             store=store,
             catalog=catalog,
             tasks=self.tasks,
             health=self.health,
+            inputs=self.inputs,
             launcher=launcher,
             files=self.files,
             random=random,
@@ -130,7 +133,15 @@ class Provider:
         market_record = market.task_record if market else None
         self._results = results = ResultTracker(store, mesh, access)
         services = TaskServices(
-            store, catalog, admission, self.tasks, results, access, counters, market_record
+            store,
+            catalog,
+            self.inputs,
+            admission,
+            self.tasks,
+            results,
+            access,
+            counters,
+            market_record,
         )
         quotes = QuoteService(identity, store, settlers, counters)
         payments = PayService(identity, store, quotes, transfers, settlers, counters)
@@ -195,6 +206,7 @@ class Provider:
         """Sell what `config` lists. If this raises ConfigError, nothing has changed."""
         self.catalog.replace(config)
         self.health.forget_old_programs()
+        self.inputs.forget_old_programs()
         self._mesh.set_metadata(self.catalog.adverts)
         self._launcher.keep(self.catalog.programs)
         self._transfers.wake()

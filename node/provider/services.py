@@ -5,15 +5,20 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from tallynode.journal.admissions import Admission, Key, Phase
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.guard import Access, owned
 from tallynode.node.access.rules import profile_refusal
+from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.store import AdmissionStore
@@ -38,8 +43,10 @@ from tallynode.wire.a2a.bodies import (
 from tallynode.wire.a2a.documents import Ack, Brief, Busy, PageRequest, Record, Rejected, State
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.payments import rates
 from tallynode.wire.payments.proof import Proof
-from tallynode.wire.rpc.frames import INTERNAL, OK, Response
+from tallynode.wire.rpc.frames import INTERNAL, OK, Headers, Response
+from tallynode.wire.trust import Trust
 
 # When the journal cannot be read, status and cancel answer with an error. A status of `null` would
 # say that the task is unknown, and a cancel of `false` would say that the task has ended.
@@ -51,6 +58,14 @@ def wire_state(admission: Admission) -> State | None:
     return State("running") if admission.phase is Phase.RUNNING else admission.outcome
 
 
+def _refund_header(admission: Admission, request: Request) -> Headers:
+    """Tell a tallynode what it gets back, so that it knows the task's cost as soon as its end."""
+    payment = admission.payment
+    if request.trust is Trust.SEALED and payment and payment.state in ("refund_owed", "refunded"):
+        return ((extensions.REFUND_HEADER, payment.refund.amount.encode()),)
+    return ()
+
+
 class TaskServices:
     """Decodes the `net.a2a.*` calls, passes them on, counts refusals and encodes the replies."""
 
@@ -58,6 +73,7 @@ class TaskServices:
         self,
         store: AdmissionStore,
         catalog: Catalog,
+        inputs: InputChecker,
         admission_control: AdmissionControl,
         tasks: TaskLauncher,
         results: ResultTracker,
@@ -68,6 +84,7 @@ class TaskServices:
         self._access = access
         self._store = store
         self._catalog = catalog
+        self._inputs = inputs
         self._admission_control = admission_control
         self._tasks = tasks
         self._results = results
@@ -99,7 +116,12 @@ class TaskServices:
             service_id = details.read_request(request.body)
         except Malformed as error:
             return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
-        return Response(OK, details.write_reply(self._catalog.details(service_id)))
+        found = self._catalog.details(service_id)
+        if found is not None and found.typed:
+            with suppress(NoAnswer):
+                schema = await self._inputs.schema(self._catalog.described[service_id])
+                found = replace(found, input_schema=schema)
+        return Response(OK, details.write_reply(found))
 
     async def _prepare(self, request: Request) -> Response:
         try:
@@ -113,8 +135,11 @@ class TaskServices:
             described = self._catalog.described.get(brief.service or "")
             if described is None or hashes.offer_hash(described.offer) != expected:
                 return Response(STATUS_REFUSED, b"the offer has changed; describe it again")
+        by_rate = extensions.header_text(request.headers, rates.HEADER) is not None
         try:
-            reply = await self._admission_control.prepare(caller.owner, caller, brief)
+            reply = await self._admission_control.prepare(
+                caller.owner, caller, brief, by_rate=by_rate
+            )
         except JournalUnavailable:
             reply = Busy()
         if isinstance(reply, Rejected):
@@ -177,7 +202,8 @@ class TaskServices:
             if terms is not None and terms.executor_spec.interrupted_as_failed:
                 state = State("failed", error=f"interrupted: {state.detail}")
         self._results.note_status_sent(request.peer, admission)
-        return Response(OK, wrap(Record(admission.brief, state, admission.updated_at // SECOND)))
+        record = Record(admission.brief, state, admission.updated_at // SECOND)
+        return Response(OK, wrap(record), _refund_header(admission, request))
 
     async def _cancel(self, request: Request) -> Response:
         caller = self._access.checked_caller(request)

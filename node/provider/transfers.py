@@ -19,11 +19,13 @@ from tallynode.node.settlement.settler import (
     Settlers,
     Stuck,
     Undecided,
+    Unsendable,
 )
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import evm, mock
 from tallynode.wire.payments.billing import read_billing, write_billing
+from tallynode.wire.payments.facilitator import AMOUNT_TOO_LOW
 from tallynode.wire.payments.refund import RefundNote, write_note
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def success_event(
     except Malformed:  # A payment that was imported from Net may have no receipt.
         billing_event_id = None
     note = RefundNote(
-        object="tally.refund.note@1",
+        object="tally.remainder.note@1" if payment.refund_amount else "tally.refund.note@1",
         payee=identity.entity_id.hex(),
         payer=payment.payer.hex(),
         quote_id=payment.quote_id,
@@ -122,7 +124,14 @@ class PaymentTransfer:
         if self.payment.state == "settling":
             return await self._settler.collect(self)
         try:
-            return await self._settler.refund(self)
+            return await self._settler.refund(self) if self.payment.refund.units else ""
+        except Unsendable as refusal:
+            if not (self.payment.refund_amount and refusal.reason.endswith(AMOUNT_TOO_LOW)):
+                raise
+            # Every such task would otherwise wait for the operator, over less than a fee is worth.
+            note = f"the remainder of {self.payment.refund} is too small to send, and is kept"
+            await self.save(note, refund_amount="0")
+            return ""
         except Declined as refusal:  # A refund that was declined is still owed.
             raise Undecided(str(refusal)) from None
 

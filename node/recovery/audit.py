@@ -95,6 +95,12 @@ def _order_problems(db: Db, order: Order) -> Iterator[str]:
                 yield "the stored quote does not have the order's quote id"
         except Malformed as error:
             yield f"the stored quote is invalid: {error}"
+    if order.remainder is not None and order.phase is not OrderPhase.REFUNDED:
+        try:
+            if read_note(order.refund_note or "").remainder != order.remainder:
+                yield "the remainder is not the one that the provider's note states"
+        except Malformed as error:
+            yield f"the note of the remainder is invalid: {error}"
     if order.phase is OrderPhase.REFUNDED and order.refund_note is None:
         yield "the order is refunded without a note"
     if stale := orders.stale_columns(db, order):

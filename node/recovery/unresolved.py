@@ -116,6 +116,11 @@ _ORDERS = {
         "daemon keeps looking if the asset has an rpc_url. The amount still counts as spent.",
         (_ORDER_CLOSE,),
     ),
+    "refund_not_received": (
+        "The provider said that it owes a refund for this task, and has not sent its refund note. "
+        "Ask the provider's operator. Closing the order counts the whole price as charged.",
+        (_ORDER_CLOSE,),
+    ),
     "result_not_fetched": (
         "The task completed, but this node does not have its result. The daemon keeps trying to "
         "fetch the result, unless the provider has said that the result is gone.",
@@ -207,6 +212,8 @@ def _is_allowed(order: Order, command: str, now: int) -> bool:
 
 def order_entry(order: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
     reason = _ORDER_REASONS.get(order.phase, order.phase.value)
+    if order.refund_due and reason not in _ORDERS:
+        reason = "refund_not_received"
     if order.download in ("due", "gone"):
         reason = "result_not_fetched"
     if order.restored or order.refund_claim:

@@ -20,7 +20,7 @@ from tallynode.wire.payments import evm, funding, mock, pay
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.quote import Quote, read_quote
 from tallynode.wire.payments.rates import Rate, rate_of
-from tallynode.wire.payments.refund import read_note
+from tallynode.wire.payments.refund import RefundNote, read_note
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Requirements, read_requirements
 
@@ -189,14 +189,16 @@ def check_receipt(served: pay.Served, quoted: Quoted, identity: Identity) -> Rec
     return ReceiptReceived(served.billing_event, billing.transaction)
 
 
-def is_refund_of(signed_note: str, quoted: Quoted, identity: Identity) -> bool:
-    """Say whether the note is the payee's statement that it returned all of this payment."""
+def refund_of(signed_note: str, quoted: Quoted, identity: Identity) -> RefundNote | None:
+    """Return the note if it is the payee's, and returns all of this payment or its remainder."""
     try:
         note = read_note(signed_note)
     except Malformed:
-        return False
-    returned = Money(note.network, note.asset, note.amount)
-    return (note.quote_id, note.payer, note.payee, returned) == _terms_of(quoted, identity)
+        return None
+    is_part = note.remainder is not None and int(note.amount) <= quoted.price.units
+    returned = Money(note.network, note.asset, quoted.price.amount if is_part else note.amount)
+    matches = (note.quote_id, note.payer, note.payee, returned) == _terms_of(quoted, identity)
+    return note if matches else None
 
 
 def _terms_of(quoted: Quoted, identity: Identity) -> tuple[str, str, str, Money]:

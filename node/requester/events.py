@@ -148,6 +148,13 @@ class Withdraw:
 
 
 @frozen
+class RefundDue:
+    """The provider reported, with the task's end, that it returns this much of the payment."""
+
+    amount: int
+
+
+@frozen
 class RefundClaimed:
     """The provider says that it refunded the payment, and the chain has yet to confirm that."""
 
@@ -159,6 +166,7 @@ class Refunded:
     """The payment was returned. `note` is the provider's signed refund note."""
 
     note: str
+    remainder: str | None = None  # The amount, if only the unused part of the price was returned.
 
 
 @frozen
@@ -194,6 +202,7 @@ Event = (
     | DownloadFailed
     | Lost
     | Withdraw
+    | RefundDue
     | RefundClaimed
     | Refunded
     | Resolve

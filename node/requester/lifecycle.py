@@ -62,7 +62,9 @@ Fields that matter beside the phase
   still be used. No new payment is made until the first one is known to have expired unused.
 - `lacks_receipt` says that the chain showed the payment before the provider did.
 - `download` is `due` from the end of a task until the daemon has fetched a `blob:` result.
+- `refund_due` is what the provider has said that it will return, until that has arrived.
 - `refund_claim` holds a refund note until the chain confirms the refund.
+- `remainder` is the part of a metered price that has come back. It leaves the phase as it is.
 
 After each change, `indexed` works out from when the order is listed in the unresolved queue, and
 whether the daemon must look at the order after a restart. `next_step` tells the driver what to do.
@@ -99,6 +101,7 @@ Step = Literal["prepare", "purchase", "reconcile", "submit", "status", "download
 # These are how long an order whose money is out may go without news before the operator is told.
 PAYING_GRACE_NS = 10 * SECOND
 SILENCE_GRACE_NS = 300 * SECOND
+REFUND_GRACE_NS = 3600 * SECOND
 
 UNPAID = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
 IN_DOUBT = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
@@ -129,6 +132,8 @@ class OrderChanges(TypedDict, total=False):
     refusal: Refusal | None
     refund_claim: RefundClaim | None
     refund_note: str | None
+    refund_due: str | None
+    remainder: str | None
     restored: bool
 
 
@@ -250,6 +255,8 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
             return _change("submitting", phase=OrderPhase.SUBMITTING)
         case events.Stalled() | events.AttemptRefused() | events.NotSent() | events.Lost():
             return _on_failure(order, event)
+        case events.RefundDue(amount):
+            return _on_refund_due(order, amount)
         case events.RefundClaimed() | events.Refunded():
             return _on_refund(order, event)
         case events.Approve() | events.Deny():
@@ -275,6 +282,8 @@ def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None
                 brief=brief,
                 offer=offer,
                 quoted=quoted,
+                refund_due=None,
+                remainder=None,
                 refund_claim=None,
             )
         case phase, events.Drive(max_price, wait_until):
@@ -404,6 +413,19 @@ def _on_failure(order: Order, event: events.Event) -> OrderTransition | None:
     return None  # The order has moved on since the step that failed began.
 
 
+def _on_refund_due(order: Order, amount: int) -> OrderTransition | None:
+    is_known = order.refund_due is not None or order.remainder is not None
+    if (
+        order.quoted is None
+        or order.spent_on is None
+        or is_known
+        or order.phase is OrderPhase.CLOSED
+    ):
+        return None
+    due = replace(order.quoted.price, amount=str(min(amount, order.quoted.price.units)))
+    return _change(f"a refund of {due} is due", refund_due=due.amount, refusal=order.refusal)
+
+
 def _on_refund(
     order: Order, event: events.RefundClaimed | events.Refunded
 ) -> OrderTransition | None:
@@ -411,6 +433,22 @@ def _on_refund(
         raise _wrong_state(order)
     if order.phase is OrderPhase.REFUNDED:
         return None
+    remainder = event.remainder if isinstance(event, events.Refunded) else event.claim.remainder
+    if remainder is not None and (order.remainder is not None or order.spent_on is None):
+        return None
+    if isinstance(event, events.Refunded) and remainder is not None:
+        returned = replace(order.quoted.price, amount=remainder)
+        return _change(
+            f"refunded the unused {returned}"
+            if returned.units
+            else "the remainder is too small for the provider to send",
+            remainder=remainder,
+            refund_note=event.note,
+            refund_due=None,
+            refund_claim=None,
+            refusal=order.refusal,
+            restored=order.restored and order.phase is not OrderPhase.FINISHED,
+        )
     if isinstance(event, events.Refunded):
         return _change(
             f"refunded {order.quoted.label}",
@@ -420,6 +458,7 @@ def _on_refund(
             refusal=order.refusal,
             spent_on=None,
             restored=False,
+            refund_due=None,
             refund_claim=None,
         )
     claim, earlier = event.claim, order.refund_claim
@@ -485,12 +524,13 @@ def _on_resolution(order: Order, event: events.Resolve, now: int) -> OrderTransi
                 live_until=live_until,
                 restored=False,
             )
-        case "closed" if phase not in SETTLED or order.refund_claim or _lacks_result(order):
+        case "closed" if phase not in SETTLED or awaits_refund(order) or _lacks_result(order):
             return _change(
                 note,
                 phase=phase if phase in SETTLED else OrderPhase.CLOSED,
                 refusal=order.refusal,
                 download=None if _lacks_result(order) else order.download,
+                refund_due=None,
                 refund_claim=None,
                 restored=False,
             )
@@ -549,6 +589,11 @@ def is_dormant(order: Order, now: int) -> bool:
     if order.queue_from is None or now < order.queue_from:
         return False
     return order.phase is OrderPhase.INTERRUPTED or now >= order.updated_at + SILENCE_GRACE_NS
+
+
+def awaits_refund(order: Order) -> bool:
+    """Say whether the provider has promised or claimed a refund that has not been seen."""
+    return order.refund_claim is not None or order.refund_due is not None
 
 
 def _lacks_result(order: Order) -> bool:
@@ -629,6 +674,8 @@ def indexed(order: Order) -> Order:
     queue_from = _unresolved_since(order)
     if (claim := order.refund_claim) is not None:
         queue_from = claim.decided_by if queue_from is None else min(queue_from, claim.decided_by)
+    elif order.refund_due is not None and queue_from is None:
+        queue_from = order.updated_at + REFUND_GRACE_NS
     payable = order.phase in (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.AWAITING)
     unfinished = queue_from is not None or payable or next_step(order) is not None
     return replace(order, queue_from=queue_from, unfinished=unfinished)

@@ -8,6 +8,7 @@ their common interface, `ProviderClient`.
 Every call raises StepError for anything but the answer that was asked for.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -38,11 +39,10 @@ from tallynode.wire.a2a.documents import (
     PageRequest,
     Record,
     Reservation,
-    State,
 )
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments import funding, pay, quote
+from tallynode.wire.payments import funding, pay, quote, rates
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc import series
@@ -63,8 +63,14 @@ class Proposal:
     """Paid work to reserve: the brief as it is sent, the offer, and the price that was chosen."""
 
     brief: Brief
-    offer: Offer
+    offer: Offer  # This has the amounts for the brief's input.
     option: PriceOption
+    described: Offer  # This is the offer as the provider lists it.
+
+    @property
+    def headers(self) -> Headers:
+        """The headers of the prepare, which ask to pay by the offer's rates if it has any."""
+        return ((rates.HEADER, b"1"),) if rates.has_rates(self.offer.pricing_terms) else ()
 
 
 # This makes a proposal for a brief and a priced offer, and uploads the inputs. Raises StepError.
@@ -72,11 +78,19 @@ Propose = Callable[[Brief, Offer], Awaitable[Proposal]]
 
 
 @frozen
+class StatusReport:
+    """A provider's record of a task, with what a tallynode adds in the headers of its reply."""
+
+    record: Record
+    refund_due: int = 0
+
+
+@frozen
 class SubmitOutcome:
     """What became of a submit. If it is neither accepted nor refused, it must be sent again."""
 
     accepted: bool = False
-    state: State | None = None  # This is the task's state, if the same batch asked for it.
+    report: StatusReport | None = None  # This is the task's status, if the same batch asked.
     error: StepError | None = None
 
 
@@ -187,8 +201,8 @@ class ProviderClient(ABC):
             raise
         return _read(load, body, Offer)
 
-    async def reserve(self, brief: Brief) -> Reservation:
-        return _read_reservation(await self._call(documents.PREPARE, wrap(brief)))
+    async def reserve(self, brief: Brief, headers: Headers = ()) -> Reservation:
+        return _read_reservation(await self._call(documents.PREPARE, wrap(brief), headers))
 
     async def reserve_free(self, brief: Brief, offer: Offer) -> None:
         reservation = await self.reserve(brief)
@@ -203,7 +217,7 @@ class ProviderClient(ABC):
 
     async def reserve_and_quote(self, proposal: Proposal) -> Prepared:
         """Reserve a slot, and then get a quote for that reservation."""
-        reservation = await self.reserve(proposal.brief)
+        reservation = await self.reserve(proposal.brief, proposal.headers)
         async with self._releasing_on_error(proposal.brief.task_id):
             checks.require_reservation(reservation, self.node_id, proposal.brief, proposal.offer)
             # Each retry signs a new request, because the provider accepts a nonce only once.
@@ -226,7 +240,11 @@ class ProviderClient(ABC):
         return SubmitOutcome(accepted=True)
 
     async def status(self, task_id: str) -> Record | None:
-        return _read_record(await self._call(documents.STATUS, wrap(task_id)))
+        report = await self.report(task_id)
+        return report.record if report else None
+
+    async def report(self, task_id: str) -> StatusReport | None:
+        return _read_report(await self._exchange(documents.STATUS, wrap(task_id)))
 
     async def cancel(self, task_id: str) -> bool:
         return _read(unwrap, await self._call(documents.CANCEL, wrap(task_id)), bool)
@@ -276,7 +294,17 @@ class ProviderClient(ABC):
         *,
         retry: bool = True,
     ) -> bytes:
-        """Return the reply's body. With `retry`, a failed call is repeated until the timeout."""
+        return _body_of(await self._exchange(service, body, headers, retry=retry))
+
+    async def _exchange(
+        self,
+        service: str,
+        body: bytes | Callable[[], bytes],
+        headers: Headers = (),
+        *,
+        retry: bool = True,
+    ) -> Response:
+        """Return the reply. With `retry`, a failed call is repeated until the timeout."""
         deadline = trio.current_time() + CALL_TIMEOUT_SECS
         timeout, sent = CALL_TIMEOUT_SECS, False
         while True:
@@ -295,7 +323,7 @@ class ProviderClient(ABC):
                     refusal = Refusal(refusals.UNREACHABLE, str(error), retryable=True)
                     raise StepError(refusal, sent=sent) from None
             else:
-                return _body_of(response)
+                return response
 
 
 class NetProvider(ProviderClient):
@@ -363,12 +391,12 @@ class NativeProvider(ProviderClient):
         commitment instead.
         """
         brief, offer = proposal.brief, proposal.offer
-        if_offered = extensions.OFFER_HEADER, hashes.offer_hash(offer).encode()
+        if_offered = extensions.OFFER_HEADER, hashes.offer_hash(proposal.described).encode()
         for_task = extensions.TASK_HEADER, brief.task_id.encode()
         commitment = hashes.commitment(offer, brief)
         reserved, *quoted = await self._batch(
             [
-                SeriesCall(documents.PREPARE, wrap(brief), (if_offered,)),
+                SeriesCall(documents.PREPARE, wrap(brief), (if_offered, *proposal.headers)),
                 SeriesCall(quote.SERVICE, self._quote_request(proposal, commitment), (for_task,)),
             ]
         )
@@ -404,9 +432,9 @@ def _read_start(responses: list[Response], brief: Brief) -> SubmitOutcome:
     except StepError as error:
         return SubmitOutcome(error=error)
     with suppress(StepError):  # If the status call failed, the next poll reports why.
-        record = _read_record(_body_of(responses[2])) if len(responses) == 3 else None
-        if record is not None and record.brief == brief:
-            return SubmitOutcome(accepted=True, state=record.state)
+        report = _read_report(responses[2]) if len(responses) == 3 else None
+        if report is not None and report.record.brief == brief:
+            return SubmitOutcome(accepted=True, report=report)
     return SubmitOutcome(accepted=True)
 
 
@@ -443,9 +471,12 @@ def _require_accepted(body: bytes, brief: Brief) -> None:
         raise permanent_error("bad_reply", "the provider accepted a task with another id")
 
 
-def _read_record(body: bytes) -> Record | None:
-    record: Record | None = _read(unwrap, body, documents.RECORD_OR_NULL)
-    return record
+def _read_report(response: Response) -> StatusReport | None:
+    record: Record | None = _read(unwrap, _body_of(response), documents.RECORD_OR_NULL)
+    if record is None:
+        return None
+    due = extensions.header_text(response.headers, extensions.REFUND_HEADER) or ""
+    return StatusReport(record, int(due) if re.fullmatch("[0-9]{1,39}", due) else 0)
 
 
 def _read(decode: Callable[[bytes, type[T]], T], body: bytes, kind: type[T]) -> T:

@@ -11,7 +11,7 @@ from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, Quoted, Refusal
+from tallynode.journal.orders import Key, Order, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import (
     AuthorizationStatus,
@@ -129,8 +129,9 @@ class Reconciler:
                 claim, quoted, found = order.refund_claim, order.quoted, self._chain_of(order)
                 if not (claim and quoted and found):
                     break
-                if await self._is_refunded(order, quoted, claim.transaction, *found):
-                    await self._apply_if_same_quote(key, quoted, events.Refunded(claim.note))
+                if await self._is_refunded(order, quoted, claim, *found):
+                    refunded = events.Refunded(claim.note, claim.remainder)
+                    await self._apply_if_same_quote(key, quoted, refunded)
                     continue
                 if lifecycle.is_dormant(order, self._orders.now()):
                     break  # Each later check of the order asks the chain once more.
@@ -138,15 +139,16 @@ class Reconciler:
         self._confirming.remove(key)
 
     async def _is_refunded(
-        self, order: Order, quoted: Quoted, transaction: str, asset: Asset, chain: Chain
+        self, order: Order, quoted: Quoted, claim: RefundClaim, asset: Asset, chain: Chain
     ) -> bool:
         signed, signer = lifecycle.authorization(order), self._chains.signer()
         wallet = signed.payer if signed else signer.address if signer else ""
         # The nonce is derived from the quote, so one transfer cannot count for two orders.
         nonce = evm.refund_nonce(quoted.quote_id)
+        amount = int(claim.remainder or quoted.price.amount)
         async with self._reading_chain(asset):
-            refund = await chain.transfer(asset.asset, transaction, nonce)
-            if refund and evm.same(refund.payee, wallet) and refund.amount >= quoted.price.units:
+            refund = await chain.transfer(asset.asset, claim.transaction, nonce)
+            if refund and evm.same(refund.payee, wallet) and refund.amount >= amount:
                 head = await chain.block()
                 return refund.block <= await last_confirmed(chain, asset.confirmations, head)
         return False

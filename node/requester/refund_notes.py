@@ -16,7 +16,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import mock
-from tallynode.wire.payments.refund import read_delivery, read_note
+from tallynode.wire.payments.refund import read_delivery
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,19 @@ def refund_note_handler(orders: OrderStore, config: Callable[[], Config]) -> Han
 
 
 def _with_note(order: Order | None, note: str, config: Config, now: int) -> Order:
-    if not (order and order.quoted and checks.is_refund_of(note, order.quoted, config.identity)):
+    stated = (
+        checks.refund_of(note, order.quoted, config.identity) if order and order.quoted else None
+    )
+    if not (order and order.quoted and stated):
         raise Refused("no_such_payment", "the note matches no payment")
     price = order.quoted.price
-    if price.network == mock.NETWORK:  # Mock money has no chain, so the note is the only proof.
-        return lifecycle.step(order, events.Refunded(note), now)
+    # Mock money has no chain, so the note is the only proof. A remainder of 0 needs no proof.
+    if price.network == mock.NETWORK or stated.remainder == "0":
+        return lifecycle.step(order, events.Refunded(note, stated.remainder), now)
     asset = config.assets.find(price.network, price.asset)
     decided_by = AT_ONCE
     if asset and asset.rpc_url:
         decided_by = now + confirmation_timeout_secs(asset) * SECOND
-    transaction = read_note(note).transaction[:_MAX_TRANSACTION_LENGTH]
-    claim = RefundClaim(note, transaction, decided_by)
+    transaction = stated.transaction[:_MAX_TRANSACTION_LENGTH]
+    claim = RefundClaim(note, transaction, decided_by, stated.remainder)
     return lifecycle.step(order, events.RefundClaimed(claim), now)

@@ -69,7 +69,8 @@ def from_reason(reason: str) -> StepError:
     """Return the error for a refused submit or prepare, whose reply has a text but no code."""
     if reasons.is_retryable(reason):
         return retryable_error(BUSY, reason)
-    return permanent_error("rejected", reason)
+    is_invalid = reason.startswith(reasons.INVALID_INPUT)
+    return permanent_error("invalid_input" if is_invalid else "rejected", reason)
 
 
 def from_prepare_reply(reply: Existing | Reconciliation | Retired | Busy | Rejected) -> StepError:

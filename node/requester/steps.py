@@ -27,6 +27,7 @@ from tallynode.node.requester.provider_client import (
     Proposal,
     ProviderClient,
     ProviderClients,
+    StatusReport,
     SubmitOutcome,
 )
 from tallynode.node.requester.reconcile import Reconciler
@@ -43,7 +44,8 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
 from tallynode.wire.artifacts import fit_brief, inputs_of, same_inputs
-from tallynode.wire.payments import funding
+from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import funding, rates
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 
@@ -279,12 +281,13 @@ class Steps:
     ) -> Proposal:
         """Choose one of a priced offer's prices, and upload the inputs."""
         brief = await self._fit(provider, wanted, offer)
+        priced = self.offer_for_input(offer, wanted)
         option, refusal = self._orders.read(
             partial(
                 spend_policy.choose_price,
                 config=self._config(),
                 provider=provider,
-                pricing_terms=offer.pricing_terms or "",
+                pricing_terms=priced.pricing_terms or "",
                 cap=drive.max_price if drive else None,
                 approval=approval,
                 now=self._orders.now(),
@@ -294,7 +297,21 @@ class Steps:
             raise StepError(refusal)
         await self._upload(provider, brief, wanted, drive)
         self._require_turn(provider, brief)
-        return Proposal(brief, offer, option)
+        return Proposal(brief, priced, option, described=offer)
+
+    def offer_for_input(self, offer: Offer, wanted: Brief) -> Offer:
+        """Return the offer with the amounts that its rates give for the work. Raises StepError."""
+        if not rates.has_rates(offer.pricing_terms):
+            return offer
+        try:
+            size = self._uploader.input_bytes(wanted)
+            return replace(
+                offer, pricing_terms=rates.terms_for_input(offer.pricing_terms or "", size)
+            )
+        except Refused as error:
+            raise _upload_error(error) from None
+        except Malformed as error:
+            raise permanent_error("bad_offer", f"a price cannot be read: {error}") from None
 
     async def _fit(self, provider: int, wanted: Brief, offer: Offer | None) -> Brief:
         """Return the brief as it is sent to this provider. A long prompt becomes an artifact."""
@@ -492,21 +509,21 @@ class Steps:
         # A provider that does not know the task has lost it only if it had the task earlier.
         must_know = (order.phase is OrderPhase.SUBMITTED or submit_ended) and not order.restored
         try:
-            record = await self._providers.get(order.provider).status(order.brief.task_id)
+            report = await self._providers.get(order.provider).report(order.brief.task_id)
         except StepError as error:
             refusal = error.refusal
             if not must_know:
                 return replace(order, refusal=refusal)
             event = events.Stalled(refusal) if refusal.retryable else events.Lost(refusal)
             return await self._orders.apply(key, event)
-        if record is None or record.brief != order.brief:
+        if report is None or (record := report.record).brief != order.brief:
             return await self._orders.apply(key, events.Lost(_FORGOTTEN)) if must_know else order
         if order.restored or (order.driven and order.phase is OrderPhase.PAYING):
             # The state is shown but not stored. A task can start in the batch that pays for it, and
             # storing its state first would end the purchase step before the receipt is stored.
             return replace(order, state=record.state)
         if record.state.ended or record_running or order.refusal or not order.accepted:
-            return await self._orders.apply(key, events.Observed(record.state))
+            return await self._orders.apply(key, *_report_events(report))
         return order
 
     async def _final_state(self, order: Order) -> events.Event:
@@ -588,4 +605,13 @@ def _failure_event(refusal: Refusal) -> events.Event:
 def _submit_events(outcome: SubmitOutcome) -> list[events.Event]:
     if not outcome.accepted:
         return [_failure_event(outcome.error.refusal)] if outcome.error else []
-    return [events.Observed(state) for state in (State("accepted"), outcome.state) if state]
+    return [
+        events.Observed(State("accepted")),
+        *(_report_events(outcome.report) if outcome.report else ()),
+    ]
+
+
+def _report_events(report: StatusReport) -> list[events.Event]:
+    observed = events.Observed(report.record.state)
+    is_refunded = report.refund_due and report.record.state.ended
+    return [observed, events.RefundDue(report.refund_due)] if is_refunded else [observed]

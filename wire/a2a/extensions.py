@@ -27,6 +27,9 @@ OFFER_HEADER = "tally-offer"
 # since the requester did not know the purchase hash yet. The quote still binds the purchase hash.
 TASK_HEADER = "tally-task"
 
+# A status reply carries the amount of the task's refund, if one is owed or has been sent.
+REFUND_HEADER = "tally-refund-due"
+
 
 def write_task(task_id: str) -> bytes:
     """Encode the body of an AWAIT or ENDED call."""

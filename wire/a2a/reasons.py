@@ -18,6 +18,7 @@ MARKET_PREFIX = "market:"
 
 AT_CAPACITY = "this service is at capacity; retry once an in-flight task finishes"
 RELEASED = "the reservation was released without launching"
+INVALID_INPUT = "invalid input: "  # This begins the refusal of a typed service. Net has none.
 _RETRYABLE = (AT_CAPACITY, RELEASED, "this task is already admitted as ", "admission journal ")
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t", "\0": "\\0"}
 
@@ -45,6 +46,10 @@ def shorten(text: str, limit: int = MAX_REASON_BYTES) -> str:
 
 def undecodable(cause: object) -> str:
     return f"a2a decode error: {cause}"
+
+
+def invalid_input(cause: str) -> str:
+    return INVALID_INPUT + cause
 
 
 def no_service(name: str | None) -> str:

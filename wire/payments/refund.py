@@ -17,9 +17,12 @@ SERVICE = "tally.refund.note"
 
 
 class RefundNote(Struct, frozen=True):
-    """A provider's signed statement that it has returned one payment."""
+    """A provider's signed statement that it has returned one payment, or the unused part of one.
 
-    object: Literal["tally.refund.note@1"]
+    A remainder of 0 says that the remainder which was due will not be sent.
+    """
+
+    object: Literal["tally.refund.note@1", "tally.remainder.note@1"]
     payee: Hex32  # The provider, which received the payment and signs this note.
     payer: Hex32
     quote_id: str
@@ -29,6 +32,11 @@ class RefundNote(Struct, frozen=True):
     amount: Amount
     transaction: str
     refunded_at_ns: U64
+
+    @property
+    def remainder(self) -> str | None:
+        """The amount, if the sale stands and only the unused part of its price is returned."""
+        return self.amount if self.object == "tally.remainder.note@1" else None
 
 
 class NoteDelivery(Struct, frozen=True):

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 import trio
+from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import (
@@ -153,7 +154,8 @@ class WorkerPool:
             # record of work that another system has started or finished.
             return reported
         if cancel.is_set():
-            return outcomes.CANCELLED if pending.has_begun else outcomes.WITHDRAWN
+            cancelled = replace(outcomes.CANCELLED, charge=reported.charge if reported else None)
+            return cancelled if pending.has_begun else outcomes.WITHDRAWN
         return outcome
 
     async def _wait_for_end(self, pending: PendingJob, cancel: trio.Event) -> None:

@@ -257,7 +257,7 @@ class WorkerProcess:
         self._running[pending.job.id] = pending
         self._task_count += pending.is_task
         self._has_begun_a_job = True
-        if pending.job.verb != "health":
+        if pending.job.verb not in ("health", "schema"):
             self._errors.note_prompt()
         pending.begin()
 

@@ -142,6 +142,7 @@ class WorkerLine(msgspec.Struct, gc=False):
     retry: object = UNSET
     handle: object = UNSET
     log: object = UNSET
+    charge: object = None
 
     @property
     def stated_concurrency(self) -> int | None:
@@ -166,6 +167,9 @@ class WorkerLine(msgspec.Struct, gc=False):
 
     def outcome(self, job: Job) -> Outcome:
         outcome = self._outcome(job)
+        if self.charge is not None:
+            parts = self.charge if isinstance(self.charge, list) else [self.charge]
+            outcome = replace(outcome, charge=tuple(map(_amount_text, parts)))
         if isinstance(self.log, str) and self.log:
             log = self.log.encode(errors="replace")[-MAX_ERROR_BYTES:].decode(errors="ignore")
             outcome = replace(outcome, log=f"{outcome.log}: {log}" if outcome.log else log)
@@ -209,6 +213,15 @@ class WorkerLine(msgspec.Struct, gc=False):
             if isinstance(reason, str):
                 return Outcome("lost", log=_truncated(reason))
         return Outcome("failed", error="the worker gave a result that is not a string")
+
+
+def _amount_text(value: object) -> str:
+    """Return a part of a charge as text. The provider decides whether the text is an amount."""
+    if isinstance(value, float) and value.is_integer():  # Some languages write 100 as 100.0.
+        value = int(value)
+    return _truncated(
+        str(value) if isinstance(value, str | int | float) else "neither text nor a number"
+    )
 
 
 def _truncated(text: str) -> str:

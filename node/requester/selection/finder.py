@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 import trio
-from attrs import Factory, evolve, frozen
+from attrs import evolve, field, frozen
+from msgspec.structs import replace
 
 from tallynode.config.model import SpendLimit
 from tallynode.journal.values import Money
@@ -39,7 +40,16 @@ class ProviderListing:
     dialable: bool
     revision: str | None = None
     prices: tuple[Money, ...] = ()
-    rates: Mapping[Money, Rate | None] = Factory(dict)  # The rate behind each price, if it has one.
+    # The rate behind each price that has one.
+    rates: Mapping[Money, Rate | None] = field(factory=dict, hash=False)
+
+    @property
+    def lowest_prices(self) -> list[Money]:
+        """The prices of the smallest input."""
+        return [
+            replace(price, amount=rate.amount) if (rate := self.rates.get(price)) else price
+            for price in self.prices
+        ]
 
 
 def cheapest_first(

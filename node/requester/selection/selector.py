@@ -220,7 +220,9 @@ class ProviderSelector:
         listings: list[ProviderListing],
     ) -> Order | None:
         cap = drive.max_price if drive else None
-        queue = _CandidateQueue(self._finder, self._orders, self._config(), wanted, cap, refusals)
+        queue = _CandidateQueue(
+            self._finder, self._steps, self._orders, self._config(), wanted, cap, refusals
+        )
         queue.add(
             listing
             for listing in listings
@@ -346,6 +348,7 @@ class _CandidateQueue:
     def __init__(
         self,
         finder: Finder,
+        steps: Steps,
         orders: OrderStore,
         config: Config,
         wanted: Brief,
@@ -353,6 +356,7 @@ class _CandidateQueue:
         refusals: dict[int, Refusal],
     ) -> None:
         self._finder = finder
+        self._steps = steps
         self._orders = orders
         self._config = config
         self._wanted = wanted
@@ -363,7 +367,7 @@ class _CandidateQueue:
     def add(self, listings: Iterable[ProviderListing]) -> None:
         for listing in listings:
             node_id = listing.node_id
-            checked = {price: self._check_limits(node_id, price) for price in listing.prices}
+            checked = {price: self._check_limits(node_id, price) for price in listing.lowest_prices}
             allowed = [price for price, refusal in checked.items() if refusal is None]
             if node_id in self._config.denied_providers:
                 self._refusals[node_id] = PROVIDER_DENIED
@@ -403,7 +407,8 @@ class _CandidateQueue:
             raise permanent_error("no_such_service", reasons.no_service(service))
         if offer.pricing_terms is None:
             return FREE
-        terms, config, now = offer.pricing_terms, self._config, self._orders.now()
+        terms = self._steps.offer_for_input(offer, self._wanted).pricing_terms or ""
+        config, now = self._config, self._orders.now()
         option, refusal = self._orders.read(
             lambda db: spend_policy.choose_price(db, config, node_id, terms, self._cap, None, now)
         )

@@ -31,6 +31,8 @@ UNSIGNED = replace(QUOTED, payload=b"", price=Money("eip155:1", "0x1", "25"))
 RETRYABLE, PERMANENT = Refusal("busy", "later", True), Refusal("rejected", "no", False)
 DETAILS = ("outcome_unknown", "paid_not_started")
 AS_BLOB = State("completed", result_ref="blob:" + "ab" * 32)
+REFUNDED = on.Refunded("note")
+PARTLY_REFUNDED = (on.RefundDue(10), on.Refunded("note", remainder="10"))
 EVENTS = (
     on.Drive(),
     on.Stalled(RETRYABLE),
@@ -56,7 +58,8 @@ EVENTS = (
     on.Lost(PERMANENT),
     on.Withdraw(),
     on.RefundClaimed(RefundClaim("note", "0x3", 3 * NOW)),
-    on.Refunded("note"),
+    REFUNDED,
+    *PARTLY_REFUNDED,
     *(on.Resolve(resolution) for resolution in ("paid", "not_paid", "closed")),
     on.Restored(),
 )
@@ -76,6 +79,8 @@ def graph():
                 for event in (prepared, *EVENTS):
                     if quoted is not UNSIGNED and isinstance(event, ONLY_ON_CHAIN):
                         continue
+                    if quoted is UNSIGNED and event in PARTLY_REFUNDED:
+                        continue  # These do the same on every network, and the walk stays short.
                     try:
                         moves[old][event] = replace(lifecycle.step(old, event, NOW), history=())
                     except Refused as refusal:
@@ -106,7 +111,7 @@ def test_only_the_operator_or_the_chain_allows_a_second_payment():
             assert not isinstance(event, on.Prepared | on.Paying)
             if event not in (on.Resolve("not_paid"), on.Unpaid(RETRYABLE)):
                 assert new.phase not in lifecycle.UNPAID
-                assert (new.spent_on is None) == isinstance(event, on.Refunded)
+                assert (new.spent_on is None) == (event == REFUNDED)
     for order in graph():
         if order.quoted and (lifecycle.may_submit(order) or order.phase is OrderPhase.PAYING):
             assert order.spent_on is not None
@@ -116,9 +121,7 @@ def test_only_the_operator_or_the_chain_allows_a_second_payment():
 def test_late_news_does_not_undo_what_is_settled():
     for old, event, new in moves():
         if old.phase in lifecycle.SETTLED:
-            assert new.phase is (
-                OrderPhase.REFUNDED if isinstance(event, on.Refunded) else old.phase
-            )
+            assert new.phase is (OrderPhase.REFUNDED if event == REFUNDED else old.phase)
         if old.state == State("cancelled"):
             assert new.state == old.state
         if old.accepted:
@@ -165,6 +168,7 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         "provider_silent",
         "result_not_fetched",
         "refund_unconfirmed",
+        "refund_not_received",
     }
 
 
