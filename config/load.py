@@ -13,6 +13,7 @@ from tallynode.config.layout import IDENTITY_KEY
 from tallynode.config.market import read_market
 from tallynode.config.model import Config, MarketSettings
 from tallynode.config.money import read_payments, read_spend
+from tallynode.config.paywall import read_paywall
 from tallynode.config.services import read_services
 from tallynode.config.table import Table
 
@@ -61,6 +62,7 @@ def load(path: Path) -> Config:
         spend=read_spend(root, payments),
         services=(services := read_services(root, peers, payments)),
         market=read_market(root, payments, services),
+        paywall=read_paywall(root, services),
     )
 
 
@@ -72,6 +74,7 @@ def require_reloadable(old: Config, new: Config) -> None:
         (new.path, "metrics.listen", new.metrics_listen == old.metrics_listen),
         (new.path, "console.listen", new.console_listen == old.console_listen),
         (new.path, "market", _fixed_settings(new.market) == _fixed_settings(old.market)),
+        (new.path, "paywall.listen", _paywall_address(new) == _paywall_address(old)),
         (old.directory / IDENTITY_KEY, None, new.identity == old.identity),
     ):
         if not is_same:
@@ -80,6 +83,10 @@ def require_reloadable(old: Config, new: Config) -> None:
 
 def _fixed_settings(market: MarketSettings | None) -> object:
     return market and (market.network, market.asset)
+
+
+def _paywall_address(config: Config) -> object:
+    return config.paywall and config.paywall.listen
 
 
 def _parse(path: Path) -> dict[str, object]:

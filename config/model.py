@@ -27,12 +27,14 @@ from tallynode.wire.trust import Trust
 RELAY_BYTES_PER_SEC = 8 << 20
 MAX_DESCRIPTION_BYTES = 2048
 MIN_MEMORY_BYTES = 1 << 20
+MAX_PAYWALL_WAIT_SECS = 120
 
 # The policy that decides when a session that has not proved its node id may still act on the tasks
 # of that node id.
 Unproved = Literal["address", "address_or_peer", "refuse"]
 Networks = tuple[IPv4Network | IPv6Network, ...]
 ANYWHERE: Networks = (IPv4Network("0.0.0.0/0"), IPv6Network("::/0"))
+LOOPBACK: Networks = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
 
 _Flag = Annotated[bool, Setting(values.boolean)]
 _Count = Annotated[int, Setting(values.count)]
@@ -230,6 +232,24 @@ class MarketSettings:
 
 
 @frozen(kw_only=True)
+class PaywallSettings:
+    """The [paywall] table: the services that are sold over HTTP, and the limits on clients."""
+
+    listen: Annotated[HostPort, Setting()]
+    services: Annotated[tuple[str, ...], Setting()]
+    public_url: Annotated[str | None, Setting()] = None
+    # A request from one of these networks names its client in X-Forwarded-For.
+    proxies: Annotated[Networks, Setting()] = LOOPBACK
+    # This is below the 5 s after which httpx, and thus the official x402 client, gives up.
+    wait_secs: Annotated[int, Setting(values.integer(0, MAX_PAYWALL_WAIT_SECS, " of seconds"))] = 4
+    max_input_bytes: Annotated[int, Setting(values.byte_count(artifacts.MAX_PROMPT_BYTES))] = (
+        1 << 20
+    )
+    requests_per_sec: Annotated[int, Setting(values.integer(1, 1_000_000))] = 50
+    max_requests_per_client: Annotated[int, Setting(values.integer(1, 1_000_000))] = 64
+
+
+@frozen(kw_only=True)
 class ArtifactSettings:
     """The [artifacts] table: the limits of the artifact store."""
 
@@ -275,6 +295,7 @@ class Config:
     services: tuple[Service, ...] = ()
     artifacts: ArtifactSettings = ArtifactSettings()
     market: MarketSettings | None = None
+    paywall: PaywallSettings | None = None
 
     @property
     def directory(self) -> Path:

@@ -37,7 +37,7 @@ def _read_peer(table: Table) -> Peer:
     peer = Peer(
         **table.settings(Peer),
         address=table.optional("address", addresses.remote_address),
-        calls_from=table.optional("calls_from", _networks) or (),
+        calls_from=table.optional("calls_from", networks) or (),
     )
     if peer.address is not None and peer.noise_public_key is None:
         raise table.error(
@@ -47,20 +47,20 @@ def _read_peer(table: Table) -> Peer:
     return peer
 
 
-def _networks(value: object) -> Networks:
+def networks(value: object) -> Networks:
     if value == "anywhere":
         return ANYWHERE
     entries = value if isinstance(value, list) else [value]
     if len(entries) > MAX_NETWORKS:
         raise ValueError(f"lists at most {MAX_NETWORKS} addresses")
-    networks = []
+    found = []
     for entry in entries:
         try:
-            networks.append(ip_network(values.string(entry), strict=False))
+            found.append(ip_network(values.string(entry), strict=False))
         except ValueError:
             wanted = '"anywhere", or a list of IP addresses or networks such as ["192.0.2.0/24"]'
             raise ValueError(f"must be {wanted}, and {values.show(entry)} is not one") from None
-    return tuple(networks)
+    return tuple(found)
 
 
 def node_ids(value: object, peers: Sequence[Peer]) -> frozenset[int]:

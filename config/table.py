@@ -58,6 +58,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[console]": ("listen",),
     "[market]": (*_keys_of(model.MarketSettings), "console"),
     "[[market.agents]]": _keys_of(model.Agent),
+    "[paywall]": _keys_of(model.PaywallSettings),
     "[access]": ("unproved",),
 }
 # The same, with the top level of the file under "". Its keys are the headings that have no dot.

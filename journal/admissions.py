@@ -113,6 +113,7 @@ class PaymentChanges(TypedDict, total=False):
     refund_from: str | None
     refund_amount: str | None
     tracking: Tracking | None
+    trusts_chain: bool
 
 
 class Payment(Struct, frozen=True, kw_only=True):
@@ -141,6 +142,9 @@ class Payment(Struct, frozen=True, kw_only=True):
     # The remainder of a price that the task has used in part, in atomic units. With None, a refund
     # undoes the whole sale.
     refund_amount: str | None = None
+    # A transfer on the chain counts even if its nonce is not derived from the quote and the
+    # facilitator's reply was lost. The paywall needs this, because its clients choose their nonces.
+    trusts_chain: bool = False
 
     @property
     def refund(self) -> Money:
@@ -344,6 +348,10 @@ def by_quote(db: Connection, quote_id: str) -> Admission | None:
     return _one(db, "quote_id = ?", quote_id)
 
 
+def by_replay_key(db: Connection, replay_key: str) -> Admission | None:
+    return _one(db, "replay_key = ?", replay_key)
+
+
 def is_consumed(db: Connection, replay_key: str) -> bool:
     return bool(db.execute("SELECT 1 FROM payment WHERE replay_key = ?", (replay_key,)).fetchall())
 
@@ -424,6 +432,11 @@ def in_progress(db: Connection) -> list[Admission]:
     """Return the admissions that are running or paid for, or whose transfer is undecided."""
     is_moving = "phase IN ('running', 'paid') OR state IN ('settling', 'refund_owed')"
     return _where(db, f"{_AT_STAKE} AND ({is_moving})")
+
+
+def unstarted_of_wallets(db: Connection) -> list[Admission]:
+    """Return the paywall's admissions that are paid for, and whose tasks can still be launched."""
+    return _where(db, f"{_AT_STAKE} AND +owner_kind = 'wallet' AND phase IN ('paid', 'stranded')")
 
 
 def unaccounted(db: Connection, service: str) -> list[Admission]:

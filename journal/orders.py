@@ -93,6 +93,16 @@ class RefundClaim(Struct, frozen=True):
     remainder: str | None = None  # The amount, if only the unused part of the price is returned.
 
 
+class WebRequest(Struct, frozen=True):
+    """The HTTP request of an order that `fetch` began. The body is the prompt of its brief."""
+
+    url: str  # The query may hold a key, so the URL is never logged or listed.
+    origin: str
+    method: str
+    content_type: str | None  # This is None if the request has no body.
+    result_url: str | None = None  # The address at which the server says that the result will be.
+
+
 class Order(Struct, frozen=True, kw_only=True):
     """The requester's record of one task that it buys from one provider."""
 
@@ -102,6 +112,7 @@ class Order(Struct, frozen=True, kw_only=True):
     updated_at: int
     offer: Offer | None = None  # This is None if the provider has no catalog.
     quoted: Quoted | None = None  # This is None if the work is free.
+    web: WebRequest | None = None  # This is set if the provider is an x402 server on the web.
     driven: bool = False  # `buy` began the order, so the daemon takes each next step by itself.
     max_price: str | None = None  # This is the cap given to `buy`, such as "2500" or "0.25 USDC".
     wait_until: int | None = None  # The order is given up if it has no slot by this time.

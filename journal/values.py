@@ -60,9 +60,10 @@ class Owner(Struct, frozen=True):
     """Who a task, an artifact or a market profile belongs to.
 
     `id` is a node id for a `peer`, a public key for an `entity`, and a name for a `local` owner.
+    A `wallet` buys through the paywall, and its id is its address.
     """
 
-    kind: Literal["peer", "local", "entity"]
+    kind: Literal["peer", "local", "entity", "wallet"]
     id: bytes
 
     @classmethod
@@ -72,6 +73,8 @@ class Owner(Struct, frozen=True):
     def __str__(self) -> str:
         if self.kind == "peer":
             return str(int.from_bytes(self.id, "big"))
+        if self.kind == "wallet":
+            return f"wallet:0x{self.id.hex()}"
         return f"entity:{self.id.hex()}" if self.kind == "entity" else "local"
 
 

@@ -18,6 +18,7 @@ from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.store import ArtifactStore, Offload
 from tallynode.node.chain.clients import ChainClients
+from tallynode.node.chain.http import Web, no_web
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.market.market import Market
@@ -32,7 +33,6 @@ from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
 from tallynode.node.settlement.settler import Settler
-from tallynode.node.settlement.x402.facilitator import Web, no_web
 
 
 @frozen(kw_only=True)
@@ -48,6 +48,7 @@ class World:
     offload: Offload = trio.to_thread.run_sync  # Runs file I/O and hashing.
     chain_at: ChainAt = no_chain
     web: Web = no_web  # Makes HTTP requests to the x402 facilitator.
+    fetch_web: Web = no_web  # Makes the HTTP requests of `fetch`, which may take minutes.
 
 
 class Node:
@@ -141,6 +142,7 @@ class Node:
             access=access,
             artifacts=self.artifact_store,
             chains=self.chain,
+            web=world.fetch_web,
             now_ns=world.now_ns,
             random=world.random,
             on_order_change=self.observer.order_changed,

@@ -1,8 +1,8 @@
 """Runs a node as a process.
 
 This module gives the node its real socket, clock and launcher. It starts what the operator talks
-to, which is the admin socket, the metrics port and the console. It also handles signals, and
-reports to systemd.
+to, which is the admin socket, the metrics port and the console, and it starts the paywall. It
+also handles signals, and reports to systemd.
 """
 
 import gc
@@ -58,6 +58,7 @@ from tallynode.node.mesh.udp import open_udp
 from tallynode.node.observe.gauges import Gauges, read_gauges
 from tallynode.node.observe.http import serve_metrics
 from tallynode.node.recovery.offline import check
+from tallynode.node.requester.web.steps import MAX_RESULT_BYTES
 from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused, first_error
@@ -197,6 +198,15 @@ async def _start_console(node: Node) -> console.CreateLoginLink | None:
     return sign_ins.login_link
 
 
+async def _start_paywall(node: Node) -> None:
+    if (settings := node.config.paywall) is not None:
+        from tallynode.node.paywall.server import serve_paywall  # This loads the web libraries.
+
+        await node.nursery.start(
+            serve_paywall, lambda: node.config, settings.listen, node.provider, node.world.counters
+        )
+
+
 async def _start_operator_servers(
     node: Node, mesh_address: HostPort, reload: Callable[[], Awaitable[None]]
 ) -> None:
@@ -238,6 +248,7 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
             counters=counters,
             chain_at=rpc_chains(http),
             web=http.request,
+            fetch_web=(await stack.enter_async_context(Http(MAX_RESULT_BYTES))).request,
         )
         node = await stack.enter_async_context(open_node(config, journal, world))
 
@@ -263,6 +274,7 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
             log.info("reloaded %s", config.path)
 
         node.nursery.start_soon(logs.keep_reporting_dropped)
+        await _start_paywall(node)
         await _start_operator_servers(node, udp.address, reload)
         watch_modes(config)
         node.nursery.start_soon(modes.run)

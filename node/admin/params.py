@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from tallynode.config.model import Config
 from tallynode.journal.values import Owner
+from tallynode.node.requester.web.request import provider_id
 from tallynode.node.support.errors import Refused
 from tallynode.wire.json_codec import MAX_U64
 
@@ -16,18 +17,22 @@ MAX_RECORDS_READ = 1000
 
 
 def peer_id(config: Config, name: str) -> int:
-    """Return the node id that `name` means. It is a configured peer's name, or a node id."""
+    """Return the node id that `name` means. It is a peer's name, a node id or a URL."""
     for peer in config.peers:
         if peer.name == name:
             return peer.node_id
     if re.fullmatch("[0-9]{1,20}", name) and int(name) <= MAX_U64:
         return int(name)
+    if name.startswith(("http://", "https://")):
+        return provider_id(name)
     names = ", ".join(peer.name for peer in config.peers[:20]) or "none"
     raise Refused("unknown_peer", f"{name!r} is no node id and no peer's name (peers: {names})")
 
 
 def owner_named(config: Config, name: str) -> Owner:
-    """Return the owner of a sold task: `entity:HEX`, `local`, a peer's name or a node id."""
+    """Return the owner of a sold task: `entity:HEX`, `wallet:ADDRESS`, `local` or a peer."""
+    if re.fullmatch("wallet:0x[0-9a-fA-F]{40}", name):
+        return Owner("wallet", bytes.fromhex(name.removeprefix("wallet:0x")))
     if re.fullmatch("entity:[0-9a-f]{64}", name):
         return Owner("entity", bytes.fromhex(name.removeprefix("entity:")))
     return Owner("local", b"") if name == "local" else Owner.peer(peer_id(config, name))

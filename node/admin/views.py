@@ -75,7 +75,7 @@ def order_view(
         error = order.refusal.message
     return OrderView(
         peer=str(order.provider),
-        peer_name=peer_name(config, order.provider),
+        peer_name=order.web.origin if order.web else peer_name(config, order.provider),
         task_id=order.brief.task_id,
         service=order.brief.service,
         phase=order.phase.value,

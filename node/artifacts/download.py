@@ -65,6 +65,8 @@ class Downloader:
         is_artifact = is_kept or mesh.proven(order.provider) is Trust.SEALED
         found = self._whole(digest) if is_artifact else None
         if found is None or (recheck and not await self._store.is_intact(found)):
+            if order.web is not None:
+                raise Refused("no_result", "the result of this fetch is no longer kept")
             return await self._download(order, digest)
         if is_kept:
             return found

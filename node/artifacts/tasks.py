@@ -158,6 +158,15 @@ class TaskFiles:
 
         return tuple(map(self._store.progress, await self._store.journal.write(claim)))
 
+    async def keep_prompt(self, owner: Owner, brief: Brief, terms: Terms, prompt: str) -> None:
+        """Store a prompt that has arrived whole, if the brief names it as an artifact."""
+        for needed in inputs_of(brief):
+            data = prompt.encode()
+            item = Item(needed.slot, needed.digest, len(data), "")
+            if not (await self.stage(owner, brief, terms, (item,)))[0].whole:
+                await self._store.write(owner, needed.digest, 0, data)
+                await self._store.seal(owner, needed.digest)
+
     def admit(
         self, db: Db, owner: Owner, origin: Origin | None, brief: Brief, terms: Terms
     ) -> None:

@@ -3,10 +3,10 @@
 import logging
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import trio
-from attrs import frozen
+from attrs import Factory, frozen
 
 if TYPE_CHECKING:
     import httpx
@@ -24,6 +24,10 @@ class NoReply(Exception):
         self.sent = sent
 
 
+class ReplyTooLong(NoReply):
+    """The server has answered, but with more than the client reads."""
+
+
 @frozen
 class HttpReply:
     """A server's reply, with the values of its Retry-After and Location headers if it had them."""
@@ -32,6 +36,7 @@ class HttpReply:
     body: bytes
     retry_after: str | None = None
     location: str | None = None
+    headers: Mapping[str, str] = Factory(dict)  # Every header, by its name in lower case.
 
     @property
     def wait_secs(self) -> int:
@@ -41,10 +46,30 @@ class HttpReply:
         return min(int(self.retry_after or 0), LONGEST_RETRY_AFTER_SECS)
 
 
+class Web(Protocol):
+    """Makes HTTP requests. A simulation passes a stand-in."""
+
+    async def __call__(
+        self,
+        method: str,
+        url: str,
+        *,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = ...,
+    ) -> HttpReply:
+        """Make one request. Raises NoReply."""
+
+
+async def no_web(method: str, url: str, **request: object) -> HttpReply:
+    raise NoReply("this node has no HTTP client", sent=False)
+
+
 class Http(trio.abc.AsyncResource):
     """An HTTP client that follows no redirect. It imports httpx only for its first request."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_reply_bytes: int = MAX_REPLY_BYTES) -> None:
+        self._max_reply_bytes = max_reply_bytes
         self._clients: dict[bool, httpx.AsyncClient] = {}
 
     async def request(
@@ -60,7 +85,7 @@ class Http(trio.abc.AsyncResource):
 
         request_headers = {"accept-encoding": "identity", **(headers or {})}
         if body is not None:
-            request_headers["content-type"] = "application/json"
+            request_headers.setdefault("content-type", "application/json")
         try:
             client = self._client(secure=url.lower().startswith("https:"))
         except (ImportError, OSError, ValueError, httpx.InvalidURL):
@@ -75,10 +100,13 @@ class Http(trio.abc.AsyncResource):
                     data = bytearray()
                     async for chunk in response.aiter_raw():
                         data += chunk
-                        if len(data) > MAX_REPLY_BYTES:
-                            raise NoReply(f"its reply is longer than {MAX_REPLY_BYTES} bytes")
-                    named = map(response.headers.get, ("retry-after", "location"))
-                    return HttpReply(response.status_code, bytes(data), *named)
+                        if len(data) > (limit := self._max_reply_bytes):
+                            raise ReplyTooLong(f"its reply is longer than {limit} bytes")
+                    found = dict(response.headers)
+                    retry_after, location = found.get("retry-after"), found.get("location")
+                    return HttpReply(
+                        response.status_code, bytes(data), retry_after, location, found
+                    )
         except (httpx.InvalidURL, UnicodeError):
             raise NoReply("its URL is not valid", sent=False) from None
         except httpx.ConnectError as error:  # This text comes from the system or TLS, with no URL.

@@ -28,6 +28,7 @@ COMMANDS = {
     "describe": ("find:describe", "List what a peer sells."),
     "doctor": ("doctor.command:doctor", "Check the node and its host, and say what to fix."),
     "earnings": ("earnings:earnings", "Report sales and refunds by day and service."),
+    "fetch": ("fetch:fetch", "Buy from an x402 server on the web, and print the body."),
     "find": ("find:find", "List the nodes that sell a service, cheapest first."),
     "gateway": ("gateway:gateway", "Serve mesh services as the skills of a standard A2A agent."),
     "id": ("init:show_id", "Print the node's identity, as a block for a peer's config."),

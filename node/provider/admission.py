@@ -32,11 +32,20 @@ from tallynode.node.provider.refund_limit import reason_to_wait
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons, schematic
-from tallynode.wire.a2a.documents import Ack, Brief, Busy, PrepareReply, Rejected, tool_id
+from tallynode.wire.a2a.documents import (
+    Ack,
+    Brief,
+    Busy,
+    PrepareReply,
+    Rejected,
+    Reservation,
+    tool_id,
+)
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.payments.rates import has_rates
+from tallynode.wire.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +55,20 @@ _AT_CAPACITY = Ack.refused(reasons.AT_CAPACITY)
 _NO_PROOF = Proof(None, None)
 
 
+def _origin(owner: Owner, known: Admission | None, caller: Caller | None) -> Origin | None:
+    if known is not None:
+        return known.origin
+    if caller is not None:
+        return caller.origin
+    # The paywall stores a long prompt as an artifact, as a tallynode on a sealed link would.
+    return Origin(Trust.SEALED, "paywall") if owner.kind == "wallet" else None
+
+
 def _is_same_reservation(current: Admission | None, checked: Admission | None) -> bool:
     """Return False if the checked reservation is gone, or a priced one has appeared since."""
     if checked is None:
         return current is None or current.price is None
     return current is not None and current.admission_id == checked.admission_id
-
-
-def _origin(known: Admission | None, caller: Caller | None) -> Origin | None:
-    return known.origin if known else caller.origin if caller else None
 
 
 class AdmissionControl:
@@ -89,11 +103,18 @@ class AdmissionControl:
         self.queue = SlotQueue(store, self.free_slots)
 
     async def prepare(
-        self, owner: Owner, caller: Caller | None, brief: Brief, *, by_rate: bool = False
+        self,
+        owner: Owner,
+        caller: Caller | None,
+        brief: Brief,
+        *,
+        by_rate: bool = False,
+        on_reserved: Callable[[Transaction, Admission], None] | None = None,
     ) -> PrepareReply:
         """Reserve a slot for a task, or say why the task would not be run.
 
         With `by_rate`, a price that is metered or per KiB applies in place of its fixed amount.
+        `on_reserved` runs in the transaction that makes the reservation.
         """
         key = owner, brief.task_id
         known = self._store.get(key)
@@ -114,10 +135,15 @@ class AdmissionControl:
             return Rejected(str(error))
         except NoAnswer:
             return Busy()
+
+        def reserve(transaction: Transaction) -> PrepareReply:
+            reply = self._reserve(transaction, key, caller, brief, by_rate)
+            if on_reserved is not None and isinstance(reply, Reservation):
+                on_reserved(transaction, transaction.require(key))
+            return reply
+
         try:
-            return await self._store.change(
-                lambda transaction: self._reserve(transaction, key, caller, brief, by_rate)
-            )
+            return await self._store.change(reserve)
         except FilesRefused as error:
             return Busy() if error.code == CROWDED else Rejected(str(error))
 
@@ -133,7 +159,7 @@ class AdmissionControl:
         if isinstance(terms := self._resolve(caller, brief), str):
             return Rejected(terms)
         if has_rates(terms.offer.pricing_terms):
-            size = self._files.input_bytes(transaction.db, key[0], _origin(known, caller), brief)
+            size = self._files.input_bytes(transaction.db, key[0], _origin(key[0], known, caller), brief)
             if isinstance(terms := pricing.terms_for_input(terms, size, by_rate=by_rate), str):
                 return Rejected(terms)
         if reason_to_wait(transaction.db, key[0], terms, transaction.now):
@@ -248,7 +274,7 @@ class AdmissionControl:
         if known and known.terms:  # The program is shown the offer that was agreed.
             offer = known.terms.offer
         attachments: list[str] = []
-        if sends_files(_origin(known, caller)):
+        if sends_files(_origin(owner, known, caller)):
             try:
                 attachments = self._files.attachment_names(owner, brief) if schema else []
                 brief = await self._files.with_prompt_inline(owner, brief)
@@ -297,7 +323,8 @@ class AdmissionControl:
         return None
 
     def _proof_refusal(self, admission: Admission, proof: Proof) -> Schematic | None:
-        if admission.price is None:
+        # This node submits a wallet's task itself, and no call from the mesh can name such a task.
+        if admission.price is None or admission.owner.kind == "wallet":
             return None
         named, quote_id = admission.payment, proof.quote_id
         if quote_id is not None and (named is None or named.quote_id != quote_id):
@@ -346,7 +373,7 @@ class AdmissionControl:
         brief: Brief,
         terms: Terms,
     ) -> Admission:
-        entity, origin = (caller.entity, caller.origin) if caller else (None, None)
+        entity, origin = caller.entity if caller else None, _origin(owner, None, caller)
         # The result of a market agent's run is kept in the journal, so it needs no room as a file.
         if not brief.task_id.startswith(reasons.MARKET_PREFIX):
             self._files.admit(transaction.db, owner, origin, brief, terms)

@@ -418,7 +418,7 @@ def _refund_deadline(admission: Admission, now: int) -> int | None:
 def _finish(admission: Admission, outcome: State, now: int) -> AdmissionChanges:
     changes = _NO_DEADLINE | {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
     kept_secs = admission.terms.offer.reservation_retention_secs if admission.terms else 0
-    if admission.owner.kind == "peer" and kept_secs > admission.retention_secs:
+    if admission.owner.kind in ("peer", "wallet") and kept_secs > admission.retention_secs:
         changes["unread_until"] = min(now + kept_secs * SECOND, NEVER)
     return changes
 

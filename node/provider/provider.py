@@ -10,6 +10,7 @@ A paid task passes through the parts in this order:
 5. launch: `launch` runs the task and records its outcome, and `notify` tells the requester.
 
 Each of these steps that changes the admission is an event in `lifecycle`, committed by `store`.
+For a task that is bought at the paywall, `web_sales` takes the requester's part in these steps.
 """
 
 from collections import Counter
@@ -28,6 +29,7 @@ from tallynode.node.artifacts.service import BlobService
 from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.artifacts.tasks import TaskFiles
 from tallynode.node.chain.clients import ChainClients
+from tallynode.node.chain.http import Web
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.provider import lifecycle, recovery, stop
@@ -46,8 +48,8 @@ from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.provider.transfers import Transfers, warn_of_manual_refunds
+from tallynode.node.provider.web_sales import WebSales
 from tallynode.node.settlement.settler import Settler, Settlers
-from tallynode.node.settlement.x402.facilitator import Web
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import artifacts
 from tallynode.wire.a2a import extensions
@@ -130,8 +132,19 @@ class Provider:
         self._notifier = CompletionNotifier(nursery, mesh, self.tasks)
         self.operator = Operator(identity, store, transfers, settlers)
 
+        self.web_sales = WebSales(
+            nursery=nursery,
+            config=config,
+            store=store,
+            catalog=catalog,
+            admission=admission,
+            files=self.files,
+            settlers=settlers,
+            transfers=transfers,
+        )
+
         market_record = market.task_record if market else None
-        self._results = results = ResultTracker(store, mesh, access)
+        self.results = results = ResultTracker(store, mesh, access)
         services = TaskServices(
             store,
             catalog,
@@ -187,7 +200,7 @@ class Provider:
         self._nursery.start_soon(self.x402.readiness.watch)
         self._nursery.start_soon(recovery.sweep, self.store)
         self._nursery.start_soon(deliver_notes, self.store, self._mesh)
-        self._nursery.start_soon(self._results.run)
+        self._nursery.start_soon(self.results.run)
         self._nursery.start_soon(self._apply_refund_settings)
 
     def resume(self) -> None:
@@ -201,6 +214,7 @@ class Provider:
                 self.tasks.adopt(admission)
             elif lifecycle.pending_effect(admission) is not None:
                 self._transfers.start(admission)
+        self.web_sales.resume()
 
     def reconfigure(self, config: Config) -> None:
         """Sell what `config` lists. If this raises ConfigError, nothing has changed."""
@@ -218,7 +232,7 @@ class Provider:
         unrecorded = await stop.drain(
             self.store, self.tasks, self._send_refunds, timeout_secs, hurry
         )
-        await self._results.record_reads()
+        await self.results.record_reads()
         return unrecorded
 
     async def _send_refunds(self) -> None:
@@ -238,6 +252,8 @@ class Provider:
         elif new is not None and effect is not None:
             self._transfers.start(new)
         self._on_change(old, new)
+        if new is not None and new.owner.kind == "wallet":
+            self.web_sales.admission_changed(new)
         if old is not None:
             self.admission.queue.admission_changed(old, new)
         if old is not None and new is not None and new.outcome not in (None, old.outcome):

@@ -118,7 +118,7 @@ def room_for_owner(terms: Terms, owner: Owner, held: int, unpaid: int) -> int:
     """Return how many more slots one owner may take, given its slots and the unpaid among them."""
     spec = terms.executor_spec
     room = terms.offer.bounds.max_in_flight
-    if spec.max_slots_per_peer is not None and owner.kind == "peer":
+    if spec.max_slots_per_peer is not None and owner.kind in ("peer", "wallet"):
         room = spec.max_slots_per_peer - held
     if terms.price is not None:  # A free task can start without a reservation.
         room = min(room, spec.max_reservations_per_peer - unpaid)

@@ -15,11 +15,13 @@ from tallynode.node.market import audit as market
 from tallynode.node.provider import lifecycle as selling
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.selection import choice
+from tallynode.wire import json_codec
 from tallynode.wire.a2a import hashes
 from tallynode.wire.admin.maintenance import Audit
 from tallynode.wire.artifacts import ref_of
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.billing import read_billing
+from tallynode.wire.payments.http import PaymentSignature
 from tallynode.wire.payments.quote import read_quote
 from tallynode.wire.payments.refund import read_note
 
@@ -91,7 +93,9 @@ def _order_problems(db: Db, order: Order) -> Iterator[str]:
         if order.phase in _SPENDING and order.spent_on is None:
             yield f"the order is {order.phase}, yet counts against no spend limit"
         try:
-            if read_quote(order.quoted.quote).quote_id != order.quoted.quote_id:
+            if order.web is not None:
+                json_codec.decode(order.quoted.quote, PaymentSignature)
+            elif read_quote(order.quoted.quote).quote_id != order.quoted.quote_id:
                 yield "the stored quote does not have the order's quote id"
         except Malformed as error:
             yield f"the stored quote is invalid: {error}"

@@ -49,6 +49,9 @@ _FIRST_PAUSE_SECS = 0.002
 _LONGEST_BUSY_PAUSE_SECS = 1.0
 _LONGEST_PAUSE_SECS = 10.0
 _CHAIN_POLL_SECS = 2.0
+_SHORTEST_WEB_PAUSE_SECS = 0.5
+# After a server has refused a payment, `fetch` waits this long for the chain to show the payment.
+_REFUSED_FETCH_WAIT_SECS = 3
 
 
 def _new_backoff() -> Iterator[float]:
@@ -282,7 +285,12 @@ class OrderDriver:
             answered_at = max(active.answered_at, self._waiting.answered_at(key))
             if order.phase is OrderPhase.WAITING and order.refusal is None:
                 answered_at = now  # An upload is in progress, and has its own timeout.
+            if order.web and order.phase is OrderPhase.PAYING and order.refusal is None:
+                answered_at = now  # The paid request is in progress, and has its own timeout.
             deadline = min(answered_at + SILENCE_TIMEOUT_SECS, began + WATCH_TIMEOUT_SECS)
+            if order.web and order.phase is OrderPhase.AMBIGUOUS:
+                waited_secs = (self._orders.now() - order.updated_at) / SECOND
+                deadline = now + _REFUSED_FETCH_WAIT_SECS - waited_secs
             if not wait and lifecycle.waits_for_slot(order) and _is_busy(order):
                 deadline = began + BRIEF_WAIT_SECS
             if now >= deadline:
@@ -394,6 +402,8 @@ class OrderDriver:
         backoff_secs = next(active.pauses)
         if step == "reconcile":
             return _LONGEST_PAUSE_SECS if self._is_unresolved(order) else _CHAIN_POLL_SECS
+        if order.web is not None:
+            return max(backoff_secs, _SHORTEST_WEB_PAUSE_SECS)
         if order.refusal is not None:
             is_busy = order.refusal.reason in _BUSY_REASONS
             return min(backoff_secs, _LONGEST_BUSY_PAUSE_SECS) if is_busy else backoff_secs

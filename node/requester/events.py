@@ -115,6 +115,13 @@ class NotSent:
 
 
 @frozen
+class ResultUrlReceived:
+    """An x402 server has accepted the task, and has named the address of its result."""
+
+    url: str = field(repr=False)
+
+
+@frozen
 class Observed:
     """The provider reported the state of the task."""
 
@@ -197,6 +204,7 @@ Event = (
     | ReceiptReceived
     | Sending
     | NotSent
+    | ResultUrlReceived
     | Observed
     | Downloaded
     | DownloadFailed
@@ -208,3 +216,8 @@ Event = (
     | Resolve
     | Restored
 )
+
+
+def failure(refusal: Refusal) -> Stalled | AttemptRefused:
+    """Return the event for a step that has failed with this refusal."""
+    return Stalled(refusal) if refusal.retryable else AttemptRefused(refusal)

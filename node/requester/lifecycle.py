@@ -27,6 +27,9 @@ A provider without a catalog has no journal either, so after a restart it would 
 submit again. An order with such a provider is stored as `submitting` before the submit is sent.
 From then on the requester only asks for the task's status.
 
+An order that `fetch` began has an x402 server as its provider, and takes the same paths. One HTTP
+request both pays and submits, and `web/steps.py` turns the reply into the same events.
+
 The rule for money
 ------------------
 
@@ -84,6 +87,7 @@ from tallynode.journal.orders import (
     Quoted,
     RefundClaim,
     Refusal,
+    WebRequest,
 )
 from tallynode.journal.values import AT_ONCE, SECOND, day_of, noted
 from tallynode.node.requester import events
@@ -117,6 +121,7 @@ class OrderChanges(TypedDict, total=False):
     brief: Brief
     offer: Offer | None
     quoted: Quoted | None
+    web: WebRequest
     driven: bool
     max_price: str | None
     wait_until: int | None
@@ -186,6 +191,21 @@ def begin_waiting(
     )
 
 
+def begin_fetch(
+    provider: int, brief: Brief, request: WebRequest, drive: events.Drive, now: int
+) -> Order:
+    """Return a new order for an x402 server, before the server has been asked for its price."""
+    return Order(
+        provider=provider,
+        brief=brief,
+        web=request,
+        phase=OrderPhase.PREPARED,
+        updated_at=now,
+        driven=True,
+        max_price=drive.max_price,
+    )
+
+
 def step(order: Order, event: events.Event, now: int) -> Order:
     """Return the order after `event`, or the same object if nothing changes. Raises Refused."""
     if order.restored and not isinstance(
@@ -247,6 +267,10 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
             return _on_payment(order, event, now)
         case events.Observed(state):
             return _on_task_state(order, state)
+        case events.ResultUrlReceived(url):
+            if order.web is None or order.web.result_url == url:
+                return None
+            return _change("the result will follow", web=replace(order.web, result_url=url))
         case events.Downloaded() | events.DownloadFailed():
             return _on_download(order, event)
         case events.Sending():
@@ -619,6 +643,8 @@ def next_step(order: Order) -> Step | None:
         return None
     if order.download == "due":
         return "download"
+    if order.web and order.refund_claim and not order.refund_claim.transaction:
+        return "status"  # A paywall cannot send a refund note, so the paywall is asked.
     match order.phase:
         case OrderPhase.SUBMITTED:
             return "status"

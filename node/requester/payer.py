@@ -16,8 +16,9 @@ from tallynode.node.chain.set_aside import MoneySetAside
 from tallynode.node.chain.wallet import CannotSign
 from tallynode.node.requester import checks, events, spend_policy
 from tallynode.node.requester.refusals import QUOTE_EXPIRED, StepError, permanent_error
+from tallynode.node.requester.web import replies
 from tallynode.wire.payments import evm
-from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.quote import read_quote
 from tallynode.wire.payments.x402 import Requirements
 
 BALANCE_TIMEOUT_SECS = 3.0
@@ -56,16 +57,23 @@ class Payer:
         if asset is None or signer is None or spend_policy.limit_for(config.spend, price) is None:
             why = f"no [[spend]] entry allows {price.asset!r} any more"
             raise permanent_error("spend_limit", why)
-        quote = read_quote(quoted.quote)
-        terms = checks.quoted_requirements(order, quote, config)
+        if order.web is None:
+            quote = read_quote(quoted.quote)
+            terms = checks.quoted_requirements(order, quote, config)
+            issued_at, expires_at = quote.issued_at_ns, quote.expires_at_ns
+        else:  # An x402 server's price has no expiry, so only its `maxTimeoutSeconds` applies.
+            terms = replies.quoted_requirements(quoted.quote, config)
+            issued_at, expires_at = began, began + LONGEST_LIFETIME_SECS * SECOND
         if began >= quoted.expires_at:
             raise StepError(QUOTE_EXPIRED)
         await self._require_funds(asset, signer.address, price.units)
-        authorization = _authorization(quote, terms, signer.address, self._now())
+        authorization = _authorization(
+            quoted.quote_id, issued_at, expires_at, terms, signer.address, self._now()
+        )
         signature = await signer.sign(token_of(asset), authorization)
         if (now := self._now()) >= quoted.expires_at:
             # If signing took over half of the quote's lifetime, a new quote would expire too.
-            if 2 * (now - began) > quote.expires_at_ns - quote.issued_at_ns:
+            if 2 * (now - began) > expires_at - issued_at:
                 raise CannotSign("the signer takes too long for this provider's quotes")
             raise StepError(QUOTE_EXPIRED)
         decided_by = None
@@ -88,13 +96,15 @@ class Payer:
                 raise permanent_error("insufficient_funds", why)
 
 
-def _authorization(quote: Quote, terms: Requirements, payer: str, now: int) -> evm.Authorization:
+def _authorization(
+    quote_id: str, issued_at: int, expires_at: int, terms: Requirements, payer: str, now: int
+) -> evm.Authorization:
     lifetime = min(max(terms.max_timeout_seconds, SHORTEST_LIFETIME_SECS), LONGEST_LIFETIME_SECS)
     return evm.Authorization(
         payer=payer,
         payee=evm.checksummed(terms.pay_to.lower()),
         value=int(terms.amount),
-        valid_after=max(min(quote.issued_at_ns, now) // SECOND - BACKDATED_SECS, 0),
-        valid_before=min(quote.expires_at_ns // SECOND, now // SECOND + lifetime),
-        nonce=evm.payment_nonce(quote.quote_id, payer),
+        valid_after=max(min(issued_at, now) // SECOND - BACKDATED_SECS, 0),
+        valid_before=min(expires_at // SECOND, now // SECOND + lifetime),
+        nonce=evm.payment_nonce(quote_id, payer),
     )

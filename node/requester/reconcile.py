@@ -29,7 +29,9 @@ from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.refusals import PAYMENT_PENDING, StepError
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.aio import backoff
-from tallynode.wire.payments import evm
+from tallynode.wire import json_codec
+from tallynode.wire.payments import evm, http
+from tallynode.wire.payments.x402 import Payload
 
 log = logging.getLogger(__name__)
 
@@ -102,16 +104,18 @@ class Reconciler:
             and self._orders.now() >= order.live_until + grace_secs * SECOND
         )
         if event is None and has_expired and isinstance(status, Pending):
-            event = await self._ask_provider(order.provider, quoted)
+            event = await self._ask_provider(order, quoted)
         if event is None:
             return self._orders.require(key)
         async with self._orders.lock(key):
             return await self._apply_if_same_quote(key, quoted, event)
 
-    async def _ask_provider(self, provider: int, quoted: Quoted) -> events.Event:
+    async def _ask_provider(self, order: Order, quoted: Quoted) -> events.Event:
         """Send an expired payment again. That moves no money, and shows whether it was settled."""
+        if order.web is not None:
+            return events.Unpaid(_AS_RESOLVED)
         try:
-            served = await self._providers.get(provider).pay(quoted)
+            served = await self._providers.get(order.provider).pay(quoted)
         except StepError:
             return events.Unpaid(_AS_RESOLVED)
         return checks.check_receipt(served, quoted, self._config().identity)
@@ -127,7 +131,7 @@ class Reconciler:
             with suppress(JournalUnavailable):
                 order = self._orders.require(key)
                 claim, quoted, found = order.refund_claim, order.quoted, self._chain_of(order)
-                if not (claim and quoted and found):
+                if not (claim and claim.transaction and quoted and found):
                     break
                 if await self._is_refunded(order, quoted, claim, *found):
                     refunded = events.Refunded(claim.note, claim.remainder)
@@ -144,7 +148,7 @@ class Reconciler:
         signed, signer = lifecycle.authorization(order), self._chains.signer()
         wallet = signed.payer if signed else signer.address if signer else ""
         # The nonce is derived from the quote, so one transfer cannot count for two orders.
-        nonce = evm.refund_nonce(quoted.quote_id)
+        nonce = evm.refund_nonce(_quote_id_at_provider(order, quoted))
         amount = int(claim.remainder or quoted.price.amount)
         async with self._reading_chain(asset):
             refund = await chain.transfer(asset.asset, claim.transaction, nonce)
@@ -181,6 +185,12 @@ class Reconciler:
         if failure and failure != self._last_errors.get(asset.network):
             log.warning("an order waits for %s: %s", asset.network, failure)
         self._last_errors[asset.network] = failure
+
+
+def _quote_id_at_provider(order: Order, quoted: Quoted) -> str:
+    if order.web is None:
+        return quoted.quote_id
+    return http.quote_id(evm.replay_key(json_codec.decode(quoted.payload, Payload)))
 
 
 def _payment_event(

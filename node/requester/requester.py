@@ -12,6 +12,7 @@ for its task to end. The parts that do this work are in the files beside this on
 - `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
 - `reconcile.py` asks the chain about doubtful payments and about refunds.
 - `selection/` searches the mesh, and chooses the provider for `buy any`.
+- `web/` buys from x402 servers on the web.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,7 +24,7 @@ import trio
 from tallynode.config.model import Config
 from tallynode.journal import provider_records
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, OrderPhase
+from tallynode.journal.orders import Key, Order, OrderPhase, WebRequest
 from tallynode.journal.provider_records import ProviderRecord
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
@@ -33,6 +34,7 @@ from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
 from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
+from tallynode.node.chain.http import Web
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester import events, lifecycle, results, task_end
 from tallynode.node.requester.driver import OrderDriver, Retries
@@ -47,6 +49,7 @@ from tallynode.node.requester.selection.selector import ProviderSelector
 from tallynode.node.requester.steps import Steps
 from tallynode.node.requester.store import OrderChange, OrderStore
 from tallynode.node.requester.waiting import Place, WaitingPurchases
+from tallynode.node.requester.web.steps import WebSteps
 from tallynode.node.support.aio import detached
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
@@ -83,6 +86,7 @@ class Requester:
         access: Access,
         artifacts: ArtifactStore,
         chains: ChainClients,
+        web: Web,
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
         on_order_change: Callable[[Order | None, Order], None],
@@ -104,7 +108,10 @@ class Requester:
         reconciler = Reconciler(nursery, orders, providers, config, chains)
         self._receipts = OutcomeReceipts(nursery, mesh)
         self._waiting = waiting = WaitingPurchases(nursery, providers)
-        self.steps = Steps(config, orders, providers, self.uploader, payer, reconciler, waiting)
+        self._web = WebSteps(config, orders, artifacts, web, random)
+        self.steps = Steps(
+            config, orders, providers, self.uploader, payer, reconciler, waiting, self._web
+        )
         self._driver = OrderDriver(
             nursery, orders, self.steps, providers, reconciler, waiting, self._downloader
         )
@@ -225,6 +232,18 @@ class Requester:
         """Do what `buy` does, with the cheapest provider that takes the task."""
         drive = self._drive_event(max_price, max_wait_secs)
         return self._report_if_unstored(await self._selector.buy(wanted, drive, wait=wait))
+
+    async def fetch(
+        self, provider: int, brief: Brief, request: WebRequest, *, wait: bool, max_price: str | None
+    ) -> Order:
+        """Do what `buy` does, with an x402 server on the web."""
+        self._driver.require_capacity()
+        drive = events.Drive(max_price)
+        begin = partial(self._web.begin, provider, brief, request, drive)
+        order = await detached(self._nursery, begin)
+        if self.orders.find(order.key) is None:
+            return self._report_if_unstored(order)
+        return await self._driver.buy(provider, brief, drive, wait=wait)
 
     def _drive_event(self, max_price: str | None, max_wait_secs: int | None) -> events.Drive:
         secs = self._config().max_wait_secs if max_wait_secs is None else max_wait_secs

@@ -60,9 +60,25 @@ def choose_price(
 
     Raises StepError if this node has no means to pay any of the prices.
     """
+    options = payable_options(checks.price_options(pricing_terms), config)
+    if node_id_of(bytes.fromhex(options[0].payee)) != provider:
+        message = "the offer asks for payment to a key that is not the provider's"
+        raise permanent_error("bad_offer", message)
+    return choose_among(db, config, provider, options, cap, approval, now)
+
+
+def choose_among(
+    db: Db,
+    config: Config,
+    provider: int,
+    options: Sequence[PriceOption],
+    cap: str | None,
+    approval: Approval | None,
+    now: int,
+) -> tuple[PriceOption, Refusal | None]:
+    """Do what `choose_price` does, for one or more prices that this node has the means to pay."""
     candidates = [
-        (option, check_limits(db, config, provider, option.price, cap, now))
-        for option in _payable_options(provider, pricing_terms, config)
+        (option, check_limits(db, config, provider, option.price, cap, now)) for option in options
     ]
 
     def preference(candidate: tuple[PriceOption, Refusal | None]) -> tuple[bool, bool, Rank]:
@@ -163,10 +179,10 @@ def _check_approval(config: Config, price: Money, approval: Approval | None) -> 
     return Refusal("needs_approval", why, retryable=False)
 
 
-def _payable_options(provider: int, pricing_terms: str, config: Config) -> list[PriceOption]:
+def payable_options(options: Sequence[PriceOption], config: Config) -> list[PriceOption]:
     """Return the prices that this node has the means to pay. Raises StepError if there is none."""
     payable, obstacles = [], []
-    for option in checks.price_options(pricing_terms):
+    for option in options:
         if why := checks.why_unpayable(option.requirements, config):
             obstacles.append((option, why))
         else:
@@ -180,9 +196,6 @@ def _payable_options(provider: int, pricing_terms: str, config: Config) -> list[
         why = why or (obstacles[0][1] if obstacles else "none can be read")
         message = f"the service has no price that this node can pay: {why}"
         raise permanent_error("unpayable", message)
-    if node_id_of(bytes.fromhex(payable[0].payee)) != provider:
-        message = "the offer asks for payment to a key that is not the provider's"
-        raise permanent_error("bad_offer", message)
     return payable
 
 

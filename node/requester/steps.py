@@ -5,6 +5,7 @@ order with the cause in its `refusal`.
 
 `purchase` and `submit` perform only their own step, as the operator's `order` commands require.
 The driver calls `purchase_and_start` and `start`, which go as far as one round trip allows.
+For an order that `fetch` began, each step leaves its request to `web/steps.py`.
 """
 
 from collections.abc import Awaitable, Callable
@@ -40,6 +41,7 @@ from tallynode.node.requester.refusals import (
 )
 from tallynode.node.requester.store import OrderStore
 from tallynode.node.requester.waiting import WaitingPurchases
+from tallynode.node.requester.web.steps import WebSteps
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
@@ -77,6 +79,7 @@ class Steps:
         payer: Payer,
         reconciler: Reconciler,
         waiting: WaitingPurchases,
+        web: WebSteps,
     ) -> None:
         self._config = config
         self._identity = config().identity
@@ -86,6 +89,7 @@ class Steps:
         self._payer = payer
         self._reconciler = reconciler
         self._waiting = waiting
+        self._web = web
         self._uploads: dict[Key, trio.CancelScope] = {}
         self._catalog_reads: dict[int, _CatalogRead] = {}
 
@@ -112,6 +116,8 @@ class Steps:
                 require_same_work(known, wanted)
                 if (only_if_driven and not known.driven) or not self._needs_preparing(known):
                     return known
+                if known.web is not None:
+                    return await self._web.prepare(known)
             try:
                 prepared = await self._negotiate(provider, wanted, known, drive)
             except StepError as error:
@@ -390,11 +396,13 @@ class Steps:
     async def _purchase(self, key: Key, send: _SendPayment) -> Order:
         async with self._orders.lock(key):
             order = await self._store_payload(key)
-            if order.phase is OrderPhase.PAYING and (quoted := order.quoted) is not None:
+            if order.phase is OrderPhase.PAYING and order.web is not None:
+                order = await self._web.send_payment(order)
+            elif order.phase is OrderPhase.PAYING and (quoted := order.quoted) is not None:
                 try:
                     served, outcome = await send(self._providers.get(order.provider), order, quoted)
                 except StepError as error:
-                    order = await self._orders.apply(key, _failure_event(error.refusal))
+                    order = await self._orders.apply(key, events.failure(error.refusal))
                 else:
                     receipt = checks.check_receipt(served, quoted, self._identity)
                     order = await self._orders.apply(key, receipt, *_submit_events(outcome))
@@ -433,6 +441,8 @@ class Steps:
             order, unreachable = self._orders.require(key), None
             if order.restored:
                 raise lifecycle.restored_error()
+            if order.web is not None:
+                return await self._web.send_payment(order) if lifecycle.may_submit(order) else order
             if order.lacks_receipt and lifecycle.may_submit(order):
                 unreachable = await self._fetch_receipt(order)
                 order = self._orders.require(key)
@@ -466,7 +476,7 @@ class Steps:
         except StepError as error:
             if not durable and not error.sent:
                 return await self._orders.apply(key, events.NotSent(error.refusal))
-            order = await self._orders.apply(key, _failure_event(unreachable or error.refusal))
+            order = await self._orders.apply(key, events.failure(unreachable or error.refusal))
             return replace(order, refusal=error.refusal)
         return await self._orders.apply(key, *_submit_events(outcome))
 
@@ -502,6 +512,8 @@ class Steps:
         `record_running`, a report that an accepted task is still running is not written to disk.
         """
         order = self._orders.require(key)
+        if order.web is not None:
+            return await self._web.status(order)
         if order.phase in (OrderPhase.FINISHED, OrderPhase.DENIED):
             return order
         if lifecycle.lacks_final_state(order):
@@ -547,6 +559,8 @@ class Steps:
                 raise lifecycle.restored_error()
             if unpaid := lifecycle.cannot_start(order):  # The provider's answer does not matter.
                 order = await self._orders.apply(key, events.Withdraw())
+            if order.web is not None:  # x402 has no way to cancel a request.
+                return order, unpaid
             client = self._providers.get(provider)
             try:
                 stopped = await client.cancel(task_id)
@@ -598,13 +612,9 @@ def _upload_error(error: Refused) -> StepError:
     return permanent_error(error.code, str(error))
 
 
-def _failure_event(refusal: Refusal) -> events.Event:
-    return events.Stalled(refusal) if refusal.retryable else events.AttemptRefused(refusal)
-
-
 def _submit_events(outcome: SubmitOutcome) -> list[events.Event]:
     if not outcome.accepted:
-        return [_failure_event(outcome.error.refusal)] if outcome.error else []
+        return [events.failure(outcome.error.refusal)] if outcome.error else []
     return [
         events.Observed(State("accepted")),
         *(_report_events(outcome.report) if outcome.report else ()),

@@ -23,6 +23,9 @@ class MockSettler:
     def accept(self, payment: Payment, *, has_arrived: bool) -> Payment | str:
         return payment
 
+    async def verify(self, payload: bytes, requirements: bytes) -> str | None:
+        return None
+
     async def has_arrived(self, payment: Payment) -> bool:
         return False
 

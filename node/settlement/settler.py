@@ -86,6 +86,9 @@ class Settler(Protocol):
         This method does no I/O. `has_arrived` says that the money is known to have moved already.
         """
 
+    async def verify(self, payload: bytes, requirements: bytes) -> str | None:
+        """Return why a payment is invalid, without moving its money. Raises Undecided."""
+
     async def has_arrived(self, payment: Payment) -> bool:
         """Whether somebody else has already settled this payment, which is not yet recorded."""
 

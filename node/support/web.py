@@ -1,4 +1,4 @@
-"""Serves an ASGI application on a TCP port, for the console and the gateway.
+"""Serves an ASGI application on a TCP port, for the console, the gateway and the paywall.
 
 Hypercorn speaks HTTP on each connection. This module accepts the connections itself, because in
 Hypercorn's own accept loop one malformed request can end the process. `TCPServer` is not part of
@@ -75,7 +75,12 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
-async def serve_http(listeners: list[trio.SocketListener], app: ASGIApp, name: str) -> NoReturn:
+async def serve_http(
+    listeners: list[trio.SocketListener],
+    app: ASGIApp,
+    name: str,
+    max_connections: int = MAX_CONNECTIONS,
+) -> NoReturn:
     """A connection ends after REQUEST_SECS, unless `app` calls `renew_deadline` for it."""
     wrapped, config = ASGIWrapper(cast(ASGIFramework, app)), _settings()
 
@@ -94,4 +99,4 @@ async def serve_http(listeners: list[trio.SocketListener], app: ASGIApp, name: s
             # logged, because its text may quote the request, and the request may hold a token.
             log.warning("a %s connection ended with %s", name, type(first_error(group)).__name__)
 
-    await serve_at_most(MAX_CONNECTIONS, serve, listeners)
+    await serve_at_most(max_connections, serve, listeners)

@@ -80,8 +80,8 @@ def _init_with(program, directory, address, seed):
 class Daemon:
     """A node's directory, and the daemon that runs in it.
 
-    The attributes `node`, `peers`, `services`, `spend`, `payments`, `assets` and `market` are the
-    sections of node.toml. Change them, and then call `start` or `reload`.
+    The attributes `node`, `peers`, `services`, `spend`, `payments`, `assets`, `market` and
+    `paywall` are the sections of node.toml. Change them, and then call `start` or `reload`.
 
     `program` is the `tallynode` command that makes the directory and runs the node. With a `psk` of
     None, the node makes a mesh key and owns that mesh.
@@ -109,7 +109,7 @@ class Daemon:
         self.services = list(services)
         self.spend = [{**MOCK, "max_per_task": "5000", "max_per_day": "1000000000"}]
         self.payments, self.assets = {"settlement": "mock"}, []
-        self.market = None
+        self.market = self.paywall = None
         self.process = None
 
     def as_peer(self):
@@ -137,6 +137,8 @@ class Daemon:
         tables = [("[node]", self.node), ("[payments]", self.payments)]
         if self.market is not None:
             tables.append(("[market]", self.market))
+        if self.paywall is not None:
+            tables.append(("[paywall]", self.paywall))
         for name in ("peers", "assets", "spend"):
             tables += [(f"[[{name}]]", entry) for entry in getattr(self, name)]
         tables += [("[[services]]", self._with_sandbox_keys(entry)) for entry in self.services]

@@ -23,11 +23,13 @@ from tallynode.node.recovery.unresolved import order_advice
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.waiting import Place
+from tallynode.node.requester.web.request import read_request
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.admin import orders as api
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
+from tallynode.wire.admin.fetch import FETCH_URL, FetchRequest
 from tallynode.wire.artifacts import digest_of
 
 log = logging.getLogger(__name__)
@@ -84,6 +86,16 @@ class _Handlers:
             state = "refused" if problem.status < 500 else "unknown"
             problem.extensions = {"task_id": request.task_id, "state": state, "result_ref": None}
             raise problem from None
+
+    async def fetch_url(self, request: FetchRequest) -> api.BuyReply:
+        task_id = self._random(16).hex() if request.task_id is None else request.task_id
+        order = await self._requester.fetch(
+            *read_request(request, task_id), wait=request.wait, max_price=request.max_price
+        )
+        reply = buy_reply(self._config(), order)
+        if order.state is not None and order.state.state == "completed":
+            await self._add_result(reply, order)
+        return reply
 
     async def prepare(self, request: api.PrepareRequest) -> api.StepReply:
         provider, brief = await self._provider_and_brief(request)
@@ -260,6 +272,7 @@ def routes(
     handlers = _Handlers(config, journal, requester, random)
     return [
         Route(api.BUY, handlers.buy),
+        Route(FETCH_URL, handlers.fetch_url),
         Route(api.PREPARE, handlers.prepare),
         Route(api.PURCHASE, handlers.purchase),
         Route(api.SUBMIT, handlers.submit),

@@ -1,12 +1,16 @@
-"""What `buy`, `order` and `market fund` share: reporting how a purchase ended."""
+"""What `buy`, `fetch`, `order` and `market fund` share: reporting how a purchase ended."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import cause_of, code_of, state_after
 from tallynode.node.cli.support.format import peer_of
-from tallynode.node.cli.support.invocation import Invocation
-from tallynode.node.cli.support.terminal import escape
+from tallynode.node.cli.support.invocation import Invocation, interrupted
+from tallynode.node.cli.support.terminal import escape, print_note
 from tallynode.wire.admin.orders import BuyReply, OrderView
 
 
@@ -23,6 +27,28 @@ class NoOrder(Struct, kw_only=True):
     def after(cls, task_id: str, failure: Failure) -> "NoOrder":
         state = state_after(failure)
         return cls(task_id=task_id, state=state, error=failure.detail, code=failure.code)
+
+
+def how_to_resume(task_id: str) -> str:
+    return (
+        f"To resume without paying twice, repeat the command with --task-id {shlex.quote(task_id)}"
+    )
+
+
+@contextmanager
+def reporting_no_order(invocation: Invocation, task_id: str) -> Iterator[None]:
+    """Say how to resume a purchase if the call that was to return its order does not."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print_note("", "The purchase goes on in the daemon.", how_to_resume(task_id))
+        invocation.answer(NoOrder.after(task_id, interrupted()))
+        raise
+    except Failure as failure:
+        if NoOrder.after(task_id, failure).state == "unknown":
+            failure.detail += f"\n{how_to_resume(task_id)}"
+        invocation.answer(NoOrder.after(task_id, failure))
+        raise
 
 
 def succeeded(order: BuyReply, wait: bool) -> bool:

@@ -1,5 +1,6 @@
 """Settling one EIP-3009 authorization through the facilitator, and checking that on the chain."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
@@ -15,7 +16,11 @@ from tallynode.node.chain.authorization import (
 from tallynode.node.chain.reader import Chain, ChainUnavailable, SearchUnfinished, WrongChain
 from tallynode.node.settlement.retry import POLL_CHAIN_SECS
 from tallynode.node.settlement.settler import Confirming, Stuck, Undecided
-from tallynode.node.settlement.x402.facilitator import Facilitator, SettlementPending
+from tallynode.node.settlement.x402.facilitator import (
+    Facilitator,
+    SettlementFailed,
+    SettlementPending,
+)
 from tallynode.node.settlement.x402.tracker import Tracker
 from tallynode.wire.payments import evm
 from tallynode.wire.payments.evm import Authorization
@@ -94,10 +99,12 @@ class AuthorizationOnChain:
         requirements: bytes,
         *,
         needs_reply: bool = False,
+        on_refusal: Callable[[], Awaitable[object]] | None = None,
     ) -> Used:
         """Ask the facilitator to settle. Raise Undecided unless the chain shows the nonce used.
 
         Unless `needs_reply` is set, the wait for the facilitator ends once the chain has decided.
+        `on_refusal` is called if the facilitator says that it did not settle.
         """
         transaction, pauses, error = None, [], Undecided(NOT_ON_CHAIN)
         async with trio.open_nursery() as nursery:
@@ -113,6 +120,8 @@ class AuthorizationOnChain:
             except Undecided as failure:
                 error = failure
             nursery.cancel_scope.cancel()
+        if on_refusal is not None and isinstance(error, SettlementFailed):
+            await on_refusal()
         await self.tracker.report(transaction)
         status = await self.status()
         for pause in pauses:

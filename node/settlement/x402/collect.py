@@ -8,6 +8,7 @@ repeating the same `/settle` is how a hosted facilitator is asked for the outcom
 """
 
 from contextlib import suppress
+from functools import partial
 
 from tallynode.journal import payouts
 from tallynode.journal.admissions import Payment
@@ -65,7 +66,13 @@ async def checking_chain(
                 raise _rejected(objection)
         else:
             await _record_intent(progress, on_chain.tracker)
-            status = await on_chain.settle(facilitator, *request, needs_reply=needs_reply)
+            # If our first request is refused, any transfer on the chain may be another seller's.
+            # The refusal of a repeat means nothing, because our own first request may be its cause.
+            distrust = partial(progress.save, "the facilitator refuses", trusts_chain=False)
+            on_refusal = distrust if payment.trusts_chain and not payment.sent else None
+            status = await on_chain.settle(
+                facilitator, *request, needs_reply=needs_reply, on_refusal=on_refusal
+            )
     elif (
         isinstance(status, Used)
         and (needs_reply and payment.sent and facilitator)
@@ -103,7 +110,7 @@ def _checked_transaction(payment: Payment, on_chain: AuthorizationOnChain, used:
             f"{moved.transaction} paid {amount} with the authorization's nonce, "
             "which is not the price"
         )
-    if not is_bound and not on_chain.tracker.was_reported(moved.transaction):
+    if not (is_bound or payment.trusts_chain or on_chain.tracker.was_reported(moved.transaction)):
         raise Stuck(
             f"{moved.transaction} used the authorization, but the nonce is not derived from this "
             "quote, so another seller with the same payee may have collected the payment"

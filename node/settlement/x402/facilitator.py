@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import trio
@@ -14,7 +14,7 @@ from tallynode.config.addresses import service_url
 from tallynode.config.model import FacilitatorSettings
 from tallynode.config.tokens import Asset
 from tallynode.journal.values import SECOND
-from tallynode.node.chain.http import HttpReply, NoReply
+from tallynode.node.chain.http import HttpReply, NoReply, Web
 from tallynode.node.settlement.settler import Stuck, Undecided
 from tallynode.node.settlement.x402.tokens import sign_token
 from tallynode.wire import json_codec
@@ -35,25 +35,6 @@ _AMBIGUOUS_PAUSES_SECS = (1, 2)
 
 _CODE = re.compile(r"[A-Za-z0-9_.:-]{1,100}")
 _NOBODY = "0x" + "11" * 20  # An address for which no key is known.
-
-
-class Web(Protocol):
-    """Makes HTTP requests. A simulation passes a stand-in."""
-
-    async def __call__(
-        self,
-        method: str,
-        url: str,
-        *,
-        body: bytes | None = None,
-        headers: Mapping[str, str] | None = None,
-        timeout: float = ...,
-    ) -> HttpReply:
-        """Make one request. Raises NoReply."""
-
-
-async def no_web(method: str, url: str, **request: object) -> HttpReply:
-    raise NoReply("this node has no HTTP client", sent=False)
 
 
 class AccountFault(Undecided):

@@ -15,11 +15,12 @@ from tallynode.journal.database import Db
 from tallynode.journal.values import SECOND, Money, day_of
 from tallynode.node.chain.authorization import Used, confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients
+from tallynode.node.chain.http import Web
 from tallynode.node.settlement.retry import POLL_CHAIN_SECS
 from tallynode.node.settlement.settler import PaymentProgress, Stuck, Undecided
 from tallynode.node.settlement.x402 import collect, send
 from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
-from tallynode.node.settlement.x402.facilitator import SETTLE_SECS, Facilitator, Web
+from tallynode.node.settlement.x402.facilitator import SETTLE_SECS, Facilitator, require_facilitator
 from tallynode.node.settlement.x402.readiness import Readiness
 from tallynode.node.settlement.x402.send import OutgoingTransfer
 from tallynode.node.settlement.x402.tracker import Tracker
@@ -78,6 +79,10 @@ class X402Settler:
         expiry = max(on_chain.authorization.valid_before, now_secs)
         overdue_at = (expiry + confirmation_timeout_secs(on_chain.asset)) * SECOND
         return payment.changed(overdue_at=overdue_at)
+
+    async def verify(self, payload: bytes, requirements: bytes) -> str | None:
+        facilitator = require_facilitator(self._facilitator(self._config()))
+        return await facilitator.objection(payload, requirements)
 
     async def has_arrived(self, payment: Payment) -> bool:
         """Whether the chain shows this quote paid. Anyone who holds a payload can settle it."""
