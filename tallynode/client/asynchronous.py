@@ -31,6 +31,7 @@ from tallynode.config import layout
 from tallynode.wire import typed_input
 from tallynode.wire.admin import follow, money, offers, orders
 from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
+from tallynode.wire.admin.fetch import FETCH_URL, FetchRequest, Method
 from tallynode.wire.admin.orders import BuyReply, BuyRequest, OrderKey, OrderView
 
 T = TypeVar("T")
@@ -280,7 +281,33 @@ class AsyncClient:
         if stopped_by is not None:
             raise stopped_by
 
-    async def fetch(self, peer: str | int, task_id: str, path: File) -> None:
+    async def fetch(
+        self,
+        url: str,
+        data: Input | None = None,
+        *,
+        method: Method | None = None,
+        content_type: str | None = None,
+        task_id: str | None = None,
+        max_price: Amount | None = None,
+    ) -> Order:
+        """Buy from an x402 server on the web. Raises TaskFailed unless the server has answered.
+
+        `data` is the body of a POST, and a dict is sent as JSON. The order's result is the body of
+        the reply. Repeating a `task_id` resumes that purchase.
+        """
+        if not isinstance(data, str | None):
+            data = json.dumps(dict(data), ensure_ascii=False, allow_nan=False)
+        named = _new_request(url.partition("?")[0], "", task_id, max_price)
+        request = FetchRequest(url, data, method, content_type, named.task_id, named.max_price)
+        try:
+            while purchases.is_under_way(reply := await self._repeatable(FETCH_URL, request)):
+                await self._pool.sleep(RETRY_PAUSE_SECS)
+        except Failure as failure:
+            raise TaskFailed(_without_order(named, failure)) from None
+        return _completed(await self._with_result(reply))
+
+    async def save_result(self, peer: str | int, task_id: str, path: File) -> None:
         """Write the result of a completed task to a file, without holding all of it in memory."""
         key = OrderKey(str(peer), task_id)
         found = await self._repeatable(orders.FETCH, key)

@@ -17,6 +17,7 @@ from tallynode.client.pool import Pool
 from tallynode.client.records import Event, Order
 from tallynode.client.transfers import File, OnProgress, RangeT
 from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
+from tallynode.wire.admin.fetch import Method
 from tallynode.wire.admin.money import SpendReport
 from tallynode.wire.admin.offers import OfferView, ProviderView
 
@@ -135,9 +136,35 @@ class Client:
         )
         return _iterate(orders)
 
-    def fetch(self, peer: str | int, task_id: str, path: File) -> None:
+    def fetch(
+        self,
+        url: str,
+        data: Input | None = None,
+        *,
+        method: Method | None = None,
+        content_type: str | None = None,
+        task_id: str | None = None,
+        max_price: Amount | None = None,
+    ) -> Order:
+        """Buy from an x402 server on the web. Raises TaskFailed unless the server has answered.
+
+        `data` is the body of a POST, and a dict is sent as JSON. The order's result is the body of
+        the reply. Repeating a `task_id` resumes that purchase.
+        """
+        return _run(
+            self._client.fetch(
+                url,
+                data,
+                method=method,
+                content_type=content_type,
+                task_id=task_id,
+                max_price=max_price,
+            )
+        )
+
+    def save_result(self, peer: str | int, task_id: str, path: File) -> None:
         """Write the result of a completed task to a file, without holding all of it in memory."""
-        _run(self._client.fetch(peer, task_id, path))
+        _run(self._client.save_result(peer, task_id, path))
 
     def find(self, *words: str) -> list[ProviderView]:
         """List the services on the mesh whose id or description has every one of the words."""

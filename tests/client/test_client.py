@@ -59,7 +59,7 @@ def test_files_long_prompts_and_large_results(client, tmp_path):
     order = client.buy("seller", "dump", fields, files=[str(tmp_path / "a.bin")])
     expected = b'{"doc": "2-a.bin"}|a.bin\n' + data + b"|2-a.bin\nsecond"
     assert order.result == expected
-    client.fetch("seller", order.task_id, tmp_path / "result")
+    client.save_result("seller", order.task_id, tmp_path / "result")
     assert (tmp_path / "result").read_bytes() == expected
     assert client.buy("seller", "dump", "é" * 1_000_000).result == "é" * 1_000_000
 

@@ -74,7 +74,7 @@ http = httpx.Client(timeout=60, trust_env=False, verify=False, headers={"connect
 
 @contextmanager
 def official_server(facilitator, payee):
-    """Run FastAPI behind the x402 middleware. Yields its URL, and the list of requests it served."""
+    """Run FastAPI behind the x402 middleware. Yields its URL, and the requests that it served."""
     import uvicorn
     from fastapi import FastAPI, Request, Response
     from x402 import x402ResourceServer

@@ -122,7 +122,9 @@ def test_a_payment_buys_one_run_and_opens_nothing_by_itself(seller, chain, payer
     # Another wallet has identifiers of its own, and cannot claim to be the first wallet.
     stranger = chain.wallet(PRICE)
     theirs = payment_for(stranger, url, "named", IDENTIFIER)
-    forged = changed(theirs, lambda d: d["payload"]["authorization"].update({"from": payer.address}))
+    forged = changed(
+        theirs, lambda d: d["payload"]["authorization"].update({"from": payer.address})
+    )
     assert buy(url, "named", forged).status_code == 402
     assert buy(url, "theirs", theirs).text == "theirs"
     assert list(seller.runs().values()) == [1] * 3

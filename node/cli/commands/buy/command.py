@@ -1,6 +1,5 @@
 """The `buy` command: its options, and the purchase of a single task."""
 
-import shlex
 import time
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from tallynode.node.cli.support.arguments import (
 )
 from tallynode.node.cli.support.format import duration, peer_of
 from tallynode.node.cli.support.invocation import Invocation, command, interrupted
-from tallynode.node.cli.support.orders import NoOrder, order_failure, succeeded
+from tallynode.node.cli.support.orders import NoOrder, how_to_resume, order_failure, succeeded
 from tallynode.node.cli.support.progress import REDRAW_SECS, PlacePoller, TransferPoller
 from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest
@@ -27,12 +26,6 @@ if TYPE_CHECKING:
 
 DEFAULT_JOBS = 4
 MAX_JOBS = 32  # By default, a provider lets one peer hold this many reservations.
-
-
-def _how_to_resume(task_id: str) -> str:
-    return (
-        f"To resume without paying twice, repeat the command with --task-id {shlex.quote(task_id)}"
-    )
 
 
 def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str) -> BuyReply:
@@ -79,12 +72,12 @@ def _buy_one(
         order = _buy_with_progress(daemon, request, task_id)
     except KeyboardInterrupt:
         if sent:
-            terminal.print_note("", "The purchase goes on in the daemon.", _how_to_resume(task_id))
+            terminal.print_note("", "The purchase goes on in the daemon.", how_to_resume(task_id))
         invocation.answer(NoOrder.after(task_id, interrupted()))
         raise
     except Failure as failure:
         if sent and NoOrder.after(task_id, failure).state == "unknown":
-            failure.detail += f"\n{_how_to_resume(task_id)}"
+            failure.detail += f"\n{how_to_resume(task_id)}"
         invocation.answer(NoOrder.after(task_id, failure))
         raise
 
