@@ -6,6 +6,7 @@ GET /SERVICE/TOKEN/events             Follows the task, as server-sent events.
 GET /SERVICE/TOKEN/result             Answers as the purchase would now.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -105,8 +106,9 @@ class PaywallApp:
         began = trio.current_time()
         prompt, signature = await self._read_prompt(request), request.headers.get(http.SIGNATURE)
         if signature is None:
-            # A request with no input only asks for the schema, so its input is not refused.
-            offer = self._offer(service, prompt, check_input=bool(prompt))
+            offer = await self._offer(service, prompt)
+            if prompt:  # A request with no input only asks for the price and the schema.
+                await self._sales.require_valid_input(offer)
             return self._challenge(request, offer, "this service needs a PAYMENT-SIGNATURE header")
         try:
             signed = http.read_header(signature, http.PaymentSignature)
@@ -126,14 +128,14 @@ class PaywallApp:
             if error.code != PAYMENT_REFUSED:
                 raise
             self._counters["refused_payment"] += 1
-            return self._challenge(request, self._offer(service, prompt), str(error))
+            return self._challenge(request, await self._offer(service, prompt), str(error))
         return self._result(request, admission)
 
     async def _admit(
         self, request: Request, payment: WebPayment, service: str, prompt: str, is_listed: bool
     ) -> Admission | None:
         """Return the admission of a new payment, or None if the payment is already declined."""
-        offer, listing = self._offer(service, prompt), dict[str, object]()
+        offer, listing = await self._offer(service, prompt), dict[str, object]()
         if is_listed:  # A facilitator lists the service in its Bazaar from these members.
             resource, bazaar = self._description(request, offer)
             listing = {"resource": resource, "extensions": {http.BAZAAR: bazaar}}
@@ -173,10 +175,10 @@ class PaywallApp:
         except UnicodeError:
             raise Refused("bad_input", "the input must be text in UTF-8") from None
 
-    def _offer(self, service: str, prompt: str, *, check_input: bool = True) -> WebOffer:
+    async def _offer(self, service: str, prompt: str) -> WebOffer:
         if service not in self.settings.services:
             raise Refused("not_found", _NOT_FOUND)
-        return self._sales.offer(service, prompt, check_input=check_input)
+        return await self._sales.offer(service, prompt)
 
     def _challenge(self, request: Request, offer: WebOffer, error: str) -> Response:
         return replies.payment_required(offer, *self._description(request, offer), error)
@@ -189,7 +191,8 @@ class PaywallApp:
         resource = {"url": self._service_url(request, terms.service_id)}
         if terms.description:
             resource["description"] = terms.description
-        return resource, http.bazaar_extension(request.method, None)
+        schema = None if offer.schema is None else json.loads(offer.schema)
+        return resource, http.bazaar_extension(request.method, schema)
 
     def _service_url(self, request: Request, service: str) -> str:
         if (base := self.settings.public_url) is None:

@@ -81,15 +81,18 @@ def task_status(admission: Admission, payment: Payment, url: str) -> http.TaskSt
     error = (outcome.error or outcome.detail) if outcome else None
     if admission.phase is Phase.REVOKED:
         state, error = "failed", "the provider did not run the task"
-    refund, charged = None, payment.price.units if payment.has_settled else 0
+    refund = None
     if payment.state in ("refund_owed", "refunded"):
         note = read_note(payment.refund_note) if payment.refund_note else None
-        refund = http.TaskRefund(payment.refund.amount, note.transaction if note else None)
-        charged -= payment.refund.units
+        transaction, is_remainder = (
+            note.transaction if note else None,
+            payment.refund_amount is not None,
+        )
+        refund = http.TaskRefund(payment.refund.amount, transaction, is_remainder)
     return http.TaskStatus(
         state=state,
         error=error,
-        charged=str(charged),
+        charged=str(payment.charged),
         refund=refund,
         refund_at=admission.refund_at and admission.refund_at // SECOND,
         state_url=url,

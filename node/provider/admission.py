@@ -159,7 +159,9 @@ class AdmissionControl:
         if isinstance(terms := self._resolve(caller, brief), str):
             return Rejected(terms)
         if has_rates(terms.offer.pricing_terms):
-            size = self._files.input_bytes(transaction.db, key[0], _origin(key[0], known, caller), brief)
+            size = self._files.input_bytes(
+                transaction.db, key[0], _origin(key[0], known, caller), brief
+            )
             if isinstance(terms := pricing.terms_for_input(terms, size, by_rate=by_rate), str):
                 return Rejected(terms)
         if reason_to_wait(transaction.db, key[0], terms, transaction.now):

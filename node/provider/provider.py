@@ -138,6 +138,7 @@ class Provider:
             store=store,
             catalog=catalog,
             admission=admission,
+            inputs=self.inputs,
             files=self.files,
             settlers=settlers,
             transfers=transfers,

@@ -27,9 +27,13 @@ from tallynode.journal.values import SECOND, Money, Owner
 from tallynode.node.artifacts.tasks import TaskFiles
 from tallynode.node.chain.clients import token_of
 from tallynode.node.chain.wallet import signer_of
+from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.provider import events as on
+from tallynode.node.provider import pricing
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.health import Unhealthy
+from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.lifecycle import AWAITING_SUBMIT, SETTLING_GRACE_NS
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.provider.transfers import Transfers
@@ -42,6 +46,7 @@ from tallynode.wire.artifacts import fit_brief, same_inputs
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm, exact, http, mock
 from tallynode.wire.payments.proof import Proof
+from tallynode.wire.payments.rates import has_rates
 from tallynode.wire.payments.signing import digest
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Payload, Requirements, read_requirements
@@ -52,6 +57,8 @@ CONFLICT = "conflict"
 BUSY = "busy"
 
 _LONGEST_SUBMIT_PAUSE_SECS = 2.0
+# All unpaid requests share one turn at the schema check, so that they cannot delay those who pay.
+_ANONYMOUS = Owner("wallet", b"")
 
 
 @frozen
@@ -83,6 +90,7 @@ class WebOffer:
     brief: Brief  # The brief holds the whole prompt, and a task id that stands for any.
     terms: Terms
     prices: tuple[bytes, ...]
+    schema: str | None
 
 
 class WebSales:
@@ -96,6 +104,7 @@ class WebSales:
         store: AdmissionStore,
         catalog: Catalog,
         admission: AdmissionControl,
+        inputs: InputChecker,
         files: TaskFiles,
         settlers: Settlers,
         transfers: Transfers,
@@ -105,6 +114,7 @@ class WebSales:
         self._store = store
         self._catalog = catalog
         self._admission = admission
+        self._inputs = inputs
         self._files = files
         self._settlers = settlers
         self._transfers = transfers
@@ -126,17 +136,37 @@ class WebSales:
         owner = Owner("wallet", bytes.fromhex(address))
         return WebPayment(payload, owner, replay_key, http.identifier_in(signature))
 
-    def offer(self, service: str, prompt: str, *, check_input: bool = True) -> WebOffer:
-        """Check an input, and return its prices. Nothing is written. Raises Refused."""
+    async def offer(self, service: str, prompt: str) -> WebOffer:
+        """Return the prices of an input, and the schema. Nothing is written. Raises Refused."""
         terms = self._catalog.described[service]
         spec, bounds = terms.executor_spec, terms.offer.bounds
         limit = max(bounds.max_prompt_bytes, spec.max_long_prompt_bytes)
-        if len(prompt.encode()) > limit:
+        if (size := len(prompt.encode())) > limit:
             raise Refused("too_large", f"this service takes an input of at most {limit} bytes")
+        try:
+            schema = await self._inputs.schema(terms)
+        except NoAnswer as error:
+            raise Refused(BUSY, str(error)) from None
+        if has_rates(terms.offer.pricing_terms):
+            if isinstance(priced := pricing.terms_for_input(terms, size, by_rate=True), str):
+                raise Refused("rejected", priced)
+            terms = priced
         brief = Brief("-", prompt, service=service, revision=terms.offer.revision)
         templates = read_terms(terms.offer.pricing_terms or "").accepts
         prices = (t for t in templates if is_sold_over_http(read_requirements(t).network))
-        return WebOffer(brief, terms, tuple(prices))
+        return WebOffer(brief, terms, tuple(prices), schema)
+
+    async def require_valid_input(self, offer: WebOffer) -> None:
+        """Check the input of an unpaid request against the schema. Raises Refused."""
+        if offer.schema is None:
+            return
+        service, prompt = offer.terms.offer.service_id, offer.brief.prompt
+        try:
+            objection = await self._inputs.objection(_ANONYMOUS, service, offer.schema, prompt, ())
+        except NoAnswer as error:
+            raise Refused(BUSY, str(error)) from None
+        if objection is not None:
+            raise Refused("invalid_input", objection)
 
     async def repeated(self, payment: WebPayment, service: str, prompt: str) -> Admission | None:
         """Return the admission that this request repeats, or None if the request is new.
@@ -173,11 +203,14 @@ class WebSales:
             await self._files.keep_prompt(owner, brief, offer.terms, offer.brief.prompt)
         except Refused as error:
             raise Refused(BUSY, "the provider has no room for the input; try again") from error
-        reply = await self._admission.prepare(owner, None, brief, partial(self._pay, offered))
+        reply = await self._admission.prepare(
+            owner, None, brief, by_rate=True, on_reserved=partial(self._pay, offered)
+        )
         if isinstance(reply, Busy):
             raise Refused(BUSY, "the service has no free slot for this buyer; try again")
         if isinstance(reply, Rejected):
-            raise Refused("rejected", reply.reason)
+            is_down = reply.reason == str(Unhealthy(offer.terms.offer.service_id))
+            raise Refused(BUSY if is_down else "rejected", reply.reason)
 
     def _payment_record(
         self, payment: WebPayment, offer: WebOffer, listing: dict[str, object]

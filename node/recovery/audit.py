@@ -99,7 +99,7 @@ def _order_problems(db: Db, order: Order) -> Iterator[str]:
                 yield "the stored quote does not have the order's quote id"
         except Malformed as error:
             yield f"the stored quote is invalid: {error}"
-    if order.remainder is not None and order.phase is not OrderPhase.REFUNDED:
+    if order.remainder is not None and order.phase is not OrderPhase.REFUNDED and not order.web:
         try:
             if read_note(order.refund_note or "").remainder != order.remainder:
                 yield "the remainder is not the one that the provider's note states"

@@ -279,6 +279,7 @@ class OrderDriver:
             if (
                 order.phase is OrderPhase.INTERRUPTED
                 or order.download
+                or (order.web and order.phase in lifecycle.SETTLED)
                 or (order.accepted and not wait)
             ):
                 return order

@@ -643,7 +643,7 @@ def next_step(order: Order) -> Step | None:
         return None
     if order.download == "due":
         return "download"
-    if order.web and order.refund_claim and not order.refund_claim.transaction:
+    if order.web and order.refund_due and not order.refund_claim:
         return "status"  # A paywall cannot send a refund note, so the paywall is asked.
     match order.phase:
         case OrderPhase.SUBMITTED:

@@ -131,7 +131,7 @@ class Reconciler:
             with suppress(JournalUnavailable):
                 order = self._orders.require(key)
                 claim, quoted, found = order.refund_claim, order.quoted, self._chain_of(order)
-                if not (claim and claim.transaction and quoted and found):
+                if not (claim and quoted and found):
                     break
                 if await self._is_refunded(order, quoted, claim, *found):
                     refunded = events.Refunded(claim.note, claim.remainder)

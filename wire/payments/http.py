@@ -68,6 +68,7 @@ class TaskRefund(Struct, frozen=True):
 
     amount: Amount
     transaction: _Transaction | None
+    is_remainder: bool = False  # Only the unused part of a metered price is returned.
 
 
 class TaskStatus(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from urllib.parse import urljoin
 
 from tallynode.config.model import Config
-from tallynode.journal.orders import Order, Refusal, WebRequest
+from tallynode.journal.orders import Refusal, WebRequest
 from tallynode.journal.values import Money
 from tallynode.node.chain.http import HttpReply
 from tallynode.node.requester import checks
@@ -128,11 +128,3 @@ def failed_state(reply: HttpReply, task: http.TaskStatus | None) -> State:
         return State("cancelled")
     error = task.error if task else None
     return State("failed", error=reasons.shorten(error or refusal_of(reply).message))
-
-
-def refund_of(order: Order, task: http.TaskStatus | None) -> http.TaskRefund | None:
-    """Return the refund that a tallynode's paywall reports, if the amount is a possible one."""
-    refund = task.refund if task else None
-    if refund and order.quoted and 0 < int(refund.amount) <= order.quoted.price.units:
-        return refund
-    return None

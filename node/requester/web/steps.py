@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, OrderPhase, Quoted, RefundClaim, Refusal, WebRequest
-from tallynode.journal.values import NEVER, SECOND
+from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Money
 from tallynode.node.artifacts.store import LOCAL, ArtifactStore
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.chain.http import HttpReply, NoReply, ReplyTooLong, Web
@@ -197,20 +197,28 @@ class WebSteps:
             answer.append(events.Observed(replies.failed_state(reply, task)))
         else:
             raise StepError(replies.refusal_of(reply))
-        if refund := replies.refund_of(order, task):
-            answer.append(self._refund_event(order, refund))
+        if order.quoted and task and task.refund:
+            answer += self._refund_events(order.quoted.price, task.refund)
         return answer
 
-    def _refund_event(self, order: Order, refund: http.TaskRefund) -> events.Event:
+    def _refund_events(self, price: Money, refund: http.TaskRefund) -> list[events.Event]:
         """Record the refund that a paywall reports. Only the chain can confirm a real one."""
-        note, transaction = json_codec.encode(refund).decode(), refund.transaction or ""
-        price = order.quoted.price if order.quoted else None
-        if transaction and price and price.network == mock.NETWORK:
-            return events.Refunded(note)
-        asset = self._config().assets.find(price.network, price.asset) if price else None
-        grace_secs = confirmation_timeout_secs(asset) if asset and asset.rpc_url else POLL_WAIT_SECS
-        decided_by = self._orders.now() + grace_secs * SECOND
-        return events.RefundClaimed(RefundClaim(note, transaction, decided_by))
+        amount = int(refund.amount)
+        if amount > price.units or (amount < price.units and not refund.is_remainder):
+            return []
+        if refund.transaction is None:
+            return [events.RefundDue(amount)]
+        note, remainder = (
+            json_codec.encode(refund).decode(),
+            refund.amount if refund.is_remainder else None,
+        )
+        if price.network == mock.NETWORK or not amount:
+            return [events.Refunded(note, remainder)]
+        asset, decided_by = self._config().assets.find(price.network, price.asset), AT_ONCE
+        if asset and asset.rpc_url:
+            decided_by = self._orders.now() + confirmation_timeout_secs(asset) * SECOND
+        claim = RefundClaim(note, refund.transaction, decided_by, remainder)
+        return [events.RefundDue(amount), events.RefundClaimed(claim)]
 
     async def _keep_result(self, reply: HttpReply) -> list[events.Event]:
         """Put the reply's body on disk, unless it is short enough for the order's own record."""
