@@ -72,19 +72,27 @@ def build_input(schema: Schema | None, pairs: Iterable[tuple[str, str]]) -> Type
     A key that is repeated fills a list. The text of a file is its path, with or without a leading
     `@`. Empty text leaves out a field that takes no text. Without a schema every value is text.
     """
+    files: dict[str, str] = {}
+    members = members_of(schema, pairs, files)
+    return TypedInput(json.dumps(members, ensure_ascii=False), tuple(files.items()))
+
+
+def members_of(
+    schema: Schema | None, pairs: Iterable[tuple[str, str]], files: dict[str, str]
+) -> dict[str, Any]:
+    """Convert texts as `build_input` does, and add each file's path and name to `files`."""
     root = schema or {}
     known = {field.name: field for field in fields_of(root)}
     texts: dict[str, list[str]] = {}
     for key, text in pairs:
         texts.setdefault(key, []).append(text)
-    files: dict[str, str] = {}
     members = {}
     for key, given in texts.items():
         field = known.get(key) or Field(key, ("string",), False, False, {})
         takes_text = not field.is_file and (not field.types or "string" in field.types)
         if takes_text or any(text.strip() for text in given):
             members[key] = _value(field, given, root, files)
-    return TypedInput(json.dumps(members, ensure_ascii=False), tuple(files.items()))
+    return members
 
 
 def _alternatives(schema: object, root: Schema) -> Iterator[dict[str, Any]]:

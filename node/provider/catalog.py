@@ -163,10 +163,12 @@ class Catalog:
     @property
     def adverts(self) -> dict[str, str]:
         """The catalog as metadata for this node's announcement, where other nodes search it."""
-        return advert.write(
+        summary = advert.write(
             (name, _advert(terms, self._services[name, terms.offer.revision]))
             for name, terms in sorted(self.described.items())
         )
+        about = {offer.service_id: offer.description for offer in self.offers if offer.description}
+        return advert.with_descriptions(summary, about)
 
     @property
     def programs(self) -> frozenset[Program]:

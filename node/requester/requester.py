@@ -44,6 +44,7 @@ from tallynode.node.requester.receipts import OutcomeReceipts
 from tallynode.node.requester.reconcile import Reconciler
 from tallynode.node.requester.refund_notes import refund_note_handler
 from tallynode.node.requester.refusals import StepError
+from tallynode.node.requester.selection.browse import Browser
 from tallynode.node.requester.selection.finder import Finder, ProviderListing, cheapest_first
 from tallynode.node.requester.selection.selector import ProviderSelector
 from tallynode.node.requester.steps import Steps
@@ -116,6 +117,7 @@ class Requester:
             nursery, orders, self.steps, providers, reconciler, waiting, self._downloader
         )
         self.finder = Finder(mesh, providers)
+        self.browser = Browser(mesh, self.finder)
         self._selector = ProviderSelector(
             nursery=nursery,
             journal=journal,

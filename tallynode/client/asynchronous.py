@@ -320,7 +320,9 @@ class AsyncClient:
 
     async def find(self, *words: str) -> list[offers.ProviderView]:
         """List the services on the mesh whose id or description has every one of the words."""
-        return (await self._repeatable(offers.FIND, offers.FindRequest(" ".join(words)))).items
+        return (
+            await self._repeatable(offers.FIND, offers.FindRequest(words=" ".join(words)))
+        ).items
 
     async def describe(self, peer: str | int, service: str | None = None) -> list[offers.OfferView]:
         """List what a peer sells, or only one of its services, with prices, limits and schemas."""

@@ -16,9 +16,13 @@ class DescribeRequest(AdminRequest):
 
 
 class FindRequest(AdminRequest):
-    """Names the service whose providers are wanted."""
+    """Names a `service` whose providers are wanted, or gives `words` to search for.
 
-    service: Text
+    Words that are a service's id find only that service. With neither field, everything is listed.
+    """
+
+    service: Text | None = None
+    words: Text = ""
 
 
 class RateView(PriceView, kw_only=True):
@@ -95,7 +99,8 @@ class ProviderView(RateView, kw_only=True):
     node_id: str
     name: str | None
     peer_name: str | None
-    service_id: str
+    service_id: str | None
+    description: str | None = None
     revision: str | None
     prices: list[RateView] | None
     dialable: bool
@@ -103,7 +108,7 @@ class ProviderView(RateView, kw_only=True):
 
 
 class ProviderList(Struct):
-    """The providers of one service, cheapest first."""
+    """The providers of each service that was found, cheapest first."""
 
     items: list[ProviderView]
 
@@ -114,5 +119,5 @@ FIND = Endpoint(
     "/v1/find",
     FindRequest,
     ProviderList,
-    "The providers of a service across the mesh, cheapest first.",
+    "The services on the mesh and their providers, cheapest first.",
 )

@@ -18,7 +18,7 @@ from tallynode.node.recovery.unresolved import stake
 from tallynode.node.requester import checks
 from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.selection import record
-from tallynode.node.requester.selection.finder import ProviderListing
+from tallynode.node.requester.selection.browse import ServiceListing
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Offer
 from tallynode.wire.admin import offers as api
@@ -92,18 +92,20 @@ def _record_view(
 
 
 def _provider_view(
-    config: Config, mesh: Mesh, requester: Requester, service: str, listing: ProviderListing
+    config: Config, mesh: Mesh, requester: Requester, found: ServiceListing
 ) -> api.ProviderView:
+    listing, service = found.provider, found.service
     prices = [_rate_view(each, listing.rates.get(each), config.assets) for each in listing.prices]
     return api.ProviderView(
         node_id=str(listing.node_id),
         name=mesh.announced_name(listing.node_id),
         peer_name=peer_name(config, listing.node_id),
         service_id=service,
+        description=found.description,
         revision=listing.revision,
         prices=None if listing.revision is None else prices,
         dialable=listing.dialable,
-        record=_record_view(config, requester, listing.node_id, service),
+        record=_record_view(config, requester, listing.node_id, service or ""),
         **asdict(prices[0] if prices else _rate_view(None, None, config.assets)),
     )
 
@@ -118,12 +120,10 @@ def routes(config: Callable[[], Config], mesh: Mesh, requester: Requester) -> Ro
         )
 
     async def find(request: api.FindRequest) -> api.ProviderList:
-        listings = await requester.find(request.service)
-        return api.ProviderList(
-            [
-                _provider_view(config(), mesh, requester, request.service, listing)
-                for listing in listings
-            ]
-        )
+        if request.service is None:
+            found = await requester.browser.search(request.words.strip(), config().spend)
+        else:
+            found = await requester.browser.providers_of(request.service, config().spend)
+        return api.ProviderList([_provider_view(config(), mesh, requester, each) for each in found])
 
     return [Route(api.DESCRIBE, describe), Route(api.FIND, find)]

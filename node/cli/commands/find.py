@@ -16,6 +16,8 @@ from tallynode.wire.admin.offers import (
     RecordView,
 )
 
+MAX_DESCRIPTION_SHOWN = 60
+
 
 def _record(record: RecordView) -> str | None:
     parts = []
@@ -30,19 +32,23 @@ def _record(record: RecordView) -> str | None:
 
 
 def _provider_row(provider: ProviderView) -> tuple[object, ...]:
-    dialable = "yes" if provider.dialable else "no"
     node = named_node(provider.node_id, provider.name)
-    if provider.revision is None:
-        return node, provider.peer_name, "?", "?", dialable, _record(provider.record)
-    prices = price(*provider.prices) if provider.prices else "free"
-    return node, provider.peer_name, provider.revision, prices, dialable, _record(provider.record)
+    terms = provider.revision, price(*provider.prices) if provider.prices else "free"
+    about = " ".join((provider.description or "").split())
+    return (
+        *(node, provider.peer_name, provider.service_id or "?"),
+        *(("?", "?") if provider.revision is None else terms),
+        "yes" if provider.dialable else "no",
+        _record(provider.record),
+        about if len(about) <= MAX_DESCRIPTION_SHOWN else f"{about[:MAX_DESCRIPTION_SHOWN]}...",
+    )
 
 
-def _provider_lines(providers: list[ProviderView]) -> list[str]:
+def _provider_lines(providers: list[ProviderView], words: tuple[str, ...]) -> list[str]:
     if not providers:
-        return ["No node on the mesh offers this service."]
-    headings = ("NODE ID", "PEER", "REVISION", "PRICE", "DIALABLE", "RECORD")
-    lines = table(map(_provider_row, providers), headings)
+        return [f"No node on the mesh offers {'this' if words else 'any'} service."]
+    headings = ("NODE ID", "PEER", "SERVICE", "REVISION", "PRICE", "DIALABLE", "RECORD")
+    lines = table(map(_provider_row, providers), (*headings, "DESCRIPTION"))
     if any(provider.revision is None for provider in providers):
         lines += [
             "",
@@ -53,10 +59,15 @@ def _provider_lines(providers: list[ProviderView]) -> list[str]:
 
 
 @command("find")
-@click.argument("service", type=text)
-def find(invocation: Invocation, service: str) -> None:
-    """List the nodes on the mesh that sell a service, cheapest first."""
-    invocation.answer(invocation.daemon.call(FIND, FindRequest(service)).items, _provider_lines)
+@click.argument("words", type=text, nargs=-1)
+def find(invocation: Invocation, words: tuple[str, ...]) -> None:
+    """List the services on the mesh and their sellers, cheapest first.
+
+    A service is listed if its id or description has all of the WORDS. A word that is a service's id
+    lists only that service.
+    """
+    found = invocation.daemon.call(FIND, FindRequest(words=" ".join(words))).items
+    invocation.answer(found, lambda providers: _provider_lines(providers, words))
 
 
 def _offer_row(offer: OfferView) -> tuple[object, ...]:

@@ -16,11 +16,15 @@ REDRAW_SECS = 0.5  # The progress line is redrawn this often while nothing happe
 _BAR_WIDTH = 24
 
 
-def bar(label: str, done: int, size: int) -> str:
+def filled_bar(done: int, size: int) -> str:
     filled = _BAR_WIDTH * done // size if size else _BAR_WIDTH
     percent = 100 * done // size if size else 100
+    return f"[{'#' * filled:-<{_BAR_WIDTH}}] {percent:3}%"
+
+
+def bar(label: str, done: int, size: int) -> str:
     amounts = f"{done / 2**20:.1f}/{size / 2**20:.1f} MiB"
-    return f"[{'#' * filled:-<{_BAR_WIDTH}}] {percent:3}% {amounts} {label}"
+    return f"{filled_bar(done, size)} {amounts} {label}"
 
 
 class _Poller(Generic[RequestT, ReplyT]):

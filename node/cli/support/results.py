@@ -35,7 +35,7 @@ def require_writable(output: str | None) -> None:
     raise Failure("bad_output", terminal.escape(f"cannot write {output}: {cause}"))
 
 
-def _save(output: str, data: Iterable[bytes], size: int) -> None:
+def save(output: str, data: Iterable[bytes], size: int) -> None:
     """Write a regular file atomically. A special file, such as /dev/null, is written directly."""
     is_special = os.path.exists(output) and not os.path.isfile(output)
     target = os.path.realpath(output)
@@ -62,19 +62,23 @@ def _save(output: str, data: Iterable[bytes], size: int) -> None:
                 os.unlink(temporary)
 
 
+def pieces_of(
+    invocation: Invocation, peer: str, reply: BuyReply | FetchedResult
+) -> Iterable[bytes]:
+    if reply.result is not None:
+        return [reply.result.encode()]
+    wanted = ResultRange(peer=peer, task_id=reply.task_id)
+    return invocation.client.pieces(RESULT, wanted, reply.result_file and reply.result_ref)
+
+
 def deliver(
     invocation: Invocation, peer: str, reply: BuyReply | FetchedResult, output: str | None
 ) -> None:
     """Write a result that the daemon has to the file `output`, or else to standard output."""
-    data: Iterable[bytes]
-    if reply.result is not None:
-        data = [reply.result.encode()]
-    else:
-        wanted = ResultRange(peer=peer, task_id=reply.task_id)
-        data = invocation.client.pieces(RESULT, wanted, reply.result_file and reply.result_ref)
+    data = pieces_of(invocation, peer, reply)
     try:
         if output is not None:
-            _save(output, data, reply.result_bytes or 0)
+            save(output, data, reply.result_bytes or 0)
             reply.result_file = os.path.abspath(output)
         elif not invocation.as_json:
             terminal.print_pieces(data)

@@ -42,6 +42,7 @@ class ProviderListing:
     prices: tuple[Money, ...] = ()
     # The rate behind each price that has one.
     rates: Mapping[Money, Rate | None] = field(factory=dict, hash=False)
+    description: str | None = None  # This is known only if the node was asked.
 
     @property
     def lowest_prices(self) -> list[Money]:
@@ -91,10 +92,16 @@ class Finder:
 
     async def offer(self, node_id: int, service: str) -> Offer | None:
         """Ask the node itself for its current offer of the service. Raises StepError."""
+        return next(
+            (each for each in await self.catalog(node_id) if each.service_id == service), None
+        )
+
+    async def catalog(self, node_id: int) -> list[Offer]:
+        """Ask the node itself for all of its offers. Raises StepError."""
         with trio.move_on_after(ANSWER_TIMEOUT_SECS):
             offers = await self._providers.get(node_id).describe()
             self._silent_until.pop(node_id, None)
-            return next((offer for offer in offers or () if offer.service_id == service), None)
+            return offers or []
         self._silent_until = {
             other: until
             for other, until in self._silent_until.items()
@@ -116,20 +123,26 @@ class Finder:
             for node_id in to_ask:
                 with suppress(StepError):
                     offer = await self.offer(node_id, service)
-                    answers[node_id] = None if offer is None else _from_offer(node_id, offer)
+                    answers[node_id] = None if offer is None else from_offer(node_id, offer)
 
         async with trio.open_nursery() as nursery:
             nursery.cancel_scope.relative_deadline = SEARCH_TIMEOUT_SECS
             for _ in range(ASKED_AT_ONCE):
                 nursery.start_soon(ask)
-        await self._wait_while_starting(lambda: any((self._announced(service) | answers).values()))
-        await self._wait_until_quiet()
+        await self.wait_for_announcements(
+            lambda: any((self._announced(service) | answers).values())
+        )
         # The announcements are read last, because the links made for asking have brought more.
         announced = {
             node_id: listing and _undialable_if_unknown(listing)
             for node_id, listing in self._announced(service).items()
         }
         return [listing for listing in (announced | answers).values() if listing is not None]
+
+    async def wait_for_announcements(self, is_enough: Callable[[], bool]) -> None:
+        """Just after the start, wait until enough has been heard and no more is arriving."""
+        await self._wait_while_starting(is_enough)
+        await self._wait_until_quiet()
 
     async def _wait_while_starting(self, is_enough: Callable[[], bool]) -> None:
         while trio.current_time() < self._starting_until and not is_enough():  # noqa: ASYNC110
@@ -146,29 +159,33 @@ class Finder:
 
     def _announced(self, service: str) -> dict[int, ProviderListing | None]:
         nodes = self._mesh.providers(documents.DESCRIBE)
-        return {node.node_id: _from_announcement(node, service) for node in nodes}
+        return {node.node_id: from_announcement(node, service) for node in nodes}
 
     def _nodes_to_ask(self, service: str) -> list[int]:
-        """List the nodes whose announcements do not say whether they sell the service.
-
-        Our own peers are included even if they announce no catalog, because a Net node may take
-        150 s to announce what it already serves.
-        """
+        """List the nodes whose announcements do not say whether they sell the service."""
         announced = self._announced(service)
         unknown = [
             listing.node_id
             for listing in announced.values()
             if listing and listing.dialable and listing.revision is None
         ]
+        return self.unannounced_peers() + unknown
+
+    def unannounced_peers(self) -> list[int]:
+        """List our own peers that announce no catalog.
+
+        These are asked too, because a Net node may take 150 s to announce what it already serves.
+        """
+        announced = {node.node_id for node in self._mesh.providers(documents.DESCRIBE)}
         peers = (
             peer.node_id
             for peer in self._mesh.peers()
             if (peer.connected or peer.address) and not self._mesh.is_removed(peer.node_id)
         )
-        return [node_id for node_id in peers if node_id not in announced] + unknown
+        return [node_id for node_id in peers if node_id not in announced]
 
 
-def _from_announcement(node: AnnouncedNode, service: str) -> ProviderListing | None:
+def from_announcement(node: AnnouncedNode, service: str) -> ProviderListing | None:
     unknown = ProviderListing(node.node_id, node.reachable)
     try:
         found = advert.read(node.metadata, service)
@@ -181,14 +198,14 @@ def _from_announcement(node: AnnouncedNode, service: str) -> ProviderListing | N
     return ProviderListing(node.node_id, node.reachable, found.revision, prices, rates)
 
 
-def _from_offer(node_id: int, offer: Offer) -> ProviderListing:
+def from_offer(node_id: int, offer: Offer) -> ProviderListing:
     options = checks.price_options(offer.pricing_terms or "")
     prices = tuple(option.price for option in options)
     if offer.pricing_terms is not None and not prices:
         # An offer whose prices cannot be read must not be listed as free.
         return ProviderListing(node_id, dialable=True)
     rates = {option.price: option.rate for option in options if option.rate}
-    return ProviderListing(node_id, True, offer.revision, prices, rates)
+    return ProviderListing(node_id, True, offer.revision, prices, rates, offer.description)
 
 
 def _undialable_if_unknown(listing: ProviderListing) -> ProviderListing:

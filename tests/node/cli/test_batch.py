@@ -1,12 +1,16 @@
 """`buy --batch`. The seller's tasks count their own runs."""
 
+import io
 import json
 import signal
+from contextlib import closing
 
 import pytest
 
+from tallynode.client.connection import AdminClient
 from tallynode.client.failure import Failure
-from tallynode.node.cli.commands.buy import batch_file
+from tallynode.node.cli.commands.buy import batch_file, batch_plan
+from tallynode.node.cli.commands.buy.batch_input import InputOptions
 from tallynode.node.cli.commands.buy.batch_plan import derived_id
 from tests.support.daemon import eventually, service
 
@@ -41,7 +45,13 @@ def test_an_edited_file_buys_only_its_new_lines(nodes, tmp_path):
         f"line 1, task {first[1]['task_id']}: completed",
         "  two cafés",
     ]
-    assert done.stderr.startswith(b"4 tasks: 4 completed. Paid 25 musd on mock:net. 3 had been")
+    before_paying, summary = done.stderr.decode().splitlines()
+    assert before_paying.startswith(
+        "1 task to buy, and 3 from an earlier run. The total is up to 25"
+    )
+    assert summary.startswith(
+        "4 tasks: 4 completed. Paid 25 musd on mock:net. 3 came from an earlier"
+    )
     assert (nodes.seller.runs() - before).total() == 4
 
     for _ in range(2):
@@ -71,7 +81,7 @@ def test_one_bad_line_buys_nothing(nodes, tmp_path):
         ({"peer": "bob"}, "'bob' is neither a node id"),
         ({"peer": "7"}, "node 7 is not in [[peers]]"),
         ({"service": "eco"}, "seller does not sell 'eco'"),
-        ({"prompt": "x" * 1025}, "the prompt has 1,025 bytes"),
+        ({"prompt": "x" * 5_000_000}, "the prompt has 5,000,000 bytes"),
         ({"task_id": "market:1"}, "task ids that begin with"),
         ({"task_id": "taken"}, "task id 'taken' already names other work"),
         ({"task_id": "good"}, "has the same task_id as line 1"),
@@ -136,26 +146,40 @@ def test_a_batch_outlives_crashes_and_its_seller(daemons, spawn, tmp_path):
     [
         ("a.txt", b" \r\n\n", "holds no task"),
         ("a.txt", b"ok\ncaf\xe9", "line 2 is not UTF-8"),
-        ("a.txt", "hi".encode("utf-16-le"), "not as UTF-16"),
-        ("a.txt", b"a\n" * 100_001, "more than 100,000 tasks"),
+        ("a.txt", "hi".encode("utf-16-le"), "--encoding utf-16"),
+        ("a.txt", b"a\n" * 21, "more than 20 tasks"),
         ("a.txt", b"a" * 70_000, "line 1: is longer"),
         ("a.jsonl", b'{"prompt": "a"}\nplain', "line 2: is not JSON"),
         ("a.jsonl", b"[" * 60_000, "must be one object"),
-        ("a.jsonl", b'{"Prompt": "a"}', "has the key 'Prompt'"),
+        ("a.jsonl", b'{"text": "a"}', "has no key 'prompt' .its keys: 'text'.; name the one"),
         ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "same key twice"),
         ("a.jsonl", b'{"prompt": "a", "peer": 12}', "peer must be a string"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "surrogate"),
-        ("a.jsonl", b"{}\n" * 12, "line 10: has no prompt\nand 2 more"),
+        ("a.jsonl", b"{}\n" * 12, "line 1 and 11 more: has no key 'prompt'"),
+        ("a.jsonl", b"".join(b'{"k%d": 1}\n' % n for n in range(12)), "line 10: .*\nand 2 more"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, data, words):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(Failure, match=words):
-        batch_file.read(str(tmp_path / name), None, "seller", "echo")
+def test_a_bad_file_is_refused_with_its_cause(nodes, tmp_path, monkeypatch, name, data, words):
+    monkeypatch.setattr(batch_plan, "MAX_TASKS", 20)
+    monkeypatch.setattr(batch_file, "MAX_LINE_CHARACTERS", 65_536)
+    (file := tmp_path / name).write_bytes(data)
+    source = batch_plan.BatchSource(
+        file=str(file),
+        file_format=batch_file.format_of(name),
+        encoding=None,
+        peer=str(nodes.seller.node_id),
+        service="echo",
+        inputs=InputOptions(),
+        batch_id="bad files",
+        retry_failed=False,
+    )
+    daemon = AdminClient(nodes.buyer.directory / "admin.sock")
+    with closing(daemon), pytest.raises(Failure, match=words):
+        batch_plan.make_plan(daemon, source, [], io.BytesIO())
 
 
 def test_only_line_ends_end_a_line(tmp_path):
     (tmp_path / "a.txt").write_bytes('a\u2028b\r{"prompt": "c"}\r\n# d\n'.encode())
-    lines = batch_file.read(str(tmp_path / "a.txt"), None, "seller", "echo")
-    assert [line.prompt for line in lines] == ["a\u2028b", '{"prompt": "c"}', "# d"]
+    rows = batch_file.text_rows(batch_file.Lines(str(tmp_path / "a.txt"), None))
+    assert [row.cells["prompt"] for row in rows] == ["a\u2028b", '{"prompt": "c"}', "# d"]

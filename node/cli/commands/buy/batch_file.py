@@ -1,90 +1,130 @@
-"""Reads a batch file, which has one task on each line."""
+"""Reads the rows of a batch file one at a time, from plain text, JSON Lines, CSV or TSV."""
 
-import io
 import json
-from pathlib import Path
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import click
 from msgspec import Struct
 
 from tallynode.client.failure import Failure
-from tallynode.config.errors import describe_not_utf8
+from tallynode.wire.artifacts import MAX_PROMPT_BYTES
 
-MAX_FILE_BYTES = 64 << 20
+MAX_FILE_CHARACTERS = 1 << 30
+MAX_LINE_CHARACTERS = MAX_PROMPT_BYTES
 MAX_TASKS = 100_000
-MAX_LINE_CHARACTERS = 1 << 16
 MAX_FAULTS_SHOWN = 10
 
-_FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_KEYS = ("prompt", "peer", "service", "task_id")
+PROMPT = "prompt"  # The column that holds the prompt, unless --column names another.
 # Editors add and remove these invisible characters at the ends of a line. They are stripped, so
 # that such a change does not turn the line into a new task that is paid for again.
-_BLANK = " \t\n\f\v\x1a\u00a0\u200b\u3000\ufeff"
+BLANK = " \t\n\f\v\x1a\u00a0\u200b\u3000\ufeff"
+
+_FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+_UNDECODED = re.compile("[\ud800-\udfff\0]")
 
 
-class BatchLine(Struct, frozen=True):
-    """One task of a batch file, with its line number."""
+class Row(Struct, frozen=True):
+    """One row of a batch file, with the number of its first line.
+
+    `cells` maps each column's name to its text, or each key of a JSON object to its value. If
+    `fault` is set, the row could not be read.
+    """
 
     number: int
-    peer: str
-    service: str
-    prompt: str
-    task_id: str | None
+    cells: dict[str, Any]
+    fault: str | None = None
 
 
-def bad_batch(file: str, *faults: str) -> Failure:
+def bad_batch(file: str, *faults: str, more: int = 0) -> Failure:
     name = "standard input" if file == "-" else file
-    lines = [f"{name}: {faults[0]}", *faults[1:MAX_FAULTS_SHOWN]]
-    if len(faults) > MAX_FAULTS_SHOWN:
-        lines.append(f"and {len(faults) - MAX_FAULTS_SHOWN} more")
+    lines = [f"{name}: {faults[0]}", *faults[1:], *([f"and {more} more"] if more else [])]
     return Failure("bad_batch", "\n".join([*lines, "Nothing was bought."]))
 
 
-def read(
-    file: str, file_format: str | None, peer: str | None, service: str | None
-) -> list[BatchLine]:
-    """Read every task of a file. `peer` and `service` are the defaults for each line."""
-    file_format = file_format or _FORMATS.get(Path(file).suffix.lower())
-    if file_format is None:
+def format_of(file: str) -> str | None:
+    return _FORMATS.get(os.path.splitext(file)[1].lower())
+
+
+def require_format(file: str) -> str:
+    if (file_format := format_of(file)) is None:
         raise click.UsageError(
-            "Give --format text (one prompt on each line) or --format jsonl (one JSON object on "
-            "each line), or a file whose name ends in .txt or .jsonl."
+            "Give --format csv, tsv, jsonl (one JSON object on each line) or text (one prompt on "
+            "each line), or a file whose name ends in .csv, .tsv, .jsonl or .txt. Save a "
+            "spreadsheet as CSV first."
         )
-    if file_format == "text" and service is None:
-        raise click.UsageError("A batch in plain text needs PEER and SERVICE.")
-    lines: list[BatchLine] = []
-    faults: list[str] = []
-    for number, raw_line in enumerate(io.StringIO(_read_text(file), newline=None), 1):
-        if not (content := raw_line.strip(_BLANK)):
-            continue
-        if len(lines) + len(faults) == MAX_TASKS:
-            raise bad_batch(file, f"has more than {MAX_TASKS:,} tasks; split it")
+    return file_format
+
+
+def plain_name(column: str) -> str:
+    """Return the form in which names are compared, so that `Max words` matches `max_words`."""
+    return re.sub(r"[\s_-]+", "_", column.strip(BLANK).casefold())
+
+
+class Lines:
+    """The decoded lines of a file, each with a plain line end. Iterating raises Failure."""
+
+    def __init__(self, file: str, encoding: str | None) -> None:
+        self.file = file
+        self._encoding = encoding or "UTF-8"
+        # A file with a byte order mark, or in an older encoding, has probably come from Excel.
+        self.is_from_excel = encoding is not None
+
+    def __iter__(self) -> Iterator[str]:
+        file, number, size = self.file, 0, 0
         try:
-            if len(content) > MAX_LINE_CHARACTERS:
-                raise ValueError(f"is longer than {MAX_LINE_CHARACTERS:,} characters")
-            fields = {"prompt": content} if file_format == "text" else _json_fields(content)
-            lines.append(_line(number, fields, peer, service))
+            with open(
+                0 if file == "-" else file,
+                encoding=self._encoding,
+                errors="surrogateescape",
+                closefd=file != "-",
+            ) as source:
+                while line := source.readline(MAX_LINE_CHARACTERS + 1):
+                    number, size = number + 1, size + len(line)
+                    self._check(number, line, size)
+                    self.is_from_excel |= line.startswith("\ufeff")
+                    yield line.removeprefix("\ufeff")
+        except OSError as error:
+            raise bad_batch(file, f"cannot be read: {error.strerror}") from None
+        except UnicodeError as error:
+            raise bad_batch(file, f"is not {self._encoding}: {error}") from None
+        except LookupError:
+            raise click.UsageError(f"--encoding {self._encoding} is not an encoding.") from None
+
+    def _check(self, number: int, line: str, size: int) -> None:
+        if size > MAX_FILE_CHARACTERS:
+            raise bad_batch(
+                self.file, f"has more than {MAX_FILE_CHARACTERS:,} characters; split it"
+            )
+        if len(line) > MAX_LINE_CHARACTERS:
+            why = f"line {number}: is longer than {MAX_LINE_CHARACTERS:,} characters"
+            raise bad_batch(self.file, why)
+        if _UNDECODED.search(line):
+            raise bad_batch(
+                self.file,
+                f"line {number} is not {self._encoding} text",
+                "Save the file as UTF-8 (Excel calls that CSV UTF-8), or name its encoding: "
+                "--encoding cp1252 for Excel's plain CSV on Western Windows, or --encoding utf-16 "
+                "for its Unicode Text.",
+            )
+
+
+def _not_blank(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip(BLANK)))
+
+
+def text_rows(lines: Iterable[str]) -> Iterator[Row]:
+    return (Row(number, {PROMPT: text}) for number, text in _not_blank(lines))
+
+
+def json_rows(lines: Iterable[str]) -> Iterator[Row]:
+    for number, text in _not_blank(lines):
+        try:
+            yield Row(number, _json_object(text))
         except ValueError as error:
-            faults.append(f"line {number}: {error}")
-    if faults or not lines:
-        raise bad_batch(file, *faults or ["holds no task"])
-    return lines
-
-
-def _read_text(file: str) -> str:
-    try:
-        with open(0 if file == "-" else file, "rb", closefd=file != "-") as source:
-            data = source.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise bad_batch(file, f"is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
-        text = data.decode("utf-8-sig")
-    except OSError as error:
-        raise bad_batch(file, f"cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise bad_batch(file, describe_not_utf8(error)) from None
-    if "\0" in text:
-        raise bad_batch(file, "holds NUL bytes; save the file as UTF-8, not as UTF-16")
-    return text
+            yield Row(number, {}, str(error))
 
 
 def _without_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -93,30 +133,20 @@ def _without_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object
     return found
 
 
-def _json_fields(content: str) -> dict[str, str]:
+def _json_object(text: str) -> dict[str, Any]:
     form = 'each line must be one object, such as {"prompt": "some text"}'
     try:
-        value = json.loads(content, object_pairs_hook=_without_duplicate_keys, parse_int=float)
+        # Python and pandas write a missing number as NaN.
+        value = json.loads(
+            text, object_pairs_hook=_without_duplicate_keys, parse_constant=lambda _: None
+        )
+        json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise ValueError(f"is not JSON ({error.msg}: column {error.colno}); {form}") from None
+    except UnicodeError:
+        raise ValueError("holds half of a surrogate pair") from None
     except RecursionError:
         value = None
     if not isinstance(value, dict):
         raise ValueError(form)
-    for key, item in value.items():
-        if key not in _KEYS:
-            raise ValueError(f"has the key {key[:40]!r}; the keys are {', '.join(_KEYS)}")
-        if not isinstance(item, str | None):
-            raise ValueError(f"{key} must be a string in quotes")
-        if item and item.encode(errors="ignore").decode() != item:
-            raise ValueError(f"{key} holds half of a surrogate pair")
-    return {key: item for key, item in value.items() if item is not None}
-
-
-def _line(number: int, fields: dict[str, str], peer: str | None, service: str | None) -> BatchLine:
-    if "prompt" not in fields:
-        raise ValueError("has no prompt")
-    peer, service = fields.get("peer", peer), fields.get("service", service)
-    if not peer or not service:
-        raise ValueError(f"names no {'service' if peer else 'peer'}, and neither does the command")
-    return BatchLine(number, peer, service, fields["prompt"], fields.get("task_id"))
+    return value

@@ -9,6 +9,7 @@ from tallynode.client.failure import Failure
 from tallynode.client.purchases import new_task_id
 from tallynode.node.cli.support import attachments, results, terminal
 from tallynode.node.cli.support.arguments import (
+    amount,
     complete_file,
     complete_peer,
     max_price_option,
@@ -125,14 +126,33 @@ def _buy_one(
     "--batch",
     metavar="FILE",
     shell_complete=complete_file,
-    help="Buy a task for each line of FILE. - means standard input.",
+    help="Buy a task for each row of FILE. - means standard input.",
 )
 @click.option(
     "--format",
     "file_format",
-    type=click.Choice(["text", "jsonl"], case_sensitive=False),
-    help="The format of a batch file whose name does not end in .txt or .jsonl.",
+    type=click.Choice(["csv", "tsv", "jsonl", "text"], case_sensitive=False),
+    help="The format of a batch file whose name does not end in .csv, .tsv, .jsonl or .txt.",
 )
+@click.option("--encoding", metavar="NAME", help="The batch file's encoding. Default: UTF-8.")
+@click.option(
+    "--column",
+    "columns",
+    type=text,
+    multiple=True,
+    metavar="[FIELD=]NAME",
+    help="The column, or JSON key, that holds the prompt or a field of a typed service.",
+)
+@click.option(
+    "--attach-column",
+    "attachment_columns",
+    type=text,
+    multiple=True,
+    metavar="NAME",
+    help="A column of paths of files to send with each task.",
+)
+@click.option("--max-total", type=amount, metavar="N", help="Pay at most N in this run of a batch.")
+@click.option("--retry-failed", is_flag=True, help="Buy a batch's failed tasks again.")
 @click.option(
     "--jobs",
     type=click.IntRange(1, MAX_JOBS),
@@ -155,6 +175,11 @@ def buy(
     output: str | None,
     batch: str | None,
     file_format: str | None,
+    encoding: str | None,
+    columns: tuple[str, ...],
+    attachment_columns: tuple[str, ...],
+    max_total: str | None,
+    retry_failed: bool,
     jobs: int | None,
     batch_id: str | None,
 ) -> None:
@@ -162,40 +187,53 @@ def buy(
 
     \b
       tallynode buy PEER SERVICE PROMPT
-      tallynode buy [PEER SERVICE] --batch FILE
+      tallynode buy PEER SERVICE --batch FILE.csv [--column NAME] --output OUT.csv
 
     PEER is a name, a node id, or `any` for the cheapest seller that answers. A PROMPT of - is
     read from standard input.
 
-    Each line of a batch file is a prompt (.txt), or a JSON object with `prompt` and optionally
-    `peer`, `service` and `task_id` (.jsonl). Repeating the command resumes the batch, and buys
-    nothing twice.
+    A batch file is CSV or TSV with a header, JSON Lines, or text with a prompt on each line. The
+    columns fill the fields of a typed service. OUT gets the same columns, and then `result`,
+    `state` and `charged`. Repeating the command resumes the batch, and buys nothing twice.
     """
+    if no_wait and output is not None:
+        raise click.UsageError("With --no-wait there is no result yet; use `order fetch`.")
     if batch is None:
-        if (file_format, jobs, batch_id) != (None, None, None):
-            raise click.UsageError("--format, --jobs and --batch-id go with --batch FILE.")
+        of_batch = file_format, encoding, columns, attachment_columns, max_total, retry_failed, jobs
+        if any(of_batch) or batch_id is not None:
+            raise click.UsageError(
+                "--format, --encoding, --column, --attach-column, --max-total, --retry-failed, "
+                "--jobs and --batch-id go with --batch FILE."
+            )
         if peer is None or service is None or prompt is None:
             raise click.UsageError("Give PEER, SERVICE and PROMPT, or --batch FILE.")
-        if no_wait and output is not None:
-            raise click.UsageError("With --no-wait there is no result yet; use `order fetch`.")
         request = BuyRequest(peer, service, prompt, task_id, wait=not no_wait, max_price=max_price)
         request.max_wait_secs = max_wait
         _buy_one(invocation, request, attach, output)
         return
-    if attach or output is not None:
-        raise click.UsageError("--attach and --output go with one task, not with --batch.")
     if (prompt, task_id) != (None, None):
         raise click.UsageError("With --batch, prompts and task ids come from the file.")
-    from tallynode.node.cli.commands.buy import batch_file, batch_plan
-    from tallynode.node.cli.commands.buy.batch import buy_batch
+    from tallynode.node.cli.commands.buy.batch import RunOptions, buy_batch
+    from tallynode.node.cli.commands.buy.batch_file import require_format
+    from tallynode.node.cli.commands.buy.batch_input import InputOptions
+    from tallynode.node.cli.commands.buy.batch_plan import BatchSource
 
-    lines = batch_file.read(batch, file_format, peer, service)
-    tasks = batch_plan.plan(invocation.daemon, batch, lines, batch_id or "")
-    buy_batch(
-        invocation,
-        tasks,
-        jobs or DEFAULT_JOBS,
+    source = BatchSource(
+        file=batch,
+        file_format=file_format or require_format(batch),
+        encoding=encoding,
+        peer=peer,
+        service=service,
+        inputs=InputOptions(columns, (), attach, attachment_columns),
+        batch_id=batch_id or "",
+        retry_failed=retry_failed,
+    )
+    options = RunOptions(
+        jobs=jobs or DEFAULT_JOBS,
         wait=not no_wait,
         max_price=max_price,
+        max_total=max_total,
         max_wait=max_wait,
+        output=output,
     )
+    buy_batch(invocation, source, options)
