@@ -374,6 +374,14 @@ def _keys(db: Connection, condition: str, *values: object) -> list[Key]:
     return [(Owner(kind, id_), task_id) for kind, id_, task_id in rows]
 
 
+def beginning_with(db: Connection, key: Key, limit: int) -> list[Key]:
+    """Return an owner's admissions whose task ids begin with the id in `key`, in order."""
+    condition = (
+        "owner_kind = ? AND owner_id = ? AND task_id BETWEEN ? AND ? ORDER BY task_id LIMIT ?"
+    )
+    return _keys(db, condition, *_key(key), f"{key[1]}\U0010ffff", limit)
+
+
 def due(db: Connection, now: int, limit: int) -> list[Key]:
     """Return the admissions on which the sweep must act."""
     return _keys(db, "due_at <= ? ORDER BY due_at LIMIT ?", now, limit)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.orders import Order, OrderPhase
-from tallynode.journal.values import SECOND, History
+from tallynode.journal.values import SECOND, History, Money
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import refusal_view, stake
 from tallynode.node.requester.lifecycle import waits_for_slot
@@ -29,6 +29,10 @@ def task_state(admission: Admission) -> str:
     return (Phase.RESERVED if admission.phase is Phase.SETTLING else admission.phase).value
 
 
+def _shown(config: Config, price: Money, amount: int) -> str:
+    return config.assets.show(price.network, price.asset, amount)
+
+
 def task_view(config: Config, admission: Admission) -> TaskView:
     payment, state = admission.payment, wire_state(admission)
     return TaskView(
@@ -46,6 +50,7 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         doubt=payment.doubt if payment else None,
         updated_at=admission.updated_at // SECOND,
         charged=str(payment.charged if payment else 0),
+        charged_text=_shown(config, payment.price, payment.charged) if payment else None,
         **stake(payment.price if payment else admission.price, config.assets),
     )
 
@@ -94,6 +99,7 @@ def order_view(
         refusal=refusal_view(order.refusal) if order.refusal else None,
         updated_at=order.updated_at // SECOND,
         charged=str(order.charged),
+        charged_text=_shown(config, quoted.price, order.charged) if quoted else None,
         **stake(quoted.price if quoted else None, config.assets),
     )
 

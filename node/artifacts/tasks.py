@@ -212,6 +212,28 @@ class TaskFiles:
         attached = (needed for needed in inputs_of(brief) if not needed.is_prompt)
         return [self._held(owner, brief.task_id, needed)[1] for needed in attached]
 
+    async def input_summary(
+        self, admission: Admission, length: int
+    ) -> tuple[str | None, list[str]]:
+        """Return at least `length` characters of a task's prompt, and its attachments' names.
+
+        An input that has been deleted gives None for the prompt, or its reference for a name.
+        """
+        prompt, names = admission.brief.prompt if admission.brief else None, []
+        for needed in _inputs(admission.brief, admission.origin):
+            try:
+                artifact, name = self._held(admission.owner, admission.task_id, needed)
+                if needed.is_prompt:
+                    data = await self._store.content(artifact).read(
+                        0, min(4 * length, artifact.size)
+                    )
+                    prompt = data.decode(errors="ignore")
+            except Refused:
+                prompt, name = None if needed.is_prompt else prompt, ref_of(needed.digest)
+            if not needed.is_prompt:
+                names.append(name)
+        return prompt, names
+
     async def with_prompt_inline(self, owner: Owner, brief: Brief) -> Brief:
         """Put a prompt that was sent as an artifact back into the brief. Raises Refused."""
         for needed in inputs_of(brief):

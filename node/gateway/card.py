@@ -19,8 +19,11 @@ from tallynode.node.gateway.protocol import VERSION, Json
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.support.aio import backoff
 from tallynode.wire.admin.offers import OfferView, ProviderView
+from tallynode.wire.json_codec import encode
 
 FRESH_SECS = 60
+# A skill has no field for a schema, so the card lists the schemas in an extension.
+SCHEMA_EXTENSION = "urn:tallynode:input-schemas:1"
 
 
 class AgentCards:
@@ -32,11 +35,13 @@ class AgentCards:
         self._version = version("tallynode")
         self._skills = skills
         self._offers: dict[str, OfferView | ProviderView] = {}
+        self._schemas: dict[str, Json | None] = {}
 
     async def _fetch_offer(self, skill: Skill) -> None:
         with suppress(Failure):  # After a failure, the card keeps the previous offer.
             if offer := await purchases.offer_of(self._admin, skill.peer, skill.service):
                 self._offers[skill.id] = offer
+                self._schemas[skill.id] = await purchases.input_schema_of(self._admin, offer)
 
     async def refresh(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -46,7 +51,9 @@ class AgentCards:
     async def keep_fresh(self) -> NoReturn:
         pauses = backoff(1, FRESH_SECS)
         while True:
-            await trio.sleep(next(pauses) if len(self._offers) < len(self._skills) else FRESH_SECS)
+            is_loading = any(getattr(offer, "loading", False) for offer in self._offers.values())
+            is_incomplete = is_loading or len(self._schemas) < len(self._skills)
+            await trio.sleep(next(pauses) if is_incomplete else FRESH_SECS)
             await self.refresh()
 
     def _describe_skill(self, skill: Skill) -> Json:
@@ -56,8 +63,19 @@ class AgentCards:
         if offer and offer.amount:
             description += f" Each message costs {offer.price}."
         modes = {"outputModes": ["*/*"]} if skill.structured else {}
+        if (schema := self._schemas.get(skill.id)) is not None:
+            description += (
+                f" Send one data part that fits this JSON Schema: {encode(schema).decode()}"
+            )
+            modes["inputModes"] = ["application/json", "*/*"]
         tags = [skill.service, *(["paid" if offer.amount else "free"] if offer else [])]
         return {"id": skill.id, "name": skill.id, "description": description, "tags": tags, **modes}
+
+    def _extensions(self, skills: Sequence[Skill]) -> Json:
+        schemas = {skill.id: found for skill in skills if (found := self._schemas.get(skill.id))}
+        about = "The JSON Schema of the input of each typed skill, by the skill's id."
+        extension = {"uri": SCHEMA_EXTENSION, "description": about, "params": schemas}
+        return {"extensions": [extension]} if schemas else {}
 
     def card(self, url: str, skills: Sequence[Skill]) -> Json:
         listed = [self._describe_skill(skill) for skill in skills]
@@ -70,7 +88,11 @@ class AgentCards:
                 {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": served}
                 for served in (VERSION, legacy.VERSION)
             ],
-            "capabilities": {"streaming": True, "pushNotifications": False},
+            "capabilities": {
+                "streaming": True,
+                "pushNotifications": False,
+                **self._extensions(skills),
+            },
             "securitySchemes": {"token": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}},
             "securityRequirements": [{"schemes": {"token": {"list": []}}}],
             "defaultInputModes": ["text/plain", "application/json", "*/*"],

@@ -33,7 +33,7 @@ _STATES = {
     Stage.IN_DOUBT: TaskState.FAILED,
 }
 _STATES_A_SERVICE_MAY_REPORT = (*protocol.TERMINAL, TaskState.INPUT_REQUIRED)
-_ORDER_FIELDS = ("peer", "service", "phase", "amount", "asset", "network", "price")
+_ORDER_FIELDS = ("peer", "service", "phase", "amount", "asset", "network", "price", "charged")
 
 
 @frozen

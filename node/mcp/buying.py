@@ -49,7 +49,19 @@ Wait = Annotated[
 ]
 
 _CAP = 'Pay at most this: atomic units, or a token\'s own, such as "0.25 USDC".'
-_SHOWN = ("task_id", "peer", "peer_name", "service", "amount", "asset", "network", "price", "error")
+_PROMPT = "Text. For a typed service, a JSON object that fits the `input_schema` from `price`."
+_SHOWN = (
+    "task_id",
+    "peer",
+    "peer_name",
+    "service",
+    "amount",
+    "asset",
+    "network",
+    "price",
+    "charged",
+    "error",
+)
 _NEXT = {
     Stage.BUYING: (
         "The task is in progress. Call `status` with this peer and task_id; do not buy it again."
@@ -69,7 +81,7 @@ class BuyArguments(ToolArguments, frozen=True):
 
     peer: Annotated[Name, Meta(description='A name or node id, or "any" for the best offer.')]
     service: Name
-    prompt: str
+    prompt: Annotated[str, Meta(description=_PROMPT)]
     task_id: (
         Annotated[Name, Meta(description="Your own unique name for it, which makes a retry safe.")]
         | None

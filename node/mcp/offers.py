@@ -56,7 +56,8 @@ class OfferTools:
             ),
             Tool(
                 "price",
-                "What a peer asks for a service, and what may still be spent. Pays nothing.",
+                "What a peer asks for a service, the `input_schema` of a typed service, and what "
+                "may still be spent. Pays nothing.",
                 PriceArguments,
                 self.price,
             ),
@@ -93,4 +94,10 @@ class OfferTools:
         if (offer := await purchases.offer_of(self._admin, peer, service)) is None:
             raise Failure("no_such_service", f"{peer!r} does not sell {service!r}")
         spend = (await self._admin.call(STATUS)).spend
-        return {**to_builtins(offer), "max_price": self._max_price, "spend": to_builtins(spend)}
+        schema = await purchases.input_schema_of(self._admin, offer)
+        return {
+            **to_builtins(offer),
+            "input_schema": schema,
+            "max_price": self._max_price,
+            "spend": to_builtins(spend),
+        }

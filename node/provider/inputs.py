@@ -44,7 +44,7 @@ class InputChecker:
     async def schema(self, terms: Terms) -> str | None:
         """Return a service's schema as JSON, or None if the service takes any prompt.
 
-        Raises NoAnswer if the service's function has not loaded.
+        Raises NoAnswer if the service's function is loading, and Unhealthy if it cannot start.
         """
         spec, service = terms.executor_spec, terms.offer.service_id
         if spec.worker is None or not spec.worker.typed:
@@ -55,8 +55,9 @@ class InputChecker:
                 outcome = await self._ask(program, "schema", "")
                 if outcome.kind == "completed":
                     self._function_schemas[program] = outcome.output.decode(errors="replace")
-                elif outcome.kind == "failed":
-                    log.warning("service %r gave no schema: %s", service, outcome.error)
+                else:
+                    if outcome.kind == "failed":  # The pool has logged any other cause.
+                        log.warning("service %r gave no schema: %s", service, outcome.error)
                     raise Unhealthy(service)
         if program not in self._function_schemas:
             raise NoAnswer(f"service {service!r} is loading")

@@ -5,7 +5,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.health import Unhealthy
 from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.results import ResultTracker
@@ -118,9 +118,11 @@ class TaskServices:
             return Response(STATUS_BAD_REQUEST, self._undecodable(error).encode())
         found = self._catalog.details(service_id)
         if found is not None and found.typed:
-            with suppress(NoAnswer):
+            try:
                 schema = await self._inputs.schema(self._catalog.described[service_id])
                 found = replace(found, input_schema=schema)
+            except NoAnswer as error:
+                found = replace(found, loading=not isinstance(error, Unhealthy))
         return Response(OK, details.write_reply(found))
 
     async def _prepare(self, request: Request) -> Response:

@@ -1,8 +1,9 @@
 """What all buying clients share: task ids, an order's stage, a service's offer, and a result."""
 
 import os
+from contextlib import suppress
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.wire.admin import offers, orders
@@ -119,6 +120,18 @@ async def offer_of(
         if offer.service_id == service:
             return offer
     return None
+
+
+async def input_schema_of(
+    admin: "AsyncClient", offer: OfferView | ProviderView
+) -> dict[str, Any] | None:
+    """Return the JSON Schema of an offer's input, or None if none is known."""
+    if isinstance(offer, ProviderView):  # A search does not ask for the details of an offer.
+        with suppress(Failure):
+            wanted = offers.DescribeRequest(offer.node_id, offer.service_id)
+            return (await admin.call(offers.DESCRIBE, wanted)).items[0].input_schema
+        return None
+    return offer.input_schema
 
 
 async def result_of(admin: "AsyncClient", order: OrderView) -> bytes:

@@ -24,6 +24,7 @@ class OfferDetails(Struct, frozen=True, kw_only=True):
     max_output_bytes: int | None = None
     timeout_secs: int | None = None
     typed: bool = False
+    loading: bool = False  # The schema is not known yet, and asking again will help.
     input_schema: str | None = None  # As JSON. None while a typed function has not loaded.
 
 

@@ -58,3 +58,4 @@ class WorkView(PriceView, kw_only=True):
     quote_id: str | None
     updated_at: int
     charged: str = "0"
+    charged_text: str | None = None  # The same amount for people, written as `price` is.

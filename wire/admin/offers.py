@@ -10,9 +10,13 @@ from tallynode.wire.payments.units import sized_amount
 
 
 class DescribeRequest(AdminRequest):
-    """Names the peer whose services are wanted."""
+    """Names the peer whose services are wanted, or only one of them.
+
+    With a `service`, the peer may be `any`, which stands for the cheapest provider that answers.
+    """
 
     peer: Text
+    service: Text | None = None
 
 
 class FindRequest(AdminRequest):
@@ -47,7 +51,7 @@ class OfferView(RateView, kw_only=True):
     `max_prompt_bytes` is the limit of a prompt that travels inside a brief, which is the only kind
     that Net has. The fields from `refund_on_failure` on are null if the peer does not state them,
     as a Net node does not. `input_schema` is the JSON Schema of a `typed` service, and is null
-    while the service's function has not loaded.
+    while the service's function is `loading`, or cannot start.
     """
 
     service_id: str
@@ -64,6 +68,7 @@ class OfferView(RateView, kw_only=True):
     max_output_bytes: int | None = None
     timeout_secs: int | None = None
     typed: bool | None = None
+    loading: bool | None = None
     input_schema: dict[str, Any] | None = None
 
 

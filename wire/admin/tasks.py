@@ -76,12 +76,18 @@ class TaskView(WorkView, kw_only=True):
 
 
 class TaskDetail(TaskView, kw_only=True):
-    """A sold task with its log, its signed records and its history."""
+    """A sold task with its input, its log, its signed records and its history.
+
+    `prompt` is null once the input is deleted. `prompt_is_cut` says that it is only the beginning.
+    """
 
     log: str
     billing_event: str | None
     refund_note: str | None
     history: list[HistoryEntry]
+    prompt: str | None = None
+    prompt_is_cut: bool = False
+    attachments: list[str] = []  # noqa: RUF012 - msgspec copies an empty default.
 
 
 class TaskPage(Struct):
@@ -107,7 +113,13 @@ class RefundReport(TaskPage):
 
 
 LIST = Endpoint("GET", "/v1/tasks", TaskFilter, TaskPage, "Tasks sold, oldest first.")
-SHOW = Endpoint("GET", "/v1/tasks/show", TaskKey, TaskDetail, "One task, with its history.")
+SHOW = Endpoint(
+    "GET",
+    "/v1/tasks/show",
+    TaskKey,
+    TaskDetail,
+    "One task, named by its id or a unique beginning of it.",
+)
 OUTPUT = Endpoint(
     "GET", "/v1/tasks/output", OutputRange, bytes, "A task's whole output.", OCTET_STREAM
 )

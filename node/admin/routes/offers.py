@@ -19,13 +19,18 @@ from tallynode.node.requester import checks
 from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.selection import record
 from tallynode.node.requester.selection.browse import ServiceListing
+from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Offer
 from tallynode.wire.admin import offers as api
 from tallynode.wire.admin.common import PriceView
+from tallynode.wire.admin.orders import ANY_PEER
 from tallynode.wire.errors import Malformed
 from tallynode.wire.json_codec import decode
 from tallynode.wire.payments.rates import Rate
+
+MAX_PROVIDERS_ASKED = 3
 
 
 def _rate_view(price: Money | None, rate: Rate | None, assets: Assets) -> api.RateView:
@@ -111,13 +116,24 @@ def _provider_view(
 
 
 def routes(config: Callable[[], Config], mesh: Mesh, requester: Requester) -> Routes:
-    async def describe(request: api.DescribeRequest) -> api.OfferList:
-        peer, assets = peer_id(config(), request.peer), config().assets
-        offers = await requester.describe(peer)
-        details = await requester.details(peer, offers)
+    async def offers_of(peer: int, service: str | None) -> api.OfferList:
+        offers = [
+            each for each in await requester.describe(peer) if service in (None, each.service_id)
+        ]
+        if service is not None and not offers:
+            raise Refused("no_such_service", reasons.no_service(service))
+        details, assets = await requester.details(peer, offers), config().assets
         return api.OfferList(
             [_offer_view(offer, details.get(offer.service_id), assets) for offer in offers]
         )
+
+    async def describe(request: api.DescribeRequest) -> api.OfferList:
+        if request.peer != ANY_PEER or request.service is None:
+            return await offers_of(peer_id(config(), request.peer), request.service)
+        for listing in (await requester.find(request.service))[:MAX_PROVIDERS_ASKED]:
+            with suppress(Refused):
+                return await offers_of(listing.node_id, request.service)
+        raise Refused("no_provider", f"no node that answers offers {request.service!r}")
 
     async def find(request: api.FindRequest) -> api.ProviderList:
         if request.service is None:

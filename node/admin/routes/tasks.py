@@ -20,6 +20,8 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.admin import tasks as api
 
+MAX_SHOWN_PROMPT = 4096  # In characters.
+
 
 def _cursor(position: int | None) -> str | None:
     return None if position is None else str(position)
@@ -54,11 +56,22 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
         whole = await page(request)
         return api.TaskPage([without_text(view) for view in whole.items], whole.next)
 
+    def by_prefix(wanted: Key) -> Admission:
+        """Only the routes that change nothing take the beginning of a task id."""
+        found = journal.read(lambda db: admissions.beginning_with(db, wanted, 2)) or [wanted]
+        if found[0] != wanted and len(found) > 1:
+            raise Refused("ambiguous_task_id", f"several task ids begin with {wanted[1]!r}")
+        return operator.require(found[0])
+
     async def show(request: api.TaskKey) -> api.TaskDetail:
-        admission = operator.require(key(request))
+        admission = by_prefix(key(request))
         payment = admission.payment
+        prompt, attachments = await provider.files.input_summary(admission, MAX_SHOWN_PROMPT + 1)
         return api.TaskDetail(
             **asdict(task_view(config(), admission)),
+            prompt=prompt and prompt[:MAX_SHOWN_PROMPT],
+            prompt_is_cut=len(prompt or "") > MAX_SHOWN_PROMPT,
+            attachments=attachments,
             log=admission.log,
             billing_event=payment.billing_event if payment else None,
             refund_note=payment.refund_note if payment else None,
@@ -66,7 +79,7 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
         )
 
     async def output(request: api.OutputRange) -> bytes:
-        admission = operator.require(key(request))
+        admission = by_prefix(key(request))
         if admission.phase is not Phase.FINISHED:
             raise Refused("no_output", f"a task that is {admission.phase} has no output")
         return await read_range(provider.files.output(admission) or Content.of(b""), request)

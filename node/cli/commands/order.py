@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tallynode.client.purchases import new_task_id
-from tallynode.node.cli.support import attachments, results
+from tallynode.node.cli.support import attachments, inputs, results
 from tallynode.node.cli.support.approval import approve_or_ask
 from tallynode.node.cli.support.arguments import (
     amount,
@@ -15,7 +15,7 @@ from tallynode.node.cli.support.arguments import (
     task_id_argument,
     text,
 )
-from tallynode.node.cli.support.format import count, history, peer_of, price, timestamp
+from tallynode.node.cli.support.format import charged, count, history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.orders import order_failure
 from tallynode.node.cli.support.pages import JsonArray, Pages, after_option, limit_option, shown
@@ -62,6 +62,7 @@ def _order_lines(order: OrderView, *details: tuple[str, object]) -> list[str]:
         ("place", order.place),
         ("detail", order.detail),
         ("price", price(order)),
+        ("charged", charged(order)),
         ("approved", approval and f"{approval.price}, at {timestamp(approval.at)}"),
         ("quote", order.quote_id),
         ("transaction", order.transaction),
@@ -82,14 +83,16 @@ def _answer_step(invocation: Invocation, order: StepReply) -> None:
 @command("prepare")
 @peer_argument
 @click.argument("service", type=text)
-@click.argument("prompt", type=text)
+@click.argument("prompt", type=text, required=False)
+@inputs.input_option
 @click.option("--task-id", type=text, metavar="ID", help="Name the task. Default: a new id.")
 @attachments.attach_option
 def prepare(
     invocation: Invocation,
     peer: str,
     service: str,
-    prompt: str,
+    prompt: str | None,
+    pairs: inputs.Pairs,
     task_id: str | None,
     attach: tuple[str, ...],
 ) -> None:
@@ -98,8 +101,8 @@ def prepare(
     PEER is a name, a node id, or `any`. A PROMPT of - is read from standard input.
     """
     task_id = new_task_id() if task_id is None else task_id
-    request = PrepareRequest(peer, service, prompt, task_id)
-    request = attachments.with_inputs(invocation, request, attach)
+    request = PrepareRequest(peer, service, "", task_id)
+    request = attachments.with_inputs(invocation, request, attach, prompt, pairs)
     _answer_step(
         invocation, call_with_progress(invocation.daemon, orders.PREPARE, request, task_id)
     )

@@ -8,7 +8,7 @@ import click
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import task_id_argument, text
-from tallynode.node.cli.support.format import count, history, price, section, timestamp
+from tallynode.node.cli.support.format import charged, count, history, price, section, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.pages import (
     DEFAULT_SHOWN,
@@ -37,7 +37,7 @@ from tallynode.wire.admin.tasks import (
 )
 from tallynode.wire.artifacts import digest_of
 
-_HEADINGS = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "PAYMENT", "UPDATED")
+_HEADINGS = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "CHARGED", "PAYMENT", "UPDATED")
 _owner_argument = click.argument("owner", type=text)
 _LONG_RESULT = "too long to show here; `tallynode task output` prints the result"
 
@@ -51,6 +51,7 @@ def _task_lines(task: TaskView) -> list[str]:
         ("state", task.state),
         ("detail", task.detail),
         ("price", price(task)),
+        ("charged", charged(task)),
         ("quote", task.quote_id),
         ("payment", task.payment),
         ("waiting", task.doubt),
@@ -63,7 +64,16 @@ def _task_lines(task: TaskView) -> list[str]:
 
 def _row(task: TaskView) -> tuple[object, ...]:
     updated = timestamp(task.updated_at)
-    return task.owner, task.task_id, task.service, task.state, price(task), task.payment, updated
+    return (
+        task.owner,
+        task.task_id,
+        task.service,
+        task.state,
+        price(task),
+        charged(task),
+        task.payment,
+        updated,
+    )
 
 
 def _print_tasks(invocation: Invocation, pages: Iterable[TaskPage]) -> int:
@@ -114,14 +124,28 @@ def _size(page: TaskPage) -> int:
 
 def _detail_lines(task: TaskDetail) -> list[str]:
     log = [f"  {line.expandtabs()}" for line in task.log.splitlines()]
-    return _task_lines(task) + history(task.history) + section(["log:", *log] if log else [])
+    prompt = [f"  {line.expandtabs()}" for line in (task.prompt or "").splitlines()]
+    cut = ["  (The prompt goes on.)"] * task.prompt_is_cut
+    given = ["prompt:", *prompt, *cut] if prompt else []
+    given += (
+        ["attachments:", *(f"  {name}" for name in task.attachments)] if task.attachments else []
+    )
+    return (
+        _task_lines(task)
+        + section(given)
+        + history(task.history)
+        + section(["log:", *log] if log else [])
+    )
 
 
 @command("show")
 @_owner_argument
 @task_id_argument
 def show(invocation: Invocation, owner: str, task_id: str) -> None:
-    """Show a task, its history and its log."""
+    """Show a task, its input, its history and its log.
+
+    TASK_ID may be any beginning of the id that no other task of the owner has.
+    """
     invocation.answer(invocation.daemon.call(tasks.SHOW, TaskKey(owner, task_id)), _detail_lines)
 
 

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import click
 
-from tallynode.node.cli.support import terminal
+from tallynode.client.failure import Failure
+from tallynode.node.cli.support import inputs, terminal
 from tallynode.node.cli.support.arguments import complete_file, read_prompt
 from tallynode.node.cli.support.invocation import Invocation
 from tallynode.node.cli.support.progress import bar
@@ -23,20 +24,40 @@ attach_option = click.option(
 )
 
 
-def with_inputs(invocation: Invocation, request: WorkT, paths: Sequence[str]) -> WorkT:
-    """Upload the files, and return the request with references to them.
+def with_inputs(
+    invocation: Invocation,
+    request: WorkT,
+    paths: Sequence[str],
+    prompt: str | None,
+    pairs: inputs.Pairs,
+) -> WorkT:
+    """Upload the files, and return the request with its prompt and with references to the files.
 
-    A prompt of `-` is read from standard input, and a long prompt is uploaded like a file.
+    A prompt of `-` is read from standard input, and a long prompt is uploaded like a file. With
+    `pairs`, or with no prompt, the provider is asked for the schema of the service.
     """
     from tallynode.client.transfers import name_of
 
-    prompt, progress = read_prompt(request.prompt, MAX_PROMPT_BYTES), terminal.ProgressLine()
+    if pairs or prompt is None:
+        try:
+            schema = inputs.schema_of(invocation, request.peer, request.service)
+        except Failure:
+            if pairs or paths:
+                raise
+            schema = None  # The missing PROMPT is the likelier mistake.
+        built = inputs.typed_input(schema, prompt, pairs, paths)
+        prompt, files = built.prompt, list(built.files)
+    else:
+        prompt, files = (
+            read_prompt(prompt, MAX_PROMPT_BYTES),
+            [(path, name_of(path)) for path in paths],
+        )
+    progress = terminal.ProgressLine()
 
     def show(name: str, done: int, size: int) -> None:
         progress.show(bar(f"reading {name}", done, size))
 
     try:
-        files = [(path, name_of(path)) for path in paths]
         return invocation.client.with_inputs(request, prompt, files, show)
     finally:
         progress.clear()

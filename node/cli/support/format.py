@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tallynode.node.cli.support.terminal import table
 
 if TYPE_CHECKING:
-    from tallynode.wire.admin.common import HistoryEntry, PriceView, TokenView
+    from tallynode.wire.admin.common import HistoryEntry, PriceView, TokenView, WorkView
     from tallynode.wire.admin.orders import OrderView
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
@@ -20,6 +20,11 @@ def price(first: "PriceView", *alternatives: "PriceView") -> str:
         f"{view.price or f'{view.amount} {view.asset}'} on {view.network}"
         for view in (first, *alternatives)
     )
+
+
+def charged(work: "WorkView") -> str | None:
+    """Format what a task has cost, or return None if the task is free."""
+    return None if work.amount is None else work.charged_text or f"{work.charged} {work.asset}"
 
 
 def in_tokens(

@@ -7,7 +7,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import new_task_id
-from tallynode.node.cli.support import attachments, results, terminal
+from tallynode.node.cli.support import attachments, inputs, results, terminal
 from tallynode.node.cli.support.arguments import (
     amount,
     complete_file,
@@ -58,14 +58,19 @@ def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str)
 
 
 def _buy_one(
-    invocation: Invocation, request: BuyRequest, attach: tuple[str, ...], output: str | None
+    invocation: Invocation,
+    request: BuyRequest,
+    prompt: str | None,
+    pairs: inputs.Pairs,
+    attach: tuple[str, ...],
+    output: str | None,
 ) -> None:
     is_new = request.task_id is None
     task_id = request.task_id = new_task_id() if request.task_id is None else request.task_id
     sent = False
     try:
         results.require_writable(output)
-        request = attachments.with_inputs(invocation, request, attach)
+        request = attachments.with_inputs(invocation, request, attach, prompt, pairs)
         daemon = invocation.daemon
         if is_new:
             terminal.print_note(f"task id: {task_id}")
@@ -106,6 +111,7 @@ def _buy_one(
 @click.argument("peer", type=text, required=False, shell_complete=complete_peer)
 @click.argument("service", type=text, required=False)
 @click.argument("prompt", type=text, required=False)
+@inputs.input_option
 @click.option(
     "--task-id",
     type=text,
@@ -167,6 +173,7 @@ def buy(
     peer: str | None,
     service: str | None,
     prompt: str | None,
+    pairs: inputs.Pairs,
     task_id: str | None,
     max_price: str | None,
     no_wait: bool,
@@ -187,6 +194,7 @@ def buy(
 
     \b
       tallynode buy PEER SERVICE PROMPT
+      tallynode buy PEER SERVICE -i KEY=VALUE...
       tallynode buy PEER SERVICE --batch FILE.csv [--column NAME] --output OUT.csv
 
     PEER is a name, a node id, or `any` for the cheapest seller that answers. A PROMPT of - is
@@ -205,11 +213,11 @@ def buy(
                 "--format, --encoding, --column, --attach-column, --max-total, --retry-failed, "
                 "--jobs and --batch-id go with --batch FILE."
             )
-        if peer is None or service is None or prompt is None:
+        if peer is None or service is None:
             raise click.UsageError("Give PEER, SERVICE and PROMPT, or --batch FILE.")
-        request = BuyRequest(peer, service, prompt, task_id, wait=not no_wait, max_price=max_price)
+        request = BuyRequest(peer, service, "", task_id, wait=not no_wait, max_price=max_price)
         request.max_wait_secs = max_wait
-        _buy_one(invocation, request, attach, output)
+        _buy_one(invocation, request, prompt, pairs, attach, output)
         return
     if (prompt, task_id) != (None, None):
         raise click.UsageError("With --batch, prompts and task ids come from the file.")
@@ -224,7 +232,7 @@ def buy(
         encoding=encoding,
         peer=peer,
         service=service,
-        inputs=InputOptions(columns, (), attach, attachment_columns),
+        inputs=InputOptions(columns, tuple(pairs), attach, attachment_columns),
         batch_id=batch_id or "",
         retry_failed=retry_failed,
     )
