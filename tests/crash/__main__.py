@@ -1,6 +1,6 @@
 """python -m tests.crash --kills 500 [--seed N]
 
-The seed fixes which daemon is killed, the pauses and the work. The machine's timing decides at
+The seed fixes what is killed or restarted, the pauses and the work. The machine's timing decides at
 which step of a purchase each kill lands.
 """
 
@@ -35,4 +35,4 @@ for name, number in statistics.items():
 if problems:
     sys.exit("\n".join(problems))
 shutil.rmtree(directory)
-print("Nothing ran twice, nothing ran unpaid, and the two journals agree.")
+print("Nothing ran twice or unpaid, and the buyer has paid for exactly the results that it holds.")

@@ -42,6 +42,11 @@ class ForkedDaemon(Daemon):
         assert self.process.is_alive(), self.log()
         self.close()
 
+    def stop(self):
+        self.process.terminate()
+        self.process.join(60)
+        return self.process.exitcode
+
     def close(self):
         if self.process is not None:
             self.process.kill()

@@ -1,7 +1,10 @@
-"""Two real daemons trade while one or the other is killed, again and again."""
+"""Two real daemons trade while they and the seller's workers are killed or restarted."""
 
 import json
+import os
 import random
+import re
+import signal
 import threading
 import time
 from collections import Counter
@@ -11,20 +14,23 @@ from itertools import count
 from pathlib import Path
 
 from tallynode.client.failure import Failure
-from tallynode.journal import admissions, earnings, orders
+from tallynode.config import layout
+from tallynode.journal import admissions, artifacts, earnings, orders
 from tallynode.journal.values import NEVER
 from tallynode.journal.writer import offline_snapshot
+from tallynode.node.artifacts.store import LOCAL
 from tallynode.node.executors import reaper
+from tallynode.wire.artifacts import digest_of
 from tests.crash import checks
 from tests.crash.forked import ForkedDaemon
 from tests.support.admin_client import UntypedClient
-from tests.support.daemon import eventually, service
+from tests.support.daemon import WORKER, eventually, service
 
 # If the daemon is killed at the right moment, `linger` leaves a child that the guardian must end.
 _SCRIPT = """echo "\\"$TALLYNODE_TASK_ID\\"" >> runs.jsonl; read -r prompt
 case $prompt in fail) exit 1;; linger) sleep 3600 & sleep 0.05; kill $!;; esac; echo "$prompt"
 """
-_LIMITS = {"max_in_flight": 256, "max_reservations_per_peer": 256, "refund_on_failure": True}
+_LIMITS = {"max_in_flight": 256, "max_reservations_per_peer": 256}
 _SERVICES = [
     service("worker", 7, **_LIMITS),
     service("command", 1009, command=["/bin/sh", "-c", _SCRIPT], **_LIMITS),
@@ -32,12 +38,17 @@ _SERVICES = [
 _WORK = [
     *[("worker", "echo")] * 5,
     ("worker", "sleep:0.02"),
+    ("worker", "sleep:0.2"),
+    ("worker", "big:100000"),
     ("worker", "fail"),
     ("command", "echo"),
     ("command", "linger"),
     ("command", "fail"),
 ]
 _ENDED = ("finished", "refunded", "interrupted")
+# Each round of five kills has these victims and two graceful restarts, in a random order.
+_KILLS = ("the seller", "the seller", "the buyer", "the buyer", "a worker")
+_RESTARTS = ("the seller", "the buyer")
 BUYERS = 3
 LONGEST_STALL_SECS = 120
 
@@ -87,18 +98,87 @@ def task_processes(seller):
     return set(found)
 
 
-def _is_at_rest(seller, buyer):
-    """Return whether every task has either ended or is waiting for an operator."""
+def _workers(seller):
+    found = []
+    for pid in task_processes(seller):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1] == WORKER:
+                found.append(pid)
+    return found
+
+
+def _unsettled(seller, buyer):
+    """Return what is still under way or in an unresolved queue."""
     sold, bought = seller.json("task", "list"), buyer.json("order", "list")
     refunded = {sale["task_id"] for sale in sold if sale["payment"] == "refunded"}
-    return (
-        not any(
-            sale["state"] == "running" or sale["payment"] in ("settling", "refund_owed")
+    return [
+        *seller.json("unresolved")["tasks"],
+        *buyer.json("unresolved")["orders"],
+        *(
+            sale
             for sale in sold
-        )
-        and all(order["phase"] in _ENDED for order in bought)
-        and refunded == {order["task_id"] for order in bought if order["phase"] == "refunded"}
-    )
+            if sale["state"] == "running" or sale["payment"] in ("settling", "refund_owed")
+        ),
+        *(
+            order
+            for order in bought
+            if order["phase"] != ("refunded" if order["task_id"] in refunded else "finished")
+            or order.get("download") == "due"
+        ),
+    ]
+
+
+def _settle_without_operator(seller, buyer):
+    """Shorten the deadline for interrupted work, and return the problems that then remain."""
+    seller.services = [{**entry, "refund_unresolved_after_secs": 1} for entry in seller.services]
+    seller.reload()
+    deadline = time.monotonic() + LONGEST_STALL_SECS
+    while (unsettled := _unsettled(seller, buyer)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return [f"{entry['task_id']} is not settled: {entry}" for entry in unsettled]
+
+
+def _held_results(buyer, db):
+    """Return the result of each order, read from the buyer's disk while no daemon runs."""
+    held = {}
+    for order in orders.everything(db):
+        if order.state is None or order.state.state != "completed":
+            continue
+        if (digest := digest_of(order.state.result_ref)) is None:
+            held[order.brief.task_id] = order.state.result_ref.encode()
+        elif file := artifacts.find(db, LOCAL, digest):
+            path = buyer.directory / layout.ARTIFACTS / layout.STORE / file.file
+            held[order.brief.task_id] = path.read_bytes()
+    return held
+
+
+def _disturbances(rng, kills):
+    """Yield pairs of an action and its victim, up to and including the last kill."""
+    while True:
+        round_ = [("kills", name) for name in _KILLS] + [("restarts", name) for name in _RESTARTS]
+        for action, victim in rng.sample(round_, len(round_)):
+            yield action, victim
+            kills -= action == "kills"
+            if not kills:
+                return
+
+
+def _kill(daemon, counts):
+    tasks = task_processes(daemon)
+    daemon.kill()
+    daemon.start()
+    counts["task processes alive at a kill"] += len(tasks)
+    eventually(lambda: not tasks & task_processes(daemon))
+
+
+def _restart(daemon):
+    """Stop the daemon gracefully, which must let every running task end, and start it again."""
+    assert daemon.stop() == 0, daemon.log()
+    with offline_snapshot(daemon.directory / "journal.db") as db:
+        running = [sale.task_id for sale in admissions.in_progress(db) if sale.phase == "running"]
+    assert not running, f"a graceful stop left {running} running"
+    assert not re.search(r"\bending \d+ running task", daemon.log()), "a graceful stop ended a task"
+    daemon.start()
 
 
 def _kill_under_load(seller, buyer, kills, seed, counts, progress):
@@ -106,21 +186,24 @@ def _kill_under_load(seller, buyer, kills, seed, counts, progress):
     with ThreadPoolExecutor(BUYERS) as pool:
         buyers = [pool.submit(load.buy, number) for number in range(BUYERS)]
         try:
-            for done in range(kills):
+            done = 0
+            for action, victim in _disturbances(rng, kills):
                 # Wait until trade has resumed, so that the kill finds purchases at every step.
                 for _ in range(rng.randint(1, 4)):
                     load.finished_one.clear()
                     assert load.finished_one.wait(LONGEST_STALL_SECS), "trade has stopped"
                 time.sleep(rng.uniform(0, 0.03))
-                victim = rng.choice((seller, buyer))
-                tasks = task_processes(seller) if victim is seller else set()
+                counts[f"{action} of {victim}"] += 1
+                daemon = buyer if victim == "the buyer" else seller
+                if action == "restarts":
+                    _restart(daemon)
+                    continue
                 counts["kills with a purchase under way"] += len(load.started) > len(load.reported)
-                victim.kill()
-                counts[f"kills of the {victim.name}"] += 1
-                victim.start()
-                counts["task processes alive at a kill"] += len(tasks)
-                eventually(lambda tasks=tasks: not tasks & task_processes(seller))
-                progress(done + 1, len(load.reported))
+                if victim == "a worker":
+                    os.kill(eventually(lambda: _workers(seller))[0], signal.SIGKILL)
+                else:
+                    _kill(daemon, counts)
+                progress(done := done + 1, len(load.reported))
             load.stop = True
             for thread in buyers:
                 thread.result(LONGEST_STALL_SECS)
@@ -139,9 +222,8 @@ def run(directory, kills, seed, progress=lambda kills, tasks: None):
     counts = Counter()
     try:
         load = _kill_under_load(seller.start(), buyer.start(), kills, seed, counts, progress)
-        eventually(lambda: _is_at_rest(seller, buyer), LONGEST_STALL_SECS)
-        queues = seller.json("unresolved")["tasks"], buyer.json("unresolved")["orders"]
-        problems = [
+        problems = _settle_without_operator(seller, buyer)
+        problems += [
             problem
             for node in (seller, buyer)
             for problem in json.loads(node.cli("verify", "--json").stdout)["problems"]
@@ -168,7 +250,7 @@ def run(directory, kills, seed, progress=lambda kills, tasks: None):
             runs=seller.runs(),
             prompts=load.started,
             reported=load.reported,
-            queued=[{entry["task_id"] for entry in queue} for queue in queues],
+            held=_held_results(buyer, purchases),
         )
     return dict(sorted(counts.items())) | checks.statistics(record), [
         *problems,
