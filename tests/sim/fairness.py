@@ -4,12 +4,9 @@ The money is what the ledger moved. The result is what the task produced, and th
 result only if those bytes are on the buyer's disk. `_excuse` lists every permitted exception.
 """
 
-import trio
-
 from tests.sim.work import Work
 
 _SECOND = 10**9
-_ROUNDING_SECS = 1e-6
 
 
 class Fairness:
@@ -23,7 +20,7 @@ class Fairness:
 
     def pool_answered(self, host, trade, attempt, outcome):
         """Compare the outcome that a worker pool gives with what its workers really did."""
-        job, began = attempt.job, attempt.began_at is not None
+        job, work, began = attempt.job, Work.of(attempt.job.prompt), attempt.has_begun
         if outcome.never_began:
             idle = not began or attempt.answer == "not_started"
             self._checker.require(idle, "Once", trade, "reported as not begun, and it had begun")
@@ -33,11 +30,10 @@ class Fairness:
             return
         if outcome.kind == "failed" and "timed out" in outcome.error:
             self._sim.note(host, "worker", "timed out", trade)
-            ran_secs = trio.current_time() - attempt.began_at
-            had_its_time = ran_secs >= job.timeout_secs - _ROUNDING_SECS
-            self._require(had_its_time, trade, f"timed out after running for {ran_secs:.3f} s")
+            is_too_long = work.seconds >= job.timeout_secs
+            self._require(is_too_long, trade, f"timed out, although it takes {work.seconds} s")
         elif outcome.kind == "failed":
-            too_large = len(Work.of(job.prompt).result) > job.max_output_bytes
+            too_large = len(work.result) > job.max_output_bytes
             self._require(attempt.answer == "failed" or too_large, trade, "failed with no cause")
         elif outcome.kind == "lost":
             self._require(attempt.answer is None, trade, "its worker's answer was dropped")

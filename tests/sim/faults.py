@@ -63,7 +63,7 @@ def stop_faults(sim):
         host.skew_ns = host.disk_full_until = 0
 
 
-async def _crash(sim, host):
+async def crash(sim, host):
     host.crash("at any moment")
 
 
@@ -102,7 +102,7 @@ async def _jump_one_clock(sim, host):
     host.skew_ns = 0
 
 
-async def _jump_all_clocks(sim, host):
+async def jump_all_clocks(sim, host):
     sim.move_clocks(_jump(sim, None, "all clocks"))
 
 
@@ -142,7 +142,7 @@ def spend_limit(rng):
 
 
 _EVENTS = (
-    *(_crash, _partition, _jump_all_clocks, reload, stop) * 2,
+    *(crash, _partition, jump_all_clocks, reload, stop) * 2,
     *(kill_worker, _fill_disk, _jump_one_clock, _start_second_daemon),
 )
 

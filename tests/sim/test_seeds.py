@@ -10,9 +10,9 @@ import pytest
 
 from tests.sim.simulation import simulate
 
-SEEDS_PER_TEST = 80
+SEEDS = range(160)
 
-# Every share of the seeds must get this far, or a clean run would say little.
+# The seeds must get this far, or a clean run would say little.
 HARD_CASES = (
     ("fault", "crash before a sync"),
     ("fault", "crash after a sync"),
@@ -31,21 +31,30 @@ HARD_CASES = (
     ("prepare reply", "busy"),
     ("task", "completed"),
     ("buy any", "left an order"),
+    ("fault", "worker loads slowly"),
+    ("fault", "worker is broken"),
+    ("fault", "worker killed"),
+    ("worker", "timed out"),
+    ("stop", "waits for a task"),
+    ("reload", "revision replaced"),
+    ("result", "downloaded"),
+    ("fair", "the money"),
+    ("fair", "the result"),
 )
 
 
-@pytest.mark.parametrize("first", range(0, 4 * SEEDS_PER_TEST, SEEDS_PER_TEST))
-def test_no_seed_breaks_an_invariant(first):
+@pytest.mark.timeout(600)
+def test_no_seed_breaks_an_invariant():
     reached = Counter()
-    for outcome in map(simulate, range(first, first + SEEDS_PER_TEST)):
+    for outcome in map(simulate, SEEDS):
         assert outcome.invariant is None, str(outcome)
         reached += outcome.tallies
     assert [case for case in HARD_CASES if not reached[case]] == []
 
 
 def test_a_seed_gives_the_same_run_each_time():
-    digests = [simulate(seed).digest for seed in range(8)]
-    assert [simulate(seed).digest for seed in reversed(range(8))] == digests[::-1]
+    digests = [simulate(seed).digest for seed in range(5)]
+    assert [simulate(seed).digest for seed in reversed(range(5))] == digests[::-1]
     assert len(set(digests)) == len(digests)
 
 

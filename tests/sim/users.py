@@ -14,6 +14,10 @@ from tests.sim.work import RESULT_BYTES, Work, prompt_for
 _ENDINGS = ("completed",) * 5 + ("failed", "lost", "not_started")
 _TASK_IDS = ("t0", "t1", "t2", "t3")  # Few, so that different buyers choose the same ones.
 _ACTS = ("refund", "refund", "resolve", "forget")
+_DISTURBANCES = (
+    *(faults.stop, faults.reload) * 2,
+    *(faults.kill_worker, faults.crash, faults.jump_all_clocks),
+)
 # `operator` and `restart` happen at the seller.
 _SCRIPTS = (
     *["buy"] * 6,
@@ -97,11 +101,13 @@ async def buy_task(sim, buyer, seller, task_id):
 
 
 async def buy_while_disturbed(sim, buyer, seller):
-    """Buy long tasks together, and disturb their seller while they run or wait for a worker."""
+    """Buy two long tasks, disturb their seller while they run or wait, and then buy a third."""
     rng = sim.rng
+    # Each task ends in time, but two of them together take longer than a short timeout.
+    seconds = 0.7 * min(3, sim.checker.limits(seller, "paid").timeout_secs)
 
     async def buy(task_id):
-        prompt = prompt_for(buyer, "completed", rng.choice((0.7, 2)), rng.choice(RESULT_BYTES))
+        prompt = prompt_for(buyer, "completed", seconds, rng.choice(RESULT_BYTES))
         brief = Brief(task_id, prompt, service="paid")
         trade = sim.checker.trade(seller.name, buyer.name, task_id)
         await buyer.do(
@@ -109,11 +115,13 @@ async def buy_while_disturbed(sim, buyer, seller):
         )
 
     async with trio.open_nursery() as nursery:
-        for task_id in rng.sample(_TASK_IDS, 2):
+        *together, afterwards = rng.sample(_TASK_IDS, 3)
+        for task_id in together:
             nursery.start_soon(buy, task_id)
         await trio.sleep(rng.uniform(0, 1))
         if sim.faults_enabled:
-            await rng.choice((faults.stop, faults.reload, faults.kill_worker))(sim, seller)
+            await rng.choice(_DISTURBANCES)(sim, seller)
+            await buy(afterwards)
 
 
 async def probe_others_task(sim, host, seller):
@@ -139,7 +147,7 @@ def choose_purchase(sim):
         return probe_others_task, sim, buyer, seller
     if sim.rng.random() < 0.1:
         return buy_from_any, sim, buyer
-    if sim.rng.random() < 0.12:
+    if sim.rng.random() < 0.15:
         return buy_while_disturbed, sim, buyer, seller
     return buy_task, sim, buyer, seller, sim.rng.choice(_TASK_IDS)
 

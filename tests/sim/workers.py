@@ -35,7 +35,8 @@ def as_worker(rng, service):
         processes=rng.choice((1, 1, 2)), concurrency=rng.choice((None, None, 1))
     )
     argv = ("/worker", rng.choice(("serial", "threaded")))
-    return evolve(service, executor="worker", argv=argv, worker=settings)
+    slots = rng.choice((1, 2, 4, 4))  # With more slots than workers, tasks wait in the pool.
+    return evolve(service, executor="worker", argv=argv, worker=settings, max_in_flight=slots)
 
 
 @define(eq=False)
@@ -43,8 +44,7 @@ class Attempt:
     """What the workers really did with one job, whatever the pool says of that job."""
 
     job: object
-    process: "Process | None" = None
-    began_at: float | None = None
+    has_begun: bool = False
     answer: str | None = None
     cancelled: trio.Event = Factory(trio.Event)
 
@@ -156,7 +156,7 @@ class Process:
         if (attempt := self._attempts.get(request["id"])) is None:
             self._sim.fail("Once", f"a worker read {request['task_id']} after the job had ended")
             raise trio.ClosedResourceError
-        attempt.process, attempt.began_at = self, trio.current_time()
+        attempt.has_begun = True
         self._sim.checker.launched(self._host, attempt.job, loaded_at=self.started_at)
         self._host.may_crash("at launch")
         return attempt
