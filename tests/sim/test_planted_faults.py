@@ -24,7 +24,7 @@ from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.requester.steps import Steps
 from tallynode.wire.a2a.bodies import unwrap
-from tests.sim import simulation
+from tests.sim import external_work, faults, simulation, users, workers
 
 MOST_SEEDS = 200  # Each stops at the first seed that shows its fault, usually one of the first ten.
 
@@ -33,6 +33,18 @@ def without_the_paid_launch_trigger(patch):
     """The journal itself refuses an unpaid launch, which would hide the fault from the checker."""
     patch.setitem(schema._STEPS, 3, schema._STEPS[3] + "DROP TRIGGER launch_is_paid;")
     patch.setattr(simulation, "blank_journal", simulation.blank_journal.__wrapped__)
+
+
+def with_long_tasks(patch, *, external):
+    """Give every seed long tasks, on workers or on external servers, so that few seeds suffice."""
+    patch.setattr(users, "SHARE_OF_DISTURBED", 1)
+    patch.setattr(workers, "SHARE_OF_SERVICES", 1)
+    patch.setattr(external_work, "SHARE_OF_SERVICES", 1 if external else 0)
+
+
+def with_frequent(patch, *kinds):
+    """Give every seed these kinds of fault and no others, so that few seeds suffice."""
+    patch.setattr(faults, "chances", lambda rng: dict.fromkeys(kinds, 0.3))
 
 
 def launch_before_the_claim_is_synced(patch):
@@ -57,6 +69,8 @@ def launch_before_the_claim_is_synced(patch):
 
 
 def relaunch_after_a_restart(patch):
+    with_frequent(patch, "crash at launch")
+
     async def leave_running(store):
         """What is still `running` is then taken for a claim that was never started."""
 
@@ -64,6 +78,7 @@ def relaunch_after_a_restart(patch):
 
 
 def quote_again_on_retry(patch):
+    with_frequent(patch, "crash after moving money", "settler declines", "write lost")
     real_purchase = Steps._purchase
 
     async def purchase(steps, key, send):
@@ -151,10 +166,13 @@ def ignore_the_daily_limit(patch):
 
 
 def start_outside_work_again(patch):
+    with_long_tasks(patch, external=True)
     patch.setattr(ExternalRun, "resumed", property(lambda run: False, lambda run, value: None))
 
 
 def give_up_on_outside_work(patch):
+    with_long_tasks(patch, external=True)
+
     async def give_up(follower, job):
         return Outcome("lost")
 
@@ -185,12 +203,15 @@ def never_download_results(patch):
 
 
 def stop_without_waiting(patch):
+    with_long_tasks(patch, external=False)
     patch.setattr(TaskLauncher, "running", property(lambda tasks: []))
     patch.setattr(stop, "JOURNAL_SECS", 0)
 
 
 def count_time_in_the_queue(patch):
     """A task's time runs from when the pool got the task, and not from when a worker began it."""
+    with_long_tasks(patch, external=False)
+    with_frequent(patch)
     run, begin, deadlines = WorkerPool.run, PendingJob.begin, {}
 
     async def note_deadline(pool, job, cancel, report):
@@ -206,6 +227,7 @@ def count_time_in_the_queue(patch):
 
 
 def keep_workers_across_revisions(patch):
+    with_long_tasks(patch, external=False)
     patch.setattr(programs, "_version", lambda services: "")
 
 

@@ -11,6 +11,7 @@ from tests.sim import faults
 from tests.sim.buy_any import buy_from_any
 from tests.sim.work import RESULT_BYTES, Work, prompt_for
 
+SHARE_OF_DISTURBED = 0.15  # Of purchases, those that `buy_while_disturbed` makes.
 _ENDINGS = ("completed",) * 5 + ("failed", "lost", "not_started")
 _TASK_IDS = ("t0", "t1", "t2", "t3")  # Few, so that different buyers choose the same ones.
 _ACTS = ("refund", "refund", "resolve", "forget")
@@ -147,7 +148,7 @@ def choose_purchase(sim):
         return probe_others_task, sim, buyer, seller
     if sim.rng.random() < 0.1:
         return buy_from_any, sim, buyer
-    if sim.rng.random() < 0.15:
+    if sim.rng.random() < SHARE_OF_DISTURBED:
         return buy_while_disturbed, sim, buyer, seller
     return buy_task, sim, buyer, seller, sim.rng.choice(_TASK_IDS)
 
