@@ -134,6 +134,16 @@ class Audience:
     deny: Annotated[frozenset[int], Setting()] = frozenset()  # This overrides `allow`.
 
 
+class MayBuy(Struct, frozen=True):
+    """What the tasks of a service may buy. The journal stores this record, as it does the next."""
+
+    services: tuple[str, ...]
+    network: str
+    asset: str
+    budget: str  # For one task. Both amounts are in atomic units, as decimal text.
+    max_refunded_per_day: str  # For all of the service's tasks that end refunded.
+
+
 class WorkerSettings(Struct, frozen=True, kw_only=True):
     """How the worker processes of a service are run.
 
@@ -177,6 +187,7 @@ class Service:
     writable: Annotated[tuple[Path, ...], Setting()] = ()
     env: Annotated[tuple[tuple[str, str], ...], Setting()] = field(default=(), repr=False)
     env_file: Annotated[Path | None, Setting()] = None
+    may_buy: Annotated[MayBuy | None, Setting()] = None
     audience: Audience = Audience()
     default: _Flag = False  # True for the service that runs the tasks that name no service.
     max_in_flight: _Count = 64

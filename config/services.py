@@ -7,8 +7,9 @@ from attrs import evolve
 from tallynode.config import environment, programs, sandbox, values
 from tallynode.config.executors import read_executor
 from tallynode.config.input_schema import schema_file
+from tallynode.config.may_buy import read_may_buy
 from tallynode.config.model import Audience, Peer, Service
-from tallynode.config.money import Payments, read_prices
+from tallynode.config.money import Payments, read_prices, read_spend
 from tallynode.config.sections import node_ids
 from tallynode.config.table import Table
 from tallynode.wire.trust import Trust
@@ -29,6 +30,9 @@ def read_services(root: Table, peers: Sequence[Peer], payments: Payments) -> tup
     for entry in root.tables("services"):
         table = entry.about("service", "id")
         service = _read_service(table, peers, payments)
+        if "may_buy" in table:
+            may_buy = read_may_buy(table, service, payments, read_spend(root, payments))
+            service = evolve(service, may_buy=may_buy)
         first = seen.setdefault((service.id, service.revision), table.path)
         if first != table.path:
             raise table.error("revision", f"{first} has the same id and revision")

@@ -46,6 +46,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
         *("python", "processes", "concurrency", "secrets", "reattach", "health", "typed"),
     ),
     "a service's price": _keys_of(model.Price),
+    "a service's may_buy": model.MayBuy.__struct_fields__,
     "a service's a2a": ("url", "token_file", "token_header", "ca_file"),
     "a service's temporal": (
         *("workflow", "task_queue", "server", "namespace", "needs_pollers"),

@@ -16,7 +16,7 @@ from attrs import frozen
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tallynode.config.model import WorkerSettings
+from tallynode.config.model import MayBuy, WorkerSettings
 from tallynode.journal import earnings
 from tallynode.journal.values import AT_ONCE, History, Money, Owner, Tracking
 from tallynode.wire.a2a.documents import Brief, Offer, State
@@ -70,6 +70,7 @@ class ExecutorSpec(Struct, frozen=True, kw_only=True):
     refund_unresolved_after_secs: int | None = None
     max_refunded_secs: int | None = None
     max_refunded_secs_per_peer: int | None = None
+    may_buy: MayBuy | None = None
 
 
 class ExternalRun(Struct, frozen=True, kw_only=True):

@@ -8,8 +8,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tallynode.journal import task_budgets
 from tallynode.journal.values import NEVER, History, Money, node_bytes
 from tallynode.wire.a2a.documents import Brief, Offer, State
+from tallynode.wire.a2a.live import Question
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import mock
@@ -125,6 +127,8 @@ class Order(Struct, frozen=True, kw_only=True):
     transaction: str | None = None
     accepted: bool = False
     state: State | None = None  # This is the task's state as the provider last reported it.
+    question: Question | None = None  # This is the latest question that the task has asked.
+    has_replied: bool = False  # The provider has taken a reply to that question.
     download: Download | None = None
     refusal: Refusal | None = None  # This says why the order failed, or why it is not moving.
     refund_claim: RefundClaim | None = None
@@ -210,6 +214,24 @@ def get(db: Connection, key: Key) -> Order | None:
     query = "SELECT body FROM purchase WHERE provider = ? AND task_id = ?"
     rows = db.execute(query, (node_bytes(key[0]), key[1])).fetchall()
     return load(rows[0][0], Order) if rows else None
+
+
+def for_task(db: Connection, admission_id: str) -> list[Order]:
+    """Return the orders that a sold task has placed, oldest first."""
+    prefix = task_budgets.purchase_prefix(admission_id)
+    condition = (
+        f"task_id GLOB '{task_budgets.PREFIX}*' AND task_id > ? AND task_id < ? ORDER BY +id"
+    )
+    return _where(db, condition, prefix, prefix + "~")
+
+
+def spent_for_task(db: Connection, admission_id: str) -> int:
+    """Return what the orders of a sold task count against its budget, in atomic units."""
+    return sum(
+        order.quoted.price.units
+        for order in for_task(db, admission_id)
+        if order.quoted is not None and order.spent_on is not None
+    )
 
 
 def unfinished(db: Connection) -> Iterator[Order]:

@@ -28,6 +28,7 @@ from tallynode.journal import (
     provider_records,
     refunded_time,
     set_aside,
+    task_budgets,
 )
 from tallynode.journal.market import ledger, listings, replies, tasks
 
@@ -58,6 +59,7 @@ _FORMAT_4: tuple[str, ...] = (
     orders.FORMAT_4,
     high_water.FORMAT_4,
     provider_records.FORMAT_4,
+    task_budgets.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

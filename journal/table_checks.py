@@ -48,6 +48,11 @@ _FAULTY_ROWS = (
     ("credited", "transaction_id != lower(transaction_id)", "a hash that is not in lower case"),
     ("refund_budget", _not_amount("drawn"), "an invalid amount"),
     ("refunded_time", "typeof(secs) != 'real' OR secs <= 0", "a time that is not positive"),
+    (
+        "task_budget",
+        f"{_not_amount('amount')} OR admission NOT IN (SELECT admission FROM launch)",
+        "an invalid amount, or a task that never ran",
+    ),
     ("outflow", f"{_not_amount('amount')} OR length(nonce) != 66", "an invalid amount or nonce"),
     ("spend", f"{_not_amount('total')} OR {_not_amount('carried')}", "an invalid amount"),
     (

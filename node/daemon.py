@@ -16,6 +16,7 @@ from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
+from tallynode.node.admin.params import peer_id
 from tallynode.node.artifacts.store import ArtifactStore, Offload
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.http import Web, no_web
@@ -33,6 +34,7 @@ from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
 from tallynode.node.settlement.settler import Settler
+from tallynode.node.task_purchases import TaskPurchases
 
 
 @frozen(kw_only=True)
@@ -117,6 +119,29 @@ class Node:
             else former_market(journal, world.now_ns, world.random)
         )
         self.remote_markets = RemoteMarkets(mesh, config.identity, world.now_ns, world.random)
+        self.requester = Requester(
+            nursery=nursery,
+            config=current_config,
+            journal=journal,
+            mesh=mesh,
+            access=access,
+            artifacts=self.artifact_store,
+            chains=self.chain,
+            web=world.fetch_web,
+            now_ns=world.now_ns,
+            random=world.random,
+            on_order_change=self.observer.order_changed,
+            on_unstored_refusal=partial(self.observer.order_ended, outcome="refused"),
+        )
+        self._task_purchases = TaskPurchases(
+            nursery=nursery,
+            config=current_config,
+            journal=journal,
+            requester=self.requester,
+            peer_id=peer_id,
+            now_ns=world.now_ns,
+            random=world.random,
+        )
         self.provider = Provider(
             nursery=nursery,
             config=current_config,
@@ -133,20 +158,7 @@ class Node:
             counters=world.counters,
             on_change=self.observer.task_changed,
             market=selling,
-        )
-        self.requester = Requester(
-            nursery=nursery,
-            config=current_config,
-            journal=journal,
-            mesh=mesh,
-            access=access,
-            artifacts=self.artifact_store,
-            chains=self.chain,
-            web=world.fetch_web,
-            now_ns=world.now_ns,
-            random=world.random,
-            on_order_change=self.observer.order_changed,
-            on_unstored_refusal=partial(self.observer.order_ended, outcome="refused"),
+            purchaser=self._task_purchases,
         )
         mesh.serve_series()
         mesh.watch_for_duplicates()
@@ -202,6 +214,7 @@ class Node:
         self.observer.resume()
         self.provider.resume()
         self.requester.resume()
+        self._task_purchases.resume()
         if self.market:
             self.market.resume()
 

@@ -46,6 +46,7 @@ from tallynode.node.admin.routes import (
     tasks,
     unresolved,
 )
+from tallynode.node.admin.watching import Watcher
 from tallynode.node.chain.http import Http
 from tallynode.node.chain.rpc import rpc_chains
 from tallynode.node.daemon import Node, World, open_node, own_journal
@@ -157,7 +158,9 @@ def admin_routes(
         *peers.routes(config, journal, node.mesh),
         *members.routes(config, journal, node.mesh, node.membership),
         *money.routes(config, journal, node.chain),
-        *events.routes(config, node.observer.feed),
+        *events.routes(
+            config, node.observer.feed, partial(Watcher, node.nursery, node.provider, requester)
+        ),
         *offers.routes(config, node.mesh, requester),
         *orders.routes(config, journal, requester, world.random),
         *conversations.routes(config, journal, world.now_ns),

@@ -16,6 +16,7 @@ from __future__ import annotations
 import binascii
 import contextlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -26,10 +27,23 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
-__all__ = ["Cancelled", "Failed", "Handle", "NotStarted", "Retry", "Task", "Unknown", "worker"]
+__all__ = [
+    "Cancelled",
+    "CannotAsk",
+    "Failed",
+    "Handle",
+    "NotStarted",
+    "PurchaseFailed",
+    "Retry",
+    "Task",
+    "Unknown",
+    "worker",
+]
 
 MAX_THREADS = 1024
 MAX_YIELDED_BYTES = 64 << 20  # The node takes no more than this in one reply.
+_OUTPUT_LINE_CHARS = 8192  # A line of this much output is within any limit that the node sets.
+_MAX_PROGRESS_CHARS = 512
 # The modules and classes of values that are sent as their `str`, so that they stay exact.
 _WRITTEN_AS_TEXT = (
     ("decimal", "Decimal"),
@@ -44,6 +58,14 @@ Message = dict[str, Any]
 
 class Failed(Exception):
     """Raise this to fail the task. The buyer reads the exception's text."""
+
+
+class CannotAsk(Failed):
+    """`Task.ask` raises this if the question cannot be put to the buyer."""
+
+
+class PurchaseFailed(Exception):
+    """`Task.buy` raises this if a purchase brings no result. The buyer does not read the text."""
 
 
 class NotStarted(Exception):
@@ -73,7 +95,9 @@ class _ResultFile(str):
 class Task:
     """A task that the node has sent. `cancelled` is set when the node no longer wants a result."""
 
-    def __init__(self, request: Message, secrets: Mapping[str, str]) -> None:
+    def __init__(
+        self, request: Message, secrets: Mapping[str, str], send: Callable[[Message], None]
+    ) -> None:
         self.id: str = request["id"]  # This is unique, unlike the `task_id` that the buyer chose.
         self.task_id: str = request.get("task_id", "")
         self.service: str = request.get("service", "")
@@ -92,6 +116,82 @@ class Task:
         self.secrets = secrets
         self.cancelled = threading.Event()
         self._charges: list[int | str] = []
+        self._send = send
+        self._takes_calls = True
+        self._call_numbers = itertools.count(1)
+        # For each call that waits for the node: its future, and the exception for its error.
+        self._open_calls: dict[int, tuple[Any, type[Exception]]] = {}
+
+    def progress(self, fraction: float | None, text: str = "") -> None:
+        """Tell the buyer how far the task has come, from 0 to 1, or None if that is unknown."""
+        if fraction is not None:
+            if math.isnan(fraction := float(fraction)):
+                raise ValueError("the fraction must be a number from 0 to 1")
+            fraction = min(1.0, max(0.0, fraction))
+        self._send({"id": self.id, "progress": fraction, "text": str(text)[:_MAX_PROGRESS_CHARS]})
+
+    def output(self, part: str | bytes) -> None:
+        """Show the buyer the next part of the output. A generator need only yield its parts."""
+        for start in range(0, len(part), _OUTPUT_LINE_CHARS):
+            piece = part[start : start + _OUTPUT_LINE_CHARS]
+            member = (
+                {"output": piece} if isinstance(piece, str) else {"output_base64": _base64(piece)}
+            )
+            self._send({"id": self.id, **member})
+
+    def ask(self, question: str) -> Any:
+        """Ask the buyer a question, and return the reply. In an async function, await this.
+
+        Raises CannotAsk, or Cancelled if the buyer cancels the task or never replies.
+        """
+        return self._call({"ask": question}, CannotAsk)
+
+    def buy(self, peer: str, service: str, input: object) -> Any:
+        """Buy a task, and return its result as text or bytes. In an async function, await this.
+
+        `input` is a prompt, or a typed service's parameters. Raises PurchaseFailed or Cancelled.
+        """
+        prompt = input if isinstance(input, str) else _to_json(input)
+        wanted = {"peer": str(peer), "service": service, "input": prompt}
+        return self._call({"buy": wanted}, PurchaseFailed)
+
+    def _call(self, members: Message, error: type[Exception]) -> Any:
+        from concurrent.futures import Future
+
+        future: Future[object] = Future()
+        future.set_running_or_notify_cancel()  # Only this class may then end the future.
+        number = next(self._call_numbers)
+        self._open_calls[number] = future, error
+        if self._takes_calls:
+            self._send({"id": self.id, "call": number, **members})
+        else:
+            self._refuse_calls()
+        asyncio = sys.modules.get("asyncio")
+        if asyncio is not None and asyncio._get_running_loop() is not None:
+            return asyncio.wrap_future(future)
+        return future.result()
+
+    def _end_call(self, reply: Message) -> None:
+        future, error = self._open_calls.pop(reply["call"], (None, Exception))
+        if future is None:
+            return
+        if "error" in reply:
+            future.set_exception(error(reply["error"]))
+        elif "result" in reply:
+            future.set_result(reply["result"])
+        else:
+            future.set_result(binascii.a2b_base64(reply["result_base64"]))
+
+    def _cancel(self) -> None:
+        self.cancelled.set()
+        self._refuse_calls()
+
+    def _refuse_calls(self) -> None:
+        """End every call, and each later one at once, because the node will send no result."""
+        self._takes_calls = False
+        with contextlib.suppress(KeyError):
+            while True:
+                self._open_calls.popitem()[1][0].set_exception(Cancelled())
 
     def charge(self, amount: int | str) -> None:
         """Add to what the task has used of its metered price. The rest of the price is refunded.
@@ -256,7 +356,7 @@ def _field_names(kind: Any) -> Iterable[str] | None:
 
 
 class _YieldedOutput:
-    """Joins what a generator yields. A value that is neither text nor bytes is a line of JSON."""
+    """Sends and joins what a generator yields. A value other than text or bytes becomes JSON."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -269,8 +369,11 @@ class _YieldedOutput:
         if isinstance(part, (bytes, bytearray, memoryview)):
             self._data += part
             self._is_text = False
+            self._task.output(bytes(part))
         elif part is not None:
-            self._data += (part if isinstance(part, str) else _to_json(part) + "\n").encode()
+            text = part if isinstance(part, str) else _to_json(part) + "\n"
+            self._data += text.encode()
+            self._task.output(text)
         if len(self._data) > MAX_YIELDED_BYTES:
             raise Failed(f"output is over the limit of {MAX_YIELDED_BYTES} bytes")
 
@@ -427,6 +530,8 @@ class _Server:
                         self._handle(json.loads(line))
             finally:
                 with self._lock:
+                    for call in self._calls.values():
+                        call.task._refuse_calls()
                     self._lock.wait_for(lambda: not self._calls)
                 on_finished()
 
@@ -436,10 +541,15 @@ class _Server:
         kind = request.get("type")
         if kind in self._functions:
             may_continue = kind != "health" and "attach" in self._functions
-            self._accept(_Call(request["type"], Task(request, self._secrets), may_continue))
+            self._accept(
+                _Call(request["type"], Task(request, self._secrets, self._send), may_continue)
+            )
         elif kind == "cancel":
             if call := self._calls.get(request["id"]):
                 self._cancel(call)
+        elif kind == "reply":
+            if call := self._calls.get(request["id"]):
+                call.task._end_call(request)
         elif kind == "secrets":
             self._secrets.update(request["secrets"])
         elif kind == "health":
@@ -456,7 +566,7 @@ class _Server:
                 self._start(call)
 
     def _cancel(self, call: _Call) -> None:
-        call.task.cancelled.set()
+        call.task._cancel()
         with self._lock:
             if call in self._waiting:
                 self._waiting.remove(call)

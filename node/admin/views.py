@@ -11,9 +11,9 @@ from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import SECOND, History, Money
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import refusal_view, stake
-from tallynode.node.requester.lifecycle import waits_for_slot
+from tallynode.node.requester.lifecycle import open_question, waits_for_slot
 from tallynode.node.requester.waiting import Place
-from tallynode.wire.admin.common import HistoryEntry, TokenView, WorkView
+from tallynode.wire.admin.common import HistoryEntry, QuestionView, TokenView, WorkView
 from tallynode.wire.admin.orders import ApprovalView, OrderView
 from tallynode.wire.admin.tasks import TaskView
 from tallynode.wire.admin.unresolved import OrderEntry
@@ -60,6 +60,8 @@ def order_state(order: Order, *, prefer_task_state: bool = False) -> str:
     state = order.state
     if waits_for_slot(order):
         return OrderPhase.WAITING.value
+    if open_question(order):
+        return "input_required"
     is_written_off = order.phase in (OrderPhase.REFUNDED, OrderPhase.CLOSED)
     if state is None or (is_written_off and not (prefer_task_state and state.ended)):
         return order.phase.value
@@ -75,6 +77,7 @@ def order_view(
     `prefer_task_state`, the `state` says how the task ended instead, if that is known.
     """
     state, quoted, approval = order.state, order.quoted, order.approval
+    asked = open_question(order)
     error = state.error if state else None
     if error is None and order.refusal is not None:
         error = order.refusal.message
@@ -95,7 +98,7 @@ def order_view(
         if approval
         else None,
         transaction=order.transaction,
-        question=None,
+        question=QuestionView(asked.number, asked.text, asked.expires_at) if asked else None,
         refusal=refusal_view(order.refusal) if order.refusal else None,
         updated_at=order.updated_at // SECOND,
         charged=str(order.charged),
@@ -111,6 +114,8 @@ def without_text(view: ViewT) -> ViewT:
         hidden |= {"result_ref": None, "error": None}
     if refusal := getattr(view, "refusal", None):
         hidden["refusal"] = replace(refusal, message="")
+    if question := getattr(view, "question", None):
+        hidden["question"] = replace(question, text="")
     return replace(view, **hidden)
 
 

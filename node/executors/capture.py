@@ -1,11 +1,19 @@
 """Writing the input of a command or a hook, and collecting its output."""
 
+import codecs
 from contextlib import closing, suppress
 from typing import Literal
 
 import trio
 from attrs import frozen
 
+from tallynode.node.executors.launcher import (
+    MAX_LIVE_OUTPUT_BYTES,
+    Log,
+    Output,
+    Report,
+    ignore_event,
+)
 from tallynode.node.executors.process import (
     LINGER_SECS,
     ChildProcess,
@@ -36,21 +44,27 @@ async def capture(
     on_overflow: Literal["stop", "truncate"],
     cancel: trio.Event,
     spool: Spool | None = None,
+    report: Report = ignore_event,
 ) -> Captured:
     """Write `document` to the child, and collect the child's output until the child exits.
 
     When this returns or is cancelled, the child's whole process group has ended. With a `spool`,
     a large output is written to the spool, and only the part not yet written there is returned.
+    `report` is given the child's output and standard error as they come.
     """
     output, error_tail = bytearray(), bytearray()
     stopped_by: Literal["deadline", "overflow"] | None = None
     running = trio.CancelScope(deadline=deadline)
     output_closed = trio.Event()
+    error_text = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add_output(chunk: bytes | bytearray) -> None:
         nonlocal stopped_by
-        room = max_output_bytes - len(output) - (spool.size if spool else 0)
+        size = len(output) + (spool.size if spool else 0)
+        room = max_output_bytes - size
         output.extend(chunk[:room])
+        if size < MAX_LIVE_OUTPUT_BYTES and chunk and room:
+            report(Output(bytes(chunk[:room])))
         if len(chunk) > room and on_overflow == "stop":
             stopped_by = stopped_by or "overflow"
             running.cancel()
@@ -58,6 +72,8 @@ async def capture(
     def add_errors(chunk: bytes | bytearray) -> None:
         error_tail.extend(chunk[-STDERR_TAIL_BYTES:])
         del error_tail[:-STDERR_TAIL_BYTES]
+        if text := error_text.decode(chunk):
+            report(Log(text))
 
     async def write_input() -> None:
         # A program is free to exit without reading its input.

@@ -42,6 +42,7 @@ async def run_command(spawner: Spawner, job: Job, cancel: trio.Event, report: Re
         on_overflow="stop",
         cancel=cancel,
         spool=spool,
+        report=report,
     )
     if spool and spool.size and captured.returncode == 0:
         await spool.write(captured.output)  # The end of an output whose start is in the file.

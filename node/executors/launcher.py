@@ -10,6 +10,7 @@ import trio
 from msgspec import Struct
 
 MAX_HELD_OUTPUT_BYTES = 64 << 20  # The most output that is held in memory. More must be a file.
+MAX_LIVE_OUTPUT_BYTES = 1 << 20  # Only this much of a job's output is reported while the job runs.
 
 
 class Sandbox(Struct, frozen=True, kw_only=True):
@@ -98,6 +99,7 @@ class Outcome(Struct, frozen=True):
     # A program with `reattach` reported this outcome itself, so asking again would not change it.
     final: bool = False
     charge: tuple[str, ...] | None = None  # The amounts that the task says it used, to be added up.
+    limit: Literal["time", "output"] | None = None  # The job failed by reaching this limit.
 
     @property
     def never_began(self) -> bool:
@@ -109,8 +111,51 @@ class Began(Struct, frozen=True, tag=True):
     """A program has read the job. Until then, setting `cancel` withdraws the job unseen."""
 
 
+class Progress(Struct, frozen=True, tag=True):
+    """The program has said how far it has come. `fraction` is from 0 to 1."""
+
+    fraction: float | None
+    text: str
+
+
+class Output(Struct, frozen=True, tag=True):
+    """The next part of the job's output."""
+
+    data: bytes
+
+
+class Log(Struct, frozen=True, tag=True):
+    """The next part of the program's standard error. All the jobs of a worker get the same text."""
+
+    text: str
+
+
+class Ask(Struct, frozen=True, tag=True):
+    """The program has a question for the requester. The job's time stops until the result."""
+
+    call: int  # The program's own number for this call, which the call's result repeats.
+    text: str
+
+
+class Buy(Struct, frozen=True, tag=True):
+    """The program wants to buy a task from another node."""
+
+    call: int
+    peer: str
+    service: str
+    prompt: str
+
+
+class CallResult(Struct, frozen=True):
+    """The reply to an `Ask` or the result of a `Buy`, or else the reason why there is none."""
+
+    call: int
+    data: bytes = b""
+    error: str | None = None
+
+
 # What a launcher reports about a job before the job's outcome.
-JobEvent = Began
+JobEvent = Began | Progress | Output | Log | Ask | Buy
 Report = Callable[[JobEvent], None]
 
 
@@ -178,6 +223,9 @@ class Launcher(Protocol):
 
         The job first waits until a program can begin it.
         """
+
+    def respond(self, job_id: str, result: CallResult) -> None:
+        """Give a job the result of its call. This does nothing if the job has ended."""
 
     async def ask(self, program: Program, document: bytes) -> Answer:
         """Run a hook with `document` as its standard input. Raises NoAnswer."""

@@ -18,6 +18,7 @@ from tallynode.node.executors.guardian import guard
 from tallynode.node.executors.hooks import Hooks
 from tallynode.node.executors.launcher import (
     Answer,
+    CallResult,
     Job,
     Outcome,
     Program,
@@ -73,6 +74,10 @@ class LocalLauncher:
             if not self._catalog_known:
                 pool.keep(True)
         return await pool.run(job, cancel, report)
+
+    def respond(self, job_id: str, result: CallResult) -> None:
+        for pool in self._pools.values():
+            pool.respond(job_id, result)
 
     async def ask(self, program: Program, document: bytes) -> Answer:
         return await self._hooks.ask(program, document)

@@ -13,11 +13,12 @@ def not_started(why: str) -> Outcome:
 
 
 def timed_out(job: Job) -> Outcome:
-    return Outcome("failed", error=f"timed out after {job.timeout_secs} s")
+    return Outcome("failed", error=f"timed out after {job.timeout_secs} s", limit="time")
 
 
 def too_much_output(job: Job) -> Outcome:
-    return Outcome("failed", error=f"output is over the limit of {job.max_output_bytes} bytes")
+    error = f"output is over the limit of {job.max_output_bytes} bytes"
+    return Outcome("failed", error=error, limit="output")
 
 
 def not_stored(cause: str) -> Outcome:

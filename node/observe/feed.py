@@ -35,6 +35,10 @@ class FeedListener:
             self._unread.append(change)
         else:
             self._missed += 1
+        self.wake()
+
+    def wake(self) -> None:
+        """Make `take` return, even with no changes."""
         self._has_changes.set()
 
     async def take(self) -> tuple[list[RecordChange], int]:

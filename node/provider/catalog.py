@@ -102,6 +102,7 @@ def terms_of(identity: Identity, service: Service) -> Terms:
             refund_unresolved_after_secs=service.refund_unresolved_after_secs,
             max_refunded_secs=service.max_refunded_secs,
             max_refunded_secs_per_peer=service.max_refunded_secs_per_peer,
+            may_buy=service.may_buy,
             interrupted_as_failed=service.interrupted_as_failed,
         ),
     )

@@ -101,6 +101,8 @@ class Ended:
     stopped: bool = False  # The task was interrupted because this node itself ended the work.
     given_up: bool = False  # The program cancelled the task, although nobody had asked it to.
     undeliverable: bool = False  # The task completed, but its owner cannot download the result.
+    # The share of its price that a failed task keeps, because its owner has read partial output.
+    paid_share: float | None = None
     refund_amount: int = 0  # The part of the price that is returned even if the task completed.
 
 

@@ -14,6 +14,7 @@ from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase, Terms
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import Owner
 from tallynode.node.artifacts.tasks import (
     ResultFile,
     TaskFiles,
@@ -22,14 +23,17 @@ from tallynode.node.artifacts.tasks import (
     without_workspace,
 )
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.launcher import Began, Job, JobEvent, Launcher, Outcome, Report
+from tallynode.node.executors.launcher import Job, Outcome
 from tallynode.node.provider import events as on
 from tallynode.node.provider.catalog import Catalog
+from tallynode.node.provider.live import LiveTasks
 from tallynode.node.provider.pricing import with_remainder
+from tallynode.node.provider.read_output import RefundedReads, paid_share
 from tallynode.node.provider.reattach import ExternalRunTracker, record_cancel
 from tallynode.node.provider.refund_limit import RefundLimit
 from tallynode.node.provider.rules import external_run_for
 from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.provider.task_calls import UNANSWERED, CallServices, RunningTask
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import fits_reply
 from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, Brief, Record, State
@@ -48,21 +52,23 @@ class TaskLauncher:
 
     def __init__(
         self,
-        nursery: trio.Nursery,
+        services: CallServices,
         store: AdmissionStore,
         catalog: Catalog,
-        launcher: Launcher,
         files: TaskFiles,
     ) -> None:
-        self._nursery = nursery
+        self.live = LiveTasks()
+        self._services = services
+        self._nursery = services.nursery
         self._store = store
         self._catalog = catalog
-        self._launcher = launcher
+        self._launcher = services.launcher
+        self._refunded_reads = RefundedReads(self._has_completed_purchase)
         self._files = files
         # Every launched task has a scope until its outcome is on disk. During that time the task is
-        # either running, with an event that cancels it, or ended, with the name of its service.
+        # either running or ended, with the name of its service.
         self._scopes: dict[Key, trio.CancelScope] = {}
-        self._running: dict[Key, trio.Event] = {}
+        self._running: dict[Key, RunningTask] = {}
         self._ended: dict[Key, str] = {}
         # For each task whose work outlives the daemon: whether a restart could re-attach to it.
         self._can_reattach: dict[Key, bool] = {}
@@ -71,7 +77,11 @@ class TaskLauncher:
     def launch(self, admission: Admission, *, confirm_claim: bool = False) -> None:
         """Start a task whose claim is on disk."""
         key = admission.key
-        self._running[key] = trio.Event()
+        spec, live = self._catalog.current(admission).executor_spec, self.live.open(key)
+        live.is_withheld = admission.payment is not None and self._refunded_reads.must_withhold(
+            admission.service, admission.owner, self._store.now()
+        )
+        self._running[key] = RunningTask(self._services, admission, spec, live)
         self._scopes[key] = trio.CancelScope()
         if admission.external_run is not None:
             self._can_reattach[key] = False
@@ -88,9 +98,14 @@ class TaskLauncher:
 
     def cancel(self, key: Key) -> bool:
         """Ask a task to end. Return False if the task is not running."""
-        if (cancel := self._running.get(key)) is not None:
-            cancel.set()
-        return cancel is not None
+        if (task := self._running.get(key)) is not None:
+            task.cancel.set()
+        return task is not None
+
+    def take_reply(self, key: Key, number: int, text: str) -> None:
+        """Give a running task the reply to its question, if that question is open."""
+        if (task := self._running.get(key)) is not None:
+            task.take_reply(number, text)
 
     async def persist_cancel(self, key: Key) -> None:
         """Journal the cancellation of work that outlives the daemon, so that a crash keeps it."""
@@ -143,18 +158,12 @@ class TaskLauncher:
             await self._store.commit_with_retry(
                 lambda transaction: transaction.apply(transaction.require(key), on.ClaimConfirmed())
             )
-        cancel, terms = self._running[key], self._catalog.current(admission)
-        spec = terms.executor_spec
-        began_at = trio.current_time()  # External work reports nothing, and counts from here.
-
-        def report(event: JobEvent) -> None:
-            nonlocal began_at
-            if isinstance(event, Began):
-                began_at = trio.current_time()
-
+        task, terms = self._running[key], self._catalog.current(admission)
+        cancel, spec = task.cancel, terms.executor_spec
         outcome, result = _STOPPED, None
         with self._scopes[key] as scope:
-            outcome, result = await self._execute(admission, brief, spec, cancel, report)
+            outcome, result = await self._execute(admission, brief, spec, task)
+        task.drop_question()
         # At a stop, external work stays running in the journal, and the next start re-attaches.
         if not (scope.cancelled_caught and key in self._can_reattach):
             self._can_reattach.pop(key, None)
@@ -163,27 +172,48 @@ class TaskLauncher:
             self._wake_waiters()
             outcome = _reported_outcome(key, outcome, cancel)
             outcome, remainder = with_remainder(admission, outcome, self._catalog.assets)
-            ran_secs = min(trio.current_time() - began_at, spec.timeout_secs)
+            if task.is_unanswered:
+                outcome = replace(outcome, log=UNANSWERED)
             digest = result.digest if result else None
             event = event_for(outcome, brief, spec, digest, can_download=_can_download(admission))
             if remainder:
                 event = evolve(event, refund_amount=remainder)
             if outcome.kind == "cancelled" and not cancel.is_set():
                 event = evolve(event, given_up=True)
+            # What the buyer has read decides the payment, so nothing more is read until the commit.
+            task.live.is_withheld = outcome.kind != "completed"
+            if admission.payment and (share := paid_share(task.live, outcome)) is not None:
+                why = f"{outcome.error}; the partial output was read, so it is paid for"
+                event = evolve(event, outcome=_failed(brief, why), paid_share=share)
+            after_commit = partial(self._note_payment, admission, task, outcome)
             await self._store.commit_with_retry(
-                partial(_record, key, terms, outcome, result, event, ran_secs)
+                partial(_record, key, terms, outcome, result, event, task.ran_secs, after_commit)
             )
             del self._ended[key]
+            self.live.close(key)
+            self._services.purchaser.task_ended(admission)
         del self._scopes[key]
         self._wake_waiters()
+
+    def _note_payment(
+        self, admission: Admission, task: RunningTask, outcome: Outcome, is_refunded: bool
+    ) -> None:
+        """Let the buyer read the rest of the output, unless the buyer gets its money back."""
+        task.live.is_withheld = is_refunded
+        if is_refunded and task.live.read_bytes and not outcome.stopped:
+            self._refunded_reads.add(admission.service, admission.owner, self._store.now())
+
+    def _has_completed_purchase(self, owner: Owner) -> bool:
+        with suppress(JournalUnavailable):
+            return self._store.read(lambda db: admissions.has_completed_purchase(db, owner))
+        return False
 
     async def _execute(
         self,
         admission: Admission,
         brief: Brief,
         spec: ExecutorSpec,
-        cancel: trio.Event,
-        report: Report,
+        task: RunningTask,
     ) -> tuple[Outcome, ResultFile | None]:
         """Hand the task to its executor, with its files if it has any, and wait for the outcome."""
         job = Job(
@@ -199,12 +229,12 @@ class TaskLauncher:
             max_output_bytes=spec.max_output_bytes,
         )
         run: Callable[[Job, trio.Event], Awaitable[Outcome]]
-        run = partial(self._launcher.run, report=report)
+        run, cancel = partial(self._launcher.run, report=task.report), task.cancel
         external_run = admission.external_run or external_run_for(spec, admission.updated_at)
         if external_run is not None:
             on_handle = partial(self._note_can_reattach, admission.key)
             run = ExternalRunTracker(
-                self._store, self._catalog, self._launcher, admission, external_run, on_handle
+                self._store, self._catalog, self._launcher, admission, external_run, on_handle, task
             ).run
         if not needs_workspace(admission, job):
             return await run(job, cancel), None
@@ -244,6 +274,7 @@ def _record(
     result: ResultFile | None,
     event: on.Ended,
     ran_secs: float,
+    after_commit: Callable[[bool], None],
     transaction: Transaction,
 ) -> None:
     if (admission := transaction.require(key)).phase is Phase.RUNNING:
@@ -253,11 +284,16 @@ def _record(
         elif result and outcome.kind == "completed":
             result.record(transaction.db, transaction.now)
         ended = transaction.apply(admission, event)
-        if (payment := ended.payment) is None or event.never_began or event.stopped:
+        payment = ended.payment
+        is_refunded = payment is not None and (
+            ended.refund_at is not None
+            or (payment.state == "refund_owed" and payment.refund_amount is None)
+        )
+        transaction.call_after_commit(partial(after_commit, is_refunded))
+        if payment is None or event.never_began or event.stopped:
             return
         limit = RefundLimit(transaction.db, terms, transaction.now)
-        is_refunded = payment.state == "refund_owed" and payment.refund_amount is None
-        if is_refunded or ended.refund_at is not None:
+        if is_refunded:
             limit.count_refunded(ended.owner, ran_secs)
         else:
             limit.count_paid(ended.owner)

@@ -46,6 +46,8 @@ A payment only moves forwards, except that `PaymentDeclined` removes one that is
 refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded
 (`_is_refunded_at_once`) or leaves a remainder of its metered price, when `refund_at` passes, when
 the operator asks, or when money arrives for a task that was already resolved as not completed.
+`read_output.py` explains why a task that fails after its owner has read partial output may keep a
+share of its price.
 Entering `settling` asks for the effect SETTLE, and entering `refund_owed` asks for REFUND.
 
 What the rules guarantee
@@ -72,6 +74,8 @@ case returns the note for the admission's history, the fields that change, and t
 that fits no case is refused. Afterwards `indexed` derives the three times that the journal indexes.
 """
 
+import math
+from fractions import Fraction
 from typing import TypedDict
 
 from attrs import frozen
@@ -386,12 +390,16 @@ def _end(admission: Admission, event: on.Ended, now: int) -> AdmissionTransition
     changes["log"] = event.log
     if payment is None:
         return AdmissionTransition(outcome.state, changes)
+    returned = event.refund_amount
     if _is_refunded_at_once(admission, event):
-        return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
+        if event.paid_share is None:
+            return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
+        price = payment.price.units
+        returned = max(returned, price - math.ceil(price * Fraction(str(event.paid_share))))
     if event.undeliverable and deadline is not None:
         changes |= {"undeliverable": True, "refund_at": deadline}
         return AdmissionTransition("completed, but the buyer cannot receive the result", changes)
-    if amount := min(event.refund_amount, payment.price.units):
+    if amount := min(returned, payment.price.units):
         part = payment.changed(refund_amount=str(amount))
         return _owe_refund(part, f"{outcome.state}; refund of {part.refund} owed", changes)
     return AdmissionTransition(outcome.state, changes)

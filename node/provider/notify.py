@@ -5,6 +5,7 @@ the requester's `tally.task.ended`. Both are only hints: the requester then asks
 status, and it also polls slowly in case a hint is lost.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -14,7 +15,6 @@ from tallynode.journal.values import Owner
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.provider.launch import TaskLauncher
 from tallynode.wire.a2a import extensions
 from tallynode.wire.errors import Malformed
 from tallynode.wire.rpc.frames import BAD_REQUEST, OK, Response
@@ -29,10 +29,10 @@ _DONE = Response(OK, b"")
 class CompletionNotifier:
     """Answers `tally.task.await`, and calls `tally.task.ended` for tasks that nobody awaits."""
 
-    def __init__(self, nursery: trio.Nursery, mesh: Mesh, tasks: TaskLauncher) -> None:
+    def __init__(self, nursery: trio.Nursery, mesh: Mesh, is_active: Callable[[Key], bool]) -> None:
         self._nursery = nursery
         self._mesh = mesh
-        self._tasks = tasks
+        self._is_active = is_active
         self._awaited: dict[Key, trio.Event] = {}
         self._notifying = 0
 
@@ -41,7 +41,7 @@ class CompletionNotifier:
             key = Owner.peer(request.peer), extensions.read_task(request.body)
         except Malformed:
             return Response(BAD_REQUEST, b"the body is not a task id")
-        if self._tasks.is_active(key) and key not in self._awaited:
+        if self._is_active(key) and key not in self._awaited:
             self._awaited[key] = ended = trio.Event()
             try:
                 with trio.move_on_after(AWAIT_SECS):
@@ -50,8 +50,8 @@ class CompletionNotifier:
                 del self._awaited[key]
         return _DONE
 
-    def task_ended(self, admission: Admission) -> None:
-        """Call this when an admission has a new outcome on disk."""
+    def status_changed(self, admission: Admission) -> None:
+        """Call this when an admission has a new outcome on disk, or its task has a question."""
         if (ended := self._awaited.get(admission.key)) is not None:
             ended.set()
         elif admission.owner.kind == "peer" and self._notifying < MAX_NOTIFYING:

@@ -36,9 +36,11 @@ from tallynode.node.provider import lifecycle, recovery, stop
 from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.events import Effect
+from tallynode.node.provider.follow import FollowServices
 from tallynode.node.provider.health import ServiceHealth
 from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.live import TaskFollower
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
 from tallynode.node.provider.pay import PayService
@@ -47,12 +49,13 @@ from tallynode.node.provider.refund_notes import deliver_notes, deliver_to_linke
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.provider.task_calls import CallServices, Purchaser
 from tallynode.node.provider.transfers import Transfers, warn_of_manual_refunds
 from tallynode.node.provider.web_sales import WebSales
 from tallynode.node.settlement.settler import Settler, Settlers
 from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import artifacts
-from tallynode.wire.a2a import extensions
+from tallynode.wire.a2a import extensions, live
 from tallynode.wire.a2a.documents import Brief, Record
 from tallynode.wire.payments import pay, quote
 
@@ -98,6 +101,7 @@ class Provider:
         counters: Counter[str],
         on_change: Callable[[Admission | None, Admission | None], None],
         market: MarketExtension | None,
+        purchaser: Purchaser,
     ) -> None:
         self._nursery = nursery
         self._config = config
@@ -112,7 +116,16 @@ class Provider:
             journal, now_ns, self._after_commit, market.admission_changed if market else None
         )
         self.files = TaskFiles(artifact_store)
-        self.tasks = TaskLauncher(nursery, store, catalog, launcher, self.files)
+        self._notifier = CompletionNotifier(nursery, mesh, lambda key: self.tasks.is_active(key))
+        calls = CallServices(
+            nursery=nursery,
+            mesh=mesh,
+            launcher=launcher,
+            purchaser=purchaser,
+            now_ns=now_ns,
+            on_question=self._notifier.status_changed,
+        )
+        self.tasks: TaskLauncher = TaskLauncher(calls, store, catalog, self.files)
         self.health = ServiceHealth(nursery, catalog, launcher)
         self.inputs = InputChecker(catalog, launcher)
         self.admission = admission = AdmissionControl(
@@ -129,7 +142,6 @@ class Provider:
         self.x402 = X402Settler(config, chain, web, now_ns, counters)
         settlers = Settlers(config, {"mock": mock_settler, "x402": self.x402})
         self._transfers = transfers = Transfers(nursery, identity, store, settlers)
-        self._notifier = CompletionNotifier(nursery, mesh, self.tasks)
         self.operator = Operator(identity, store, transfers, settlers)
 
         self.web_sales = WebSales(
@@ -169,6 +181,9 @@ class Provider:
         mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
         mesh.serve(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
         mesh.serve(extensions.STORED, access.reporting_denials(results.handle_stored))
+        following = FollowServices(store, self.tasks, access)
+        mesh.serve(live.FOLLOW, access.reporting_denials(following.handle_follow))
+        mesh.serve(live.REPLY, access.reporting_denials(following.handle_reply))
         mesh.set_metadata(catalog.adverts)
 
     @property
@@ -185,6 +200,10 @@ class Provider:
     def facilitator_error(self) -> str | None:
         """Why the x402 facilitator could not settle this node's prices when it was last asked."""
         return self.x402.readiness.error
+
+    def follow(self, key: Key, *, as_buyer: bool = False) -> TaskFollower:
+        """Follow a launched task. A buyer gets no log, and has then read the task's output."""
+        return TaskFollower(self.tasks.live.get(key), as_buyer=as_buyer)
 
     async def check_settlement(self, config: Config) -> None:
         """Raise ConfigError if the facilitator that `config` names cannot settle its prices."""
@@ -258,4 +277,4 @@ class Provider:
         if old is not None:
             self.admission.queue.admission_changed(old, new)
         if old is not None and new is not None and new.outcome not in (None, old.outcome):
-            self._notifier.task_ended(new)
+            self._notifier.status_changed(new)

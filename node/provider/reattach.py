@@ -22,6 +22,7 @@ from tallynode.node.executors.launcher import Job, Launcher, Outcome
 from tallynode.node.provider import events as on
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import AdmissionStore, Transaction
+from tallynode.node.provider.task_calls import RunningTask
 from tallynode.node.support.aio import backoff
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,9 @@ class ExternalRunTracker:
         admission: Admission,
         external_run: ExternalRun,
         on_handle: Callable[[], None],
+        task: RunningTask,
     ) -> None:
+        self._task = task
         self._store = store
         self._catalog = catalog
         self._launcher = launcher
@@ -136,7 +139,9 @@ class ExternalRunTracker:
         seconds = math.ceil(max(0, deadline - trio.current_time())) + _MARGIN_SECS
         program = self._catalog.program(self._executor_spec())
         request = replace(job, program=program, timeout_secs=seconds, handle=self._run.handle)
-        outcome = await self._launcher.run(request, stop)
+        self._task.live.expect_output_again()
+        outcome = await self._launcher.run(request, stop, self._task.report)
+        self._task.drop_question()
         if outcome.handle is not None:
             await self._record_handle(outcome.handle)
         elif not outcome.final and not stop.is_set():

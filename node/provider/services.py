@@ -29,6 +29,7 @@ from tallynode.wire.a2a import (
     documents,
     extensions,
     hashes,
+    live,
     queue,
     reasons,
     schematic,
@@ -205,7 +206,10 @@ class TaskServices:
                 state = State("failed", error=f"interrupted: {state.detail}")
         self._results.note_status_sent(request.peer, admission)
         record = Record(admission.brief, state, admission.updated_at // SECOND)
-        return Response(OK, wrap(record), _refund_header(admission, request))
+        headers = _refund_header(admission, request)
+        if (running := self._tasks.live.get(admission.key)) and running.question:
+            headers += ((live.QUESTION_HEADER, dump(running.question)),)
+        return Response(OK, wrap(record), headers)
 
     async def _cancel(self, request: Request) -> Response:
         caller = self._access.checked_caller(request)

@@ -185,7 +185,7 @@ class OrderDriver:
             self._nursery.start_soon(self._drive, order.key, active)
 
     def task_ended(self, key: Key) -> None:
-        """Ask for the task's status at once, because its provider says that the task has ended."""
+        """Ask for the task's status at once, because the task has ended or has a question."""
         if (active := self._active.get(key)) is not None:
             active.end_notified = True
             active.wake()
@@ -193,6 +193,15 @@ class OrderDriver:
         with suppress(JournalUnavailable):
             if (order := self._orders.find(key)) is not None:
                 self._activate(order)
+
+    @property
+    def orders(self) -> list[Order]:
+        """The orders that have a next step."""
+        return [active.order for active in self._active.values()]
+
+    def next_change(self, key: Key) -> trio.Event | None:
+        """Return an event that the order's next change sets, or None if it has no next step."""
+        return active.changed if (active := self._active.get(key)) is not None else None
 
     def require_capacity(self) -> None:
         if len(self._active) >= MAX_ACTIVE_ORDERS:
@@ -215,14 +224,22 @@ class OrderDriver:
         is_checked = self._next_step(order) is not None
         return Retries(attempts, self._dormant.secs_until_round() if is_checked else None)
 
-    async def buy(self, provider: int, wanted: Brief, drive: events.Drive, *, wait: bool) -> Order:
+    async def buy(
+        self,
+        provider: int,
+        wanted: Brief,
+        drive: events.Drive,
+        *,
+        wait: bool,
+        until_question: bool = False,
+    ) -> Order:
         """Begin or resume an order, and watch it. Cancelling this call stops only the watching."""
         key, began = (provider, wanted.task_id), trio.current_time()
         if not wait:
             self._waiting_for_acceptance.add(key)
         try:
             order = await detached(self._nursery, partial(self._begin, provider, wanted, drive))
-            return await self._watch(key, order, wait, began)
+            return await self._watch(key, order, began, wait=wait, until_question=until_question)
         finally:
             self._waiting_for_acceptance.discard(key)
 
@@ -271,7 +288,9 @@ class OrderDriver:
                     provider, wanted, drive, order.refusal, began_at=began_at
                 )
 
-    async def _watch(self, key: Key, order: Order, wait: bool, began: float) -> Order:
+    async def _watch(
+        self, key: Key, order: Order, began: float, *, wait: bool, until_question: bool
+    ) -> Order:
         if key not in self._active:
             return self._orders.find(key) or order
         while (active := self._active.get(key)) is not None:
@@ -281,6 +300,7 @@ class OrderDriver:
                 or order.download
                 or (order.web and order.phase in lifecycle.SETTLED)
                 or (order.accepted and not wait)
+                or (until_question and lifecycle.open_question(order))
             ):
                 return order
             answered_at = max(active.answered_at, self._waiting.answered_at(key))

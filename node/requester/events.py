@@ -6,6 +6,7 @@ from attrs import field, frozen
 
 from tallynode.journal.orders import Quoted, RefundClaim, Refusal
 from tallynode.wire.a2a.documents import Brief, Offer, State
+from tallynode.wire.a2a.live import Question
 
 Resolution = Literal["paid", "not_paid", "closed"]
 
@@ -129,6 +130,20 @@ class Observed:
 
 
 @frozen
+class Asked:
+    """The provider reported the question on which the task waits, or that there is none."""
+
+    question: Question | None
+
+
+@frozen
+class Replied:
+    """The provider has taken the reply to the task's question."""
+
+    question: Question
+
+
+@frozen
 class Downloaded:
     """The daemon has the task's result. `is_text` says that the reference itself is the result."""
 
@@ -206,6 +221,8 @@ Event = (
     | NotSent
     | ResultUrlReceived
     | Observed
+    | Asked
+    | Replied
     | Downloaded
     | DownloadFailed
     | Lost

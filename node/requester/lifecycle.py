@@ -64,6 +64,7 @@ Fields that matter beside the phase
 - `live_until` is set when the operator resolves a payment as not paid while its authorization can
   still be used. No new payment is made until the first one is known to have expired unused.
 - `lacks_receipt` says that the chain showed the payment before the provider did.
+- `question` is the task's latest question. It is open until the task ends or `has_replied` is set.
 - `download` is `due` from the end of a task until the daemon has fetched a `blob:` result.
 - `refund_due` is what the provider has said that it will return, until that has arrived.
 - `refund_claim` holds a refund note until the chain confirms the refund.
@@ -94,6 +95,7 @@ from tallynode.node.requester import events
 from tallynode.node.requester.refusals import BUSY
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import OUTCOME_UNKNOWN, PAID_NOT_STARTED, Brief, Offer, State
+from tallynode.wire.a2a.live import Question
 from tallynode.wire.admin.common import PRICE_CHANGED
 from tallynode.wire.artifacts import digest_of
 from tallynode.wire.errors import Malformed
@@ -133,6 +135,8 @@ class OrderChanges(TypedDict, total=False):
     transaction: str | None
     accepted: bool
     state: State | None
+    question: Question | None
+    has_replied: bool
     download: Download | None
     refusal: Refusal | None
     refund_claim: RefundClaim | None
@@ -271,6 +275,18 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
             if order.web is None or order.web.result_url == url:
                 return None
             return _change("the result will follow", web=replace(order.web, result_url=url))
+        case events.Asked(question):
+            # A question that has its reply is remembered, because a late report may still name it.
+            if order.phase is not OrderPhase.SUBMITTED or question == order.question:
+                return None
+            if question is not None:
+                return _change(f"question {question.number}", question=question, has_replied=False)
+            return None if order.has_replied else _change("question withdrawn", question=None)
+        case events.Replied(question):
+            if order.question != question or order.has_replied:
+                return None
+            note = f"replied to question {question.number}"
+            return _change(note, has_replied=True, refusal=order.refusal)
         case events.Downloaded() | events.DownloadFailed():
             return _on_download(order, event)
         case events.Sending():
@@ -578,6 +594,12 @@ def is_unsigned(order: Order) -> bool:
     return (
         order.phase is OrderPhase.PAYING and order.quoted is not None and not order.quoted.payload
     )
+
+
+def open_question(order: Order) -> Question | None:
+    """Return the question on which the order's task waits, if there is one."""
+    is_running = order.phase is OrderPhase.SUBMITTED
+    return order.question if is_running and not order.has_replied else None
 
 
 def cannot_start(order: Order) -> bool:

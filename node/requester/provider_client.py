@@ -28,7 +28,7 @@ from tallynode.node.requester.checks import PriceOption
 from tallynode.node.requester.events import Prepared
 from tallynode.node.requester.refusals import StepError, permanent_error, retryable_error
 from tallynode.wire import clocks, json_codec
-from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, queue
+from tallynode.wire.a2a import bodies, details, documents, extensions, hashes, live, queue
 from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import (
@@ -83,6 +83,7 @@ class StatusReport:
 
     record: Record
     refund_due: int = 0
+    question: live.Question | None = None
 
 
 @frozen
@@ -245,6 +246,28 @@ class ProviderClient(ABC):
 
     async def report(self, task_id: str) -> StatusReport | None:
         return _read_report(await self._exchange(documents.STATUS, wrap(task_id)))
+
+    async def follow(
+        self, task_id: str, position: live.Position, *, wait: bool
+    ) -> live.News | None:
+        """Return what a task has reported after a position. None means that nothing will come."""
+        try:
+            if not await self._shared.mesh.supports(self.node_id, live.FOLLOW, CALL_TIMEOUT_SECS):
+                return None
+        except CallFailed as error:
+            raise retryable_error(refusals.UNREACHABLE, str(error)) from None
+        body = await self._call(live.FOLLOW, dump(live.FollowRequest(task_id, position, wait)))
+        news: live.News | None = _read(load, body, live.NEWS_OR_NULL)
+        return news
+
+    async def reply(self, task_id: str, number: int, text: str) -> None:
+        """Answer a task's question, and raise unless the task has got this reply."""
+        body = await self._call(live.REPLY, dump(live.ReplyRequest(task_id, number, text)))
+        verdict: str = _read(load, body, live.REPLY_VERDICT)
+        if verdict == "other_reply":
+            raise permanent_error("already_replied", "the task has got another reply already")
+        if verdict == "no_question":
+            raise permanent_error("no_question", "the task has stopped waiting for a reply")
 
     async def cancel(self, task_id: str) -> bool:
         return _read(unwrap, await self._call(documents.CANCEL, wrap(task_id)), bool)
@@ -476,7 +499,8 @@ def _read_report(response: Response) -> StatusReport | None:
     if record is None:
         return None
     due = extensions.header_text(response.headers, extensions.REFUND_HEADER) or ""
-    return StatusReport(record, int(due) if re.fullmatch("[0-9]{1,39}", due) else 0)
+    refund_due = int(due) if re.fullmatch("[0-9]{1,39}", due) else 0
+    return StatusReport(record, refund_due, live.question_in(response.headers))
 
 
 def _read(decode: Callable[[bytes, type[T]], T], body: bytes, kind: type[T]) -> T:

@@ -6,7 +6,7 @@ for its task to end. The parts that do this work are in the files beside this on
 - `lifecycle.py` has the rules for how an order changes, and `store.py` commits each change.
 - `steps.py` performs one step, and `driver.py` performs each next step without being asked.
 - `waiting.py` queues the orders of a busy provider, and `dormant.py` checks on unresolved orders.
-- `results.py` fetches the result of a task that has ended.
+- `follow.py` follows a running task, and `results.py` fetches the result of one that has ended.
 - `provider_client.py` makes the calls to a provider, and `checks.py` checks what comes back.
 - `task_end.py` has the three ways in which the requester learns that a task has ended.
 - `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
@@ -38,6 +38,7 @@ from tallynode.node.chain.http import Web
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester import events, lifecycle, results, task_end
 from tallynode.node.requester.driver import OrderDriver, Retries
+from tallynode.node.requester.follow import OrderFollower
 from tallynode.node.requester.payer import Payer
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.receipts import OutcomeReceipts
@@ -213,15 +214,21 @@ class Requester:
         wait: bool,
         max_price: str | None = None,
         max_wait_secs: int | None = None,
+        until_question: bool = False,
     ) -> Order:
         """Begin or resume an order, and wait until its task ends.
 
         Without `wait`, this returns once the task is accepted, or the order is in the provider's
-        queue. Cancelling this call ends only the waiting. The daemon continues the order.
+        queue. With `until_question`, this also returns when the task asks a question. Cancelling
+        this call ends only the waiting. The daemon continues the order.
         """
         await self._require_known(provider, wanted.task_id)
         drive = self._drive_event(max_price, max_wait_secs)
-        return self._report_if_unstored(await self._driver.buy(provider, wanted, drive, wait=wait))
+        return self._report_if_unstored(
+            await self._driver.buy(
+                provider, wanted, drive, wait=wait, until_question=until_question
+            )
+        )
 
     async def buy_any(
         self,
@@ -230,10 +237,13 @@ class Requester:
         wait: bool,
         max_price: str | None = None,
         max_wait_secs: int | None = None,
+        until_question: bool = False,
     ) -> Order:
         """Do what `buy` does, with the cheapest provider that takes the task."""
         drive = self._drive_event(max_price, max_wait_secs)
-        return self._report_if_unstored(await self._selector.buy(wanted, drive, wait=wait))
+        return self._report_if_unstored(
+            await self._selector.buy(wanted, drive, wait=wait, until_question=until_question)
+        )
 
     async def fetch(
         self, provider: int, brief: Brief, request: WebRequest, *, wait: bool, max_price: str | None
@@ -286,6 +296,29 @@ class Requester:
                 await trio.sleep(_CANCEL_POLL_SECS)
                 order = self.orders.require(key)
         return order, stopped
+
+    # While a task runs.
+
+    @property
+    def running(self) -> list[Order]:
+        """The orders whose tasks are running, as far as this node knows."""
+        return [order for order in self._driver.orders if order.phase is OrderPhase.SUBMITTED]
+
+    def follow(self, key: Key, *, output: bool = True, offset: int = 0) -> OrderFollower:
+        """Follow an order. The first `offset` bytes of the task's output are left out."""
+        return OrderFollower(
+            key,
+            self.orders,
+            self._driver,
+            self.providers,
+            self.fetch_result,
+            output=output,
+            offset=offset,
+        )
+
+    async def reply(self, key: Key, text: str, number: int | None = None) -> Order:
+        """Answer the open question of the order's task, which must have this `number` if given."""
+        return await detached(self._nursery, partial(self.steps.reply, key, text, number))
 
     # The operator's decisions.
 

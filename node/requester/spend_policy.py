@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
-from tallynode.journal import conversations, orders
+from tallynode.journal import conversations, orders, task_budgets
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
 from tallynode.journal.values import Money, day_of
@@ -55,6 +55,7 @@ def choose_price(
     cap: str | None,
     approval: Approval | None,
     now: int,
+    task_id: str = "",
 ) -> tuple[PriceOption, Refusal | None]:
     """Return the best of an offer's prices, and the refusal if even that price is not allowed.
 
@@ -64,7 +65,7 @@ def choose_price(
     if node_id_of(bytes.fromhex(options[0].payee)) != provider:
         message = "the offer asks for payment to a key that is not the provider's"
         raise permanent_error("bad_offer", message)
-    return choose_among(db, config, provider, options, cap, approval, now)
+    return choose_among(db, config, provider, options, cap, approval, now, task_id)
 
 
 def choose_among(
@@ -75,10 +76,12 @@ def choose_among(
     cap: str | None,
     approval: Approval | None,
     now: int,
+    task_id: str = "",
 ) -> tuple[PriceOption, Refusal | None]:
     """Do what `choose_price` does, for one or more prices that this node has the means to pay."""
     candidates = [
-        (option, check_limits(db, config, provider, option.price, cap, now)) for option in options
+        (option, check_limits(db, config, provider, option.price, cap, now, task_id))
+        for option in options
     ]
 
     def preference(candidate: tuple[PriceOption, Refusal | None]) -> tuple[bool, bool, Rank]:
@@ -101,7 +104,9 @@ def reserve_spend(config: Config, db: Db, order: Order, now: int) -> Order:
     event: events.Event
     if conversations.is_cancelled(db, order.brief.task_id):
         event = events.Withdraw()  # A gateway took the cancel before this order was stored.
-    elif refusal := check_limits(db, config, order.provider, price, order.max_price, now):
+    elif refusal := check_limits(
+        db, config, order.provider, price, order.max_price, now, order.brief.task_id
+    ):
         event = events.AttemptRefused(refusal)
     elif refusal := _check_approval(config, price, order.approval):
         event = events.ApprovalNeeded(refusal)
@@ -113,7 +118,13 @@ def reserve_spend(config: Config, db: Db, order: Order, now: int) -> Order:
 
 
 def check_limits(
-    db: Db, config: Config, provider: int, price: Money, cap: str | None, now: int
+    db: Db,
+    config: Config,
+    provider: int,
+    price: Money,
+    cap: str | None,
+    now: int,
+    task_id: str = "",
 ) -> Refusal | None:
     """Return the refusal if the price is over the cap or a limit. No approval overrides these.
 
@@ -124,6 +135,10 @@ def check_limits(
     assets = config.assets
     if cap is not None and (why := _why_over_cap(assets, price, cap)):
         return Refusal("max_price", why, retryable=False)
+    if (parent := task_budgets.parent_of(task_id)) is not None and (
+        why := _why_over_budget(db, assets, price, parent)
+    ):
+        return Refusal("task_budget", why, retryable=False)
     if (limit := limit_for(config.spend, price)) is None:
         why = f"no [[spend]] entry allows {price.asset!r} on {price.network!r}"
         return Refusal("spend_limit", why, retryable=False)
@@ -147,6 +162,18 @@ def check_limits(
             why = f"the price, {_show(assets, price)}, {excess} ({_show(assets, price, maximum)})"
             return Refusal("spend_limit", why, retryable=False)
     return None
+
+
+def _why_over_budget(db: Db, assets: Assets, price: Money, admission_id: str) -> str | None:
+    """Check a purchase that a sold task makes against what is left of that task's budget."""
+    if (budget := task_budgets.budget_of(db, admission_id)) is None:
+        return "the task for which this is bought is not running"
+    is_same_asset = (budget.network, budget.asset.lower()) == (price.network, price.asset.lower())
+    left = budget.units - orders.spent_for_task(db, admission_id) if is_same_asset else 0
+    if price.units <= left:
+        return None
+    excess = f"is over what is left of the task's budget ({_show(assets, price, left)})"
+    return f"the price, {_show(assets, price)}, {excess}"
 
 
 def _why_over_cap(assets: Assets, price: Money, cap: str) -> str | None:

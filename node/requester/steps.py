@@ -45,6 +45,7 @@ from tallynode.node.requester.web.steps import WebSteps
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
+from tallynode.wire.a2a.live import MAX_REPLY_BYTES
 from tallynode.wire.artifacts import fit_brief, inputs_of, same_inputs
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import funding, rates
@@ -297,6 +298,7 @@ class Steps:
                 cap=drive.max_price if drive else None,
                 approval=approval,
                 now=self._orders.now(),
+                task_id=wanted.task_id,
             )
         )
         if drive and refusal:  # Do not occupy the provider's slot for work that we will not pay.
@@ -534,7 +536,8 @@ class Steps:
             # The state is shown but not stored. A task can start in the batch that pays for it, and
             # storing its state first would end the purchase step before the receipt is stored.
             return replace(order, state=record.state)
-        if record.state.ended or record_running or order.refusal or not order.accepted:
+        has_news = record.state.ended or report.question != lifecycle.open_question(order)
+        if has_news or record_running or order.refusal or not order.accepted:
             return await self._orders.apply(key, *_report_events(report))
         return order
 
@@ -545,6 +548,28 @@ class Steps:
             if record is not None and record.brief == order.brief and record.state.ended:
                 return events.Observed(record.state)
         return events.Lost(_FORGOTTEN)
+
+    async def reply(self, key: Key, text: str, number: int | None) -> Order:
+        """Send the reply to the task's open question. Raises Refused."""
+        if (size := len(text.encode())) > MAX_REPLY_BYTES:
+            raise Refused(
+                "too_large", f"the reply has {size} bytes, and the limit is {MAX_REPLY_BYTES}"
+            )
+        question = lifecycle.open_question(order := self._orders.require(key))
+        if order.phase is OrderPhase.SUBMITTED and (
+            question is None or number not in (None, question.number)
+        ):
+            question = lifecycle.open_question(await self.status(key))
+        if question is None:
+            raise Refused("no_question", "this order's task is not waiting for a reply")
+        if number not in (None, question.number):
+            why = f"the task waits for the reply to question {question.number}, not {number}"
+            raise Refused("no_question", why)
+        try:
+            await self._providers.get(key[0]).reply(key[1], question.number, text)
+        except StepError as error:
+            raise Refused(error.refusal.reason, error.refusal.message) from None
+        return await self._orders.apply(key, events.Replied(question))
 
     async def cancel(self, key: Key) -> tuple[Order, bool]:
         """Cancel the order. Return the order, and whether this call is what stopped it."""
@@ -624,4 +649,7 @@ def _submit_events(outcome: SubmitOutcome) -> list[events.Event]:
 def _report_events(report: StatusReport) -> list[events.Event]:
     observed = events.Observed(report.record.state)
     is_refunded = report.refund_due and report.record.state.ended
-    return [observed, events.RefundDue(report.refund_due)] if is_refunded else [observed]
+    return [
+        observed,
+        events.RefundDue(report.refund_due) if is_refunded else events.Asked(report.question),
+    ]

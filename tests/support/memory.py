@@ -60,6 +60,9 @@ class MemoryLauncher:
             return Outcome("failed" if job.prompt == "fail" else "lost", error="asked to")
         return Outcome("completed", b"x" * int(argument) if verb == "big" else job.prompt.encode())
 
+    def respond(self, job_id, result):
+        pass
+
     async def ask(self, program, document):
         self.asked.append((program.argv, document))
         await trio.sleep(0.001)

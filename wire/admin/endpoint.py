@@ -24,7 +24,7 @@ class Endpoint(Generic[RequestT, _ReplyT_co]):
     PUT sends the field `data` as the body, and the other fields in the query string.
 
     A reply of type `bytes` is sent as it is. If `content_type` is JSON_LINES, the reply is a stream
-    that does not end, and `reply` is the type of one line. Any other reply is one JSON value.
+    of lines, and `reply` is the type of one line. Any other reply is one JSON value.
     """
 
     def __init__(

@@ -5,14 +5,19 @@ from typing import Any
 from msgspec import Struct
 
 from tallynode.wire.admin.endpoint import JSON_LINES, AdminRequest, Endpoint, Text
+from tallynode.wire.admin.follow import OutputEvent, ProgressEvent
 from tallynode.wire.admin.orders import OrderView
 from tallynode.wire.admin.tasks import TaskView
 
 
 class EventFilter(AdminRequest):
-    """Limits the stream to the changes of one task id."""
+    """Limits the stream to the changes of one task id.
+
+    With `live`, a caller with full access also gets the progress and output of running tasks.
+    """
 
     task_id: Text | None = None
+    live: bool = False
 
 
 class HelloEvent(Struct, tag="hello"):
@@ -41,7 +46,7 @@ class LaggedEvent(Struct, tag="lagged"):
     missed: int
 
 
-EventLine = HelloEvent | TaskEvent | OrderEvent | LaggedEvent
+EventLine = HelloEvent | TaskEvent | OrderEvent | ProgressEvent | OutputEvent | LaggedEvent
 _EVENT_LINE: Any = EventLine  # mypy does not accept a union where it expects a class.
 
 EVENTS: Endpoint[EventFilter, EventLine] = Endpoint(

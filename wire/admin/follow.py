@@ -25,14 +25,22 @@ class FollowOrder(OrderKey):
     offset: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
 
 
-class ProgressEvent(Struct, tag="progress"):
+class _Named(Struct, kw_only=True, omit_defaults=True):
+    """Only a stream of many tasks has these members: `peer` for an order, or else `owner`."""
+
+    task_id: str | None = None
+    peer: str | None = None
+    owner: str | None = None
+
+
+class ProgressEvent(_Named, tag="progress"):
     """The task has said how far it has come. `fraction` is from 0 to 1, or null if unknown."""
 
     fraction: float | None
     text: str
 
 
-class OutputEvent(Struct, tag="output"):
+class OutputEvent(_Named, tag="output"):
     """The next part of the output, which begins `offset` bytes into the whole.
 
     A part that is not UTF-8 is in `base64`, and its `text` is empty.

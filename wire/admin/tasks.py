@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from tallynode.wire.admin.artifacts import ByteRange
 from tallynode.wire.admin.common import HistoryEntry, WorkView
 from tallynode.wire.admin.endpoint import OCTET_STREAM, AdminRequest, Endpoint, PageRequest, Text
+from tallynode.wire.admin.orders import OrderView
 
 MAX_REFUNDS_AT_ONCE = 100
 
@@ -76,7 +77,7 @@ class TaskView(WorkView, kw_only=True):
 
 
 class TaskDetail(TaskView, kw_only=True):
-    """A sold task with its input, its log, its signed records and its history.
+    """A sold task with its input, its log, its signed records, its history and its purchases.
 
     `prompt` is null once the input is deleted. `prompt_is_cut` says that it is only the beginning.
     """
@@ -85,6 +86,7 @@ class TaskDetail(TaskView, kw_only=True):
     billing_event: str | None
     refund_note: str | None
     history: list[HistoryEntry]
+    purchases: list[OrderView]
     prompt: str | None = None
     prompt_is_cut: bool = False
     attachments: list[str] = []  # noqa: RUF012 - msgspec copies an empty default.

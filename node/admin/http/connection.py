@@ -209,7 +209,10 @@ class _Connection:
                 if stall.cancelled_caught:
                     break
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._h2.reset_stream(request.stream_id, ErrorCodes.CANCEL)
+        if request.unsent:
+            self._h2.reset_stream(request.stream_id, ErrorCodes.CANCEL)
+        else:
+            self._h2.end_stream(request.stream_id)
         self._drop(request.stream_id)
         self._wake.set()
 

@@ -25,7 +25,7 @@ _NOT_FOUND_CODES = ("no_such_task", "no_such_order", "no_output", "unknown_peer"
 
 @frozen
 class LineStream:
-    """A reply of JSON lines that does not end. Each chunk holds one or more whole lines.
+    """A reply of JSON lines that are sent as they come. Each chunk holds one or more whole lines.
 
     The connection asks for the first chunk before any other task can run.
     """

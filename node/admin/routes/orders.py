@@ -15,7 +15,14 @@ from tallynode.journal import orders
 from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
-from tallynode.node.admin.http.routing import EXPECTED_ERRORS, Route, Routes, problem_for
+from tallynode.node.admin.following import stream_of
+from tallynode.node.admin.http.routing import (
+    EXPECTED_ERRORS,
+    LineStream,
+    Route,
+    Routes,
+    problem_for,
+)
 from tallynode.node.admin.params import filtered_page, peer_id
 from tallynode.node.admin.routes.artifacts import read_range
 from tallynode.node.admin.views import history_view, order_state, order_view, without_text
@@ -27,6 +34,7 @@ from tallynode.node.requester.web.request import read_request
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.admin import follow
 from tallynode.wire.admin import orders as api
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
 from tallynode.wire.admin.fetch import FETCH_URL, FetchRequest
@@ -74,12 +82,13 @@ class _Handlers:
             provider, brief = await self._provider_and_brief(request)
             buy = requester.buy_any if provider is None else partial(requester.buy, provider)
             order = await buy(
-                brief, wait=wait, max_price=request.max_price, max_wait_secs=request.max_wait_secs
+                brief,
+                wait=wait,
+                max_price=request.max_price,
+                max_wait_secs=request.max_wait_secs,
+                until_question=request.until_question,
             )
-            reply = buy_reply(self._config(), order, requester.place(order.key))
-            if wait and order.state is not None and order.state.state == "completed":
-                await self._add_result(reply, order)
-            return reply
+            return await self._buy_reply(order, with_result=wait)
         except EXPECTED_ERRORS as error:
             # Scripts read a task id and a state from every reply, even when there is no order.
             problem = problem_for(error)
@@ -96,6 +105,27 @@ class _Handlers:
         if order.state is not None and order.state.state == "completed":
             await self._add_result(reply, order)
         return reply
+
+    async def _buy_reply(self, order: Order, *, with_result: bool) -> api.BuyReply:
+        reply = buy_reply(self._config(), order, self._requester.place(order.key))
+        if with_result and order.state is not None and order.state.state == "completed":
+            await self._add_result(reply, order)
+        return reply
+
+    async def follow(self, request: follow.FollowOrder) -> LineStream:
+        key = self._key(request)
+
+        async def ended() -> follow.OrderEndedEvent:
+            order = self._requester.orders.require(key)
+            return follow.OrderEndedEvent(await self._buy_reply(order, with_result=True))
+
+        return stream_of(
+            self._requester.follow(key, output=request.output, offset=request.offset), ended
+        )
+
+    async def reply(self, request: api.OrderReply) -> api.OrderView:
+        order = await self._requester.reply(self._key(request), request.text, request.question)
+        return self._view(order)
 
     async def prepare(self, request: api.PrepareRequest) -> api.StepReply:
         provider, brief = await self._provider_and_brief(request)
@@ -278,6 +308,8 @@ def routes(
         Route(api.SUBMIT, handlers.submit),
         Route(api.STATUS, handlers.status),
         Route(api.CANCEL, handlers.cancel),
+        Route(follow.ORDER, handlers.follow),
+        Route(api.REPLY, handlers.reply),
         Route(api.APPROVE, handlers.approve),
         Route(api.DENY, handlers.deny),
         Route(api.RESOLVE, handlers.resolve),

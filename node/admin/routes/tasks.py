@@ -6,18 +6,21 @@ from functools import partial
 from msgspec.structs import asdict
 
 from tallynode.config.model import Config
-from tallynode.journal import admissions
+from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission, Key, Phase
 from tallynode.journal.queues import TASKS
 from tallynode.journal.writer import Journal
-from tallynode.node.admin.http.routing import Problem, Route, Routes
+from tallynode.node.admin.following import stream_of
+from tallynode.node.admin.http.routing import LineStream, Problem, Route, Routes
 from tallynode.node.admin.params import filtered_page, owner_named
 from tallynode.node.admin.routes.artifacts import read_range
-from tallynode.node.admin.views import history_view, task_state, task_view, without_text
+from tallynode.node.admin.views import history_view, order_view, task_state, task_view, without_text
 from tallynode.node.artifacts.store import Content
+from tallynode.node.provider import lifecycle
 from tallynode.node.provider.provider import Provider
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.admin import follow
 from tallynode.wire.admin import tasks as api
 
 MAX_SHOWN_PROMPT = 4096  # In characters.
@@ -65,18 +68,29 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
 
     async def show(request: api.TaskKey) -> api.TaskDetail:
         admission = by_prefix(key(request))
-        payment = admission.payment
+        payment, running = admission.payment, provider.tasks.live.get(admission.key)
+        bought = journal.read(partial(orders.for_task, admission_id=admission.admission_id))
         prompt, attachments = await provider.files.input_summary(admission, MAX_SHOWN_PROMPT + 1)
         return api.TaskDetail(
             **asdict(task_view(config(), admission)),
             prompt=prompt and prompt[:MAX_SHOWN_PROMPT],
             prompt_is_cut=len(prompt or "") > MAX_SHOWN_PROMPT,
             attachments=attachments,
-            log=admission.log,
+            log=running.log if running and admission.phase is Phase.RUNNING else admission.log,
+            purchases=[without_text(order_view(config(), order)) for order in bought],
             billing_event=payment.billing_event if payment else None,
             refund_note=payment.refund_note if payment else None,
             history=history_view(admission.history),
         )
+
+    async def follow_task(request: api.TaskKey) -> LineStream:
+        if (admission := by_prefix(key(request))).phase in lifecycle.OPEN:
+            raise Refused("wrong_state", f"a task that is {admission.phase} has not begun to run")
+
+        async def ended() -> follow.TaskEndedEvent:
+            return follow.TaskEndedEvent(task_view(config(), operator.require(admission.key)))
+
+        return stream_of(provider.follow(admission.key), ended)
 
     async def output(request: api.OutputRange) -> bytes:
         admission = by_prefix(key(request))
@@ -132,6 +146,7 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
     return [
         Route(api.LIST, page, read_only_handler=page_without_text),
         Route(api.SHOW, show),
+        Route(follow.TASK, follow_task),
         Route(api.OUTPUT, output),
         Route(api.RESOLVE, resolve),
         Route(api.REFUND, refund),

@@ -17,7 +17,7 @@ from tallynode.node.cli.support.arguments import (
 )
 from tallynode.node.cli.support.format import charged, count, history, peer_of, price, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
-from tallynode.node.cli.support.orders import order_failure
+from tallynode.node.cli.support.orders import order_failure, succeeded
 from tallynode.node.cli.support.pages import JsonArray, Pages, after_option, limit_option, shown
 from tallynode.node.cli.support.progress import call_with_progress
 from tallynode.node.cli.support.terminal import fields, print_lines, table
@@ -32,6 +32,7 @@ from tallynode.wire.admin.orders import (
     OrderFilter,
     OrderKey,
     OrderPage,
+    OrderReply,
     OrderResolution,
     OrderView,
     PrepareRequest,
@@ -59,6 +60,8 @@ def _order_lines(order: OrderView, *details: tuple[str, object]) -> list[str]:
         ("peer", peer_of(order)),
         ("service", order.service),
         ("state", order.state),
+        ("question", order.question and order.question.text),
+        ("reply by", order.question and timestamp(order.question.expires_at)),
         ("place", order.place),
         ("detail", order.detail),
         ("price", price(order)),
@@ -250,6 +253,37 @@ def fetch(invocation: Invocation, peer: str, task_id: str, output: str | None) -
     results.deliver(invocation, peer, fetched, output)
 
 
+@command("reply")
+@peer_argument
+@task_id_argument
+@click.argument("answer", metavar="TEXT", type=text)
+@click.option(
+    "--question", type=click.IntRange(1, 2**31), metavar="N", help="Reply only to question N."
+)
+def reply(
+    invocation: Invocation, peer: str, task_id: str, answer: str, question: int | None
+) -> None:
+    """Answer the question that a running task has asked. This costs nothing."""
+    order = invocation.daemon.call(orders.REPLY, OrderReply(peer, task_id, answer, question))
+    invocation.answer(order, _order_lines)
+
+
+@command("follow")
+@peer_argument
+@task_id_argument
+def follow(invocation: Invocation, peer: str, task_id: str) -> None:
+    """Print a task's progress, output and questions until it ends, as `buy --follow` does."""
+    from tallynode.node.cli.support.following import follow_order, printer_for
+    from tallynode.wire.admin.follow import FollowOrder
+
+    printer = printer_for(invocation)
+    order = follow_order(invocation, FollowOrder(peer, task_id), printer)
+    if not succeeded(order, wait=True):
+        invocation.answer(order)
+        raise order_failure(invocation, order)
+    results.deliver(invocation, order.peer, order, None, printer)
+
+
 def _resolved_lines(done: BulkResolved) -> list[str]:
     skipped = f" Left {done.skipped} that cannot be resolved in that way." if done.skipped else ""
     return [f"Resolved {count(done.resolved, 'order')}.{skipped}"]
@@ -303,6 +337,8 @@ order_group = click.Group(
         _step_command("submit", orders.SUBMIT, "Send a paid or free order to its seller."),
         _step_command("status", orders.STATUS, "Ask the seller for the state of the task."),
         _step_command("cancel", orders.CANCEL, "Ask the seller to cancel the task."),
+        follow,
+        reply,
         approve,
         deny,
         list_orders,

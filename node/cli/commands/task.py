@@ -8,7 +8,15 @@ import click
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import task_id_argument, text
-from tallynode.node.cli.support.format import charged, count, history, price, section, timestamp
+from tallynode.node.cli.support.format import (
+    charged,
+    count,
+    history,
+    peer_of,
+    price,
+    section,
+    timestamp,
+)
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.pages import (
     DEFAULT_SHOWN,
@@ -20,6 +28,7 @@ from tallynode.node.cli.support.pages import (
 )
 from tallynode.node.cli.support.terminal import fields, table
 from tallynode.wire.admin import tasks
+from tallynode.wire.admin.orders import OrderView
 from tallynode.wire.admin.tasks import (
     ManyTasks,
     OutputRange,
@@ -133,9 +142,22 @@ def _detail_lines(task: TaskDetail) -> list[str]:
     return (
         _task_lines(task)
         + section(given)
+        + section(_purchase_lines(task.purchases))
         + history(task.history)
         + section(["log:", *log] if log else [])
     )
+
+
+def _purchase_lines(purchases: list[OrderView]) -> list[str]:
+    rows = [
+        (peer_of(order), order.task_id, order.service, order.state, price(order), order.charged)
+        for order in purchases
+    ]
+    if not rows:
+        return []
+    total = sum(int(order.charged or 0) for order in purchases)
+    lines = table(rows, ("PEER", "TASK ID", "SERVICE", "STATE", "PRICE", "CHARGED"))
+    return [f"purchases, which cost {total} in all:", *(f"  {line}" for line in lines)]
 
 
 @command("show")
@@ -146,7 +168,24 @@ def show(invocation: Invocation, owner: str, task_id: str) -> None:
 
     TASK_ID may be any beginning of the id that no other task of the owner has.
     """
+    """Show a task, its purchases, its history and its log."""
     invocation.answer(invocation.daemon.call(tasks.SHOW, TaskKey(owner, task_id)), _detail_lines)
+
+
+@command("follow")
+@_owner_argument
+@task_id_argument
+def follow(invocation: Invocation, owner: str, task_id: str) -> None:
+    """Print a running task's log, progress and output until the task ends.
+
+    The output goes to standard output, and the rest to standard error.
+    """
+    from tallynode.node.cli.support.following import follow_task, printer_for
+
+    printer = printer_for(invocation)
+    task = follow_task(invocation, TaskKey(owner, task_id), printer)
+    printer.note(": ".join(filter(None, (f"The task's state is {task.state}", task.error))))
+    invocation.answer(task)
 
 
 @command("output")
@@ -296,6 +335,6 @@ def forget(invocation: Invocation, owner: str, task_id: str) -> None:
 
 task_group = click.Group(
     "task",
-    [list_tasks, show, output, resolve, refund, payment, forget],
+    [list_tasks, show, follow, output, resolve, refund, payment, forget],
     help="Manage the tasks that this node sold.\n\nOWNER is the buyer, as `task list` prints it.",
 )

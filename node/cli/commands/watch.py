@@ -1,10 +1,13 @@
 """The `watch` command, which prints each change to a task or an order as it happens."""
 
+import time
+
 import click
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.arguments import text
+from tallynode.node.cli.support.following import progress_text
 from tallynode.node.cli.support.format import count, peer_of, timestamp
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.wire.admin.events import (
@@ -16,6 +19,7 @@ from tallynode.wire.admin.events import (
     OrderEvent,
     TaskEvent,
 )
+from tallynode.wire.admin.follow import OutputEvent, ProgressEvent
 
 
 def _print_event(event: EventLine) -> None:
@@ -29,6 +33,15 @@ def _print_event(event: EventLine) -> None:
             _print_change(event, f"task  {task.owner} {task.task_id}", task.service)
         case OrderEvent(order=order):
             _print_change(event, f"order {peer_of(order)} {order.task_id}", order.service)
+        case ProgressEvent():
+            _print_report(event, f"progress: {progress_text(event)}")
+        case OutputEvent():
+            _print_report(event, f"output: {event.text or f'{len(event.data)} bytes'}")
+
+
+def _print_report(event: ProgressEvent | OutputEvent, report: str) -> None:
+    name = f"task  {event.owner}" if event.peer is None else f"order {event.peer}"
+    terminal.print_lines([f"{timestamp(int(time.time()))}  {name} {event.task_id}  {report}"])
 
 
 def _print_change(event: TaskEvent | OrderEvent, name: str, service: str | None) -> None:
@@ -37,8 +50,9 @@ def _print_change(event: TaskEvent | OrderEvent, name: str, service: str | None)
 
 @command("watch")
 @click.option("--task-id", type=text, metavar="ID", help="Follow only this task.")
-def watch(invocation: Invocation, task_id: str | None) -> None:
-    """Follow sales and purchases as they happen.
+@click.option("--changes-only", is_flag=True, help="Leave out progress and output.")
+def watch(invocation: Invocation, task_id: str | None, changes_only: bool) -> None:
+    """Follow sales and purchases as they happen, with the progress and output of each task.
 
     With --json, each event is printed as one line of JSON.
     """
@@ -46,7 +60,7 @@ def watch(invocation: Invocation, task_id: str | None) -> None:
 
     invocation.json_lines = True
     daemon = invocation.daemon
-    stream = daemon.begin(EVENTS, EventFilter(task_id))
+    stream = daemon.begin(EVENTS, EventFilter(task_id, live=not changes_only))
     try:
         while not stream.ended:
             daemon.advance()

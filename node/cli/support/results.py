@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,6 +14,9 @@ from tallynode.node.cli.support.arguments import complete_file
 from tallynode.node.cli.support.invocation import Invocation
 from tallynode.node.cli.support.progress import bar
 from tallynode.wire.admin.orders import RESULT, BuyReply, FetchedResult, ResultRange
+
+if TYPE_CHECKING:
+    from tallynode.node.cli.support.following import LivePrinter
 
 output_option = click.option(
     "--output", "-o", metavar="FILE", shell_complete=complete_file, help="Write the result to FILE."
@@ -72,15 +76,22 @@ def pieces_of(
 
 
 def deliver(
-    invocation: Invocation, peer: str, reply: BuyReply | FetchedResult, output: str | None
+    invocation: Invocation,
+    peer: str,
+    reply: BuyReply | FetchedResult,
+    output: str | None,
+    printer: "LivePrinter | None" = None,
 ) -> None:
-    """Write a result that the daemon has to the file `output`, or else to standard output."""
+    """Write a result that the daemon has to the file `output`, or else to standard output.
+
+    What `printer` has printed of the result is not printed again.
+    """
     data = pieces_of(invocation, peer, reply)
     try:
         if output is not None:
             save(output, data, reply.result_bytes or 0)
             reply.result_file = os.path.abspath(output)
         elif not invocation.as_json:
-            terminal.print_pieces(data)
+            (printer.print_rest if printer else terminal.print_pieces)(data)
     finally:
         invocation.answer(reply)

@@ -23,7 +23,7 @@ def escape(text: str, keep: str = "") -> str:
     )
 
 
-def _write(descriptor: int, data: bytes) -> None:
+def write(descriptor: int, data: bytes) -> None:
     # sys.stdout is not used, because its encoding follows the locale, and because Python would try
     # a failed write again at exit.
     with open(descriptor, "wb", closefd=False) as file:
@@ -31,7 +31,7 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 def print_lines(lines: Iterable[str], descriptor: int = STDOUT) -> None:
-    _write(descriptor, "".join(f"{escape(line)}\n" for line in lines).encode())
+    write(descriptor, "".join(f"{escape(line)}\n" for line in lines).encode())
 
 
 def print_note(*lines: str) -> None:
@@ -50,7 +50,7 @@ def can_ask() -> bool:
 
 def confirm(question: str) -> bool:
     """Ask a question on the terminal. Any answer but yes means no."""
-    _write(STDERR, f"{escape(question)} [y/N] ".encode())
+    write(STDERR, f"{escape(question)} [y/N] ".encode())
     return os.read(STDIN, _MAX_LINE_BYTES).strip().lower() in (b"y", b"yes")
 
 
@@ -66,7 +66,7 @@ def print_json(value: object, *, one_line: bool = False) -> None:
 
 def print_raw(text: str) -> None:
     """Print text that is known to be safe, with no escape and no line end."""
-    _write(STDOUT, text.encode())
+    write(STDOUT, text.encode())
 
 
 def _to_builtins(value: object) -> object:
@@ -79,13 +79,13 @@ def print_pieces(pieces: Iterable[bytes]) -> None:
     """Print bytes exactly to a pipe or a file. On a terminal, escape them and end the line."""
     if not os.isatty(STDOUT):
         for piece in pieces:
-            _write(STDOUT, piece)
+            write(STDOUT, piece)
         return
     text = ""
     for text in codecs.iterdecode(pieces, "utf-8", "backslashreplace"):
-        _write(STDOUT, escape(text, keep="\n\t").encode())
+        write(STDOUT, escape(text, keep="\n\t").encode())
     if not text.endswith("\n"):
-        _write(STDOUT, b"\n")
+        write(STDOUT, b"\n")
 
 
 class ProgressLine:
@@ -103,14 +103,14 @@ class ProgressLine:
         width = (os.get_terminal_size(STDERR).columns or 80) - 1
         line = escape(text).encode("ascii", "backslashreplace").decode()[:width]
         if line != self._shown:
-            _write(STDERR, f"\r{line.ljust(len(self._shown))}".encode())
+            write(STDERR, f"\r{line.ljust(len(self._shown))}".encode())
             self._shown = line
 
     def clear(self) -> None:
         if self._shown:
             # The terminal may have echoed ^C after the text.
             width = (os.get_terminal_size(STDERR).columns or 80) - 1
-            _write(STDERR, f"\r{' ' * min(width, len(self._shown) + 2)}\r".encode())
+            write(STDERR, f"\r{' ' * min(width, len(self._shown) + 2)}\r".encode())
             self._shown = ""
 
 

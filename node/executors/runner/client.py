@@ -11,6 +11,7 @@ from tallynode.node.executors import outcomes
 from tallynode.node.executors.hooks import HOOK_TIMEOUT_SECS
 from tallynode.node.executors.launcher import (
     Answer,
+    CallResult,
     Job,
     Launcher,
     NoAnswer,
@@ -40,13 +41,14 @@ class RemoteLauncher:
         self.states = connection.states
         self._connection = connection
         self._numbers = itertools.count()
+        self._jobs: dict[str, RunnerCall] = {}
 
     async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
         await trio.lowlevel.checkpoint_if_cancelled()
         if cancel.is_set():
             return outcomes.WITHDRAWN
         call = self._connection.enqueue(protocol.RunJob(next(self._numbers), job))
-        call.report = report
+        call.report, self._jobs[job.id] = report, call
         call.spool = spool = Spool(job.result_file) if job.result_file else None
         try:
             async with move_on_when(cancel):
@@ -54,6 +56,7 @@ class RemoteLauncher:
                     call, RUNNER_WAIT_SECS, job.timeout_secs, may_queue=job.verb == "run"
                 )
         finally:
+            self._jobs.pop(job.id, None)
             if not call.done.is_set():
                 with self._connection.cancelling(call), trio.CancelScope(shield=True):
                     await self._wait(call, 0, 0)
@@ -67,6 +70,11 @@ class RemoteLauncher:
         if cancel.is_set():
             return outcomes.WITHDRAWN
         return outcomes.not_started(f"no runner took the job: {self._connection.last_error}")
+
+    def respond(self, job_id: str, result: CallResult) -> None:
+        if (call := self._jobs.get(job_id)) is not None:
+            call.began_at = trio.current_time()
+            self._connection.respond(job_id, result)
 
     async def ask(self, program: Program, document: bytes) -> Answer:
         call = self._connection.enqueue(protocol.RunHook(next(self._numbers), program, document))

@@ -5,7 +5,7 @@ sent, or was sent only in part, waits for the next runner.
 """
 
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -16,7 +16,9 @@ from attrs import define, field
 from tallynode.node.executors.launcher import (
     LOADING,
     READY,
+    Ask,
     Began,
+    CallResult,
     Program,
     ProgramState,
     ProgramStates,
@@ -43,7 +45,7 @@ class RunnerCall:
     reply: protocol.RunnerReply | None = None
     spool: Spool | None = None
     report: Report = ignore_event
-    began_at: float | None = None
+    began_at: float | None = None  # When the job began, or last stopped or resumed its time.
     dequeued: trio.Event = field(factory=trio.Event)  # The call is sent or done.
     done: trio.Event = field(factory=trio.Event)
 
@@ -70,6 +72,7 @@ class RunnerConnection:
         self._unsent: OrderedDict[int, RunnerCall] = OrderedDict()
         self._in_flight: dict[int, RunnerCall] = {}  # The calls that are sent or being sent.
         self._cancels: set[int] = set()
+        self._results: deque[protocol.RespondToJob] = deque()  # A job has few calls at a time.
         self._programs: frozenset[Program] | None = None
         self._sent_programs: frozenset[Program] | None = None
         self._programs_sent = 0
@@ -87,6 +90,10 @@ class RunnerConnection:
         call = self._unsent[request.call] = RunnerCall(request.call, protocol.pack(request))
         self._has_work.set()
         return call
+
+    def respond(self, job_id: str, result: CallResult) -> None:
+        self._results.append(protocol.RespondToJob(job_id, result))
+        self._has_work.set()
 
     def withdraw(self, call: RunnerCall) -> None:
         """Finish the call if it is still queued, and keep it from being queued again."""
@@ -167,7 +174,7 @@ class RunnerConnection:
                 call.reply, call.sent = message, True
                 call.finish()
             case protocol.JobReport() if call := self._in_flight.get(message.call):
-                if isinstance(message.event, Began):
+                if isinstance(message.event, Began | Ask):
                     call.began_at = trio.current_time()
                 call.report(message.event)
             case protocol.ResultChunk() if call := self._in_flight.get(message.call):
@@ -195,6 +202,8 @@ class RunnerConnection:
                     )
                 elif self._cancels:
                     await stream.send_all(protocol.pack(protocol.CancelJob(self._cancels.pop())))
+                elif self._results:
+                    await stream.send_all(protocol.pack(self._results.popleft()))
                 elif self._unsent:
                     number, call = self._unsent.popitem(last=False)
                     self._in_flight[number] = call
@@ -207,6 +216,7 @@ class RunnerConnection:
                     await self._has_work.wait()
 
     def _release_in_flight(self) -> None:
+        self._results.clear()
         while self._in_flight:
             number, call = self._in_flight.popitem()
             if call.sent or call.withdrawn:

@@ -10,10 +10,18 @@ import msgspec
 import trio
 from msgspec import Struct, field
 
-from tallynode.node.executors.launcher import Answer, Job, JobEvent, Outcome, Program, ProgramState
+from tallynode.node.executors.launcher import (
+    Answer,
+    CallResult,
+    Job,
+    JobEvent,
+    Outcome,
+    Program,
+    ProgramState,
+)
 
 # The two ends can have different versions only if tallynode was upgraded under a running daemon.
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES = 65 << 20  # This exceeds the longest prompt and the largest held output.
 _LENGTH_BYTES = 4
 _READ_BYTES = 1 << 18
@@ -40,6 +48,13 @@ class CancelJob(Struct, tag="Cancel"):
     """Asks the runner to cancel a job. The job still gets a reply."""
 
     call: int
+
+
+class RespondToJob(Struct, tag="Respond"):
+    """Asks the runner to call `Launcher.respond`."""
+
+    job_id: str
+    result: CallResult
 
 
 class KeepPrograms(Struct, tag="Keep"):
@@ -132,7 +147,7 @@ class MessageReader(Generic[T]):
         return data
 
 
-DaemonMessage = RunJob | RunHook | CancelJob | KeepPrograms
+DaemonMessage = RunJob | RunHook | CancelJob | RespondToJob | KeepPrograms
 DAEMON_MESSAGES: msgspec.msgpack.Decoder[DaemonMessage] = msgspec.msgpack.Decoder(DaemonMessage)
 RunnerMessage = RunnerHello | RunnerReply | ResultChunk | JobReport | StatesReport | Heartbeat
 RUNNER_MESSAGES: msgspec.msgpack.Decoder[RunnerMessage] = msgspec.msgpack.Decoder(RunnerMessage)

@@ -22,7 +22,15 @@ from msgspec.structs import replace
 from tallynode.config import layout
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.dumpable import make_undumpable
-from tallynode.node.executors.launcher import Job, JobEvent, NoAnswer, Outcome, Report
+from tallynode.node.executors.launcher import (
+    Job,
+    JobEvent,
+    Log,
+    NoAnswer,
+    Outcome,
+    Progress,
+    Report,
+)
 from tallynode.node.executors.local import LocalLauncher, open_local_launcher
 from tallynode.node.executors.runner import protocol
 from tallynode.node.executors.sandbox.directories import temporary_files
@@ -37,6 +45,7 @@ _PASSED_DESCRIPTOR = 3
 
 HEARTBEAT_SECS = 10.0
 _CHUNK_BYTES = 1 << 20
+_MAX_WAITING_REPORT_BYTES = 1 << 20  # Beyond this, reports of progress and logs are dropped.
 
 
 class _Session:
@@ -47,7 +56,7 @@ class _Session:
         self._launcher = launcher
         self._sending = trio.Lock()
         self._cancels: dict[int, trio.Event] = {}
-        # Events that wait to be sent. Each job has few, and the job's reply waits behind them.
+        # Events that wait to be sent. A job's reply waits behind them.
         self._reports = bytearray()
         self._has_reports = trio.Event()
         self._programs_seen = 0
@@ -77,6 +86,8 @@ class _Session:
                 nursery.start_soon(self._ask, request)
             case protocol.CancelJob() if request.call in self._cancels:
                 self._cancels[request.call].set()
+            case protocol.RespondToJob():
+                self._launcher.respond(request.job_id, request.result)
             case protocol.KeepPrograms():
                 logging.getLogger("tallynode.node.executors").setLevel(request.log_level)
                 self._launcher.keep(request.programs)
@@ -107,7 +118,9 @@ class _Session:
         job, cancel = request.job, self._cancels[request.call]
 
         def report(event: JobEvent) -> None:
-            self._report(protocol.JobReport(request.call, event))
+            is_behind = len(self._reports) > _MAX_WAITING_REPORT_BYTES
+            if not (is_behind and isinstance(event, Progress | Log)):
+                self._report(protocol.JobReport(request.call, event))
 
         if job.result_file is None:
             outcome = await self._launcher.run(job, cancel, report)

@@ -33,16 +33,19 @@ class ErrorLog:
     def note_prompt(self) -> None:
         self._may_quote_a_prompt = True
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes) -> str:
+        """Log the lines that this chunk completes, and return them without the worker's secrets."""
+        texts = []
         lines = list(self._lines.feed(chunk))
         # The log would drop most of a flood anyway, so no time is spent on offering every line.
         if (skipped := len(lines) - _MAX_LINES_PER_READ) > 0:
             log.debug("worker %s: %d lines of standard error were not logged", self._name, skipped)
         for line in lines[-_MAX_LINES_PER_READ:]:
             if data := line.head + b"..." if isinstance(line, OverlongLine) else line.rstrip():
-                self._add(data.decode(errors="replace"))
+                texts.append(self._add(data.decode(errors="replace")))
+        return "".join(f"{text}\n" for text in texts)
 
-    def _add(self, text: str) -> None:
+    def _add(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         # Standard error may quote a prompt, so it is logged only at the level debug.
@@ -52,3 +55,4 @@ class ErrorLog:
             self._last_error_line = text
         elif text == _PYTHON_TRACEBACK:
             self._last_error_line = ""
+        return text

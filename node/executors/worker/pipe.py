@@ -30,13 +30,18 @@ class RequestPipe:
         self._poller.register(self._descriptor, select.POLLOUT)
         self._size = 0
         self._written = 0
-        # Bytes that wait for room in the pipe: one request, and at most one cancel for each job.
+        # Bytes that wait for room in the pipe: one request, and each job's cancel and results.
         self._unwritten = bytearray()
 
     @property
     def end(self) -> int:
         """The position after the last byte that was put."""
         return self._written + len(self._unwritten)
+
+    @property
+    def backlog(self) -> int:
+        """The number of bytes that wait for room in the pipe."""
+        return len(self._unwritten)
 
     def position(self) -> int:
         """Return the position up to which the worker has read."""

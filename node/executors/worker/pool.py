@@ -11,6 +11,7 @@ from tallynode.node.executors import outcomes
 from tallynode.node.executors.launcher import (
     LOADING,
     READY,
+    CallResult,
     Job,
     Outcome,
     Program,
@@ -63,7 +64,7 @@ class WorkerPool:
         # Each queued job has a caller waiting in `run`, so admission control bounds the queue.
         # Tasks wait in the order of their arrival, behind all jobs that start no work.
         self._queue = OrderedDict[str, PendingJob]()
-        self._open_job_ids: set[str] = set()
+        self._open_jobs: dict[str, PendingJob] = {}
         self._workers: list[WorkerProcess] = []
         self._state = LOADING
         self._start_error: str | None = None
@@ -75,21 +76,25 @@ class WorkerPool:
         self._retire_if_unwanted()
 
     async def run(self, job: Job, cancel: trio.Event, report: Report) -> Outcome:
-        if job.id in self._open_job_ids:
+        if job.id in self._open_jobs:
             raise RuntimeError(f"job {job.id} is running already")
         deadline = trio.current_time() + _start_timeout(job)
         pending = PendingJob(job, report, protocol.request_line(job), deadline)
-        self._open_job_ids.add(job.id)
+        self._open_jobs[job.id] = pending
         self._queue[job.id] = pending
         self._queue.move_to_end(job.id, last=pending.is_task)
         self._update()
         try:
             return await self._wait(pending, cancel)
         finally:
-            self._open_job_ids.remove(job.id)
+            del self._open_jobs[job.id]
             if pending.has_begun and pending.is_task:
                 self._last_progress_at = trio.current_time()
             self._retire_if_unwanted()
+
+    def respond(self, job_id: str, result: CallResult) -> None:
+        if (pending := self._open_jobs.get(job_id)) and pending.worker:
+            pending.worker.respond(pending, result)
 
     def _update(self) -> None:
         """Work out the pool's state, and then send or refuse the queued jobs."""
@@ -141,9 +146,11 @@ class WorkerPool:
         outcome = pending.outcome
         if outcome is None:
             await self._cancel(pending)
-            outcome = (
+            outcome = pending.overflow or (
                 outcomes.timed_out(pending.job) if pending.has_begun else self._unread(pending)
             )
+            if pending.outcome is not None:
+                outcome = replace(outcome, charge=pending.outcome.charge)
         reported = pending.outcome
         if (
             reported
@@ -159,16 +166,16 @@ class WorkerPool:
         return outcome
 
     async def _wait_for_end(self, pending: PendingJob, cancel: trio.Event) -> None:
-        """Return when the job has an outcome, is cancelled, or has run out of time."""
+        """Return when the job has an outcome, is cancelled, or has reached a limit."""
         expires_at = trio.current_time() + pending.job.timeout_secs
         was_late = False
-        while pending.outcome is None:
+        while pending.outcome is None and pending.overflow is None:
             with trio.CancelScope(deadline=pending.deadline) as pending.wait_scope:
                 await cancel.wait()
                 return
             if pending.outcome is None and pending.worker is not None:
                 pending.worker.catch_up()  # An answer that is already written counts.
-            if pending.outcome is not None:
+            if pending.outcome is not None or pending.overflow is not None:
                 return
             now = trio.current_time()
             if now - pending.deadline > LATE_SECS and not was_late:
@@ -224,7 +231,7 @@ class WorkerPool:
             pending.worker.abandon(pending)
 
     def _retire_if_unwanted(self) -> None:
-        if not self._kept and not self._open_job_ids:
+        if not self._kept and not self._open_jobs:
             for worker in self._workers:
                 worker.retire()
 
@@ -245,7 +252,7 @@ class WorkerPool:
     async def _keep_one_running(self, nursery: trio.Nursery) -> None:
         pauses = backoff(FIRST_RESTART_SECS, MAX_RESTART_SECS)
         trial_secs = 0.0
-        while self._kept or self._open_job_ids:
+        while self._kept or self._open_jobs:
             started_at = trio.current_time()
             if (worker := self._start()) is not None:
                 nursery.start_soon(worker.serve, trial_secs)

@@ -13,9 +13,24 @@ from contextlib import closing, suppress
 
 import trio
 from attrs import define, field, frozen
+from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.launcher import Began, Job, Outcome, Program, Report
+from tallynode.node.executors.launcher import (
+    MAX_HELD_OUTPUT_BYTES,
+    MAX_LIVE_OUTPUT_BYTES,
+    Ask,
+    Began,
+    Buy,
+    CallResult,
+    Job,
+    JobEvent,
+    Log,
+    Outcome,
+    Output,
+    Program,
+    Report,
+)
 from tallynode.node.executors.process import (
     LINGER_SECS,
     ChildProcess,
@@ -31,6 +46,9 @@ from tallynode.node.executors.worker.protocol import LineSplitter, OverlongLine,
 log = logging.getLogger(__name__)
 
 HEALTHY_SECS = 10.0  # A worker that has lived this long counts as having started.
+MAX_OPEN_CALLS = 64  # The questions and purchases of one task that have no result yet.
+# The daemon lets a question expire after the task's timeout. The job waits this much longer.
+QUESTION_MARGIN_SECS = 60.0
 _READ_BYTES = 1 << 16
 _MAX_WARNINGS_PER_READ = 100
 
@@ -48,6 +66,11 @@ class PendingJob:
     worker: "WorkerProcess | None" = None
     has_begun: bool = False  # A worker has read the job, so no other worker may get the job.
     outcome: Outcome | None = None
+    is_cancelled: bool = False  # The worker was asked to end the job.
+    output_bytes: int = 0
+    overflow: Outcome | None = None  # The job's outcome, once its partial output is over the limit.
+    # For each call that has no result yet: the job's remaining seconds, if the call stops its time.
+    open_calls: dict[int, float | None] = field(factory=dict)
 
     @property
     def is_task(self) -> bool:
@@ -57,8 +80,33 @@ class PendingJob:
     def begin(self) -> None:
         self.has_begun, self.line = True, b""
         if self.is_task:
-            self.deadline = self.wait_scope.deadline = trio.current_time() + self.job.timeout_secs
+            self._allow(self.job.timeout_secs)
             self.report(Began())
+
+    def _allow(self, secs: float) -> None:
+        self.deadline = self.wait_scope.deadline = trio.current_time() + secs
+
+    def add_output(self, data: bytes) -> None:
+        room = min(self.job.max_output_bytes, MAX_HELD_OUTPUT_BYTES) - self.output_bytes
+        if shown := data[: max(0, min(room, MAX_LIVE_OUTPUT_BYTES - self.output_bytes))]:
+            self.report(Output(shown))
+        self.output_bytes += len(data)
+        # Cancelling a job does not end external work, so the limit is then left to the result.
+        if len(data) > room and not self.job.program.reattach:
+            self.overflow = protocol.too_long(self.job)
+            self.wait_scope.cancel()
+
+    def open_call(self, call: Ask | Buy) -> None:
+        is_stopped = any(secs is not None for secs in self.open_calls.values())
+        self.open_calls[call.call] = None
+        if isinstance(call, Ask) and not is_stopped:
+            self.open_calls[call.call] = self.deadline - trio.current_time()
+            self._allow(self.job.timeout_secs + QUESTION_MARGIN_SECS)
+        self.report(call)
+
+    def close_call(self, number: int) -> None:
+        if (remaining_secs := self.open_calls.pop(number)) is not None:
+            self._allow(remaining_secs)
 
     def finish(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -199,13 +247,24 @@ class WorkerProcess:
 
     def cancel(self, pending: PendingJob) -> None:
         """Ask the worker to end a job that can no longer be taken back."""
+        pending.is_cancelled = True
+        self._put_between_jobs(protocol.cancel_line(pending.job))
+
+    def respond(self, pending: PendingJob, result: CallResult) -> None:
+        """Give the worker the result of a job's call, unless the job is over."""
+        is_running = pending.outcome is None and not pending.is_cancelled
+        if is_running and result.call in pending.open_calls:
+            pending.close_call(result.call)
+            self._put_between_jobs(protocol.result_line(pending.job, result))
+
+    def _put_between_jobs(self, line: bytes) -> None:
         if self.is_stopping:
             return
         # An unread job must be the last line in the pipe, or else reading it would not empty the
         # pipe. A job that the worker has read in part cannot be moved, and counts as begun.
         self.return_unread()
         self._begin_unread()
-        self._put(protocol.cancel_line(pending.job))
+        self._put(line)
         self._on_change()
 
     def forget(self, pending: PendingJob) -> None:
@@ -379,8 +438,29 @@ class WorkerProcess:
             self._skip("names no running task")
         elif line.is_answer:
             self._finish_job(pending, line.outcome(pending.job))
-        else:
-            self._skip('has neither "result" nor "error"')
+        elif isinstance(events := line.events(), str):
+            self._skip(events)
+        elif not (pending.is_cancelled or pending.overflow):
+            for event in events:
+                self._handle_event(pending, event)
+
+    def _handle_event(self, pending: PendingJob, event: JobEvent | CallResult) -> None:
+        match event:
+            case Output():
+                pending.add_output(event.data)
+            case Ask() | Buy() if event.call in pending.open_calls:
+                self._skip('repeats the number of a "call" that has no result yet')
+            case Ask() | Buy() if len(pending.open_calls) >= MAX_OPEN_CALLS:
+                why = f"a task may wait for at most {MAX_OPEN_CALLS} calls at once"
+                self._handle_event(pending, CallResult(event.call, error=why))
+            case Ask() | Buy():
+                pending.open_call(event)
+            case CallResult() if self._input.backlog < _READ_BYTES:
+                self._put_between_jobs(protocol.result_line(pending.job, event))
+            case CallResult():
+                self._skip("makes a bad call, while earlier results are unread")
+            case _:
+                pending.report(event)
 
     def _job_named(self, job_id: str | None) -> PendingJob | None:
         if self._unread and self._unread.pending.job.id == job_id:
@@ -389,7 +469,9 @@ class WorkerProcess:
 
     def _finish_job(self, pending: PendingJob, outcome: Outcome) -> None:
         self.has_answered = True
-        pending.finish(outcome)
+        pending.finish(
+            replace(pending.overflow, charge=outcome.charge) if pending.overflow else outcome
+        )
         self.forget(pending)
 
     def _skip(self, problem: str) -> None:
@@ -401,4 +483,6 @@ class WorkerProcess:
     async def _read_errors(self) -> None:
         async for chunk in self._child.stderr:
             self.note_progress()  # The chunk may quote a prompt that the worker has just read.
-            self._errors.feed(bytes(chunk))
+            if text := self._errors.feed(bytes(chunk)):
+                for pending in self._running.values():
+                    pending.report(Log(text))

@@ -2,8 +2,10 @@
 
 import json
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import TypeGuard
 
 import msgspec
 from attrs import frozen
@@ -11,7 +13,20 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.launcher import MAX_HELD_OUTPUT_BYTES, Job, Outcome, Program
+from tallynode.node.executors.launcher import (
+    MAX_HELD_OUTPUT_BYTES,
+    Ask,
+    Buy,
+    CallResult,
+    Job,
+    JobEvent,
+    Outcome,
+    Output,
+    Program,
+    Progress,
+)
+from tallynode.wire.a2a.live import MAX_PROGRESS_TEXT_BYTES, MAX_QUESTION_BYTES
+from tallynode.wire.artifacts import MAX_PROMPT_BYTES
 
 MAX_ERROR_BYTES = 2048
 MAX_HANDLE_BYTES = 512
@@ -19,6 +34,7 @@ EDGE_BYTES = 1024  # This much is kept from each end of a line that is over the 
 _LINE_SLACK_BYTES = 1 << 16
 _MAX_ESCAPE_BYTES = 6  # One byte of a result may be written as \u0001.
 _MAX_OBJECTS_TRIED = 8
+_MAX_NAME_BYTES = 1024
 
 # Every request begins with this byte. The daemon writes the byte ahead of the first request, and
 # learns that the worker has loaded when the worker reads it. The stream is the same as without it.
@@ -58,6 +74,16 @@ def cancel_line(job: Job) -> bytes:
     return _line({"type": "cancel", "id": job.id})
 
 
+def result_line(job: Job, result: CallResult) -> bytes:
+    message = {"type": "reply", "id": job.id, "call": result.call}
+    if result.error is not None:
+        return _line(message | {"error": result.error})
+    try:
+        return _line(message | {"result": result.data.decode()})
+    except UnicodeDecodeError:
+        return _line(message | {"result_base64": b64encode(result.data).decode()})
+
+
 def _line(message: Mapping[str, object]) -> bytes:
     line = msgspec.json.encode(message)
     if not line.isascii():
@@ -68,7 +94,7 @@ def _line(message: Mapping[str, object]) -> bytes:
 
 
 def line_limit(max_output_bytes: int) -> int:
-    """Return the length of the longest reply that could hold a result within the limit."""
+    """Return the length of the longest line that could hold a result within the limit."""
     return _MAX_ESCAPE_BYTES * min(max_output_bytes, MAX_HELD_OUTPUT_BYTES) + _LINE_SLACK_BYTES
 
 
@@ -143,6 +169,13 @@ class WorkerLine(msgspec.Struct, gc=False):
     handle: object = UNSET
     log: object = UNSET
     charge: object = None
+    progress: object = UNSET
+    text: object = ""
+    output: object = UNSET
+    output_base64: object = UNSET
+    ask: object = UNSET
+    buy: object = UNSET
+    call: object = 0
 
     @property
     def stated_concurrency(self) -> int | None:
@@ -156,6 +189,34 @@ class WorkerLine(msgspec.Struct, gc=False):
             return True
         others = self.result_base64, self.not_started, self.cancelled, self.unknown, self.retry
         return any(isinstance(value, str) for value in (*others, self.handle))
+
+    def events(self) -> list[JobEvent | CallResult] | str:
+        """Return what a line that is no answer reports, or else what is wrong with the line.
+
+        A call that cannot be made is returned as its result, since the worker waits for one.
+        """
+        events: list[JobEvent | CallResult] = []
+        if isinstance(self.output, str):
+            events.append(Output(self.output.encode(errors="replace")))
+        if isinstance(self.output_base64, str):
+            try:
+                events.append(Output(b64decode(self.output_base64, validate=True)))
+            except ValueError:
+                return 'has an "output_base64" that is not base64'
+        if self.progress is not UNSET:
+            fraction = self.progress
+            if not (fraction is None or (isinstance(fraction, int | float) and 0 <= fraction <= 1)):
+                return 'has a "progress" that is neither null nor a number from 0 to 1'
+            text = (
+                _truncated(self.text, MAX_PROGRESS_TEXT_BYTES) if isinstance(self.text, str) else ""
+            )
+            events.append(Progress(None if fraction is None else float(fraction), text))
+        if self.ask is not UNSET or self.buy is not UNSET:
+            if type(self.call) is not int or not 0 <= self.call < 2**53:
+                return 'has a "call" that is not a whole number'
+            is_question = self.ask is not UNSET
+            events.append(_ask(self.call, self.ask) if is_question else _buy(self.call, self.buy))
+        return events or 'has neither "result" nor "error"'
 
     @property
     def _has_result(self) -> bool:
@@ -224,8 +285,32 @@ def _amount_text(value: object) -> str:
     )
 
 
-def _truncated(text: str) -> str:
-    return text.encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")
+def _truncated(text: str, max_bytes: int = MAX_ERROR_BYTES) -> str:
+    return text.encode(errors="replace")[:max_bytes].decode(errors="ignore")
+
+
+def _is_text(value: object, max_bytes: int) -> TypeGuard[str]:
+    return isinstance(value, str) and _truncated(value, max_bytes) == value
+
+
+def _ask(call: int, question: object) -> Ask | CallResult:
+    if _is_text(question, MAX_QUESTION_BYTES):
+        return Ask(call, question)
+    return CallResult(call, error=f"a question is text of at most {MAX_QUESTION_BYTES} bytes")
+
+
+def _buy(call: int, wanted: object) -> Buy | CallResult:
+    members = wanted if isinstance(wanted, dict) else {}
+    peer, service, prompt = members.get("peer"), members.get("service"), members.get("input")
+    if not (_is_text(peer, _MAX_NAME_BYTES) and _is_text(service, _MAX_NAME_BYTES)):
+        return CallResult(call, error='a purchase needs a "peer" and a "service", both as text')
+    if isinstance(prompt, dict):
+        with suppress(RecursionError):
+            prompt = json.dumps(prompt, ensure_ascii=False)
+    if not _is_text(prompt, MAX_PROMPT_BYTES):
+        why = f'the "input" of a purchase is text or an object, of at most {MAX_PROMPT_BYTES} bytes'
+        return CallResult(call, error=why)
+    return Buy(call, peer, service, prompt)
 
 
 def too_long(job: Job) -> Outcome:

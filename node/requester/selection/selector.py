@@ -97,14 +97,18 @@ class ProviderSelector:
     async def prepare(self, wanted: Brief) -> Order:
         return await detached(self._nursery, partial(self._place, wanted, None))
 
-    async def buy(self, wanted: Brief, drive: events.Drive, *, wait: bool) -> Order:
+    async def buy(
+        self, wanted: Brief, drive: events.Drive, *, wait: bool, until_question: bool = False
+    ) -> Order:
         """Begin or resume a purchase, and watch it. Cancelling the call stops only the watching."""
         place = partial(self._place, wanted, drive)
         while True:
             order = await detached(self._nursery, place)
             is_taken_up = order.accepted or lifecycle.waits_for_slot(order)
             if lifecycle.next_step(order) and (wait or not is_taken_up):
-                order = await self._driver.buy(order.provider, wanted, drive, wait=wait)
+                order = await self._driver.buy(
+                    order.provider, wanted, drive, wait=wait, until_question=until_question
+                )
                 if order.key in self._moving and not order.driven:
                     continue  # The provider has refused the order, which is moving to another.
             # Another call with the same task id may have moved it to another provider meanwhile.

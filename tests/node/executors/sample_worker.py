@@ -29,7 +29,7 @@ for line in sys.stdin:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     elif verb == "await":
         signal.signal(signal.SIGUSR1, lambda *_, job=job: say(id=job, result="late"))
-        say(id=job, progress=0)
+        say(id=job, waiting=True)
     elif verb == "raw":
         sys.stdout.buffer.write(rest.replace("ID", job).encode("latin-1") + b"\n")
         sys.stdout.flush()

@@ -56,7 +56,7 @@ async def test_standard_error_is_for_the_operator_alone(programs, run, last, err
 
 async def test_the_output_limit(programs, run):
     assert (await run(programs.program("cat"), "abc", max_output_bytes=3)).output == b"abc"
-    too_much = Outcome("failed", error="output is over the limit of 3 bytes")
+    too_much = Outcome("failed", error="output is over the limit of 3 bytes", limit="output")
     assert await run(programs.program("cat"), "abcd", max_output_bytes=3) == too_much
     assert await run(programs.shell("echo $$ >> pids; exec yes"), max_output_bytes=3) == too_much
     assert not programs.alive(*await programs.pids())

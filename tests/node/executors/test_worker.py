@@ -92,7 +92,7 @@ async def test_noise_is_escaped_and_rate_limited(programs, run, caplog, monkeypa
 
 async def test_a_long_result_fails_only_its_own_task(programs, run):
     assert (await run(programs.worker, "big 50000", max_output_bytes=50000)).output == b"\1" * 50000
-    too_much = Outcome("failed", error="output is over the limit of 50000 bytes")
+    too_much = Outcome("failed", error="output is over the limit of 50000 bytes", limit="output")
     tracemalloc.start()
     try:
         for prompt in ("big 50001", "big 5000000", "big-id-last 5000000"):
@@ -151,7 +151,7 @@ async def test_a_worker_that_answers_cancels_goes_on(programs, launcher, nursery
     held.cancel.set()
     assert await held.outcome() == Outcome("cancelled")
     assert (await seen(programs, 2))[1] == {"type": "cancel", "id": "a"}
-    timed_out = Outcome("failed", error="timed out after 1 s")
+    timed_out = Outcome("failed", error="timed out after 1 s", limit="time")
     assert await run(programs.worker, "hold", timeout_secs=1) == timed_out
     assert (await run(programs.worker, "echo")).kind == "completed"
     assert len(programs.lines("pids")) == 1

@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
 from tallynode.client.purchases import new_task_id
@@ -24,6 +25,7 @@ from tallynode.wire.admin.orders import ANY_PEER, BUY, BuyReply, BuyRequest
 
 if TYPE_CHECKING:
     from tallynode.client.connection import AdminClient
+    from tallynode.node.cli.support.following import LivePrinter
 
 DEFAULT_JOBS = 4
 MAX_JOBS = 32  # By default, a provider lets one peer hold this many reservations.
@@ -57,6 +59,22 @@ def _buy_with_progress(daemon: "AdminClient", request: BuyRequest, task_id: str)
     return purchase.result()
 
 
+def _buy_and_follow(
+    invocation: Invocation, request: BuyRequest, task_id: str, printer: "LivePrinter | None"
+) -> BuyReply:
+    """Buy a task. Without a printer, the task is followed only if it asks a question."""
+    first = replace(request, wait=request.wait and printer is None, until_question=True)
+    order = _buy_with_progress(invocation.daemon, first, task_id)
+    is_under_way = succeeded(order, wait=False) if printer else order.question is not None
+    if not (request.wait and is_under_way):
+        return order
+    from tallynode.node.cli.support.following import follow_order, printer_for
+    from tallynode.wire.admin.follow import FollowOrder
+
+    wanted = FollowOrder(request.peer, task_id, output=printer is not None)
+    return follow_order(invocation, wanted, printer or printer_for(invocation))
+
+
 def _buy_one(
     invocation: Invocation,
     request: BuyRequest,
@@ -64,18 +82,25 @@ def _buy_one(
     pairs: inputs.Pairs,
     attach: tuple[str, ...],
     output: str | None,
+    *,
+    follow: bool,
 ) -> None:
+    printer = None
+    if follow:
+        from tallynode.node.cli.support.following import printer_for
+
+        printer = printer_for(invocation)
     is_new = request.task_id is None
     task_id = request.task_id = new_task_id() if request.task_id is None else request.task_id
     sent = False
     try:
         results.require_writable(output)
         request = attachments.with_inputs(invocation, request, attach, prompt, pairs)
-        daemon = invocation.daemon
+        _ = invocation.daemon  # If there is no daemon, that is said before a task id is shown.
         if is_new:
             terminal.print_note(f"task id: {task_id}")
         sent = True
-        order = _buy_with_progress(daemon, request, task_id)
+        order = _buy_and_follow(invocation, request, task_id, printer)
     except KeyboardInterrupt:
         if sent:
             terminal.print_note("", "The purchase goes on in the daemon.", how_to_resume(task_id))
@@ -88,7 +113,7 @@ def _buy_one(
         raise
 
     if order.state == "completed" and order.result_bytes is not None:
-        results.deliver(invocation, order.peer, order, output)
+        results.deliver(invocation, order.peer, order, output, printer)
         return
     invocation.answer(order)
     if request.wait and order.state == "completed":
@@ -100,11 +125,11 @@ def _buy_one(
     if not succeeded(order, request.wait):
         raise order_failure(invocation, order)
     if not invocation.as_json:
-        follow = invocation.command_line("order status", request.peer, task_id)
+        status = invocation.command_line("order status", request.peer, task_id)
         accepted = f"{peer_of(order)} accepted task {task_id}."
         if not order.accepted:
             accepted = f"{peer_of(order)} is busy. Task {task_id} waits at place {order.place}."
-        terminal.print_lines([accepted, f"For its state and result:  {follow}"])
+        terminal.print_lines([accepted, f"For its state and result:  {status}"])
 
 
 @command("buy")
@@ -119,6 +144,7 @@ def _buy_one(
     help="Name the task. Repeating an id resumes its purchase.",
 )
 @max_price_option
+@click.option("--follow", is_flag=True, help="Print progress and output while the task runs.")
 @click.option("--no-wait", is_flag=True, help="Return once the task is accepted, or is in a queue.")
 @click.option(
     "--max-wait",
@@ -176,6 +202,7 @@ def buy(
     pairs: inputs.Pairs,
     task_id: str | None,
     max_price: str | None,
+    follow: bool,
     no_wait: bool,
     max_wait: int | None,
     attach: tuple[str, ...],
@@ -206,6 +233,8 @@ def buy(
     """
     if no_wait and output is not None:
         raise click.UsageError("With --no-wait there is no result yet; use `order fetch`.")
+    if follow and (no_wait or batch is not None):
+        raise click.UsageError("--follow goes with one task, and not with --no-wait or --batch.")
     if batch is None:
         of_batch = file_format, encoding, columns, attachment_columns, max_total, retry_failed, jobs
         if any(of_batch) or batch_id is not None:
@@ -217,7 +246,7 @@ def buy(
             raise click.UsageError("Give PEER, SERVICE and PROMPT, or --batch FILE.")
         request = BuyRequest(peer, service, "", task_id, wait=not no_wait, max_price=max_price)
         request.max_wait_secs = max_wait
-        _buy_one(invocation, request, prompt, pairs, attach, output)
+        _buy_one(invocation, request, prompt, pairs, attach, output, follow=follow)
         return
     if (prompt, task_id) != (None, None):
         raise click.UsageError("With --batch, prompts and task ids come from the file.")
