@@ -369,8 +369,8 @@ class Checker:
         held = Counter()
         for order in host.rows.orders.values():
             if order.day is not None:
-                held[order.day] += order.price
-        self.require(held == host.rows.spend, "Spend", host.name, "its totals are not its orders'")
+                held[order.day] += order.held
+        self.require(+held == host.rows.spend, "Spend", host.name, "its totals are not its orders'")
         if new.day is not None and (not old or (old.day, old.quote_id) != (new.day, new.quote_id)):
             (limit,) = config.spend
             recapped = old and old.body["max_price"] != new.body["max_price"]  # In this batch.

@@ -50,6 +50,18 @@ class Order:
         return self.body["quoted"] and int(self.body["quoted"]["price"]["amount"])
 
     @property
+    def remainder(self):
+        return self.body["remainder"] and int(self.body["remainder"])
+
+    @property
+    def held(self):
+        """What counts against the limits. Only for mock money is a promised refund enough."""
+        is_mock = self.body["quoted"]["price"]["network"] == "mock:net"
+        return self.price - int(
+            self.body["remainder"] or (is_mock and self.body["refund_due"]) or 0
+        )
+
+    @property
     def day(self):
         return self.body["spent_on"]
 
