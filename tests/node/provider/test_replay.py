@@ -48,8 +48,8 @@ async def test_our_replies_are_nets_byte_for_byte(nodes):
     seller.node_id = seller.identity.node_id
     seller.configure(identity=seller.identity)
     run = seller.launcher.run
-    seller.launcher.run = lambda job, *rest: run(
-        replace(job, prompt=job.prompt.replace("hang", "sleep:99")), *rest
+    seller.launcher.run = lambda job, cancel, report: run(
+        replace(job, prompt=job.prompt.replace("hang", "sleep:99")), cancel, report
     )
     await seller.start()
     clients = {name: await nodes.client(seller) for name in "ab"}

@@ -76,7 +76,7 @@ async def test_many_identical_submits_are_one_task_that_can_be_cancelled(nodes):
 async def test_an_accepted_cancel_wins_over_a_result(nodes):
     seller, client = await nodes.raw_pair()
     run = seller.launcher.run
-    seller.launcher.run = lambda job, cancel, *rest: run(job, trio.Event(), *rest)
+    seller.launcher.run = lambda job, cancel, report: run(job, trio.Event(), report)
     await client.run(SLOW)
     assert await client.cancel() is True
     await trio.sleep(6)
