@@ -93,6 +93,7 @@ class Us:
 
     def __init__(self, udp, peers, counters):
         self.address, self.receive_any, self.resolve = udp.address, udp.receive, udp.resolve
+        self.is_own_host = udp.is_own_host
         self.counters = counters
         self.requests = []
         self.cancelled = trio.Event()

@@ -490,7 +490,8 @@ def trading(test):
             await test(TradingNodes(cluster), **arguments)
             for host in cluster.hosts:
                 if isinstance(host, TradingHost) and host.node is not None:
-                    assert host.node.journal.read(audit).problems == []
+                    problems = host.node.journal.read(audit).problems
+                    assert not problems, problems
                     assert host.node.world.counters["handler_errors"] == 0
                     assert len({job.id for job in host.launcher.jobs}) == len(host.launcher.jobs)
 

@@ -23,6 +23,7 @@ SECRET = "the-secret-text"
 QUOTING = ["/bin/sh", "-c", f"echo {SECRET}; exit 1"]
 READABLE = {
     *("status", "peers", "tasks", "orders", "artifacts", "unresolved", "earnings", "events"),
+    *("members", "spend"),
     "openapi.json",
 }
 
@@ -74,7 +75,7 @@ def test_a_reader_gets_the_listed_routes_alone(pair, who):
             if method == "get" and path.removeprefix("/v1/") in {*READABLE, "/metrics"}:
                 assert reply.status == 200, path
             else:
-                assert (reply.status, reply.json["code"]) == (403, "read_only"), path
+                assert (reply.status, reply.json.get("code")) == (403, "read_only"), path
 
 
 def test_a_reader_sees_no_prompt_or_result(pair):
@@ -110,7 +111,7 @@ def test_a_stranger_is_refused_even_if_the_mode_lets_them_in(pair):
     socket.chmod(0o666)
     for method, path in (("GET", "/v1/status"), ("POST", "/v1/reload"), ("GET", "/absent")):
         reply = stranger.call(method, path)
-        assert (reply.status, reply.json["code"]) == (403, "forbidden")
+        assert (reply.status, reply.json.get("code")) == (403, "forbidden")
 
 
 def test_without_a_group_only_the_daemon_s_user_and_root_get_in(daemons):

@@ -180,6 +180,7 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     for api in (selling, buying):
         for path in ("status", "tasks", "orders", "earnings", "unresolved", "openapi.json"):
             check(api, "get", f"/v1/{path}")
+        check(api, "get", "/v1/spend")
         check(api, "get", "/metrics")
         check(api, "post", "/v1/verify")
         check(api, "post", "/v1/reload")
@@ -194,7 +195,13 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     assert all(
         conforms(line, content["application/x-ndjson"]["schema"], document) for line in lines
     )
-    needs_a_chain = {("post", "/v1/tasks/payment"), ("get", "/v1/wallet")}
+    needs_a_chain = {
+        ("get", "/v1/wallet"),
+        ("post", "/v1/fetch"),
+        ("post", "/v1/tasks/payment"),
+        ("post", "/v1/market/cancel_payout"),
+        ("post", "/v1/market/record_payout"),
+    }
     assert untried == {("get", "/v1/events"), *needs_a_chain}
 
 
