@@ -25,6 +25,9 @@ class FindArguments(ToolArguments, frozen=True):
     service: (
         Annotated[Name, Meta(description="A service's id. Leave it out to list all.")] | None
     ) = None
+    words: (
+        Annotated[Name, Meta(description="Words to search the ids and descriptions for.")] | None
+    ) = None
 
 
 class PriceArguments(ToolArguments, frozen=True):
@@ -64,8 +67,9 @@ class OfferTools:
         ]
 
     async def find(self, arguments: FindArguments, _: ReportProgress) -> JsonObject:
-        if arguments.service is not None:
-            providers = await self._admin.call(offers.FIND, offers.FindRequest(arguments.service))
+        if arguments.service is not None or arguments.words is not None:
+            wanted = offers.FindRequest(arguments.service, arguments.words or "")
+            providers = await self._admin.call(offers.FIND, wanted)
             return _listing(to_builtins(providers.items))
         peers = [peer for peer in (await self._admin.call(STATUS)).peers if peer.connected]
         by_node: dict[str, list[JsonObject]] = {}

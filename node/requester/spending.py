@@ -15,7 +15,8 @@ from tallynode.journal.writer import Journal
 
 ORDERS_AT_ONCE = 200  # Other tasks get a turn after each page of this many orders.
 
-SpendKey = tuple[int, int, str, str, str]  # The day, provider, service, network and asset.
+# The day, provider, service, network and asset, and the origin of a provider on the web.
+SpendKey = tuple[int, int, str, str, str, str]
 
 
 @define
@@ -51,7 +52,8 @@ async def spending(journal: Journal, first_day: int, last_day: int) -> dict[Spen
             day = _day_paid(order)
             if order.quoted is not None and day is not None and first_day <= day <= last_day:
                 price = order.quoted.price
-                key = day, order.provider, order.brief.service or "", price.network, price.asset
+                service, origin = order.brief.service or "", order.web.origin if order.web else ""
+                key = day, order.provider, service, price.network, price.asset, origin
                 refunded = price.units - order.charged
                 one = Spending(1, price.units, int(refunded > 0), refunded)
                 sums.setdefault(key, Spending()).add(one)

@@ -61,8 +61,9 @@ def routes(config: Callable[[], Config], journal: Journal, chains: ChainClients)
         items: list[api.SpendView] = []
         by_asset: dict[tuple[str, str], Spending] = {}
         for key, sums in sorted((await spending(journal, *_days(request))).items()):
-            day, provider, service, network, asset = key
-            about = _EPOCH + timedelta(day), str(provider), peer_name(config(), provider), service
+            day, provider, service, network, asset, origin = key
+            name = origin or peer_name(config(), provider)
+            about = _EPOCH + timedelta(day), str(provider), name, service
             items.append(api.SpendView(*about, network, asset, **_spend_fields(sums)))
             by_asset.setdefault((network, asset), Spending()).add(sums)
         totals = [api.SpendTotal(*asset, **_spend_fields(sums)) for asset, sums in by_asset.items()]

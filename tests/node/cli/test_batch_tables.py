@@ -35,8 +35,8 @@ def prompts_of(tmp_path, data, columns=("text",), encoding=None, schema=None):
     builder = InputBuilder(InputOptions(columns), schema, is_json=False)
     prompts = []
     for row in table_rows(Lines(str(tmp_path / "a.csv"), encoding), builder.wanted_columns()):
-        if row.fault:
-            raise ValueError(f"line {row.number}: {row.fault}")
+        if row.fault or row.doubt:
+            raise ValueError(f"line {row.number}: {row.fault or row.doubt}")
         built = builder.build(row.cells)
         prompts.append(built and built.prompt)
     return prompts
@@ -94,7 +94,7 @@ def test_columns_fill_the_fields_of_a_typed_service(tmp_path):
     def inputs(data, *columns):
         return [p and json.loads(p) for p in prompts_of(tmp_path, data, columns, schema=SCHEMA)]
 
-    assert inputs("id,Text,Max words,style\n1,007,5.0,\n2,b,,dry\n3,,,\n") == [
+    assert inputs("id,Text,Max words,style\n1,007,5.0,\n2,b,,dry\n3,,9,\n") == [
         {"text": "007", "max_words": 5},
         {"text": "b", "style": "dry"},
         None,

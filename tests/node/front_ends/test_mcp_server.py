@@ -320,5 +320,7 @@ async def test_arguments_are_understood_as_models_write_them(mesh):
         assert (await call("status", peer="seller", task_id=unnamed[0], offset="1"))[
             "result"
         ] == "2"
+        found = await call("find", service="", words="says back")
+        assert [offer["service_id"] for offer in found["offers"]] == ["echo"]
         for wrong in ({"wait_secs": "soon"}, {"wait_secs": 0.5}, {"max_price": 1e30}):
             assert (await call.buy("loose", fails=True, **wrong))["code"] == "bad_request"

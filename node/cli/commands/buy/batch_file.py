@@ -30,12 +30,14 @@ class Row(Struct, frozen=True):
     """One row of a batch file, with the number of its first line.
 
     `cells` maps each column's name to its text, or each key of a JSON object to its value. If
-    `fault` is set, the row could not be read.
+    `fault` is set, the row could not be read. If `doubt` is set, the row may not be data at all,
+    which is a fault only if the row would be bought.
     """
 
     number: int
     cells: dict[str, Any]
     fault: str | None = None
+    doubt: str | None = None
 
 
 def bad_batch(file: str, *faults: str, more: int = 0) -> Failure:
@@ -101,10 +103,11 @@ class Lines:
         if len(line) > MAX_LINE_CHARACTERS:
             why = f"line {number}: is longer than {MAX_LINE_CHARACTERS:,} characters"
             raise bad_batch(self.file, why)
-        if _UNDECODED.search(line):
+        if found := _UNDECODED.search(line):
+            cause = ", because it has a NUL byte" if found[0] == "\0" else ""
             raise bad_batch(
                 self.file,
-                f"line {number} is not {self._encoding} text",
+                f"line {number} is not {self._encoding} text{cause}",
                 "Save the file as UTF-8 (Excel calls that CSV UTF-8), or name its encoding: "
                 "--encoding cp1252 for Excel's plain CSV on Western Windows, or --encoding utf-16 "
                 "for its Unicode Text.",
@@ -133,12 +136,17 @@ def _without_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object
     return found
 
 
+def _missing_number(word: str) -> None:
+    """Read NaN as null, because Python and pandas write a missing number in that way."""
+    if word != "NaN":
+        raise ValueError(f"holds {word}, which is not a number in JSON")
+
+
 def _json_object(text: str) -> dict[str, Any]:
     form = 'each line must be one object, such as {"prompt": "some text"}'
     try:
-        # Python and pandas write a missing number as NaN.
         value = json.loads(
-            text, object_pairs_hook=_without_duplicate_keys, parse_constant=lambda _: None
+            text, object_pairs_hook=_without_duplicate_keys, parse_constant=_missing_number
         )
         json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:

@@ -134,7 +134,8 @@ class InputBuilder:
         if lacking or not values:
             name = (lacking or list(self._fields))[0]
             raise cells.missing(name, f"; name the one to use with --column {name}=NAME")
-        if all(map(_is_empty, values.values())):
+        required = [value for name, value in values.items() if self._fields[name].required]
+        if all(map(_is_empty, required or values.values())):
             return None
         members = self._members(self._options.constants, files)
         for name, value in values.items():

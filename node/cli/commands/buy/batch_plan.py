@@ -182,6 +182,8 @@ class _Planner:
             cause = terms.fault or (terms.obstacle and f"{peer} is away: {terms.obstacle.detail}")
             raise ValueError(cause or str(error)) from None
         if built is not None:
+            if row.doubt is not None:
+                raise ValueError(row.doubt)
             task.prompt, task.files = built.prompt, built.files
             self._check(task, _text_member(named, "task_id"), terms)
         self._plan.add(task)

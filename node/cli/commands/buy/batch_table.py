@@ -7,7 +7,7 @@ those names, which also settles the separator and shows which rows are a title a
 import csv
 import re
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from msgspec import Struct
 
@@ -26,6 +26,8 @@ MAX_COLUMNS = 1000
 # A file with one column has no separator, so a comma in its text need not be in quotes.
 _NO_SEPARATOR = "\x1f"
 _SEPARATORS = (",", "\t", ";", "|")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum)\W*", re.IGNORECASE)
+_END: tuple[int, list[str]] = (0, [])  # This follows the last record.
 
 
 class _Header(Struct, frozen=True):
@@ -102,7 +104,7 @@ def table_rows(lines: Lines, wanted: Collection[str]) -> Iterator[Row]:
         _check_header(lines.file, header, start, wanted)
         skipped, columns = header.first_line, _distinct(header.names)
         records = _records(chain(start[skipped:], rest), header.separator, strict=True)
-        for first_line, record in islice(records, 1, None):
+        for (first_line, record), following in pairwise(chain(islice(records, 1, None), [_END])):
             number, cells = skipped + first_line + 1, _cells(record)
             if len(cells) > len(columns):
                 fault = f"has {len(cells)} cells, and the header has {len(columns)} names"
@@ -112,12 +114,22 @@ def table_rows(lines: Lines, wanted: Collection[str]) -> Iterator[Row]:
                 yield Row(number, {}, f"{fault}; {advice}")
             elif cells != header.names or len(cells) == 1:  # Joined files repeat the header.
                 padded = chain(record, [""] * len(columns))
-                yield Row(number, dict(zip(columns, padded, strict=False)))
+                doubt = _footer_doubt(record, columns) if following is _END else None
+                yield Row(number, dict(zip(columns, padded, strict=False)), doubt=doubt)
     except csv.Error as error:
         first_line, cause = error.args
         advice = 'A cell that begins with " must end with one, and a " inside it is written twice.'
         why = f"line {skipped + first_line + 1}: the quotes do not match ({cause})"
         raise bad_batch(lines.file, why, advice) from None
+
+
+def _footer_doubt(record: list[str], columns: list[str]) -> str | None:
+    """Say why the last record of a table may be a footer, which must not be paid for."""
+    if len(columns) > 1 and len(record) == 1:
+        return "has no separator, so it looks like a note; remove it, or add its empty cells"
+    if len(columns) > 1 and _TOTAL.fullmatch(next(filter(None, _cells(record)))):
+        return "looks like a row of totals; remove it, or move it up if it is a task"
+    return None
 
 
 def _check_header(file: str, header: _Header, start: list[str], wanted: Collection[str]) -> None:
