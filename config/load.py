@@ -10,7 +10,7 @@ from tallynode.config.errors import ConfigError
 from tallynode.config.files import read_text
 from tallynode.config.keys import load_identity, read_mesh_key
 from tallynode.config.layout import IDENTITY_KEY
-from tallynode.config.market import read_market
+from tallynode.config.market import read_market, read_remote_agents
 from tallynode.config.model import Config, MarketSettings
 from tallynode.config.money import read_payments, read_spend
 from tallynode.config.paywall import read_paywall
@@ -63,6 +63,7 @@ def load(path: Path) -> Config:
         services=(services := read_services(root, peers, payments)),
         market=read_market(root, payments, services),
         paywall=read_paywall(root, services),
+        remote_agents=read_remote_agents(root, peers, services),
     )
 
 

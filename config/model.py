@@ -21,6 +21,7 @@ from tallynode.config.tokens import Assets
 from tallynode.config.values import Setting
 from tallynode.wire import artifacts
 from tallynode.wire.a2a.queue import MAX_WAIT_SECS
+from tallynode.wire.admin.market_requests import MAX_WORK_SECS
 from tallynode.wire.identity import Identity
 from tallynode.wire.trust import Trust
 
@@ -230,6 +231,17 @@ class Agent:
     service: Annotated[str, Setting()]
 
 
+@frozen
+class RemoteAgent:
+    """An entry of [[remote_agents]]: an agent whose profile is at the market of a peer."""
+
+    at: Annotated[int, Setting()]  # The node id of the market's host.
+    profile: Annotated[str, Setting()]
+    service: Annotated[str, Setting()]
+    # The agent applies to each listing that has all the words of one of these searches.
+    apply_to: Annotated[tuple[str, ...], Setting()] = ()
+
+
 @frozen(kw_only=True)
 class MarketSettings:
     """The [market] table."""
@@ -238,6 +250,9 @@ class MarketSettings:
     network: Annotated[str | None, Setting()] = None
     asset: Annotated[str | None, Setting()] = None
     review_secs: Annotated[int | None, Setting(values.seconds)] = None
+    # The time allowed for work, unless a hire or a listing names another.
+    work_secs: Annotated[int, Setting(values.integer(1, MAX_WORK_SECS, " of seconds"))] = 604_800
+    file_retention_secs: _Seconds = 30 * 86400  # How long a task's files outlast the task.
     min_payout: Annotated[int, Setting()] = 1  # The smallest withdrawal in a real token.
     agents: Annotated[tuple[Agent, ...], Setting()] = ()
 
@@ -307,6 +322,7 @@ class Config:
     artifacts: ArtifactSettings = ArtifactSettings()
     market: MarketSettings | None = None
     paywall: PaywallSettings | None = None
+    remote_agents: tuple[RemoteAgent, ...] = ()
 
     @property
     def directory(self) -> Path:

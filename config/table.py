@@ -60,6 +60,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[market]": (*_keys_of(model.MarketSettings), "console"),
     "[[market.agents]]": _keys_of(model.Agent),
     "[paywall]": _keys_of(model.PaywallSettings),
+    "[[remote_agents]]": _keys_of(model.RemoteAgent),
     "[access]": ("unproved",),
 }
 # The same, with the top level of the file under "". Its keys are the headings that have no dot.

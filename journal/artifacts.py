@@ -3,7 +3,7 @@
 An artifact belongs to one owner, so two peers that send the same bytes have a file each. The owner
 `local` has what this node uploads and downloads as a requester. A *hold* ties an artifact to one
 of its owner's tasks. An artifact is *spare*, and may be evicted, when its lease has ended and no
-task that holds it still needs it.
+task that holds it still needs it. A market task keeps its files through journal/market/files.py.
 """
 
 from sqlite3 import Connection
@@ -60,7 +60,8 @@ _LAPSE_GRACE_NS = 900 * SECOND
 _LAPSED = f"coalesce(t.phase = 'reserved' AND t.holds_until <= :now - {_LAPSE_GRACE_NS}, 0)"
 _SPARE = f"""a.state != 'dropped' AND a.leased_until <= :now AND NOT EXISTS (
     SELECT 1 FROM artifact_hold h {_TASK}
-    WHERE h.artifact = a.id AND {_LIVE} AND NOT {_LAPSED})"""
+    WHERE h.artifact = a.id AND {_LIVE} AND NOT {_LAPSED})
+    AND NOT EXISTS (SELECT 1 FROM deal_file f WHERE f.file = a.file AND f.kept_until > :now)"""
 _OUTPUT = (
     "SELECT id FROM admission JOIN output ON admission = id"
     " WHERE owner_kind = ? AND owner_id = ? AND task_id = ?"
@@ -105,6 +106,10 @@ def find(db: Connection, owner: Owner, digest: str) -> Artifact | None:
     return next(iter(_where(db, condition, digest=digest, **_owner_values(owner))), None)
 
 
+def whole_named(db: Connection, file: str) -> Artifact | None:
+    return next(iter(_where(db, "file = :file AND state = 'whole'", file=file)), None)
+
+
 def held(
     db: Connection, owner: Owner, task_id: str, slot: int, digest: str | None
 ) -> tuple[Artifact, str] | None:
@@ -136,8 +141,7 @@ def worth_keeping(db: Connection, now: int) -> list[Artifact]:
 
 def whole_among(db: Connection, earlier: list[Artifact]) -> list[Artifact]:
     """Return those of the artifacts that have not been dropped since they were read."""
-    condition = "file = :file AND state = 'whole'"
-    return [artifact for artifact in earlier if _where(db, condition, file=artifact.file)]
+    return [artifact for artifact in earlier if whole_named(db, artifact.file)]
 
 
 def any_at_all(db: Connection) -> bool:

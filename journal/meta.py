@@ -12,6 +12,10 @@ ENTITY = "entity"
 MARKET_UNIT = "market_unit"
 # The current day, and the number of bytes that the market's users have stored during that day.
 MARKET_QUOTA = "market_quota"
+# The markets that this node uses; see journal/market/memberships.py.
+MARKET_MEMBERSHIPS = "market_memberships"
+# The time of the latest restore from a backup.
+RESTORED_AT = "restored_at"
 # Set by a restore, which may have undone withdrawals that were already paid out. While this value
 # is set, only the operator can withdraw.
 PAYOUTS_HELD = "payouts_held"

@@ -30,7 +30,7 @@ from tallynode.journal import (
     set_aside,
     task_budgets,
 )
-from tallynode.journal.market import ledger, listings, replies, tasks
+from tallynode.journal.market import directory, files, ledger, listings, replies, tasks, upgrade
 
 APPLICATION_ID = 0x74616C79  # "taly" in ASCII.
 
@@ -58,6 +58,11 @@ _FORMAT_4: tuple[str, ...] = (
     set_aside.FORMAT_4,
     orders.FORMAT_4,
     high_water.FORMAT_4,
+    ledger.FORMAT_4,
+    listings.FORMAT_4,
+    tasks.FORMAT_4,
+    directory.FORMAT_4,
+    files.FORMAT_4,
     provider_records.FORMAT_4,
     task_budgets.FORMAT_4,
 )
@@ -77,6 +82,7 @@ def format_of(db: sqlite3.Connection) -> int:
 def migrate(db: sqlite3.Connection, target: int = FORMAT) -> None:
     """Bring an empty database or an older journal up to `target`, one transaction for each step."""
     current = format_of(db)
+    upgrade.add_functions(db)
     for number, statements in _STEPS.items():
         if current < number <= target:
             db.executescript(
@@ -92,6 +98,7 @@ def _definitions(db: sqlite3.Connection) -> set[tuple[str, str]]:
 @cache
 def _defined_by(statements: str) -> frozenset[tuple[str, str]]:
     with closing(sqlite3.connect(":memory:")) as db:
+        upgrade.add_functions(db)
         db.executescript(statements)
         return frozenset(_definitions(db))
 

@@ -14,6 +14,7 @@ from tallynode.journal.market.listings import Listing
 from tallynode.journal.market.tasks import ThreadEntry
 from tallynode.journal.payouts import Payout
 from tallynode.journal.peers import Contact
+from tallynode.journal.values import NEVER
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import load
 
@@ -87,6 +88,22 @@ _FAULTY_ROWS = (
     ),
     ("listing_words", "rowid NOT IN (SELECT number FROM listing)", "words without a listing"),
     (
+        "running_balance",
+        "transfer NOT IN (SELECT id FROM transfer)",
+        "a balance without a ledger entry",
+    ),
+    (
+        "directory",
+        "rank IS NULL OR rank NOT IN (SELECT rowid FROM directory_words)",
+        "a profile that is not in the search index",
+    ),
+    ("directory_words", "rowid NOT IN (SELECT rank FROM directory)", "words without a profile"),
+    (
+        "deal_file",
+        f"kept_until = {NEVER} AND file NOT IN (SELECT file FROM artifact WHERE state = 'whole')",
+        "a file that an open market task needs and that is gone",
+    ),
+    (
         "held_result",
         "(SELECT phase FROM deal WHERE id = held_result.deal) != 'paused'",
         "a result that is held although its task is not paused",
@@ -119,7 +136,7 @@ _RECORDS: tuple[tuple[str, type, str, Callable[[Any], tuple[object, ...]]], ...]
         "entry",
         ThreadEntry,
         "number, length(artifact)",
-        lambda entry: (entry.number, entry.artifact_bytes),
+        lambda entry: (entry.number, None if entry.artifact_ref else entry.artifact_bytes),
     ),
 )
 

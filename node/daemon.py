@@ -22,7 +22,10 @@ from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.http import Web, no_web
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
+from tallynode.node.market.hires import HireInputs
 from tallynode.node.market.market import Market
+from tallynode.node.market.markets import Markets
+from tallynode.node.market.remote_agents import RemoteAgents, RemoteAgentWorker
 from tallynode.node.market.rpc.client import RemoteMarkets
 from tallynode.node.market.selling import former_market
 from tallynode.node.mesh.membership.membership import Membership
@@ -109,6 +112,7 @@ class Node:
                 mesh=mesh,
                 access=access,
                 chain=self.chain,
+                artifact_store=self.artifact_store,
                 now_ns=world.now_ns,
                 random=world.random,
                 counters=world.counters,
@@ -118,7 +122,6 @@ class Node:
             if self.market
             else former_market(journal, world.now_ns, world.random)
         )
-        self.remote_markets = RemoteMarkets(mesh, config.identity, world.now_ns, world.random)
         self.requester = Requester(
             nursery=nursery,
             config=current_config,
@@ -160,6 +163,23 @@ class Node:
             market=selling,
             purchaser=self._task_purchases,
         )
+        uploader = self.requester.uploader
+        self.remote_markets = RemoteMarkets(
+            mesh, config.identity, uploader, world.now_ns, world.random
+        )
+        own_market = self.market.store if self.market else None
+        self.markets = Markets(current_config, journal, own_market, self.remote_markets)
+        self._hire_inputs = HireInputs(self.artifact_store, uploader)
+        make_worker = partial(
+            RemoteAgentWorker,
+            config=current_config,
+            markets=self.markets,
+            provider=self.provider,
+            access=access,
+            store=self.artifact_store,
+            inputs=self._hire_inputs,
+        )
+        self._remote_agents = RemoteAgents(nursery, make_worker)
         mesh.serve_series()
         mesh.watch_for_duplicates()
 
@@ -181,7 +201,8 @@ class Node:
         self._recovered = True
         self._resume()
         if self.market:
-            self.market.start(self.provider)
+            self.market.start(self.provider, self._hire_inputs)
+        self._remote_agents.configure(self.config)
         self.provider.start()
         self.requester.start()
         nursery.start_soon(self.queues.run)
@@ -197,6 +218,7 @@ class Node:
         self._access.configure(config)
         if self.market:
             self.market.resume()
+        self._remote_agents.configure(config)
         self.mesh.set_peers(config.peers)
         self.mesh.set_name(config.name)
         self.nursery.start_soon(self.membership.store.reload, config.psk)

@@ -39,6 +39,24 @@ CREATE TRIGGER transfer_is_fixed BEFORE UPDATE ON transfer
 BEGIN SELECT RAISE(ABORT, 'the ledger only grows'); END;
 """
 
+# A profile's balances after each transfer, so that any page of a statement can show them.
+FORMAT_4 = """
+CREATE TABLE running_balance (
+    profile TEXT NOT NULL,
+    transfer INTEGER NOT NULL,
+    available TEXT NOT NULL,
+    held TEXT NOT NULL,
+    PRIMARY KEY (profile, transfer)
+) WITHOUT ROWID;
+INSERT INTO running_balance SELECT DISTINCT profile, id,
+    amount_sum(CASE pot WHEN 'available' THEN change ELSE '0' END) OVER earlier,
+    amount_sum(CASE pot WHEN 'held' THEN change ELSE '0' END) OVER earlier
+    FROM (
+        SELECT source AS profile, id, source_pot AS pot, '-' || amount AS change FROM transfer
+        UNION ALL SELECT target, id, target_pot, amount FROM transfer
+    ) WHERE profile IS NOT NULL WINDOW earlier AS (PARTITION BY profile ORDER BY id);
+"""
+
 
 class Profile(Struct, frozen=True):
     """A name under which an owner trades at the market, with its two balances."""
@@ -128,13 +146,25 @@ def record(db: Connection, transfer: Transfer, now: int) -> None:
         if (balance := int(text) + change) < 0:
             raise Overdrawn(account, int(text), transfer.amount)
         db.execute(f"UPDATE profile SET {column} = ? WHERE name = ?", (str(balance), name))
-    db.execute(
+    added = db.execute(
         "INSERT INTO transfer VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             *(now, transfer.kind, transfer.reference),
             *(source.profile, source.kind, target.profile, target.kind, str(transfer.amount)),
         ),
     )
+    db.execute(
+        "INSERT INTO running_balance"
+        " SELECT name, ?, available, held FROM profile WHERE name IN (?, ?)",
+        (added.lastrowid, source.profile, target.profile),
+    )
+
+
+def balances_after(db: Connection, name: str, entry: int) -> tuple[int, int] | None:
+    """Return a profile's available and held balances after one of its ledger entries."""
+    query = "SELECT available, held FROM running_balance WHERE profile = ? AND transfer = ?"
+    rows = db.execute(query, (name, entry)).fetchall()
+    return (int(rows[0][0]), int(rows[0][1])) if rows else None
 
 
 def _entry(row: tuple[Any, ...]) -> LedgerEntry:

@@ -1,11 +1,11 @@
 """Listings, and the full-text index by which open listings are searched."""
 
-from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Literal
 
 from msgspec import Struct
 
+from tallynode.journal.market import words
 from tallynode.wire.msgpack_codec import dump, load
 
 TABLES = """
@@ -21,6 +21,10 @@ CREATE INDEX listing_client ON listing (client, number);
 CREATE VIRTUAL TABLE listing_words USING fts5 (text, tokenize = 'porter unicode61');
 """
 
+FORMAT_4 = """
+UPDATE listing_words SET text = indexed_words(text);
+"""
+
 
 class Listing(Struct, frozen=True, kw_only=True):
     """A client's public request for work, to which any provider can apply."""
@@ -29,6 +33,7 @@ class Listing(Struct, frozen=True, kw_only=True):
     client: str
     text: str
     price: str
+    work_secs: int | None = None  # The time allowed for the work. None is the market's default.
     state: Literal["open", "awarded", "withdrawn"] = "open"
     created_at: int
 
@@ -52,12 +57,11 @@ def of_client(db: Connection, name: str, before: int, limit: int) -> Page:
     return _rows(db, f"client = ? AND {_NEWEST}", name, before, limit)
 
 
-def search(db: Connection, words: Sequence[str], before: int, limit: int) -> Page:
-    """Return the open listings that contain all the words, newest first."""
-    if not words:
+def search(db: Connection, text: str, before: int, limit: int) -> Page:
+    """Return the open listings that contain all the words of `text`, newest first."""
+    if not text.strip():
         return _rows(db, f"state = 'open' AND {_NEWEST}", before, limit)
-    # Each word is quoted, so that none is read as an operator of SQLite's query language.
-    query = " ".join('"' + word.replace('"', '""') + '"' for word in words)
+    query = words.query(text)
     matches = (
         "SELECT rowid FROM listing_words WHERE listing_words MATCH ? AND rowid < ?"
         " ORDER BY rowid DESC LIMIT ?"
@@ -68,7 +72,8 @@ def search(db: Connection, words: Sequence[str], before: int, limit: int) -> Pag
 def add(db: Connection, listing: Listing) -> None:
     row = listing.id, listing.client, listing.state, dump(listing)
     number = db.execute("INSERT INTO listing VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
-    db.execute("INSERT INTO listing_words (rowid, text) VALUES (?, ?)", (number, listing.text))
+    text = words.indexed(listing.text)
+    db.execute("INSERT INTO listing_words (rowid, text) VALUES (?, ?)", (number, text))
 
 
 def close(db: Connection, listing: Listing) -> None:

@@ -1,6 +1,6 @@
 """Uploads a task's inputs to its provider, before anything is reserved or paid."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from tallynode.journal import artifacts
@@ -17,6 +17,7 @@ from tallynode.wire.artifacts import (
     Stage,
     Staged,
     UploadProgress,
+    digest_of,
     file_name,
     inputs_of,
     ref_of,
@@ -74,6 +75,25 @@ class Uploader:
         await self.keep_inputs(brief, prompt)
         with self._client.tracking(BlobTransfer(provider, brief.task_id, "send")) as transfer:
             await retry_transfer(transfer, partial(self._attempt, transfer, brief))
+
+    async def upload_file(
+        self, peer: int, ref: str, stage: Callable[[int], Awaitable[UploadProgress]]
+    ) -> None:
+        """Send one file that belongs to no brief. `stage` reserves room for a size at the peer."""
+        digest = digest_of(ref) or ""
+        if (file := self._store.find(LOCAL, digest)) is None or file.state != "whole":
+            raise _missing_error(digest)
+
+        async def attempt() -> bool:
+            if (progress := await stage(file.size)).whole:
+                return True
+            transfer.done = min(progress.have, file.size)
+            put = partial(self._put, peer, digest, file)
+            await self._client.transfer_pieces(transfer, transfer.done, file.size, put)
+            return await self._finish(peer, digest, file)
+
+        with self._client.tracking(BlobTransfer(peer, ref, "send", file.size)) as transfer:
+            await retry_transfer(transfer, attempt)
 
     def _items(self, db: Db, brief: Brief) -> list[tuple[Item, Artifact]]:
         items = []

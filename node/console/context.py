@@ -16,8 +16,8 @@ from tallynode.node.console.amounts import Unit, unit_of
 from tallynode.node.console.forms import Form, field_error
 from tallynode.node.console.signin import SignIn
 from tallynode.node.market.market import Market
+from tallynode.node.market.markets import Markets
 from tallynode.node.market.operations import Operation, P, R
-from tallynode.node.market.rpc.client import RemoteMarkets
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.provider.provider import Provider
 from tallynode.node.requester.requester import Requester
@@ -39,7 +39,7 @@ class Backend:
     mesh: Mesh
     artifacts: ArtifactStore
     market: Market | None
-    remote_markets: RemoteMarkets
+    markets: Markets
     provider: Provider
     requester: Requester
     config: Callable[[], Config]

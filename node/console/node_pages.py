@@ -10,7 +10,7 @@ from tallynode.journal.values import day_of
 from tallynode.node.admin.views import task_view
 from tallynode.node.console.chart import charts
 from tallynode.node.console.context import Page, PageData, PageRequest
-from tallynode.node.market.context import next_cursor, page_bounds
+from tallynode.node.market.context import page_bounds, paged
 from tallynode.node.market.payouts import overdue
 from tallynode.node.recovery import unresolved
 from tallynode.node.support.errors import Refused
@@ -29,11 +29,12 @@ async def _prepaid(request: PageRequest) -> PageData:
         raise Refused("bad_request", "`after` must be a number")
     bounds = page_bounds(None if after is None else int(after))
     rows = request.backend.provider.store.read(lambda db: admissions.newest(db, *bounds))
+    found, cursor = paged(rows)
     sold = [
         replace(task_view(request.backend.config(), admission), result_ref=None)
-        for _, admission in rows
+        for admission in found
     ]
-    return {"sold": sold, "next": next_cursor(rows)}
+    return {"sold": sold, "next": cursor}
 
 
 async def _earnings(request: PageRequest) -> PageData:

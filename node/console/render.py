@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse, Response
 
 from tallynode.journal.values import SECOND
-from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES
+from tallynode.wire.admin.market_requests import MAX_INLINE_BYTES
 
 HEADLINE_CHARACTERS = 100
 
@@ -57,7 +57,7 @@ _templates.filters.update(
     seconds=lambda nanoseconds: nanoseconds // SECOND,
 )
 _templates.globals.update(
-    new_key=lambda: secrets.token_hex(16), max_artifact_bytes=MAX_ARTIFACT_BYTES
+    new_key=lambda: secrets.token_hex(16), max_artifact_bytes=MAX_INLINE_BYTES
 )
 
 

@@ -4,12 +4,13 @@ import re
 
 from tallynode.config.market import NAME, NAME_RULE
 from tallynode.journal import meta
-from tallynode.journal.market import ledger
+from tallynode.journal.market import directory, ledger
+from tallynode.journal.market.directory import DirectoryEntry
 from tallynode.journal.market.ledger import OUTSIDE, Account, Transfer
 from tallynode.journal.payouts import payout as find_payout
 from tallynode.journal.values import Owner
 from tallynode.node.market import views
-from tallynode.node.market.context import MarketContext, next_cursor, page_bounds
+from tallynode.node.market.context import MarketContext, page_bounds, paged
 from tallynode.node.market.payouts import ask_to_cancel, queue_payout, record_as_sent
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import market_requests as requests
@@ -38,7 +39,8 @@ def owner_named(name: str) -> Owner:
 
 
 def info(context: MarketContext, request: requests.Request) -> Info:
-    return Info(context.settings.network, context.settings.asset, context.settings.review_secs)
+    settings = context.settings
+    return Info(settings.network, settings.asset, settings.review_secs, settings.work_secs)
 
 
 def add_profile(context: MarketContext, request: requests.AddProfile) -> ProfileView:
@@ -51,13 +53,14 @@ def add_profile(context: MarketContext, request: requests.AddProfile) -> Profile
     if ledger.profile(context.db, name) is not None:
         raise Refused("name_taken", f"this market already has a profile {name!r}")
     ledger.add_profile(context.db, name, owner)
+    directory.save(context.db, DirectoryEntry(name))
     return views.profile(context.profile(name))
 
 
 def profiles(context: MarketContext, request: requests.ListProfiles) -> ProfilePage:
-    found = ledger.profiles(context.db, context.caller, request.after, MAX_PAGE)
-    last = found[-1].name if len(found) == MAX_PAGE else None
-    return ProfilePage([views.profile(profile) for profile in found], last)
+    found = ledger.profiles(context.db, context.caller, request.after, MAX_PAGE + 1)
+    last = found[MAX_PAGE - 1].name if len(found) > MAX_PAGE else None
+    return ProfilePage([views.profile(profile) for profile in found[:MAX_PAGE]], last)
 
 
 def balance(context: MarketContext, request: requests.AsProfile) -> ProfileView:
@@ -108,22 +111,18 @@ def reopen(context: MarketContext, request: requests.Request) -> Info:
 
 def statement(context: MarketContext, request: requests.Statement) -> LinePage:
     name = context.actor(request.actor).name
-    rows = [
-        (entry.number, entry)
-        for entry in ledger.statement(context.db, name, *page_bounds(request.after))
-    ]
-    return LinePage([views.statement_line(entry, name) for _, entry in rows], next_cursor(rows))
+    found = ledger.statement(context.db, name, *page_bounds(request.after))
+    entries, cursor = paged([(entry.number, entry) for entry in found])
+    return LinePage([views.statement_line(context, entry, name) for entry in entries], cursor)
 
 
 def payouts(context: MarketContext, request: requests.ListPayouts) -> PayoutPage:
     context.require_operator("list payouts")
-    rows = [
-        (entry.number, entry)
-        for entry in ledger.withdrawals(context.db, *page_bounds(request.after))
-    ]
+    found = ledger.withdrawals(context.db, *page_bounds(request.after))
+    entries, cursor = paged([(entry.number, entry) for entry in found])
     items = [
         views.payout(entry, context.profile(entry.transfer.source.profile or ""), payout)
-        for _, entry in rows
+        for entry in entries
         for payout in [find_payout(context.db, entry.transfer.reference)]
     ]
-    return PayoutPage(items, next_cursor(rows))
+    return PayoutPage(items, cursor)

@@ -13,39 +13,44 @@ from functools import partial
 from typing import Literal, NoReturn
 
 import trio
-from attrs import frozen
+from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Agent, Config
 from tallynode.journal.admissions import Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.market import ledger, tasks
+from tallynode.journal.market import directory, ledger, tasks
+from tallynode.journal.market.directory import DirectoryEntry
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
 from tallynode.journal.values import Owner
 from tallynode.node.access.guard import Access
+from tallynode.node.artifacts.quota import CROWDED
+from tallynode.node.artifacts.tasks import FilesRefused
 from tallynode.node.executors.launcher import NoAnswer
-from tallynode.node.market import actions, rules, runs, views
+from tallynode.node.market import actions, hires, rules, runs, views
 from tallynode.node.market.context import MarketContext
+from tallynode.node.market.hires import HireInputs, UnusableHire
+from tallynode.node.market.operations import FETCH
 from tallynode.node.market.rules import Action
 from tallynode.node.market.selling import MarketSelling
 from tallynode.node.market.store import MarketStore
 from tallynode.node.provider.provider import Provider
 from tallynode.node.provider.store import Transaction
-from tallynode.wire.a2a import reasons
+from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.admin import market_requests as requests
+from tallynode.wire.admin.market_views import Artifact
 
 # How many hires one agent decides at a time. Each decision may run a preflight process.
 MAX_DECIDING = 16
 # Waiting hires are polled, because a reservation that expires frees a slot without any write.
 POLL_INTERVAL_SECS = 5.0
-PREFLIGHT_RETRY_SECS = 30.0  # How long a hire waits after its preflight gave no answer.
+RETRY_SECS = 30.0  # How long a hire waits after its preflight gave no answer, or its files no room.
 _PAGE_SIZE = 100
 # The pause after each pass grows with the inbox, so that a long inbox cannot use all the CPU.
 _PAUSE_SECS = 0.02
 _PAUSE_SECS_PER_TASK = 0.001
-
-RESTORED = "The market was restored from a backup, and this task may have run since. Hire again."
 
 
 @frozen
@@ -57,16 +62,8 @@ class _Plan:
     reason: str = ""
 
 
-def _brief(task: MarketTask, terms: Terms) -> Brief:
-    return Brief(task.id, task.text, service=terms.offer.service_id, revision=terms.offer.revision)
-
-
 def _owner_of(profile: str) -> Owner:
     return Owner("local", profile.encode())
-
-
-def _price(terms: Terms) -> int:
-    return terms.price.units if terms.price else 0
 
 
 def _needs_decision(task: MarketTask) -> bool:
@@ -76,19 +73,14 @@ def _needs_decision(task: MarketTask) -> bool:
     return task.listing is None if task.phase is MarketPhase.SUBMITTED else not task.has_work
 
 
-def _plan(task: MarketTask, terms: Terms) -> _Plan:
-    brief = _brief(task, terms)
+def _plan(task: MarketTask, terms: Terms, price_notice: str) -> _Plan:
     if task.agent == "barred":
-        return _Plan("decline", terms, RESTORED)
-    # A brief with a market task's id is invalid, so that no peer can take such an id. The other
-    # checks still apply, and are made on a copy with another id.
-    unreserved = Brief(task.id.replace(":", "-"), task.text, (), (), brief.service, brief.revision)
-    if why := reasons.out_of_bounds(brief, terms.offer.bounds) or reasons.invalid_brief(unreserved):
+        return _Plan("decline", terms, hires.RESTORED)
+    if why := hires.objection(task.text, terms):
         return _Plan("decline", terms, why)
-    if task.phase is MarketPhase.SUBMITTED and int(task.price) < _price(terms):
+    if task.phase is MarketPhase.SUBMITTED and int(task.price) < hires.price_of(terms):
         may_counter = task.agent is None and "negotiate" in rules.allowed(task, "provider")
-        step: Literal["counter", "decline"] = "counter" if may_counter else "decline"
-        return _Plan(step, terms, f"This agent's price is {_price(terms)}.")
+        return _Plan("counter" if may_counter else "decline", terms, price_notice)
     return _Plan("start", terms)
 
 
@@ -102,19 +94,36 @@ def check_profiles(context: MarketContext, config: Config) -> None:
             raise ConfigError(config.path, "market.agents", cause)
 
 
-async def add_profiles(store: MarketStore) -> None:
-    """Create the profile of each configured agent that has none yet."""
+def _outdated_entries(context: MarketContext, config: Config) -> list[DirectoryEntry]:
+    """Return the directory entries that the configured agents need, and that are not stored."""
+    wanted = {
+        entry.name: evolve(entry, service=None, price=None)
+        for entry in directory.local_agents(context.db)
+    }
+    for agent in context.settings.agents:
+        # The last revision of a service is the one that is on offer.
+        *_, service = (sold for sold in config.services if sold.id == agent.service)
+        entry = directory.get(context.db, agent.profile)
+        wanted[agent.profile] = evolve(
+            entry,
+            about=entry.about or service.description or "",
+            service=service.id,
+            price=str(service.price.amount if service.price else 0),
+        )
+    return [entry for entry in wanted.values() if entry != directory.get(context.db, entry.name)]
 
-    def missing(context: MarketContext) -> list[str]:
-        names = (agent.profile for agent in context.settings.agents)
-        return [name for name in names if ledger.profile(context.db, name) is None]
 
-    def add(context: MarketContext) -> None:
-        for name in missing(context):
-            ledger.add_profile(context.db, name, _owner_of(name))
+async def update_profiles(store: MarketStore, config: Config) -> None:
+    """Give each configured agent a profile, and keep its service and price in the directory."""
 
-    if store.read(missing):
-        await store.change(add)
+    def update(context: MarketContext) -> None:
+        for entry in _outdated_entries(context, config):
+            if ledger.profile(context.db, entry.name) is None:
+                ledger.add_profile(context.db, entry.name, _owner_of(entry.name))
+            directory.save(context.db, entry)
+
+    if store.read(lambda context: _outdated_entries(context, config)):
+        await store.change(update)
 
 
 class Agents:
@@ -126,12 +135,14 @@ class Agents:
         selling: MarketSelling,
         provider: Provider,
         access: Access,
+        inputs: HireInputs,
         config: Callable[[], Config],
     ) -> None:
         self._store = store
         self._selling = selling
         self._provider = provider
         self._access = access
+        self._inputs = inputs
         self._config = config
         # The profile and the planned step of each task that is being decided, by task id.
         self._deciding: dict[str, tuple[str, str]] = {}
@@ -144,7 +155,7 @@ class Agents:
                 woken = self._selling.next_wakeup()
                 waiting = 1
                 with suppress(JournalUnavailable):
-                    await add_profiles(self._store)
+                    await update_profiles(self._store, self._config())
                     waiting = sum(
                         [await self._scan_inbox(nursery, agent) for agent in self._agents()]
                     )
@@ -162,7 +173,7 @@ class Agents:
         """Go through an agent's inbox, oldest first, and return the number of tasks in it."""
         after = waiting = 0
         while rows := self._provider.store.read(
-            partial(tasks.inbox_oldest_first, name=agent.profile, after=after, limit=_PAGE_SIZE)
+            partial(tasks.waiting_oldest_first, name=agent.profile, after=after, limit=_PAGE_SIZE)
         ):
             after, waiting = rows[-1][0], waiting + len(rows)
             self._store.read(partial(self._start_decisions, nursery, agent, rows))
@@ -181,7 +192,7 @@ class Agents:
             if plan := self._current_plan(context, agent, task, steps["start"]):
                 steps[plan.step] += 1
                 self._deciding[task.id] = agent.profile, plan.step
-                nursery.start_soon(self._decide, agent, task.id, _brief(task, plan.terms), plan)
+                nursery.start_soon(self._decide, agent, task, plan)
 
     def _current_plan(
         self, context: MarketContext, agent: Agent, task: MarketTask, starting: int = 0
@@ -200,10 +211,11 @@ class Agents:
         )
         if why := self._access_refusal(client.owner, terms):
             return _Plan("decline", terms, why)
-        if (plan := _plan(task, terms)).step != "start":
+        unit = context.settings.network, context.settings.asset
+        plan = _plan(task, terms, hires.price_notice(terms, self._config().assets, *unit))
+        if plan.step != "start":
             return plan
-        can_pay = client.available >= int(task.price)
-        if task.phase is MarketPhase.SUBMITTED and not can_pay:
+        if context.shortfall(task):
             return None
         free_slots = self._provider.admission.free_slots(context.db, plan.terms)
         return plan if free_slots > starting else None
@@ -215,27 +227,46 @@ class Agents:
             caller = self._access.known_caller(int.from_bytes(client_owner.id, "big"))
         return self._provider.admission.access_refusal(caller, terms)
 
-    async def _decide(self, agent: Agent, task_id: str, brief: Brief, plan: _Plan) -> None:
+    async def _decide(self, agent: Agent, task: MarketTask, plan: _Plan) -> None:
         try:
-            preflight_refusal = None
-            if plan.step == "start":
-                preflight_refusal = await self._provider.admission.preflight(
-                    runs.OWNER, brief, plan.terms, None
+            try:
+                brief = await self._prepare(task, plan.terms) if plan.step == "start" else None
+                await self._provider.store.change(
+                    partial(self._carry_out, agent, task.id, plan, brief, None)
                 )
-            await self._provider.store.change(
-                partial(self._carry_out, agent, task_id, plan, preflight_refusal)
-            )
-        except (NoAnswer, JournalUnavailable):
-            self._retry_at[task_id] = trio.current_time() + PREFLIGHT_RETRY_SECS
-        del self._deciding[task_id]
+            except (UnusableHire, FilesRefused) as error:
+                if isinstance(error, FilesRefused) and error.code == CROWDED:
+                    raise
+                await self._provider.store.change(
+                    partial(self._carry_out, agent, task.id, plan, None, str(error))
+                )
+        except (NoAnswer, JournalUnavailable, Refused):
+            self._retry_at[task.id] = trio.current_time() + RETRY_SECS
+        del self._deciding[task.id]
         self._selling.wake_agents()
+
+    async def _prepare(self, task: MarketTask, terms: Terms) -> Brief:
+        """Store the client's files as the run's inputs, and ask the service's preflight."""
+
+        async def fetch(entry: int, offset: int, length: int) -> Artifact:
+            piece = requests.Fetch(task=task.id, entry=entry, offset=offset, length=length)
+            return await self._store.perform(FETCH, piece, None)
+
+        thread = self._store.read(
+            lambda context: tasks.thread(context.db, task.id, 0, task.version)
+        )
+        files = hires.client_files(task.client, (views.thread_entry(task, each) for each in thread))
+        brief = await self._inputs.brief(task.id, task.text, terms, files, fetch)
+        await hires.require_preflight(self._provider, brief, terms)
+        return brief
 
     def _carry_out(
         self,
         agent: Agent,
         task_id: str,
         plan: _Plan,
-        preflight_refusal: str | None,
+        brief: Brief | None,
+        refusal: str | None,
         transaction: Transaction,
     ) -> None:
         """Carry out a plan that still holds. An approval, its hold and its claim are one write."""
@@ -243,29 +274,21 @@ class Agents:
         task, _ = context.task(task_id, None)
         if self._current_plan(context, agent, task) != plan:
             return
-        if preflight_refusal is not None:
-            runs.decline(
-                context, task, reasons.shorten(preflight_refusal) or "The service refuses this."
-            )
-        elif plan.step == "decline":
-            runs.decline(context, task, plan.reason)
-        elif plan.step == "counter":
-            counter = Action("negotiate", _price(plan.terms))
+        if plan.step == "counter":
+            counter = Action("negotiate", hires.price_of(plan.terms))
             actions.perform(
                 context, replace(task, agent="countered"), "provider", counter, plan.reason
             )
+        elif brief is None:
+            runs.decline(context, task, refusal or plan.reason)
         else:
             if task.phase is MarketPhase.SUBMITTED:
                 actions.perform(
                     context, replace(task, agent="started"), "provider", Action("approve")
                 )
             else:
-                actions.add_agent_entry(
-                    context, task, task.provider, "The run has started.", agent="started"
-                )
-            self._provider.admission.start_own(
-                transaction, runs.OWNER, _brief(task, plan.terms), plan.terms
-            )
+                actions.add_agent_entry(context, task, "The run has started.", agent="started")
+            self._provider.admission.start_own(transaction, runs.OWNER, brief, plan.terms)
 
     def _tasks_changed(self, changed: list[MarketTask]) -> None:
         for task in changed:

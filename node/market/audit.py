@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from tallynode.journal import admissions, meta, payouts
 from tallynode.journal.database import Db
-from tallynode.journal.market import ledger, tasks
+from tallynode.journal.market import directory, ledger, tasks
 from tallynode.journal.market.ledger import OUTSIDE, Account, Transfer
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
+from tallynode.journal.values import Owner
 from tallynode.node.market import runs
+from tallynode.node.market.directory import counts_of
 from tallynode.node.market.funding import funding_transfer
 from tallynode.node.market.rules import HOLDING
 from tallynode.wire.admin.market_requests import MAX_NUMBER
@@ -97,6 +99,18 @@ def _payout_problems(db: Db) -> Iterator[str]:
     yield from (f"{payout_id} is owed or sent, but was never withdrawn" for payout_id in unmatched)
 
 
+def _directory_problems(db: Db, owners: dict[str, Owner]) -> Iterator[str]:
+    expected: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for task in tasks.everything(db):
+        if owners.get(task.client) != owners.get(task.provider):
+            expected[task.provider] += counts_of(task)
+    entries = {entry.name: entry for entry in directory.everything(db)}
+    for name in owners:
+        counted = ("completed", "disputes", "ratings", "stars")
+        if any(getattr(entries.get(name), key, None) != expected[name][key] for key in counted):
+            yield f"the directory's entry for {name} is missing, or disagrees with the tasks"
+
+
 def problems(db: Db) -> Iterator[str]:
     balances: Counter[Account] = Counter()
     by_task: defaultdict[str, set[Transfer]] = defaultdict(set)
@@ -107,6 +121,10 @@ def problems(db: Db) -> Iterator[str]:
         balances[transfer.target] += transfer.amount
         if transfer.source != OUTSIDE and balances[transfer.source] < 0:
             yield f"ledger entry {entry.number} overdraws {transfer.source.profile}"
+        for name in filter(None, {transfer.source.profile, transfer.target.profile}):
+            after = balances[Account(name, "available")], balances[Account(name, "held")]
+            if ledger.balances_after(db, name, entry.number) != after:
+                yield f"the running balance of {name} is wrong after ledger entry {entry.number}"
         if transfer.kind in _TASK_TRANSFER_KINDS:
             by_task[transfer.reference].add(transfer)
         elif not _has_right_accounts(transfer):
@@ -115,7 +133,8 @@ def problems(db: Db) -> Iterator[str]:
             fundings[transfer.reference] = transfer
 
     total = balances[OUTSIDE]
-    for profile in ledger.profiles(db, None, "", MAX_NUMBER):
+    profiles = ledger.profiles(db, None, "", MAX_NUMBER)
+    for profile in profiles:
         total += profile.available + profile.held
         recorded = (
             balances[Account(profile.name, "available")],
@@ -140,5 +159,6 @@ def problems(db: Db) -> Iterator[str]:
             awards[task.listing] += 1
     yield from (f"{listing} was awarded {n} times" for listing, n in awards.items() if n > 1)
     yield from (f"the ledger has entries for {task_id}, which is not a task" for task_id in by_task)
+    yield from _directory_problems(db, {profile.name: profile.owner for profile in profiles})
     yield from _payout_problems(db)
     yield from _admission_problems(db, fundings, started)

@@ -10,8 +10,9 @@ from tallynode.journal.database import Db
 from tallynode.journal.market import ledger, listings, tasks
 from tallynode.journal.market.ledger import Profile, Transfer
 from tallynode.journal.market.listings import Listing
-from tallynode.journal.market.tasks import MarketTask
+from tallynode.journal.market.tasks import MarketPhase, MarketTask
 from tallynode.journal.values import Owner
+from tallynode.node.artifacts.store import LOCAL, ArtifactStore
 from tallynode.node.market.rules import Role
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.market_requests import MAX_NUMBER, MAX_PAGE, MAX_TEXT_BYTES
@@ -32,10 +33,17 @@ class MarketContext:
     settings: MarketSettings
     random: Callable[[int], bytes]
     wallet: Callable[[], str | None] = lambda: None  # Gives the address of the node's wallet.
+    files: ArtifactStore | None = None  # None on a node that no longer hosts its market.
+    uploader: Owner = LOCAL  # The owner, in the artifact store, of the files that a request names.
     changed: list[MarketTask] = Factory(list)  # Each version of a task that has been stored.
 
     def new_id(self, prefix: str) -> str:
         return prefix + self.random(8).hex()
+
+    def artifact_store(self) -> ArtifactStore:
+        if self.files is None:
+            raise Refused("no_market", "this node hosts no market")
+        return self.files
 
     def require_operator(self, act: str) -> None:
         if self.caller is not None:
@@ -67,6 +75,12 @@ class MarketContext:
             raise Refused("no_such_task", f"there is no task {task_id!r} that you can see")
         return task, role_in(task, viewer)
 
+    def shortfall(self, task: MarketTask) -> int:
+        """Return how much the client lacks for the hold of a task that awaits approval."""
+        if task.phase is not MarketPhase.SUBMITTED:
+            return 0
+        return max(0, int(task.price) - self.profile(task.client).available)
+
     def listing(self, listing_id: str) -> Listing:
         if (found := listings.get(self.db, listing_id)) is None:
             raise Refused("no_such_listing", f"this market has no listing {listing_id!r}")
@@ -96,9 +110,11 @@ def checked_text(text: str, needed_for: str | None = None) -> str:
 
 
 def page_bounds(after: int | None) -> tuple[int, int]:
-    """Return the upper bound and the limit for one page of a list that runs newest first."""
-    return MAX_NUMBER if after is None else after, MAX_PAGE
+    """Return the upper bound and the limit with which to read the rows for `paged`."""
+    return MAX_NUMBER if after is None else after, MAX_PAGE + 1
 
 
-def next_cursor(rows: Sequence[tuple[int, T]]) -> str | None:
-    return str(rows[-1][0]) if len(rows) == MAX_PAGE else None
+def paged(rows: Sequence[tuple[int, T]]) -> tuple[list[T], str | None]:
+    """Return one page of records, and the cursor of the next page if another row follows."""
+    cursor = str(rows[MAX_PAGE - 1][0]) if len(rows) > MAX_PAGE else None
+    return [record for _, record in rows[:MAX_PAGE]], cursor

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tallynode.journal.market import listings, tasks
 from tallynode.journal.market.listings import Listing
 from tallynode.node.market import actions, rules, views
-from tallynode.node.market.context import MarketContext, checked_text, next_cursor, page_bounds
+from tallynode.node.market.context import MarketContext, checked_text, page_bounds, paged
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import market_requests as requests
 from tallynode.wire.admin.market_views import ListingPage, ListingView, MarketTaskView
@@ -14,7 +14,7 @@ MAX_APPLICANTS = 500  # This bounds the transaction in which an award rejects th
 
 
 def _require(listing: Listing, actor: str, action: str) -> None:
-    if action in (allowed := rules.allowed_on_listing(listing, actor)):
+    if action in (allowed := rules.allowed_on_listing(listing, actor, has_applied=False)):
         return
     if listing.state != "open":
         why = f"this listing was {listing.state}"
@@ -31,10 +31,11 @@ def post(context: MarketContext, request: requests.Post) -> ListingView:
         client=context.actor(request.actor).name,
         text=checked_text(request.text, "a listing"),
         price=request.price,
+        work_secs=request.work_secs or context.settings.work_secs,
         created_at=context.now,
     )
     listings.add(context.db, listing)
-    return views.listing(listing, listing.client)
+    return views.listing(context, listing, listing.client)
 
 
 def apply(context: MarketContext, request: requests.Apply) -> MarketTaskView:
@@ -46,9 +47,10 @@ def apply(context: MarketContext, request: requests.Apply) -> MarketTaskView:
     if len(applicants) >= MAX_APPLICANTS:
         raise Refused("listing_full", f"this listing has its limit of {MAX_APPLICANTS} applicants")
     price, text = request.price or listing.price, checked_text(request.text)
-    return views.task(
-        actions.open_task(context, listing.client, provider, price, text, listing), "provider"
+    task = actions.open_task(
+        context, listing.client, provider, price, request.work_secs, text, listing
     )
+    return views.task(context, task, "provider")
 
 
 def unlist(context: MarketContext, request: requests.Unlist) -> ListingView:
@@ -56,7 +58,7 @@ def unlist(context: MarketContext, request: requests.Unlist) -> ListingView:
     _require(listing, client, "unlist")
     withdrawn = replace(listing, state="withdrawn")
     actions.close_listing(context, withdrawn, "The listing was withdrawn.")
-    return views.listing(withdrawn, client)
+    return views.listing(context, withdrawn, client)
 
 
 def _viewer(context: MarketContext, actor: str | None) -> str | None:
@@ -67,14 +69,14 @@ def _viewer(context: MarketContext, actor: str | None) -> str | None:
 def search(context: MarketContext, request: requests.Search) -> ListingPage:
     viewer = _viewer(context, request.actor)
     if not request.mine:
-        words = request.query.replace("\0", " ").split()
-        rows = listings.search(context.db, words, *page_bounds(request.after))
+        rows = listings.search(context.db, request.query, *page_bounds(request.after))
     elif viewer is None or request.query:
         raise Refused("bad_request", "`mine` needs a profile, and takes no query")
     else:
         rows = listings.of_client(context.db, viewer, *page_bounds(request.after))
-    return ListingPage([views.listing(listing, viewer) for _, listing in rows], next_cursor(rows))
+    found, cursor = paged(rows)
+    return ListingPage([views.listing(context, listing, viewer) for listing in found], cursor)
 
 
 def show(context: MarketContext, request: requests.ShowListing) -> ListingView:
-    return views.listing(context.listing(request.listing), _viewer(context, request.actor))
+    return views.listing(context, context.listing(request.listing), _viewer(context, request.actor))

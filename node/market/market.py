@@ -9,10 +9,12 @@ from tallynode.config.errors import ConfigError
 from tallynode.config.model import Config, MarketSettings
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market import agents
 from tallynode.node.market.agents import Agents
 from tallynode.node.market.funding import Funding
+from tallynode.node.market.hires import HireInputs
 from tallynode.node.market.payout_sender import send_payouts
 from tallynode.node.market.rpc.server import MarketServer
 from tallynode.node.market.selling import MarketSelling
@@ -38,6 +40,7 @@ class Market:
         mesh: Mesh,
         access: Access,
         chain: ChainClients,
+        artifact_store: ArtifactStore,
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
         counters: Counter[str],
@@ -48,7 +51,9 @@ class Market:
         self._access = access
         identity = config().identity
 
-        self.store = store = MarketStore(journal, self._settings, now_ns, random, chain.address)
+        self.store = store = MarketStore(
+            journal, self._settings, now_ns, random, chain.address, artifact_store
+        )
         self.perform = store.perform
         funding = Funding(identity, store, chain, lambda: config().assets)
         self.selling = MarketSelling(store, funding)
@@ -70,12 +75,12 @@ class Market:
             cause = "differs from the one that this market's ledger is in; put that back"
             raise ConfigError(config.path, "market.asset", cause)
         self.check_config(config)
-        await agents.add_profiles(self.store)
+        await agents.update_profiles(self.store, config)
 
-    def start(self, provider: Provider) -> None:
+    def start(self, provider: Provider, inputs: HireInputs) -> None:
         """Start the background tasks. Call this once, when the provider has recovered."""
         self._nursery.start_soon(self.store.enforce_deadlines)
-        all_agents = Agents(self.store, self.selling, provider, self._access, self._config)
+        all_agents = Agents(self.store, self.selling, provider, self._access, inputs, self._config)
         self._nursery.start_soon(all_agents.run)
         if self._config().settlement == "x402":
             self._nursery.start_soon(send_payouts, self.store, provider.x402)

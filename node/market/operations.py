@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tallynode.node.market import accounts, listings, tasks
+from tallynode.node.market import accounts, directory, files, listings, tasks
 from tallynode.node.market.context import MarketContext
 from tallynode.wire.admin import market as declared
 from tallynode.wire.admin.market_requests import Request
@@ -25,6 +25,10 @@ class Operation(declared.MarketOperation[P, R]):
 INFO = Operation(declared.INFO, accounts.info)
 ADD_PROFILE = Operation(declared.ADD_PROFILE, accounts.add_profile)
 PROFILES = Operation(declared.PROFILES, accounts.profiles)
+SET_PROFILE = Operation(declared.SET_PROFILE, directory.set_profile)
+PROVIDERS = Operation(declared.PROVIDERS, directory.search)
+PROVIDER = Operation(declared.PROVIDER, directory.show)
+ATTENTION = Operation(declared.ATTENTION, tasks.attention)
 BALANCE = Operation(declared.BALANCE, accounts.balance)
 STATEMENT = Operation(declared.STATEMENT, accounts.statement)
 DEPOSIT = Operation(declared.DEPOSIT, accounts.deposit)
@@ -40,8 +44,10 @@ APPLY = Operation(declared.APPLY, listings.apply)
 UNLIST = Operation(declared.UNLIST, listings.unlist)
 HIRE = Operation(declared.HIRE, tasks.hire)
 DO = Operation(declared.DO, tasks.do)
+RATE = Operation(declared.RATE, tasks.rate)
+STAGE_FILE = Operation(declared.STAGE_FILE, files.stage)
 SHOW = Operation(declared.SHOW, tasks.show)
-FETCH = Operation(declared.FETCH, tasks.fetch)
+FETCH = Operation(declared.FETCH, files.fetch)
 INBOX = Operation(declared.INBOX, tasks.inbox)
 TASKS = Operation(declared.TASKS, tasks.list_tasks)
 
@@ -49,5 +55,6 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     *(INFO, ADD_PROFILE, PROFILES, BALANCE, STATEMENT, DEPOSIT, WITHDRAW, PAYOUTS, REOPEN),
     *(CANCEL_PAYOUT, RECORD_PAYOUT),
     *(POST, SEARCH, LISTING, APPLY, UNLIST),
-    *(HIRE, DO, SHOW, FETCH, INBOX, TASKS),
+    *(SET_PROFILE, PROVIDERS, PROVIDER),
+    *(HIRE, DO, RATE, STAGE_FILE, SHOW, FETCH, INBOX, TASKS, ATTENTION),
 )

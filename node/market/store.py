@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
+import msgspec
 import trio
+from attrs import evolve
 from blake3 import blake3
 
 from tallynode.config.model import MarketSettings
@@ -13,14 +15,17 @@ from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import ledger, replies, tasks
 from tallynode.journal.market.tasks import MarketTask
-from tallynode.journal.values import day_of
+from tallynode.journal.values import Owner, day_of
 from tallynode.journal.writer import Journal
-from tallynode.node.market import actions, runs
+from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.node.market import actions, files, runs
 from tallynode.node.market.context import Caller, MarketContext
 from tallynode.node.market.operations import DO, Operation, P, R
 from tallynode.node.market.rules import Action
+from tallynode.node.market.tasks import mark_read
 from tallynode.node.support.errors import Refused
-from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, NEWER_FIELDS, Fetch, Request, Show
+from tallynode.wire.admin.market_views import Artifact, Thread
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments import funding
 
@@ -45,6 +50,7 @@ class MarketStore:
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
         wallet: Callable[[], str | None] = lambda: None,
+        artifact_store: ArtifactStore | None = None,
     ) -> None:
         # Each listener is called once a write is on disk, with the tasks that the write changed.
         self.listeners: list[Callable[[list[MarketTask]], None]] = []
@@ -53,24 +59,29 @@ class MarketStore:
         self._now = now_ns
         self._random = random
         self._wallet = wallet
+        self._files = artifact_store
 
     async def perform(
-        self, operation: Operation[P, R], params: P, caller: Caller, key: str | None = None
+        self,
+        operation: Operation[P, R],
+        params: P,
+        caller: Caller,
+        key: str | None = None,
+        uploader: Owner = LOCAL,
     ) -> R:
         """Perform an operation for `caller`, or raise Refused.
 
         `key` is an idempotency key. A write that repeats one of the caller's keys has no effect,
-        and gets the first reply again.
+        and gets the first reply again. `uploader` owns the files that the request names.
         """
         if not operation.writes:
-            await trio.lowlevel.checkpoint()
-            return self.read(lambda context: operation.run(context, params), caller)
-        request = dump([operation.name, params])
+            return await self._perform_read(operation, params, caller)
+        request = _encoded(operation.name, params)
 
         def run(context: MarketContext) -> R:
             if caller is not None:
                 _charge_quota(context, len(request), on_a_task=operation is DO)
-            return operation.run(context, params)
+            return operation.run(evolve(context, uploader=uploader), params)
 
         if key is None:
             return await self.change(run, caller)
@@ -91,6 +102,22 @@ class MarketStore:
 
         return await self.change(run_once, caller)
 
+    async def _perform_read(self, operation: Operation[P, R], params: P, caller: Caller) -> R:
+        """Run a query, and then do what the query itself cannot: read a file, or mark as read."""
+        await trio.lowlevel.checkpoint()
+        reply = self.read(lambda context: operation.run(context, params), caller)
+        if isinstance(params, Fetch) and isinstance(reply, Artifact) and reply.ref:
+            _, stored = self.read(lambda context: files.locate(context, params), caller)
+            if stored and self._files:
+                reply.data = await self._files.content(stored).read(*files.wanted_range(params))
+        elif isinstance(params, Show) and isinstance(reply, Thread) and not params.peek:
+            last_seen = reply.thread[-1].number if reply.thread else 0
+            if last_seen > reply.version - reply.unread:
+                # A task can still be read while the journal takes no writes.
+                with suppress(JournalUnavailable):
+                    await self.change(lambda context: mark_read(context, params, last_seen), caller)
+        return reply
+
     def record_unit(self, db: Db) -> bool:
         """Store the configured unit. Return False if the ledger already has entries in another.
 
@@ -105,7 +132,9 @@ class MarketStore:
         return True
 
     def context(self, db: Db, caller: Caller = None) -> MarketContext:
-        return MarketContext(db, self._now(), caller, self._settings(), self._random, self._wallet)
+        return MarketContext(
+            db, self._now(), caller, self._settings(), self._random, self._wallet, self._files
+        )
 
     def read(self, query: Callable[[MarketContext], T], caller: Caller = None) -> T:
         return self._journal.read(lambda db: query(self.context(db, caller)))
@@ -128,12 +157,19 @@ class MarketStore:
             listener(changed)
 
     async def enforce_deadlines(self) -> NoReturn:
-        """Accept delivered work that its client has ignored for `review_secs`."""
+        """Mark work that is overdue, and accept work that its client has not reviewed in time."""
         while True:
             with suppress(JournalUnavailable, Refused):
-                while self.read(lambda context: tasks.overdue(context.db, context.now, 1)):
-                    await self.change(_accept_overdue)
+                while self.read(_has_passed_deadline):
+                    await self.change(_apply_deadlines)
             await trio.sleep(DEADLINE_POLL_SECS)
+
+
+def _encoded(name: str, params: Request) -> bytes:
+    """Leave out unused newer fields, so that a key that 0.1.0 stored still matches its request."""
+    fields = msgspec.to_builtins(params, builtin_types=(bytes,))
+    unused = [field for field in NEWER_FIELDS.get(name, ()) if fields[field] is None]
+    return dump([name, {field: value for field, value in fields.items() if field not in unused}])
 
 
 def _charge_quota(context: MarketContext, size: int, *, on_a_task: bool) -> None:
@@ -150,7 +186,14 @@ def _charge_quota(context: MarketContext, size: int, *, on_a_task: bool) -> None
     meta.put(context.db, meta.MARKET_QUOTA, dump((today, used)))
 
 
-def _accept_overdue(context: MarketContext) -> None:
-    for task in tasks.overdue(context.db, context.now, _DEADLINE_BATCH):
-        reason = "The review deadline passed."
-        actions.perform(context, task, "client", Action("accept"), reason, by_market=True)
+def _has_passed_deadline(context: MarketContext) -> bool:
+    db, now = context.db, context.now
+    return bool(tasks.past_review_deadline(db, now, 1) or tasks.past_work_deadline(db, now, 1))
+
+
+def _apply_deadlines(context: MarketContext) -> None:
+    for task in tasks.past_review_deadline(context.db, context.now, _DEADLINE_BATCH):
+        accept, reason = Action("accept"), "The review deadline passed."
+        actions.perform(context, task, "client", accept, reason, by_market=True, is_news=True)
+    for task in tasks.past_work_deadline(context.db, context.now, _DEADLINE_BATCH):
+        actions.mark_overdue(context, task)

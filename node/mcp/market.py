@@ -27,24 +27,33 @@ _OFFERED: dict[str, tuple[MarketOperation[Any, Any], str]] = {
     "statement": (market.STATEMENT, "A profile's ledger entries, newest first."),
     "search": (market.SEARCH, "Open listings that have all the words of `query`."),
     "listing": (market.LISTING, "One listing."),
-    "inbox": (market.INBOX, "The tasks that wait for you."),
+    "providers": (
+        market.PROVIDERS,
+        "Profiles that have all the words of `query`, with their records.",
+    ),
+    "inbox": (market.INBOX, "The tasks that wait for you, or that you have not read."),
     "tasks": (market.TASKS, "Your tasks, or the applications to one of your listings."),
-    "show": (market.SHOW, "A task, its thread and its `allowed_actions`."),
-    "artifact": (market.FETCH, "The artifact of one entry of a task's thread."),
+    "show": (market.SHOW, "A task, its thread and its `allowed_actions`. This marks it as read."),
+    "artifact": (
+        market.FETCH,
+        "The file of a thread entry. Read a large one with `offset` and `length`.",
+    ),
     "hire": (market.HIRE, "Ask a provider for work. Its price is held once they approve."),
     "post": (market.POST, "Post a listing, to which providers apply."),
     "apply": (market.APPLY, "Apply to a listing, as its provider."),
     "unlist": (market.UNLIST, "Withdraw a listing of yours."),
+    "rate": (market.RATE, "Rate the provider of a settled task of yours from 1 to 5, once."),
     "do": (
         market.DO,
         "Take one of a task's `allowed_actions`. `accept` pays the provider. `negotiate` needs a "
-        "`price`. `approve` takes the `price` that you mean, and needs it once the other party has "
-        "changed it. `artifact` sends `text`.",
+        "`price`, or `work_secs` for the deadline. `approve` takes the `price` and `work_secs` "
+        "that you mean, and needs each once the other party has changed it. `artifact` sends "
+        "`text`. `deliver` needs a `text` if no artifact was sent.",
     ),
 }
 # These need no profile, because they show the operator no more than they show anybody else.
 _PUBLIC = (market.SEARCH, market.LISTING)
-_WITHHELD = ("ruling", "data")  # A model may not set these parameters.
+_WITHHELD = ("ruling", "data", "files", "peek")  # A model may not set these parameters.
 _TYPES: dict[str, Any] = {
     "action": Literal[tuple(action for action in ACTIONS if action != "rule")],
     "after": Annotated[Name, Meta(description="The `next` of the page before.")] | None,
@@ -101,7 +110,9 @@ class MarketTools:
             fields = msgspec.structs.asdict(arguments)
             if operation is market.INFO:
                 return {**await self._call(operation, Request()), "profiles": self._profiles}
-            if self._profiles or fields["actor"] or operation not in _PUBLIC:
+            if "actor" in fields and (
+                self._profiles or fields["actor"] or operation not in _PUBLIC
+            ):
                 fields["actor"] = self._actor(fields["actor"])
             key = fields.pop("key", None)
             params = operation.params(**fields)
@@ -123,9 +134,12 @@ class MarketTools:
     async def _artifact(self, params: Fetch) -> JsonObject:
         request = market.FETCH.request(params, self._at)
         artifact = await self._admin.call(market.FETCH.endpoint, request)
+        answer: JsonObject = {"name": artifact.name}
+        if artifact.size not in (None, len(artifact.data)):
+            answer["size"] = artifact.size
         with suppress(UnicodeDecodeError):
-            return {"name": artifact.name, "text": artifact.data.decode()}
-        return {"name": artifact.name, "base64": b64encode(artifact.data).decode()}
+            return answer | {"text": artifact.data.decode()}
+        return answer | {"base64": b64encode(artifact.data).decode()}
 
     async def _write(
         self, operation: MarketOperation[Any, Any], params: Request, key: str

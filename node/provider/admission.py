@@ -60,7 +60,9 @@ def _origin(owner: Owner, known: Admission | None, caller: Caller | None) -> Ori
         return known.origin
     if caller is not None:
         return caller.origin
-    # The paywall stores a long prompt as an artifact, as a tallynode on a sealed link would.
+    # The paywall and market agents store inputs as artifacts, as a tallynode on a sealed link does.
+    if owner.kind == "local":
+        return Origin(Trust.SEALED, "market")
     return Origin(Trust.SEALED, "paywall") if owner.kind == "wallet" else None
 
 
@@ -308,7 +310,8 @@ class AdmissionControl:
     def start_own(self, transaction: Transaction, owner: Owner, brief: Brief, terms: Terms) -> None:
         """Claim the run of a market agent, whose price the market holds in its own ledger.
 
-        The caller must have checked in the same transaction that a slot is free.
+        The caller must have checked in the same transaction that a slot is free. Raises
+        FilesRefused.
         """
         admission = self._add(transaction, owner, None, brief, replace(terms, price=None))
         self._claim(transaction, admission, None)
@@ -376,9 +379,7 @@ class AdmissionControl:
         terms: Terms,
     ) -> Admission:
         entity, origin = caller.entity if caller else None, _origin(owner, None, caller)
-        # The result of a market agent's run is kept in the journal, so it needs no room as a file.
-        if not brief.task_id.startswith(reasons.MARKET_PREFIX):
-            self._files.admit(transaction.db, owner, origin, brief, terms)
+        self._files.admit(transaction.db, owner, origin, brief, terms)
         admission_id = self._random(16).hex()
         return transaction.add(
             lifecycle.reserve(owner, entity, brief, terms, admission_id, transaction.now, origin)

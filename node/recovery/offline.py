@@ -147,8 +147,9 @@ def _quarantine_market(db: Db, now: int) -> None:
     """Stop everything that a backup's market would do automatically with its open tasks.
 
     An agent may have run a task since the backup, and delivered work may have been disputed. So no
-    agent starts a task, no review deadline accepts work, and withdrawals wait for the operator.
+    agent starts a task, no deadline passes, and withdrawals wait for the operator.
     """
+    meta.put(db, meta.RESTORED_AT, now)  # For this node's agents at the markets of peers.
     if meta.get(db, meta.MARKET_UNIT) is not None:
         meta.put(db, meta.PAYOUTS_HELD, now)
     open_tasks = [
@@ -156,7 +157,9 @@ def _quarantine_market(db: Db, now: int) -> None:
     ]
     for task in open_tasks:
         agent = "barred" if task.agent in (None, "countered") else task.agent
-        new = market_rules.advanced(task, now, agent=agent, review_by=None)
+        new = market_rules.advanced(
+            task, now, agent=agent, review_by=None, due_at=None, overdue=False
+        )
         text = f"{_RESTORED} {runs.INTERRUPTED}" if agent == "started" else _RESTORED
         entry = market_tasks.ThreadEntry(
             number=new.version, at=now, author=None, action="message", text=text

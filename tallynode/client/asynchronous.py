@@ -368,6 +368,20 @@ class AsyncClient:
         """Yield all the bytes of an endpoint that gives ranges, and check them against `ref`."""
         return transfers.read_pieces(self._pool, endpoint, request, ref)
 
+    async def upload_files(
+        self, files: Sequence[tuple[File | bytes, str]], on_progress: OnProgress | None = None
+    ) -> tuple[orders.Attachment, ...]:
+        """Put files in the daemon's artifact store. Each is a path or the contents, and a name."""
+        upload = partial(transfers.upload, self._pool, on_progress=on_progress)
+        attachments = []
+        with ExitStack() as stack:
+            # Every file is opened first, so that a mistyped path is reported before a long upload.
+            opened = [stack.enter_context(transfers.open_attachment(file)) for file, _ in files]
+            for file, (_, name) in zip(opened, files, strict=True):
+                ref = await self._reconnecting(partial(upload, file, name))
+                attachments.append(orders.Attachment(ref, name))
+        return tuple(attachments)
+
     async def with_inputs(
         self,
         request: WorkT,
@@ -380,19 +394,11 @@ class AsyncClient:
         Each of `files` is a path or the contents, with the name that the task will see.
         """
         upload = partial(transfers.upload, self._pool, on_progress=on_progress)
-        attachments, prompt_ref = [], None
-        with ExitStack() as stack:
-            # Every file is opened first, so that a mistyped path is reported before a long upload.
-            opened = [stack.enter_context(transfers.open_attachment(file)) for file, _ in files]
-            for file, (_, name) in zip(opened, files, strict=True):
-                ref = await self._reconnecting(partial(upload, file, name))
-                attachments.append(orders.Attachment(ref, name))
+        attachments, prompt_ref = await self.upload_files(files, on_progress), None
         if len(data := prompt.encode()) > INLINE_PROMPT_BYTES:
             upload_prompt = partial(upload, transfers.open_attachment(data), "the prompt")
             prompt, prompt_ref = "", await self._reconnecting(upload_prompt)
-        return replace(
-            request, prompt=prompt, prompt_ref=prompt_ref, attachments=tuple(attachments)
-        )
+        return replace(request, prompt=prompt, prompt_ref=prompt_ref, attachments=attachments)
 
     def _outage(self) -> _Outage:
         return _Outage(self._pool, self._reconnect_secs)

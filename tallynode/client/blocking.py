@@ -20,6 +20,7 @@ from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
 from tallynode.wire.admin.fetch import Method
 from tallynode.wire.admin.money import SpendReport
 from tallynode.wire.admin.offers import OfferView, ProviderView
+from tallynode.wire.admin.orders import Attachment
 
 T = TypeVar("T")
 
@@ -199,6 +200,12 @@ class Client:
     ) -> Generator[bytes, None, None]:
         """Yield all the bytes of an endpoint that gives ranges, and check them against `ref`."""
         return _iterate(self._client.pieces(endpoint, request, ref))
+
+    def upload_files(
+        self, files: Sequence[tuple[File | bytes, str]], on_progress: OnProgress | None = None
+    ) -> tuple[Attachment, ...]:
+        """Put files in the daemon's artifact store. Each is a path or the contents, and a name."""
+        return _run(self._client.upload_files(files, on_progress))
 
     def with_inputs(
         self,

@@ -3,13 +3,14 @@
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import Meta, defstruct, field, structs
+from msgspec import Meta, Struct, defstruct, field, structs
 
 from tallynode.wire.admin import market_requests as requests
 from tallynode.wire.admin import market_views as views
-from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, ReplyT, Text
+from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, NoFields, ReplyT, Text
 from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, Name
 from tallynode.wire.admin.orders import BuyReply
+from tallynode.wire.artifacts import UploadProgress
 from tallynode.wire.payments.units import Amount
 
 ParamsT = TypeVar("ParamsT", bound=requests.Request)
@@ -66,6 +67,18 @@ ADD_PROFILE = MarketOperation(
 PROFILES = MarketOperation(
     "profiles", requests.ListProfiles, views.ProfilePage, "The caller's profiles."
 )
+SET_PROFILE = MarketOperation(
+    "set_profile", requests.SetProfile, views.DirectoryView, "Describe a profile.", writes=True
+)
+PROVIDERS = MarketOperation(
+    "providers", requests.ListProviders, views.DirectoryPage, "Search the directory."
+)
+PROVIDER = MarketOperation(
+    "provider", requests.ShowProvider, views.DirectoryView, "One profile of the directory."
+)
+ATTENTION = MarketOperation(
+    "attention", requests.Request, views.Attention, "The sizes of the caller's inboxes."
+)
 BALANCE = MarketOperation("balance", requests.AsProfile, views.ProfileView, "A profile's balance.")
 STATEMENT = MarketOperation(
     "statement", requests.Statement, views.LinePage, "A profile's ledger entries."
@@ -101,6 +114,12 @@ HIRE = MarketOperation(
     "hire", requests.Hire, views.MarketTaskView, "Ask a provider for work.", writes=True
 )
 DO = MarketOperation("do", requests.Do, views.MarketTaskView, "Act on a task.", writes=True)
+RATE = MarketOperation(
+    "rate", requests.Rate, views.MarketTaskView, "Rate a settled task.", writes=True
+)
+STAGE_FILE = MarketOperation(
+    "stage_file", requests.StageFile, UploadProgress, "Reserve room for a file.", writes=True
+)
 SHOW = MarketOperation("show", requests.Show, views.Thread, "A task and its thread.")
 FETCH = MarketOperation("fetch", requests.Fetch, views.Artifact, "One artifact.")
 INBOX = MarketOperation("inbox", requests.Inbox, views.MarketTaskPage, "What waits for the viewer.")
@@ -116,10 +135,30 @@ class FundRequest(AdminRequest, kw_only=True):
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
 
 
+class UseRequest(AdminRequest, kw_only=True):
+    """Chooses the market and the profile that commands and the console use by default."""
+
+    at: Text | None = None
+    actor: Name | None = field(default=None, name="as")
+
+
+class MarketInUse(Struct, kw_only=True):
+    """The default market and profile. `at` is null for this node's own market."""
+
+    at: str | None
+    actor: str | None = field(name="as")
+
+
 FUND = Endpoint(
     "POST",
     "/v1/market/fund",
     FundRequest,
     BuyReply,
     "Pay into a profile's balance at a peer's market. The same key pays once.",
+)
+USE = Endpoint(
+    "POST", "/v1/market/use", UseRequest, MarketInUse, "Remember a market and a profile."
+)
+IN_USE = Endpoint(
+    "GET", "/v1/market/in_use", NoFields, MarketInUse, "The market and profile that are remembered."
 )

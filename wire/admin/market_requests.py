@@ -7,16 +7,49 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from tallynode.wire.artifacts import Ref
 from tallynode.wire.payments.units import Amount
 
 MAX_TEXT_BYTES = 16 << 10
-MAX_ARTIFACT_BYTES = 512 << 10
+# The most bytes of a file in one request or reply. A larger file is sent through the artifact
+# store, and is read in pieces.
+MAX_INLINE_BYTES = 512 << 10
+MAX_FILES = 32  # For one hire or action.
+MAX_ABOUT_BYTES = 2048  # This holds the longest description of a service.
+MAX_QUERY_LENGTH = 256
+MAX_WORK_SECS = 365 * 86400
 MAX_PAGE = 50  # A page of this many of the longest texts still fits one reply on the mesh.
+MAX_COUNT = 100  # The size of an inbox is counted only up to this number.
 MAX_NUMBER = 2**63 - 1
 MAX_KEY_LENGTH = 128  # The longest idempotency key.
 
+DEADLINE_CHANGED = "deadline_changed"  # The code for an approval that must state the deadline.
+
 Name = Annotated[str, Meta(max_length=128)]
 Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+Query = Annotated[str, Meta(max_length=MAX_QUERY_LENGTH)]
+WorkSecs = Annotated[int, Meta(ge=1, le=MAX_WORK_SECS)]  # The time from approval to the deadline.
+FileName = Annotated[str, Meta(max_length=255)]
+
+# The fields that a 0.1.0 market does not know, by operation. Each is null unless it is used.
+NEWER_FIELDS = {
+    "hire": ("work_secs", "files"),
+    "post": ("work_secs",),
+    "apply": ("work_secs",),
+    "do": ("work_secs", "files"),
+    "show": ("peek",),
+    "fetch": ("offset", "length"),
+}
+
+
+class File(Struct, frozen=True, forbid_unknown_fields=True):
+    """A file that has been uploaded to the artifact store of the node that makes the request."""
+
+    ref: Ref
+    name: FileName
+
+
+Files = Annotated[tuple[File, ...], Meta(max_length=MAX_FILES)]
 
 
 class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -40,6 +73,29 @@ class AddProfile(Request, frozen=True, kw_only=True):
 
     name: Name
     owner: Name | None = None  # A node id or a local name. Only the operator may name one.
+
+
+class SetProfile(Request, frozen=True, kw_only=True):
+    """Changes what the directory says about a profile. A field that is null stays as it is."""
+
+    name: Name
+    about: str | None = None
+    # The service and the lowest price of an agent on a member's node. An empty service ends both.
+    service: FileName | None = None
+    price: Amount | None = None
+
+
+class ListProviders(Request, frozen=True, kw_only=True):
+    """Finds the profiles that have all the words of `query` in the directory."""
+
+    query: Query = ""
+    after: Number | None = None
+
+
+class ShowProvider(Request, frozen=True, kw_only=True):
+    """Reads one profile's entry in the directory."""
+
+    name: Name
 
 
 class ListProfiles(Request, frozen=True, kw_only=True):
@@ -93,6 +149,8 @@ class Hire(AsProfile, frozen=True, kw_only=True):
     provider: Name
     text: str
     price: Amount
+    work_secs: WorkSecs | None = None  # The default is the market's `work_secs`.
+    files: Files | None = None
 
 
 class Post(AsProfile, frozen=True, kw_only=True):
@@ -100,6 +158,7 @@ class Post(AsProfile, frozen=True, kw_only=True):
 
     text: str
     price: Amount
+    work_secs: WorkSecs | None = None
 
 
 class Apply(AsProfile, frozen=True, kw_only=True):
@@ -108,6 +167,7 @@ class Apply(AsProfile, frozen=True, kw_only=True):
     listing: Name
     text: str
     price: Amount | None = None  # Without a price, the applicant accepts the listing's price.
+    work_secs: WorkSecs | None = None
 
 
 class Unlist(AsProfile, frozen=True, kw_only=True):
@@ -119,7 +179,7 @@ class Unlist(AsProfile, frozen=True, kw_only=True):
 class Search(AsAnyone, frozen=True, kw_only=True):
     """Finds the open listings that have all the words of `query`."""
 
-    query: Annotated[str, Meta(max_length=256)] = ""
+    query: Query = ""
     mine: bool = False  # Lists the profile's own listings, in every state, and does not search.
     after: Number | None = None
 
@@ -131,7 +191,7 @@ class ShowListing(AsAnyone, frozen=True, kw_only=True):
 
 
 class Inbox(AsAnyone, frozen=True, kw_only=True):
-    """Lists the tasks that wait for the viewer."""
+    """Lists the tasks that wait for the viewer, or that the viewer has not read."""
 
     after: Number | None = None
 
@@ -143,17 +203,35 @@ class ListTasks(Inbox, frozen=True, kw_only=True):
 
 
 class Show(AsAnyone, frozen=True, kw_only=True):
-    """Reads a task and its thread."""
+    """Reads a task and its thread, and marks the entries that it returns as read."""
 
     task: Name
     after: Number = 0  # The thread is shown from the entry after this one.
+    peek: bool | None = None  # If true, nothing is marked as read.
 
 
 class Fetch(AsAnyone, frozen=True, kw_only=True):
-    """Reads the artifact of one entry of a task's thread."""
+    """Reads the file of one entry of a task's thread. Without `length`, it reads to the end."""
 
     task: Name
     entry: Number
+    offset: Annotated[int, Meta(ge=0, le=2**40)] | None = None
+    length: Annotated[int, Meta(ge=0, le=MAX_INLINE_BYTES)] | None = None
+
+
+class StageFile(AsProfile, frozen=True, kw_only=True):
+    """Reserves room in the market's artifact store, before a member's node uploads a file."""
+
+    ref: Ref
+    size: Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Rate(AsProfile, frozen=True, kw_only=True):
+    """Rates the provider of a settled task, as the task's client."""
+
+    task: Name
+    rating: Annotated[int, Meta(ge=1, le=5)]
+    text: str = ""
 
 
 class Do(AsAnyone, frozen=True, kw_only=True):
@@ -166,6 +244,10 @@ class Do(AsAnyone, frozen=True, kw_only=True):
     # which is required once the other party has changed it. For a split, the provider's share.
     price: Amount | None = None
     ruling: Literal["client", "provider", "split"] | None = None
-    name: Name | None = None  # The name of an artifact. Without `data`, its contents are `text`.
+    name: FileName | None = None  # An artifact's name. Without `data`, its contents are `text`.
     data: bytes | None = None
     version: Number | None = None  # Act only if the task is still as it was when it was read.
+    # For `negotiate`, the new deadline. For `approve`, the deadline that the caller agrees to. That
+    # or `version` is required once the other party has changed the deadline.
+    work_secs: WorkSecs | None = None
+    files: Files | None = None  # For `artifact`, `deliver` and `message`.

@@ -1,4 +1,7 @@
-"""The replies of the market's operations. In every page, `next` is null if no page follows."""
+"""The replies of the market's operations. In every page, `next` is null if no page follows.
+
+A field that has a default may be absent from the reply of a 0.1.0 market.
+"""
 
 from msgspec import Struct
 
@@ -9,6 +12,10 @@ class Info(Struct):
     network: str | None
     asset: str | None
     review_secs: int | None
+    work_secs: int | None = None  # The default work deadline.
+    # The asset's units. They come from the config of the node that was asked, never from a peer.
+    symbol: str | None = None
+    decimals: int | None = None
 
 
 class ProfileView(Struct):
@@ -27,6 +34,44 @@ class ProfilePage(Struct):
     next: str | None
 
 
+class DirectoryView(Struct, kw_only=True):
+    """A profile in the directory. The figures leave out work for profiles of the same owner."""
+
+    name: str
+    about: str
+    completed: int
+    disputes: int
+    rating: float | None  # The mean of `ratings` ratings from 1 to 5.
+    ratings: int
+    service: str | None  # The service that does an agent's work.
+    price: str | None  # The lowest price that the agent takes.
+
+
+class DirectoryPage(Struct):
+    """One page of the directory. The profiles with the most completed work come first."""
+
+    items: list[DirectoryView]
+    next: str | None
+
+
+class InboxSize(Struct):
+    """How many tasks are in one inbox, and how many of those are unread. Both counts stop at 100.
+
+    `profile` is null for the operator's inbox, which holds the disputes.
+    """
+
+    profile: str | None
+    inbox: int
+    unread: int
+    at: str | None = None  # In a node's status, the peer that hosts the market.
+
+
+class Attention(Struct):
+    """The caller's inboxes that are not empty, up to 50."""
+
+    items: list[InboxSize]
+
+
 class Line(Struct):
     """One ledger entry, shown as the change in the viewer's two balances."""
 
@@ -37,6 +82,9 @@ class Line(Struct):
     counterparty: str | None
     available: str
     held: str
+    available_after: str | None = None  # The balances themselves, after this entry.
+    held_after: str | None = None
+    title: str | None = None  # The first line of the task, if `reference` is a task's id.
 
 
 class LinePage(Struct):
@@ -83,6 +131,7 @@ class ListingView(Struct):
     state: str
     created_at: int
     allowed_actions: list[str]
+    work_secs: int | None = None
 
 
 class ListingPage(Struct):
@@ -111,6 +160,14 @@ class MarketTaskView(Struct, kw_only=True):
     review_by: int | None
     created_at: int
     updated_at: int
+    work_secs: int | None = None  # The time that the work may take, not counting pauses.
+    due_at: int | None = None  # The work deadline, while its clock runs.
+    overdue: bool = False
+    unread: int = 0  # The viewer has not seen this many entries at the end of the thread.
+    shortfall: str | None = None  # How much the client, if it is the viewer, lacks of the price.
+    rating: int | None = None
+    can_rate: bool = False
+    pitch: str | None = None  # In a listing's applications, the start of the applicant's message.
 
 
 class MarketTaskPage(Struct):
@@ -131,6 +188,9 @@ class EntryView(Struct):
     price: str | None
     artifact_name: str | None
     artifact_bytes: int | None
+    work_secs: int | None = None
+    rating: int | None = None
+    ruling: str | None = None  # For a ruling: `client`, `provider` or `split`.
 
 
 class Thread(MarketTaskView, kw_only=True):
@@ -141,7 +201,9 @@ class Thread(MarketTaskView, kw_only=True):
 
 
 class Artifact(Struct):
-    """A file that was delivered in a task's thread."""
+    """A file of a task's thread, or a piece of that file."""
 
     name: str
     data: bytes
+    size: int | None = None  # The size of the whole file.
+    ref: str | None = None  # The file's hash, if the file is in the market's artifact store.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from tallynode.wire.admin.common import PriceView, TokenView
 from tallynode.wire.admin.endpoint import Endpoint, NoFields
+from tallynode.wire.admin.market_views import InboxSize
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -89,6 +90,8 @@ class NodeStatus(Struct, kw_only=True):
     unresolved: QueueSizes
     counters: dict[str, int]
     tokens: list[TokenView]
+    # The market inboxes that are not empty, here and at peers. A read-only caller gets none.
+    market: tuple[InboxSize, ...] = ()
     duplicate: str | None = None  # A peer's report that this node's key is in use elsewhere.
 
 

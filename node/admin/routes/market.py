@@ -1,10 +1,11 @@
-"""The routes of the market: one for each operation, and one for funding.
+"""The routes of the market: one for each operation, and those for funding and `market use`.
 
 An operation without `at` is performed on this node's own market, with the operator's rights. An
 operation with `at` is sent to that peer's market.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from blake3 import blake3
@@ -13,12 +14,13 @@ from tallynode.config.model import Config
 from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.admin.params import peer_id
 from tallynode.node.admin.routes.orders import buy_reply
-from tallynode.node.market.market import Market
+from tallynode.node.market.markets import Markets
 from tallynode.node.market.operations import OPERATIONS, Operation
-from tallynode.node.market.rpc.client import OutcomeUnknown, RemoteMarkets
+from tallynode.node.market.rpc.client import OutcomeUnknown
 from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import market as api
+from tallynode.wire.admin.endpoint import NoFields
 from tallynode.wire.admin.orders import BuyReply
 from tallynode.wire.msgpack_codec import dump
 from tallynode.wire.payments import funding
@@ -39,31 +41,33 @@ _CODES_BY_STATUS = {
 _STATUS_OF = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes}
 
 
+@contextmanager
+def _as_problems() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Problem(_STATUS_OF.get(error.code, 409), error.code, str(error)) from None
+    except OutcomeUnknown as error:
+        raise Problem(504, "outcome_unknown", str(error)) from None
+
+
 def routes(
     *,
     config: Callable[[], Config],
-    market: Market | None,
-    remote_markets: RemoteMarkets,
+    markets: Markets,
     requester: Requester,
     random: Callable[[int], bytes],
 ) -> Routes:
+    def host_of(at: str | None) -> int | None:
+        return None if at is None else peer_id(config(), at)
+
     def route_of(operation: Operation[Any, Any]) -> Route[Any, Any]:
         async def perform(request: Any) -> Any:
             names = operation.params.__struct_fields__
             params = operation.params(**{name: getattr(request, name) for name in names})
             key = request.key if operation.writes else None
-            try:
-                if request.at is None:
-                    if market is None:
-                        why = "this node hosts no market; it has no [market] in its config"
-                        raise Refused("no_market", why)
-                    return await market.perform(operation, params, None, key)
-                peer = peer_id(config(), request.at)
-                return await remote_markets.perform(peer, operation, params, key)
-            except Refused as error:
-                raise Problem(_STATUS_OF.get(error.code, 409), error.code, str(error)) from None
-            except OutcomeUnknown as error:
-                raise Problem(504, "outcome_unknown", str(error)) from None
+            with _as_problems():
+                return await markets.perform(host_of(request.at), operation, params, None, key)
 
         return Route(operation.endpoint, perform)
 
@@ -76,4 +80,17 @@ def routes(
         order = await requester.buy(host, funding.brief(task_id, wanted), wait=True)
         return buy_reply(config(), order)
 
-    return [*map(route_of, OPERATIONS), Route(api.FUND, fund)]
+    async def in_use(_: NoFields) -> api.MarketInUse:
+        chosen = markets.memberships()
+        at = None if chosen.peer is None else markets.name_of(chosen.peer)
+        return api.MarketInUse(at=at, actor=chosen.profile)
+
+    async def use(request: api.UseRequest) -> api.MarketInUse:
+        with _as_problems():
+            await markets.use(host_of(request.at), request.actor)
+        return await in_use(NoFields())
+
+    return [
+        *map(route_of, OPERATIONS),
+        *(Route(api.FUND, fund), Route(api.USE, use), Route(api.IN_USE, in_use)),
+    ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 import trio
+from msgspec.structs import replace
 
 from tallynode.config.model import Config, HostPort
 from tallynode.journal.errors import JournalUnavailable
@@ -12,6 +13,7 @@ from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.views import token_views
+from tallynode.node.market.markets import Markets
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.observe.income import Income
@@ -80,6 +82,7 @@ def routes(
     mesh: Mesh,
     mesh_address: HostPort,
     provider: Provider,
+    markets: Markets,
     income: Income,
     read_gauges: Callable[[], Gauges],
     counters: Counter[str],
@@ -125,4 +128,8 @@ def routes(
             counters=dict(sorted(counters.items()), journal_commits=journal.commits),
         )
 
-    return [Route(api.STATUS, status, read_only_handler=status)]
+    async def status_with_market(request: NoFields) -> api.NodeStatus:
+        inboxes = await markets.attention()
+        return replace(await status(request), market=tuple(inboxes))
+
+    return [Route(api.STATUS, status_with_market, read_only_handler=status)]

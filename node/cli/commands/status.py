@@ -1,10 +1,13 @@
 """The `status` command, which shows the running node on one screen."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from tallynode.node.cli.support.format import count, duration, in_tokens, price, section
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import fields, table
+from tallynode.wire.admin.market_requests import MAX_COUNT
+from tallynode.wire.admin.market_views import InboxSize
 from tallynode.wire.admin.status import (
     STATUS,
     EarnedStatus,
@@ -16,6 +19,19 @@ from tallynode.wire.admin.status import (
 
 # With this many rows of peers and of services, a status without warnings fits in 24 lines.
 MAX_ROWS = 5
+
+
+def _market_warnings(inboxes: Sequence[InboxSize], invocation: Invocation) -> Iterator[str]:
+    for size in inboxes[:MAX_ROWS]:
+        tasks = f"{'at least ' * (size.inbox >= MAX_COUNT)}{count(size.inbox, 'task')}"
+        market = "this node's market" if size.at is None else f"the market of {size.at}"
+        unread = f" ({size.unread} unread)" if size.unread else ""
+        yield f"! At {market}, the inbox of {size.profile or 'the operator'} has {tasks}{unread}."
+        options = [f"--as={size.profile}"] if size.profile else []
+        options.append("--local" if size.at is None else f"--at={size.at}")
+        yield f"  See:  {invocation.command_line('market inbox')} {shlex.join(options)}"
+    if len(inboxes) > MAX_ROWS:
+        yield "! More market inboxes have tasks; --json lists them."
 
 
 def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
@@ -30,6 +46,7 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
         yield f"  See:  {command_line('unresolved')}"
     if waiting := status.awaiting_approval:
         yield f"! Awaiting approval: {count(waiting, 'order')}. See:  {command_line('order list')}"
+    yield from _market_warnings(status.market, invocation)
     if status.journal_error:
         yield f"! The journal cannot be used: {status.journal_error}"
         yield f"  Nothing is sold or bought until it can. See:  {command_line('doctor')}"

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import trio
 
 from tallynode.journal.values import SECOND
-from tallynode.node.market.operations import Operation, P, R
+from tallynode.node.artifacts.upload import Uploader
+from tallynode.node.market.operations import STAGE_FILE, Operation, P, R
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
-from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH
+from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, NEWER_FIELDS, Do, Hire, StageFile
+from tallynode.wire.artifacts import UploadProgress
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.market import Done, MarketAnswer, MarketRefusal, More, RequestPart
@@ -51,11 +54,13 @@ class RemoteMarkets:
         self,
         mesh: Mesh,
         identity: Identity,
+        uploader: Uploader,
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
     ) -> None:
         self._mesh = mesh
         self._identity = identity
+        self._uploader = uploader
         self._now = now_ns
         self._random = random
 
@@ -74,14 +79,13 @@ class RemoteMarkets:
         elif not 0 < len(key) <= MAX_KEY_LENGTH:
             why = f"an idempotency key has 1 to {MAX_KEY_LENGTH} characters"
             raise Refused("bad_request", why)
-        # Null fields are left out, so that an older market does not refuse a field that is new.
-        members = msgspec.to_builtins(params, builtin_types=(bytes,))
-        body = dump({name: value for name, value in members.items() if value is not None})
-        if len(body) > wire.MAX_BODY_BYTES:
-            why = f"the request has {len(body)} bytes; the limit is {wire.MAX_BODY_BYTES}"
-            raise Refused("too_long", why)
         service = wire.service(operation.name)
         await self._require_service(peer, service)
+        body = self._body(peer, operation.name, params)
+        if isinstance(params, Hire | Do) and params.actor is not None:
+            for file in params.files or ():
+                stage = partial(self._stage, peer, params.actor, file.ref)
+                await self._uploader.upload_file(peer, file.ref, stage)
         parts = wire.sign(self._identity, peer, service, body, key, self._now() + LIFE_NS)
         call = _SignedCall(self._mesh, peer, service, parts)
         try:
@@ -98,6 +102,32 @@ class RemoteMarkets:
         if in_doubt and key is not None:
             raise OutcomeUnknown(why, key)
         raise Refused(code, why)
+
+    def _body(self, peer: int, operation: str, params: object) -> bytes:
+        """Null fields are left out, so that an older market does not refuse a field that is new."""
+        members = msgspec.to_builtins(params, builtin_types=(bytes,))
+        members = {name: value for name, value in members.items() if value is not None}
+        if not self.is_current(peer):
+            members.pop("peek", None)  # Such a market never marks anything as read.
+            if members.keys() & NEWER_FIELDS.get(operation, ()):
+                lacks = (
+                    "no work deadlines, and no files but one artifact of up to 512 KiB at a time"
+                )
+                raise Refused("not_served", f"that market runs tallynode 0.1.0, which has {lacks}")
+        if len(body := dump(members)) > wire.MAX_BODY_BYTES:
+            why = f"the request has {len(body)} bytes; the limit is {wire.MAX_BODY_BYTES}"
+            raise Refused("too_long", why)
+        return body
+
+    def is_current(self, peer: int) -> bool:
+        """Return whether a linked peer's market has the features that 0.1.0 lacks."""
+        return self._mesh.announces(peer, wire.service(STAGE_FILE.name))
+
+    async def _stage(self, peer: int, actor: str, ref: str, size: int) -> UploadProgress:
+        try:
+            return await self.perform(peer, STAGE_FILE, StageFile(actor=actor, ref=ref, size=size))
+        except OutcomeUnknown:  # Reserving room again is harmless, so the upload just retries.
+            raise Refused("unreachable", "the market did not answer") from None
 
     async def _require_service(self, peer: int, service: str) -> None:
         """Wait for a link to the peer, and raise Refused unless the peer serves `service`."""

@@ -119,7 +119,8 @@ class MarketServer:
         params = load(body, operation.params)
         caller = Owner.peer(node_id_of(header.entity))
         try:
-            return Done.of(await self._store.perform(operation, params, caller, header.key))
+            reply = await self._store.perform(operation, params, caller, header.key, caller)
+            return Done.of(reply)
         except Refused as error:
             refusal = _refusal(error.code, error)
         if operation.writes:

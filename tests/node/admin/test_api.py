@@ -83,6 +83,15 @@ def use_the_market(check, selling, buying):
     for action in ("approve", "artifact"):
         market("post", "do", "bob", task=task, action=action, text="here")
     market("get", "show", "ann", task=task)
+    market("get", "attention")
+    market("post", "do", "ann", task=task, action="accept")
+    market("post", "rate", "ann", task=task, rating=5)
+    market("post", "set_profile", name="bob", about="I work")
+    market("get", "providers", query="work")
+    market("get", "provider", name="bob")
+    market("post", "stage_file", "ann", ref="blob:" + "0" * 64, size=1)
+    market("post", "use", "ann", buying, at="seller")
+    market("get", "in_use", None, buying)
     market("get", "fetch", "ann", task=task, entry=3)
     for name in ("balance", "statement", "tasks"):
         market("get", name, "ann")

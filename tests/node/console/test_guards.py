@@ -158,7 +158,7 @@ def test_a_stream_tells_nothing_of_others_tasks(host, pair):
         assert next_digest(mine) == console.get("/tasks", outsider).attribute("data-digest")
         seen = {next_digest(theirs)}
         for action in ("approve", "deliver"):
-            assert console.do(task, provider, action) is None
+            assert console.do(task, provider, action, text="Done") is None
             seen.add(next_digest(theirs))
         assert len(seen) == 3
         host.hire(client, outsider)

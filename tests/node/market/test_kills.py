@@ -33,7 +33,7 @@ def test_each_task_settles_once(daemons):
             key = f"{worker}-{len(settled)}"
             task = post("hire", key, "ann", provider="bob", text="x", price="7")["id"]
             for actor, action in (("bob", "approve"), ("bob", "deliver"), ("ann", "accept")):
-                post("do", f"{key}-{action}", actor, task=task, action=action)
+                post("do", f"{key}-{action}", actor, task=task, action=action, text="done")
             settled.append(task)
 
     node.write_config = write_config

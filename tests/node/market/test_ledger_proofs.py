@@ -117,7 +117,7 @@ async def perform(host, operation, key=None, **fields):
 
 
 async def do(host, actor, task, action):
-    return await perform(host, op.DO, actor=actor, task=task, action=action)
+    return await perform(host, op.DO, actor=actor, task=task, action=action, text="x")
 
 
 async def hire(host, *actions, provider="bob", price="60"):

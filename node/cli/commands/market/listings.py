@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from tallynode.node.cli.commands.market import format
-from tallynode.node.cli.commands.market.client import MarketClient, market_command
+from tallynode.node.cli.commands.market.client import MarketClient, deadline_option, market_command
 from tallynode.node.cli.support.arguments import amount, read_prompt, text
 from tallynode.node.cli.support.terminal import table
 from tallynode.wire.admin import market as operations
@@ -21,15 +21,27 @@ _text_argument = click.argument("body", metavar="TEXT", type=text)
 @click.option(
     "--price", type=amount, metavar="N", required=True, help="The price, or 0 for unpaid work."
 )
-def post(market: MarketClient, body: str, price: str) -> None:
+@deadline_option
+def post(market: MarketClient, body: str, price: str, work_secs: int | None) -> None:
     """Post a listing that any profile can apply to."""
-    params = requests.Post(actor=market.profile, text=read_prompt(body), price=market.atomic(price))
+    params = requests.Post(
+        actor=market.profile,
+        text=read_prompt(body),
+        price=market.atomic(price),
+        work_secs=work_secs,
+    )
     market.answer(market.write(operations.POST, params), partial(format.listing_lines, market))
 
 
-def _listing_table(listings: list[ListingView]) -> list[str]:
+def _listing_table(market: MarketClient, listings: list[ListingView]) -> list[str]:
     rows = [
-        (listing.id, listing.client, listing.price, listing.state, format.summary(listing.text))
+        (
+            listing.id,
+            listing.client,
+            market.money(listing.price),
+            listing.state,
+            format.summary(listing.text),
+        )
         for listing in listings
     ]
     headings = ("LISTING", "CLIENT", "PRICE", "STATE", "TEXT")
@@ -41,9 +53,13 @@ def _listing_table(listings: list[ListingView]) -> list[str]:
 @click.option("--mine", is_flag=True, help="List the profile's own listings, in every state.")
 def search(market: MarketClient, query: tuple[str, ...], mine: bool) -> None:
     """List the open listings that have all of WORDS, newest first."""
-    params = requests.Search(actor=market.actor, query=" ".join(query), mine=mine)
+    params = requests.Search(
+        actor=market.profile if mine else market.actor, query=" ".join(query), mine=mine
+    )
     pages = market.pages(operations.SEARCH, params)
-    market.answer([listing for page in pages for listing in page.items], _listing_table)
+    market.answer(
+        [listing for page in pages for listing in page.items], partial(_listing_table, market)
+    )
 
 
 @market_command("listing", profile="optional")
@@ -58,13 +74,17 @@ def show(market: MarketClient, listing: str) -> None:
 @_listing_argument
 @_text_argument
 @click.option("--price", type=amount, metavar="N", help="Ask for another price than the listing's.")
-def apply(market: MarketClient, listing: str, body: str, price: str | None) -> None:
+@deadline_option
+def apply(
+    market: MarketClient, listing: str, body: str, price: str | None, work_secs: int | None
+) -> None:
     """Apply to a listing."""
     params = requests.Apply(
         actor=market.profile,
         listing=listing,
         text=read_prompt(body),
         price=price and market.atomic(price),
+        work_secs=work_secs,
     )
     market.answer(market.write(operations.APPLY, params), partial(format.task_lines, market))
 

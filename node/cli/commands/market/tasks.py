@@ -9,17 +9,15 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli.commands.market import format
-from tallynode.node.cli.commands.market.client import MarketClient, market_command
+from tallynode.node.cli.commands.market import files, format
+from tallynode.node.cli.commands.market.client import MarketClient, deadline_option, market_command
 from tallynode.node.cli.support import terminal
 from tallynode.node.cli.support.approval import approve_or_ask
-from tallynode.node.cli.support.arguments import amount, complete_file, read_prompt, text
+from tallynode.node.cli.support.arguments import amount, read_prompt, text
+from tallynode.node.cli.support.results import output_option, require_writable, save
 from tallynode.wire.admin import market as operations
 from tallynode.wire.admin import market_requests as requests
 from tallynode.wire.admin.market_views import MarketTaskView
-
-# A file of this size fits in one request to the daemon as base64. The market's limit is lower.
-MAX_FILE_BYTES = 640 << 10
 
 _task_argument = click.argument("task", type=text)
 _number = click.IntRange(0, requests.MAX_NUMBER)
@@ -34,53 +32,40 @@ _if_version_option = click.option(
 @click.option(
     "--price", type=amount, metavar="N", required=True, help="The price, or 0 for unpaid work."
 )
-def hire(market: MarketClient, provider: str, body: str, price: str) -> None:
+@deadline_option
+@files.files_option
+def hire(
+    market: MarketClient,
+    provider: str,
+    body: str,
+    price: str,
+    work_secs: int | None,
+    paths: tuple[str, ...],
+) -> None:
     """Ask a provider for work."""
     params = requests.Hire(
-        actor=market.profile, provider=provider, text=read_prompt(body), price=market.atomic(price)
+        actor=market.profile,
+        provider=provider,
+        price=market.atomic(price),
+        work_secs=work_secs,
+        files=files.uploaded(market, paths, body),
+        text=read_prompt(body),
     )
     market.answer(market.write(operations.HIRE, params), partial(format.task_lines, market))
-
-
-@market_command("inbox", profile="optional")
-def inbox(market: MarketClient) -> None:
-    """List the tasks that wait for you. The operator sees the disputes."""
-    pages = market.pages(operations.INBOX, requests.Inbox(actor=market.actor))
-    tasks = [task for page in pages for task in page.items]
-    market.answer(tasks, partial(format.task_table, if_empty="Nothing waits for you."))
-
-
-@market_command("tasks", profile="optional")
-@click.option(
-    "--listing", type=text, metavar="ID", help="List only the applications to this listing."
-)
-def list_tasks(market: MarketClient, listing: str | None) -> None:
-    """List your tasks, newest first."""
-    pages = market.pages(operations.TASKS, requests.ListTasks(actor=market.actor, listing=listing))
-    tasks = [task for page in pages for task in page.items]
-    market.answer(tasks, partial(format.task_table, if_empty="No tasks."))
 
 
 @market_command("show", profile="optional")
 @_task_argument
 def show(market: MarketClient, task: str) -> None:
-    """Show a task, its thread and what you can do."""
-    pages = list(market.pages(operations.SHOW, requests.Show(actor=market.actor, task=task)))
+    """Show a task, its thread and what you can do. This marks the thread as read."""
+    pages = list(market.pages(operations.SHOW, requests.Show(actor=market.viewer, task=task)))
     # The task may change between pages. The last page has the state that matches the whole thread.
     whole = pages[-1]
+    whole.unread = pages[0].unread and pages[0].unread + whole.version - pages[0].version
     whole.thread = [entry for page in pages for entry in page.thread]
     printed = to_builtins(whole)
     del printed["next"]
     market.answer(printed, lambda _: format.task_lines(market, whole))
-
-
-def _read_artifact(file: str) -> bytes:
-    with open(0 if file == "-" else file, "rb", closefd=file != "-") as source:
-        data = source.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        limit = f"{requests.MAX_ARTIFACT_BYTES >> 10} KiB"
-        raise Failure("too_long", f"{file} is larger than an artifact can be, which is {limit}")
-    return data
 
 
 @market_command("do", profile="optional", writes=True)
@@ -88,13 +73,9 @@ def _read_artifact(file: str) -> bytes:
 @click.argument("action", type=text)
 @click.argument("body", metavar="[TEXT]", type=text, default="")
 @click.option("--price", type=amount, metavar="N", help="The price to negotiate, or to approve.")
-@click.option(
-    "--file",
-    metavar="FILE",
-    shell_complete=complete_file,
-    help="The contents of an artifact. - means standard input.",
-)
-@click.option("--name", type=text, metavar="NAME", help="An artifact's name. Default: the file's.")
+@deadline_option
+@files.files_option
+@click.option("--name", type=text, metavar="NAME", help="A file's name. Default: its own.")
 @_if_version_option
 def do(
     market: MarketClient,
@@ -102,41 +83,54 @@ def do(
     action: str,
     body: str,
     price: str | None,
-    file: str | None,
+    work_secs: int | None,
+    paths: tuple[str, ...],
     name: str | None,
     version: int | None,
 ) -> None:
     """Act on a task. `show` lists the actions that you can take.
 
     ACTION is approve, reject, negotiate, message, artifact, deliver, accept, continue, dispute,
-    cancel, pause or resume. An artifact's contents come from --file, or else from TEXT.
+    cancel, pause or resume. `artifact`, `deliver` and `message` take files. Without a file, an
+    artifact's contents are TEXT.
     """
-    if file == body == "-":
-        raise click.UsageError("Standard input can be TEXT or --file, not both.")
-    if name is None and file is not None and file != "-":
-        name = os.fsencode(os.path.basename(file)).decode(errors="replace")
     params = requests.Do(
-        actor=market.actor,
+        actor=market.viewer,
         task=task,
         action=action,
-        data=None if file is None else _read_artifact(file),
         name=name,
-        text=read_prompt(body),
         version=version,
+        work_secs=work_secs,
     )
+    params = replace(files.with_files(market, params, paths, body), text=read_prompt(body))
 
     def act(at_price: str | None) -> MarketTaskView:
         return market.write(operations.DO, replace(params, price=at_price))
 
     def current_price() -> tuple[str, str]:
-        latest = market.read(operations.SHOW, requests.Show(actor=market.actor, task=task))
-        return latest.price, latest.price
+        latest = _without_thread(market, task)
+        return latest.price, market.money(latest.price)
 
-    acted = approve_or_ask(market.invocation, act, price and market.atomic(price), current_price)
+    try:
+        stated = price and market.atomic(price)
+        acted = approve_or_ask(market.invocation, act, stated, current_price)
+    except Failure as failure:
+        if failure.code == requests.DEADLINE_CHANGED:
+            deadline = format.duration(_without_thread(market, task).work_secs)
+            failure.detail += f"\nTo agree, add --deadline {deadline}"
+        elif failure.code == "not_allowed" and not (market.actor or market.invocation.as_json):
+            failure.detail += "\nTo act as the client or the provider, add --as NAME"
+        raise
     market.answer(acted, partial(format.task_lines, market))
 
 
-@market_command("rule", profile=None, writes=True)
+def _without_thread(market: MarketClient, task: str) -> MarketTaskView:
+    """Read a task's current terms. No entry is returned, so none is marked as read."""
+    params = requests.Show(actor=market.viewer, task=task, after=requests.MAX_NUMBER)
+    return market.read(operations.SHOW, params)
+
+
+@market_command("rule", profile=None, writes=True, for_operator=True)
 @_task_argument
 @click.argument("reason", type=text)
 @click.option("--client", is_flag=True, help="The client gets the price back.")
@@ -169,19 +163,24 @@ def rule(
 @market_command("artifact", profile="optional")
 @_task_argument
 @click.argument("entry", type=_number)
-def print_artifact(market: MarketClient, task: str, entry: int) -> None:
-    """Print an artifact. ENTRY is its number in the thread.
+@output_option
+def print_artifact(market: MarketClient, task: str, entry: int, output: str | None) -> None:
+    """Print a file of a task. ENTRY is the file's number in the thread.
 
     A pipe or a file gets the exact bytes. On a terminal, control characters are escaped.
     """
-    artifact = market.read(
-        operations.FETCH, requests.Fetch(actor=market.actor, task=task, entry=entry)
-    )
-    if market.invocation.as_json:
-        encoded = b64encode(artifact.data).decode()
-        market.answer({"name": artifact.name, "size": len(artifact.data), "base64": encoded})
+    require_writable(output)
+    params = requests.Fetch(actor=market.viewer, task=task, entry=entry)
+    first = files.first_piece(market, params)
+    data, size = files.pieces(market, params, first), first.size or len(first.data)
+    if output is not None:
+        save(output, data, size)
+        market.answer({"name": first.name, "size": size, "file": os.path.abspath(output)})
+    elif market.invocation.as_json:
+        encoded = b64encode(b"".join(data)).decode()
+        market.answer({"name": first.name, "size": size, "base64": encoded})
     else:
-        terminal.print_pieces([artifact.data])
+        terminal.print_pieces(data)
 
 
-COMMANDS = [hire, inbox, list_tasks, show, do, rule, print_artifact]
+COMMANDS = [hire, show, do, rule, print_artifact]

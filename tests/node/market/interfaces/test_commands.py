@@ -1,9 +1,11 @@
 import json
 import random
 
+import pytest
+
 from tallynode.client import connection as client
 from tallynode.node.market.operations import OPERATIONS
-from tallynode.wire.admin.market_requests import MAX_ARTIFACT_BYTES, MAX_PAGE
+from tallynode.wire.admin.market_requests import MAX_INLINE_BYTES, MAX_PAGE
 
 AT = ("--at", "host")
 
@@ -35,17 +37,17 @@ def test_refusals_have_their_statuses(api):
     assert status(api.guest, "deposit", name="client", amount="1", at="host") == (403, "forbidden")
 
 
-def test_the_largest_artifact_crosses_the_mesh_both_ways(pair, cli, tmp_path):
+@pytest.mark.parametrize("size", [0, MAX_INLINE_BYTES, MAX_INLINE_BYTES + 1, 5 << 20])
+def test_an_artifact_crosses_the_mesh_both_ways(pair, cli, tmp_path, size):
     task, file = hired(cli, pair), tmp_path / "big.bin"
-    file.write_bytes(data := random.Random(0).randbytes(MAX_ARTIFACT_BYTES))
+    file.write_bytes(data := random.Random(0).randbytes(size))
     send = ("do", task, "artifact", "--file", file, "--as", "provider", *AT, "--json")
     entry = cli(pair.guest, *send).value["version"]
     fetch = ("artifact", task, entry, "--as", "client", *AT)
     assert cli(pair.guest, *fetch).out == data
     assert cli(pair.guest, *fetch, "--json").value["name"] == "big.bin"
-    for size in (MAX_ARTIFACT_BYTES + 1, 600 << 10, 2 << 20):
-        file.write_bytes(bytes(size))
-        assert cli(pair.guest, *send).value["code"] == "too_long"
+    assert cli(pair.guest, *fetch, "-o", tmp_path / "copy").status == 0
+    assert (tmp_path / "copy").read_bytes() == data
 
 
 def test_lists_and_threads_are_whole(pair, api, cli):
@@ -81,7 +83,7 @@ def test_readable_output_is_escaped_and_says_what_is_next(pair, cli):
 
 
 def test_a_write_whose_answer_is_lost_prints_the_key_that_repeats_it(pair, cli, monkeypatch):
-    say = ("do", hired(cli, pair), "message", "hi", "--as", "client", "--json")
+    say = ("do", hired(cli, pair), "message", "hi", "--as", "client", "--local", "--json")
     call = client.AdminClient.call
 
     def lose(*arguments, **fields):

@@ -9,7 +9,7 @@ from tests.support.console import Console
 C, P, OUTSIDER, OPERATOR = "client", "provider", "outsider", None
 FIELDS = {"negotiate": {"price": "7"}, "rule": {"ruling": "split", "price": "3"}}
 TEXT = "some words"
-OWN_TO_A_TASK = ("id", "listing", "created_at", "updated_at")
+OWN_TO_A_TASK = ("id", "listing", "created_at", "updated_at", "due_at")
 
 # How each state is reached from approved work.
 AFTER_APPROVAL = {
@@ -111,6 +111,7 @@ def test_an_action_is_taken_exactly_when_it_is_listed(pair, api, cli, web, kind,
     shared = reach(local, kind, STATES[kind, state])
     before = local.show(shared, OPERATOR)
     for viewer in (C, P, OUTSIDER, OPERATOR):
+        local.show(shared, viewer)  # This marks the task as read, so that all views are equal.
         interfaces = [local, CommandLine(cli, pair.host), *([mesh] if viewer else [])]
         views = [without(interface.show(shared, viewer), "next") for interface in interfaces]
         assert views == [views[0]] * len(interfaces)
