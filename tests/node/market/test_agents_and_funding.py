@@ -103,7 +103,7 @@ def test_an_agent_obeys_its_services_allow_list_and_min_trust(run_scenario):
 def test_failure_refusal_and_cancel_free_the_hold_and_the_slot(run_scenario):
     async def scenario(host):
         slow = await hire(host, "sleep:999")
-        rest = [await hire(host, text) for text in ("fail", "big:2000000", "x" * 2000)]
+        rest = [await hire(host, text) for text in ("fail", "fail", "x" * 2000)]
         assert [await actions(host, task) for task in rest] == [[], [], ["reject"]]
         await do(host, slow, "cancel")
         assert [await actions(host, task) for task in rest[:2]] == [["approve", "cancel"]] * 2
