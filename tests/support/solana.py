@@ -6,6 +6,7 @@ Neither the client nor the facilitator is given an RPC client, so neither can re
 import base64
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from solders.account import Account
@@ -28,7 +29,11 @@ _MINT = Pubkey.from_string(SOLANA.asset)
 
 def _run(function, transaction):
     parsed = VersionedTransaction.from_bytes(base64.b64decode(transaction))
-    if isinstance(outcome := function(parsed), FailedTransactionMetadata):
+    # After LiteSVM has run a program, SQLite compares a float with an integer wrongly in the same
+    # thread. So each run has a thread of its own.
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(function, parsed).result()
+    if isinstance(outcome, FailedTransactionMetadata):
         raise RuntimeError(str(outcome.err()))
     return str(parsed.signatures[0])
 
