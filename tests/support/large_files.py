@@ -10,7 +10,7 @@ from tests.support.daemon import service
 
 MIB = 1 << 20
 # Returns its attachment with the last byte changed, so that the result is a different artifact.
-ECHO = ["/bin/sh", "-c", 'echo ran >> ran; head -c -1 "$TALLYNODE_ATTACHMENT_1"; printf !']
+ECHO = ["/bin/sh", "-c", 'echo ran >> marks/ran; head -c -1 "$TALLYNODE_ATTACHMENT_1"; printf !']
 
 
 def echo_service(price=None):

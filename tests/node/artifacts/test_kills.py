@@ -8,7 +8,7 @@ import pytest
 
 from tallynode.node.artifacts.store import SYNC_EVERY_BYTES
 from tests.node.admin.curl import Api
-from tests.support.daemon import TALLYNODE, eventually
+from tests.support.daemon import TALLYNODE
 from tests.support.large_files import MIB, echo_service, make_file, memory_mib, ref_of_file
 
 MAX_GROWTH_MIB = 50
@@ -26,12 +26,15 @@ def moved(seller, direction):
     "mebibytes", [56, pytest.param(1024, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
 )
 def test_an_artifact_survives_a_kill_of_either_side(daemons, tmp_path, mebibytes):
-    seller, buyer = daemons("seller", [echo_service(25)]), daemons("buyer")
+    # The buyer's daemon fetches a result as soon as its task ends, so the task waits for the test.
+    held = echo_service(25)
+    wait_for_test = 'until [ -e marks/go ]; do sleep 0.05; done; exec "$@"'
+    held["command"] = ["/bin/sh", "-c", wait_for_test, "sh", *held["command"]]
+    seller, buyer = daemons("seller", [held]), daemons("buyer")
     buyer.peers = [seller.as_peer()]
     size, idle, growth = mebibytes * MIB, {}, []
     _, result = make_file(tmp_path / "input", mebibytes)
     buy = ["buy", "seller", "echo", "", "--task-id", "t", "--attach", tmp_path / "input"]
-    fetch = ["order", "fetch", "seller", "t", "--output", tmp_path / "output"]
 
     def start(daemon):
         idle[daemon] = memory_mib(daemon.start().process.pid, "VmRSS")
@@ -72,11 +75,12 @@ def test_an_artifact_survives_a_kill_of_either_side(daemons, tmp_path, mebibytes
     start(seller)
     start(buyer)
     with_two_kills([*buy, "--no-wait"], lambda: stored_bytes(seller), "received")
-    eventually(lambda: Api(buyer).get("/v1/orders")["items"][0]["state"] == "completed", 300)
+    (seller.marks / "go").touch()
+    fetch = [*buy, "--output", tmp_path / "output"]
     answer = with_two_kills(fetch, lambda: stored_bytes(buyer) - size, "sent")
 
     assert answer["result_ref"] == ref_of_file(tmp_path / "output") == result
-    assert (seller.directory / "ran").read_text() == "ran\n"
+    assert (seller.marks / "ran").read_text() == "ran\n"
     assert [task["payment"] for task in Api(seller).get("/v1/tasks")["items"]] == ["settled"]
     for daemon in (seller, buyer):
         note_growth(daemon)

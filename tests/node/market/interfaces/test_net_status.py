@@ -30,6 +30,9 @@ def test_a_net_client_reads_only_the_state(version, tmp_path, market_daemon):
             return record["state"]
 
         task, running = hire(), {"state": "running"}
+        assert status(task) is None  # The caller has no proof, and its entry names no address.
+        market.peers[-1]["calls_from"] = ["127.0.0.1"]
+        market.reload()
         assert after(task, "net", "message") == {"state": "requested"}
         for action in ("approve", "pause", "resume", "deliver"):
             assert after(task, "local", action) == running
