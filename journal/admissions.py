@@ -209,6 +209,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     launched: bool = False
     external_run: ExternalRun | None = field(default=None, name="outside")
     outcome: State | None = None
+    ended_as: str | None = None  # The state of the outcome, once the outcome itself is retired.
     log: str = ""
     # The task completed, but its owner cannot download the result and has not been refunded yet.
     undeliverable: bool = False
@@ -465,6 +466,11 @@ def page(db: Connection, after: int, limit: int) -> list[tuple[int, Admission]]:
 def newest(db: Connection, before: int, limit: int) -> list[tuple[int, Admission]]:
     query = f"{_SELECT} WHERE id < ? ORDER BY id DESC LIMIT ?"
     return [(row[0], _decode(row)) for row in db.execute(query, (before, limit)).fetchall()]
+
+
+def position_of(db: Connection, key: Key) -> int | None:
+    position: int | None = db.execute(f"SELECT {_ID}", _key(key)).fetchone()[0]
+    return position
 
 
 def everything(db: Connection) -> Iterator[Admission]:

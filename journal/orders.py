@@ -281,6 +281,16 @@ def page(
     return _rows(db, f"{' AND '.join(given)} ORDER BY id LIMIT ?", *given.values(), limit)
 
 
+def newest(db: Connection, before: int, limit: int) -> list[tuple[int, Order]]:
+    return _rows(db, "id < ? ORDER BY id DESC LIMIT ?", before, limit)
+
+
+def position_of(db: Connection, key: Key) -> int | None:
+    query = "SELECT id FROM purchase WHERE provider = ? AND task_id = ?"
+    rows = db.execute(query, (node_bytes(key[0]), key[1])).fetchall()
+    return rows[0][0] if rows else None
+
+
 def everything(db: Connection) -> Iterator[Order]:
     return _in_pages(db, "1")
 
@@ -313,6 +323,16 @@ def spent(db: Connection, day: int, price: Money) -> int:
     query = f"SELECT total, carried FROM spend WHERE day = ? AND {_SAME_ASSET}"
     rows = db.execute(query, (day, price.network, price.asset)).fetchall()
     return sum(int(total) + int(carried) for total, carried in rows)
+
+
+def spent_between(db: Connection, first_day: int, last_day: int) -> list[tuple[int, Money]]:
+    """Return each day's total in each asset, for the days on which money was spent."""
+    rows = db.execute("SELECT * FROM spend WHERE day BETWEEN ? AND ?", (first_day, last_day))
+    return [
+        (day, Money(network, asset, str(amount)))
+        for day, network, asset, total, carried in rows
+        if (amount := int(total) + int(carried))
+    ]
 
 
 def spent_with(db: Connection, day: int, provider: int, price: Money) -> int:

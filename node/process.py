@@ -182,7 +182,11 @@ async def _start_console(node: Node) -> console.CreateLoginLink | None:
     if (address := node.config.console_listen) is None:
         return None
     # These are imported here, so that a node without a console does not load the web libraries.
+    from tallynode.node.console import records
+    from tallynode.node.console.catalog import MeshCatalog
     from tallynode.node.console.context import Backend
+    from tallynode.node.console.following import FollowedOrders
+    from tallynode.node.console.search import PURCHASES, SALES, Search
     from tallynode.node.console.server import serve_console
     from tallynode.node.console.signin import SignIns
 
@@ -196,6 +200,23 @@ async def _start_console(node: Node) -> console.CreateLoginLink | None:
         requester=node.requester,
         config=lambda: node.config,
         now_ns=node.world.now_ns,
+        read_gauges=partial(_gauges, node),
+        sales=Search(
+            node.nursery,
+            node.journal,
+            SALES,
+            node.observer.changed_tasks,
+            lambda admission: records.sale_document(node.config, admission),
+        ),
+        purchases=Search(
+            node.nursery,
+            node.journal,
+            PURCHASES,
+            node.observer.changed_orders,
+            lambda order: records.purchase_document(node.config, order),
+        ),
+        followed=FollowedOrders(node.nursery, node.requester),
+        catalog=MeshCatalog(node.nursery, lambda: node.config, node.requester),
     )
     sign_ins: SignIns = await node.nursery.start(serve_console, backend, address, node.world.random)
     return sign_ins.login_link

@@ -1,5 +1,6 @@
 """Turns the journal's admissions and orders into the views that the admin API returns."""
 
+import re
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -21,6 +22,11 @@ from tallynode.wire.payments import mock
 
 ViewT = TypeVar("ViewT", TaskView, OrderView, OrderEntry)
 
+_ENDING_NOTE = re.compile(
+    "(?:operator: resolved as )?(completed|failed|cancelled|interrupted)"
+    "|(credited)|revoked|never submitted"
+)
+
 
 def task_state(admission: Admission) -> str:
     """Return the `state` that `task list` shows."""
@@ -31,6 +37,25 @@ def task_state(admission: Admission) -> str:
 
 def _shown(config: Config, price: Money, amount: int) -> str:
     return config.assets.show(price.network, price.asset, amount)
+
+
+def sale_outcome(admission: Admission) -> str | None:
+    """Return the state in which a task ended, even if its result has been retired since."""
+    if admission.outcome is not None:
+        return admission.outcome.state
+    if admission.ended_as is not None or admission.phase is not Phase.RETIRED:
+        return admission.ended_as
+    # A task that was retired in format 3 has only its history to tell.
+    for _, note in reversed(admission.history):
+        if ended := _ENDING_NOTE.match(note):
+            return ended[1] or ("completed" if ended[2] else "interrupted")
+    return None
+
+
+def sold_at(admission: Admission) -> int:
+    if admission.payment is not None:
+        return admission.payment.paid_at
+    return admission.history[0][0] if admission.history else admission.updated_at
 
 
 def task_view(config: Config, admission: Admission) -> TaskView:
@@ -44,6 +69,8 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         result_ref=state.result_ref if state else None,
         error=state.error if state else None,
         detail=state.detail if state else None,
+        outcome=sale_outcome(admission),
+        sold_at=sold_at(admission) // SECOND,
         quote_id=payment.quote_id if payment else None,
         payment=payment.state if payment else None,
         transaction=payment.known_transaction if payment else None,

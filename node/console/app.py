@@ -11,9 +11,10 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from tallynode.journal.errors import JournalUnavailable, JournalUnusable
-from tallynode.node.console import live, node_pages, pages
+from tallynode.node.console import live, pages
 from tallynode.node.console.context import Backend, Download, Page, PageData, PageRequest
 from tallynode.node.console.forms import MAX_FORM_BYTES, FieldError, Form, Unconfirmed, read_form
+from tallynode.node.console.operator import pages as node_pages
 from tallynode.node.console.render import render, size
 from tallynode.node.console.signin import SIGN_IN_SECS, SignIns
 from tallynode.node.support.errors import Refused
@@ -132,10 +133,10 @@ class ConsoleApp:
             sign_in = self._sign_ins.find(http_request.cookies.get(COOKIE, ""))
             request = None
             if sign_in and sign_in.base == f"/c/{http_request.path_params['prefix']}":
-                query = http_request.query_params
+                params, query = http_request.path_params, http_request.query_params
                 profile = query.get("as", "").lower() or None
                 request = PageRequest(
-                    self._backend, sign_in, profile, http_request.path_params, query
+                    self._backend, sign_in, profile, path.format_map(params), params, query
                 )
             if http_request.method != "POST":
                 return await respond(http_request, request, Form())
@@ -176,7 +177,7 @@ class ConsoleApp:
         is_post, failure = http_request.method == "POST", None
         if not is_post and (first_page := await pages.first_page(page, request)):
             return RedirectResponse(first_page, 303)
-        current_path = page.path.format_map(request.path_params)
+        current_path = request.path
         if page.submit and is_post:
             try:
                 if form.is_truncated:

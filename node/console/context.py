@@ -10,15 +10,20 @@ from attrs import frozen
 from starlette.types import ASGIApp
 
 from tallynode.config.model import Config
+from tallynode.journal import admissions, orders
 from tallynode.journal.writer import Journal
 from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.console.amounts import Unit, unit_of
+from tallynode.node.console.catalog import MeshCatalog
+from tallynode.node.console.following import FollowedOrders
 from tallynode.node.console.forms import Form, field_error
+from tallynode.node.console.search import Search
 from tallynode.node.console.signin import SignIn
 from tallynode.node.market.market import Market
 from tallynode.node.market.markets import Markets
 from tallynode.node.market.operations import Operation, P, R
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.observe.gauges import Gauges
 from tallynode.node.provider.provider import Provider
 from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
@@ -44,6 +49,11 @@ class Backend:
     requester: Requester
     config: Callable[[], Config]
     now_ns: Callable[[], int]
+    read_gauges: Callable[[], Gauges]
+    sales: Search[admissions.Key, admissions.Admission]
+    purchases: Search[orders.Key, orders.Order]
+    followed: FollowedOrders
+    catalog: MeshCatalog
 
 
 @frozen
@@ -53,6 +63,7 @@ class PageRequest:
     backend: Backend
     sign_in: SignIn
     profile: str | None
+    path: str  # The page's path, without the part that belongs to the sign-in.
     path_params: Mapping[str, str]
     query: Mapping[str, str]
 

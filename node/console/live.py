@@ -25,6 +25,9 @@ MAX_STREAMS = 32
 MAX_STREAMS_PER_SIGN_IN = 8
 # Polling finds the changes that the market does not announce, such as sales and timeouts.
 POLL_INTERVAL_SECS = 2.0
+# A page whose data has a true value under this key shows work in progress, and is read more often.
+IS_MOVING = "is_moving"
+MOVING_INTERVAL_SECS = 0.2
 MIN_PAUSE_SECS = 0.2
 # After reading a page's data, a stream pauses for this multiple of the CPU time that the read took,
 # so that costly pages cannot slow the daemon down.
@@ -83,12 +86,14 @@ class LiveUpdates:
             while self._sign_ins.is_valid(sign_in):
                 renew_deadline(scope)
                 changed, began = self._changed, time.thread_time()
-                latest = digest(await read())
+                latest = digest(data := await read())
                 pause = PAUSE_FACTOR * (time.thread_time() - began)
                 if latest != last_sent:
                     last_sent, event = latest, f"data: {latest}\n\n".encode()
                     await send({"type": "http.response.body", "body": event, "more_body": True})
                 await trio.sleep(min(max(pause, MIN_PAUSE_SECS), MAX_PAUSE_SECS))
-                with trio.move_on_after(POLL_INTERVAL_SECS):
+                with trio.move_on_after(
+                    MOVING_INTERVAL_SECS if data.get(IS_MOVING) else POLL_INTERVAL_SECS
+                ):
                     await changed.wait()
         await send({"type": "http.response.body"})

@@ -13,7 +13,7 @@ from tallynode.wire.admin.market_requests import MAX_INLINE_BYTES
 HEADLINE_CHARACTERS = 100
 
 
-def _headline(text: str) -> str:
+def headline(text: str) -> str:
     line = text.strip().partition("\n")[0]
     return line if len(line) <= HEADLINE_CHARACTERS else line[: HEADLINE_CHARACTERS - 1] + "…"
 
@@ -21,7 +21,7 @@ def _headline(text: str) -> str:
 def _after_headline(text: str) -> str:
     """Return the text after its first line, or the whole text if the headline was shortened."""
     first, _, rest = text.strip().partition("\n")
-    return rest.strip("\n") if first == _headline(text) else text
+    return rest.strip("\n") if first == headline(text) else text
 
 
 def _sentence(message: str) -> str:
@@ -48,7 +48,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(
-    headline=_headline,
+    headline=headline,
     after_headline=_after_headline,
     number=lambda amount: f"{int(amount):,}",
     sentence=_sentence,

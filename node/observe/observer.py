@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from attrs import Factory, define
 
+from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.orders import Order, OrderPhase
+from tallynode.node.observe.changed_keys import ChangedKeys
 from tallynode.node.observe.feed import ChangeFeed
 from tallynode.node.observe.income import AssetKey, Income
 from tallynode.node.recovery.queues import QueueWatcher, order_log_fields, task_log_fields
@@ -88,12 +90,16 @@ class Observer:
         self.feed = ChangeFeed()
         self.totals = Totals()
         self.income = Income()
+        self.changed_tasks = ChangedKeys[admissions.Key]()
+        self.changed_orders = ChangedKeys[orders.Key]()
         self._queues = queues
         self._now = now_ns
 
     def resume(self) -> None:
         """Call this at the start, and after a failed commit, which may have reached the disk."""
         self.income.clear_cache()
+        self.changed_tasks.stop()
+        self.changed_orders.stop()
         self._queues.reload()
 
     def task_changed(self, old: Admission | None, new: Admission | None) -> None:
@@ -103,6 +109,7 @@ class Observer:
             return
         if self.feed.listeners and not (old and old.history == new.history):
             self.feed.publish(new, *new.history[-1])
+        self.changed_tasks.add(new.key)
         self._queues.tasks.update(old, new)
         payment, old_payment = new.payment, old.payment if old else None
         # Most changes leave the payment's state alone, and then no money has moved.
@@ -126,6 +133,7 @@ class Observer:
     def order_changed(self, old: Order | None, new: Order) -> None:
         if self.feed.listeners:
             self.feed.publish(new, *new.history[-1])
+        self.changed_orders.add(new.key)
         self._queues.orders.update(old, new)
         # An order has `spent_on` for as long as its price counts against the spend limit.
         was_spent, is_spent = old is not None and old.spent_on is not None, new.spent_on is not None

@@ -151,6 +151,11 @@ class Refund:
 
 
 @frozen
+class Abort:
+    """The operator cancels a running task. Its payment is returned, however the task then ends."""
+
+
+@frozen
 class Forget:
     """The operator deletes a result before its retention has ended."""
 
@@ -188,6 +193,7 @@ Event = (
     | Due
     | Resolve
     | Refund
+    | Abort
     | Forget
     | Refunded
     | NoteDelivered

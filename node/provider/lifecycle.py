@@ -125,6 +125,7 @@ class AdmissionChanges(TypedDict, total=False):
     launched: bool
     external_run: ExternalRun | None
     outcome: State | None
+    ended_as: str | None
     log: str
     undeliverable: bool
     refund_at: int | None
@@ -263,6 +264,9 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case Phase.RUNNING, on.CancelRequested() if run:
             changes = {"external_run": replace(run, cancelled=True)}
             return AdmissionTransition("cancel asked", changes)
+        case Phase.RUNNING, on.Abort():
+            changes = {"payment": payment and payment.changed(refund_asked=True)}
+            return AdmissionTransition("operator: cancel", changes)
         case Phase.RUNNING, on.Ended(outcome) as ended if outcome.ended:
             return _end(admission, ended, now)
 
@@ -328,9 +332,9 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         ):
             return _resolve(admission, outcome, now)
         case _, on.Due() if _is_closed(admission):
-            return AdmissionTransition("result retired", _RETIRED)
+            return AdmissionTransition("result retired", _retire(admission))
         case _, on.Forget() if _is_closed(admission):
-            return AdmissionTransition("operator: result forgotten", _RETIRED)
+            return AdmissionTransition("operator: result forgotten", _retire(admission))
 
     raise Refused("wrong_state", _explain_refusal(admission, event))
 
@@ -408,6 +412,8 @@ def _end(admission: Admission, event: on.Ended, now: int) -> AdmissionTransition
 def _is_refunded_at_once(admission: Admission, event: on.Ended) -> bool:
     if event.never_began:
         return True
+    if admission.payment and admission.payment.refund_asked:  # The operator cancelled the task.
+        return True
     if admission.terms is None:
         return False
     agreed = admission.terms.executor_spec
@@ -429,6 +435,10 @@ def _finish(admission: Admission, outcome: State, now: int) -> AdmissionChanges:
     if admission.owner.kind in ("peer", "wallet") and kept_secs > admission.retention_secs:
         changes["unread_until"] = min(now + kept_secs * SECOND, NEVER)
     return changes
+
+
+def _retire(admission: Admission) -> AdmissionChanges:
+    return _RETIRED | {"ended_as": admission.outcome.state if admission.outcome else None}
 
 
 def _credit(admission: Admission, now: int) -> AdmissionChanges:

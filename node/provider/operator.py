@@ -9,7 +9,8 @@ import trio
 from tallynode.journal import payouts
 from tallynode.journal.admissions import Admission, Key, Payment
 from tallynode.node.provider import events as on
-from tallynode.node.provider.launch import fits_status
+from tallynode.node.provider.launch import TaskLauncher, fits_status
+from tallynode.node.provider.reattach import record_cancel
 from tallynode.node.provider.store import AdmissionStore, Transaction, no_such_task
 from tallynode.node.provider.transfers import Transfers, success_event
 from tallynode.node.settlement.settler import Settlers
@@ -30,10 +31,16 @@ class Operator:
     """The operator's commands on admissions. Each raises Refused if it does not apply."""
 
     def __init__(
-        self, identity: Identity, store: AdmissionStore, transfers: Transfers, settlers: Settlers
+        self,
+        identity: Identity,
+        store: AdmissionStore,
+        tasks: TaskLauncher,
+        transfers: Transfers,
+        settlers: Settlers,
     ) -> None:
         self._identity = identity
         self._store = store
+        self._tasks = tasks
         self._transfers = transfers
         self._settlers = settlers
 
@@ -90,6 +97,20 @@ class Operator:
             for payment in owed.values():
                 await self._transfers.wait(payment)
         return results | {key: self.require(key) for key in owed}
+
+    async def cancel(self, key: Key) -> Admission:
+        """Stop a running task. Its payment is refunded when the task has ended."""
+
+        def stop() -> None:
+            self._tasks.cancel(key)
+
+        def decide(transaction: Transaction, admission: Admission) -> Admission:
+            transaction.apply(admission, on.Abort())
+            record_cancel(key, transaction)
+            transaction.call_after_commit(stop)
+            return transaction.require(key)
+
+        return await self._act(key, "cancelled the task", decide)
 
     async def decide_payment(
         self, key: Key, finding: Finding, transaction_id: str | None

@@ -142,7 +142,7 @@ class Provider:
         self.x402 = X402Settler(config, chain, web, now_ns, counters)
         settlers = Settlers(config, {"mock": mock_settler, "x402": self.x402})
         self._transfers = transfers = Transfers(nursery, identity, store, settlers)
-        self.operator = Operator(identity, store, transfers, settlers)
+        self.operator = Operator(identity, store, self.tasks, transfers, settlers)
 
         self.web_sales = WebSales(
             nursery=nursery,

@@ -36,8 +36,8 @@ def eventually(probe, seconds=30):
     return value
 
 
-def free_port():
-    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+def free_port(kind=socket.SOCK_DGRAM):
+    with socket.socket(type=kind) as sock:
         sock.bind(("127.0.0.1", 0))
         return sock.getsockname()[1]
 
@@ -110,6 +110,7 @@ class Daemon:
         self.spend = [{**MOCK, "max_per_task": "5000", "max_per_day": "1000000000"}]
         self.payments, self.assets = {"settlement": "mock"}, []
         self.market = self.paywall = None
+        self.console_table = None
         self.process = None
 
     def as_peer(self):
@@ -133,12 +134,19 @@ class Daemon:
             self.spend = [{**token, "max_per_task": "1 USDC", "max_per_day": "1000 USDC"}]
         return self
 
+    def with_console(self):
+        """Serve a console on a port that stays the same after a restart."""
+        self.console_table = {"listen": f"127.0.0.1:{free_port(socket.SOCK_STREAM)}"}
+        return self
+
     def write_config(self):
         tables = [("[node]", self.node), ("[payments]", self.payments)]
         if self.market is not None:
             tables.append(("[market]", self.market))
         if self.paywall is not None:
             tables.append(("[paywall]", self.paywall))
+        if self.console_table is not None:
+            tables.append(("[console]", self.console_table))
         for name in ("peers", "assets", "spend"):
             tables += [(f"[[{name}]]", entry) for entry in getattr(self, name)]
         tables += [("[[services]]", self._with_sandbox_keys(entry)) for entry in self.services]

@@ -67,8 +67,14 @@ class PaymentFinding(TaskKey):
 
 
 class TaskView(WorkView, kw_only=True):
-    """A task that this node sold. `doubt` says why its payment or refund is still undecided."""
+    """A task that this node sold. `doubt` says why its payment or refund is still undecided.
 
+    `outcome` is how the task ended, and stays when its `state` becomes `retired`. `sold_at` is the
+    time of the payment, or of the reservation if nothing was paid.
+    """
+
+    outcome: str | None
+    sold_at: int
     owner: str
     revision: str
     payment: str | None
@@ -149,5 +155,8 @@ PAYMENT = Endpoint(
     PaymentFinding,
     TaskView,
     "Record what became of a real payment or refund that is still undecided.",
+)
+CANCEL = Endpoint(
+    "POST", "/v1/tasks/cancel", TaskKey, TaskView, "Stop a running task, and refund it."
 )
 FORGET = Endpoint("POST", "/v1/tasks/forget", TaskKey, TaskView, "Retire a result now.")

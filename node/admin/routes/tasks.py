@@ -140,6 +140,9 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
         decided = await operator.decide_payment(key(request), request.finding, request.transaction)
         return task_view(config(), decided)
 
+    async def cancel(request: api.TaskKey) -> api.TaskView:
+        return task_view(config(), await operator.cancel(key(request)))
+
     async def forget(request: api.TaskKey) -> api.TaskView:
         return task_view(config(), await operator.forget(key(request)))
 
@@ -153,5 +156,6 @@ def routes(config: Callable[[], Config], journal: Journal, provider: Provider) -
         Route(api.REFUND_MANY, refund_many),
         Route(api.REFUND_UNRESOLVED, refund_unresolved),
         Route(api.PAYMENT, decide_payment),
+        Route(api.CANCEL, cancel),
         Route(api.FORGET, forget),
     ]

@@ -46,7 +46,10 @@ from tallynode.wire.admin.tasks import (
 )
 from tallynode.wire.artifacts import digest_of
 
-_HEADINGS = ("OWNER", "TASK ID", "SERVICE", "STATE", "PRICE", "CHARGED", "PAYMENT", "UPDATED")
+_HEADINGS = (
+    *("OWNER", "TASK ID", "SERVICE", "STATE", "OUTCOME"),
+    *("PRICE", "CHARGED", "PAYMENT", "SOLD", "UPDATED"),
+)
 _owner_argument = click.argument("owner", type=text)
 _LONG_RESULT = "too long to show here; `tallynode task output` prints the result"
 
@@ -58,6 +61,7 @@ def _task_lines(task: TaskView) -> list[str]:
         ("service", task.service),
         ("revision", task.revision),
         ("state", task.state),
+        ("outcome", task.outcome if task.outcome != task.state else None),
         ("detail", task.detail),
         ("price", price(task)),
         ("charged", charged(task)),
@@ -66,23 +70,16 @@ def _task_lines(task: TaskView) -> list[str]:
         ("waiting", task.doubt),
         ("transaction", task.transaction),
         ("error", task.error),
+        ("sold", timestamp(task.sold_at)),
         ("updated", timestamp(task.updated_at)),
         ("result", _LONG_RESULT if digest_of(task.result_ref) else task.result_ref),
     )
 
 
 def _row(task: TaskView) -> tuple[object, ...]:
-    updated = timestamp(task.updated_at)
-    return (
-        task.owner,
-        task.task_id,
-        task.service,
-        task.state,
-        price(task),
-        charged(task),
-        task.payment,
-        updated,
-    )
+    what = task.owner, task.task_id, task.service, task.state, task.outcome
+    money = price(task), charged(task), task.payment
+    return *what, *money, timestamp(task.sold_at), timestamp(task.updated_at)
 
 
 def _print_tasks(invocation: Invocation, pages: Iterable[TaskPage]) -> int:
@@ -322,6 +319,14 @@ def payment(
     invocation.answer(invocation.daemon.call(tasks.PAYMENT, finding), _task_lines)
 
 
+@command("cancel")
+@_owner_argument
+@task_id_argument
+def cancel(invocation: Invocation, owner: str, task_id: str) -> None:
+    """Stop a running task, and return its payment."""
+    invocation.answer(invocation.daemon.call(tasks.CANCEL, TaskKey(owner, task_id)), _task_lines)
+
+
 @command("forget")
 @_owner_argument
 @task_id_argument
@@ -335,6 +340,6 @@ def forget(invocation: Invocation, owner: str, task_id: str) -> None:
 
 task_group = click.Group(
     "task",
-    [list_tasks, show, follow, output, resolve, refund, payment, forget],
+    [list_tasks, show, follow, output, resolve, refund, payment, cancel, forget],
     help="Manage the tasks that this node sold.\n\nOWNER is the buyer, as `task list` prints it.",
 )

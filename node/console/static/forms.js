@@ -105,6 +105,7 @@ async function submit(event) {
 }
 
 function edited({ target }) {
+  if (target.matches(".filters select")) target.form.requestSubmit();
   if (target.form?.getAttribute("method") !== "post") return;
   if (target.matches("[data-selects]")) {
     for (const box of fieldsOf(target.form).filter((f) => f.name === target.dataset.selects)) {

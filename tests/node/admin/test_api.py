@@ -178,6 +178,7 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     unknown = task | {"task_id": "unknown"}
     assert check(selling, "post", "/v1/tasks/refund-many", tasks=[unknown])["refused"]
     check(selling, "post", "/v1/tasks/resolve", **task, failed="by hand")
+    check(selling, "post", "/v1/tasks/cancel", 409, **task)
     check(selling, "post", "/v1/tasks/forget", **task)
     check(buying, "post", "/v1/orders/resolve", **order, resolution="closed")
     check(buying, "post", "/v1/orders/resolve-many", resolution="closed", service="none")

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import open_chromium, signing_in
 from tests.support.console import MarketDaemon
 
 
@@ -12,3 +13,15 @@ def host(tmp_path_factory):
     finally:
         daemon.close()
     assert "Traceback" not in daemon.log(), daemon.log()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with open_chromium() as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def sign_in(browser):
+    with signing_in(browser) as sign_in:
+        yield sign_in

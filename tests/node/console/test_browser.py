@@ -181,15 +181,3 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     press(cleo, "Post listing")
     press(cleo, "Withdraw listing")
     label(cleo).to_have_text("Withdrawn")
-
-
-def test_the_operator_sees_sales_and_earnings(host, open_console, daemons):
-    buyer, operator = daemons("buyer"), open_console(None)
-    buyer.peers = [host.as_peer()]
-    buyer.start()
-    press(operator, "Prepaid", "link")
-    buyer.json("buy", host.name, "summarize", "text", "--task-id", MARKUP)
-    expect(operator.locator("#sold li")).to_contain_text([MARKUP])
-    press(operator, "Overview", "link")
-    expect(operator.locator("svg rect")).to_have_count(1)
-    expect(operator.locator("tbody td")).to_have_text(["1", "2,500", "0", "2,500"])

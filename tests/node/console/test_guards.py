@@ -93,7 +93,7 @@ def test_an_owner_sees_only_its_own_profiles(host, pair):
     assert "olga-2" in page.text and client not in page.text
     assert olga.get("/balance", client).status == 403
     assert olga.get(f"/tasks/{task}", "olga-1").status == 404
-    for path in ("/prepaid", "/overview", "/unresolved"):
+    for path in ("/overview", "/sales", "/purchases", "/unresolved", "/browse"):
         assert olga.get(path, "olga-1").status == 403
     assert olga.post("/profiles", action="deposit", name="olga-1", amount=5).status == 403
     assert olga.post(f"/tasks/{task}", action="rule", version=1).status == 403
@@ -218,7 +218,7 @@ def test_an_odd_request_ends_only_its_own_connection(host, pair):
         assert console.get("/inbox").status == 200
     for kind in ("multipart/form-data", "multipart/form-data; boundary=x", "text/plain"):
         assert console.post("/hire", pair[0], {"Content-Type": kind}).status in (400, 403)
-    for page in ("/inbox", "/listings", "/balance", f"/tasks/{pair[2]}", "/prepaid"):
+    for page in ("/inbox", "/listings", "/balance", f"/tasks/{pair[2]}", "/sales", "/unresolved"):
         for after in ("x", "-1", "9" * 30):
             assert console.get(page, pair[0], after=after).status == 400
     assert console.get("/listings", query='"a* OR \0').status == 200

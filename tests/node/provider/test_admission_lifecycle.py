@@ -57,6 +57,7 @@ EVENTS = (
     on.Resolve(DONE),
     on.Resolve(FAILED),
     on.Refund(),
+    on.Abort(),
     on.Forget(),
     on.Refunded("note"),
     on.NoteDelivered(),

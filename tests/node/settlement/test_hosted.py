@@ -102,7 +102,7 @@ def test_a_payout_that_coinbase_refuses_is_shown_everywhere_and_can_be_ended(
     assert ("warning", "unresolved payouts: 1") in findings(seller, "daemon")
     assert f"market payout cancel {entry['id']}".encode() in seller.cli("unresolved").stdout
     page = Console(post(seller, "/v1/market/login")["url"]).get("/unresolved").text
-    assert entry["commands"][0] in page
+    assert "Cancel and return 0.000999 USDC to the balance" in page
 
     assert seller.json("market", "payout", "cancel", entry["id"])["state"] == "cancelling"
     assert seller.json("market", "payout", "sent", entry["id"], "0xabc")["state"] == "sent"

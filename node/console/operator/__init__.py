@@ -1,0 +1,1 @@
+"""The operator's pages about the node itself. `pages.py` lists them."""
