@@ -7,7 +7,7 @@ words of a retired task. A record's *position* is its row id in the journal.
 import sqlite3
 from collections.abc import Iterable
 
-from tallynode.journal.market import words
+from tallynode.journal.market.words import indexed, query
 
 
 def _facet_term(facet: str) -> str:
@@ -31,7 +31,7 @@ class SearchIndex:
         self._db.close()
 
     def put(self, position: int, text: str, facets: Iterable[str]) -> None:
-        row = position, words.indexed(text), " ".join(map(_facet_term, facets))
+        row = position, indexed(text), " ".join(map(_facet_term, facets))
         self._db.execute("INSERT OR REPLACE INTO entry (rowid, text, facets) VALUES (?, ?, ?)", row)
 
     def remove(self, position: int) -> None:
@@ -44,7 +44,7 @@ class SearchIndex:
         """Return the positions of the records that have all these words and facets."""
         parts = [f'facets : "{_facet_term(facet)}"' for facet in facets]
         if search.strip():
-            parts.append(f"text : ({words.query(search)})")
+            parts.append(f"text : ({query(search)})")
         rows = self._db.execute(
             "SELECT rowid FROM entry WHERE entry MATCH ? AND rowid < ? ORDER BY rowid DESC LIMIT ?",
             (" AND ".join(parts), before, limit),

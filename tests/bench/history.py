@@ -38,7 +38,7 @@ def add_history(pair, count, sides=("seller", "buyer")):
     pair.stop()
     for node in (getattr(pair, side) for side in sides):
         if isinstance(pair, Tallynode):
-            _fill_journal(node.directory / "journal.db", count)
+            fill_journal(node.directory / "journal.db", count)
         else:
             _fill_net_stores(node.directory, count, kept)
     os.sync()
@@ -68,7 +68,7 @@ def _column_copier(value):
     return lambda number: value
 
 
-def _fill_journal(path, count):
+def fill_journal(path, count):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -500000;"
