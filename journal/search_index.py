@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 from tallynode.journal.market.words import indexed, query
 
+SearchIndexError = sqlite3.Error
+
 
 def _facet_term(facet: str) -> str:
     return facet.encode().hex()
@@ -17,7 +19,7 @@ def _facet_term(facet: str) -> str:
 class SearchIndex:
     """Finds the positions of records by their words and by their facets, which match exactly.
 
-    Every method may raise sqlite3.Error, for example when the disk for temporary files is full.
+    Every method may raise SearchIndexError, for example when the disk for temporary files is full.
     """
 
     def __init__(self) -> None:

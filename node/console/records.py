@@ -10,7 +10,7 @@ from tallynode.journal.orders import Order, OrderPhase
 from tallynode.journal.values import day_of
 from tallynode.node.admin.views import order_state, peer_name, sale_outcome, sold_at
 from tallynode.node.console.search import Document
-from tallynode.node.market.runs import is_run
+from tallynode.node.market import runs
 from tallynode.node.requester.lifecycle import IN_DOUBT
 from tallynode.wire.a2a.documents import Brief
 
@@ -76,7 +76,7 @@ def sale_status(admission: Admission) -> str:
 
 def sale_payment(admission: Admission) -> str:
     if (payment := admission.payment) is None:
-        return "hire" if is_run(admission) else "unpaid" if admission.price else "free"
+        return "hire" if admission.owner == runs.OWNER else "unpaid" if admission.price else "free"
     if payment.state == "refunded" and payment.charged:
         return "partly_refunded"
     return "paid" if payment.state == "settled" else payment.state

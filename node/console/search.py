@@ -4,7 +4,6 @@ The first search after a start builds an index, from the newest record to the ol
 answers at once from what has been indexed, and its open page fills up as the work goes on.
 """
 
-import sqlite3
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -15,7 +14,7 @@ from attrs import frozen
 from tallynode.journal import admissions, orders
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.search_index import SearchIndex
+from tallynode.journal.search_index import SearchIndex, SearchIndexError
 from tallynode.journal.values import NEVER
 from tallynode.journal.writer import Journal
 from tallynode.node.observe.changed_keys import ChangedKeys
@@ -89,7 +88,7 @@ class Search(Generic[K, R]):
                     else:
                         found.append((position, record))
                 before = positions[-1]
-        except sqlite3.Error as error:
+        except SearchIndexError as error:
             self._changes.stop()
             raise Refused("no_space", f"the search index could not be written: {error}") from None
         return found
@@ -113,7 +112,7 @@ class Search(Generic[K, R]):
     async def _catch_up(self) -> None:
         # After an error, the next search starts a new index, and reports the error if it recurs.
         is_done = False
-        with suppress(sqlite3.Error, JournalUnavailable):
+        with suppress(SearchIndexError, JournalUnavailable):
             while self._index is not None and not is_done:
                 has_more = self._index_changes(self._index, RECORDS_PER_STEP)
                 self._index_older(self._index, RECORDS_PER_STEP)

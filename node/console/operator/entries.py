@@ -17,7 +17,7 @@ from tallynode.node.console import records
 from tallynode.node.console.amounts import Unit
 from tallynode.node.console.context import PageRequest
 from tallynode.node.console.render import headline
-from tallynode.node.market.runs import is_run
+from tallynode.node.market.runs import OWNER, is_run
 from tallynode.node.support.errors import Refused
 
 R = TypeVar("R")
@@ -98,6 +98,8 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
         if hire is not None:
             party = hire.client
             price = Sum(int(hire.price), request.unit(market.network, market.asset))
+    elif owner == OWNER:
+        party = "a client at a peer's market"
     error = records.sale_error(admission)
     return Entry(
         kind="sale",

@@ -10,12 +10,15 @@ from tallynode.node.console.context import PageData, PageRequest
 from tallynode.node.console.operator.chart import charts
 from tallynode.node.console.operator.entries import node_name
 from tallynode.node.console.operator.prices import Price, best_price
+from tallynode.node.market import operations
 from tallynode.node.mesh.views import PeerView
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.support.errors import Refused
+from tallynode.wire.admin.market_requests import Request
 
 PERIODS = ("7", "30", "90", "365")  # In days.
 MAX_PEERS_SHOWN = 20
+MAX_INBOXES_SHOWN = 5
 
 
 @frozen
@@ -104,6 +107,20 @@ def _alerts(request: PageRequest, gauges: Gauges, services: list[ServiceRow]) ->
             yield Alert(f"Today's spend has reached its limit of {unit.show(limit.max_per_day)}")
 
 
+async def _market_alerts(request: PageRequest) -> list[Alert]:
+    """Name the inboxes at this node's own market that are not empty."""
+    if (market := request.backend.market) is None:
+        return []
+    waiting = await market.perform(operations.ATTENTION, Request(), None, None)
+    return [
+        Alert(
+            f"Market tasks are waiting for {inbox.profile or 'your ruling'}",
+            url=request.url("/inbox", **{"as": inbox.profile, "at": None}),
+        )
+        for inbox in waiting.items[:MAX_INBOXES_SHOWN]
+    ]
+
+
 async def read(request: PageRequest) -> PageData:
     backend = request.backend
     if (period := request.query.get("days", "30")) not in PERIODS:
@@ -117,7 +134,7 @@ async def read(request: PageRequest) -> PageData:
     peers = sorted(backend.mesh.peers(), key=lambda peer: (peer.name is None, peer.connected))
     return {
         "node_id": backend.config().identity.node_id,
-        "alerts": list(_alerts(request, gauges, services)),
+        "alerts": [*_alerts(request, gauges, services), *await _market_alerts(request)],
         "services": services,
         "peers": [_peer(request, peer) for peer in peers[:MAX_PEERS_SHOWN]],
         "peer_count": len(peers),
