@@ -12,12 +12,15 @@ NPM_PACKAGES := @foundry-rs/anvil@1.7.1 solc@0.8.37 @openzeppelin/contracts@5.7.
 TOKEN := $(VENV)/programs/token/TestUSD_sol_TestUSD.bin
 CHAIN := $(if $(shell command -v npm),$(TOKEN))
 
+# Net's own command line issues the credentials for the tests of organisations.
+NET_CLI := $(VENV)/programs/net-mesh-cli
+
 .PHONY: demo test lint sim crash fuzz bench clean
 
 demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
-test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(CHAIN)
+test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -60,6 +63,11 @@ $(VENV)/net-%/.ready: | $(VENV)/.product
 $(VENV)/a2a-0.3/.ready: | $(VENV)/.product
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --no-compile 'a2a-sdk>=0.3.26,<0.4'
+	@touch $@
+
+$(NET_CLI)/.ready: | $(VENV)/.product
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh-cli==0.45.1
 	@touch $@
 
 $(NPM_PREFIX)/.ready: Makefile | $(VENV)/.product

@@ -13,6 +13,7 @@ from tallynode.config.layout import IDENTITY_KEY
 from tallynode.config.market import read_market, read_remote_agents
 from tallynode.config.model import Config, MarketSettings
 from tallynode.config.money import read_payments, read_spend
+from tallynode.config.organisation import read_organisation
 from tallynode.config.paywall import read_paywall
 from tallynode.config.services import read_services
 from tallynode.config.table import Table
@@ -54,6 +55,7 @@ def load(path: Path) -> Config:
         console_listen=read_console_address(root),
         peers=(peers := sections.read_peers(root, identity.node_id)),
         unproved=sections.read_unproved(root),
+        organisation=read_organisation(root, identity),
         settlement=payments.settlement,
         facilitator=payments.facilitator,
         wallet=payments.wallet,

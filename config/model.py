@@ -23,6 +23,7 @@ from tallynode.wire import artifacts
 from tallynode.wire.a2a.queue import MAX_WAIT_SECS
 from tallynode.wire.admin.market_requests import MAX_WORK_SECS
 from tallynode.wire.identity import Identity
+from tallynode.wire.organisation.authority import Authority
 from tallynode.wire.trust import Trust
 
 RELAY_BYTES_PER_SEC = 8 << 20
@@ -287,6 +288,16 @@ class ArtifactSettings:
 
 
 @frozen(kw_only=True)
+class OrganisationSettings:
+    """The [organisation] table, with the contents of the files that the table names."""
+
+    directory: Path  # The authority directory, which holds a secret.
+    authority: Authority
+    sells_only_to_members: bool = True
+    buys_only_from_members: bool = False
+
+
+@frozen(kw_only=True)
 class Config:
     """All of a node's settings and keys. The fields that have a `Setting` come from [node]."""
 
@@ -312,6 +323,7 @@ class Config:
     console_listen: HostPort | None = None  # This is always a loopback address.
     peers: tuple[Peer, ...] = ()
     unproved: Unproved = "address"
+    organisation: OrganisationSettings | None = None
     settlement: Literal["mock", "x402"] | None = None
     facilitator: FacilitatorSettings | None = None
     wallet: WalletSettings | None = None

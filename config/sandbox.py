@@ -9,6 +9,7 @@ from pathlib import Path
 from tallynode.config import layout, values
 from tallynode.config.keys import credentials_directory
 from tallynode.config.model import Config
+from tallynode.wire.organisation.files import AUDIENCE_KEY
 
 MAX_WRITABLE_PATHS = 64
 
@@ -49,6 +50,8 @@ def secret_files(config: Config) -> list[Path]:
         if worker := service.worker:
             public = _CERTIFICATES if worker.builtin in ("a2a", "temporal") else ()
             paths += (Path(path) for name, path in worker.secrets if name not in public)
+    if organisation := config.organisation:  # The key may be a symbolic link to another place.
+        paths += (organisation.directory, organisation.directory / AUDIENCE_KEY)
     paths.append(credentials_directory(config.directory))
     return [path for path in paths if path]
 

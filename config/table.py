@@ -62,6 +62,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[paywall]": _keys_of(model.PaywallSettings),
     "[[remote_agents]]": _keys_of(model.RemoteAgent),
     "[access]": ("unproved",),
+    "[organisation]": ("authority", "dispatcher_grant", "revocations", "sell_to", "buy_from"),
 }
 # The same, with the top level of the file under "". Its keys are the headings that have no dot.
 KEYS: Mapping[str, tuple[str, ...]] = {

@@ -179,11 +179,13 @@ class Payment(Struct, frozen=True, kw_only=True):
         return f"<{self.state} payment of {self.price} for quote {self.quote_id}>"
 
 
-class Origin(Struct, frozen=True):
+class Origin(Struct, frozen=True, omit_defaults=True):
     """The session on which a task was created: how well it proved its peer, and its address."""
 
     trust: Trust
     source: str
+    # The generation of the caller's certificate, if the call had an organisation's proof.
+    generation: int | None = None
 
 
 class Admission(Struct, frozen=True, kw_only=True):

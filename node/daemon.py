@@ -81,6 +81,7 @@ class Node:
             relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
         mesh.set_name(config.name)
+        mesh.set_organisation(config.organisation)
         self.membership = Membership(
             config=config,
             mesh=mesh,
@@ -221,6 +222,7 @@ class Node:
         self._remote_agents.configure(config)
         self.mesh.set_peers(config.peers)
         self.mesh.set_name(config.name)
+        self.mesh.set_organisation(config.organisation)
         self.nursery.start_soon(self.membership.store.reload, config.psk)
         self.mesh.set_address(config.advertise or config.listen)
         self.mesh.set_relay_rate(config.relay_bytes_per_sec)

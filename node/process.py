@@ -64,7 +64,7 @@ from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
-from tallynode.node.systemd.secrets import close_secrets, payment_secrets
+from tallynode.node.systemd.secrets import close_secrets, named_secrets
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def run(config_path: Path) -> None:
 def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextManager[Launcher]:
     if not runner:
         return open_local_launcher(config.directory)
-    close_secrets(config.path, payment_secrets(config))
+    close_secrets(config.path, named_secrets(config))
     return open_remote_launcher(runner)
 
 
@@ -290,7 +290,7 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
                     new = load(config.path)
                     require_support(new)
                     if runner:
-                        close_secrets(config.path, payment_secrets(new))
+                        close_secrets(config.path, named_secrets(new))
                     await node.provider.check_settlement(new)
                     node.reconfigure(new)
                     logs.set_level(new.log_level)

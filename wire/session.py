@@ -124,6 +124,7 @@ class Session:
         time_left_ns: int,
         now_ns: int,
         now: float,
+        sign: Callable[[RequestFrame], RequestFrame] | None = None,
     ) -> Delivery | None:
         """Send a request. Return None if the send queue is full. Raises TooLarge."""
         if self._native:
@@ -133,6 +134,8 @@ class Session:
             deadline_ns, flags = now_ns + time_left_ns, frames.TAKES_FRAGMENTS
             limit = packet.MAX_EVENT_BYTES
         request = RequestFrame(self._origin, call_id, service, deadline_ns, flags, headers, body)
+        if sign is not None:
+            request = sign(request)
         return self.send(frames.request_hash(service), [frames.encode_request(request, limit)], now)
 
     def seconds_left(self, request: RequestFrame, now_ns: int) -> float:

@@ -11,6 +11,7 @@ from tallynode.node.access.peer_addresses import PeerAddresses, plain
 from tallynode.node.access.rules import Caller
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.mesh.udp import Transport
+from tallynode.wire.organisation.credentials import Revocations
 from tallynode.wire.rpc.frames import UNAUTHORIZED, Response
 from tallynode.wire.trust import Trust
 
@@ -57,6 +58,11 @@ class Access:
     def configure(self, config: Config) -> None:
         self._policy = config.unproved
         self._peers = PeerAddresses(config.peers, self._transport)
+        organisation = config.organisation
+        self._revocations = organisation.authority.revocations if organisation else Revocations()
+
+    def is_revoked(self, admission: Admission) -> bool:
+        return rules.is_revoked(admission, self._revocations)
 
     def caller(self, request: Request) -> Caller:
         is_proved = request.trust >= Trust.PROVED  # The address of such a caller does not matter.
@@ -72,6 +78,7 @@ class Access:
             is_at_entry=None if is_proved else self._peers.matches(request.peer, request.host),
             dialed=request.dialed,
             policy=self._policy,
+            generation=request.membership.generation if request.membership else None,
         )
 
     def known_caller(self, node_id: int) -> Caller:

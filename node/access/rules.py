@@ -11,6 +11,7 @@ from attrs import frozen
 from tallynode.config.model import Audience, Unproved
 from tallynode.journal.admissions import Admission, Origin
 from tallynode.journal.values import Owner
+from tallynode.wire.organisation.credentials import Revocations
 from tallynode.wire.trust import Trust
 
 WEAKER = "this session has not proved its identity as well as an earlier one of its node id"
@@ -21,6 +22,8 @@ NOT_OWNER = "this task belongs to another key"
 NOT_SIGNER = "the key that signed this request must send it on a link of its own"
 UNVOUCHED = "this needs a proof of identity, or an address that this node lists for the caller"
 NOT_LISTED = "this service is not open to this caller"
+NOT_PAYER = "a task that a member of the organisation reserved must be paid for by that member"
+REVOKED = "the organisation has revoked the member that reserved this task"
 _NEEDS = {
     Trust.PROVED: "this service takes only callers that have proved their identity",
     Trust.SEALED: "this service takes only callers on a sealed link",
@@ -42,6 +45,7 @@ class Caller:
     is_at_entry: bool | None
     dialed: bool  # This node began the session, so the caller holds the node id's Noise key.
     policy: Unproved
+    generation: int | None = None  # That of its certificate, if it has proved its membership.
 
     @property
     def owner(self) -> Owner:
@@ -49,7 +53,7 @@ class Caller:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.trust, self.host or self._relayed_source)
+        return Origin(self.trust, self.host or self._relayed_source, self.generation)
 
     @property
     def _relayed_source(self) -> str:
@@ -113,9 +117,26 @@ def signed_request_refusal(caller: Caller, signer: int, signer_proven: Trust) ->
     return session_refusal(caller)
 
 
-def may_pay(trust: Trust, admission: Admission) -> bool:
-    """The payer need not own the task, but its session must be as trusted as the owner's was."""
-    return admission.origin is None or reaches(trust, admission.origin.trust)
+def payer_refusal(trust: Trust, payer: str, admission: Admission) -> str | None:
+    """Check that a session may get or pay a quote whose request the entity `payer` has signed.
+
+    The payer need not own the task, but its session must be as trusted as the owner's was. Net
+    sends no organisation's proof with these two calls, so for a member's task the payer's own
+    signature takes the place of that proof.
+    """
+    if (origin := admission.origin) is None:
+        return None
+    if origin.generation is not None:
+        if admission.entity != bytes.fromhex(payer):
+            return NOT_PAYER
+        trust = max(trust, Trust.PROVED)
+    return None if reaches(trust, origin.trust) else WEAKER
+
+
+def is_revoked(admission: Admission, revocations: Revocations) -> bool:
+    """Return whether the certificate with which a task was reserved has been revoked since."""
+    generation = admission.origin.generation if admission.origin else None
+    return generation is not None and revocations.revokes(admission.entity or b"", generation)
 
 
 def service_refusal(caller: Caller | None, audience: Audience) -> str | None:

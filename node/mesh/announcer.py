@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 
-from tallynode.config.model import HostPort
+from tallynode.config.model import HostPort, OrganisationSettings
 from tallynode.wire.identity import Identity
+from tallynode.wire.organisation import private_announcement
 from tallynode.wire.transport import announcement
 from tallynode.wire.transport.routing import ip_of
 
@@ -26,16 +27,22 @@ class Announcer:
         identity: Identity,
         address: HostPort | None,
         now_ns: Callable[[], int],
+        random: Callable[[int], bytes],
         on_change: Callable[[], None],
     ) -> None:
         self.version = 0
         self.signed_at = -math.inf
+        # Our private announcement, which `body` renews too. It is empty outside an organisation.
+        self.private_event = b""
         self.configured_address = _dialable(address)
         self._observed_address: HostPort | None = None  # Where a neighbour sees us.
         self._nat_tag: str | None = None
         self._identity = identity
         self._now_ns = now_ns
+        self._random = random
         self._on_change = on_change
+        self._organisation: OrganisationSettings | None = None
+        self._private_tags: set[str] = set()
         self._tags = {announcement.SEALS_TAG}
         self._metadata: dict[str, str] = {}
         self._name: str | None = None
@@ -53,6 +60,16 @@ class Announcer:
     def add_tag(self, tag: str) -> None:
         self._tags.add(tag)
         self._changed()
+
+    def add_private_tag(self, tag: str) -> None:
+        """Announce a tag to our organisation, and publicly unless we sell only to members."""
+        self._private_tags.add(tag)
+        self._changed()
+
+    def set_organisation(self, settings: OrganisationSettings | None) -> None:
+        if settings != self._organisation:
+            self._organisation = settings
+            self._changed()
 
     def set_metadata(self, metadata: Mapping[str, str]) -> list[str]:
         """Replace the metadata. Return the keys that are left out for lack of room."""
@@ -86,22 +103,40 @@ class Announcer:
         if now >= self.signed_at + max_age:
             self.version += 1
             self.signed_at = now
-            self._body = self._sign()
+            self._body, self.private_event = self._sign(), self._sign_private()
         return self._body
 
     def _changed(self) -> None:
         self.signed_at = -math.inf
         self._on_change()
 
+    def _sign_private(self) -> bytes:
+        if self._organisation is None or not self._private_tags:
+            return b""
+        envelope = private_announcement.encode(
+            self._identity,
+            self._organisation.authority,
+            self._private_tags,
+            self.version,
+            self._random(private_announcement.NONCE_BYTES),
+            self._now_ns(),
+        )
+        return private_announcement.as_event(envelope, hops=0)
+
     def _sign(self) -> bytes:
-        identity, metadata, numeric = self._identity, dict(self._metadata), None
+        identity, numeric = self._identity, None
+        # The metadata describes the catalog, so members must ask for a catalog that is private.
+        is_private = self._organisation is not None and self._organisation.sells_only_to_members
+        metadata = {} if is_private else dict(self._metadata)
         if self._name is not None:
             metadata[announcement.NAME_KEY] = self._name
         if address := self.configured_address or self._observed_address:
             numeric = announcement.socket_address(address.host, address.port)
             if numeric is None:
                 metadata[announcement.ADDRESS_KEY] = str(address)
-        tags = self._tags | {announcement.PARTIAL_TAG} if self._partial else self._tags
+        tags = self._tags if is_private else self._tags | self._private_tags
+        if self._partial or is_private:
+            tags = tags | {announcement.PARTIAL_TAG}
         if self._nat_tag and self.configured_address is None:
             tags = tags | {self._nat_tag}
         return announcement.encode(

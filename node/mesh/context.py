@@ -9,6 +9,7 @@ from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.directory import Directory
 from tallynode.node.mesh.link.incompatible import IncompatiblePeers
 from tallynode.node.mesh.nat.reflex import ReflexAddresses
+from tallynode.node.mesh.organisation import Organisation
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.udp import Address, Transport
 from tallynode.wire.identity import Identity
@@ -33,6 +34,7 @@ class MeshContext:
     counters: Counter[str]
     announcer: Announcer
     peer_store: PeerStore
+    organisation: Organisation
     directory: Directory = Factory(Directory)
     routes: Routes = Factory(Routes)
     # A neighbour is a peer that we reach without a relay. These map node ids to addresses and back.

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import trio
 
-from tallynode.config.model import RELAY_BYTES_PER_SEC, HostPort, Peer
+from tallynode.config.model import RELAY_BYTES_PER_SEC, HostPort, OrganisationSettings, Peer
 from tallynode.node.mesh import views
 from tallynode.node.mesh.announcer import Announcer
 from tallynode.node.mesh.context import MeshContext
@@ -19,16 +19,18 @@ from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.link.ping import PingResult, ping
 from tallynode.node.mesh.membership.sessions import MemberSessions
+from tallynode.node.mesh.organisation import Organisation
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.receive import DatagramReceiver
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.rpc.batch import serve_series
 from tallynode.node.mesh.rpc.calls import CallFailed, RpcClient
-from tallynode.node.mesh.rpc.dispatch import Dispatcher, Handler
+from tallynode.node.mesh.rpc.dispatch import Dispatcher, Handler, Request
 from tallynode.node.mesh.udp import Transport
 from tallynode.node.mesh.views import AnnouncedNode, PeerView
 from tallynode.wire.identity import Identity
 from tallynode.wire.members.keyring import Keyring
+from tallynode.wire.organisation import call_proof
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Headers, Response
 from tallynode.wire.transport.announcement import service_tag
@@ -39,6 +41,7 @@ __all__ = ["AnnouncedNode", "Mesh", "PeerView"]
 log = logging.getLogger(__name__)
 
 REMOVED_PAUSE_SECS = 1.0
+MEMBERSHIP_WAIT_SECS = 12.0  # Net leaves up to 10 s between two announcements.
 
 
 class Mesh:
@@ -62,9 +65,18 @@ class Mesh:
         relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC,
     ) -> None:
         self.peer_store = PeerStore(identity, psk, counters)
-        announcer = Announcer(identity, address, now_ns, self._announcement_changed)
+        announcer = Announcer(identity, address, now_ns, random, self._announcement_changed)
+        self.organisation = Organisation(identity, now_ns, counters)
         self._context = context = MeshContext(
-            identity, Keyring(psk), transport, now_ns, random, counters, announcer, self.peer_store
+            identity,
+            Keyring(psk),
+            transport,
+            now_ns,
+            random,
+            counters,
+            announcer,
+            self.peer_store,
+            self.organisation,
         )
         self._relay = relay = Relay(context, relay_bytes_per_sec)
         self._gossip = gossip = GossipSender(context, relay)
@@ -88,6 +100,21 @@ class Mesh:
         self._dispatcher.handlers[service] = handler
         self._context.announcer.add_tag(service_tag(service))
 
+    def serve_protected(self, service: str, handler: Handler) -> None:
+        """Serve an RPC service for buyers, which an organisation may reserve for its members."""
+
+        async def admit(request: Request) -> Response:
+            if request.membership is None and self.organisation.sells_only_to_members:
+                self._context.counters["refused_not_in_organisation"] += 1
+                return call_proof.DENIED
+            return await handler(request)
+
+        if service.startswith("net."):
+            self._dispatcher.handlers[service] = admit
+            self._context.announcer.add_private_tag(service_tag(service))
+        else:  # Every tallynode has the same extensions, so their tags reveal nothing.
+            self.serve(service, admit)
+
     def serve_series(self) -> None:
         """Serve `tally.series`, with which a peer makes several calls in one round trip."""
         self.serve(series.SERVICE, partial(serve_series, self._dispatcher.handlers))
@@ -106,6 +133,10 @@ class Mesh:
 
     def set_name(self, name: str | None) -> None:
         self._context.announcer.set_name(name)
+
+    def set_organisation(self, settings: OrganisationSettings | None) -> None:
+        self.organisation.configure(settings)
+        self._context.announcer.set_organisation(settings)
 
     def set_relay_rate(self, bytes_per_sec: int) -> None:
         """At a rate of 0, this node forwards no packet, announcement or route."""
@@ -136,7 +167,9 @@ class Mesh:
         return [
             views.announced_node(context, entry, links.get(entry.announcement.node_id), now)
             for entry in context.directory.entries(now)
-            if service is None or service_tag(service) in entry.announcement.tags
+            if service is None
+            or service_tag(service) in entry.announcement.tags
+            or service_tag(service) in self.organisation.private_tags(entry.announcement.node_id)
         ]
 
     def announced_name(self, node_id: int) -> str | None:
@@ -179,6 +212,20 @@ class Mesh:
             if not link.knows_services():
                 raise CallFailed(f"no link to {link} within {timeout:g} s{link.where}", sent=False)
         return self.announces(node_id, service)
+
+    async def provider_refusal(self, node_id: int) -> str | None:
+        """Return why our organisation's rules forbid buying from a node, if they do.
+
+        If the node's private announcement could change the answer, link to the node and wait.
+        """
+        organisation = self.organisation
+        if organisation.provider_refusal(node_id) is None:
+            return None
+        link = self._links.get_or_create(node_id)
+        with link.needed(), trio.move_on_after(MEMBERSHIP_WAIT_SECS):
+            while not organisation.has_heard_from(node_id):
+                await link.changed.wait()
+        return organisation.provider_refusal(node_id)
 
     def clock_ahead_secs(self, node_id: int) -> float | None:
         """Return how far a linked peer's clock is ahead of ours, or None if that is not known."""

@@ -8,6 +8,7 @@ from functools import partial
 from attrs import frozen
 
 from tallynode.config.model import OrganisationSettings
+from tallynode.wire.a2a import documents
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity, node_id_of
 from tallynode.wire.organisation import call_proof, private_announcement
@@ -17,6 +18,7 @@ from tallynode.wire.organisation.private_announcement import PrivateAnnouncement
 from tallynode.wire.payments import pay, quote
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc.frames import RequestFrame
+from tallynode.wire.transport.announcement import service_tag
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ MAX_MEMBERS = 4096
 MAX_FORWARDED = 1024
 LOGGED_REFUSALS_PER_SEC = 0.2
 LOGGED_REFUSAL_BURST = 10
+_SELLS_TAG = service_tag(documents.SUBMIT)
 _UNSIGNED_SERVICES = (quote.SERVICE, pay.SERVICE)  # Their bodies have the payer's signature.
 
 
@@ -97,10 +100,10 @@ class Organisation:
 
     def private_tags(self, node_id: int) -> frozenset[str]:
         """Return what a valid member announces privately. Any other node has no such tags."""
-        return self._members[node_id].tags if self._valid_member(node_id) else frozenset()
+        return self._members[node_id].tags if self._is_valid_member(node_id) else frozenset()
 
     def member_count(self) -> int:
-        return sum(self._valid_member(node_id) is not None for node_id in self._members)
+        return sum(map(self._is_valid_member, self._members))
 
     def has_heard_from(self, node_id: int) -> bool:
         """Return whether we hold the node's current announcement in our organisation."""
@@ -108,7 +111,7 @@ class Organisation:
 
     def provider_refusal(self, node_id: int) -> str | None:
         """Return why this node does not buy from a provider, going by what it has heard so far."""
-        if self.settings is None or self._valid_member(node_id):
+        if self.settings is None or self._is_valid_member(node_id):
             return None
         if node_id in self._nodes_with_floors:
             return "the organisation has revoked this provider's membership"
@@ -136,14 +139,16 @@ class Organisation:
     ) -> Callable[[RequestFrame], RequestFrame] | None:
         """Return the function that signs a request to a node, or None if no proof is to be sent.
 
-        A proof goes to a member, and to a provider that has refused a call without one.
-        `demanded_by` is such a provider's entity id.
+        A proof goes to a member that sells privately, and to a provider that has refused a call
+        without one. `demanded_by` is the entity id of the latter.
         """
         authority = self.authority
         if authority is None or authority.grant is None or service in _UNSIGNED_SERVICES:
             return None
-        member = self._members.get(node_id)
-        if (provider := member.announced.membership.member if member else demanded_by) is None:
+        member, provider = self._members.get(node_id), demanded_by
+        if member and _SELLS_TAG in member.tags:
+            provider = member.announced.membership.member
+        if provider is None:
             return None
         credentials = authority.membership, authority.grant
         return partial(call_proof.signed, self._identity, *credentials, provider, self._now_ns())
@@ -170,11 +175,11 @@ class Organisation:
             return None
         return proof.membership
 
-    def _valid_member(self, node_id: int) -> Membership | None:
+    def _is_valid_member(self, node_id: int) -> bool:
         if self.authority is None or not self.has_heard_from(node_id):
-            return None
+            return False
         membership = self._members[node_id].announced.membership
-        return None if self.authority.membership_fault(membership, self._now_ns()) else membership
+        return self.authority.membership_fault(membership, self._now_ns()) is None
 
     def _tags_in(self, announced: PrivateAnnouncement, authority: Authority) -> frozenset[str]:
         try:

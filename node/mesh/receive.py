@@ -51,6 +51,7 @@ class DatagramReceiver:
             packet.MEMBERSHIP: self._receive_membership,
             packet.PROOF: self._receive_proof,
             packet.WITHDRAWAL: gossip.receive_withdrawal,
+            packet.PRIVATE_ANNOUNCEMENT: gossip.receive_private_announcement,
             packet.REFLEX: gossip.receive_reflex,
         }
         self._from_net = from_any_peer | {packet.ANNOUNCEMENT: gossip.receive_announcement}

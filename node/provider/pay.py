@@ -14,7 +14,8 @@ from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import Money
-from tallynode.node.access.rules import WEAKER, may_pay
+from tallynode.node.access.guard import Access
+from tallynode.node.access.rules import REVOKED, WEAKER, payer_refusal
 from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider import events as on
 from tallynode.node.provider.lifecycle import SETTLING_GRACE_NS
@@ -37,7 +38,8 @@ from tallynode.wire.trust import Trust
 
 # How long a call waits for its payment to settle. Net's requester stops waiting after 30 s.
 SETTLE_WAIT_SECS = 15
-_TOO_LATE = (PaymentRejected(pay.QUOTE_EXPIRED), PaymentRejected(exact.EXPIRED))
+_REVOKED = PaymentRejected(REVOKED)
+_TOO_LATE = (PaymentRejected(pay.QUOTE_EXPIRED), PaymentRejected(exact.EXPIRED), _REVOKED)
 
 
 class _SessionTooWeak(Exception):
@@ -76,6 +78,7 @@ class PayService:
         quotes: QuoteService,
         transfers: Transfers,
         settlers: Settlers,
+        access: Access,
         counters: Counter[str],
     ) -> None:
         self._provider = identity.entity_id.hex()
@@ -83,6 +86,7 @@ class PayService:
         self._quotes = quotes
         self._transfers = transfers
         self._settlers = settlers
+        self._access = access
         self._counters = counters
 
     async def handle(self, request: Request) -> Response:
@@ -175,7 +179,7 @@ class PayService:
     ) -> Verdict:
         paid = admissions.by_quote(transaction.db, quote.quote_id)
         admission = paid or admissions.by_purchase(transaction.db, quote.input_hash or "")
-        if admission is not None and not may_pay(trust, admission):
+        if admission is not None and payer_refusal(trust, quote.caller, admission):
             raise _SessionTooWeak
         # This comes before any look at the clock, because a lost reply may be asked for much later.
         if paid and paid.payment:
@@ -190,6 +194,8 @@ class PayService:
             return PaymentRejected(pay.PAYLOAD_CONSUMED)
         if admission is None or admission.phase is not Phase.RESERVED:
             return PaymentRejected("the reservation was released, or is already paid for")
+        if self._access.is_revoked(admission) and not has_arrived:
+            return _REVOKED
         if not _is_offered(admission, quote):
             return PaymentRejected("quote invalid: it is not for the price that was offered")
         if settler is not self._settlers.configured:

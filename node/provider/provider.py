@@ -169,21 +169,21 @@ class Provider:
             counters,
             market_record,
         )
-        quotes = QuoteService(identity, store, settlers, counters)
-        payments = PayService(identity, store, quotes, transfers, settlers, counters)
+        quotes = QuoteService(identity, store, settlers, access, counters)
+        payments = PayService(identity, store, quotes, transfers, settlers, access, counters)
         blobs = BlobService(
             artifact_store, self.files, admission.terms_for, results, access, counters
         )
         for name, handler in services.handlers().items():
-            mesh.serve(name, handler)
+            mesh.serve_protected(name, handler)
         mesh.serve(quote.SERVICE, quotes.handle)
         mesh.serve(pay.SERVICE, payments.handle)
-        mesh.serve(artifacts.SERVICE, access.reporting_denials(blobs.handle))
-        mesh.serve(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
-        mesh.serve(extensions.STORED, access.reporting_denials(results.handle_stored))
+        mesh.serve_protected(artifacts.SERVICE, access.reporting_denials(blobs.handle))
+        mesh.serve_protected(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
+        mesh.serve_protected(extensions.STORED, access.reporting_denials(results.handle_stored))
         following = FollowServices(store, self.tasks, access)
-        mesh.serve(live.FOLLOW, access.reporting_denials(following.handle_follow))
-        mesh.serve(live.REPLY, access.reporting_denials(following.handle_reply))
+        mesh.serve_protected(live.FOLLOW, access.reporting_denials(following.handle_follow))
+        mesh.serve_protected(live.REPLY, access.reporting_denials(following.handle_reply))
         mesh.set_metadata(catalog.adverts)
 
     @property

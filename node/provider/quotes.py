@@ -6,7 +6,8 @@ from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND, Owner
-from tallynode.node.access.rules import WEAKER, may_pay
+from tallynode.node.access.guard import Access
+from tallynode.node.access.rules import REVOKED, payer_refusal
 from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider.store import AdmissionStore
 from tallynode.node.settlement.settler import Settlers
@@ -66,11 +67,17 @@ class QuoteService:
     """Answers `net.payments.quote.v1`. A quote is signed, and nothing is written to the journal."""
 
     def __init__(
-        self, identity: Identity, store: AdmissionStore, settlers: Settlers, counters: Counter[str]
+        self,
+        identity: Identity,
+        store: AdmissionStore,
+        settlers: Settlers,
+        access: Access,
+        counters: Counter[str],
     ) -> None:
         self._identity = identity
         self._store = store
         self._settlers = settlers
+        self._access = access
         self._counters = counters
         self._requests = _SeenRequests()
 
@@ -126,8 +133,10 @@ class QuoteService:
             return _UNRESERVED
         if (pricing_terms := admission.terms.offer.pricing_terms) is None:
             return _UNRESERVED
-        if not may_pay(request.trust, admission):
-            return WEAKER
+        if refusal := payer_refusal(request.trust, asked.caller, admission):
+            return refusal
+        if self._access.is_revoked(admission):
+            return REVOKED
         if admission.phase is not Phase.RESERVED:
             return quote.SETTLING if admission.phase is Phase.SETTLING else quote.PAID
         if admission.expires_at <= now:

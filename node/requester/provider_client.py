@@ -42,6 +42,7 @@ from tallynode.wire.a2a.documents import (
 )
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
+from tallynode.wire.organisation import call_proof
 from tallynode.wire.payments import funding, pay, quote, rates
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
@@ -55,7 +56,15 @@ CALL_TIMEOUT_SECS = 20.0  # This is above the 15 s for which Net ignores a peer 
 RELEASE_TIMEOUT_SECS = 2.0
 MAX_REMEMBERED_OFFERS = 1024
 _NOT_SERVED = "not_served"
-_CAUSED_BY_CLOCKS = ("rejected", "bad_quote", "provider_error", refusals.UNREACHABLE)
+_DENIED = call_proof.DENIED.status, call_proof.DENIED.body
+_BEFORE_PAYMENT = (documents.DESCRIBE, documents.PREPARE, details.SERVICE, queue.SERVICE)
+_CAUSED_BY_CLOCKS = (
+    "rejected",
+    "bad_quote",
+    "provider_error",
+    refusals.UNREACHABLE,
+    refusals.NOT_ADMITTED,
+)
 
 
 @frozen
@@ -160,6 +169,11 @@ class ProviderClient(ABC):
         ):
             return refusal
         return replace(refusal, message=f"{refusal.message}; {cause}")
+
+    async def require_acceptable(self) -> None:
+        """Raise unless the rules of this node's organisation allow buying from the provider."""
+        if why := await self._shared.mesh.provider_refusal(self.node_id):
+            raise StepError(Refusal(refusals.NOT_A_MEMBER, why, retryable=False), sent=False)
 
     async def describe(self) -> list[Offer] | None:
         """Read the catalog. A provider that has only Net's plain task services gives None."""
@@ -346,6 +360,10 @@ class ProviderClient(ABC):
                     refusal = Refusal(refusals.UNREACHABLE, str(error), retryable=True)
                     raise StepError(refusal, sent=sent) from None
             else:
+                if (response.status, response.body) == _DENIED:
+                    why = self._shared.mesh.organisation.explain_denial()
+                    is_retryable = service not in _BEFORE_PAYMENT
+                    raise StepError(Refusal(refusals.NOT_ADMITTED, why, is_retryable))
                 return response
 
 
@@ -388,7 +406,7 @@ class NativeProvider(ProviderClient):
             proposal = await propose(replace(wanted, revision=offer.revision), offer)
             return await self._reserve_and_quote_if_offered(proposal)
         except StepError as error:
-            if error.refusal.retryable:
+            if error.refusal.retryable and error.refusal.reason != refusals.NOT_ADMITTED:
                 raise
         # The cause may be that the offer is out of date, so this refusal is not reported.
         offers.pop(key, None)

@@ -5,13 +5,15 @@ from tallynode.wire.a2a import reasons, schematic
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED
 from tallynode.wire.a2a.documents import Busy, Existing, Reconciliation, Rejected, Retired
 from tallynode.wire.payments import pay, quote
-from tallynode.wire.rpc.frames import Response
+from tallynode.wire.rpc.frames import ADMISSION_DENIED, Response
 
 # These are the values of `Refusal.reason` on which the requester's own code acts.
 UNREACHABLE = "unreachable"
 BUSY = "busy"
 STILL_SETTLING = "still_settling"
 PAYMENT_PENDING = "payment_pending"
+NOT_ADMITTED = "not_admitted"
+NOT_A_MEMBER = "provider_not_member"
 
 QUOTE_EXPIRED = Refusal("quote_expired", "the quote expired unpaid; prepare the order again", True)
 PROVIDER_DENIED = Refusal("provider_denied", "this provider is in `deny` under [buying]", False)
@@ -51,6 +53,9 @@ def from_status(response: Response) -> StepError:
         # We never act on `safe_to_requote`, because the first payment may still be valid.
         retryable = found.retryable or found.recovery.safe_to_retry
         return StepError(Refusal(found.reason, text or found.message, retryable, found))
+    if response.status == ADMISSION_DENIED:
+        # A paid order must outlast this refusal, because renewed credentials end it.
+        return retryable_error(NOT_ADMITTED, "the provider has not admitted this node's call")
     if response.status == _STATUS_REPLY_TOO_LARGE:
         return permanent_error("reply_too_large", text)
     if response.status in (STATUS_BAD_REQUEST, STATUS_REFUSED):

@@ -216,6 +216,7 @@ class Steps:
         if provider in self._config().denied_providers:
             raise StepError(refusals.PROVIDER_DENIED, sent=False)
         checks.require_valid_brief(fit_brief(wanted, None), None)
+        await self._providers.get(provider).require_acceptable()
         client, approval = self._providers.get(provider), known.approval if known else None
         if known is not None and known.offer is not None:
             # A provider that still has the reservation honours it on the terms that it was made on.
@@ -418,6 +419,10 @@ class Steps:
         if order.restored:
             raise lifecycle.restored_error()
         if order.phase is OrderPhase.PREPARED:
+            try:  # The provider may have been revoked since the order was prepared.
+                await self._providers.get(order.provider).require_acceptable()
+            except StepError as error:
+                return await self._orders.apply(key, events.AttemptRefused(error.refusal))
             order = await self._orders.update(key, self._reserve_spend)
         if order.quoted is not None and lifecycle.is_unsigned(order):
             order = await self._orders.apply(key, await self._payer.sign(order, order.quoted))

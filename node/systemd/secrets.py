@@ -14,6 +14,7 @@ from tallynode.config import layout
 from tallynode.config.errors import ConfigError
 from tallynode.config.keys import credential_for
 from tallynode.config.model import Config
+from tallynode.wire.organisation.files import AUDIENCE_KEY
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,15 @@ def secret_files(config_path: Path) -> list[Path]:
     ]
 
 
-def payment_secrets(config: Config) -> list[Path]:
-    """List the wallet's key and the facilitator's token, unless they are systemd credentials."""
+def named_secrets(config: Config) -> list[Path]:
+    """List the wallet's key, the facilitator's token and the organisation's audience key.
+
+    A systemd credential is left out.
+    """
     wallet, facilitator = config.wallet, config.facilitator
-    named = wallet.key_file if wallet else None, facilitator.token_file if facilitator else None
+    named = [wallet.key_file if wallet else None, facilitator.token_file if facilitator else None]
+    if config.organisation:
+        named.append(config.organisation.directory / AUDIENCE_KEY)
     return [path for path in named if path and path != credential_for(path)]
 
 

@@ -12,7 +12,7 @@ from tallynode.config.keys import write_key
 from tallynode.config.load import load
 from tallynode.config.model import Price, SpendLimit
 from tallynode.config.tokens import WELL_KNOWN, Assets
-from tallynode.node.systemd.secrets import close_secrets, payment_secrets
+from tallynode.node.systemd.secrets import close_secrets, named_secrets
 from tallynode.wire.payments import units
 from tests.support.settling import SOLANA
 
@@ -165,7 +165,7 @@ def test_mistakes_are_named_and_secrets_are_not(read, old, new, expected):
 def test_secrets_of_any_name_are_closed_to_tasks(read, tmp_path):
     (tmp_path / "token").chmod(0o644)
     config = read()
-    close_secrets(config.path, payment_secrets(config))
+    close_secrets(config.path, named_secrets(config))
     assert (tmp_path / "token").stat().st_mode & 0o077 == 0
 
 

@@ -1,5 +1,7 @@
 """Every parser under test, by name."""
 
-from tests.fuzz import bodies, executors, members, transport
+from tests.fuzz import bodies, executors, members, organisation, transport
 
-TARGETS = transport.TARGETS | bodies.TARGETS | executors.TARGETS | members.TARGETS
+TARGETS = (
+    transport.TARGETS | bodies.TARGETS | executors.TARGETS | members.TARGETS | organisation.TARGETS
+)

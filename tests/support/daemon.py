@@ -101,7 +101,7 @@ class Daemon:
         self.marks = self.directory / "marks"
         self.marks.mkdir()
         self.name = self.directory.name
-        self.node_id = identity.node_id
+        self.node_id, self.entity_id = identity.node_id, identity.entity_id.hex()
         self.public_key = identity.noise_public.hex()
         self.config = self.directory / "node.toml"
         self.node = {"listen": self.address}
@@ -109,8 +109,8 @@ class Daemon:
         self.services = list(services)
         self.spend = [{**MOCK, "max_per_task": "5000", "max_per_day": "1000000000"}]
         self.payments, self.assets = {"settlement": "mock"}, []
-        self.market = self.paywall = None
         self.console_table = None
+        self.market = self.paywall = self.organisation = None
         self.process = None
 
     def as_peer(self):
@@ -147,6 +147,8 @@ class Daemon:
             tables.append(("[paywall]", self.paywall))
         if self.console_table is not None:
             tables.append(("[console]", self.console_table))
+        if self.organisation is not None:
+            tables.append(("[organisation]", self.organisation))
         for name in ("peers", "assets", "spend"):
             tables += [(f"[[{name}]]", entry) for entry in getattr(self, name)]
         tables += [("[[services]]", self._with_sandbox_keys(entry)) for entry in self.services]

@@ -18,11 +18,12 @@ SHARED = ROOT.parent / "shared"
 INSTALLED = ROOT / ".venv" / "programs"  # The Makefile and .ci/run install programs here.
 NET_VERSIONS = ("0.37.0", "0.45.1")
 
-_INSTALLED_BINS = ("npm/node_modules/@foundry-rs/*/bin", "temporal/bin")
+_INSTALLED_BINS = ("npm/node_modules/@foundry-rs/*/bin", "temporal/bin", "net-mesh-cli/bin")
 _FROM_NPM = "install npm, and `make test` then gets it"
 _HOW_TO_GET = {
     "anvil": _FROM_NPM,
     "ip": "install the Debian package iproute2",
+    "net-mesh": "`make test` installs it from the Python package net-mesh-cli",
     "nft": "install the Debian package nftables",
     "temporal": "install Temporal's command line, which is temporalio-cli on conda-forge",
     **dict.fromkeys(("nsenter", "setpriv", "unshare"), "install the Debian package util-linux"),

@@ -32,7 +32,7 @@ class NetNode:
         self._driver = NetProcess(self.version, self.directory, self._flags, self._wrapper)
         identity = self._driver.identity
         self.node_id, self.address = identity["node_id"], identity["addr"]
-        self.public_key = identity["public_key"]
+        self.public_key, self.entity_id = identity["public_key"], identity["entity_id"]
         self.process, self.begin = self._driver.process, self._driver.send
 
     def __call__(self, op, timeout=120, **arguments):

@@ -66,6 +66,18 @@ class SpendStatus(Struct):
     max_per_day: str
 
 
+class OrganisationStatus(Struct, kw_only=True):
+    """The node's organisation. `fault` says why members would refuse the node's credentials."""
+
+    id: str
+    sell_to: Literal["members", "anyone"]
+    buy_from: Literal["members", "anyone"]
+    membership_expires_at: int
+    dispatcher_grant_expires_at: int | None
+    members_heard: int  # The other valid members whose private announcements the node holds.
+    fault: str | None
+
+
 class NodeStatus(Struct, kw_only=True):
     """The node's identity, health, peers, services and money."""
 
@@ -93,6 +105,7 @@ class NodeStatus(Struct, kw_only=True):
     # The market inboxes that are not empty, here and at peers. A read-only caller gets none.
     market: tuple[InboxSize, ...] = ()
     duplicate: str | None = None  # A peer's report that this node's key is in use elsewhere.
+    organisation: OrganisationStatus | None = None
 
 
 STATUS = Endpoint("GET", "/v1/status", NoFields, NodeStatus, "Identity, peers and load.")

@@ -1,6 +1,6 @@
 """A node's place in an organisation, and the rules by which the node judges credentials."""
 
-from attrs import field, frozen
+from attrs import Factory, field, frozen
 
 from tallynode.wire.errors import Malformed
 from tallynode.wire.organisation.credentials import DispatcherGrant, Membership, Revocations
@@ -35,7 +35,7 @@ class Authority:
     membership: Membership
     audience: AudienceKey
     grant: DispatcherGrant | None = None  # A member without a grant cannot sign calls.
-    revocations: Revocations = Revocations()
+    revocations: Revocations = Factory(Revocations)
     skew_secs: int = 0  # The tolerance for the dates of credentials.
 
     @property

@@ -22,6 +22,7 @@ TIMEOUT = 3
 BACKPRESSURE = 4
 CANCELLED = 5
 INTERNAL = 6
+ADMISSION_DENIED = 9  # The RPC service admits only members of an organisation.
 BAD_REQUEST = 0x8000
 
 TAKES_FRAGMENTS = 0x0040  # This request flag says that the caller can reassemble a response.
@@ -150,17 +151,23 @@ def request_limit(service: str) -> int:
     return MAX_EVENT_BYTES if service.startswith("net.") else MAX_MESSAGE_BYTES
 
 
-def encode_request(request: RequestFrame, limit: int = MAX_EVENT_BYTES) -> bytes:
+def encode_request_content(request: RequestFrame, prefix: bytes = b"") -> bytes:
+    """Encode what follows a request's prefix. An organisation's proof signs these bytes."""
     name = request.service.encode()
-    frame = b"".join(
+    return b"".join(
         (
-            _PREFIX.pack(_REQUEST, request.origin, request.call_id, request_hash(request.service)),
+            prefix,
             bytes([len(name)]),
             name,
             _TERMS.pack(request.deadline_ns, request.flags),
             _encode_content(request.headers, request.body),
         )
     )
+
+
+def encode_request(request: RequestFrame, limit: int = MAX_EVENT_BYTES) -> bytes:
+    prefix = _PREFIX.pack(_REQUEST, request.origin, request.call_id, request_hash(request.service))
+    frame = encode_request_content(request, prefix)
     if len(frame) > limit:
         whose = "Net's" if limit == MAX_EVENT_BYTES else "the"
         raise TooLarge(f"the frame takes {len(frame)} bytes, and {whose} limit is {limit}")

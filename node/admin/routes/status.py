@@ -15,6 +15,7 @@ from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.views import token_views
 from tallynode.node.market.markets import Markets
 from tallynode.node.mesh.mesh import Mesh
+from tallynode.node.mesh.organisation import Organisation
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.observe.income import Income
 from tallynode.node.provider.provider import Provider
@@ -54,6 +55,21 @@ def _peers(mesh: Mesh) -> list[api.PeerStatus]:
         )
         for peer in mesh.peers()
     ]
+
+
+def _organisation(organisation: Organisation) -> api.OrganisationStatus | None:
+    if (settings := organisation.settings) is None:
+        return None
+    membership, grant = settings.authority.membership, settings.authority.grant
+    return api.OrganisationStatus(
+        id=membership.organisation.hex(),
+        sell_to="members" if settings.sells_only_to_members else "anyone",
+        buy_from="members" if settings.buys_only_from_members else "anyone",
+        membership_expires_at=membership.not_after,
+        dispatcher_grant_expires_at=grant.not_after if grant else None,
+        members_heard=organisation.member_count(),
+        fault=organisation.own_fault(),
+    )
 
 
 def _earnings(config: Config, journal: Journal, income: Income, now: int) -> list[api.EarnedStatus]:
@@ -119,6 +135,7 @@ def routes(
             payouts_overdue=gauges.unresolved_payouts.count,
             peers=_peers(mesh),
             duplicate=mesh.duplicate_reports.latest(),
+            organisation=_organisation(mesh.organisation),
             services=_services(current, provider, gauges),
             earnings=earnings,
             spend=spend,

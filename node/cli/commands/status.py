@@ -52,6 +52,8 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
         yield f"  Nothing is sold or bought until it can. See:  {command_line('doctor')}"
     if status.facilitator_error:
         yield f"! New quotes are refused: {status.facilitator_error}"
+    if status.organisation and status.organisation.fault:
+        yield f"! The organisation's members refuse this node: {status.organisation.fault}."
     for service in status.services:
         if service.state == "failing":
             yield f"! The service {service.service_id} is failing, and sells nothing:"
@@ -61,6 +63,13 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
     if status.version != (installed := version("tallynode")):
         yield f"! The daemon is version {status.version}, and this command is {installed}."
         yield "  Restart the daemon from this installation."
+
+
+def _organisation_summary(status: NodeStatus) -> str | None:
+    if (organisation := status.organisation) is None:
+        return None
+    heard = count(organisation.members_heard, "other member")
+    return f"{organisation.id[:16]}…, sells to {organisation.sell_to}, has heard {heard}"
 
 
 def _summary(status: NodeStatus) -> list[str]:
@@ -75,6 +84,7 @@ def _summary(status: NodeStatus) -> list[str]:
         ("node id", status.node_id),
         ("daemon", f"tallynode {status.version}, up {duration(status.uptime_secs)}"),
         ("listening", status.listen),
+        ("organisation", _organisation_summary(status)),
         ("running", count(status.running, "task")),
         ("unresolved", None if queues.tasks or queues.orders or queues.payouts else "nothing"),
         ("settlement", "mock (moves no value)" if settlement == "mock" else settlement),

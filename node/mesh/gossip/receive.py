@@ -8,6 +8,8 @@ from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.relay import Relay
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import node_id_of
+from tallynode.wire.organisation import private_announcement
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import announcement, packet, routing
 from tallynode.wire.transport.announcement import Announcement
@@ -88,6 +90,32 @@ class GossipReceiver:
             is_new = self._store(announced, connection, created_at, now)
         if neighbour.accept_sequence(offer.node_id, offer.sequence):
             self._learn_route(offer.node_id, neighbour, offer.hops, is_new, now)
+
+    def receive_private_announcement(
+        self, link: Link, connection: Connection, event: bytes, now: float
+    ) -> None:
+        """Store an announcement for the members of an organisation, whether or not we are one."""
+        context, envelope = self._context, private_announcement.envelope_of(event)
+        node_id = node_id_of(private_announcement.author_of(envelope))
+        known = context.organisation.announcement_of(node_id)
+        if node_id == context.identity.node_id or (known and known.envelope == envelope):
+            return
+        if node_id == link.node_id:
+            self._limit_own(connection, now)
+        else:
+            self._limit_forwarded(self.require_neighbour(connection, now), now)
+        try:
+            announced = private_announcement.read(envelope)
+        except Malformed:
+            raise Dropped("dropped_bad_announcement") from None
+        if announced is None or node_id in context.keyring.removed:
+            return
+        if not 0 < announced.expires - context.now_ns() // 10**9 <= announcement.MAX_TTL_SECS:
+            raise Dropped("dropped_expired_announcement")
+        if context.organisation.add(announced):
+            self._sender.queue_updates([node_id], skip=link.node_id)
+            if author := self._links.by_node.get(node_id):
+                author.notify_waiters()
 
     def receive_withdrawal(self, _: Link, connection: Connection, event: bytes, now: float) -> None:
         neighbour = self.require_neighbour(connection, now)

@@ -17,6 +17,7 @@ from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import ANNOUNCE_SECS, Connection
 from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.relay import Relay
+from tallynode.wire.organisation import private_announcement
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport import announcement, packet, routing
 from tallynode.wire.transport.packet import Dropped
@@ -227,7 +228,7 @@ class GossipSender:
                 self._update_at = now + PAUSE_SECS
 
     def _send_update(self, node_id: int, neighbour: Neighbour, now: float) -> bool:
-        """Send a node's announcement or withdrawal. Return False if the send queue is full."""
+        """Send a node's announcements or withdrawal. Return False if the send queue is full."""
         context, connection = self._context, neighbour.connection
         route, entry = context.routes.get(node_id, now), context.directory.get(node_id, now)
         if node_id == neighbour.node_id or connection.closed:
@@ -239,6 +240,10 @@ class GossipSender:
         if entry is None or route.via == neighbour.node_id:
             return True
         body, version, hops = entry.announcement.body, entry.announcement.version, route.distance
+        if private := context.organisation.announcement_of(node_id):
+            event = private_announcement.as_event(private.envelope, hops)
+            if not connection.session.send_gossip(packet.PRIVATE_ANNOUNCEMENT, event, now):
+                return False
         if not connection.sealed:
             event = announcement.with_hops(body, hops)
             return connection.session.send_gossip(packet.ANNOUNCEMENT, event, now)

@@ -80,6 +80,7 @@ class Connection:
         self.calls: dict[int, trio.Event] = {}
         self.calls_served = 0  # The number of the peer's calls that we have not answered yet.
         self.asked_to_announce = False
+        self.demands_membership = False  # The peer refused a call that had no organisation's proof.
         self.quiet_until = -math.inf  # Before this time, silence alone causes no probe.
         self._context = context
         self._wake = wake
@@ -172,6 +173,7 @@ class Connection:
             self.start_probing(now)
             return
         body = announcer.body(now, ANNOUNCE_SECS)
+        self._announce_privately(now)
         age_ms = int((now - announcer.signed_at) * 1000)
         own_id = self._context.identity.node_id
         offer = routing.RouteOffer(own_id, 0, announcer.version, 0, age_ms, body)
@@ -235,6 +237,10 @@ class Connection:
         self.session.close()
         self.fail_calls()
 
+    def _announce_privately(self, now: float) -> None:
+        if event := self._context.announcer.private_event:
+            self.session.send_gossip(packet.PRIVATE_ANNOUNCEMENT, event, now)
+
     def _retry_proof(self, now: float) -> None:
         credentials = self.credentials
         credentials.proofs_left = max(0, credentials.proofs_left - 1)
@@ -249,6 +255,7 @@ class Connection:
             self.credentials.request_challenge()
         else:
             self.session.send_control(packet.ANNOUNCEMENT, self._our_announcement)
+            self._announce_privately(now)
         self.session.expect_answer(now)
         self._probes += 1
         self._probe_at = now + self.session.round_trip.timeout_after(self._probes)

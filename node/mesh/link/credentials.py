@@ -38,6 +38,8 @@ class Credentials:
     ) -> None:
         self.trust = Trust.CLAIMED
         self.entity: bytes | None = None
+        # The public key of the peer's node id, from its challenge. It proves nothing.
+        self.verifier: bytes | None = None
         self.noise_key: bytes | None = None
         self.proofs_left = 0  # While this is above 0, we are still trying to prove our identity.
         self._context = context
@@ -129,6 +131,7 @@ class Credentials:
         # A proof for any verifier other than the peer could only help a man in the middle.
         if node_id_of(asked.verifier) != self._node_id:
             raise Dropped("dropped_bad_proof")
+        self.verifier = asked.verifier
         self.limit_signatures(now)
         identity, session_id = self._context.identity, self._keys.session_id
         text = proof.signed_bytes(asked.verifier, identity.entity_id, session_id, asked.challenge)

@@ -19,7 +19,7 @@ from tallynode.node.mesh.link.incompatible import NEWER_NET
 from tallynode.node.mesh.link.link import DOWNGRADED, Link
 from tallynode.node.support.aio import backoff
 from tallynode.wire.rpc import fragments, frames
-from tallynode.wire.rpc.frames import Headers, Response, ResponseFrame
+from tallynode.wire.rpc.frames import Headers, RequestFrame, Response, ResponseFrame
 from tallynode.wire.session import Delivery
 from tallynode.wire.transport import membership
 from tallynode.wire.transport.packet import MEMBERSHIP, Dropped
@@ -82,6 +82,7 @@ class _Call:
     # If this event is set and there is no response, the session was lost or replaced.
     finished: trio.Event = Factory(trio.Event)
     response: Response | None = None
+    was_signed: bool = True  # Every attempt had an organisation's proof.
     partial_responses: dict[int, fragments.Reassembly] = Factory(dict)
     fragment_bytes: int = 0
     last_fragment_at: float = -math.inf
@@ -120,6 +121,12 @@ class RpcClient:
         if response is None:
             connection.reannounce(trio.current_time())
             raise call.failure(f"no answer from {link} within {timeout:g} s{link.where}")
+        if response.status == frames.ADMISSION_DENIED and not call.was_signed:
+            # The provider's private announcement has not reached us. The refused call did not run.
+            connection.demands_membership = True
+            if self._signer(call, connection):
+                time_left = call.deadline - trio.current_time()
+                return await self.call(link, service, body, headers, time_left)
         if response.status == frames.NOT_FOUND:
             connection.subscribed.discard(service)
             if len(call.call_ids) == 1:
@@ -241,9 +248,11 @@ class RpcClient:
         context, service, call_id = self._context, call.service, self._random_id()
         time_left_ns = math.ceil(min(call.deadline - now, MAX_DEADLINE_SECS) * 1e9)
         body = call.body() if callable(call.body) else call.body
+        if (sign := self._signer(call, connection)) is None:
+            call.was_signed = False
         try:
             request = connection.session.send_request(
-                call_id, service, call.headers, body, time_left_ns, context.now_ns(), now
+                call_id, service, call.headers, body, time_left_ns, context.now_ns(), now, sign
             )
         except frames.TooLarge as error:
             raise call.failure(f"the request to {service} is too large: {error}") from None
@@ -256,6 +265,13 @@ class RpcClient:
         connection.calls[call_id] = call.finished
         self._calls[connection, call_id] = call
         return request
+
+    def _signer(
+        self, call: _Call, connection: Connection
+    ) -> Callable[[RequestFrame], RequestFrame] | None:
+        entity = call.link.entity or connection.credentials.verifier
+        demanded_by = entity if connection.demands_membership else None
+        return self._context.organisation.signer(connection.node_id, call.service, demanded_by)
 
     def _clean_up(self, call: _Call, connection: Connection) -> None:
         """Free what the call holds. If the call got no response, tell the peer to stop working."""

@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
-from attrs import define, frozen
+from attrs import define, evolve, frozen
 
 from tallynode.node.mesh.context import MeshContext
 from tallynode.node.mesh.link.connection import Connection
+from tallynode.wire.organisation import call_proof
+from tallynode.wire.organisation.credentials import Membership
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.rpc import frames
 from tallynode.wire.rpc.frames import Headers, RequestFrame, Response
@@ -60,6 +62,9 @@ class Request:
     host: str | None = None  # The caller's IP address, or None if the call came through a relay.
     session_id: int = 0
     dialed: bool = False  # We began the session, so the caller holds the peer's Noise key.
+    # The caller's certificate, if the call has a valid proof from this node's organisation. Such a
+    # call is at least PROVED, whatever its session is.
+    membership: Membership | None = None
 
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -240,7 +245,7 @@ class Dispatcher:
     async def _serve(self, call: _Call) -> None:
         connection, frame = call.connection, call.frame
         try:
-            response = call.stopped or await self.handlers[frame.service](call.request)
+            response = call.stopped or await self._handle(call)
             self._respond(connection, frame, response)
         except Exception:  # One handler's failure must not stop other calls or the daemon.
             log.exception("the handler of %s failed for peer %d", frame.service, call.request.peer)
@@ -254,6 +259,21 @@ class Dispatcher:
             del self._calls[connection.session.id, frame.call_id]
             call.quota.give_back(call.size)
             connection.calls_served -= 1
+
+    async def _handle(self, call: _Call) -> Response:
+        request, frame = call.request, call.frame
+        if frame.headers:
+            try:
+                membership = self._context.organisation.admit(
+                    request.peer, frame, trio.current_time(), sealed=call.connection.sealed
+                )
+            except call_proof.TooManyCalls:
+                self._context.counters["refused_call_rate"] += 1
+                return call_proof.UNAVAILABLE
+            if membership is not None:
+                trust, entity = max(request.trust, Trust.PROVED), membership.member
+                request = evolve(request, trust=trust, entity=entity, membership=membership)
+        return await self.handlers[frame.service](request)
 
     def _respond(self, connection: Connection, frame: RequestFrame, response: Response) -> None:
         """Send the response on the session that carried the request, and on no other."""

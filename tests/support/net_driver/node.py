@@ -97,6 +97,7 @@ class Node:
         self._executor = Executor(self._state / "runs.jsonl")
         self._lock = threading.Lock()
         self._provider = self._gateway = self._serving = self._refusal = None
+        self._principal = {}
 
     def identity(self):
         return {
@@ -189,6 +190,20 @@ class Node:
             return {"error": str(error)}
         return {"body": reply.decode()}
 
+    # Organisations
+
+    def op_adopt(self, authority):
+        """Load an authority directory. After this, `serve` admits only members."""
+        net.install_org_authority(self._mesh, authority)
+        self._principal = {"principal": "same_org"}
+
+    def op_sign_calls(self, membership, grant):
+        """Send a proof with every A2A call. Both credentials are given in hex."""
+        credentials = net.OrgCredentials(bytes.fromhex(membership), bytes.fromhex(grant), [], [])
+        client = net.OrgClient.bind(self._mesh, credentials)
+        self._mesh.set_a2a_org_caller(client)
+        self._buyer().set_a2a_org_caller(client)
+
     # Selling
 
     def op_serve_free(self):
@@ -210,6 +225,7 @@ class Node:
             catalog,
             self._path("journal.json"),
             preflight=self._preflight if self._options.preflight else None,
+            **self._principal,
         )
 
     def op_sell_for(self, requirements, facilitator_url):

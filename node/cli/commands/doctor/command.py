@@ -57,6 +57,7 @@ def _run_checks(invocation: Invocation) -> Iterator[Finding]:
         yield problem("daemon", failure.detail.partition("\n")[0], fix)
     else:
         yield from running.check_daemon(invocation, config, status)
+        yield from running.check_organisation(invocation, status)
         yield from running.check_services(invocation, status)
         with suppress(Failure):  # Most nodes have no wallet.
             yield from running.check_wallet(invocation.daemon.call(WALLET))

@@ -5,9 +5,12 @@ from importlib.metadata import version
 
 from tallynode.config.model import Config
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
+from tallynode.node.cli.support.format import duration
 from tallynode.node.cli.support.invocation import Invocation
 from tallynode.wire.admin.money import WalletView
 from tallynode.wire.admin.status import NodeStatus
+
+RENEW_CREDENTIAL_SECS = 2 * 86400  # A credential that expires this soon gets a warning.
 
 
 def _needs_reload(config: Config, status: NodeStatus) -> bool:
@@ -50,6 +53,24 @@ def check_daemon(
         detail = f"orders that wait for approval: {status.awaiting_approval}"
         found.append(warning("daemon", detail, f"See:  {invocation.command_line('order list')}"))
     yield from found or [ok("daemon", f"running, on {status.listen}")]
+
+
+def check_organisation(invocation: Invocation, status: NodeStatus) -> Iterator[Finding]:
+    if (organisation := status.organisation) is None:
+        return
+    fix = f"Issue a new one with `net-mesh org`, and run:  {invocation.command_line('reload')}"
+    if organisation.fault:
+        yield problem("organisation", organisation.fault, fix)
+        return
+    expiries = [(organisation.membership_expires_at, "membership certificate")]
+    if organisation.dispatcher_grant_expires_at is not None:
+        expiries.append((organisation.dispatcher_grant_expires_at, "dispatcher grant"))
+    expires_at, noun = min(expiries)
+    detail = f"the {noun} expires in {duration(max(0, expires_at - status.now))}"
+    if expires_at - status.now < RENEW_CREDENTIAL_SECS:
+        yield warning("organisation", detail, fix)
+    else:
+        yield ok("organisation", detail)
 
 
 def check_services(invocation: Invocation, status: NodeStatus) -> Iterator[Finding]:
