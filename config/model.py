@@ -27,6 +27,7 @@ from tallynode.wire.organisation.authority import Authority
 from tallynode.wire.trust import Trust
 
 RELAY_BYTES_PER_SEC = 8 << 20
+REFUND_UNRESOLVED_AFTER_SECS = 86400
 MAX_DESCRIPTION_BYTES = 2048
 MIN_MEMORY_BYTES = 1 << 20
 MAX_PAYWALL_WAIT_SECS = 120
@@ -212,7 +213,7 @@ class Service:
         int | None, Setting(values.integer(MIN_MEMORY_BYTES, 2**62, " of bytes"))
     ] = None
     refund_on_failure: _Flag = True
-    refund_unresolved_after_secs: _Seconds = 86400
+    refund_unresolved_after_secs: _Seconds = REFUND_UNRESOLVED_AFTER_SECS
     # The limits on refunded running time. None chooses a limit that suits `timeout_secs`.
     max_refunded_secs: Annotated[int | None, Setting(values.seconds)] = None
     max_refunded_secs_per_peer: Annotated[int | None, Setting(values.seconds)] = None

@@ -215,6 +215,8 @@ class Admission(Struct, frozen=True, kw_only=True):
     log: str = ""
     # The task completed, but its owner cannot download the result and has not been refunded yet.
     undeliverable: bool = False
+    # A session in the owner's name was refused for its address, and the result is not yet read.
+    owner_refused: bool = False
     # The deadline of an interrupted task or an undeliverable result, at which it is refunded.
     refund_at: int | None = None
     unread_until: int | None = None  # An outcome is kept this long, unless its owner reads it.

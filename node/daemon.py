@@ -90,7 +90,9 @@ class Node:
             offload=world.offload,
             counters=world.counters,
         )
-        self._access = access = Access(config, mesh.proven, world.transport, world.counters)
+        self._access = access = Access(
+            config, mesh.proven, mesh.announces_host, world.transport, world.counters
+        )
         self.chain = ChainClients(current_config, world.chain_at, journal)
         self.artifact_store = ArtifactStore(
             config.directory / layout.ARTIFACTS,

@@ -47,10 +47,12 @@ class Access:
         self,
         config: Config,
         proven: Callable[[int], Trust],
+        announces_host: Callable[[int, str | None], bool],
         transport: Transport,
         counters: Counter[str],
     ) -> None:
         self.proven = proven
+        self._announces_host = announces_host
         self._transport = transport
         self._counters = counters
         self.configure(config)
@@ -76,6 +78,7 @@ class Access:
             proven=self.proven(request.peer),
             is_peer=self._peers.is_listed(request.peer),
             is_at_entry=None if is_proved else self._peers.matches(request.peer, request.host),
+            is_at_announced=not is_proved and self._announces_host(request.peer, request.host),
             dialed=request.dialed,
             policy=self._policy,
             generation=request.membership.generation if request.membership else None,

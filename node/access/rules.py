@@ -24,6 +24,7 @@ UNVOUCHED = "this needs a proof of identity, or an address that this node lists 
 NOT_LISTED = "this service is not open to this caller"
 NOT_PAYER = "a task that a member of the organisation reserved must be paid for by that member"
 REVOKED = "the organisation has revoked the member that reserved this task"
+_RELAYED = "relay:"
 _NEEDS = {
     Trust.PROVED: "this service takes only callers that have proved their identity",
     Trust.SEALED: "this service takes only callers on a sealed link",
@@ -45,6 +46,7 @@ class Caller:
     is_at_entry: bool | None
     dialed: bool  # This node began the session, so the caller holds the node id's Noise key.
     policy: Unproved
+    is_at_announced: bool = False  # The node's signed announcement names the caller's IP address.
     generation: int | None = None  # That of its certificate, if it has proved its membership.
 
     @property
@@ -58,10 +60,13 @@ class Caller:
     @property
     def _relayed_source(self) -> str:
         """Any member can use a relay, so only its session identifies a relayed caller."""
-        return f"relay:{self.session_id}"
+        return f"{_RELAYED}{self.session_id}"
 
     def is_at(self, origin: Origin) -> bool:
-        return origin.source in (self.host, self._relayed_source)
+        if origin.source in (self.host, self._relayed_source):
+            return True
+        # A relay hid the address that made the task. A node announces that address before a punch.
+        return self.is_at_announced and origin.source.startswith(_RELAYED)
 
     @property
     def is_proved(self) -> bool:

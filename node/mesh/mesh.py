@@ -34,6 +34,7 @@ from tallynode.wire.organisation import call_proof
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Headers, Response
 from tallynode.wire.transport.announcement import service_tag
+from tallynode.wire.transport.routing import ip_of
 from tallynode.wire.trust import Trust
 
 __all__ = ["AnnouncedNode", "Mesh", "PeerView"]
@@ -176,6 +177,12 @@ class Mesh:
         """Return the name that a node announces. Show the name, but never decide anything by it."""
         entry = self._context.directory.get(node_id, trio.current_time())
         return entry.name if entry else None
+
+    def announces_host(self, node_id: int, host: str | None) -> bool:
+        """Return whether the node's signed announcement names this IP address as its own."""
+        entry = self._context.directory.get(node_id, trio.current_time())
+        announced = ip_of(entry.address.host) if entry and entry.address else None
+        return announced is not None and host is not None and announced == ip_of(host)
 
     def knows(self, node_id: int) -> bool:
         """Return whether the node is configured, connected or announced."""

@@ -112,6 +112,13 @@ class ResultRead:
 
 
 @frozen
+class OwnerRefused:
+    """A session in the owner's name asked for the task, and was refused because of its address."""
+
+    refund_at: int  # The refund's deadline, if the task has finished already.
+
+
+@frozen
 class ResultDownloading:
     """The owner has begun to download a result that was thought to be undeliverable."""
 
@@ -186,6 +193,7 @@ Event = (
     | Revoke
     | Ended
     | ResultRead
+    | OwnerRefused
     | ResultDownloading
     | DeadlineShortened
     | Restarted

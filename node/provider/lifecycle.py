@@ -102,6 +102,7 @@ from tallynode.wire.a2a.documents import (
     Brief,
     State,
 )
+from tallynode.wire.trust import Trust
 
 # A payment that is undecided for longer than this is shown to the operator, unless its settler
 # expects to need more time.
@@ -128,6 +129,7 @@ class AdmissionChanges(TypedDict, total=False):
     ended_as: str | None
     log: str
     undeliverable: bool
+    owner_refused: bool
     refund_at: int | None
     unread_until: int | None
     restored: bool
@@ -274,7 +276,13 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case Phase.FINISHED, on.ResultRead() if admission.unread_until is not None:
             return AdmissionTransition(None, {"unread_until": None})
         case Phase.FINISHED, on.ResultDownloading() if admission.undeliverable:
-            return AdmissionTransition("the buyer downloads the result", _NO_DEADLINE)
+            changes = _NO_DEADLINE | {"owner_refused": False}
+            return AdmissionTransition("the buyer downloads the result", changes)
+        case phase, on.OwnerRefused(refund_at) if is_owed_result(admission):
+            changes = {"owner_refused": True}
+            if phase is Phase.FINISHED:
+                changes |= {"undeliverable": True, "refund_at": refund_at}
+            return AdmissionTransition("a call from another address was refused", changes)
 
         # Restarting the daemon, and restoring a backup.
         case Phase.RUNNING, on.Restarted() if run:
@@ -391,7 +399,7 @@ def _end(admission: Admission, event: on.Ended, now: int) -> AdmissionTransition
         changes = {"phase": Phase.INTERRUPTED, "outcome": outcome, "refund_at": deadline}
     else:
         changes = _finish(admission, outcome, now) | {"external_run": None}
-    changes["log"] = event.log
+    changes |= {"log": event.log, "owner_refused": False}
     if payment is None:
         return AdmissionTransition(outcome.state, changes)
     returned = event.refund_amount
@@ -400,8 +408,11 @@ def _end(admission: Admission, event: on.Ended, now: int) -> AdmissionTransition
             return _owe_refund(payment, f"{outcome.state}; refund owed", changes)
         price = payment.price.units
         returned = max(returned, price - math.ceil(price * Fraction(str(event.paid_share))))
-    if event.undeliverable and deadline is not None:
+    was_refused = admission.owner_refused and outcome.state == "completed"
+    if (event.undeliverable or was_refused) and deadline is not None:
         changes |= {"undeliverable": True, "refund_at": deadline}
+        # A status reply can deliver the result only if the address is the one obstacle.
+        changes["owner_refused"] = not event.undeliverable
         return AdmissionTransition("completed, but the buyer cannot receive the result", changes)
     if amount := min(returned, payment.price.units):
         part = payment.changed(refund_amount=str(amount))
@@ -432,7 +443,12 @@ def _refund_deadline(admission: Admission, now: int) -> int | None:
 def _finish(admission: Admission, outcome: State, now: int) -> AdmissionChanges:
     changes = _NO_DEADLINE | {"phase": Phase.FINISHED, "outcome": outcome, "terms": None}
     kept_secs = admission.terms.offer.reservation_retention_secs if admission.terms else 0
-    if admission.owner.kind in ("peer", "wallet") and kept_secs > admission.retention_secs:
+    is_kept_longer = kept_secs > admission.retention_secs
+    # An owner that proves nothing can lose its access, and is then refunded for an unread result.
+    may_lose_access = admission.origin is not None and admission.origin.trust < Trust.PROVED
+    if admission.owner.kind in ("peer", "wallet") and (
+        is_kept_longer or (may_lose_access and admission.payment)
+    ):
         changes["unread_until"] = min(now + kept_secs * SECOND, NEVER)
     return changes
 
@@ -482,6 +498,18 @@ def _explain_refusal(admission: Admission, event: Event) -> str:
     if isinstance(event, on.Forget) and admission.queue_from is not None:
         return "this task is unresolved; settle it first"
     return f"cannot {type(event).__name__.lower()} a task that is {admission.phase}"
+
+
+def is_owed_result(admission: Admission) -> bool:
+    """Whether the owner has paid for a result that it has not read, and no refund is in sight."""
+    payment, outcome = admission.payment, admission.outcome
+    if payment is None or payment.state != "settled" or admission.is_funding:
+        return False
+    if admission.owner_refused or admission.undeliverable or admission.restored:
+        return False
+    if admission.phase is Phase.FINISHED and outcome is not None:
+        return outcome.state == "completed" and admission.unread_until is not None
+    return admission.phase is Phase.RUNNING
 
 
 def awaits_approval(payment: Payment) -> bool:

@@ -17,11 +17,13 @@ import trio
 
 from tallynode.journal.admissions import Admission, Key
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import NEVER, SECOND
 from tallynode.node.access.guard import Access, owned
 from tallynode.node.artifacts.tasks import sends_files
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.node.provider import events as on
+from tallynode.node.provider.lifecycle import is_owed_result
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
@@ -71,6 +73,24 @@ class ResultTracker:
         is_full = len(self._unrecorded) >= BATCH
         delay = 0 if is_full else min(LONGEST_DELAY_SECS, admission.retention_secs / 2)
         self._pause.deadline = min(self._pause.deadline, trio.current_time() + delay)
+
+    async def note_owner_refused(self, admission: Admission, refund_after_secs: int) -> None:
+        """Have an unread result refunded, unless a session that may read the result does so first.
+
+        The refused caller may be the real owner on a new path, or an impostor. An impostor gains
+        nothing, since the refund goes to the payer and the real owner's read calls the refund off.
+        """
+
+        def is_due(current: Admission) -> bool:
+            return is_owed_result(current) and current.key not in self._unrecorded
+
+        def record(transaction: Transaction) -> None:
+            if (current := transaction.find(admission.key)) and is_due(current):
+                refund_at = min(transaction.now + refund_after_secs * SECOND, NEVER)
+                transaction.apply(current, on.OwnerRefused(refund_at))
+
+        if is_due(admission):
+            await self._store.change(record)
 
     async def allow_download(self, admission: Admission) -> None:
         """Raise Refused if the owner has the money instead. A download ends a refund deadline."""

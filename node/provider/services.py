@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from tallynode.config.model import REFUND_UNRESOLVED_AFTER_SECS
 from tallynode.journal.admissions import Admission, Key, Phase
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.access.guard import Access, owned
-from tallynode.node.access.rules import profile_refusal
+from tallynode.node.access.rules import ELSEWHERE, Caller, profile_refusal, task_refusal
 from tallynode.node.executors.launcher import NoAnswer
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.provider.admission import AdmissionControl
@@ -22,6 +23,7 @@ from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.store import AdmissionStore
+from tallynode.node.support.errors import Refused
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import (
     bodies,
@@ -193,7 +195,7 @@ class TaskServices:
                 if self._market_record is None or profile_refusal(caller):
                     return Response(OK, wrap(None))
                 return Response(OK, wrap(self._market_record(*key)))
-            admission = owned(caller, self._store.get(key)) if key else None
+            admission = await self._task_for_status(caller, key) if key else None
         except JournalUnavailable:
             return _UNREADABLE
         if admission is None or admission.brief is None or (state := wire_state(admission)) is None:
@@ -204,12 +206,28 @@ class TaskServices:
             )
             if terms is not None and terms.executor_spec.interrupted_as_failed:
                 state = State("failed", error=f"interrupted: {state.detail}")
+        if admission.owner_refused and admission.phase is Phase.FINISHED:
+            try:
+                await self._results.allow_download(admission)
+            except Refused as refunded:
+                state = State("failed", error=str(refunded))
+            except JournalUnavailable:
+                return _UNREADABLE
         self._results.note_status_sent(request.peer, admission)
         record = Record(admission.brief, state, admission.updated_at // SECOND)
         headers = _refund_header(admission, request)
         if (running := self._tasks.live.get(admission.key)) and running.question:
             headers += ((live.QUESTION_HEADER, dump(running.question)),)
         return Response(OK, wrap(record), headers)
+
+    async def _task_for_status(self, caller: Caller, key: Key) -> Admission | None:
+        """Return the caller's task. Before raising Denied, see to it that a payment is not lost."""
+        admission = self._store.get(key)
+        if admission is not None and task_refusal(caller, admission) == ELSEWHERE:
+            terms = self._catalog.served.get((admission.service, admission.revision))
+            secs = terms.executor_spec.refund_unresolved_after_secs if terms else None
+            await self._results.note_owner_refused(admission, secs or REFUND_UNRESOLVED_AFTER_SECS)
+        return owned(caller, admission)
 
     async def _cancel(self, request: Request) -> Response:
         caller = self._access.checked_caller(request)

@@ -78,7 +78,7 @@ _TASKS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "result_undeliverable": (
         "The task completed, but its buyer is a Net node, which cannot download a result that is "
-        "large or is not text.",
+        "large or is not text, or which was refused because its address has changed.",
         ("task output", "task resolve --completed REF", "task refund"),
     ),
     "admission_revoked": ("The task never ran, and never will.", ("task refund", *_TASK_RESOLVE)),

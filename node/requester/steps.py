@@ -420,7 +420,8 @@ class Steps:
             raise lifecycle.restored_error()
         if order.phase is OrderPhase.PREPARED:
             try:  # The provider may have been revoked since the order was prepared.
-                await self._providers.get(order.provider).require_acceptable()
+                if order.web is None:
+                    await self._providers.get(order.provider).require_acceptable()
             except StepError as error:
                 return await self._orders.apply(key, events.AttemptRefused(error.refusal))
             order = await self._orders.update(key, self._reserve_spend)

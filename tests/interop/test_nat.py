@@ -88,6 +88,23 @@ def test_net_punches_to_us_and_to_net_with_us_as_coordinator(mesh):
     assert NetBuyer(buyer, theirs).outcome(task_id) == completed("hi")
 
 
+def test_net_pays_through_a_relay_and_reads_its_result_after_a_punch(mesh):
+    seller, net = mesh.daemon("seller", "cone", [service("paid", 25)]), mesh.net(NET, "net", "cone")
+    eventually(lambda: net("nat_of", node=seller.node_id) == "cone")
+    buyer = NetBuyer(net, seller)
+
+    def dial():
+        buyer("connect_via", coordinator=mesh.relays[0].node_id, public_key=seller.public_key)
+        return buyer("describe") and path_to(seller, net)
+
+    net.gateway.configure(f"route add blackhole {seller.gateway.ip}")
+    assert dial() == "relayed"
+    buyer.start("t")
+    net.gateway.configure(f"route del blackhole {seller.gateway.ip}")
+    eventually(lambda: dial() == "direct", 60)
+    assert buyer.outcome("t") == completed("hi")
+
+
 def test_net_coordinates_our_punch_and_a_used_session_goes_direct_when_idle(mesh):
     net_relay = mesh.net_relay(NET)
     seller = mesh.net(NET, "seller", "cone", net_relay)

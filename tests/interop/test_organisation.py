@@ -34,6 +34,7 @@ def refusal_of(daemon, seller, task_id):
     return str(order)
 
 
+@pytest.mark.behaviour(27)
 def test_net_buys_from_us_until_it_is_revoked_and_a_stranger_never_does(rig, organisation, release):
     member, stranger = organisation.add_net(rig.net(release, "member")), rig.net(release, "other")
     # `allow` demands a proof of identity, which a stock Net node gives only in an organisation.

@@ -38,12 +38,15 @@ class NatMesh:
     def daemon(self, name, nat, services=(), relays=None):
         relays, host = relays or self.relays, self.internet.host_behind_nat(nat)
         daemon = daemon_on(self.rig, host, name, [each.as_peer() for each in relays], services)
+        daemon.gateway = host.gateway
         eventually(lambda: all(path_to(daemon, each) for each in relays))
         return daemon
 
     def net(self, version, name, nat, net_relay=None):
         """Start a Net node that sells, and that has announced its public address."""
-        net = net_on(self.rig, self.internet.host_behind_nat(nat), version, name)
+        host = self.internet.host_behind_nat(nat)
+        net = net_on(self.rig, host, version, name)
+        net.gateway = host.gateway
         for relay in self.relays:
             relay.peers.append(net.as_caller())
             relay.write_config()

@@ -13,14 +13,25 @@ from tallynode.node.access import rules
 from tallynode.node.mesh.rpc.dispatch import Request
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
-from tallynode.wire.a2a.documents import Ack, Rejected, Reservation
+from tallynode.wire.a2a.documents import Ack, Rejected, Reservation, State
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments import pay, quote
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc.frames import UNAUTHORIZED
+from tallynode.wire.transport import announcement
 from tallynode.wire.trust import Trust
-from tests.support.trading import ACCEPTED, TTL, RawRequester, brief, free, paid, trading
+from tests.support.trading import (
+    ACCEPTED,
+    DEADLINE,
+    KEPT,
+    TTL,
+    RawRequester,
+    brief,
+    free,
+    paid,
+    trading,
+)
 
 CLAIMED, ANNOUNCED, PROVED, SEALED = Trust
 HOME, AWAY = "10.1.0.1", "10.1.0.2"
@@ -251,3 +262,43 @@ async def test_a_reload_stops_new_work_and_honours_what_was_paid(nodes):
     await nodes.skip(TTL)
     assert await carol.prepare(unpaid) == Rejected(rules.NOT_LISTED)
     assert seller.runs() == {"t": 1}
+
+
+@trading
+async def test_a_relayed_buyer_reaches_its_task_from_the_address_that_it_announces(nodes):
+    seller, work = await nodes.seller(), brief()
+    await Session(seller, ANNOUNCED, None).run(work)
+    body = announcement.encode(CAROL, 1, seller.now_ns(), [], reflex_addr=f"{HOME}:9")
+    now, directory = trio.current_time(), seller.node.mesh._context.directory
+    directory.add(announcement.read(body)[0], 1, now, now, live=False, local=False)
+    for host in (AWAY, None):
+        elsewhere = Session(seller, ANNOUNCED, host, session=(2, False))
+        assert await elsewhere.denials(work) == {rules.ELSEWHERE: 4}
+    punched = Session(seller, ANNOUNCED, f"::ffff:{HOME}", session=(3, False))
+    assert (await punched.state()).result_ref == "hi"
+
+
+@pytest.mark.parametrize("kept_secs", [KEPT, 3600])
+@pytest.mark.parametrize("prompt", ["hi", "sleep:30"], ids=["finished", "running"])
+@pytest.mark.parametrize("read", ["never", "before", "after"])
+@trading
+async def test_a_buyer_that_is_refused_gets_the_result_or_the_money(nodes, read, prompt, kept_secs):
+    seller = await nodes.seller(paid(reservation_retention_secs=kept_secs))
+    old, new = (Session(seller, ANNOUNCED, None, session=(number, False)) for number in (1, 2))
+    await old.run(work := brief(prompt=prompt))
+    await trio.sleep(1)
+    if read == "before":
+        await trio.sleep(40)
+        assert (await old.state()).result_ref == prompt
+    assert await new.denials(work) == {rules.ELSEWHERE: 4}
+    await trio.sleep(100)
+    await seller.restart()
+    assert seller.queue() == ([] if read == "before" else ["result_undeliverable"])
+    if read == "after":
+        assert (await old.state()).result_ref == prompt
+        assert await new.denials(work) == {rules.ELSEWHERE: 4}
+    await nodes.skip(DEADLINE + 100)
+    await trio.sleep(100)
+    assert (len(seller.settler.refunds), seller.queue()) == (read == "never", [])
+    if read == "never":
+        assert await old.state() == State("failed", error="the provider has refunded this task")

@@ -49,6 +49,7 @@ EVENTS = (
     on.Ended(DONE, undeliverable=True),
     on.Ended(DONE, refund_amount=10),
     on.ResultRead(),
+    on.OwnerRefused(NOW + 1),
     on.ResultDownloading(),
     on.DeadlineShortened(NOW + 1),
     on.Restarted(),
