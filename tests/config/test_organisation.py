@@ -53,7 +53,7 @@ def test_each_mistake_is_named(daemons, organisation, tmp_path):
 def test_a_task_cannot_read_the_audience_key_and_doctor_sees_a_revocation(daemons, organisation):
     require_sandbox()
     node = daemons("node")
-    script = "cat authority/owner-audience.key > /dev/null && echo read || echo denied"
+    script = "cd authority && test -e owner-audience.key && ! cat owner-audience.key && echo denied"
     node.services = [service("peek", command=["/bin/sh", "-c", script])]
     buyer = organisation.add_daemon(daemons("buyer"))
     buyer.peers = [organisation.add_daemon(node).start().as_peer()]
