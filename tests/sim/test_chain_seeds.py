@@ -72,6 +72,6 @@ def settle_with_no_intent(patch):
 def test_the_checker_catches(plant, invariants, monkeypatch):
     plant(monkeypatch)
     outcomes = map(simulate, range(FIRST_CHAIN_SEED, FIRST_CHAIN_SEED + 200))
-    assert (
-        next((outcome.invariant for outcome in outcomes if outcome.invariant), None) in invariants
-    )
+    caught = next((outcome for outcome in outcomes if outcome.invariant), None)
+    assert caught is not None
+    assert caught.invariant in invariants, str(caught)

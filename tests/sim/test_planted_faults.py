@@ -94,6 +94,7 @@ def quote_again_on_retry(patch):
 
 
 def skip_redemption(patch):
+    with_frequent(patch)
     without_the_paid_launch_trigger(patch)
     patch.setattr(rules, "proof_refusal", lambda admission, proof, named: None)
     patch.setattr(lifecycle, "_may_launch", lambda admission, quote_id: not admission.launched)
