@@ -83,9 +83,17 @@ class WatchedMesh(Mesh):
         self._host = parts["transport"].host
 
     def serve(self, service, handler):
-        host = self._host
-        if service == "tally.task.await" and host.node_id % 3 == 0:
+        if service == "tally.task.await" and self._host.node_id % 3 == 0:
             return  # Its buyers then take one call for each step, and poll, as they do with Net.
+        super().serve(service, self._watched(service, handler))
+
+    def serve_protected(self, service, handler):
+        if service.startswith("net."):  # The mesh passes every other service on to `serve`.
+            handler = self._watched(service, handler)
+        super().serve_protected(service, handler)
+
+    def _watched(self, service, handler):
+        host = self._host
 
         async def watched(request):
             response = await handler(request)
@@ -94,7 +102,7 @@ class WatchedMesh(Mesh):
                 host.may_crash("before a reply")
             return response
 
-        super().serve(service, watched)
+        return watched
 
     async def call(self, node_id, service, body, *, headers=(), **options):
         host = self._host
