@@ -42,6 +42,7 @@ from tallynode.node.support.aio import backoff
 from tallynode.node.support.errors import Refused
 from tallynode.wire import json_codec
 from tallynode.wire.a2a.documents import Brief, Busy, Rejected, capability
+from tallynode.wire.a2a.reasons import INVALID_INPUT
 from tallynode.wire.artifacts import fit_brief, same_inputs
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm, exact, http, mock
@@ -210,7 +211,8 @@ class WebSales:
             raise Refused(BUSY, "the service has no free slot for this buyer; try again")
         if isinstance(reply, Rejected):
             is_down = reply.reason == str(Unhealthy(offer.terms.offer.service_id))
-            raise Refused(BUSY if is_down else "rejected", reply.reason)
+            code = "invalid_input" if reply.reason.startswith(INVALID_INPUT) else "rejected"
+            raise Refused(BUSY if is_down else code, reply.reason)
 
     def _payment_record(
         self, payment: WebPayment, offer: WebOffer, listing: dict[str, object]

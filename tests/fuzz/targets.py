@@ -1,7 +1,7 @@
 """Every parser under test, by name."""
 
-from tests.fuzz import bodies, executors, members, organisation, transport
+from tests.fuzz import bodies, executors, members, organisation, transport, x402_http
 
 TARGETS = (
-    transport.TARGETS | bodies.TARGETS | executors.TARGETS | members.TARGETS | organisation.TARGETS
+    transport.TARGETS | bodies.TARGETS | executors.TARGETS | members.TARGETS | organisation.TARGETS | x402_http.TARGETS
 )

@@ -93,8 +93,8 @@ def official_server(facilitator, payee):
     @app.api_route("/{kind}/{name}", methods=["GET", "POST"])
     async def answer(name: str, request: Request):
         served.append((name, request.headers.get("content-type"), body := await request.body()))
-        if name == "moved":
-            return Response(status_code=307, headers={"location": request.query_params["to"]})
+        if status := {"moved": 307, "later": 202}.get(name):
+            return Response(name, status, {"location": request.query_params["to"]})
         if name == "broken":
             return Response("out of order", 500)
         return Response(bytes(range(256)) * 1000 if name == "binary" else b"got " + body)

@@ -1,13 +1,15 @@
 """`fetch` buys from the x402 package's own server and from a paywall, on the local chain."""
 
 import json
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tallynode.client import Client, TaskFailed
-from tests.support.daemon import eventually
-from tests.support.x402_web import PRICE, decoded, http_proxy, official_server
+from tests.support.daemon import eventually, service
+from tests.support.manual import blocks
+from tests.support.x402_web import PRICE, decoded, http_proxy, official_server, with_paywall
 
 
 @pytest.fixture
@@ -34,6 +36,27 @@ def once(action=lambda: None):
     return lambda: not done and (done.append(1) or action() or True)
 
 
+def test_the_guide_works_with_mock_money(daemons, tmp_path, monkeypatch, capsys):
+    seller = with_paywall(daemons("seller", [service("summarize", 2500)])).start()
+    buyer = daemons("buyer").start()
+
+    def examples(language):
+        found = blocks("guide/http.md#buy-from-an-x402-server", language)
+        return [block.replace("http://127.0.0.1:7470", seller.url) for block in found]
+
+    fetch, show = (shlex.split(line)[1:] for line in examples("sh"))
+    assert [buyer.cli(*fetch).stdout.strip() for _ in range(2)] == [b"some text"] * 2
+    assert buyer.json(*show)["charged"] == "2500"
+    monkeypatch.chdir(tmp_path)
+    exec(examples("python")[0], {})
+    assert capsys.readouterr().out == "some text 2500\n"
+    failed = buyer.json(*fetch[:2], "--data", "fail", "--task-id", "f", exits=1)
+    assert (failed["state"], failed["charged"]) == ("failed", "0")
+    eventually(lambda: buyer.order("f")["phase"] == "refunded")
+    assert list(seller.runs().values()) == [1] * 3
+    assert buyer.json("verify")["ok"] and seller.json("verify")["ok"]
+
+
 def test_fetch_pays_the_official_middleware_once_for_each_task_id(
     buyer, official, chain, payer, payee
 ):
@@ -53,11 +76,15 @@ def test_fetch_pays_the_official_middleware_once_for_each_task_id(
         assert {order.result().result for order in same} == {bytes(range(256)) * 1000}
         free = client.fetch(f"{url}/free/text", "plain")
         assert (free.result, free.charged) == ("got plain", 0)
+        assert client.fetch(f"{url}/paid/later?to=/free/text").result == "got "
+        with http_proxy(url) as other:
+            assert client.fetch(f"{url}/paid/later?to={other.url}/free/text").result == "later"
+            assert other.paths == []
         assert refusal(client, f"{url}/missing").code == "http_error"
         broken = refusal(client, f"{url}/paid/broken")
         assert (broken.state, broken.code) == ("funds_ambiguous", "http_error")
     assert [name for name, *_ in served].count("broken") == 1
-    assert chain.balances(payer, payee) == [1_000_000 - 2 * PRICE, 2 * PRICE]
+    assert chain.balances(payer, payee) == [1_000_000 - 4 * PRICE, 4 * PRICE]
     assert buyer.json("verify")["ok"]
     assert "hidden" not in buyer.log()
 
@@ -78,7 +105,7 @@ def test_fetch_keeps_to_the_limits_the_approvals_and_the_origin(
         assert refusal(client, moved, task_id="m").code == "needs_approval"
         assert chain.balance(payee.address) == 0
         buyer.json("order", "approve", url, "m")
-        assert refusal(client, moved, task_id="m").code == "redirected"
+        assert "follows no redirect" in refusal(client, moved, task_id="m").error
         assert other.requests == 0
         assert refusal(client, f"{url}/paid/a").code == "spend_limit"
     assert chain.balances(payer, payee) == [1_000_000 - PRICE, PRICE]

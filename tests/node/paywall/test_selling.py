@@ -10,6 +10,7 @@ import pytest
 from tests.support.chain import NETWORK
 from tests.support.daemon import eventually
 from tests.support.external import net_python
+from tests.support.manual import blocks
 from tests.support.x402_web import (
     PRICE,
     decoded,
@@ -36,7 +37,7 @@ def changed(payment, change):
 
 
 def test_the_official_client_buys_results_and_is_refunded_for_failures(
-    seller, chain, facilitator, payer, payee
+    seller, chain, facilitator, payer, payee, monkeypatch
 ):
     from x402.extensions.bazaar import validate_discovery_extension
     from x402.http.clients import x402_requests
@@ -69,8 +70,14 @@ def test_the_official_client_buys_results_and_is_refunded_for_failures(
     assert json.loads(events.rpartition("event: ended\ndata: ")[2])["state"] == "completed"
     assert http.get(slow.headers["location"]).text == "sleep:1"
 
-    assert chain.balances(payer, payee) == [1_000_000 - 3 * PRICE, 3 * PRICE]
-    assert list(seller.runs().values()) == [1] * 4
+    monkeypatch.setenv("WALLET_KEY", payer.key.hex())
+    monkeypatch.setenv("SERVICE_URL", url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    exec(blocks("guide/http.md#buy-with-any-x402-client", "python")[0], example := {})
+    assert example["answer"].text == "some text"
+
+    assert chain.balances(payer, payee) == [1_000_000 - 4 * PRICE, 4 * PRICE]
+    assert list(seller.runs().values()) == [1] * 5
     task = seller.json("task", "list")[0]
     assert task["owner"] == f"wallet:{payer.address.lower()}"
     assert seller.json("task", "show", f"wallet:{payer.address}", task["task_id"])
