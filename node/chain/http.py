@@ -92,6 +92,7 @@ class Http(trio.abc.AsyncResource):
             # The error's text is left out, because a proxy's URL may hold a secret.
             why = "the environment names a proxy or SSL_CERT_FILE that cannot be used"
             raise NoReply(why, sent=False) from None
+        client.cookies.clear()  # Otherwise servers could fill this node's memory with cookies.
         try:
             with trio.move_on_after(timeout):
                 async with client.stream(

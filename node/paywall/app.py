@@ -27,7 +27,7 @@ from tallynode.node.paywall import replies
 from tallynode.node.provider.provider import Provider
 from tallynode.node.provider.web_sales import BUSY, PAYMENT_REFUSED, WebOffer, WebPayment
 from tallynode.node.support.errors import Refused
-from tallynode.node.support.web import REQUEST_SECS, renew_deadline
+from tallynode.node.support.web import MAX_DROPPED_BYTES, REQUEST_SECS, read_body, renew_deadline
 from tallynode.wire import json_codec
 from tallynode.wire.artifacts import digest_of
 from tallynode.wire.errors import Malformed
@@ -104,7 +104,7 @@ class PaywallApp:
 
     async def _sell(self, request: Request, service: str) -> Response:
         began = trio.current_time()
-        prompt, signature = await self._read_prompt(request), request.headers.get(http.SIGNATURE)
+        prompt, signature = await self._read_input(request), request.headers.get(http.SIGNATURE)
         if signature is None:
             offer = await self._offer(service, prompt)
             if prompt:  # A request with no input only asks for the price and the schema.
@@ -148,27 +148,18 @@ class PaywallApp:
             return admission
         return await self._sales.repeated(payment, service, prompt)
 
-    async def _read_prompt(self, request: Request) -> str:
+    async def _read_input(self, request: Request) -> str:
         limit = self.settings.max_input_bytes
         too_large = Refused("too_large", f"the paywall takes an input of at most {limit} bytes")
-        data = bytearray()
+        if int(request.headers.get("content-length", 0)) > MAX_DROPPED_BYTES:
+            raise too_large
         try:
             if request.method == "GET":
-                query = request.scope["query_string"].decode()
-                pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
-                prompts = [value for name, value in pairs if name == "prompt"]
-                if len(prompts) > 1:
-                    raise Refused("bad_input", "the query has more than one prompt")
-                data += "".join(prompts).encode()
-            elif int(request.headers.get("content-length", 0)) > limit:
-                raise too_large
+                data = _prompt_in(request.scope["query_string"].decode()).encode()
+            elif (body := await read_body(request.receive, limit)) is None:
+                raise Refused("bad_input", "the request ended before its body")
             else:
-                more = True
-                while more and len(data) <= limit:
-                    if (message := await request.receive())["type"] != "http.request":
-                        raise Refused("bad_input", "the request ended before its body")
-                    data += message["body"]
-                    more = message["more_body"]
+                data = body
             if len(data) > limit:
                 raise too_large
             return data.decode()
@@ -265,3 +256,11 @@ class PaywallApp:
 
 def _event(name: str, document: object) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (name.encode(), json_codec.encode(document))
+
+
+def _prompt_in(query: str) -> str:
+    pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
+    prompts = [value for name, value in pairs if name == "prompt"]
+    if len(prompts) > 1:
+        raise Refused("bad_input", "the query has more than one prompt")
+    return "".join(prompts)

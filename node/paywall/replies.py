@@ -35,7 +35,7 @@ _STATUS_OF = {
 }
 _EXTRA_HEADERS = {
     "bad_method": {"allow": "GET, POST"},
-    "too_large": {"connection": "close"},  # The rest of the body is not read.
+    "too_large": {"connection": "close"},  # The rest of the body may not have been read.
     "too_many_requests": RETRY_SOON,
     web_sales.BUSY: RETRY_SOON,
 }

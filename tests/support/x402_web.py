@@ -114,7 +114,7 @@ class _Forwarding(BaseHTTPRequestHandler):
     def do_GET(self):
         proxy, payment = self.server, self.headers["payment-signature"]
         body = self.rfile.read(int(self.headers["content-length"] or 0))
-        proxy.requests += 1
+        proxy.paths.append(self.path)
         if payment is not None:
             proxy.payments.append(payment)
             if proxy.before():
@@ -138,7 +138,7 @@ class _Forwarding(BaseHTTPRequestHandler):
 
 @contextmanager
 def http_proxy(url):
-    """Forward requests to `url`, and record each payment in `payments`.
+    """Forward requests to `url`, and record them in `paths` and their payments in `payments`.
 
     `before` is called when a paid request has arrived, and `after` when its reply has. If either
     returns true, the connection is dropped there.
@@ -146,7 +146,7 @@ def http_proxy(url):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Forwarding) as proxy:
         proxy.target = url.removeprefix("http://")
         proxy.url = f"http://127.0.0.1:{proxy.server_port}"
-        proxy.payments, proxy.requests = [], 0
+        proxy.payments, proxy.paths = [], []
         proxy.before = proxy.after = lambda: False
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
         try:

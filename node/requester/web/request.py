@@ -1,7 +1,7 @@
 """Checks the request that `fetch` is asked to pay for, and names the server that it goes to."""
 
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.signing import digest
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_URL_PUNCTUATION = "%/:=&?+!$,;'@()*[]"  # Any other punctuation in a URL is percent-encoded.
 
 
 def origin_of(url: str) -> str:
@@ -38,7 +39,7 @@ def provider_id(url: str) -> int:
 
 def read_request(wanted: FetchRequest, task_id: str) -> tuple[int, Brief, WebRequest]:
     """Return the provider, brief and request of the order for a fetch. Raises Refused."""
-    url, data = wanted.url.strip(), wanted.data
+    url, data = quote(wanted.url.strip().partition("#")[0], _URL_PUNCTUATION), wanted.data
     provider = provider_id(url)
     if why := reasons.invalid_brief(Brief(task_id, "")):
         raise Refused("brief_unfit", why)

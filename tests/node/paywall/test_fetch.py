@@ -106,7 +106,7 @@ def test_fetch_keeps_to_the_limits_the_approvals_and_the_origin(
         assert chain.balance(payee.address) == 0
         buyer.json("order", "approve", url, "m")
         assert "follows no redirect" in refusal(client, moved, task_id="m").error
-        assert other.requests == 0
+        assert other.paths == []
         assert refusal(client, f"{url}/paid/a").code == "spend_limit"
     assert chain.balances(payer, payee) == [1_000_000 - PRICE, PRICE]
 
@@ -140,24 +140,46 @@ def test_fetch_gets_the_result_or_the_money_from_a_paywall_across_kills(
     buyer, seller, chain, payer, payee
 ):
     seller.paywall["wait_secs"] = 1
+    with_key = buyer.payments
+    signer = [
+        "/bin/sh",
+        "-c",
+        "touch marks/signing; while [ -e marks/signing ]; do sleep 0.1; done",
+    ]
+    buyer.payments = {
+        "settlement": "x402",
+        "wallet_signer": signer,
+        "wallet_address": payer.address,
+    }
     with Client(buyer.start().directory) as client, http_proxy(seller.start().url) as proxy:
-        url = f"{proxy.url}/echo"
-        client.fetch(url, "first")
+        url, buyer.payments = f"{proxy.url}/echo", with_key
+        assert refusal(client, url, max_price=1).code == "max_price"
+
+        def fetch_across_a_kill(prompt, has_reached=None):
+            """Without `has_reached`, the proxy kills the daemon."""
+            with ThreadPoolExecutor(1) as pool:
+                waiting = pool.submit(client.fetch, url, prompt, task_id=prompt)
+                if has_reached is not None:
+                    eventually(has_reached)
+                    buyer.kill()
+                buyer.process.wait(60)
+                (buyer.marks / "signing").unlink(missing_ok=True)
+                buyer.start()
+                assert waiting.result().result == prompt
+
+        fetch_across_a_kill("signing", (buyer.marks / "signing").exists)
         for step in ("before", "after"):
             setattr(proxy, step, once(buyer.kill))
-            with ThreadPoolExecutor(1) as pool:
-                waiting = pool.submit(client.fetch, url, step)
-                buyer.process.wait(60)
-                buyer.start()
-                assert waiting.result().result == step
+            fetch_across_a_kill(step)
         proxy.after = once()
-        assert client.fetch(url, "sleep:2").result == "sleep:2"
-        assert len(set(proxy.payments)) == 4
+        fetch_across_a_kill("sleep:6", lambda: proxy.paths[-1].endswith("/result"))
+        assert client.fetch(f"{url}?prompt=a b é#c").result == "a b é"
+        assert len(set(proxy.payments)) == 5
         assert decoded(proxy.payments[0])["extensions"]["payment-identifier"]["info"]["id"]
 
         failed = refusal(client, url, data="fail", task_id="f")
         assert (failed.state, failed.error, failed.charged) == ("failed", "asked to fail", 0)
         eventually(lambda: client.task(url, "f").status().state == "refunded")
-    assert chain.balances(payer, payee) == [1_000_000 - 4 * PRICE, 4 * PRICE]
-    assert list(seller.runs().values()) == [1] * 5
+    assert chain.balances(payer, payee) == [1_000_000 - 5 * PRICE, 5 * PRICE]
+    assert list(seller.runs().values()) == [1] * 6
     assert buyer.json("verify")["ok"]

@@ -77,6 +77,7 @@ def test_size_rate_and_connections_are_limited(seller):
     url = f"{seller.start().url}/echo"
     assert http.post(url, content=b"x" * 1000).status_code == 402
     assert http.post(url, content=b"x" * 1001).status_code == 413
+    assert http.post(url, content=bytes(20 << 20)).status_code == 413
     assert http.post(url, content=iter([b"x" * 600] * 2)).status_code == 413
     assert http.get(url, params={"prompt": "x" * 1001}).status_code == 413
     assert http.get(f"{url}?prompt=a&prompt=b").status_code == 400
