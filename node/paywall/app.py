@@ -40,6 +40,8 @@ ADMISSION_SECS = 90
 
 _HOST = re.compile(r"[A-Za-z0-9.:\[\]_-]{1,261}")
 _PREFERRED_WAIT = re.compile(r"\bwait=([0-9]{1,9})\b")
+_KEEP_ALIVE = b": waiting\n\n"  # This is a comment in a stream of events.
+_RETIRED = "this task has ended, and its result is no longer kept"
 _NOT_FOUND = "nothing is sold at this address, and no task has this address"
 _DECLINED = "the payment could not be settled, and no money has moved"
 
@@ -217,7 +219,7 @@ class PaywallApp:
 
     def _status(self, request: Request, admission: Admission) -> tuple[Payment, http.TaskStatus]:
         if admission.brief is None or (payment := admission.payment) is None:
-            raise Refused("retired", "this task has ended, and its result is no longer kept")
+            raise Refused("retired", _RETIRED)
         url = f"{self._service_url(request, admission.service)}/{self._sales.token_of(admission)}"
         return payment, replies.task_status(admission, payment, url)
 
@@ -233,7 +235,7 @@ class PaywallApp:
         content, media_type = Content.of(ref.encode()), "text/plain; charset=utf-8"
         if digest_of(ref):
             if (output := self._provider.files.output(admission)) is None:
-                raise Refused("retired", "this task has ended, and its result is no longer kept")
+                raise Refused("retired", _RETIRED)
             content, media_type = output, "application/octet-stream"
         headers |= {"content-type": media_type, "content-length": str(content.size)}
         return _Stream(self._pieces(admission, content), headers)
@@ -244,10 +246,24 @@ class PaywallApp:
         self._provider.results.note_read(admission)
 
     async def _events(self, request: Request, admission: Admission) -> AsyncIterator[bytes]:
+        """Yield the task's events from its start, and last its state."""
         current: Admission | None = admission
-        while current is not None and not replies.has_ended(current):
-            yield b": waiting\n\n"
+        yield _KEEP_ALIVE
+        while current and not replies.has_begun(current):
+            current = await self._sales.wait_until(current, replies.has_begun, KEEP_ALIVE_SECS)
+            yield _KEEP_ALIVE
+        follower = self._provider.follow(admission.key, as_buyer=True)
+        while current is not None:
+            part = _KEEP_ALIVE
+            with trio.move_on_after(KEEP_ALIVE_SECS):
+                updates = await follower.next()
+                part = b"".join(_event(str(u.__struct_config__.tag), u) for u in updates)
+            if not part:
+                break
+            yield part
+        while current and not replies.has_ended(current):
             current = await self._sales.wait_until(current, replies.has_ended, KEEP_ALIVE_SECS)
+            yield _KEEP_ALIVE
         if current is None:
             yield _event("declined", {"error": _DECLINED})
         else:

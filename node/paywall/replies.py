@@ -8,7 +8,7 @@ from starlette.responses import Response
 from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.values import SECOND
 from tallynode.node.provider import web_sales
-from tallynode.node.provider.lifecycle import AWAITING_SUBMIT
+from tallynode.node.provider.lifecycle import OPEN
 from tallynode.wire import json_codec
 from tallynode.wire.payments import http, mock
 from tallynode.wire.payments.refund import read_note
@@ -71,8 +71,13 @@ def payment_required(
     return json_reply(whole, HTTPStatus.PAYMENT_REQUIRED, {http.REQUIRED: header})
 
 
+def has_begun(admission: Admission) -> bool:
+    """Whether the task has been launched, or never will be."""
+    return admission.phase not in OPEN
+
+
 def has_ended(admission: Admission) -> bool:
-    return admission.phase not in (Phase.SETTLING, *AWAITING_SUBMIT, Phase.RUNNING)
+    return has_begun(admission) and admission.phase is not Phase.RUNNING
 
 
 def task_status(admission: Admission, payment: Payment, url: str) -> http.TaskStatus:

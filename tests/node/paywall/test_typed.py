@@ -15,6 +15,7 @@ from tests.support.x402_web import (
 )
 
 MODEL = """
+import os, time
 from typing import Literal
 
 def repeat(text: str, case: Literal["upper", "lower"], task, times: int = 1):
@@ -22,9 +23,13 @@ def repeat(text: str, case: Literal["upper", "lower"], task, times: int = 1):
     return getattr(text, case)() * times
 
 def greet(prompt, task):
-    task.progress(0.5, "asking")
+    if prompt == "ask":
+        task.ask("Who is there?")
+    task.progress(0.5, "greeting")
     yield "hello, "
-    yield task.ask("Who is there?")
+    while not os.path.exists("marks/seen"):
+        time.sleep(0.05)
+    yield "world"
 """
 
 
@@ -79,22 +84,23 @@ def test_typed_input_is_checked_first_and_the_unused_price_comes_back(
     assert buyer.json("verify")["ok"] and seller.json("verify")["ok"]
 
 
-def test_the_events_of_a_task_are_streamed_and_its_question_is_answered(seller, payer, payee):
+def test_the_events_of_a_task_are_streamed_while_it_runs(seller, payer, payee):
     (seller.directory / "model.py").write_text(MODEL)
     seller.services = [function("greet", payee)]
     url = f"{with_paywall(seller).start().url}/greet"
-    headers = payment_for(payer, url, "hi") | {"prefer": "wait=0"}
-    task, seen = http.post(url, content="hi", headers=headers).json(), []
+    payment = payment_for(payer, url, "hi")
+    response = http.post(url, content="hi", headers=payment | {"prefer": "wait=0"})
+    task, seen = response.json(), []
     with http.stream("GET", task["events_url"]) as events:
         for line in events.iter_lines():
             if line.startswith("data: "):
-                seen.append(event := json.loads(line.removeprefix("data: ")))
-                if event.get("type") == "question":
-                    reply = f"{task['state_url']}/reply?question={event['number']}"
-                    assert http.post(reply, content="Ann").is_success
-    assert [event.get("text") for event in seen] == [
-        *("asking", "hello, ", "Who is there?", "Ann"),
-        None,
-    ]
+                seen.append(json.loads(line.removeprefix("data: ")))
+                if seen[-1].get("type") == "output":
+                    (seller.marks / "seen").touch()
+    assert [event.get("text") for event in seen] == ["greeting", "hello, ", "world", None]
     assert seen[-1]["state"] == "completed"
-    assert http.get(task["result_url"]).text == "hello, Ann"
+    assert http.get(task["result_url"]).text == "hello, world"
+
+    # An ordinary client would never see a question, and must not lose its money over one.
+    failed = to_end(http.post(url, content="ask", headers=payment_for(payer, url, "ask")))
+    assert (failed.json()["state"], failed.json()["charged"]) == ("failed", "0")
