@@ -123,7 +123,7 @@ class OrderChanges(TypedDict, total=False):
     brief: Brief
     offer: Offer | None
     quoted: Quoted | None
-    web: WebRequest
+    web: WebRequest | None
     driven: bool
     max_price: str | None
     wait_until: int | None

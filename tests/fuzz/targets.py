@@ -3,5 +3,10 @@
 from tests.fuzz import bodies, executors, members, organisation, transport, x402_http
 
 TARGETS = (
-    transport.TARGETS | bodies.TARGETS | executors.TARGETS | members.TARGETS | organisation.TARGETS | x402_http.TARGETS
+    transport.TARGETS
+    | bodies.TARGETS
+    | executors.TARGETS
+    | members.TARGETS
+    | organisation.TARGETS
+    | x402_http.TARGETS
 )

@@ -52,6 +52,7 @@ EVENTS = (
         on.Observed(state)
         for state in (State("running"), State("cancelled"), AS_BLOB, *map(interrupted, DETAILS))
     ),
+    on.ResultUrlReceived("http://127.0.0.1/result"),
     on.Downloaded(),
     on.DownloadFailed(RETRYABLE),
     on.DownloadFailed(PERMANENT),
