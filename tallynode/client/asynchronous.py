@@ -212,7 +212,7 @@ class AsyncClient:
             reply = await self._repeatable(orders.BUY, request)
         except Failure as failure:
             raise TaskFailed(_without_order(request, failure)) from None
-        if reply.phase in ("refused", "denied"):
+        if reply.phase in ("refused", "denied") and not reply.keeps_trying:
             raise TaskFailed(_order_of(reply))
         return self.task(request.peer, reply.task_id)
 

@@ -65,12 +65,12 @@ def stage_of(order: OrderView) -> Stage:
     return _OF_PHASE.get(order.phase, Stage.BUYING)
 
 
-def is_under_way(order: OrderView) -> bool:
+def is_under_way(order: orders.BuyReply) -> bool:
     """Return whether the daemon is still carrying out an order that a waiting `buy` returned.
 
     The daemon returns such an order when its provider has been silent for a minute.
     """
-    is_stuck = order.phase == "refused" or (order.refusal and not order.refusal.retryable)
+    is_stuck = order.refusal is not None and not order.keeps_trying
     is_active = stage_of(order) in (Stage.BUYING, Stage.RUNNING) and order.state != "completed"
     return is_active and not is_stuck
 

@@ -3,14 +3,17 @@
 import itertools
 import json
 import pickle
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 
 from tallynode.client import AsyncClient, Client, Failure, TaskFailed
+from tallynode.node.requester.driver import SILENCE_TIMEOUT_SECS
 from tests.support.daemon import eventually, service
 
 
@@ -140,6 +143,22 @@ def test_purchases_outlive_a_restart_of_the_daemon(daemons):
         buyer.kill()
         lost = failure_of(client.buy, "seller", "gate", "d", task_id="d").order
     assert (lost.state, lost.task_id) == ("unknown", "d")
+
+
+@pytest.mark.slow
+def test_a_purchase_waits_for_a_provider_that_is_silent_for_over_a_minute(daemons):
+    seller, buyer = daemons("seller", [service("echo", 25)]).start(), daemons("buyer")
+    buyer.peers = [seller.as_peer()]
+    with Client(buyer.start().directory) as client, ThreadPoolExecutor() as threads:
+        one = threads.submit(client.buy, "seller", "echo", "sleep:10")
+        many = threads.submit(list, client.map("seller", "echo", ["sleep:11"]))
+        followed = threads.submit(client.start("seller", "echo", "sleep:12").wait)
+        eventually(lambda: len(seller.runs()) == 3)
+        seller.process.send_signal(signal.SIGSTOP)
+        time.sleep(SILENCE_TIMEOUT_SECS + 20)
+        seller.process.send_signal(signal.SIGCONT)
+        orders = one.result(), *many.result(), followed.result()
+    assert [order.result for order in orders] == ["sleep:10", "sleep:11", "sleep:12"]
 
 
 def test_the_package_imports_the_client_only_when_asked():

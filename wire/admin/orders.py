@@ -179,9 +179,13 @@ class OrderDetail(OrderView, kw_only=True):
 
 
 class BuyReply(OrderView, kw_only=True):
-    """An order with its result. `result_error` says why a `blob:` result could not be fetched."""
+    """An order with its result. `result_error` says why a `blob:` result could not be fetched.
+
+    `keeps_trying` says that the last step was refused, but that the daemon will try it again.
+    """
 
     accepted: bool
+    keeps_trying: bool = False
     result: str | None = None
     result_bytes: int | None = None
     result_file: str | None = None

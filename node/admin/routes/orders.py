@@ -49,9 +49,10 @@ _PAYMENT_NOT_CONFIRMED = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS, OrderPhase.CL
 def buy_reply(config: Config, order: Order, place: Place | None = None) -> api.BuyReply:
     """Return the reply to a purchase, without the contents of its result."""
     view = order_view(config, order, prefer_task_state=True, place=place)
-    if order.refusal and order.refusal.retryable and lifecycle.next_step(order):
+    keeps_trying = bool(order.refusal and order.refusal.retryable and lifecycle.next_step(order))
+    if keeps_trying:
         view.error = f"{view.error}; the daemon keeps trying"
-    return api.BuyReply(**asdict(view), accepted=order.accepted)
+    return api.BuyReply(**asdict(view), accepted=order.accepted, keeps_trying=keeps_trying)
 
 
 def _is_paid(order: Order) -> bool:
