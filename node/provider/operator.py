@@ -59,14 +59,18 @@ class Operator:
 
         return await self._act(key, f"resolved the task as {outcome.state}", decide)
 
-    async def refund(self, key: Key) -> Admission:
+    async def refund(self, key: Key, wait_secs: float = REFUND_WAIT_SECS) -> Admission:
         """Return a payment. A refund that is not confirmed after a short wait stays owed."""
-        if isinstance(result := (await self.refund_many([key]))[key], Refused):
+        if isinstance(result := (await self.refund_many([key], wait_secs=wait_secs))[key], Refused):
             raise result
         return result
 
     async def refund_many(
-        self, keys: Sequence[Key], *, only_unresolved: bool = False
+        self,
+        keys: Sequence[Key],
+        *,
+        only_unresolved: bool = False,
+        wait_secs: float = REFUND_WAIT_SECS,
     ) -> dict[Key, Admission | Refused]:
         """Do what `refund` does for each task, in one commit. A refusal stops no other refund.
 
@@ -93,7 +97,7 @@ class Operator:
         for (owner, task_id), payment in owed.items():
             log.info("task %r of %s: the operator asked for a refund", task_id, owner)
             self._transfers.wake(payment)
-        with trio.move_on_after(REFUND_WAIT_SECS):
+        with trio.move_on_after(wait_secs):
             for payment in owed.values():
                 await self._transfers.wait(payment)
         return results | {key: self.require(key) for key in owed}

@@ -56,7 +56,7 @@ def signing_in(browser):
     finally:
         for context in contexts:
             context.close()
-    assert errors == []
+    assert errors == [], errors
 
 
 def press(page, name, role="button", within=None):

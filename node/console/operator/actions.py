@@ -28,6 +28,7 @@ from tallynode.wire.payments import mock
 
 R = TypeVar("R")
 
+REFUND_WAIT_SECS = 2.0  # The page shows a slower refund as owed, until that refund is confirmed.
 DEFAULT_FAILURE = "the seller's operator recorded that the task failed"
 
 
@@ -137,7 +138,9 @@ SALE_ACTIONS: tuple[Action[Admission], ...] = (
         words=Words("Refund {sum}", "{sum} goes back to whoever paid. This cannot be undone."),
         done="Issued a refund of {sum} for {what}.",
         applies=lambda entry: _sale_allows(entry, sale_events.Refund()),
-        perform=lambda backend, sale, _: backend.provider.operator.refund(sale.key),
+        perform=lambda backend, sale, _: backend.provider.operator.refund(
+            sale.key, REFUND_WAIT_SECS
+        ),
         stake=_refundable,
         is_primary=True,
     ),

@@ -37,6 +37,7 @@ function showRefusal(form, refusal) {
 function ask(question) {
   const dialog = element("dialog", {}, question);
   dialog.setAttribute("aria-labelledby", "question");
+  question.querySelector("noscript").remove();
   question.querySelector("form").method = "dialog";
   question.querySelector("#go-back").replaceWith(element("button", { autofocus: true }, "Go back"));
   document.body.append(dialog);
