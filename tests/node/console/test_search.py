@@ -43,7 +43,7 @@ def test_a_search_reaches_the_oldest_sale_and_follows_changes(daemons):
     assert "at most 256 characters" in console.get("/sales", search="x" * 257).refusal
     for path in ("/sales/x", "/sales/peer-zz-00", "/purchases/-1-00", f"/purchases/{2**64}-00"):
         assert console.get(path).status == 404
-    assert "first tick" in console.post("/sales", act="sale:refund").refusal
+    assert "First tick" in console.post("/sales", act="sale:refund").refusal
     entry = re.search(r'id="entry-([^"]+)"', console.get("/sales", search=oldest).body.decode())[1]
     assert "does not apply" in console.post("/sales", act="sale:refund", entry=entry).refusal
     assert console.get(f"/sales/{entry}/files/result").status == 404
