@@ -147,7 +147,7 @@ def input_text(brief: Brief | None) -> str:
     if brief is None:
         return ""
     fields = input_fields(brief)
-    return " · ".join(filter(None, fields.values())) if fields else brief.prompt
+    return "\n".join(filter(None, fields.values())) if fields else brief.prompt
 
 
 def buyer_id(admission: Admission) -> int | None:
