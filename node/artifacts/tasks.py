@@ -97,7 +97,7 @@ def _inputs(brief: Brief | None, origin: Origin | None) -> list[Input]:
     return inputs_of(brief) if brief and brief.context_refs and sends_files(origin) else []
 
 
-def _require_size(needed: Input, size: int, terms: Terms) -> None:
+def require_size(needed: Input, size: int, terms: Terms) -> None:
     spec = terms.executor_spec
     if not needed.is_prompt:
         if spec.worker and spec.worker.builtin in _ADAPTERS:
@@ -143,7 +143,7 @@ class TaskFiles:
         if named != [(item.slot, item.digest) for item in items]:
             raise Refused("bad_request", "the items are not those that the brief names")
         for needed, item in zip(inputs, items, strict=True):
-            _require_size(needed, item.size, terms)
+            require_size(needed, item.size, terms)
 
         def claim(db: Db) -> list[Artifact]:
             # Leases are renewed first, so that no input is evicted to make room for another.
@@ -186,7 +186,7 @@ class TaskFiles:
             _require_one_prompt(brief, inputs)
         for needed in inputs:
             artifact, _ = _require_held(db, owner, brief.task_id, needed)
-            _require_size(needed, artifact.size, terms)
+            require_size(needed, artifact.size, terms)
             # The lease keeps the input from being evicted to make room for the result.
             self._store.renew(db, artifact)
             found.append(artifact)

@@ -50,6 +50,7 @@ COMMANDS = {
     "spend": ("reports:spend", "Report purchases and refunds by day, provider and service."),
     "status": ("status:show_status", "Show the running node on one screen."),
     "task": ("task:task_group", "Manage the tasks that this node sold."),
+    "try": ("try_service:try_service", "Run one of this node's services once, with no sale."),
     "unpin": ("peers:unpin", "Forget the level of trust that a peer has proved."),
     "unresolved": ("unresolved:unresolved", "List the payments and tasks that need a decision."),
     "verify": ("backup:verify", "Check that the journal is consistent."),

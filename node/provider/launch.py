@@ -171,7 +171,9 @@ class TaskLauncher:
             self._ended[key] = admission.service
             self._wake_waiters()
             outcome = _reported_outcome(key, outcome, cancel)
-            outcome, remainder = with_remainder(admission, outcome, self._catalog.assets)
+            outcome, remainder = with_remainder(
+                admission.terms, admission.price, outcome, self._catalog.assets
+            )
             if task.is_unanswered:
                 outcome = replace(outcome, log=UNANSWERED)
             digest = result.digest if result else None

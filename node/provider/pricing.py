@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tallynode.config.assets import amount_of
 from tallynode.config.tokens import Assets
-from tallynode.journal.admissions import Admission, Terms
+from tallynode.journal.admissions import Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Outcome
 from tallynode.wire.payments import rates
@@ -15,22 +15,11 @@ from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import read_requirements
 
 
-def terms_for_input(terms: Terms, input_bytes: int, *, by_rate: bool) -> Terms | str:
-    """Return the terms for an input of this size, or why the input cannot be priced.
-
-    A requester that does not ask to pay `by_rate` pays the offer's fixed amount, which covers the
-    longest prompt that Net can send.
-    """
+def terms_by_rate(terms: Terms, input_bytes: int) -> Terms:
+    """Return the terms with the amounts that their rates give for an input of this size."""
     text = rates.terms_for_input(terms.offer.pricing_terms or "", input_bytes)
     required = [read_requirements(template) for template in read_terms(text).accepts]
     prices = [Money(each.network, each.asset, each.amount) for each in required]
-    if not by_rate:
-        if all(due.units <= fixed.units for due, fixed in zip(prices, terms.prices, strict=True)):
-            return terms
-        return (
-            f"the fixed price covers {terms.offer.bounds.max_prompt_bytes} bytes of input, and "
-            f"this task has {input_bytes}; a newer tallynode can pay by the size of the input"
-        )
     rate = rates.rate_of(required[0])
     return replace(
         terms,
@@ -41,6 +30,23 @@ def terms_for_input(terms: Terms, input_bytes: int, *, by_rate: bool) -> Terms |
     )
 
 
+def terms_for_input(terms: Terms, input_bytes: int, *, by_rate: bool) -> Terms | str:
+    """Return the terms for an input of this size, or why the input cannot be priced.
+
+    A requester that does not ask to pay `by_rate` pays the offer's fixed amount, which covers the
+    longest prompt that Net can send.
+    """
+    sized = terms_by_rate(terms, input_bytes)
+    if by_rate:
+        return sized
+    if all(due.units <= fixed.units for due, fixed in zip(sized.prices, terms.prices, strict=True)):
+        return terms
+    return (
+        f"the fixed price covers {terms.offer.bounds.max_prompt_bytes} bytes of input, and this "
+        f"task has {input_bytes}; a newer tallynode can pay by the size of the input"
+    )
+
+
 def charge_units(charge: tuple[str, ...], first_price: Money, assets: Assets) -> int:
     """Return what a task says it used, in the units of its first price. Raises ValueError."""
     if (asset := assets.find(first_price.network, first_price.asset)) is None:
@@ -48,13 +54,14 @@ def charge_units(charge: tuple[str, ...], first_price: Money, assets: Assets) ->
     return sum(map(amount_of(asset), charge))
 
 
-def with_remainder(admission: Admission, outcome: Outcome, assets: Assets) -> tuple[Outcome, int]:
+def with_remainder(
+    terms: Terms | None, paid: Money | None, outcome: Outcome, assets: Assets
+) -> tuple[Outcome, int]:
     """Return the outcome, and how much of the payment the task has left unused.
 
     A task that states no charge costs the whole ceiling. One whose charge cannot be read fails.
     """
-    terms, payment = admission.terms, admission.payment
-    if not (terms and terms.metered and terms.price and payment):
+    if not (terms and terms.metered and terms.price and paid):
         return outcome, 0
     if outcome.charge is None or outcome.kind in ("lost", "not_started"):
         return outcome, 0
@@ -65,4 +72,4 @@ def with_remainder(admission: Admission, outcome: Outcome, assets: Assets) -> tu
         return Outcome("failed", error="the task stated a charge that is not an amount", log=log), 0
     # A payment in another of the service's assets is charged the same share, rounded up.
     unused = max(0, terms.price.units - used)
-    return outcome, payment.price.units * unused // terms.price.units
+    return outcome, paid.units * unused // terms.price.units

@@ -35,6 +35,11 @@ _FAULTY_SECS = 15
 
 
 @lru_cache
+def _in_token(price, wallet):
+    fixed = settling.price(price.amount, wallet.address)
+    return evolve(fixed, per_kib=price.per_kib, metered=price.metered)
+
+
 def _authorization_in(pay_call):
     return opened(base64.b64decode(json.loads(pay_call)["payload_b64"]))[1]
 
@@ -170,7 +175,7 @@ class ChainSimulation(Simulation):
             services=tuple(
                 evolve(
                     service,
-                    price=service.price and settling.price(service.price.amount, wallet.address),
+                    price=service.price and _in_token(service.price, wallet),
                 )
                 for service in config.services
             ),
@@ -244,7 +249,7 @@ class ChainSimulation(Simulation):
             return
         stored = host.rows.payment(quote_id)
         if authorization.nonce != paid.nonce:
-            self.checker.refunding(host, payment)
+            self.checker.refunding(host, quote_id, authorization.value)
             self.checker.require(
                 authorization.payee == paid.payer, "Accounted", quote_id, "not to its payer"
             )
@@ -260,8 +265,7 @@ class ChainSimulation(Simulation):
             self.ledger.charged[quote_id] = authorization.value
             self.checker.charged(None, quote_id)
         else:
-            self.ledger.refunded.add(quote_id)
-            self.note(None, "ledger", "refund", quote_id)
+            self.checker.returned(None, quote_id, authorization.value)
 
     def _take_back(self, nonce, use):
         quote_id, paid = self._purpose(nonce)
@@ -269,7 +273,8 @@ class ChainSimulation(Simulation):
             return  # It has been passed on, and that transfer would have to go too.
         self.chain.reorg(use.transaction)
         if nonce != paid.nonce:
-            self.ledger.refunded.remove(quote_id)
+            self.ledger.refunded.discard(quote_id)
+            self.ledger.remainders.pop(quote_id, None)
             return
         del self.ledger.charged[quote_id]
         for trade in self.checker.trades.values():

@@ -32,6 +32,8 @@ class Trade:
     proofs: set = Factory(set)  # The quote ids that submits named.
     charge: str | None = None  # A quote id.
     refund_asked: bool = False
+    metered: bool = False
+    remainder_asked: bool = False  # Its refund is only the part of the price that it did not use.
     job: object = None
     outlives: bool = False  # Its work goes on outside the seller's daemon.
     refunds_failure: bool = False
@@ -169,12 +171,30 @@ class Checker:
         self._account_for_sale(trade)
         self._account_for_order(trade)
 
-    def refunding(self, host, payment):
-        trade = self._paid_trade(payment.quote_id)
+    def unused(self, trade):
+        """Return the part of a metered price that the task's worker said it did not use."""
+        used = Work.of(trade.job.prompt).charge if trade.metered and trade.job else None
+        return 0 if used is None else max(0, self._ledger.charged.get(trade.charge, 0) - used)
+
+    def returned(self, host, quote_id, amount):
+        if self._paid_trade(quote_id).remainder_asked:
+            self._ledger.remainders[quote_id] = amount
+            self._sim.note(host, "ledger", "remainder", quote_id[:8])
+        else:
+            self._ledger.refunded.add(quote_id)
+            self._sim.note(host, "ledger", "refund", quote_id[:8])
+
+    def refunding(self, host, quote_id, amount):
+        trade = self._paid_trade(quote_id)
         trade.refund_asked = True
         owed = self.sale(trade).money in ("refund_owed", "refunded")
         self.require(owed, "Durable", trade, "refunded with no debt on disk")
-        whole = payment.price.units == self._ledger.charged.get(payment.quote_id)
+        if host.rows.payment(quote_id).get("refund_amount") is not None:
+            trade.remainder_asked = True
+            exact = amount == self.unused(trade) and trade.ending in _WORK_DONE
+            self.require(exact, "Accounted", trade, f"{amount} is not what it left unused")
+            return
+        whole = amount == self._ledger.charged.get(quote_id)
         self.require(whole, "Accounted", trade, "the refund is not what was charged")
         self.require(trade.ending or not trade.job, "Paid", trade, "refunded while it runs")
         due = (
@@ -199,7 +219,7 @@ class Checker:
             self.trade(peer, host.name, _unwrap(body)).cancel_asked = True
         elif service == NOTE:
             trade = self.trade(host.name, peer, msgpack.unpackb(body)["task_id"])
-            sent = trade.charge in self._ledger.refunded
+            sent = self._ledger.has_returned(trade.charge)
             self.require(sent, "Accounted", trade, "a note tells of a refund that was not made")
             stored = self.sale(trade).money == "refunded"
             self.require(stored, "Durable", trade, "a note left before it was on disk")
@@ -251,7 +271,7 @@ class Checker:
         elif service == NOTE:
             trade = self.trade(peer, host.name, msgpack.unpackb(request.body)["task_id"])
             order = self.order(trade)
-            stored = order.phase == "refunded" or order.body.get("refund_claim")
+            stored = order.phase == "refunded" or order.body.get("refund_claim") or order.remainder
             self.require(stored, "Durable", trade, "a note was acknowledged and is not on disk")
 
     def _prepared(self, host, trade, brief, reply):
@@ -280,6 +300,11 @@ class Checker:
         if order.phase == "finished":
             stored = self.order(trade).phase in ("finished", "refunded")
             self.require(stored, "Durable", trade, "`buy` told of an end that is not on disk")
+            if order.quoted and order.state.state == "completed" and not trade.by_operator:
+                final = order.charged == order.quoted.price.units - self.unused(trade)
+                self.require(
+                    final, "Accounted", trade, f"`buy` told of a charge of {order.charged}"
+                )
 
     # What reaches the disk.
 
@@ -306,7 +331,8 @@ class Checker:
             self.require(free_to_go, "Owned", trade, "released early, and not by its owner")
         if new and (replaced or not old):
             self._prices[new.body["admission_id"]] = new.price
-            offered = new.price in self._prices_lately(host, new.body)
+            trade.metered = bool(new.body["terms"] and new.body["terms"]["metered"])
+            offered = (new.price, trade.metered) in self._prices_lately(host, new.body)
             self.require(offered, "Paid", trade, f"admitted at {new.price}, which is not offered")
         if new and (replaced or not old or new.body["expires_at"] != old.body["expires_at"]):
             self._require_room(host, trade, new, now_ns)
@@ -319,7 +345,8 @@ class Checker:
         for since, services in reversed(self._catalogs[host.name]):
             for service in services:
                 if (service.id, service.revision) == (body["service"], body["revision"]):
-                    yield service.price and service.price.amount
+                    price = service.price  # Every prompt is within its first KiB.
+                    yield (price.amount + price.per_kib, price.metered) if price else (None, False)
             if since < oldest:
                 return
 
@@ -351,7 +378,7 @@ class Checker:
         if not sale or sale.quote_id != trade.charge:
             self._sim.fail("Accounted", f"{trade}: its seller has no record of the charge")
         elif sale.money == "refunded":
-            sent = trade.charge in self._ledger.refunded
+            sent = self._ledger.has_returned(trade.charge)
             self.require(sent, "Accounted", trade, "booked as refunded, which it was not")
         elif sale.queue_from is None:
             worked = trade.ending in _WORK_DONE or sale.phase == "running"
@@ -387,6 +414,9 @@ class Checker:
             self.require(sent, "Accounted", trade, "its buyer booked a refund that was not made")
             self.require(order.day is None, "Spend", trade, "refunded, and still counted")
             return
+        if order.remainder:
+            sent = order.remainder == self._ledger.remainders.get(order.quote_id)
+            self.require(sent, "Accounted", trade, "its buyer booked a remainder that was not sent")
         state = order.body["state"] or {}
         if state.get("state") == "completed":
             done = trade.ending == "completed" and state["result_ref"] in _refs(trade)

@@ -13,6 +13,11 @@ def under_way(sim):
             yield f"{trade}: the sale is {sale}"
         if trade.charge in sim.ledger.refunded and (sale.note_waits or order.phase != "refunded"):
             yield f"{trade}: the refund note has not arrived"
+        if (sent := sim.ledger.remainders.get(trade.charge)) and order.remainder != sent:
+            yield f"{trade}: the note of its remainder has not arrived"
+        is_done = trade.told == trade.ending == "completed" and "resolve" not in trade.by_operator
+        if is_done and sim.checker.unused(trade) and not sim.ledger.has_returned(trade.charge):
+            yield f"{trade}: what it left unused has not been refunded"
         if order is None:
             continue
         said = (order.body["state"] or {}).get("state")
@@ -48,12 +53,15 @@ def unresolved(sim):
 def differences(sim):
     """Both sides' journals agree with the settler's ledger, to the unit."""
     kept = [
-        (trade, sim.ledger.charged[trade.charge])
+        (trade, sim.ledger.kept(trade.charge))
         for trade in sim.checker.trades.values()
-        if trade.charge and trade.charge not in sim.ledger.refunded
+        if trade.charge
     ]
     for name, host in sim.hosts.items():
         earned = sum(int(row.amount) for row in host.rows.sales.values() if row.money == "settled")
+        for row in host.rows.sales.values():
+            remainder = row.money == "refunded" and host.rows.payment(row.quote_id)["refund_amount"]
+            earned += int(row.amount) - int(remainder) if remainder else 0
         received = sum(amount for trade, amount in kept if trade.seller == name)
         if not earned == (total := host.rows.net_earnings()) == received:
             yield f"{name} booked {earned} as earned, totals {total}, and received {received}"

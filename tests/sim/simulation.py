@@ -170,7 +170,8 @@ class Simulation:
             max_output_bytes=choose((work.JOURNALED_OUTPUT_BYTES, 1 << 16, 1 << 16)),
             sandbox=False,
         )
-        return self.external_system.adopt(workers.as_worker(self.rng, plain))
+        adopted = self.external_system.adopt(workers.as_worker(self.rng, plain))
+        return workers.with_rate(self.rng, adopted)
 
     async def run(self):
         with self._scope:

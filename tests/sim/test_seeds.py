@@ -22,6 +22,7 @@ HARD_CASES = (
     ("payment", "sent again"),
     ("order", "funds_ambiguous"),
     ("order", "refunded"),
+    ("ledger", "remainder"),
     ("sale", "stranded, settled"),
     ("sale", "interrupted, settled"),
     ("sale", "revoked, refunded"),

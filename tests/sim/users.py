@@ -183,7 +183,7 @@ async def resolve_order(sim, trade):
         order = sim.checker.order(trade)
         if order.queue_from is None:
             return
-        if order.quote_id in sim.ledger.refunded and node.config.settlement == "x402":
+        if sim.ledger.has_returned(order.quote_id) and node.config.settlement == "x402":
             return  # Closing would dismiss a true refund that the chain has yet to confirm.
         if order.quote_id not in sim.ledger.charged:
             sim.ledger.void.add(order.quote_id)  # Only now is "not paid" sure to stay true.

@@ -1,5 +1,6 @@
 """The work that simulated buyers ask for. A prompt says what its task does."""
 
+import zlib
 from pathlib import Path
 
 from attrs import frozen
@@ -9,6 +10,8 @@ JOURNALED_OUTPUT_BYTES = 4096
 # The first size fits in a reply. The second is downloaded from the seller's journal, and the third
 # is downloaded from a file, in two pieces.
 RESULT_BYTES = (0, 2000, 17_000)
+# What a worker says that a task used. The last is over every price.
+CHARGES = (None, 0, 7, 7, 400, 400, 99_999)
 
 
 @frozen
@@ -30,6 +33,10 @@ class Work:
     def result(self):
         """The prompt, repeated until the result has at least `result_bytes`."""
         return self.prompt.encode() * (self.result_bytes // len(self.prompt) + 1)
+
+    @property
+    def charge(self):
+        return CHARGES[zlib.crc32(self.prompt.encode()) % len(CHARGES)]
 
     def write_if_large(self, result_file):
         """Write a large result to the job's file, if the job has one. Return whether it did."""

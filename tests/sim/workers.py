@@ -19,6 +19,7 @@ from tallynode.node.executors.process import SpawnFailed
 from tests.sim.work import Work
 
 SHARE_OF_SERVICES = 0.6
+SHARE_METERED = 0.6
 _LOAD_SECS = 0.005
 _SLOW_LOAD_SECS = (0.5, 2, 2, 7, 7, 70)  # The last is longer than a task waits for a worker.
 
@@ -37,6 +38,15 @@ def as_worker(rng, service):
     argv = ("/worker", rng.choice(("serial", "threaded")))
     slots = rng.choice((1, 2, 4, 4))  # With more slots than workers, tasks wait in the pool.
     return evolve(service, executor="worker", argv=argv, worker=settings, max_in_flight=slots)
+
+
+def with_rate(rng, service):
+    """Return the service, perhaps with a price that is per KiB or, for a worker, metered."""
+    if service.price is None:
+        return service
+    metered = service.argv[0] == "/worker" and rng.random() < SHARE_METERED
+    price = evolve(service.price, per_kib=rng.choice((0, 0, 13)), metered=metered)
+    return evolve(service, price=price)
 
 
 @define(eq=False)
@@ -177,6 +187,6 @@ class Process:
             reply = {"result_file": True}
         else:
             reply = {"result": work.result.decode()}
-        attempt.answer = ending
+        attempt.answer, reply["charge"] = ending, work.charge
         with suppress(BrokenPipeError):
             os.write(self._output.fileno(), json.dumps({"id": job.id, **reply}).encode() + b"\n")

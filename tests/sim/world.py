@@ -26,9 +26,18 @@ class Ledger:
 
     def __init__(self):
         self.charged = {}
-        self.refunded = set()
+        self.refunded = set()  # The whole payment went back, and the sale is undone.
+        self.remainders = {}  # The unused part of a metered price went back.
         self.void = set()  # Declined, or withdrawn by the payer: these never move money.
         self.has_expired = lambda quote_id: False  # Unused, which only a chain can show.
+
+    def has_returned(self, quote_id):
+        return quote_id in self.refunded or quote_id in self.remainders
+
+    def kept(self, quote_id):
+        """Return how much of a payment its seller has."""
+        is_kept = quote_id in self.charged and quote_id not in self.refunded
+        return self.charged[quote_id] - self.remainders.get(quote_id, 0) if is_kept else 0
 
 
 class FaultySettler(MockSettler):
@@ -56,13 +65,12 @@ class FaultySettler(MockSettler):
         payment = progress.payment
         sim, quote_id = self._sim, payment.quote_id
         await trio.lowlevel.checkpoint_if_cancelled()
-        sim.checker.refunding(self._host, payment)
+        sim.checker.refunding(self._host, quote_id, payment.refund.units)
         await self._travel("before moving money")
-        if quote_id not in sim.ledger.refunded:
+        if not sim.ledger.has_returned(quote_id):
             if sim.injects("settler declines"):
                 raise Declined("the payee has no funds")
-            sim.ledger.refunded.add(quote_id)
-            sim.note(self._host, "ledger", "refund", quote_id[:8])
+            sim.checker.returned(self._host, quote_id, payment.refund.units)
         await self._travel("after moving money")
         return f"refund:{quote_id[:16]}"
 
