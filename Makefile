@@ -15,12 +15,15 @@ CHAIN := $(if $(shell command -v npm),$(TOKEN))
 # Net's own command line issues the credentials for the tests of organisations.
 NET_CLI := $(VENV)/programs/net-mesh-cli
 
+# One test sells the real model of docs/guide/model.md, from an environment of its own.
+MODEL := $(VENV)/model/minilm/onnx/model_quantized.onnx
+
 .PHONY: demo test lint sim crash fuzz bench clean
 
 demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
-test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN)
+test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN) $(MODEL)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -69,6 +72,13 @@ $(NET_CLI)/.ready: | $(VENV)/.product
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh-cli==0.45.1
 	@touch $@
+
+# If Hugging Face cannot be reached, that one test is skipped.
+$(MODEL): | $(VENV)/.product
+	$(PYTHON) -m venv $(VENV)/model
+	$(VENV)/model/bin/python $(PIP) --no-compile onnxruntime tokenizers huggingface_hub
+	-$(VENV)/model/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 \
+		tokenizer.json onnx/model_quantized.onnx --local-dir $(VENV)/model/minilm
 
 $(NPM_PREFIX)/.ready: Makefile | $(VENV)/.product
 	npm install --loglevel error --ignore-scripts --no-audit --no-fund --prefix $(@D) $(NPM_PACKAGES)

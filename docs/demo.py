@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from tallynode.node.executors.sandbox.support import why_unsupported
 
@@ -22,6 +23,15 @@ echo "$TALLYNODE_TASK_ID" >> runs.log
 prompt=$(cat)
 [ "$prompt" = "take your time" ] && sleep 60
 echo "$prompt" | tr a-z A-Z
+"""
+SPELL = """\
+import time
+
+def spell(word: str, pause: float = 0.3, *, task):
+    for letter in word:
+        time.sleep(pause)
+        task.charge(10)
+        yield letter.upper() + "\\n"
 """
 SELLER = """
 [market]
@@ -42,6 +52,14 @@ revision = "r1"
 price = { network = "mock:net", asset = "musd", amount = "2500" }
 command = ["./shout.sh"]
 writable = ["runs.log"]
+reservation_retention_secs = 604800
+
+[[services]]
+id = "spell"
+revision = "r1"
+price = { network = "mock:net", asset = "musd", amount = "5000", metered = true }
+function = "spell.py:spell"
+typed = true
 reservation_retention_secs = 604800
 """
 BUYER = """
@@ -95,11 +113,13 @@ class Node:
         )
 
     def show(self, *arguments: str, exits: int = 0, expect: str = "") -> str:
-        """Run a command and print its output. Stop the demo if the outcome is unexpected."""
+        """Run a command and print its output live. Stop the demo if the outcome is unexpected."""
         print(f"{self.directory.name}$ tallynode {shlex.join(arguments)}", flush=True)
-        done = self.run(*arguments)
-        output = (done.stdout + done.stderr).rstrip()
-        print(textwrap.indent(output, "    "), flush=True)
+        command, output = ["timeout", "120", *self._command(*arguments)], ""
+        with subprocess.Popen(command, stdout=PIPE, stderr=STDOUT, text=True) as done:
+            for line in done.stdout or ():
+                print(textwrap.indent(line.rstrip(), "    "), flush=True)
+                output += line
         if done.returncode != exits or expect not in output:
             sys.exit(f"demo: expected exit {exits} and {expect!r}; got exit {done.returncode}")
         return output
@@ -115,9 +135,12 @@ def trade(root: Path, cleanup: ExitStack) -> None:
     (seller.directory / "shout.sh").write_text(SHOUT)
     (seller.directory / "shout.sh").chmod(0o700)
     (seller.directory / "runs.log").touch()
+    (seller.directory / "spell.py").write_text(SPELL)
     if cause := why_unsupported():
         explain(f"The services get `sandbox = false`, because {cause}.")
-    seller.configure(SELLER.replace("command =", "sandbox = false\ncommand =") if cause else SELLER)
+    seller.configure(
+        SELLER.replace("revision =", "sandbox = false\nrevision =") if cause else SELLER
+    )
     buyer.configure(BUYER + seller.run("id").stdout)
     seller.start()
     buyer.start()
@@ -127,6 +150,13 @@ def trade(root: Path, cleanup: ExitStack) -> None:
     buyer.show("buy", "seller", "echo", "hello", "--task-id", "free", expect="hello")
     explain("The buyer pays for a task. The money is mock money, which has no value.")
     buyer.show("buy", "seller", "shout", "hello", "--task-id", "paid", expect="HELLO")
+
+    explain("A typed service refuses input that does not fit, before anything is paid.")
+    buyer.show("buy", "seller", "spell", "-i", "wrod=tally", exits=1, expect="'word' is missing")
+    explain("Its price is metered: the buyer pays 5000, sees each letter live, and is charged 50.")
+    spell = ("buy", "seller", "spell", "-i", "word=tally", "--task-id", "typed", "--follow")
+    buyer.show(*spell, expect="T\nA\nL\nL\nY")
+    buyer.show("order", "show", "seller", "typed", expect=" 50 musd")
 
     explain("A slow paid task starts, and the seller is killed with SIGKILL while it runs.")
     slow = ("buy", "seller", "shout", "take your time", "--task-id", "slow")

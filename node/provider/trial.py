@@ -135,13 +135,15 @@ class Trial:
             timeout_secs=spec.timeout_secs,
             max_output_bytes=spec.max_output_bytes,
             attachments=attachments,
-            result_file=result_file and str(result_file),
+            result_file=str(result_file) if result_file else None,
         )
         outcome = await self._run_to_end(job, report)
+        if spec.executor == "command" and not outcome.in_file:
+            outcome = replace(outcome, output=outcome.output.removesuffix(b"\n"))
         if outcome.kind == "completed" and outcome.in_file and result_file:
-            if (size_or_none := disk.regular_size(result_file)) is None:
+            if (written := disk.regular_size(result_file)) is None:
                 outcome = replace(outcomes.NO_RESULT_FILE, log=outcome.log)
-            elif size_or_none > job.max_output_bytes:
+            elif written > job.max_output_bytes:
                 outcome = replace(outcomes.too_much_output(job), log=outcome.log)
         outcome, unused = pricing.with_remainder(terms, terms.price, outcome, self._catalog.assets)
         is_refunded = outcome.kind in ("not_started", "lost") or (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.daemon import COMMAND, eventually, service
+from tests.support.daemon import COMMAND, MOCK, eventually, service
 from tests.support.netnode import DIAL_MODES, NetBuyer, Rig, completed, get, post, state_of
 
 PROMPTS = [
@@ -21,6 +21,7 @@ def pair(request, release, tmp_path_factory):
         service("free", default=True),
         service("paid", 25),
         service("script", 30, command=COMMAND),
+        service("by-rate") | {"price": MOCK | {"amount": "40", "per_kib": "5", "metered": True}},
     ]
     with Rig(tmp_path_factory.mktemp("pair")) as rig:
         daemon, net = rig.pair(release, services, request.param)
@@ -148,3 +149,8 @@ def test_odd_text_hashes_alike_on_both_sides(daemon, net_buyer, task_id):
         name = f'{task_id} "{number}" \U0001f600 א'
         assert net_buyer.buy(name, prompt) == completed(prompt)
         assert state_of(buy(daemon, name, "paid", prompt)) == completed(prompt)
+
+
+def test_net_pays_one_fixed_price_for_a_service_with_a_rate(daemon, net, net_buyer, task_id):
+    assert net_buyer.buy(task_id, "hi", "by-rate") == completed("hi")
+    assert sold(daemon, net, task_id)["charged"] == "45"

@@ -14,7 +14,7 @@ from tallynode.node.executors.launcher import Outcome
 from tallynode.node.executors.worker.pool import WorkerPool
 from tallynode.node.executors.worker.process import PendingJob
 from tallynode.node.provider import events as on
-from tallynode.node.provider import lifecycle, programs, recovery, refund_notes, rules, stop
+from tallynode.node.provider import launch, lifecycle, programs, recovery, refund_notes, rules, stop
 from tallynode.node.provider.events import Effect
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.reattach import ExternalRunTracker
@@ -66,6 +66,18 @@ def launch_before_the_claim_is_synced(patch):
 
     patch.setattr(AdmissionStore, "change", remember_the_store)
     patch.setattr(Transaction, "apply", apply_and_launch)
+
+
+def refund_one_unit_too_little(patch):
+    patch.setattr(workers, "SHARE_OF_SERVICES", 1)
+    patch.setattr(workers, "SHARE_METERED", 1)
+    with_remainder = launch.with_remainder
+
+    def one_less(*arguments):
+        outcome, remainder = with_remainder(*arguments)
+        return outcome, max(0, remainder - 1)
+
+    patch.setattr(launch, "with_remainder", one_less)
 
 
 def relaunch_after_a_restart(patch):
@@ -237,6 +249,7 @@ def keep_workers_across_revisions(patch):
     [
         (launch_before_the_claim_is_synced, "Durable"),
         (relaunch_after_a_restart, "Once"),
+        (refund_one_unit_too_little, "Accounted"),
         (start_outside_work_again, "Once"),
         (give_up_on_outside_work, "Re-attaches"),
         (quote_again_on_retry, "One charge"),

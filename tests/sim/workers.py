@@ -44,7 +44,8 @@ def with_rate(rng, service):
     """Return the service, perhaps with a price that is per KiB or, for a worker, metered."""
     if service.price is None:
         return service
-    metered = service.argv[0] == "/worker" and rng.random() < SHARE_METERED
+    is_pooled = service.executor == "worker" and not service.worker.reattach
+    metered = is_pooled and rng.random() < SHARE_METERED
     price = evolve(service.price, per_kib=rng.choice((0, 0, 13)), metered=metered)
     return evolve(service, price=price)
 

@@ -69,6 +69,14 @@ def old_a2a_python():
     return str(python)
 
 
+def model_environment():
+    """Return the environment of the guide's real model, which has the model in `minilm`."""
+    environment = ROOT / ".venv" / "model"
+    if not (environment / "minilm" / "onnx" / "model_quantized.onnx").exists():
+        pytest.skip("needs a small model from Hugging Face; `make test` downloads it")
+    return environment
+
+
 def token_bytecode():
     """Return tests/support/TestUSD.sol as the Makefile has compiled it, in hex."""
     path = INSTALLED / "token" / "TestUSD_sol_TestUSD.bin"

@@ -160,7 +160,15 @@ def deny(invocation: Invocation, peer: str, task_id: str, note: str) -> None:
 def _row(order: OrderView) -> tuple[object, ...]:
     state = order.state if order.place is None else f"{order.state}, place {order.place}"
     updated = timestamp(order.updated_at)
-    return peer_of(order), order.task_id, order.service, state, price(order), updated
+    return (
+        peer_of(order),
+        order.task_id,
+        order.service,
+        state,
+        price(order),
+        charged(order),
+        updated,
+    )
 
 
 def _filter_options(unresolved_help: str) -> Callable[[_Command], _Command]:
@@ -208,7 +216,9 @@ def list_orders(
             array.extend(page.items)
         array.close()
     elif rows := [_row(order) for page in pages for order in page.items]:
-        print_lines(table(rows, ("PEER", "TASK ID", "SERVICE", "STATE", "PRICE", "UPDATED")))
+        print_lines(
+            table(rows, ("PEER", "TASK ID", "SERVICE", "STATE", "PRICE", "CHARGED", "UPDATED"))
+        )
     else:
         is_filtered = wanted != OrderFilter()
         print_lines(["No order matches." if is_filtered else "This node has bought nothing."])

@@ -1,6 +1,7 @@
 """The `try` command, which runs one of this node's own services once."""
 
 import json
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -16,13 +17,17 @@ from tallynode.wire.artifacts import MAX_PROMPT_BYTES
 from tallynode.wire.typed_input import TypedInput
 
 if TYPE_CHECKING:
+    import trio
+
     from tallynode.config.model import Config
+    from tallynode.node.cli.support.following import LivePrinter
     from tallynode.node.executors.launcher import JobEvent
     from tallynode.node.provider.trial import Trial, TrialResult
 
 _STATES = {"not_started": "failed", "lost": "interrupted"}
 _MAX_JSON_RESULT_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 20
+_MAX_REPLY_BYTES = 1 << 16
 
 
 class TrialReport(Struct, kw_only=True):
@@ -39,17 +44,46 @@ class TrialReport(Struct, kw_only=True):
 
 
 class _Display:
-    """Shows what a running task reports, and answers its calls."""
+    """Shows what a running task reports. The user answers its questions, and it can buy nothing."""
 
-    def __init__(self, trial: "Trial", prints_output: bool) -> None:
-        self.printed_bytes = 0
+    def __init__(self, trial: "Trial", nursery: "trio.Nursery", printer: "LivePrinter") -> None:
+        self.printer = printer
         self.has_logged = False
-        self.progress = terminal.ProgressLine()
         self._trial = trial
-        self._prints_output = prints_output
+        self._nursery = nursery
 
     def report(self, event: "JobEvent") -> None:
-        pass
+        from tallynode.node.executors import launcher
+        from tallynode.wire.admin.follow import LogEvent, OutputEvent, ProgressEvent
+
+        match event:
+            case launcher.Progress():
+                self.printer.print(ProgressEvent(event.fraction, event.text))
+            case launcher.Output():
+                self.printer.print(OutputEvent(0, "", b64encode(event.data).decode()))
+            case launcher.Log():
+                self.has_logged = True
+                self.printer.print(LogEvent(event.text))
+            case launcher.Ask():
+                self.printer.note("The task asks:", *event.text.splitlines())
+                self._nursery.start_soon(self._read_reply, event.call)
+            case launcher.Buy():
+                why = "`tallynode try` buys nothing"
+                self._trial.respond(launcher.CallResult(event.call, error=why))
+
+    async def _read_reply(self, call: int) -> None:
+        import trio
+
+        from tallynode.node.executors.launcher import CallResult
+
+        line = await trio.to_thread.run_sync(_read_line, abandon_on_cancel=True)
+        ended = None if line else "standard input has ended, so there is no reply"
+        self._trial.respond(CallResult(call, line.removesuffix(b"\n"), ended))
+
+
+def _read_line() -> bytes:
+    with open(terminal.STDIN, "rb", buffering=0, closefd=False) as stdin:
+        return stdin.readline(_MAX_REPLY_BYTES)
 
 
 def _output_pieces(result: "TrialResult") -> Iterator[bytes]:
@@ -66,6 +100,7 @@ def _finish(
     service: str,
     result: "TrialResult",
     output: str | None,
+    display: _Display,
 ) -> None:
     outcome, price = result.outcome, result.price
     report = TrialReport(
@@ -86,9 +121,10 @@ def _finish(
         if output is not None:
             results.save(output, _output_pieces(result), size)
         elif not invocation.as_json:
-            terminal.print_pieces(_output_pieces(result))
+            display.printer.print_rest(_output_pieces(result))
+    display.printer.end_line()
     invocation.answer(report)
-    if not invocation.as_json:
+    if not (invocation.as_json or display.has_logged):
         terminal.print_note(*outcome.log.expandtabs().splitlines())
     if price is not None and not invocation.as_json:
         quoted, charged = (
@@ -124,23 +160,30 @@ def try_service(
 
     from tallynode.client.transfers import name_of
     from tallynode.config.load import load
+    from tallynode.node.cli.support.following import LivePrinter, printer_for
     from tallynode.node.provider.trial import Trial
+    from tallynode.node.support.errors import first_error
 
     async def run(config: "Config") -> None:
         async with Trial(config, service) as trial:
             schema = await trial.schema()
             if pairs or prompt is None:
-                given = inputs.typed_input(schema and json.loads(schema), prompt, pairs, attach)
+                given = inputs.typed_input(
+                    json.loads(schema) if schema else None, prompt, pairs, attach
+                )
             else:
                 files = tuple((path, name_of(path)) for path in attach)
                 given = TypedInput(read_prompt(prompt, MAX_PROMPT_BYTES), files)
-            display = _Display(trial, prints_output=output is None and not invocation.as_json)
-            try:
+            printer = printer_for(invocation) if output is None else LivePrinter(terminal.STDERR)
+            async with trio.open_nursery() as nursery:
+                display = _Display(trial, nursery, printer)
                 result = await trial.run(given, schema, display.report)
-            finally:
-                display.progress.clear()
-            _finish(invocation, config, service, result, output)
+                nursery.cancel_scope.cancel()
+            _finish(invocation, config, service, result, output, display)
 
     results.require_writable(output)
     with local_failures():
-        trio.run(run, load(invocation.config_path))
+        try:
+            trio.run(run, load(invocation.config_path))
+        except BaseExceptionGroup as errors:
+            raise first_error(errors) from None

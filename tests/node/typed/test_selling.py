@@ -6,9 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import trio
 
+from tallynode.client import AsyncClient
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
+from tallynode.node.gateway.card import AgentCards
+from tallynode.node.gateway.skills import parse_skill
+from tallynode.node.mcp.offers import OfferTools, PriceArguments
 from tests.support.daemon import MOCK, eventually, service
 from tests.support.netnode import get, post
 
@@ -40,6 +45,19 @@ def buy(buyer, service, task_id, **fields):
     return post(buyer, "/v1/buy", **ordered, prompt=json.dumps(fields))
 
 
+async def schemas_of_front_ends(buyer):
+    """Return the schema of `sized` as the gateway's card has it, and as the MCP tool gives it."""
+    async with AsyncClient(buyer.directory) as client:
+        skills = [parse_skill("any/sized", structured=False)]
+        cards = AgentCards(client, "gateway", skills)
+        await cards.refresh()
+        (extension,) = cards.card("http://gateway", skills)["capabilities"]["extensions"]
+        offer = await OfferTools(client, None).price(
+            PriceArguments(peer="seller", service="sized"), None
+        )
+    return extension["params"]["sized"], offer["input_schema"]
+
+
 def test_typed_input_is_described_checked_and_priced_by_its_size(daemons, tmp_path):
     words = service("words", 7, input_schema="slow.json", command=["cat"])
     seller = seller_of(daemons, typed("sized", amount="100", per_kib="10"), words).start()
@@ -62,6 +80,9 @@ def test_typed_input_is_described_checked_and_priced_by_its_size(daemons, tmp_pa
     for line in ("100 musd + 10 musd per KiB", "4194304", "10 min", "The text to repeat."):
         assert line in shown
     assert b"4194304" in buyer.cli("describe", "seller").stdout
+
+    card, tool = trio.run(schemas_of_front_ends, buyer)
+    assert card == tool == offer["input_schema"]
 
     sold = len(get(seller, "/v1/tasks")["items"])
     refused = buyer.cli("buy", "seller", "sized", "hello there")
