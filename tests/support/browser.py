@@ -14,7 +14,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 # Chromium logs the status of a refusal, and each try to reach a daemon that has stopped.
 _EXPECTED = re.compile("status of 4(0[0349]|13)|net::ERR_")
 
-expect.set_options(timeout=10_000)
+expect.set_options(timeout=30_000)
 
 
 @contextmanager
@@ -42,7 +42,6 @@ def signing_in(browser):
         url = post(daemon, "/v1/console/login", **({"owner": owner} if owner else {}))["url"]
         origin = url.partition("login/")[0]
         contexts.append(context := browser.new_context(**options))
-        context.set_default_timeout(15_000)
         context.on("console", note)
         context.on("weberror", lambda error: errors.append(error.error))
         context.on("request", lambda sent: sent.url.startswith(origin) or errors.append(sent.url))

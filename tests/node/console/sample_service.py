@@ -28,5 +28,4 @@ def translate(
 
 
 def broken(prompt):
-    print("opening the index", file=sys.stderr, flush=True)
     raise RuntimeError(f"The index is damaged.\nIt lacks {'many ' * 40}pages.")

@@ -137,7 +137,7 @@ def test_a_failed_sale_shows_everything_and_a_retired_one_keeps_its_outcome(pair
     expect(page.locator("#entries li")).to_have_count(1)
     press(page, "Index the archive", "link")
     expect(page.locator("#failure")).to_contain_text(f"It lacks {'many ' * 40}pages.")
-    expect(page.locator("#log")).to_contain_text("opening the index")
+    expect(page.locator("#log")).to_contain_text("sample_service.py")
     expect(page.locator("#input pre")).to_have_text("Index the archive")
     expect(page.locator("#timeline")).to_contain_text("Refunded 100 musd")
     expect(page.locator("#sum-earned dd")).to_have_text("0 musd")
