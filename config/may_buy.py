@@ -22,7 +22,7 @@ def read_may_buy(
 ) -> MayBuy:
     if not isinstance(entry.data["may_buy"], dict):
         raise entry.error("may_buy", f"must be a table, such as {_EXAMPLE}")
-    if service.worker is None or service.worker.builtin not in (None, "function"):
+    if service.executor != "worker" or "a2a" in entry or "temporal" in entry:
         raise entry.error("may_buy", "is only for a `function` or a `worker`, which can call `buy`")
     table = entry.table("may_buy")
     table.check_keys("a service's may_buy")

@@ -227,11 +227,8 @@ def for_task(db: Connection, admission_id: str) -> list[Order]:
 
 def spent_for_task(db: Connection, admission_id: str) -> int:
     """Return what the orders of a sold task count against its budget, in atomic units."""
-    return sum(
-        order.quoted.price.units
-        for order in for_task(db, admission_id)
-        if order.quoted is not None and order.spent_on is not None
-    )
+    counted = filter(None, map(hold_of, for_task(db, admission_id)))
+    return sum(money.units for _, money in counted)
 
 
 def unfinished(db: Connection) -> Iterator[Order]:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tallynode.node.gateway import outcomes, protocol
+from tallynode.node.gateway.partial_output import TurnStream
 from tallynode.node.gateway.protocol import (
     Code,
     Json,
@@ -19,6 +20,7 @@ from tallynode.node.gateway.protocol import (
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.gateway.tasks import GatewayTasks, TaskSnapshot
 from tallynode.wire import json_codec
+from tallynode.wire.admin.follow import OutputEvent, ProgressEvent
 
 # A stream yields None when nothing has changed, so that its reader can send a keep-alive.
 Events = AsyncGenerator[Json | None, None]
@@ -92,9 +94,15 @@ class A2aMethods:
                 )
         yield {"task": await self._tasks.document(snapshot, history_length)}
         last = (*protocol.TERMINAL, TaskState.INPUT_REQUIRED) if sent else protocol.TERMINAL
-        async with aclosing(self._tasks.changes(snapshot)) as changes:
+        stream = TurnStream(snapshot.turn)
+        async with aclosing(self._tasks.live_changes(snapshot)) as changes:
             while snapshot.state not in last:
                 new = await anext(changes)
+                if isinstance(new, ProgressEvent | OutputEvent):
+                    if isinstance(new, OutputEvent) or snapshot.state in protocol.ACTIVE:
+                        for event in stream.events(snapshot.turn, new):
+                            yield event
+                    continue
                 if new is None or (new.turn.key, new.outcome) == (
                     snapshot.turn.key,
                     snapshot.outcome,
@@ -102,8 +110,10 @@ class A2aMethods:
                     yield None
                     continue
                 snapshot, names = new, {"taskId": new.id, "contextId": new.turn.context}
+                if new.turn.key != stream.key:
+                    stream = TurnStream(new.turn)
                 for artifact in outcomes.artifacts(new.turn, new.outcome):
-                    yield {"artifactUpdate": names | {"artifact": artifact, "lastChunk": True}}
+                    yield stream.last_event(artifact)
                 status, metadata = (
                     outcomes.status(new.turn, new.outcome),
                     outcomes.metadata(new.turn),

@@ -83,6 +83,8 @@ def of_turn(turn: TurnView) -> TurnOutcome:
             "cancelled": TaskState.CANCELED,
         }
         return with_text(states[turn.ended], turn.reason)
+    if order.question is not None:
+        return TurnOutcome(TaskState.INPUT_REQUIRED, [MessagePart(text=order.question.text)])
     stage = purchases.stage_of(order)
     if stage is Stage.AWAITING_APPROVAL:
         return with_text(_STATES[stage], purchases.APPROVAL_NOTICE)
@@ -131,8 +133,9 @@ def reply(turn: TurnView, outcome: TurnOutcome) -> Message | None:
     """Return the agent's message for a turn, or None if the agent has nothing to say."""
     if not outcome.reply_parts:
         return None
+    suffix = f"-{turn.order.question.number}" if turn.order and turn.order.question else ""
     return Message(
-        message_id=f"{turn.key}-{outcome.state.name.lower()}",
+        message_id=f"{turn.key}-{outcome.state.name.lower()}{suffix}",
         role="ROLE_AGENT",
         parts=list(outcome.reply_parts),
         context_id=turn.context,

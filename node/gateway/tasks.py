@@ -8,6 +8,7 @@ retry or a restart therefore cannot buy the same message twice.
 import json
 import logging
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
 from typing import Literal
 
 import trio
@@ -23,8 +24,9 @@ from tallynode.node.gateway.protocol import Code, Json, Message, RpcError, TaskS
 from tallynode.node.gateway.skills import Skill, files_of, prompt_of
 from tallynode.node.support.aio import backoff
 from tallynode.wire import json_codec
-from tallynode.wire.admin import artifacts, conversations, orders
+from tallynode.wire.admin import artifacts, conversations, follow, orders
 from tallynode.wire.admin.conversations import TurnView
+from tallynode.wire.admin.follow import FollowOrder, OrderLine, OutputEvent, ProgressEvent
 from tallynode.wire.artifacts import MAX_INPUTS
 
 log = logging.getLogger(__name__)
@@ -32,12 +34,14 @@ log = logging.getLogger(__name__)
 # These are all the endpoints that the gateway may call.
 ENDPOINTS = (
     *purchases.ENDPOINTS,
+    *(follow.ORDER, orders.REPLY),
     *(conversations.ADOPT, conversations.ADD, conversations.END),
     *(conversations.SHOW, conversations.LIST),
     *(artifacts.BEGIN, artifacts.PIECE, artifacts.SEAL),
 )
 
 MAX_BEGINNING = 256  # This limits the purchases that the daemon has not taken over yet.
+MAX_REMEMBERED_REPLIES = 4096
 MAX_REASON_CHARS = 2000
 DAEMON_TIMEOUT_SECS = 30.0  # This is long enough for a stream to survive a daemon's restart.
 CANCEL_TIMEOUT_SECS = 20.0
@@ -58,6 +62,9 @@ class TaskSnapshot:
     @property
     def state(self) -> TaskState:
         return self.outcome.state
+
+
+_LiveItem = TaskSnapshot | OrderLine | Exception | None
 
 
 async def adopt_earlier_tasks(admin: AsyncClient, client: str) -> None:
@@ -84,6 +91,8 @@ class GatewayTasks:
         self._max_price = max_price
         self._client = client
         self._beginning: set[str] = set()
+        # The latest messages that answered a question, so that a retry cannot answer the next one.
+        self._replies: dict[tuple[str, str, str], None] = {}
 
     async def _turns(self, task: str, messages: bool = False) -> list[TurnView]:
         try:
@@ -133,6 +142,89 @@ class GatewayTasks:
                     raise
             yield changed
 
+    async def live_changes(
+        self, seen: TaskSnapshot
+    ) -> AsyncGenerator[TaskSnapshot | ProgressEvent | OutputEvent | None, None]:
+        """Do what `changes` does, and also yield the progress and output of the task's order."""
+        send, receive = trio.open_memory_channel[_LiveItem](0)
+        self._nursery.start_soon(self._send_changes, seen, send, scope := trio.CancelScope())
+        try:
+            async for item in receive:
+                if isinstance(item, Exception):
+                    raise item
+                if item is None or isinstance(item, TaskSnapshot | ProgressEvent | OutputEvent):
+                    yield item
+        finally:
+            scope.cancel()
+
+    async def _send_changes(
+        self,
+        seen: TaskSnapshot,
+        send: "trio.MemorySendChannel[_LiveItem]",
+        scope: trio.CancelScope,
+    ) -> None:
+        followed = None
+        with scope:
+            async with trio.open_nursery() as nursery, aclosing(self.changes(seen)) as changes:
+                try:
+                    while True:
+                        if (
+                            seen.turn.order
+                            and seen.state not in protocol.TERMINAL
+                            and followed != seen.turn.key
+                        ):
+                            followed = seen.turn.key
+                            # A structured result is an A2A object, of which a part means nothing.
+                            wanted = FollowOrder(
+                                seen.turn.order.peer, followed, output=not seen.turn.structured
+                            )
+                            nursery.start_soon(self._send_updates, wanted, send)
+                        await send.send(changed := await anext(changes))
+                        seen = changed or seen
+                except Exception as error:  # noqa: BLE001 - the error belongs to the stream's reader.
+                    await send.send(error)
+
+    async def _send_updates(
+        self,
+        wanted: FollowOrder,
+        send: "trio.MemorySendChannel[_LiveItem]",
+    ) -> None:
+        """Send an order's events, also across a restart of the daemon, until this is cancelled."""
+        while True:
+            with suppress(Failure):
+                async with aclosing(self._admin.lines(follow.ORDER, wanted)) as lines:
+                    async for line in lines:
+                        if isinstance(line, OutputEvent):
+                            wanted.offset = line.offset + len(line.data)
+                        elif isinstance(
+                            line, follow.OrderEndedEvent
+                        ) and not purchases.is_under_way(line.order):
+                            return
+                        await send.send(line)
+            await trio.sleep(RETRY_SECS)
+
+    async def _reply(self, message: Message, turn: TurnView) -> bool:
+        """Give the message to a running task that has asked a question. Return whether it was."""
+        key = turn.task, message.message_id, retries.digest_of(message)
+        if key in self._replies:
+            return True
+        if (order := turn.order) is None or order.question is None:
+            return False
+        if files_of(message, False):
+            raise RpcError(Code.INVALID_PARAMS, "the reply to this question can hold only text")
+        text = prompt_of(message, (), False)
+        try:
+            reply = orders.OrderReply(order.peer, turn.key, text, order.question.number)
+            await self._admin.call(orders.REPLY, reply)
+        except Failure as failure:
+            if purchases.is_retryable(failure):
+                raise
+            raise RpcError(Code.UNSUPPORTED_OPERATION, failure.detail) from None
+        self._replies[key] = None
+        if len(self._replies) > MAX_REMEMBERED_REPLIES:
+            del self._replies[next(iter(self._replies))]
+        return True
+
     async def send(self, message: Message, skill: Skill | None, named: str | None) -> TaskSnapshot:
         """Record a message, start buying it, and return its task.
 
@@ -158,6 +250,8 @@ class GatewayTasks:
         keys = retries.keys_of(message, skill.id, self._client)
         same_key = [turn for turn in earlier if turn.key in (*keys, *keys.values())]
         if any(retries.repeats(message, named, turn) for turn in same_key):
+            return await self.current(message.task_id)
+        if earlier and await self._reply(message, earlier[-1]):
             return await self.current(message.task_id)
         for key, earlier_key in keys.items():
             turn = await self._record(key, earlier_key, message, skill, earlier)
@@ -274,7 +368,7 @@ class GatewayTasks:
                 await trio.sleep(0.05)
                 turn = (await self._turns(task))[-1]
         state, why = (await self.snapshot(turn, with_result=False)).state, None
-        if state is TaskState.INPUT_REQUIRED:
+        if state is TaskState.INPUT_REQUIRED and not (turn.order and turn.order.question):
             await self._end(turn, "cancelled", "")
         elif state not in protocol.TERMINAL and (order := turn.order) is not None:
             reply = await self._admin.call(orders.CANCEL, orders.OrderKey(order.peer, turn.key))

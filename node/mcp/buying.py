@@ -1,8 +1,10 @@
 """The tools that buy. The daemon's spend policy decides; nothing here can change or skip it."""
 
+import json
 import logging
 import os
 from base64 import b64encode
+from contextlib import aclosing, suppress
 from decimal import Decimal
 from typing import Annotated
 
@@ -24,12 +26,12 @@ from tallynode.node.mcp.tool import (
     ToolError,
 )
 from tallynode.node.support.aio import backoff
-from tallynode.wire.admin import orders
+from tallynode.wire.admin import follow, orders
 from tallynode.wire.admin.orders import MaxPrice, OrderKey, OrderView
 
 log = logging.getLogger(__name__)
 
-ENDPOINTS = (*purchases.ENDPOINTS, orders.SHOW)
+ENDPOINTS = (*purchases.ENDPOINTS, orders.SHOW, orders.REPLY, follow.ORDER)
 
 WAIT_SECS = 25  # This is well within the 60 s after which many clients abandon a call.
 MAX_WAIT_SECS = 600
@@ -73,6 +75,7 @@ _NEXT = {
     Stage.IN_DOUBT: purchases.DOUBT_NOTICE,
 }
 _NEXT[Stage.RUNNING] = _NEXT[Stage.BUYING]
+_REPLY_NEXT = "The task waits for an answer to its question. Call `reply`, which costs nothing."
 _UNSUCCESSFUL = (Stage.FAILED, Stage.CANCELLED, Stage.REFUSED, Stage.IN_DOUBT)
 
 
@@ -104,6 +107,16 @@ class StatusArguments(CancelArguments, frozen=True):
     offset: Annotated[int, Meta(ge=0, description="The `next_offset` of a long result.")] = 0
 
 
+class ReplyArguments(CancelArguments, frozen=True):
+    """The purchase whose task has asked a question, and the answer."""
+
+    text: str
+    question_number: (
+        Annotated[int, Meta(ge=1, le=2**31, description="This makes a retry safe.")] | None
+    ) = None
+    wait_secs: Wait = WAIT_SECS
+
+
 @define
 class _Attempt:
     """One request to buy, which outlives the call that made it."""
@@ -117,6 +130,14 @@ def _prefixed(task_id: str) -> str:
     return TASK_ID_PREFIX + task_id.removeprefix(TASK_ID_PREFIX)
 
 
+def _note_of(line: follow.OrderLine) -> JsonObject | None:
+    if isinstance(line, follow.OutputEvent):
+        return {"output_base64": line.base64} if line.base64 else {"output": line.text}
+    if isinstance(line, follow.ProgressEvent):
+        return {"progress": line.fraction, "text": line.text}
+    return None
+
+
 def _lower_cap(operator_cap: str | None, model_cap: str | None) -> str | None:
     """Return the lower of two price limits, which must be written in the same units."""
     if operator_cap is None or model_cap is None:
@@ -128,7 +149,7 @@ def _lower_cap(operator_cap: str | None, model_cap: str | None) -> str | None:
 
 
 class BuyingTools:
-    """The tools `buy`, `status` and `cancel`. `max_price` is the operator's limit for one task."""
+    """The tools `buy`, `status`, `reply` and `cancel`. `max_price` is the operator's cap."""
 
     def __init__(self, nursery: trio.Nursery, admin: AsyncClient, max_price: str | None) -> None:
         self._nursery = nursery
@@ -153,6 +174,13 @@ class BuyingTools:
                 "A purchase's state and result. Pays nothing.",
                 StatusArguments,
                 self.status,
+            ),
+            Tool(
+                "reply",
+                "Answer the question of a purchase whose state is input_required. Pays nothing.",
+                ReplyArguments,
+                self.reply,
+                writes=True,
             ),
             Tool(
                 "cancel",
@@ -203,6 +231,13 @@ class BuyingTools:
         key = arguments.peer, _prefixed(arguments.task_id)
         found = await self._watch(key, self._attempts.get(key), arguments.wait_secs, progress)
         return await self._answer(key, *found, arguments.offset)
+
+    async def reply(self, arguments: ReplyArguments, progress: ReportProgress) -> JsonObject:
+        key = arguments.peer, _prefixed(arguments.task_id)
+        reply = orders.OrderReply(*key, arguments.text, arguments.question_number)
+        await self._admin.call(orders.REPLY, reply)
+        found = await self._watch(key, None, arguments.wait_secs, progress)
+        return await self._answer(key, *found, 0)
 
     async def cancel(self, arguments: CancelArguments, _: ReportProgress) -> JsonObject:
         key = arguments.peer, _prefixed(arguments.task_id)
@@ -270,12 +305,41 @@ class BuyingTools:
                     )
                     answer |= {"state": "unknown", "next": advice}
                 raise ToolError(answer) from None
-            if stage not in active or (now := trio.current_time()) >= deadline:
+            has_question = order is not None and order.question is not None
+            if stage not in active or has_question or (now := trio.current_time()) >= deadline:
                 return stage, order
             if stage is not reported or now - reported_at >= PROGRESS_SECS:
                 reported, reported_at = stage, now
-                await progress(f"task {key[1]}: {stage}")
+                await progress.send(f"task {key[1]}: {stage}")
+            # Output that is fetched counts as read, so none is fetched for a client that sees none.
+            if progress.has_asked and order is not None and stage is not Stage.AWAITING_APPROVAL:
+                with trio.move_on_at(deadline):
+                    await self._report_updates(order, progress)
             await trio.sleep(next(pauses))
+
+    async def _report_updates(self, order: OrderView, progress: ReportProgress) -> None:
+        """Send the task's progress and output as notifications, until the task asks or ends.
+
+        Each message is JSON, so that the peer's text can only be a string in a named field.
+        """
+        wanted = follow.FollowOrder(order.peer, order.task_id)
+
+        async def show_life() -> None:
+            while True:
+                await trio.sleep(PROGRESS_SECS)
+                await progress.send(f"task {order.task_id}: in progress")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(show_life)
+            with suppress(Failure):  # The next poll reports the failure.
+                async with aclosing(self._admin.lines(follow.ORDER, wanted)) as lines:
+                    async for line in lines:
+                        if (note := _note_of(line)) is None:
+                            break
+                        await progress.send(
+                            json.dumps({"task_id": order.task_id, **note}, ensure_ascii=False)
+                        )
+            nursery.cancel_scope.cancel()
 
     async def _answer(
         self, key: tuple[str, str], stage: Stage, order: OrderView | None, offset: int
@@ -290,6 +354,9 @@ class BuyingTools:
             answer["refunded"] = True
         if stage in _NEXT:
             answer["next"] = _NEXT[stage]
+        if (question := order.question) is not None:
+            answer |= {"state": order.state, "next": _REPLY_NEXT}
+            answer |= {"question": question.text, "question_number": question.number}
         if order.place is not None:
             answer["place"] = order.place
         if stage is Stage.COMPLETED:

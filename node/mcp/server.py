@@ -16,7 +16,7 @@ from mcp.shared.exceptions import MCPError
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.mcp import buying, market, offers
-from tallynode.node.mcp.tool import JsonObject, Tool, ToolError
+from tallynode.node.mcp.tool import JsonObject, ReportProgress, Tool, ToolError
 from tallynode.wire.admin.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ def make_server(tools: Sequence[Tool]) -> Server[Any]:
         if (tool := by_name.get(request.name)) is None:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {request.name[:64]!r}")
         steps = itertools.count(1)
+        has_asked = (context.meta or {}).get("progress_token") is not None
 
         async def progress(message: str) -> None:
             await context.session.report_progress(next(steps), message=message)
@@ -75,7 +76,9 @@ def make_server(tools: Sequence[Tool]) -> Server[Any]:
         try:
             if calls > MAX_CALLS:
                 raise Failure("busy", f"{MAX_CALLS} calls are under way; this one did nothing")
-            return _result(await tool.call(request.arguments or {}, progress))
+            return _result(
+                await tool.call(request.arguments or {}, ReportProgress(progress, has_asked))
+            )
         except ToolError as error:
             return _result(error.answer, is_error=True)
         except Failure as failure:

@@ -12,9 +12,16 @@ from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 
 JsonObject = dict[str, Any]  # A tool's answer or a JSON Schema, in the form that the SDK takes.
-ReportProgress = Callable[[str], Awaitable[None]]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Peer = Annotated[Name, msgspec.Meta(description="A peer's name or node id.")]
+
+
+@frozen
+class ReportProgress:
+    """Sends notifications of progress. They reach the client only if it `has_asked` for them."""
+
+    send: Callable[[str], Awaitable[None]]
+    has_asked: bool
 
 
 class ToolArguments(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):

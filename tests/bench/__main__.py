@@ -10,13 +10,14 @@ import pytest
 
 from tests.bench.crowd import crowd
 from tests.bench.floors import floors
+from tests.bench.live import live
 from tests.bench.report import print_table
 from tests.bench.sandbox import sandbox
 from tests.bench.scenarios import empty, history, idle, status, unresolved
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (floors, empty, history, status, idle, unresolved, crowd, sandbox)
+    for scenario in (floors, empty, history, status, idle, unresolved, crowd, sandbox, live)
 }
 
 

@@ -1,4 +1,4 @@
-"""Fuzz targets for the worker protocol and the runner protocol."""
+"""Fuzz targets for the worker protocol, the runner protocol, and what a running task reports."""
 
 import json
 from functools import partial
@@ -8,6 +8,8 @@ import msgspec
 from tallynode.node.executors.launcher import Answer, Job, Outcome, Program
 from tallynode.node.executors.runner import protocol as runner_protocol
 from tallynode.node.executors.worker import protocol as worker_protocol
+from tallynode.wire.a2a import live
+from tallynode.wire.msgpack_codec import dump, load
 from tests.fuzz.harness import Target
 from tests.fuzz.mutations import as_bytes, as_json, as_msgpack
 
@@ -31,6 +33,9 @@ ANSWERS = [
     {"not_started": "why"},
     {"handle": "name"},
     {"unknown": "why"},
+    {"progress": 0.5, "text": "half", "output": "é"},
+    {"output_base64": "AAAA", "ask": "Which?", "call": 1},
+    {"buy": {"peer": "any", "service": "embed", "input": {"text": "é"}}, "call": 2},
 ]
 
 
@@ -42,6 +47,7 @@ def _lines(data):
             assert isinstance(line.id, str | None)
         elif not isinstance(reply := worker_protocol.parse_line(line), str):
             msgspec.msgpack.encode(reply.outcome(JOB))  # The runner must be able to encode this.
+            msgspec.msgpack.encode(reply.events())
 
 
 class _Stream:
@@ -76,7 +82,21 @@ def _runner(decoder, *messages):
     return Target(partial(_frames, decoder), valid, _framed, runner_protocol.BadMessage)
 
 
+def _news(data):
+    msgspec.json.encode(live.EventMaker(skip=1).events(load(data, live.News)))
+
+
+NOTE = live.ProgressNote(1, 2, 0.5, "half")
 TARGETS = {
+    "task news": Target(_news, [dump(live.News("café".encode(), (NOTE,), True))]),
+    "follow request": Target(
+        partial(load, kind=live.FollowRequest),
+        [dump(live.FollowRequest("t", live.Position(), True))],
+    ),
+    "question": Target(partial(load, kind=live.Question), [dump(live.Question(1, "Which?", 60))]),
+    "reply request": Target(
+        partial(load, kind=live.ReplyRequest), [dump(live.ReplyRequest("t", 1, "this"))]
+    ),
     "worker line": Target(
         _lines,
         [json.dumps({"id": "id"} | answer).encode() for answer in ANSWERS],

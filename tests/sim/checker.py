@@ -9,6 +9,7 @@ import trio
 from attrs import Factory, define
 from blake3 import blake3
 
+from tests.sim import task_calls
 from tests.sim.fairness import Fairness
 from tests.sim.launcher import LONGEST_PREFLIGHT_SECS
 from tests.sim.work import Work
@@ -39,6 +40,9 @@ class Trade:
     refunds_failure: bool = False
     ending: str | None = None
     cancel_asked: bool = False
+    replies: set = Factory(set)  # The replies that its buyer has tried to send.
+    unanswered_at: float | None = None  # When its open question may expire.
+    left_unanswered: bool = False
     by_hand: bool = False  # Its order may have been begun by `order prepare`, and not by `buy`.
     submitted_raw: bool = False  # Its buyer sent a submit of which its order knows nothing.
     by_operator: set = Factory(set)
@@ -145,7 +149,11 @@ class Checker:
         trade.ending = ending
         self._sim.note(host, "task", ending, trade)
         if ending in ("cancelled", "withdrawn"):
-            self.require(trade.cancel_asked, "Owned", trade, "cancelled, and not by its owner")
+            if trade.unanswered_at is not None and trio.current_time() >= trade.unanswered_at:
+                trade.left_unanswered = True
+                self._sim.note(host, "question", "expired", trade)
+            is_owners = trade.cancel_asked or trade.left_unanswered
+            self.require(is_owners, "Owned", trade, "cancelled, and not by its owner")
         elif ending == "killed":
             self.fairness.task_killed(host, trade)
 
@@ -165,6 +173,7 @@ class Checker:
         self._sim.note(host, "ledger", "charge", f"{quote_id[:8]} for {trade}")
         self.require(trade.charge is None, "One charge", trade, "charged a second time")
         trade.charge = quote_id
+        task_calls.check_purchase(self._sim, trade)
         offered = self._prices[self._reservations[self._quotes[quote_id]][1]]
         amount = self._ledger.charged[quote_id]
         self.require(amount == offered, "Paid", trade, f"charged {amount}, offered at {offered}")

@@ -110,6 +110,8 @@ def _excuse(trade):
     """Return why a buyer may have neither the result nor the money, or None."""
     if trade.told == "cancelled" and trade.cancel_asked and trade.job:
         return "the buyer cancelled a task that had begun"
+    if trade.told == "cancelled" and trade.left_unanswered:
+        return "the buyer left a question unanswered"
     if trade.lapsed:
         return "the buyer did not collect the result in time"
     if trade.told == trade.ending == "failed" and not trade.refunds_failure:

@@ -20,7 +20,7 @@ from tallynode.journal import database
 from tallynode.node.artifacts import tasks
 from tallynode.node.recovery.audit import audit
 from tallynode.wire.identity import Identity
-from tests.sim import buy_any, faults, final_checks, users, work, workers
+from tests.sim import buy_any, faults, final_checks, task_calls, users, work, workers
 from tests.sim.checker import DAY_NS, Checker
 from tests.sim.external_work import ExternalSystem
 from tests.sim.rows import Rows
@@ -152,7 +152,7 @@ class Simulation:
                 services=(self._service("free", None), self._service("paid", 1000)),
             )
             rows = stack.enter_context(closing(Rows(journal, self.names)))
-            self.hosts[name] = Host(self, name, self.priced(config), rows)
+            self.hosts[name] = Host(self, name, task_calls.with_may_buy(self.priced(config)), rows)
 
     def _service(self, name, price):
         choose = self.rng.choice

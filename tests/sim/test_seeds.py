@@ -39,6 +39,10 @@ HARD_CASES = (
     ("stop", "waits for a task"),
     ("reload", "revision replaced"),
     ("result", "downloaded"),
+    ("question", "answered"),
+    ("question", "expired"),
+    ("task purchase", "paid"),
+    ("task purchase", "over budget"),
     ("fair", "the money"),
     ("fair", "the result"),
 )

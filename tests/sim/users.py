@@ -7,7 +7,7 @@ from tallynode.node.requester.events import Resolve
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief, State
 from tallynode.wire.payments.proof import Proof
-from tests.sim import faults
+from tests.sim import faults, task_calls
 from tests.sim.buy_any import buy_from_any
 from tests.sim.work import RESULT_BYTES, Work, prompt_for
 
@@ -148,6 +148,9 @@ def choose_purchase(sim):
         return probe_others_task, sim, buyer, seller
     if sim.rng.random() < 0.1:
         return buy_from_any, sim, buyer
+    able = task_calls.sellers_that_can_call(sim)
+    if able and sim.rng.random() < task_calls.SHARE_OF_PURCHASES:
+        return task_calls.buy_task_with_calls, sim, sim.rng.choice(able), sim.rng.choice(_TASK_IDS)
     if sim.rng.random() < SHARE_OF_DISTURBED:
         return buy_while_disturbed, sim, buyer, seller
     return buy_task, sim, buyer, seller, sim.rng.choice(_TASK_IDS)

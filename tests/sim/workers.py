@@ -10,12 +10,14 @@ import json
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 
 import trio
 from attrs import Factory, define, evolve
 
 from tallynode.config.model import WorkerSettings
 from tallynode.node.executors.process import SpawnFailed
+from tests.sim import task_calls
 from tests.sim.work import Work
 
 SHARE_OF_SERVICES = 0.6
@@ -58,6 +60,7 @@ class Attempt:
     has_begun: bool = False
     answer: str | None = None
     cancelled: trio.Event = Factory(trio.Event)
+    has_news: trio.Event = Factory(trio.Event)  # The job's question has a reply, or is cancelled.
 
 
 class Spawner:
@@ -149,6 +152,9 @@ class Process:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if request["type"] == "cancel" and request["id"] in self._attempts:
                     self._attempts[request["id"]].cancelled.set()
+                    self._attempts[request["id"]].has_news.set()
+                elif request["type"] == "reply" and request["id"] in self._attempts:
+                    task_calls.reply_received(self._host, self._attempts[request["id"]], request)
                 elif request["type"] == "run" and self._is_serial:
                     await self._perform(self._begin(request))
                 elif request["type"] == "run":
@@ -175,6 +181,8 @@ class Process:
     async def _perform(self, attempt):
         job, work = attempt.job, Work.of(attempt.job.prompt)
         ending = work.ending
+        if not self._is_serial:  # A serial worker here would not read the result of a call.
+            await task_calls.make_calls(self._host, attempt, partial(self._write, job))
         with trio.move_on_after(work.seconds):
             await attempt.cancelled.wait()
             ending = "cancelled"
@@ -189,5 +197,8 @@ class Process:
         else:
             reply = {"result": work.result.decode()}
         attempt.answer, reply["charge"] = ending, work.charge
+        self._write(job, **reply)
+
+    def _write(self, job, **members):
         with suppress(BrokenPipeError):
-            os.write(self._output.fileno(), json.dumps({"id": job.id, **reply}).encode() + b"\n")
+            os.write(self._output.fileno(), json.dumps({"id": job.id, **members}).encode() + b"\n")

@@ -6,8 +6,10 @@ The message that is sent has the admission's id. The handle is the id of the age
 import asyncio
 import ssl
 import time
+import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -18,9 +20,11 @@ from a2a.types import TaskState
 from a2a.utils import errors
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 
-from tallynode import Cancelled, Failed, Handle, NotStarted, Retry, Task, Unknown
-from tallynode.node.executors.adapters import artifacts
+from tallynode import Cancelled, CannotAsk, Failed, Handle, NotStarted, Retry, Task, Unknown
+from tallynode.node.executors.adapters import agent_updates, artifacts
+from tallynode.node.executors.adapters.agent_updates import UpdateReporter
 from tallynode.node.executors.adapters.serving import LATE_START_SECS, serve, task_metadata
+from tallynode.wire.a2a.live import MAX_QUESTION_BYTES
 
 CALL_TIMEOUT_SECS = 30
 HEALTH_CALL_TIMEOUT_SECS = 4
@@ -105,13 +109,14 @@ def _outcome(agent_task: a2a.Task) -> str | bytes:
 
 
 class AgentAdapter:
-    """Sends each task to the agent at most once, and then polls for the result."""
+    """Sends each task to the agent at most once, and then follows it to its result."""
 
     def __init__(self, url: str, token_header: str | None) -> None:
         self._url = httpx.URL(url)
         self._token_header = token_header
         self._http: httpx.AsyncClient | None = None
         self._client: Client | None = None
+        self._streaming_client: Client | None = None
 
     async def health(self, task: Task) -> None:
         """Read the agent's card, which may be a static file, and then call the agent itself."""
@@ -154,17 +159,65 @@ class AgentAdapter:
         client = await self._connect(task)
         if task.handle is None:
             return Handle(await self._find(client, task))
-        since = time.monotonic()
+        since, reporter, answered = time.monotonic(), UpdateReporter(task), None
         while (agent_task := await self._get(client, task.handle)).status.state not in _ENDED:
-            if wanted := _WAITS_FOR.get(agent_task.status.state):
-                # The agent's task is paused, so no work continues even if the cancel fails.
-                with suppress(errors.A2AError):
-                    await client.cancel_task(a2a.CancelTaskRequest(id=task.handle))
-                text = artifacts.text_of(agent_task.status.message)
-                raise Failed(f"the agent needs {wanted}" + (f": {text}" if text else ""))
+            reporter.report(agent_task)
+            # The agent may show its question for a moment after it has received the reply.
+            if agent_task.status.state in _WAITS_FOR and agent_task.status != answered:
+                await self._answer(client, task, agent_task)
+                since, answered = time.monotonic(), agent_task.status
+            elif agent_task.status != answered and await self._follow(agent_task, reporter):
+                since = time.monotonic()
             pause = (time.monotonic() - since) / 10
             await asyncio.sleep(min(max(pause, SHORTEST_POLL_SECS), LONGEST_POLL_SECS))
         return _outcome(agent_task)
+
+    async def _follow(self, agent_task: a2a.Task, reporter: UpdateReporter) -> bool:
+        """Report the events of the task's stream, and return whether the task stopped working.
+
+        A stream only makes reports arrive sooner. Polling takes over if the stream fails.
+        """
+        if self._streaming_client is None:
+            return False
+        updates: Any = self._streaming_client.subscribe(
+            a2a.SubscribeToTaskRequest(id=agent_task.id)
+        )
+        with suppress(errors.A2AError, Failed):
+            async with aclosing(updates):
+                async for update in updates:
+                    agent_updates.apply(agent_task, update)
+                    reporter.report(agent_task)
+                    if agent_task.status.state in (*_ENDED, *_WAITS_FOR):
+                        return True
+        return False
+
+    async def _answer(self, client: Client, task: Task, agent_task: a2a.Task) -> None:
+        """Put the agent's question to the buyer and send the reply, or else fail the task."""
+        text, reply = artifacts.text_of(agent_task.status.message), None
+        if agent_task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED:
+            question = text.encode()[:MAX_QUESTION_BYTES].decode(errors="ignore")
+            with suppress(CannotAsk):
+                reply = await task.ask(question or "The agent needs more input.")
+        if reply is None:
+            # The agent's task is paused, so no work continues even if the cancel fails.
+            with suppress(errors.A2AError):
+                await client.cancel_task(a2a.CancelTaskRequest(id=agent_task.id))
+            wanted = _WAITS_FOR[agent_task.status.state]
+            raise Failed(f"the agent needs {wanted}" + (f": {text}" if text else ""))
+        message = a2a.Message(
+            message_id=str(uuid.uuid4()),
+            task_id=agent_task.id,
+            context_id=agent_task.context_id,
+            role=a2a.Role.ROLE_USER,
+            parts=[a2a.Part(text=reply)],
+        )
+        context = ClientCallContext(timeout=task.deadline - task.started_at + CALL_TIMEOUT_SECS)
+        replies: Any = client.send_message(a2a.SendMessageRequest(message=message), context=context)
+        try:
+            async with aclosing(replies):
+                await anext(replies)
+        except errors.A2AError as error:  # If the agent still waits, the buyer is asked again.
+            raise Retry("the agent did not take the reply") from error
 
     async def abort(self, task: Task) -> object:
         client = await self._connect(task)
@@ -235,6 +288,8 @@ class AgentAdapter:
             supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
         )
         self._client = ClientFactory(config).create(card)
+        if card.capabilities.streaming:
+            self._streaming_client = ClientFactory(replace(config, streaming=True)).create(card)
         return self._client
 
     def _open(self, secrets: Mapping[str, str]) -> httpx.AsyncClient:

@@ -24,11 +24,18 @@ def result_of_message(message: Message) -> str | bytes:
     return _result([Artifact(artifact_id=message.message_id, parts=message.parts)])
 
 
+def text_of_artifacts(artifacts: Sequence[Artifact]) -> str | None:
+    """Return the artifacts as one text, or None if any part is not text."""
+    if not all(part.HasField("text") for artifact in artifacts for part in artifact.parts):
+        return None
+    # A streamed artifact has one part for each piece, so its parts are joined directly.
+    return "\n".join("".join(part.text for part in artifact.parts) for artifact in artifacts)
+
+
 def _result(artifacts: Sequence[Artifact]) -> str | bytes:
+    if (text := text_of_artifacts(artifacts)) is not None:
+        return text
     parts = [part for artifact in artifacts for part in artifact.parts]
-    if all(part.HasField("text") for part in parts):
-        # A streamed artifact has one part for each piece, so its parts are joined directly.
-        return "\n".join("".join(part.text for part in artifact.parts) for artifact in artifacts)
     if len(artifacts) == 1 and all(part.HasField("raw") for part in parts):
         return b"".join(part.raw for part in parts)
     if len(parts) == 1:

@@ -144,6 +144,15 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
             check(buying, "post", f"/v1/orders/{step}", **order)
         eventually(lambda: check(selling, "get", "/v1/tasks/show", **task)["state"] != "running")
         check(selling, "get", "/v1/tasks/output", **task)
+        for api, path, key in (
+            (selling, "/v1/tasks/follow", task),
+            (buying, "/v1/orders/follow", order),
+        ):
+            line = json.loads(api.call("GET", f"{path}?{urlencode(key)}").body)
+            [content] = document["paths"][path]["get"]["responses"]["200"]["content"].values()
+            assert line["type"] == "ended" and conforms(line, content["schema"], document)
+            untried.remove(("get", path))
+        check(buying, "post", "/v1/orders/reply", 409, **order, text="yes")
         ref = f"blob:{blake3(b'file').hexdigest()}"
         check(buying, "post", "/v1/artifacts/begin", ref=ref, size=4)
         check(buying, "put", "/v1/artifacts/piece", ref=ref, offset=0)
@@ -212,7 +221,7 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
         ("post", "/v1/market/cancel_payout"),
         ("post", "/v1/market/record_payout"),
     }
-    assert untried == {("get", "/v1/events"), *needs_a_chain}
+    assert untried == {("get", "/v1/events"), ("post", "/v1/orders/reply"), *needs_a_chain}
 
 
 def test_the_manual_and_the_declarations_name_the_routes_that_exist(pair):

@@ -22,6 +22,7 @@ READS = "info balance statement search listing inbox tasks show fetch"
 REACHABLE = {
     *("GET /v1/status", "GET /v1/find", "GET /v1/describe", "GET /v1/orders/show"),
     *("POST /v1/buy", "POST /v1/orders/cancel", "GET /v1/orders/result"),
+    *("GET /v1/orders/follow", "POST /v1/orders/reply"),
     *(f"GET /v1/market/{name}" for name in READS.split()),
     *(f"POST /v1/market/{name}" for name in ("hire", "post", "apply", "unlist", "do")),
 }
@@ -73,7 +74,7 @@ async def test_the_manuals_example_buys_from_net(mesh, net, profiles):
         ask = Model(client)
         names = {tool.name for tool in (await client.list_tools()).tools}
         others = {name for name in names if not name.startswith("market")}
-        assert others == {"find", "price", "buy", "status", "cancel"} and names > others
+        assert others == {"find", "price", "buy", "status", "reply", "cancel"} and names > others
         lines = blocks(example, "text")[0].splitlines()
         for line, shown in zip(lines[::2], lines[1::2], strict=True):
             tool, _, given = line.partition(" ")

@@ -41,9 +41,18 @@ class Sample(AgentExecutor):
     async def execute(self, context, event_queue):
         prompt = context.get_user_input()
         verb, _, rest = prompt.partition(" ")
-        note(f"start {context.message.metadata['tallynode']['task_id']}")
+        if context.current_task is None:
+            note(f"start {context.message.metadata['tallynode']['task_id']}")
         if verb == "message":
             await event_queue.enqueue_event(new_text_message(rest))
+            return
+        if context.current_task is not None:  # This message is the reply to a question.
+            task = TaskUpdater(event_queue, context.task_id, context.context_id)
+            await task.start_work(task.new_agent_message([Part(text="writing")]))
+            await task.add_artifact([Part(text=prompt)], "story")
+            await opened(prompt)
+            await task.add_artifact([Part(text=", the end")], "story", append=True)
+            await task.complete()
             return
         if verb == "hesitate":  # So the sender has no task id until the gate opens.
             await opened(rest)

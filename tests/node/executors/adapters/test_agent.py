@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 
+from tallynode.client import Client
 from tests.support.daemon import eventually
 from tests.support.external import NET_VERSIONS
 from tests.support.manual import documented_service
@@ -24,7 +25,7 @@ class Shop(ExitStack):
         self.directory, self.port = directory, free_tcp_port()
         self.away = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.start_agent()
-        rig = self.enter_context(Rig(directory))
+        rig = self.rig = self.enter_context(Rig(directory))
         self.daemon = rig.daemon([self.service("research")])
         (self.daemon.directory / "agent.key").write_text(f"{TOKEN}\r\n")
         self.daemon.node["log_level"] = "debug"
@@ -193,3 +194,20 @@ def test_tasks_outlive_the_worker_and_the_daemon(shop):
     for task_id in ("first", "second", "nameless"):
         assert (shop.seen(f"start {task_id}"), shop.seen(f"cancel {task_id}")) == (1, 0)
         assert task_id not in queued
+
+
+def test_a_tallynode_answers_the_agent_and_follows_its_output(shop):
+    buyer = shop.rig.daemon(name="follower")
+    buyer.peers = [shop.daemon.as_peer()]
+    seen = []
+    with Client(buyer.start().directory) as client:
+        task = client.start(shop.daemon.name, "research", "ask which year?")
+        for event in task.events():
+            seen.append((event.type, event.text))
+            if event.type == "question":
+                task.reply("1984")
+            elif event.type == "output":
+                (shop.directory / "1984").touch()
+    assert seen[:3] == [("question", "which year?"), ("progress", "writing"), ("output", "1984")]
+    assert "".join(text for kind, text in seen if kind == "output") == "1984, the end"
+    assert (event.order.result, event.order.charged) == ("1984, the end", 2500)
