@@ -169,6 +169,13 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
         eventually(lambda: selling.call("POST", "/v1/tasks/forget", task).status == 200)
         check(buying, "get", "/v1/orders/show", **order)
         check(buying, "get", "/v1/orders/show", 404, peer="seller", task_id="absent")
+        slow = {"peer": "seller", "task_id": "slow", "service": "paid", "prompt": "sleep:600"}
+        check(buying, "post", "/v1/buy", **slow, wait=False)
+        slow = task | {"task_id": "slow"}
+        check(selling, "post", "/v1/tasks/cancel", **slow)
+        eventually(
+            lambda: selling.get("/v1/tasks/show?" + urlencode(slow))["payment"] == "refunded"
+        )
         order, task = pay("stranded")
         lines = sold() + bought()
     use_the_market(check, selling, buying)
