@@ -32,7 +32,7 @@ def test_no_seed_breaks_an_invariant():
 
 
 def believe_success(patch):
-    async def settle(on_chain, facilitator, payload, requirements):
+    async def settle(on_chain, facilitator, payload, requirements, **options):
         signed, network = on_chain.authorization, on_chain.asset.network
         transaction = await facilitator.settle(payload, requirements, network, signed.value)
         if isinstance(status := await on_chain.status(), Used):
@@ -43,7 +43,7 @@ def believe_success(patch):
 
 
 def believe_failure(patch):
-    async def settle(on_chain, facilitator, payload, requirements):
+    async def settle(on_chain, facilitator, payload, requirements, **options):
         network, amount = on_chain.asset.network, on_chain.authorization.value
         with suppress(Undecided):
             await facilitator.settle(payload, requirements, network, amount)
@@ -55,7 +55,7 @@ def believe_failure(patch):
 
 
 def settle_with_no_intent(patch):
-    async def skip(progress):
+    async def skip(progress, tracker):
         pass
 
     patch.setattr(collect, "_record_intent", skip)
