@@ -29,11 +29,13 @@ SHOWN = r"a\x1b[2Jb\u202ec\x9b"
 MONEY = {"amount": "2500", "asset": "musd", "network": "mock:net", "price": "2500 musd"}
 COMMON = {"task_id": "t1", "service": "echo", "state": "completed", "updated_at": 86400, **MONEY}
 COMMON |= {"result_ref": "done", "error": None, "detail": None, "quote_id": "q1"}
+COMMON |= {"charged": "2500", "charged_text": "2500 musd"}
 TASK = COMMON | {"owner": "42", "revision": "r1", "payment": "paid"}
-TASK |= {"transaction": "tx", "doubt": None}
+TASK |= {"transaction": "tx", "doubt": None, "outcome": "completed", "sold_at": 86400}
 ORDER = COMMON | {"peer": "42", "peer_name": "bob", "transaction": "tx", "refusal": None}
 ORDER |= {"phase": "finished", "approval": None, "accepted": True}
 ORDER |= {"result": "done", "result_bytes": 4, "result_file": None}
+ORDER |= {"place": None, "download": None, "question": None}
 STATUS = {
     "version": VERSION,
     "node_id": "18446744073709551615",
@@ -50,6 +52,7 @@ STATUS = {
     "payouts_overdue": 0,
     "peers": [
         {"node_id": "42", "name": None, "address": None, "connected": False, "heard_secs_ago": None}
+        | {"incompatible": None, "clock_ahead_secs": None, "duplicate": None}
     ],
     "services": [
         {
@@ -58,6 +61,8 @@ STATUS = {
             "in_flight": 1,
             "max_in_flight": 8,
             "waiting": 0,
+            "state": "ready",
+            "error": None,
             **MONEY,
         }
     ],
@@ -67,10 +72,13 @@ STATUS = {
     "unresolved": {"tasks": 1, "orders": 0, "oldest_secs": None},
     "counters": {},
     "tokens": [],
+    "market": [],
+    "duplicate": None,
+    "organisation": None,
 }
 GETS = "status describe tasks tasks/output"
 POSTS = "reload buy verify"
-FIELDS = "peer service prompt task_id wait owner after offset length"
+FIELDS = "peer service prompt task_id wait owner after limit offset length"
 Params = msgspec.defstruct(
     "Params", [(name, object, msgspec.UNSET) for name in FIELDS.split()], forbid_unknown_fields=True
 )
@@ -168,7 +176,7 @@ async def test_a_list_is_followed_to_its_end(node):
         {"items": [task], "next": cursor} for task, cursor in zip(tasks, cursors, strict=True)
     ]
     assert json.loads((await cli(node.directory, "task", "list", "--json")).out) == tasks
-    assert [fields for _, fields in node.asked] == [{}, {"after": "7"}, {"after": "12"}]
+    assert [fields.get("after") for _, fields in node.asked] == [None, "7", "12"]
 
 
 async def test_a_problem_sets_the_exit_status(node):

@@ -14,6 +14,7 @@ from tallynode.node.requester import events as on
 from tallynode.node.requester import lifecycle
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.a2a.live import Question
 from tests.support.external import program
 from tests.support.trading import brief, interrupted
 
@@ -33,6 +34,8 @@ DETAILS = ("outcome_unknown", "paid_not_started")
 AS_BLOB = State("completed", result_ref="blob:" + "ab" * 32)
 REFUNDED = on.Refunded("note")
 PARTLY_REFUNDED = (on.RefundDue(10), on.Refunded("note", remainder="10"))
+QUESTION = Question(1, "Which one?", 0)
+QUESTIONING = (on.Asked(QUESTION), on.Replied(QUESTION))
 EVENTS = (
     on.Drive(),
     on.Stalled(RETRYABLE),
@@ -61,6 +64,7 @@ EVENTS = (
     on.RefundClaimed(RefundClaim("note", "0x3", 3 * NOW)),
     REFUNDED,
     *PARTLY_REFUNDED,
+    *QUESTIONING,
     *(on.Resolve(resolution) for resolution in ("paid", "not_paid", "closed")),
     on.Restored(),
 )
@@ -80,7 +84,7 @@ def graph():
                 for event in (prepared, *EVENTS):
                     if quoted is not UNSIGNED and isinstance(event, ONLY_ON_CHAIN):
                         continue
-                    if quoted is UNSIGNED and event in PARTLY_REFUNDED:
+                    if quoted is UNSIGNED and event in (*PARTLY_REFUNDED, *QUESTIONING):
                         continue  # These do the same on every network, and the walk stays short.
                     try:
                         moves[old][event] = replace(lifecycle.step(old, event, NOW), history=())
