@@ -131,6 +131,7 @@ class MarketTask(Struct, frozen=True, kw_only=True):
     due_at: int | None = None  # The work deadline, while its clock runs and no work has been sent.
     time_left: int | None = None  # What remains of `work_secs` during a pause, in nanoseconds.
     overdue: bool = False  # The work deadline has passed, and no work has been sent.
+    disputed: bool = False  # The task has been in dispute. Format 3 did not record this.
     ruled: bool = False  # The operator's ruling has ended the task.
     rating: int | None = None
     client_unread: int = 0  # The client has not seen this many entries at the end of the thread.

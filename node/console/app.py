@@ -5,6 +5,7 @@ from functools import partial
 from hmac import compare_digest
 from importlib.resources import files
 
+from attrs import evolve
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route, Router
@@ -33,7 +34,13 @@ _ASSETS = {
     "icon.svg": "image/svg+xml",
     **dict.fromkeys(("console.js", "drafts.js", "forms.js", "morph.js"), "text/javascript"),
 }
-_STATUS = {"bad_request": 400, "forbidden": 403, "too_long": 413, "journal_unavailable": 503}
+_STATUS = {
+    "bad_request": 400,
+    "forbidden": 403,
+    "too_long": 413,
+    "journal_unavailable": 503,
+    "outcome_unknown": 503,
+}
 _FAILURES = (Refused, JournalUnavailable, JournalUnusable)
 
 Handler = Callable[[Request, PageRequest, Form], Awaitable[ASGIApp]]
@@ -57,8 +64,8 @@ def _require_access(page: Page | Download, request: PageRequest) -> None:
 
 
 async def _page_data(page: Page, request: PageRequest) -> PageData:
-    layout = node_pages.layout_data(request) | await pages.layout_data(request)
-    return layout | await page.read(request)
+    data = await page.read(request)  # This comes first, because reading a task changes the counts.
+    return node_pages.layout_data(request) | await pages.layout_data(request, page) | data
 
 
 async def _download(
@@ -175,6 +182,8 @@ class ConsoleApp:
     ) -> ASGIApp:
         _require_access(page, request)
         is_post, failure = http_request.method == "POST", None
+        if not is_post and http_request.headers.get("accept") == live.MEDIA_TYPE:
+            request = evolve(request, is_polling=True)
         if not is_post and (first_page := await pages.first_page(page, request)):
             return RedirectResponse(first_page, 303)
         current_path = request.path
@@ -193,7 +202,7 @@ class ConsoleApp:
             data = await _page_data(page, request)
         except _FAILURES as error:
             raise failure or error from None
-        if not is_post and http_request.headers.get("accept") == live.MEDIA_TYPE:
+        if request.is_polling:
             return partial(self._updates.serve, request.sign_in, partial(_page_data, page, request))
         status, message = _explain(failure, form) if failure else (200, None)
         return render(

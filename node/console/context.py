@@ -1,5 +1,6 @@
 """The types that every page uses: its definition, a request for it, and its data sources."""
 
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from tallynode.node.console.signin import SignIn
 from tallynode.node.market.market import Market
 from tallynode.node.market.markets import Markets
 from tallynode.node.market.operations import Operation, P, R
+from tallynode.node.market.rpc.client import OutcomeUnknown
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.provider.provider import Provider
@@ -66,10 +68,28 @@ class PageRequest:
     path: str  # The page's path, without the part that belongs to the sign-in.
     path_params: Mapping[str, str]
     query: Mapping[str, str]
+    is_polling: bool = False  # The request only checks for changes, and nobody sees its data.
 
     @property
     def is_operator(self) -> bool:
         return self.sign_in.caller is None
+
+    @property
+    def at(self) -> int | None:
+        """The peer whose market the pages show, or None for this node's own market.
+
+        Only the operator can use a peer's market. That is the default on a node that hosts none.
+        """
+        chosen = self.query.get("at", "")
+        if not self.is_operator:
+            return None
+        if re.fullmatch("[0-9]{1,20}", chosen) and int(chosen) < 2**64:
+            return int(chosen)
+        return None if self.backend.market else self.backend.markets.memberships().peer
+
+    @property
+    def is_market_operator(self) -> bool:
+        return self.is_operator and self.at is None
 
     @property
     def item_id(self) -> str:
@@ -86,11 +106,12 @@ class PageRequest:
         return unit_of(self.backend.config().assets, network, asset)
 
     def url(self, path: str, **query: object) -> str:
-        """Return the URL of a page, for the same profile unless `as` is given.
+        """Return a page's URL, for the same market and profile unless `at` or `as` is given.
 
         A query parameter whose value is None is left out.
         """
-        pairs = {k: v for k, v in {"as": self.profile, **query}.items() if v is not None}
+        query = {"as": self.profile, "at": self.query.get("at"), **query}
+        pairs = {name: value for name, value in query.items() if value is not None}
         return self.sign_in.base + quote(path, "/:") + (f"?{urlencode(pairs)}" if pairs else "")
 
     def same_page(self, path: str, /, **changes: object) -> str:
@@ -128,7 +149,7 @@ class PageRequest:
         self, operation: Operation[P, R], key: str | None = None, **fields: object
     ) -> R:
         """Perform a market operation as this user and profile. `key` is the idempotency key."""
-        if self.backend.market is None:
+        if (at := self.at) is None and self.backend.market is None:
             raise Refused("no_such_market", "this node hosts no market")
         if issubclass(operation.params, AsProfile):
             self.require_profile()
@@ -140,7 +161,13 @@ class PageRequest:
             params = msgspec.convert(given, operation.params, strict=False)
         except msgspec.ValidationError as error:
             raise field_error(error) from None
-        return await self.backend.market.perform(operation, params, self.sign_in.caller, key)
+        try:
+            return await self.backend.markets.perform(
+                at, operation, params, self.sign_in.caller, key
+            )
+        except OutcomeUnknown:
+            why = "the market did not answer; send the form again, which cannot act twice"
+            raise Refused("outcome_unknown", why) from None
 
 
 @frozen

@@ -2,13 +2,11 @@
 
 import secrets
 from datetime import UTC, datetime
-from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse
 
 from tallynode.journal.values import SECOND
-from tallynode.wire.admin.market_requests import MAX_INLINE_BYTES
 
 HEADLINE_CHARACTERS = 100
 
@@ -56,18 +54,8 @@ _templates.filters.update(
     datetime=lambda seconds: datetime.fromtimestamp(seconds, UTC),
     seconds=lambda nanoseconds: nanoseconds // SECOND,
 )
-_templates.globals.update(
-    new_key=lambda: secrets.token_hex(16), max_artifact_bytes=MAX_INLINE_BYTES
-)
+_templates.globals.update(new_key=lambda: secrets.token_hex(16))
 
 
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:
     return HTMLResponse(_templates.get_template(template).render(values), status)
-
-
-def as_download(response: Response, name: str) -> Response:
-    """Make a browser save a reply as a file, and never show or run its contents."""
-    response.headers["content-type"] = "application/octet-stream"
-    response.headers["content-disposition"] = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
-    response.headers["content-security-policy"] = "sandbox"
-    return response

@@ -18,6 +18,8 @@ from tallynode.client import purchases
 from tallynode.client.failure import Failure
 from tallynode.node.gateway import legacy, methods, protocol
 from tallynode.node.gateway.card import FRESH_SECS, AgentCards
+from tallynode.node.gateway.market_documents import SKILL_ID as MARKET_SKILL
+from tallynode.node.gateway.market_methods import MarketMethods, is_for_market
 from tallynode.node.gateway.methods import A2aMethods, Events
 from tallynode.node.gateway.protocol import Code, Json, JsonRpcRequest, RpcError
 from tallynode.node.gateway.skills import Skill
@@ -40,6 +42,7 @@ KEEP_ALIVE_SECS = 2.0  # This is below httpx's default read timeout of 5 s.
 LONGEST_WAIT_SECS = 86_400.0
 
 _PATH = re.compile(r"(?:/skills/([^/]+))?(/\.well-known/agent(?:-card)?\.json|/?)")
+_FILE_PATH = re.compile(r"/files/([^/]+)/([0-9]{1,9})")  # The file of a market task's entry.
 _JSON = ("application/json", "application/a2a+json")
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _HEADERS_OF = {
@@ -119,12 +122,14 @@ class Gateway:
         skills: Mapping[str, Skill],
         tasks: GatewayTasks,
         cards: AgentCards,
+        market: MarketMethods | None = None,
     ) -> None:
         self._url = url
         self._token = token
         self._skills = skills
         self._tasks = tasks
         self._cards = cards
+        self._market = market
         self._waiting = 0
         self._rate = RateLimiter(REQUESTS_PER_SEC, REQUEST_BURST)
         # For each form of each card, this holds the ETag and the time at which that last changed.
@@ -141,16 +146,26 @@ class Gateway:
             return
         call_id, response = None, None
         try:
+            file = _FILE_PATH.fullmatch(scope["path"])
+            if file and self._market and scope["method"] == "GET":
+                self._admit(has_token)
+                await self._market.download(file[1], int(file[2]), scope, send)
+                return
             name, wants_card = self._route(scope)
             url = f"{self._url}/" if name is None else f"{self._url}/skills/{name}/"
-            skills = self._skills if name is None else {name: self._skills[name]}
+            skills = {key: skill for key, skill in self._skills.items() if name in (None, key)}
+            market = self._market if name in (None, MARKET_SKILL) else None
             if wants_card:
-                response = self._card(url, skills, headers, _version(scope, headers))
+                response = self._card(
+                    url, skills, market is not None, headers, _version(scope, headers)
+                )
             else:
                 self._admit(has_token)
                 call_id = (call := _decode_call(body, headers)).id
                 call, translate = _in_current_version(call, _version(scope, headers))
-                handlers = A2aMethods(self._tasks, skills, name)
+                handlers: A2aMethods | MarketMethods = A2aMethods(self._tasks, skills, name)
+                if market and (not skills or is_for_market(call.method, call.params)):
+                    handlers = market
                 response = await self._perform(handlers, call, translate, scope, send)
         except Exception as error:  # noqa: BLE001 - A bug must fail only this request.
             response = _response(call_id, _rpc_error_for(error))
@@ -164,7 +179,8 @@ class Gateway:
             raise RpcError(Code.INVALID_REQUEST, "the gateway speaks HTTP/1.1", 505)
         match = _PATH.fullmatch(scope["path"])
         wants_card = match is not None and match[2].endswith(".json")
-        unknown = match is None or match[1] not in (None, *self._skills)
+        known = None, *self._skills, *[MARKET_SKILL] * (self._market is not None)
+        unknown = match is None or match[1] not in known
         if match is None or unknown or (wants_card and scope["method"] not in ("GET", "HEAD")):
             raise RpcError(Code.INVALID_REQUEST, "see GET /.well-known/agent-card.json", 404)
         if not wants_card and scope["method"] != "POST":
@@ -172,10 +188,10 @@ class Gateway:
         return match[1], wants_card
 
     def _card(
-        self, url: str, skills: Mapping[str, Skill], asked: Headers, version: str
+        self, url: str, skills: Mapping[str, Skill], with_market: bool, asked: Headers, version: str
     ) -> Response:
         current, is_current = (
-            self._cards.card(url, list(skills.values())),
+            self._cards.card(url, list(skills.values()), with_market),
             version == protocol.VERSION,
         )
         card = json_codec.encode(current if is_current else legacy.card(current, url))
@@ -216,7 +232,7 @@ class Gateway:
 
     async def _perform(
         self,
-        handlers: A2aMethods,
+        handlers: A2aMethods | MarketMethods,
         call: JsonRpcRequest,
         translate: _Translate,
         scope: Scope,

@@ -14,7 +14,7 @@ import trio
 from tallynode.client import purchases
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
-from tallynode.node.gateway import legacy
+from tallynode.node.gateway import legacy, market_documents
 from tallynode.node.gateway.protocol import VERSION, Json
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.support.aio import backoff
@@ -77,8 +77,8 @@ class AgentCards:
         extension = {"uri": SCHEMA_EXTENSION, "description": about, "params": schemas}
         return {"extensions": [extension]} if schemas else {}
 
-    def card(self, url: str, skills: Sequence[Skill]) -> Json:
-        listed = [self._describe_skill(skill) for skill in skills]
+    def card(self, url: str, skills: Sequence[Skill], with_market: bool) -> Json:
+        listed = [*map(self._describe_skill, skills), *[market_documents.SKILL] * with_market]
         several = "Buys work on the Net mesh. A message names its skill as `metadata.skill`."
         return {
             "name": self._name,

@@ -42,6 +42,21 @@ def may_wait(method: str, params: Any) -> bool:
     return method in STREAMING
 
 
+def unsupported(method: str) -> RpcError:
+    if method == "GetExtendedAgentCard":
+        return RpcError(Code.UNSUPPORTED_OPERATION, "this agent has no extended card")
+    if method in _PUSH:
+        return RpcError(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, _NO_PUSH)
+    return RpcError(Code.METHOD_NOT_FOUND, f"A2A 1.0 has no method {method[:64]!r}")
+
+
+def check_message(request: SendRequest) -> None:
+    if request.configuration.task_push_notification_config is not None:
+        raise RpcError(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, _NO_PUSH)
+    if request.message.role != "ROLE_USER":
+        raise RpcError(Code.INVALID_PARAMS, "a client's message has the role ROLE_USER")
+
+
 def _page_position(snapshot: TaskSnapshot) -> str:
     """Return the task's sort key in a list, which also serves as the page token."""
     return f"{snapshot.turn.updated_at:020}.{snapshot.id}"
@@ -69,11 +84,7 @@ class A2aMethods:
                 return await self._tasks.document(await self._tasks.cancel(one.id), 0)
             case "ListTasks":
                 return await self._list(protocol.read(params, ListTasks))
-            case "GetExtendedAgentCard":
-                raise RpcError(Code.UNSUPPORTED_OPERATION, "this agent has no extended card")
-        if method in _PUSH:
-            raise RpcError(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, _NO_PUSH)
-        raise RpcError(Code.METHOD_NOT_FOUND, f"A2A 1.0 has no method {method[:64]!r}")
+        raise unsupported(method)
 
     async def stream(self, method: str, params: Any) -> Events:
         """Yield a task's events. A request that is refused raises before the first event."""
@@ -122,10 +133,7 @@ class A2aMethods:
 
     async def _accept_message(self, request: SendRequest) -> TaskSnapshot:
         message = request.message
-        if request.configuration.task_push_notification_config is not None:
-            raise RpcError(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, _NO_PUSH)
-        if message.role != "ROLE_USER":
-            raise RpcError(Code.INVALID_PARAMS, "a client's message has the role ROLE_USER")
+        check_message(request)
         named = ((request.metadata or {}) | (message.metadata or {})).get("skill", self._named)
         if named is None:
             only = next(iter(self._skills.values())) if len(self._skills) == 1 else None

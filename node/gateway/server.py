@@ -14,6 +14,8 @@ from tallynode.client.failure import Exit, Failure
 from tallynode.config.model import HostPort
 from tallynode.node.gateway.app import Gateway
 from tallynode.node.gateway.card import AgentCards
+from tallynode.node.gateway.market_methods import MarketMethods
+from tallynode.node.gateway.market_tasks import MarketTasks
 from tallynode.node.gateway.skills import Skill
 from tallynode.node.gateway.tasks import GatewayTasks, adopt_earlier_tasks
 from tallynode.node.gateway.token import BearerToken
@@ -37,6 +39,8 @@ class GatewaySettings:
     token: BearerToken
     token_path: Path
     max_price: str | None
+    profile: str | None = None  # The market profile that clients act as.
+    at: str | None = None  # The peer that hosts that profile's market.
 
 
 async def serve_gateway(admin: AsyncClient, settings: GatewaySettings) -> None:
@@ -58,7 +62,12 @@ async def serve_gateway(admin: AsyncClient, settings: GatewaySettings) -> None:
             await cards.refresh()
         async with trio.open_nursery() as nursery:
             tasks = GatewayTasks(nursery, admin, skills, settings.max_price, client)
-            app = Gateway(url, settings.token, skills, tasks, cards)
+            market = None
+            if settings.profile is not None:
+                market = MarketMethods(
+                    MarketTasks(admin, settings.profile, settings.at, settings.max_price, url)
+                )
+            app = Gateway(url, settings.token, skills, tasks, cards, market)
             nursery.start_soon(cards.keep_fresh)
             nursery.start_soon(logs.keep_reporting_dropped)
             nursery.start_soon(serve_http, listeners, app, "gateway")

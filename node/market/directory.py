@@ -58,7 +58,7 @@ def counts_of(task: MarketTask) -> Counter[str]:
     """Return what a task adds to its provider's entry, if the parties have different owners."""
     return Counter(
         completed=int(task.phase is MarketPhase.COMPLETED),
-        disputes=int(task.phase is MarketPhase.DISPUTED or task.ruled),
+        disputes=int(task.disputed or task.phase is MarketPhase.DISPUTED or task.ruled),
         ratings=int(task.rating is not None),
         stars=task.rating or 0,
     )

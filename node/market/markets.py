@@ -71,6 +71,9 @@ class Markets:
         """Return False for a 0.1.0 market, or for a market to which there is no link."""
         return at is None or self._remote.is_current(at)
 
+    def is_linked(self, at: int) -> bool:
+        return self._remote.is_linked(at)
+
     def _add_units(self, info: Info) -> None:
         """Use this node's list of assets, because a market's decimals could multiply a price."""
         asset = self._config().assets.find(info.network or "", info.asset or "")
@@ -109,7 +112,7 @@ class Markets:
 
         async def ask(at: int | None) -> None:
             with trio.move_on_after(ATTENTION_TIMEOUT_SECS), suppress(Refused, JournalUnavailable):
-                reply = await self.perform(at, op.ATTENTION, requests.Request())
+                reply = await self.perform(at, op.ATTENTION, requests.CountInboxes())
                 name = None if at is None else self.name_of(at)
                 found.extend(replace(size, at=name) for size in reply.items[: MAX_PAGE + 1])
 

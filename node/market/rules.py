@@ -212,6 +212,7 @@ class Changes(TypedDict, total=False):
     deadline_countered: bool
     due_at: int | None
     overdue: bool
+    disputed: bool
     ruled: bool
     rating: int
 
@@ -283,7 +284,7 @@ def _effect(task: MarketTask, role: Role, action: Action) -> tuple[Changes, list
                 "turn": "client" if role == "client" else "provider",
             }, []
         case "dispute":
-            return {"phase": MarketPhase.DISPUTED}, []
+            return {"phase": MarketPhase.DISPUTED, "disputed": True}, []
         case "accept":
             return {"phase": MarketPhase.COMPLETED, "paid": task.price}, _split(task, price)
         case "rule" if action.price is not None and action.price <= price:
@@ -363,7 +364,8 @@ def _with_clock(old: MarketTask, new: MarketTask, now: int) -> MarketTask:
 def advanced(task: MarketTask, now: int, **changes: Unpack[Changes]) -> MarketTask:
     """Return the next version of a task, with the changes and the fields that follow."""
     new = _with_clock(task, replace(task, version=task.version + 1, updated_at=now, **changes), now)
-    waiting = pending(new)
+    # The operator finds disputes by their phase, so an overdue one can wait for its client too.
+    waiting = ("client", "cancel") if new.overdue else pending(new)
     names = {"client": new.client, "provider": new.provider}
     return replace(
         new,

@@ -161,7 +161,7 @@ class MarketStore:
         while True:
             with suppress(JournalUnavailable, Refused):
                 while self.read(_has_passed_deadline):
-                    await self.change(_apply_deadlines)
+                    await self.change(apply_deadlines)
             await trio.sleep(DEADLINE_POLL_SECS)
 
 
@@ -191,7 +191,7 @@ def _has_passed_deadline(context: MarketContext) -> bool:
     return bool(tasks.past_review_deadline(db, now, 1) or tasks.past_work_deadline(db, now, 1))
 
 
-def _apply_deadlines(context: MarketContext) -> None:
+def apply_deadlines(context: MarketContext) -> None:
     for task in tasks.past_review_deadline(context.db, context.now, _DEADLINE_BATCH):
         accept, reason = Action("accept"), "The review deadline passed."
         actions.perform(context, task, "client", accept, reason, by_market=True, is_news=True)

@@ -20,14 +20,14 @@ from tallynode.wire.admin.market_views import (
 
 PITCH_LENGTH = 300
 
-# The actions that can carry files, each with the action under which one file enters the thread.
-_FILE_ACTIONS = {"artifact": "artifact", "deliver": "artifact", "message": "message"}
 # The optional fields of a `do` request, and the actions that take each of them.
 _FIELDS = {
     "price": ("negotiate", "approve", "rule"),
     "work_secs": ("negotiate", "approve"),
     "ruling": ("rule",),
-    **dict.fromkeys(("name", "data", "files"), tuple(_FILE_ACTIONS)),
+    "name": ("artifact", "deliver"),
+    "data": ("artifact", "deliver"),
+    "files": tuple(action for action in rules.ACTIONS if action != "rule"),
 }
 
 
@@ -58,10 +58,11 @@ def do(context: MarketContext, request: requests.Do) -> MarketTaskView:
     checked_text(text, None if sent else _text_needed_for(context, task, action))
     if action == "approve":
         _require_agreement(context, task, request)
-    # Each file has its own entry. A delivery follows its files, and any other text joins the last.
-    last = sent.pop() if sent and action != "deliver" else None
+    # Each file has an entry of its own, and those entries come before that of any other action.
+    carrier = "artifact" if action in ("artifact", "deliver") else "message"
+    last = sent.pop() if sent and action == carrier else None
     for file in sent:
-        task = actions.perform(context, task, role, Action(_FILE_ACTIONS[action]), "", file)
+        task = actions.perform(context, task, role, Action(carrier), "", file)
     task = actions.perform(context, task, role, _parse_action(task, action, request), text, last)
     return views.task(context, task, role)
 
@@ -162,18 +163,21 @@ def inbox(context: MarketContext, request: requests.Inbox) -> MarketTaskPage:
     return _page(context, tasks.inbox(context.db, viewer, *page_bounds(request.after)), viewer)
 
 
-def attention(context: MarketContext, request: requests.Request) -> Attention:
+def attention(context: MarketContext, request: requests.CountInboxes) -> Attention:
     """The operator's own inboxes are the disputes, and those of the profiles of local owners."""
     db = context.db
-    sizes = [
-        InboxSize(
-            name, tasks.inbox_size(db, name, MAX_COUNT), tasks.unread_count(db, name, MAX_COUNT)
-        )
-        for name in tasks.profiles_with_inbox(db, context.caller, MAX_PAGE)
-    ]
-    if context.caller is None and (disputes := tasks.inbox_size(db, None, MAX_COUNT)):
-        sizes.insert(0, InboxSize(None, disputes, 0))
-    return Attention(sizes)
+    if request.names is None:
+        names = tasks.profiles_with_inbox(db, context.caller, MAX_PAGE)
+    else:
+        names = [context.actor(name).name for name in request.names.split()[: MAX_PAGE + 1]]
+    operator = [None] if context.caller is None else []
+    return Attention(
+        [
+            InboxSize(name, size, tasks.unread_count(db, name, MAX_COUNT) if name else 0)
+            for name in (*operator, *names)
+            if (size := tasks.inbox_size(db, name, MAX_COUNT))
+        ]
+    )
 
 
 def list_tasks(context: MarketContext, request: requests.ListTasks) -> MarketTaskPage:

@@ -7,7 +7,9 @@ Hypercorn's public interface, which is why pyproject.toml limits Hypercorn's ver
 
 import logging
 import sys
+from collections.abc import AsyncIterator
 from typing import NoReturn, cast
+from urllib.parse import quote
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -15,7 +17,7 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, LifespanState
-from starlette.types import ASGIApp, Receive, Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tallynode.node.support.errors import first_error
 from tallynode.node.support.tcp import serve_at_most
@@ -35,6 +37,34 @@ _DEADLINE = "deadline"  # The key of the connection's cancel scope in a request'
 
 def renew_deadline(scope: Scope, seconds: float = REQUEST_SECS) -> None:
     scope["state"][_DEADLINE].relative_deadline = seconds
+
+
+async def send_download(
+    scope: Scope, send: Send, name: str, size: int, pieces: AsyncIterator[bytes]
+) -> None:
+    """Send a file that a browser must save, and never show or run.
+
+    An error in the first piece is raised, and nothing has been sent then. A later error ends the
+    reply early, which the client can tell from the reply's length.
+    """
+    piece: bytes | None = await anext(pieces, b"")
+    headers = {
+        "content-type": "application/octet-stream",
+        "content-length": str(size),
+        "content-disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
+        "content-security-policy": "sandbox",
+    }
+    pairs = [(header.encode(), value.encode()) for header, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": pairs})
+    while piece is not None:
+        renew_deadline(scope)
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        try:
+            piece = await anext(pieces, None)
+        except Exception as error:  # noqa: BLE001 - The status has been sent already.
+            log.warning("a download ended early: %r", str(error))
+            return
+    await send({"type": "http.response.body"})
 
 
 async def read_body(receive: Receive, limit: int) -> bytes | None:

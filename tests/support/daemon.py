@@ -111,6 +111,7 @@ class Daemon:
         self.payments, self.assets = {"settlement": "mock"}, []
         self.console_table = None
         self.market = self.paywall = self.organisation = None
+        self.remote_agents = []
         self.process = None
 
     def as_peer(self):
@@ -149,7 +150,7 @@ class Daemon:
             tables.append(("[console]", self.console_table))
         if self.organisation is not None:
             tables.append(("[organisation]", self.organisation))
-        for name in ("peers", "assets", "spend"):
+        for name in ("peers", "assets", "spend", "remote_agents"):
             tables += [(f"[[{name}]]", entry) for entry in getattr(self, name)]
         tables += [("[[services]]", self._with_sandbox_keys(entry)) for entry in self.services]
         text = "\n".join(table_text(title, keys) for title, keys in tables)

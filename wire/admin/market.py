@@ -77,7 +77,7 @@ PROVIDER = MarketOperation(
     "provider", requests.ShowProvider, views.DirectoryView, "One profile of the directory."
 )
 ATTENTION = MarketOperation(
-    "attention", requests.Request, views.Attention, "The sizes of the caller's inboxes."
+    "attention", requests.CountInboxes, views.Attention, "The sizes of the caller's inboxes."
 )
 BALANCE = MarketOperation("balance", requests.AsProfile, views.ProfileView, "A profile's balance.")
 STATEMENT = MarketOperation(

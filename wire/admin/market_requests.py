@@ -196,6 +196,12 @@ class Inbox(AsAnyone, frozen=True, kw_only=True):
     after: Number | None = None
 
 
+class CountInboxes(Request, frozen=True, kw_only=True):
+    """Counts the tasks in the inboxes of the named profiles, or else of all the caller's own."""
+
+    names: Annotated[str, Meta(max_length=8192)] | None = None  # With spaces between them.
+
+
 class ListTasks(Inbox, frozen=True, kw_only=True):
     """Lists the viewer's tasks."""
 
@@ -250,4 +256,4 @@ class Do(AsAnyone, frozen=True, kw_only=True):
     # For `negotiate`, the new deadline. For `approve`, the deadline that the caller agrees to. That
     # or `version` is required once the other party has changed the deadline.
     work_secs: WorkSecs | None = None
-    files: Files | None = None  # For `artifact`, `deliver` and `message`.
+    files: Files | None = None  # With `artifact` and `deliver`, these count as work.

@@ -6,7 +6,12 @@ from pathlib import Path
 import click
 
 from tallynode.client.failure import Failure
-from tallynode.node.cli.support.arguments import complete_file, max_price_option, text
+from tallynode.node.cli.support.arguments import (
+    complete_file,
+    complete_peer,
+    max_price_option,
+    text,
+)
 from tallynode.node.cli.support.invocation import Invocation, local_failures
 from tallynode.wire.admin.status import STATUS
 
@@ -42,6 +47,16 @@ def _url(value: str) -> str:
     help="The file with the clients' token, which is made if it is missing. Default: the systemd "
     "credential gateway.key, or else gateway.key in the node's directory.",
 )
+@click.option(
+    "--as",
+    "profile",
+    type=text,
+    metavar="NAME",
+    help="Add the skill `hire`, with which clients act as this market profile.",
+)
+@click.option(
+    "--at", type=text, metavar="PEER", shell_complete=complete_peer, help="Use a peer's market."
+)
 @max_price_option
 @click.pass_obj
 def gateway(
@@ -52,6 +67,8 @@ def gateway(
     url: str | None,
     name: str,
     token_file: str | None,
+    profile: str | None,
+    at: str | None,
     max_price: str | None,
 ) -> None:
     """Serve mesh services as the skills of a standard A2A agent.
@@ -62,11 +79,15 @@ def gateway(
 
     from tallynode.client.asynchronous import AsyncClient
     from tallynode.config.addresses import listen_address
+    from tallynode.node.gateway import market_tasks
+    from tallynode.node.gateway.market_documents import SKILL_ID
     from tallynode.node.gateway.server import GatewaySettings, serve_gateway
     from tallynode.node.gateway.skills import parse_skill
     from tallynode.node.gateway.tasks import ENDPOINTS
     from tallynode.node.gateway.token import load_token
     from tallynode.node.support import logs
+    from tallynode.wire.admin.market import BALANCE
+    from tallynode.wire.admin.market_requests import AsProfile
 
     try:
         skills = [parse_skill(spec, False) for spec in plain]
@@ -77,12 +98,16 @@ def gateway(
         address = listen_address(listen)
     except ValueError as error:
         raise click.UsageError(f"--listen {error}") from None
-    if not skills:
-        raise click.UsageError("Name at least one service to offer, as PEER/SERVICE.")
-    ids = [skill.id for skill in skills]
+    if at is not None and profile is None:
+        raise click.UsageError("With --at, give --as NAME.")
+    if not skills and profile is None:
+        raise click.UsageError("Name at least one service to offer, as PEER/SERVICE, or give --as.")
+    ids = [*(skill.id for skill in skills), *[SKILL_ID] * (profile is not None)]
     if twice := next((skill_id for skill_id in ids if ids.count(skill_id) > 1), None):
         raise click.UsageError(f"Two skills are named {twice}; write one as ID=PEER/SERVICE.")
     peers = [peer.name for peer in invocation.daemon.call(STATUS).peers if peer.name]
+    if profile is not None:  # A wrong profile or market stops the start, and not each request.
+        invocation.daemon.call(BALANCE.endpoint, BALANCE.request(AsProfile(actor=profile), at))
     invocation.daemon.close()
     for skill in skills:
         if skill.peer not in (*peers, "any") and not re.fullmatch("[0-9]{1,20}", skill.peer):
@@ -100,10 +125,12 @@ def gateway(
             token=token,
             token_path=path,
             max_price=max_price,
+            profile=profile,
+            at=at,
         )
         admin = AsyncClient(
             invocation.directory,
-            allowed=ENDPOINTS,
+            allowed=(*ENDPOINTS, *(market_tasks.ENDPOINTS if profile else ())),
             reconnect_secs=0,
             start_command=invocation.command_line("run"),
         )

@@ -2,11 +2,11 @@
 
 import re
 from codecs import getincrementaldecoder
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 from attrs import evolve, frozen
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tallynode.journal import artifacts
@@ -21,10 +21,9 @@ from tallynode.node.console.live import IS_MOVING
 from tallynode.node.console.operator.acting import buttons_for
 from tallynode.node.console.operator.entries import Entry, Sum, find_purchase, find_sale
 from tallynode.node.console.operator.explanations import explain
-from tallynode.node.console.render import as_download
 from tallynode.node.requester import lifecycle
 from tallynode.node.support.errors import Refused
-from tallynode.node.support.web import renew_deadline
+from tallynode.node.support.web import send_download
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.artifacts import digest_of, inputs_of
 
@@ -216,15 +215,12 @@ def _download(request: PageRequest, files: Files) -> ASGIApp:
     name, found = files.get(request.path_params["file"], ("", None))
     if (content := found) is None:
         raise Refused("no_such_file", "this file is not kept on this node")
-    headers = as_download(Response(headers={"content-length": str(content.size)}), name).raw_headers
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        for offset in range(0, content.size, _PIECE_BYTES):
-            renew_deadline(scope)
-            piece = await content.read(offset, _PIECE_BYTES)
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+        offsets = range(0, content.size, _PIECE_BYTES)
+        pieces = (await content.read(offset, _PIECE_BYTES) for offset in offsets)
+        async with aclosing(pieces):
+            await send_download(scope, send, name, content.size, pieces)
 
     return respond
 

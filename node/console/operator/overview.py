@@ -14,7 +14,7 @@ from tallynode.node.market import operations
 from tallynode.node.mesh.views import PeerView
 from tallynode.node.observe.gauges import Gauges
 from tallynode.node.support.errors import Refused
-from tallynode.wire.admin.market_requests import Request
+from tallynode.wire.admin.market_requests import CountInboxes
 
 PERIODS = ("7", "30", "90", "365")  # In days.
 MAX_PEERS_SHOWN = 20
@@ -111,7 +111,7 @@ async def _market_alerts(request: PageRequest) -> list[Alert]:
     """Name the inboxes at this node's own market that are not empty."""
     if (market := request.backend.market) is None:
         return []
-    waiting = await market.perform(operations.ATTENTION, Request(), None, None)
+    waiting = await market.perform(operations.ATTENTION, CountInboxes(), None, None)
     return [
         Alert(
             f"Market tasks are waiting for {inbox.profile or 'your ruling'}",

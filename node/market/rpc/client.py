@@ -119,6 +119,9 @@ class RemoteMarkets:
             raise Refused("too_long", why)
         return body
 
+    def is_linked(self, peer: int) -> bool:
+        return self._mesh.announces(peer, wire.service("info"))
+
     def is_current(self, peer: int) -> bool:
         """Return whether a linked peer's market has the features that 0.1.0 lacks."""
         return self._mesh.announces(peer, wire.service(STAGE_FILE.name))
@@ -148,7 +151,7 @@ class RemoteMarkets:
         name = next((known.name for known in mesh.peers() if known.node_id == peer), None) or peer
         if timeout.cancelled_caught:
             raise Refused("unreachable", f"no link to {name} within {LINK_TIMEOUT_SECS:g} s")
-        if mesh.announces(peer, wire.service("info")):
+        if self.is_linked(peer):
             raise Refused("not_served", f"the market of {name} does not serve {service}")
         raise Refused("no_market", f"{name} hosts no market")
 

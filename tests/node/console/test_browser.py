@@ -1,68 +1,23 @@
-"""The console of a real daemon, in real Chromium."""
+"""The market's pages of a real daemon, in real Chromium."""
 
-import re
+from functools import partial
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.external import program
-
-MARKUP = "</textarea><img src=x id=injected><script>alert(1)</script> &amp; \"é'"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+from tests.support.browser import MARKUP, assert_fits_a_phone, confirm, go, press
+from tests.support.chain import USDC
+from tests.support.netnode import get, post
 
 
 @pytest.fixture
-def open_console(browser, host):
-    """Signs an owner in. No page may log an error, which a CSP violation is, or reach elsewhere."""
-    contexts, errors = [], []
-
-    def check(request):
-        if not request.url.startswith(f"http://{host.operator.host}/"):
-            errors.append(request.url)
-
-    def note(message):
-        # Chromium also logs the status of a refusal's page.
-        if message.type in ("error", "warning") and not is_refusal(message):
-            errors.append(message.text)
-
-    def sign_in(owner, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.on("console", note)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", check)
-        policy = page.goto(host.link(owner)).headers["content-security-policy"]
-        assert "default-src 'none'" in policy and "unsafe" not in policy
-        return page
-
-    yield sign_in
-    for context in contexts:
-        context.close()
-    assert errors == []
+def open_console(sign_in, host):
+    return partial(sign_in, host)
 
 
-def is_refusal(message):
-    return "/c/" in message.location["url"] and re.search("status of 40[0349]", message.text)
-
-
-def press(page, name, role="button"):
-    with page.expect_navigation():
-        page.get_by_role(role, name=name).first.click()
-    assert page.locator("#injected").count() == 0
-
-
-def reply(page, button, text=MARKUP):
+def reply(page, button, *consequences, text=MARKUP):
     page.get_by_label("Message or note").fill(text)
-    press(page, button)
+    confirm(page, button, *consequences) if consequences else press(page, button)
     expect(page.locator(".thread li").last.locator(".text")).to_have_text(text)
 
 
@@ -83,45 +38,56 @@ def test_a_direct_hire(host, open_console):
     expect(ada.get_by_label("The work")).to_have_value(f"\n{MARKUP}\nSecond line")
     ada.get_by_label("Provider").fill("bob")
     press(ada, "Send request")
+    expect(ada.locator("#shortfall")).to_contain_text("You need 1,000 credits more")
 
     press(bob, MARKUP, "link")  # It came into his inbox by itself.
     expect(bob.get_by_role("heading", level=1)).to_have_text(MARKUP)
+    label(bob).to_have_text("Awaiting the client's funds")
+    expect(bob.locator("#do-approve")).to_have_count(0)
     message = ada.get_by_label("Message or note")
     message.press_sequentially("Half a thought")
     message.press("ArrowLeft")
     key = ada.locator("#form-reply [name=key]").input_value()
-    bob.get_by_text("Offer another price").click()
+    bob.get_by_text("Offer other terms").click()
     bob.get_by_label("New price").fill("300")
+    bob.get_by_label("New time allowed").fill("1.5")
     bob.get_by_label("Why").fill(MARKUP)
-    press(bob, "Offer this price")
+    press(bob, "Send this offer")
     label(ada).to_have_text("New price offered")
     ada.keyboard.type("!")
     expect(message).to_have_value("Half a though!t")
     assert ada.locator("#form-reply [name=key]").input_value() == key
     expect(ada.locator("[name=shown_price]")).to_have_value("300")
+    expect(ada.locator("#time dd")).to_have_text("1 day and 12 hours")
     reply(ada, "Approve at 300")
 
-    bob.get_by_text("Send an artifact").click()
-    bob.get_by_label("a note on the file").fill(MARKUP)
-    bob.get_by_label("Name (optional)").fill("<img src=x id=injected>.html")
-    file = {"name": "a.html", "mimeType": "text/html", "buffer": MARKUP.encode()}
-    bob.locator("[type=file]").set_input_files(file)
-    press(bob, "Send artifact")
+    expect(bob.locator("#deadline")).to_contain_text("The work is due on")
+    press(bob, "Mark as delivered")
+    expect(bob.get_by_role("alert")).to_contain_text("no artifact needs a text")
+    large = MARKUP * 30_000
+    files = ("<img src=x id=injected>.html", large), ("Shot 9.41\u202fAM.png", "")
+    bob.get_by_label("Files").set_input_files(
+        [{"name": name, "mimeType": "text/html", "buffer": text.encode()} for name, text in files]
+    )
     reply(bob, "Mark as delivered")
     assert bob.evaluate("document.documentElement.scrollWidth") == 360
     with ada.expect_download() as download:
         ada.get_by_role("link", name="<img src=x id=injected>.html").click()
-    assert download.value.path().read_text() == MARKUP
+    assert download.value.path().read_text() == large
+    expect(ada.locator(".artifact")).to_have_count(2)
 
     label(ada).to_have_text("Ready for your review")
     bob.get_by_label("Message or note").fill("Too late")
-    reply(ada, "Accept and pay 300")
+    reply(ada, "Accept and pay 300", "bob is paid 300 credits")
     label(bob).to_have_text("Completed")
     expect(bob.get_by_label("Message or note")).to_have_value("Too late")
     expect(bob.locator("#page button")).to_have_count(0)
     for page, left in ((ada, "700 credits"), (bob, "300 credits")):
         press(page, "Balance", "link")
         expect(page.locator("#available")).to_have_text(left)
+        expect(page.locator("tbody tr").first).to_contain_text("</textarea><img")
+        expect(page.locator("tbody td").nth(3)).to_have_text(left.split()[0])
+        assert_fits_a_phone(page)
     ada.locator("#profile-menu summary").click()
     press(ada, "Sign out")
     assert ada.context.cookies() == []
@@ -148,8 +114,8 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
         shop.get_by_label("Your application").fill(MARKUP)
         press(shop, "Apply")
     expect(cleo.locator("#applications li")).to_have_count(2)
-    press(cleo, "two", "link")
-    reply(cleo, "Approve at 400")
+    press(cleo, MARKUP, "link")  # The list shows each pitch, and the latest comes first.
+    reply(cleo, "Approve at 400", "Award the listing to two?")
     press(cleo, "a listing", "link")
     expect(cleo.locator(".badge")).to_have_text(["Awarded", "In progress", "Rejected"])
 
@@ -160,8 +126,8 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     assert "#" not in shop.url  # It would scroll past the refusal.
     expect(reply_on_a_stale_page).to_have_value(MARKUP)
     reply(shop, "Mark as delivered")
-    press(cleo, "two", "link")
-    reply(cleo, "Open a dispute")
+    press(cleo, MARKUP, "link")
+    reply(cleo, "Open a dispute", "400 credits stays on hold")
 
     operator = open_console(None)
     press(operator, "Disputes", "link")
@@ -169,7 +135,8 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     operator.get_by_label("Split the price").check()
     operator.get_by_label("share of a split").fill("150")
     operator.get_by_label("Reason").fill(MARKUP)
-    press(operator, "Record ruling")
+    confirm(operator, "Record ruling", "two gets 150 credits, and cleo gets back 250 credits")
+    expect(cleo.locator(".thread li").last).to_contain_text("the price is split · two gets 150")
     label(cleo).to_have_text("Completed")
     expect(cleo.locator("#paid dd")).to_have_text("150 credits")
     expect(cleo.locator("#header-balance")).to_have_text("850 credits")
@@ -179,5 +146,60 @@ def test_a_listing_with_two_applicants_and_a_dispute(host, open_console):
     cleo.get_by_label("The work").fill("Never mind")
     cleo.get_by_label("Price").fill("0")
     press(cleo, "Post listing")
-    press(cleo, "Withdraw listing")
+    confirm(cleo, "Withdraw listing")
     label(cleo).to_have_text("Withdrawn")
+
+
+def test_a_member_finds_hires_and_rates_at_a_peers_market_in_a_token(
+    chain, facilitator, daemons, sign_in
+):
+    host = daemons("host").use_chain(chain, chain.wallet(10**7), facilitator).with_console()
+    member = daemons("member").use_chain(chain).with_console()
+    host.market, member.peers = USDC, [host.as_peer()]
+    post(host.start(), "/v1/market/add_profile", name="poet")
+    post(member.start(), "/v1/market/add_profile", name="cafe", at="host")
+    post(member, "/v1/market/use", at="host", **{"as": "cafe"})
+    poet, cafe = sign_in(host, "poet"), sign_in(member, color_scheme="dark")
+    go(poet, "Providers")
+    press(poet, "poet", "link", poet.locator("#providers"))
+    poet.get_by_label("Description").fill(f"Limericks {MARKUP}")
+    press(poet, "Save description")
+
+    go(cafe, "Providers")
+    cafe.get_by_label("Name, skill or service").fill("limer")
+    press(cafe, "Search")
+    expect(cafe.locator("#providers li")).to_have_count(1)
+    assert_fits_a_phone(cafe)
+    press(cafe, "poet", "link")
+    press(cafe, "Hire poet", "link")
+    cafe.get_by_label("The work").fill("An ode")
+    cafe.get_by_label("Price").fill("1.25")
+    brief = {"name": "brief.txt", "mimeType": "text/plain", "buffer": b"x" * 700_000}
+    cafe.get_by_label("Files").set_input_files(brief)
+    press(cafe, "Send request")
+    expect(cafe.locator("#shortfall")).to_contain_text("market fund AMOUNT --as cafe --at host")
+    assert_fits_a_phone(cafe)
+    with cafe.expect_download() as download:
+        cafe.get_by_role("link", name="brief.txt").click()
+    assert download.value.path().read_bytes() == brief["buffer"]
+    post(host, "/v1/market/deposit", name="cafe", amount="2000000")
+    go(cafe, "Inbox")
+    expect(cafe.locator("#empty")).to_be_visible()
+
+    go(poet, "Inbox")
+    press(poet, "An ode", "link")
+    reply(poet, "Approve at 1.25")
+    expect(cafe.locator("#tasks .unread")).to_have_count(1)
+    expect(cafe.locator("#tab-inbox .count")).to_have_text("1")
+    reply(poet, "Mark as delivered")
+    press(cafe, "An ode", "link")
+    expect(cafe.locator("#thread .badge")).to_have_text(["New", "New"])
+    reply(cafe, "Accept and pay", "poet is paid 1.25 USDC")
+    cafe.get_by_label("4 of 5").check()
+    confirm(cafe, "Send rating", "cannot be changed")
+    press(cafe, "poet", "link", cafe.locator("#about"))
+    expect(cafe.locator("#rating")).to_contain_text("4.0 from 1 rating")
+    assert get(host, "/v1/market/balance", **{"as": "poet"})["available"] == "1250000"
+
+    host.stop()
+    assert cafe.goto(cafe.url.partition("/providers")[0] + "/overview").status == 200

@@ -135,10 +135,11 @@ def test_text_is_stored_as_typed_and_an_artifact_only_downloads(host, pair):
     name = "filename*=UTF-8''%C3%A9%20%22x%22.html"
     assert reply.headers["content-disposition"] == f"attachment; {name}"
 
-    for size, limit in (((512 << 10) + 1, "524288"), (5 << 20, "1 MiB")):
-        form = {"form": "artifact", "version": 5, "text": "my note", "data": ("f", b"x" * size)}
-        refused = console.post(f"/tasks/{task}", provider, action="artifact", **form)
-        assert refused.status == 413 and limit in refused.refusal and "my note" in refused.text
+    large = {"form": "reply", "version": 5, "text": "my note", "data": ("f", b"x" * (2 << 20))}
+    assert console.post(f"/tasks/{task}", provider, action="artifact", **large).status == 303
+    assert console.get(f"/tasks/{task}/artifacts/6", provider).body == large["data"][1]
+    refused = console.post("/listings/new", provider, **large)  # This page takes no files.
+    assert refused.status == 413 and "1 MiB" in refused.refusal and "my note" in refused.text
 
 
 def test_a_long_thread_opens_at_its_end(host, pair):
@@ -154,15 +155,17 @@ def test_a_stream_tells_nothing_of_others_tasks(host, pair):
     client, provider, task = pair
     console, outsider = host.operator, host.profile("outsider")
     with ExitStack() as stack:
-        theirs, mine = (listen(stack, console, "/tasks", name) for name in (client, outsider))
-        assert next_digest(mine) == console.get("/tasks", outsider).attribute("data-digest")
+        own = Console(host.link(outsider))  # The operator's menu counts every profile's inbox.
+        theirs = listen(stack, console, "/tasks", client)
+        mine = listen(stack, own, "/tasks", outsider)
+        assert next_digest(mine) == own.get("/tasks", outsider).attribute("data-digest")
         seen = {next_digest(theirs)}
         for action in ("approve", "deliver"):
             assert console.do(task, provider, action, text="Done") is None
             seen.add(next_digest(theirs))
         assert len(seen) == 3
         host.hire(client, outsider)
-        assert next_digest(mine) == console.get("/tasks", outsider).attribute("data-digest")
+        assert next_digest(mine) == own.get("/tasks", outsider).attribute("data-digest")
 
 
 def test_streams_and_connections_are_limited_and_given_back(host):

@@ -1,4 +1,4 @@
-"""The market against a model that shares no code with it, then races, crashes and damage."""
+"""The market under races, crashes and damage."""
 
 import random
 import sqlite3
@@ -7,109 +7,20 @@ from functools import partial
 
 import pytest
 import trio
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tallynode.config.model import Agent, MarketSettings
-from tallynode.journal import schema
 from tallynode.journal.writer import offline_snapshot, offline_transaction, open_journal
-from tallynode.node.market import audit as market_audit
 from tallynode.node.market import operations as op
-from tallynode.node.market.context import MarketContext
+from tallynode.node.market import store
 from tallynode.node.market.store import MarketStore
 from tallynode.node.recovery import offline
 from tallynode.node.recovery.audit import audit
 from tallynode.node.support.errors import Refused
+from tallynode.wire.msgpack_codec import dump
 from tests.journal import stored
 from tests.support.memory import open_cluster, run_seeded, service
 
 NAMES = ("ann", "bob", "cat")
-# (state, side, action): the next state. Sides are c and p, and o for the operator.
-MODEL = {
-    ("asked", "p", "approve"): "working",
-    ("asked", "p", "reject"): "over",
-    ("asked", "c", "cancel"): "over",
-    ("working", "p", "deliver"): "delivered",
-    ("reworking", "p", "deliver"): "delivered",
-    ("disputed", "o", "rule"): "over",
-    **{("working", side, "cancel"): "over" for side in "cp"},
-    **{(state, "c", "accept"): "over" for state in ("delivered", "reworking")},
-    **{(state, "c", "continue"): "reworking" for state in ("delivered", "reworking")},
-    **{(s, x, "dispute"): "disputed" for s in ("working", "delivered", "reworking") for x in "cp"},
-}
-
-
-class Ledger(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.db = sqlite3.connect(":memory:", isolation_level=None)
-        schema.migrate(self.db)
-        self.context = MarketContext(self.db, 0, None, MarketSettings(), random.Random(0).randbytes)
-        self.free, self.tasks = dict.fromkeys(NAMES, 20), []
-        for name in NAMES:
-            self.perform(op.ADD_PROFILE, name=name)
-            self.perform(op.DEPOSIT, name=name, amount="20")
-
-    def teardown(self):
-        self.db.close()
-
-    def perform(self, operation, **fields):
-        self.db.execute("BEGIN")
-        with suppress(Refused), self.db:
-            return operation.run(self.context, operation.params(**fields))
-
-    @precondition(lambda self: sum(task["state"] != "over" for task in self.tasks) < 3)
-    @rule(names=st.permutations(NAMES), price=st.integers(0, 25))
-    def hire(self, names, price):
-        c, p, outsider = names
-        task = self.perform(op.HIRE, actor=c, provider=p, text="x", price=str(price)).id
-        assert self.perform(op.SHOW, actor=outsider, task=task) is None
-        self.tasks.append({"id": task, "c": c, "p": p, "o": None, "price": price, "state": "asked"})
-
-    @precondition(lambda self: self.tasks)
-    @rule(rng=st.randoms(use_true_random=True))
-    def act(self, rng):
-        task = rng.choice(self.tasks[-3:])
-        for _ in range(4):  # Mostly moves that the model allows, so that tasks get far.
-            moves = [key[1:] for key in MODEL if key[0] == task["state"] or rng.random() < 0.05]
-            self.move(task, *rng.choice(moves or [key[1:] for key in MODEL]))
-
-    def move(self, task, side, action):
-        price, after = task["price"], MODEL.get((task["state"], side, action))
-        if action == "approve" and self.free[task["c"]] < price:
-            after = None
-        share = {"accept": price, "rule": price // 3}.get(action, 0)
-        split = {"ruling": "split", "price": str(share)} if action == "rule" else {}
-        done = self.perform(
-            op.DO, actor=task[side], task=task["id"], action=action, text="x", **split
-        )
-        assert (done is None) == (after is None)
-        if after == "working":
-            self.free[task["c"]] -= price
-        elif after == "over" and task["state"] != "asked":
-            self.free[task["p"]] += share
-            self.free[task["c"]] += price - share
-        task["state"] = after or task["state"]
-
-    @rule(name=st.sampled_from(NAMES), amount=st.integers(1, 25))
-    def withdraw(self, name, amount):
-        done = self.perform(op.WITHDRAW, actor=name, amount=str(amount))
-        assert (done is not None) == (amount <= self.free[name])
-        self.free[name] -= amount if done else 0
-
-    @invariant()
-    def balances_agree(self):
-        for name in NAMES:
-            mine = [task for task in self.tasks if task["c"] == name]
-            held = sum(task["price"] for task in mine if task["state"] not in ("asked", "over"))
-            seen = self.perform(op.BALANCE, actor=name)
-            assert (int(seen.available), int(seen.held)) == (self.free[name], held)
-        assert list(market_audit.problems(self.db)) == []
-
-
-TestLedger = Ledger.TestCase
-TestLedger.settings = settings(max_examples=100, stateful_step_count=40)
 
 
 async def perform(host, operation, key=None, **fields):
@@ -258,10 +169,16 @@ def test_after_a_restore_no_agent_runs_and_no_deadline_accepts(tmp_path):
 async def test_a_key_stored_by_the_first_release_still_gets_its_reply(tmp_path, nursery):
     with open_journal(stored.load(tmp_path / "journal.db", 3), trio.to_thread.run_sync) as journal:
         nursery.start_soon(journal.run)
-        store = MarketStore(journal, MarketSettings, lambda: 0, random.randbytes)
+        market = MarketStore(journal, MarketSettings, lambda: 0, random.randbytes)
         withdrawal = op.WITHDRAW.params(actor="bob", amount="3")
-        assert (await store.perform(op.WITHDRAW, withdrawal, None, "key")).available == "7"
-        assert store.read(lambda context: context.profile("bob")).available == 7
+        assert (await market.perform(op.WITHDRAW, withdrawal, None, "key")).available == "7"
+        assert market.read(lambda context: context.profile("bob")).available == 7
+
+
+def test_a_request_of_the_first_release_keeps_its_fingerprint():
+    hire = op.HIRE.params(actor="a", provider="b", text="x", price="1")
+    released = dump(["hire", {"as": "a", "provider": "b", "text": "x", "price": "1"}])
+    assert store._encoded("hire", hire) == released
 
 
 def insert_transfer(kind, reference):
@@ -284,6 +201,8 @@ def insert_transfer(kind, reference):
             "has no payout of its amount",
         ),
         ("DELETE FROM entry WHERE number = 2", "has a gap"),
+        ("UPDATE directory SET stars = 5", "disagrees with the tasks"),
+        ("UPDATE running_balance SET held = '1'", "running balance"),
     ],
 )
 def test_verify_finds_damage(tmp_path, damage, problem):

@@ -91,8 +91,8 @@ def do(
     """Act on a task. `show` lists the actions that you can take.
 
     ACTION is approve, reject, negotiate, message, artifact, deliver, accept, continue, dispute,
-    cancel, pause or resume. `artifact`, `deliver` and `message` take files. Without a file, an
-    artifact's contents are TEXT.
+    cancel, pause or resume. The files of `artifact` and `deliver` count as work. Without a file,
+    an artifact's contents are TEXT.
     """
     params = requests.Do(
         actor=market.viewer,
