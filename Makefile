@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 # Most of the suite waits on real timers, so it uses more processes than there are cores.
-JOBS ?= 4
+JOBS ?= 6
 
 # The tests on a chain need a local chain, the Solidity compiler, and the library under the test
 # token. All three come from npm. On a machine with no npm, those tests are skipped.
