@@ -76,7 +76,7 @@ $(NET_CLI)/.ready: | $(VENV)/.product
 # If Hugging Face cannot be reached, that one test is skipped.
 $(MODEL): | $(VENV)/.product
 	$(PYTHON) -m venv $(VENV)/model
-	$(VENV)/model/bin/python $(PIP) --no-compile onnxruntime tokenizers huggingface_hub
+	$(VENV)/model/bin/python $(PIP) --no-compile onnxruntime 'tokenizers<1' huggingface_hub
 	-$(VENV)/model/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 \
 		tokenizer.json onnx/model_quantized.onnx --local-dir $(VENV)/model/minilm
 
