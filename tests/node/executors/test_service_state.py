@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tallynode.node.executors.sandbox.support import why_unsupported
 from tallynode.wire.admin.status import METRICS
 from tests.support.daemon import eventually, service
 from tests.support.external import program
@@ -70,7 +71,7 @@ def test_only_a_ready_service_sells_and_a_reload_deploys(daemons):
     seller.services = [
         function,
         function | {"id": "twin", "revision": "r2"},
-        function | {"id": "pools", "function": "pools.py:answer", "sandbox": True},
+        function | {"id": "pools", "function": "pools.py:answer", "sandbox": not why_unsupported()},
         service("slow", 25, worker=[sys.executable, "slow.py"], timeout_secs=1),
         service("broken", 25, worker=[sys.executable, "broken.py"]),
     ]
