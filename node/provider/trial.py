@@ -35,6 +35,8 @@ from tallynode.node.executors.launcher import (
     Report,
 )
 from tallynode.node.executors.local import open_local_launcher
+from tallynode.node.executors.sandbox.modes import ModeKeeper
+from tallynode.node.executors.sandbox.support import require_support
 from tallynode.node.provider import pricing
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.health import ServiceHealth
@@ -64,9 +66,13 @@ class TrialResult:
 
 
 class Trial:
-    """Entering loads the service's program, and leaving ends it. Every method raises Refused."""
+    """Entering loads the service's program, and leaving ends it. Every method raises Refused.
+
+    The constructor also raises ConfigError if this host cannot provide the sandbox.
+    """
 
     def __init__(self, config: Config, service: str) -> None:
+        require_support(config)
         self._config = config
         self._catalog = Catalog(config)
         if (terms := self._catalog.described.get(service)) is None:
@@ -82,6 +88,10 @@ class Trial:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
+            # No daemon may be running that would undo a program's `chmod` of the node's files.
+            modes = ModeKeeper()
+            modes.watch(self._config)
+            stack.callback(modes.close)
             # A launcher ends every process that is marked as its directory's. With the node's own
             # directory, that would include the tasks of a running daemon.
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tallynode-")))

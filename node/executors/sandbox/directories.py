@@ -1,6 +1,7 @@
 """The directories of one service: its home, its temporary files and its tasks' files."""
 
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -31,6 +32,11 @@ def make_task_directories(sandbox: Sandbox) -> None:
                 path.mkdir(0o700)
                 path.chmod(0o711)  # Under systemd, the tasks' user passes through.
                 sync_directory(path.parent)
+
+
+def is_temporary_root(name: str) -> bool:
+    """Whether `ServiceDirectories` gives such a name to the parent of its temporary directories."""
+    return re.fullmatch("tallynode-[0-9a-f]+-[0-9a-z_]{8}", name) is not None
 
 
 def temporary_files() -> str:

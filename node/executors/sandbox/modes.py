@@ -78,6 +78,10 @@ class ModeKeeper:
                 self.restore()
                 await trio.sleep(_PAUSE_SECS)
         finally:
-            self.restore()
-            if self._inotify is not None:
-                os.close(self._inotify)
+            self.close()
+
+    def close(self) -> None:
+        """Restore the modes for the last time."""
+        self.restore()
+        if self._inotify is not None:
+            os.close(self._inotify)

@@ -26,7 +26,7 @@ from tallynode.config.sandbox import is_node_file
 from tallynode.journal.backup import is_backup
 from tallynode.node.executors.launcher import Sandbox
 from tallynode.node.executors.sandbox import landlock
-from tallynode.node.executors.sandbox.directories import task_directories
+from tallynode.node.executors.sandbox.directories import is_temporary_root, task_directories
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,12 @@ _SOCKETS = (
     *("/run/nscd", "/run/avahi-daemon", "/run/systemd/resolve", "/run/systemd/userdb"),
     *("/var/lib/sss/pipes/nss", "/dev/log", "/run/nvidia-persistenced", "/tmp/nvidia-mps"),
 )
-_SEARCHED_NAMES = (layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, "wallet.key")
+_SEARCHED_NAMES = (
+    *(layout.CONFIG, layout.IDENTITY_KEY, layout.MESH_KEY, layout.ROTATED_MESH_KEY, layout.ROSTER),
+    *(layout.GATEWAY_KEY, f"{layout.JOURNAL}-wal", "wallet.key"),
+)
+# The names that editors and people give to a copy of a file, beside that file.
+_COPY_NAMES = ("{}~", ".{}.swp", "#{}#", "{}.save", "{}.bak", "{}.old", "{}.orig")
 
 
 def has_nvidia_gpu() -> bool:
@@ -79,6 +84,13 @@ def _real(paths: Iterable[str | Path]) -> frozenset[str]:
 
 def _parents(paths: Iterable[str]) -> set[str]:
     return {str(parent) for path in paths for parent in Path(path).parents}
+
+
+def _with_copies(paths: Iterable[str]) -> Iterator[str]:
+    for path in paths:
+        directory, name = os.path.split(path)
+        yield path
+        yield from (os.path.join(directory, form.format(name)) for form in _COPY_NAMES)
 
 
 def _is_within_reach(path: str) -> bool:
@@ -119,7 +131,11 @@ class Rules:
         self._writable = _real(sandbox.writable)
         # Neither these paths nor anything below them may be read.
         self._hidden = set(_real((home.parent, temporary.parent, *self._node_files())))
-        self._hidden |= _real(path for path in sandbox.hidden if _is_within_reach(path))
+        named = _with_copies(sandbox.hidden)
+        self._hidden |= _real(path for path in named if _is_within_reach(path))
+        # `tallynode try` runs beside the daemon, and each has temporary directories of its own.
+        neighbours = self._list(os.path.realpath(temporary.parent.parent))
+        self._hidden.update(entry.path for entry in neighbours if is_temporary_root(entry.name))
         self._hidden_files = set(map(_identity, self._hidden))
         self._hidden.update(list(self._find_copies()))
         self._own = home, temporary

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tallynode.node.executors.sandbox import landlock
+from tallynode.node.gateway.token import load_token
 from tests.support import confinement
 from tests.support.confinement import CURIOUS, attempts
 from tests.support.daemon import Daemon, eventually, service
@@ -104,6 +105,30 @@ def test_the_usual_layouts_work_and_later_files_stay_private(daemons, buyer, tmp
     findings = json.loads(seller.cli("doctor", "--json").stdout)["findings"]
     levels = [finding["level"] for finding in findings if finding["check"] == "sandbox"]
     assert levels == ["warning", "ok"]
+
+
+def test_tokens_and_copies_of_secrets_are_hidden_from_a_trial(daemons, tmp_path, monkeypatch):
+    require_sandbox()
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    seller = daemons("seller", [service("curious", command=COMMAND, env_file="vars")])
+    node = seller.directory
+    secrets = ["vars", "vars~", ".vars.swp", "old/mesh.roster", "old/journal.db-wal"]
+    secrets += ["old/mesh.psk.rotated", "../tallynode-1f-abcd_123/0/of-the-daemon"]
+    for name in (*secrets, "vars.py", "old/notes"):
+        (node / name).parent.mkdir(parents=True, exist_ok=True)
+        (node / name).write_text("A=1")
+    tokens = ["alice.token", "../bob.token"]
+    for name in tokens * 2:
+        load_token(node, node / name)
+    seller.write_config()
+
+    def tried(name, prompt):
+        return seller.json("try", name, prompt)["result"]
+
+    hidden = {f"read {name}": "EACCES" for name in (*secrets, *tokens)}
+    others = ["read vars.py", "read old/notes", "write $TMPDIR/notes", "open-up identity.key"]
+    expect(tried, "curious", hidden | dict.fromkeys(others, "ok"))
+    assert stat.S_IMODE((node / "identity.key").stat().st_mode) == 0o600
 
 
 def test_modes_are_restored_and_temporary_files_are_removed(daemons, buyer):
@@ -203,6 +228,8 @@ def test_without_landlock_a_service_must_say_sandbox_false(daemons, buyer):
     command = [*without, seller.program, "--config", seller.config]
     refused = subprocess.run([*command, "run"], capture_output=True, text=True, timeout=60)
     assert refused.returncode == 78 and "`sandbox = false`" in refused.stderr
+    tried = subprocess.run([*command, "try", "echo", "hello"], capture_output=True, text=True)
+    assert tried.returncode == 78 and "`sandbox = false`" in tried.stderr
     assert b"needs Landlock" in subprocess.run([*command, "doctor"], capture_output=True).stdout
 
     seller.services[0]["sandbox"] = False
