@@ -83,37 +83,39 @@ def trade(db):
     return {"/tasks/*": f"/tasks/{task.id}", "/listings/*": f"/listings/{listing.id}"}
 
 
+def copied_name(old, copy):
+    return old if old in (None, "p0", "p1") else f"{old}-{copy}"
+
+
+def copied_task_body(body, copy):
+    task = load(body, tasks.MarketTask)
+    fields = "client", "provider", "waiting_on"
+    names = {field: copied_name(getattr(task, field), copy) for field in fields}
+    return dump(replace(task, id=task.id + copy, **names))
+
+
+def copied_listing_body(body, copy):
+    listing = load(body, Listing)
+    return dump(replace(listing, id=listing.id + copy, client=copied_name(listing.client, copy)))
+
+
 def add_copy(db, copy):
-    def name(old):
-        return old if old in (None, "p0", "p1") else f"{old}-{copy}"
-
-    def task_body(body):
-        task = load(body, tasks.MarketTask)
-        names = {key: name(getattr(task, key)) for key in ("client", "provider", "waiting_on")}
-        return dump(replace(task, id=f"{task.id}{copy}", **names))
-
-    def listing_body(body):
-        listing = load(body, Listing)
-        return dump(replace(listing, id=f"{listing.id}{copy}", client=name(listing.client)))
-
-    for function in (name, task_body, listing_body):
-        db.create_function(f"copied_{function.__name__}", 1, function)
     for statement in (
         "INSERT INTO profile SELECT name || '-' || :copy, owner_kind, owner_id, available, held"
         " FROM profile WHERE name IN (SELECT name FROM directory WHERE number <= :profiles)",
-        "INSERT INTO deal SELECT NULL, id || :copy, copied_name(client), copied_name(provider),"
-        " listing, phase, copied_name(waiting_on), review_by, copied_task_body(body),"
-        " changed + :shift, price, due_at, client_unread, provider_unread"
-        " FROM deal WHERE number <= :tasks",
+        "INSERT INTO deal SELECT NULL, id || :copy, copied_name(client, :copy),"
+        " copied_name(provider, :copy), listing, phase, copied_name(waiting_on, :copy), review_by,"
+        " copied_task_body(body, :copy), changed + :shift, price, due_at, client_unread,"
+        " provider_unread FROM deal WHERE number <= :tasks",
         "INSERT INTO entry SELECT deal || :copy, number, body, artifact FROM entry"
         " WHERE deal IN (SELECT id FROM deal WHERE number <= :tasks)",
         "INSERT INTO transfer SELECT id + :shift, at, kind, reference || :copy,"
-        " copied_name(source), source_pot, copied_name(target), target_pot, amount"
+        " copied_name(source, :copy), source_pot, copied_name(target, :copy), target_pot, amount"
         " FROM transfer WHERE id < :step",
-        "INSERT INTO running_balance SELECT copied_name(profile), transfer + :shift,"
+        "INSERT INTO running_balance SELECT copied_name(profile, :copy), transfer + :shift,"
         " available, held FROM first_balances",
-        "INSERT INTO listing SELECT number + :shift, id || :copy, copied_name(client), state,"
-        " copied_listing_body(body) FROM listing WHERE number < :step",
+        "INSERT INTO listing SELECT number + :shift, id || :copy, copied_name(client, :copy),"
+        " state, copied_listing_body(body, :copy) FROM listing WHERE number < :step",
         "INSERT INTO listing_words (rowid, text) SELECT rowid + :shift, text FROM listing_words"
         " WHERE rowid < :step",
     ):
@@ -129,6 +131,8 @@ def market(stack, path, copies):
     daemon.start().stop()
     random.seed(0)
     with closing(database.connect(path / "journal.db")) as db:
+        for function in (copied_name, copied_task_body, copied_listing_body):
+            db.create_function(function.__name__, 2, function)
         db.execute("BEGIN")
         paths = trade(db)
         db.execute("CREATE TEMP TABLE first_balances AS SELECT * FROM running_balance")
