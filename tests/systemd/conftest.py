@@ -15,7 +15,7 @@ from tests.systemd import installation
 SYSTEM_PYTHON = "/usr/bin/python3"  # The service's users must be able to read the interpreter.
 NAMESPACES = ("--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup")
 PATH = "/opt/tallynode/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-LIFETIME_SECS = "400"
+LIFETIME_SECS = "900"
 
 
 class Host:

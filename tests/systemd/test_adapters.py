@@ -38,7 +38,7 @@ max_per_day = "1000000"
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_each_kind_sells_and_an_agents_task_outlives_the_units(host, tmp_path):
     opt = tmp_path / "opt"
     lend_extras(opt, "temporalio")

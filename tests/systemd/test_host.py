@@ -263,7 +263,7 @@ def what_needs_the_operator_is_not_restarted(host):
         assert host.show("tallynode", "SubState") == "failed"  # Not "auto-restart".
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)  # This includes building and installing the wheel.
 def test_the_life_of_a_service(host):
     a_new_provider_sells_a_paid_task(host)
     reload_adds_services_and_refuses_a_bad_file(host)

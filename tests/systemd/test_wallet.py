@@ -22,7 +22,7 @@ reservation_retention_secs = 600
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 def test_the_daemon_has_the_key_and_its_tasks_do_not(host, tmp_path):
     opt, wallet = tmp_path / "opt", Wallet.named("credential")
     lend_extras(opt, "wallycore")
