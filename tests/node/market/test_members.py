@@ -171,6 +171,10 @@ async def test_a_file_is_its_senders_own_and_outlasts_its_task_for_a_time(market
     assert await after(10**7) == data[500_000:]
     await market.do("ann", task, "accept")
     assert await after(900_000) == data[500_000:]
+    [backed_up] = market.host.node.market.store.read(
+        lambda context: artifacts.worth_keeping(context.db, context.now)
+    )
+    assert backed_up.size == len(data)
     with pytest.raises(Refused, match="has been removed"):
         await after(200_000)
     assert market.host.node.journal.read(artifacts.everything) == []
