@@ -43,7 +43,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire import json_codec
 from tallynode.wire.a2a.documents import Brief, Busy, Rejected, capability
 from tallynode.wire.a2a.reasons import INVALID_INPUT
-from tallynode.wire.artifacts import fit_brief, same_inputs
+from tallynode.wire.artifacts import fit_brief, inputs_of, same_inputs
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments import evm, exact, http, mock
 from tallynode.wire.payments.proof import Proof
@@ -157,13 +157,13 @@ class WebSales:
         prices = (t for t in templates if is_sold_over_http(read_requirements(t).network))
         return WebOffer(brief, terms, tuple(prices), schema)
 
-    async def require_valid_input(self, offer: WebOffer) -> None:
-        """Check the input of an unpaid request against the schema. Raises Refused."""
+    async def require_valid_input(self, offer: WebOffer, owner: Owner = _ANONYMOUS) -> None:
+        """Check an input against the schema, in the turn of `owner`. Raises Refused."""
         if offer.schema is None:
             return
         service, prompt = offer.terms.offer.service_id, offer.brief.prompt
         try:
-            objection = await self._inputs.objection(_ANONYMOUS, service, offer.schema, prompt, ())
+            objection = await self._inputs.objection(owner, service, offer.schema, prompt, ())
         except NoAnswer as error:
             raise Refused(BUSY, str(error)) from None
         if objection is not None:
@@ -199,6 +199,8 @@ class WebSales:
         await self._require_valid(offered.payload, offered.requirements)
         owner, task_id = payment.key
         brief = fit_brief(replace(offer.brief, task_id=task_id), offer.terms.offer.bounds)
+        if inputs_of(brief):  # A long input is stored before `prepare` checks it.
+            await self.require_valid_input(offer, owner)
         await self._admission.release(payment.key)  # A declined payment may have left this behind.
         try:
             await self._files.keep_prompt(owner, brief, offer.terms, offer.brief.prompt)

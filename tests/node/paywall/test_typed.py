@@ -64,6 +64,9 @@ def test_typed_input_is_checked_first_and_the_unused_price_comes_back(
         refused = http.post(url, content=bad, headers=headers)
         assert (refused.status_code, refused.json()["code"]) == (400, "invalid_input")
     assert http.post(url, headers=payment).status_code == 400
+    written = (seller.directory / "journal.db-wal").read_bytes()
+    assert http.post(url, content=bad + " " * 5000, headers=payment).status_code == 400
+    assert (seller.directory / "journal.db-wal").read_bytes() == written
     assert chain.balance(payee.address) == 0
     answer = to_end(http.post(url, content=good, headers=payment))
     assert (answer.text, decoded(answer.headers["tally-task"])["charged"]) == ("AAA", "300")
