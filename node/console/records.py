@@ -78,7 +78,7 @@ def sale_payment(admission: Admission) -> str:
     if (payment := admission.payment) is None:
         return "hire" if admission.owner == runs.OWNER else "unpaid" if admission.price else "free"
     if payment.state == "refunded" and payment.charged:
-        return "partly_refunded"
+        return "partly_refunded" if payment.refund.units else "paid"
     return "paid" if payment.state == "settled" else payment.state
 
 
@@ -97,7 +97,7 @@ def purchase_payment(order: Order) -> str:
     if order.phase in IN_DOUBT:
         return "settling"
     if order.remainder is not None:
-        return "partly_refunded"
+        return "partly_refunded" if int(order.remainder) else "paid"
     if order.refund_claim is not None or order.refund_due is not None:
         return "refund_owed"
     return "unpaid" if order.spent_on is None else "paid"

@@ -487,6 +487,8 @@ def _explain_refusal(admission: Admission, event: Event) -> str:
     money = admission.payment.state if admission.payment else None
     is_remainder = admission.payment is not None and admission.payment.refund_amount is not None
     if isinstance(event, on.Refund) and money == "refunded" and is_remainder:
+        if admission.payment and not admission.payment.refund.units:
+            return "this task's refund was ended without being sent, and a payment has one refund"
         return "this task was already refunded what it did not use, and a payment has one refund"
     if isinstance(event, on.Refund) and money != "settled":
         return {

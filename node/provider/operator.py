@@ -8,6 +8,7 @@ import trio
 
 from tallynode.journal import payouts
 from tallynode.journal.admissions import Admission, Key, Payment
+from tallynode.journal.values import SECOND
 from tallynode.node.provider import events as on
 from tallynode.node.provider.launch import TaskLauncher, fits_status
 from tallynode.node.provider.reattach import record_cancel
@@ -23,8 +24,15 @@ log = logging.getLogger(__name__)
 
 REFUND_WAIT_SECS = 15
 
-# What the operator has found on the chain about a payment or a refund.
-Finding = Literal["paid", "not_paid", "refunded"]
+# What the operator has found on the chain about a payment or a refund. `kept` says that a
+# refund cannot be sent, so this node keeps the money.
+Finding = Literal["paid", "not_paid", "refunded", "kept"]
+
+
+def _may_still_be_sent(payment: Payment, now: int) -> bool:
+    """Whether a refund has met no obstacle yet, or a facilitator may be settling the refund."""
+    valid_before = payment.tracking.valid_before if payment.tracking else None
+    return payment.doubt is None or (valid_before or 0) > now // SECOND
 
 
 class Operator:
@@ -125,6 +133,12 @@ class Operator:
             payment = self._undecided_payment(admission, finding, transaction_id)
             # The transfer's retry loop ends when it next finds that the transfer is decided.
             transaction.call_after_commit(lambda: self._transfers.wake(payment))
+            if finding == "kept":  # The owner is told by a note that returns an amount of 0.
+                kept = payment.changed(refund_amount="0")
+                note = f"operator: kept the refund of {payment.refund}"
+                admission = transaction.apply(admission, on.Progressed(note, kept))
+                refunded = success_event(self._identity, kept, "", transaction.now)
+                return transaction.apply(admission, refunded)
             noted = on.Progressed(f"operator: found it {finding}", payment)
             admission = transaction.apply(admission, noted)
             if transaction_id is None:
@@ -157,18 +171,21 @@ class Operator:
         self, admission: Admission, finding: Finding, transaction_id: str | None
     ) -> Payment:
         """Return the payment that this finding decides, or raise Refused."""
-        if (finding == "not_paid") != (transaction_id is None):
-            why = "`paid` and `refunded` need a transaction, and `not_paid` takes none"
+        if (finding in ("not_paid", "kept")) != (transaction_id is None):
+            why = "`paid` and `refunded` need a transaction, and `not_paid` and `kept` take none"
             raise Refused("bad_request", why)
         if transaction_id is not None and not is_transaction(transaction_id):
             why = f"give only the hash: up to {MAX_TRANSACTION_BYTES} letters and digits"
             raise Refused("bad_request", why)
         payment = admission.payment
-        needed = "refund_owed" if finding == "refunded" else "settling"
+        needed = "refund_owed" if finding in ("refunded", "kept") else "settling"
         if payment is None or payment.state != needed:
             found = f"the payment is {payment.state}" if payment else "the task has no payment"
             raise Refused("wrong_state", f"{found}; `{finding}` is for a payment that is {needed}")
         settler = self._settlers.for_network(payment.price.network)
         if objection := settler.operator_objection(payment, as_unpaid=finding == "not_paid"):
             raise Refused("wrong_state", objection)
+        if finding == "kept" and _may_still_be_sent(payment, self._store.now()):
+            why = "this refund may still be sent; try again in a few minutes"
+            raise Refused("wrong_state", why)
         return payment

@@ -43,7 +43,7 @@ _ORDER_DECIDE = {
 # With real money, the operator can look at the chain and record what happened to a transfer.
 _MANUAL_PAYMENT_COMMANDS: dict[str, tuple[str, ...]] = {
     "settling": ("task payment --paid TRANSACTION", "task payment --not-paid"),
-    "refund_owed": ("task payment --refunded TRANSACTION",),
+    "refund_owed": ("task payment --refunded TRANSACTION", "task payment --kept"),
 }
 _ORDER_CLOSE = "order resolve --closed TEXT"
 
@@ -183,6 +183,9 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
         known += " `task resolve` keeps the payment."
     if payment is None:
         commands = tuple(command for command in commands if "refund" not in command)
+    money = payment.price if payment else admission.price
+    if payment and payment.state == "refund_owed":  # The refund may be only a part of the price.
+        money = payment.refund
     return TaskEntry(
         owner=str(admission.owner),
         task_id=admission.task_id,
@@ -196,7 +199,7 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
         quote_id=payment.quote_id if payment else None,
         billing_event=payment.billing_event if payment else None,
         refund_at=admission.refund_at and admission.refund_at // SECOND,
-        **stake(payment.price if payment else admission.price, assets),
+        **stake(money, assets),
     )
 
 

@@ -481,7 +481,7 @@ def _on_refund(
         return _change(
             f"refunded the unused {returned}"
             if returned.units
-            else "the remainder is too small for the provider to send",
+            else "the provider cannot send the refund, and keeps the money",
             remainder=remainder,
             refund_note=event.note,
             refund_due=None,

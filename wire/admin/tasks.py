@@ -60,9 +60,12 @@ class TaskResolution(TaskKey):
 
 
 class PaymentFinding(TaskKey):
-    """What the operator found on the chain about a task's payment or refund."""
+    """What the operator found on the chain about a task's payment or refund.
 
-    finding: Literal["paid", "not_paid", "refunded"]
+    `kept` ends a refund that cannot be sent, and this node keeps the money.
+    """
+
+    finding: Literal["paid", "not_paid", "refunded", "kept"]
     transaction: Text | None = None
 
 

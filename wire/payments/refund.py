@@ -19,7 +19,7 @@ SERVICE = "tally.refund.note"
 class RefundNote(Struct, frozen=True):
     """A provider's signed statement that it has returned one payment, or the unused part of one.
 
-    A remainder of 0 says that the remainder which was due will not be sent.
+    A remainder of 0 says that the refund or remainder which was due will not be sent.
     """
 
     object: Literal["tally.refund.note@1", "tally.remainder.note@1"]

@@ -298,6 +298,7 @@ def _refund_named(invocation: Invocation, keys: list[TaskKey]) -> None:
 @click.option("--paid", type=text, metavar="TRANSACTION", help="The payment arrived.")
 @click.option("--not-paid", is_flag=True, help="The payment did not arrive, and never can.")
 @click.option("--refunded", type=text, metavar="TRANSACTION", help="The refund was sent.")
+@click.option("--kept", is_flag=True, help="The refund cannot be sent, so this node keeps it.")
 def payment(
     invocation: Invocation,
     owner: str,
@@ -305,15 +306,18 @@ def payment(
     paid: str | None,
     not_paid: bool,
     refunded: str | None,
+    kept: bool,
 ) -> None:
     """Record what the chain shows of a payment or refund.
 
     Use this for a payment or refund that is unresolved. This command moves no money.
     """
-    if (paid is not None) + not_paid + (refunded is not None) != 1:
-        raise click.UsageError("Give exactly one of --paid, --not-paid and --refunded.")
+    if (paid is not None) + not_paid + (refunded is not None) + kept != 1:
+        raise click.UsageError("Give exactly one of --paid, --not-paid, --refunded and --kept.")
     if paid is not None:
         finding = PaymentFinding(owner, task_id, "paid", paid)
+    elif kept:
+        finding = PaymentFinding(owner, task_id, "kept")
     else:
         finding = PaymentFinding(owner, task_id, "not_paid" if not_paid else "refunded", refunded)
     invocation.answer(invocation.daemon.call(tasks.PAYMENT, finding), _task_lines)

@@ -272,6 +272,19 @@ SALE_ACTIONS: tuple[Action[Admission], ...] = (
         stake=_refundable,
         field=_TRANSACTION,
     ),
+    Action(
+        name="refund_kept",
+        question="End this refund without sending it?",
+        words=Words(
+            "End the refund and keep {sum}",
+            "This node keeps {sum}, and the buyer is told that no refund will come. "
+            "Do this only if the refund cannot be sent. This cannot be undone.",
+        ),
+        done="Ended the refund, and kept {sum}.",
+        applies=partial(_is_undecided, "refund_owed"),
+        perform=partial(_record, "kept"),
+        stake=_refundable,
+    ),
 )
 
 

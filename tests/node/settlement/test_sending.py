@@ -173,6 +173,27 @@ async def test_a_refund_that_is_refused_for_good_waits_for_the_operator(nodes, s
 
 
 @trading
+async def test_a_refund_that_cannot_be_sent_is_kept_only_once_nothing_is_settling(nodes, sale):
+    seller, client = await sale.open(nodes, keys=REFUNDING)
+    pending = {"success": False, "errorReason": "settlement_pending"}
+    await fail_a_task(sale, before=lambda: sale.facilitator.lasting.update(settle=pending))
+    await until(lambda: sale.payment().doubt)
+    decide = seller.node.provider.operator.decide_payment
+    with pytest.raises(Refused, match="may still be sent"):
+        await decide(seller.key(client), "kept", None)
+    sale.facilitator.lasting.update(verify=TOO_LOW)
+    await trio.sleep(600)
+    assert f"tallynode task payment {client.node_id} t --kept" in seller.entries()[0].commands
+    await decide(seller.key(client), "kept", None)
+    sale.facilitator.lasting.clear()
+    await seller.restart()
+    await trio.sleep(100)
+    assert (seller.queue(), sale.payment().charged, sale.held()) == ([], 25, [75, 25])
+    assert read_note(sale.payment().refund_note).remainder == "0"
+    assert not seller.node.journal.read(audit).problems
+
+
+@trading
 async def test_with_no_chain_a_pending_refund_is_sent_again_unchanged(nodes, sale):
     seller, _ = await sale.open(nodes, keys=REFUNDING, rpc_url=None)
     work, outcomes = sale.facilitator.work, {}

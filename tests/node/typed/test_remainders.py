@@ -93,6 +93,7 @@ async def test_a_promised_remainder_that_never_comes_is_shown_to_the_operator(no
     await buy_with_refunds_refused(nodes, buyer, seller, "kyt_risk_detected")
     await trio.sleep(70)
     assert (buyer.queue(), seller.queue()) == (["refund_not_received"], ["refund_owed"])
+    assert seller.entries()[0].amount == seller.task(buyer).payment.refund_amount != "40"
     await buyer.node.requester.resolve((seller.node_id, "t"), "closed", "")
     assert (buyer.order(seller).charged, buyer.queue()) == (40, [])
 
