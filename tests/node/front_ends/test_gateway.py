@@ -287,6 +287,7 @@ def test_the_first_token_after_an_upgrade_keeps_the_old_tasks(mesh, released_dae
     with closing(Gateway(buyer.start(), "seller/echo", program=buyer.program).start()) as old:
         task = old.send("before")
     buyer.upgrade()
+    task["metadata"]["order"]["charged"] = "25"  # The release does not have this field.
     with closing(Gateway(buyer, "seller/echo").start()) as first:
         assert (first.send("before"), spent(buyer)) == (task, 25)
         arguments = "seller/echo", "--token-file", tmp_path / "other.key"

@@ -18,13 +18,13 @@ from tests.support.daemon import TALLYNODE
 from tests.support.manual import blocks
 from tests.support.netnode import get, post, spent
 
-READS = "info balance statement search listing inbox tasks show fetch"
+READS = "providers info balance statement search listing inbox tasks show fetch"
 REACHABLE = {
     *("GET /v1/status", "GET /v1/find", "GET /v1/describe", "GET /v1/orders/show"),
     *("POST /v1/buy", "POST /v1/orders/cancel", "GET /v1/orders/result"),
     *("GET /v1/orders/follow", "POST /v1/orders/reply"),
     *(f"GET /v1/market/{name}" for name in READS.split()),
-    *(f"POST /v1/market/{name}" for name in ("hire", "post", "apply", "unlist", "do")),
+    *(f"POST /v1/market/{name}" for name in ("hire", "post", "apply", "unlist", "do", "rate")),
 }
 
 
@@ -272,11 +272,12 @@ async def test_a_model_is_never_the_operator_nor_another_profile(mesh, profiles)
     task = post(mesh.buyer, "/v1/market/hire", **hire)["id"]
     do("writer", "approve")
     do("writer", "dispute", text="why")
-    values = {"task": task, "entry": 1, "action": "message", "price": "1"}
+    values = {"task": task, "entry": 1, "action": "message", "price": "1", "rating": 5}
     for named, actor in (((), None), (("shop",), "treasury"), (("shop", "writer"), None)):
         async with model(mesh.buyer, *named) as ask:
             for tool in (await ask.client.list_tools()).tools:
-                public = ("market_info", *(() if named else ("market_search", "market_listing")))
+                public = ["market_info", "market_providers"]
+                public += [] if named else ["market_search", "market_listing"]
                 if tool.name.startswith("market_") and tool.name not in public:
                     given = {
                         name: values.get(name, "x")
