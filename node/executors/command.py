@@ -1,13 +1,33 @@
 """The `command` executor, which starts one process for each task."""
 
+import shutil
+from pathlib import Path
+
 import trio
 from msgspec.structs import replace
 
 from tallynode.node.executors import outcomes
 from tallynode.node.executors.capture import capture
-from tallynode.node.executors.launcher import Began, Job, Outcome, Report
+from tallynode.node.executors.launcher import (
+    READY,
+    Began,
+    Job,
+    Outcome,
+    Program,
+    ProgramState,
+    Report,
+)
 from tallynode.node.executors.process import Spawner, SpawnFailed, describe_exit
 from tallynode.node.executors.spool import Spool
+
+
+def command_state(program: Program) -> ProgramState:
+    """Return whether the command's program is still there, and can be executed."""
+    name = program.argv[0]
+    path = str(Path(program.directory, name)) if "/" in name else name
+    if shutil.which(path, path=dict(program.env).get("PATH")):
+        return READY
+    return ProgramState("failing", f"the program {path!r} is missing, or is not executable")
 
 
 def _attachment_variables(job: Job) -> dict[str, str]:

@@ -175,7 +175,7 @@ READY = ProgramState("ready")
 
 
 class ProgramStates:
-    """The state of each program. A program that is started only when it has a job is ready."""
+    """The state of each program. A program that is not in the catalog counts as ready."""
 
     def __init__(self) -> None:
         self._not_ready: dict[Program, ProgramState] = {}

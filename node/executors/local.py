@@ -13,10 +13,11 @@ import trio
 
 from tallynode.config import layout
 from tallynode.node.executors import outcomes
-from tallynode.node.executors.command import run_command
+from tallynode.node.executors.command import command_state, run_command
 from tallynode.node.executors.guardian import guard
 from tallynode.node.executors.hooks import Hooks
 from tallynode.node.executors.launcher import (
+    READY,
     Answer,
     CallResult,
     Job,
@@ -44,6 +45,7 @@ from tallynode.node.support.errors import Refused
 log = logging.getLogger(__name__)
 
 WANTED_OPEN_FILES = 1 << 16  # Each running command needs three or four descriptors.
+CHECK_COMMANDS_SECS = 0.5
 
 
 class LocalLauncher:
@@ -55,6 +57,7 @@ class LocalLauncher:
         self._nursery = nursery
         self._hooks = Hooks(spawner)
         self._pools: dict[Program, WorkerPool] = {}
+        self._commands: frozenset[Program] = frozenset()
         self._catalog_known = False
 
     async def run(self, job: Job, cancel: trio.Event, report: Report = ignore_event) -> Outcome:
@@ -87,12 +90,30 @@ class LocalLauncher:
         return self._spawner.sandboxes.directories.temporary(sandbox)
 
     def keep(self, programs: frozenset[Program]) -> None:
+        if not self._catalog_known and not self._spawner.closed:
+            self._nursery.start_soon(self._watch_commands)
         self._catalog_known = True
+        for program in self._commands - programs:
+            self.states.set(program, READY)
+        self._commands = frozenset(program for program in programs if program.kind == "command")
+        self._check_commands()
         for program, pool in self._pools.items():
             pool.keep(program in programs)
         for program in programs - self._pools.keys():
             if program.kind == "worker" and not self._spawner.closed:
                 self._open_pool(program).keep(True)
+
+    async def _watch_commands(self) -> None:
+        while True:
+            await trio.sleep(CHECK_COMMANDS_SECS)
+            self._check_commands()
+
+    def _check_commands(self) -> None:
+        for program in self._commands:
+            state = command_state(program)
+            if state.error and state != self.states.get(program):
+                log.warning("a service sells nothing: %s", state.error)
+            self.states.set(program, state)
 
     def _open_pool(self, program: Program) -> WorkerPool:
         on_state = partial(self.states.set, program)

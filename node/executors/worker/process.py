@@ -279,6 +279,12 @@ class WorkerProcess:
     def abandon(self, pending: PendingJob) -> None:
         """Retire a worker that ignored a cancel, since only ending the process stops the job."""
         log.warning("worker %s did not answer a cancel; replacing it", self._name)
+        if not self.has_answered and self._stated_concurrency is None:
+            log.warning(
+                "if worker %s reads its input while it loads, "
+                'the worker should first write {"concurrency": 0}',
+                self._name,
+            )
         self.forget(pending)
         self.retire()
 

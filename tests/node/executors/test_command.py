@@ -153,3 +153,18 @@ async def test_a_thousand_at_once_from_the_usual_descriptor_limit(programs, nurs
     finally:
         os.close(gate)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+async def test_a_command_is_failing_while_its_program_is_missing(programs, launcher):
+    script, program = programs.directory / "run.sh", programs.program("./run.sh")
+    script.touch(0o755)
+    launcher.keep(frozenset([program, on_path := programs.shell("true")]))
+    assert launcher.states.not_ready == {}
+    script.unlink()
+    assert "run.sh" in await programs.until(lambda: launcher.states.get(program).error)
+    script.touch(0o755)
+    await programs.until(lambda: not launcher.states.not_ready)
+    script.chmod(0o644)
+    await programs.until(lambda: launcher.states.not_ready)
+    launcher.keep(frozenset([on_path]))
+    assert launcher.states.not_ready == {}
