@@ -7,6 +7,7 @@ from tallynode.config.model import Audience, Config, Price, Service
 from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
+from tallynode.node.provider.manual_refunds import manual_refunds
 from tallynode.node.provider.programs import VALIDATOR, catalog_programs, program_of
 from tallynode.node.provider.sandboxes import NodeFiles
 from tallynode.wire.a2a import advert, bodies, reasons
@@ -155,6 +156,9 @@ class Catalog:
             raise ConfigError(config.path, "services", cause)
         self.served, self.offers, self.described = served, offers, described
         self._services = {(service.id, service.revision): service for service in services}
+        self._refunded_by_hand = {
+            (manual.service.id, manual.service.revision) for manual in manual_refunds(config)
+        }
         self.assets = config.assets
         self._node_files = NodeFiles(config)
         self._programs = catalog_programs(served.values(), self._node_files)
@@ -189,10 +193,12 @@ class Catalog:
         if (terms := self.described.get(service_id)) is None:
             return None
         spec = terms.executor_spec
+        # Such a refund is owed in any case, but only one that the daemon can send is promised.
+        can_refund = (service_id, terms.offer.revision) not in self._refunded_by_hand
         return OfferDetails(
             revision=terms.offer.revision,
-            refund_on_failure=spec.refund_on_failure,
-            refund_unresolved_after_secs=spec.refund_unresolved_after_secs,
+            refund_on_failure=spec.refund_on_failure and can_refund,
+            refund_unresolved_after_secs=spec.refund_unresolved_after_secs if can_refund else None,
             max_long_prompt_bytes=spec.max_long_prompt_bytes,
             max_attachment_bytes=spec.max_attachment_bytes,
             max_output_bytes=spec.max_output_bytes,

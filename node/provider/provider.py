@@ -13,6 +13,7 @@ Each of these steps that changes the admission is an event in `lifecycle`, commi
 For a task that is bought at the paywall, `web_sales` takes the requester's part in these steps.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
@@ -41,6 +42,7 @@ from tallynode.node.provider.health import ServiceHealth
 from tallynode.node.provider.inputs import InputChecker
 from tallynode.node.provider.launch import TaskLauncher
 from tallynode.node.provider.live import TaskFollower
+from tallynode.node.provider.manual_refunds import manual_refunds
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
 from tallynode.node.provider.pay import PayService
@@ -50,7 +52,7 @@ from tallynode.node.provider.results import ResultTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.provider.task_calls import CallServices, Purchaser
-from tallynode.node.provider.transfers import Transfers, warn_of_manual_refunds
+from tallynode.node.provider.transfers import Transfers
 from tallynode.node.provider.web_sales import WebSales
 from tallynode.node.settlement.settler import Settler, Settlers
 from tallynode.node.settlement.x402.settler import X402Settler
@@ -58,6 +60,8 @@ from tallynode.wire import artifacts
 from tallynode.wire.a2a import extensions, live
 from tallynode.wire.a2a.documents import Brief, Record
 from tallynode.wire.payments import pay, quote
+
+log = logging.getLogger(__name__)
 
 
 class MarketExtension(Protocol):
@@ -106,7 +110,6 @@ class Provider:
         self._nursery = nursery
         self._config = config
         self._mesh = mesh
-        self._chain = chain
         self._launcher = launcher
         self._on_change = on_change
         identity = config().identity
@@ -243,7 +246,7 @@ class Provider:
         self.inputs.forget_old_programs()
         self._mesh.set_metadata(self.catalog.adverts)
         self._launcher.keep(self.catalog.programs)
-        self._transfers.wake()
+        self._nursery.start_soon(self._transfers.retry_all)
         self._nursery.start_soon(self._apply_refund_settings)
 
     async def drain(self, hurry: trio.Event) -> list[Key]:
@@ -260,8 +263,8 @@ class Provider:
         await deliver_to_linked_peers(self.store, self._mesh)
 
     async def _apply_refund_settings(self) -> None:
-        config, signer = self._config(), self._chain.signer()
-        warn_of_manual_refunds(config, signer.address if signer else None)
+        for manual in manual_refunds(self._config()):
+            log.warning("%s", manual)
         await recovery.shorten_deadlines(self.store, self.catalog.served.values())
 
     def _after_commit(

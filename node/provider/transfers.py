@@ -6,24 +6,28 @@ from typing import Unpack
 
 import trio
 
-from tallynode.config.model import Config
+from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Key, Payment, PaymentChanges, PaymentState
 from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.provider import events as on
+from tallynode.node.provider import lifecycle
+from tallynode.node.provider.events import Effect
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.settlement.retry import TransferRunner
 from tallynode.node.settlement.settler import (
     AlreadyDecided,
     Declined,
+    NeedsOperator,
     Settler,
     Settlers,
     Stuck,
     Undecided,
     Unsendable,
 )
+from tallynode.node.support.aio import retry_on
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
-from tallynode.wire.payments import evm, mock
 from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.facilitator import AMOUNT_TOO_LOW
 from tallynode.wire.payments.refund import RefundNote, write_note
@@ -70,25 +74,6 @@ def success_event(
     return on.Refunded(write_note(note, identity))
 
 
-def warn_of_manual_refunds(config: Config, wallet: str | None) -> None:
-    """Name each price in real money whose refunds the daemon could not send by itself."""
-    for service in config.services:
-        for price in service.prices:
-            asset = config.assets.find(price.network, price.asset)
-            if price.network == mock.NETWORK or asset is None:
-                continue
-            if wallet is None or not asset.is_evm:
-                cause = "the node has no wallet for that network"
-            elif evm.same(wallet, price.pay_to or "") or asset.max_refunds_per_day:
-                continue
-            else:
-                cause = "pay_to is not the wallet, and the asset has no max_refunds_per_day"
-            log.warning(
-                "refunds of %r on %s will wait for you in `unresolved`: %s",
-                *(service.id, price.network, cause),
-            )
-
-
 def _name(quote_id: str, state: PaymentState) -> str:
     return f"the {'payment' if state == 'settling' else 'refund'} for quote {quote_id}"
 
@@ -127,7 +112,7 @@ class PaymentTransfer:
             return await self._settler.refund(self) if self.payment.refund.units else ""
         except Unsendable as refusal:
             if not (self.payment.refund_amount and refusal.reason.endswith(AMOUNT_TOO_LOW)):
-                raise
+                raise NeedsOperator(str(refusal)) from None
             # Every such task would otherwise wait for the operator, over less than a fee is worth.
             note = f"the remainder of {self.payment.refund} is too small to send, and is kept"
             await self.save(note, refund_amount="0")
@@ -215,9 +200,21 @@ class Transfers:
                 PaymentTransfer(self._identity, self._store, settler, admission.key, payment)
             )
 
-    def wake(self, payment: Payment | None = None) -> None:
-        """Retry the transfer of one payment, or all transfers, without waiting for the pause."""
-        self._runner.wake(_name(payment.quote_id, payment.state) if payment else None)
+    def wake(self, payment: Payment) -> None:
+        """Retry the transfer of one payment without waiting for the pause."""
+        self._runner.wake(_name(payment.quote_id, payment.state))
+
+    async def retry_all(self) -> None:
+        """Retry every transfer after a reload, including those that waited for the operator."""
+        self._runner.wake()
+        if self._runner.has_set_aside:
+            self._runner.has_set_aside = False
+            await retry_on(JournalUnavailable, self._start_owed_refunds)
+
+    async def _start_owed_refunds(self) -> None:
+        for admission in self._store.read(admissions.in_progress):
+            if lifecycle.pending_effect(admission) is Effect.REFUND:
+                self.start(admission)
 
     def is_settling(self, quote_id: str) -> bool:
         return self._runner.is_under_way(_name(quote_id, "settling"))

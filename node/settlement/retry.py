@@ -2,6 +2,7 @@
 
 A transfer is attempted until it is decided, for as long as the daemon runs. The journal, and not
 this loop, remembers what is owed, so the next start takes up whatever a stop leaves undecided.
+A transfer that needs the operator is set aside: its task ends, until the transfer is started again.
 """
 
 import logging
@@ -12,7 +13,13 @@ import trio
 from attrs import Factory, define
 
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.node.settlement.settler import AlreadyDecided, Confirming, Declined, Undecided
+from tallynode.node.settlement.settler import (
+    AlreadyDecided,
+    Confirming,
+    Declined,
+    NeedsOperator,
+    Undecided,
+)
 from tallynode.node.support.aio import backoff, retry_on
 
 log = logging.getLogger(__name__)
@@ -50,19 +57,23 @@ class _UnderWay(Generic[T]):
     transfer: T
     done: trio.Event = Factory(trio.Event)
     pause: trio.CancelScope | None = None  # Cancelling this skips the pause after the attempt.
+    was_asked_again: bool = False  # The transfer is tried once more before it is set aside.
 
 
 class TransferRunner(Generic[T]):
     """Retries each transfer in a task of its own, with at most `max_at_once` attempts at a time."""
 
     def __init__(self, nursery: trio.Nursery, max_at_once: int) -> None:
+        self.has_set_aside = False  # Whoever starts those transfers again clears this.
         self._nursery = nursery
         self._slots = trio.Semaphore(max_at_once)
         self._under_way: dict[str, _UnderWay[T]] = {}
 
     def start(self, transfer: T) -> None:
         """Start a transfer, unless one with the same name is under way."""
-        if transfer.name not in self._under_way:
+        if transfer.name in self._under_way:
+            self._under_way[transfer.name].was_asked_again = True
+        else:
             self._under_way[transfer.name] = under_way = _UnderWay(transfer)
             self._nursery.start_soon(self._run, under_way)
 
@@ -79,7 +90,7 @@ class TransferRunner(Generic[T]):
                 under_way.pause.cancel()
 
     async def wait(self, name: str) -> T | None:
-        """Return a transfer once its outcome is on disk, or None if it is not under way."""
+        """Return a transfer once it is decided or set aside, or None if it is not under way."""
         if (under_way := self._under_way.get(name)) is None:
             return None
         await under_way.done.wait()
@@ -87,7 +98,7 @@ class TransferRunner(Generic[T]):
 
     async def _run(self, under_way: _UnderWay[T]) -> None:
         transfer = under_way.transfer
-        with suppress(AlreadyDecided):
+        with suppress(AlreadyDecided, NeedsOperator):
             outcome = await self._attempt_until_decided(under_way)
             await retry_on(JournalUnavailable, lambda: transfer.record_outcome(outcome))
         del self._under_way[transfer.name]
@@ -103,11 +114,12 @@ class TransferRunner(Generic[T]):
             except Declined as refusal:
                 return refusal
             except (Undecided, JournalUnavailable) as error:
-                least_pause = 0.0
+                least_pause, is_recorded = 0.0, False
                 if isinstance(error, Undecided):
                     least_pause = error.wait_secs
                     with suppress(JournalUnavailable):
                         await transfer.record_doubt(error)
+                        is_recorded = True
                 if isinstance(error, Confirming):
                     pause = max(POLL_CHAIN_SECS, least_pause)
                 else:
@@ -115,6 +127,11 @@ class TransferRunner(Generic[T]):
                     if str(error) != logged:
                         logged = str(error)
                         log.warning("%s is still undecided: %s", transfer.name, logged)
+                if isinstance(error, NeedsOperator) and is_recorded:
+                    if not (under_way.was_asked_again or under_way.pause.cancel_called):
+                        self.has_set_aside = True
+                        raise
+                    under_way.was_asked_again, pause = False, 0
             with under_way.pause:
                 await trio.sleep(pause)
 

@@ -33,6 +33,10 @@ class Stuck(Undecided):
     """Waiting is unlikely to help, so the transfer is shown to the operator at once."""
 
 
+class NeedsOperator(Stuck):
+    """Only a command or another config can help, so the refund keeps no task while it waits."""
+
+
 class Unsendable(Stuck):
     """The facilitator will never send this refund or payout, so it is not retried on a timer."""
 

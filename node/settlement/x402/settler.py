@@ -17,7 +17,7 @@ from tallynode.node.chain.authorization import Used, confirmation_timeout_secs
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.http import Web
 from tallynode.node.settlement.retry import POLL_CHAIN_SECS
-from tallynode.node.settlement.settler import PaymentProgress, Stuck, Undecided
+from tallynode.node.settlement.settler import NeedsOperator, PaymentProgress, Stuck, Undecided
 from tallynode.node.settlement.x402 import collect, send
 from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
 from tallynode.node.settlement.x402.facilitator import SETTLE_SECS, Facilitator, require_facilitator
@@ -36,6 +36,7 @@ _SEARCH_BACK_SECS = 3600
 _ARRIVAL_TIMEOUT_SECS = 5.0
 # For this long after an authorization has expired, the chain is polled without backing off.
 _POLL_AFTER_EXPIRY_SECS = 30
+_NO_WALLET = "the config has no wallet to send the money from"
 
 
 class X402Settler:
@@ -102,7 +103,11 @@ class X402Settler:
     async def refund(self, progress: PaymentProgress) -> str:
         payment = progress.payment
         if (paid := _authorization(payment)) is None:
-            raise Stuck("only an EIP-3009 payment whose payload is on record can be sent back")
+            raise NeedsOperator(
+                "only an EIP-3009 payment whose payload is on record can be sent back"
+            )
+        if self._chains.signer() is None and payment.refund_from is None:
+            raise NeedsOperator(_NO_WALLET)
         asset = self.asset(payment.price)
         transfer = OutgoingTransfer(
             asset=asset,
@@ -149,7 +154,7 @@ class X402Settler:
     def wallet(self) -> str:
         """Return the address of the configured wallet. Raises Stuck."""
         if (signer := self._chains.signer()) is None:
-            raise Stuck("the config has no wallet to send the money from")
+            raise Stuck(_NO_WALLET)
         return signer.address
 
     async def _choose_wallet(
@@ -161,11 +166,11 @@ class X402Settler:
         itself, and others up to `max_refunds_per_day`.
         """
         wallet, payment, now = self.wallet(), progress.payment, self._now()
+        budget = asset.max_refunds_per_day or 0
 
         def is_allowed(db: Db) -> bool:
             if payment.refund_asked or evm.same(wallet, paid.payee):
                 return True
-            budget = asset.max_refunds_per_day or 0
             return payouts.draw_refund(db, day_of(self._now()), payment.refund, budget)
 
         if not await progress.save(
@@ -176,7 +181,9 @@ class X402Settler:
             overdue_at=now + (SETTLE_SECS + confirmation_timeout_secs(asset)) * SECOND,
             doubt=None,
         ):
-            raise Stuck(
+            # A refund that fits a whole day's budget is tried again, because a new day will come.
+            obstacle = Stuck if payment.refund.units <= budget else NeedsOperator
+            raise obstacle(
                 "the wallet was not the payee, and max_refunds_per_day does not cover this refund; "
                 "`task refund` sends the refund anyway"
             )

@@ -100,6 +100,31 @@ async def test_with_no_wallet_the_operator_records_a_refund_made_by_hand(nodes, 
     assert (read_note(sale.payment().refund_note).transaction, seller.queue()) == ("0xabc", [])
 
 
+@pytest.mark.parametrize("lacks", ["wallet", "budget"])
+@trading
+async def test_a_refund_that_needs_the_operator_is_not_promised_and_keeps_no_task(
+    nodes, sale, lacks
+):
+    wallet = None if lacks == "wallet" else sale.float
+    seller, _ = await sale.open(nodes, wallet=wallet, keys=REFUNDING)
+    provider = seller.node.provider
+    assert not provider.catalog.details("paid").refund_on_failure
+    await fail_a_task(sale)
+    assert (seller.queue(), provider._transfers._runner.under_way()) == (["refund_owed"], [])
+    seller.configure(wallet=WalletSettings(key=sale.payee.key))
+    assert provider.catalog.details("paid").refund_on_failure
+    await until(lambda: sale.state() == "refunded", 10)
+
+
+@trading
+async def test_a_command_sends_a_refund_that_was_set_aside(nodes, sale):
+    seller, client = await sale.open(nodes, wallet=sale.float, keys=REFUNDING)
+    sale.chain.mint(ASSET, sale.float.address, 1000)
+    await fail_a_task(sale)
+    await seller.node.provider.operator.refund(seller.key(client))
+    assert sale.state() == "refunded"
+
+
 async def ask(seller, operation, key=None, **fields):
     return await seller.node.market.perform(operation, operation.params(**fields), None, key)
 

@@ -17,6 +17,7 @@ from tallynode.node.chain.reader import ChainUnavailable
 from tallynode.node.chain.rpc import CANCELED, RECENT_BLOCKS, RpcChain
 from tallynode.node.chain.rpc_node import CallRefused
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
+from tallynode.node.provider.manual_refunds import manual_refunds
 from tallynode.node.settlement.settler import Undecided
 from tallynode.node.settlement.x402.facilitator import AccountFault, Facilitator
 from tallynode.node.settlement.x402.readiness import mismatches, probe_account
@@ -27,7 +28,9 @@ _ZERO = "0x" + "00" * 32
 
 
 def check_payments(config: Config) -> list[Finding]:
-    return trio.run(_check_all, config)
+    fix = "Give the node a wallet that is pay_to, or that has a max_refunds_per_day."
+    manual = [warning("refunds", str(each), fix) for each in manual_refunds(config)]
+    return trio.run(_check_all, config) + manual
 
 
 async def _check_all(config: Config) -> list[Finding]:
