@@ -79,3 +79,15 @@ def test_a_copy_of_the_seller_is_named_and_the_buyer_gets_its_result(daemons):
     assert buyer.json("order", "status", "seller", "t")["state"] == "running"
     assert buy(buyer, "after", "hi")["result"] == "hi"
     assert "after" in seller.runs()
+
+
+@pytest.mark.parametrize("peer", ["seller", "any"])
+def test_a_terminal_shows_the_place_in_the_queue(nodes, spawn, screen, peer):
+    first = ("seller", "narrow", "sleep:600", "--task-id", f"before-{peer}", "--no-wait")
+    nodes.buyer.json("buy", *first)
+    try:
+        waiting = spawn(nodes.buyer, "buy", peer, "narrow", "next", stderr=screen.device)
+        screen.wait_for("waiting, unpaid, at place 1")
+    finally:
+        nodes.buyer.json("order", "cancel", "seller", f"before-{peer}")
+    assert waiting.communicate(timeout=60)[0] == b"next"

@@ -452,3 +452,13 @@ def test_a_bad_start_says_why(mesh, tmp_path, arguments, exits, words):
     done = mesh.buyer.cli("gateway", *arguments, "--listen", "127.0.0.1:0")
     assert (done.returncode, words in done.stderr.decode()) == (exits, True), done.stderr
     assert b"hunter2" not in done.stderr
+
+
+def test_a_task_whose_result_is_gone_has_failed(mesh, gateway):
+    task = gateway.send("gone", "big:3333", skill="echo")
+    assert state(task) == "COMPLETED"
+    os.unlink(mesh.buyer.json("order", "fetch", "seller", task["id"])["result_file"])
+    mesh.seller.json("task", "forget", mesh.buyer.node_id, task["id"])
+    task = gateway.call("GetTask", id=task["id"])
+    assert state(task) == "FAILED" and "result is not available" in status_text(task)
+    assert "artifacts" not in task or not task["artifacts"]
