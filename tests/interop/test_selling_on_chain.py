@@ -36,7 +36,7 @@ class Shop:
         self.daemon.use_chain(chain, facilitator=facilitator)
         # A second price, in a token that the wheel does not know, must not put it off.
         names = {"symbol": "TOY", "decimals": 2, "eip712_name": "Toy", "eip712_version": "1"}
-        self.daemon.assets.append(other | names)
+        self.daemon.assets.append(other | names | {"rpc_url": self.daemon.assets[0]["rpc_url"]})
         self.daemon.services[0]["price"] = [price, price | other | {"amount": "1.5 TOY"}]
         net = rig.net(release)
         signer = [sys.executable, "-c", SIGN, self.payer.key.hex()]

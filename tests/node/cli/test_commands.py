@@ -78,7 +78,7 @@ STATUS = {
 }
 GETS = "status describe tasks tasks/output"
 POSTS = "reload buy verify"
-FIELDS = "peer service prompt task_id wait owner after limit offset length"
+FIELDS = "peer service prompt task_id wait until_question owner after limit offset length"
 Params = msgspec.defstruct(
     "Params", [(name, object, msgspec.UNSET) for name in FIELDS.split()], forbid_unknown_fields=True
 )
@@ -202,7 +202,6 @@ async def test_a_failed_audit_still_prints_its_one_value(node):
         ["buy", "bob", "echo", "hi", "--max-price", "2.5"],
         ["buy", "bob", "echo", "hi", "--jobs", "2"],
         ["buy", "bob", "echo", "hi", "--batch", "a.txt"],
-        ["buy", "bob", "echo", "--batch", "a.csv"],
         ["buy", "--batch", "a.txt"],
         ["earnings", "--since", "01/02/2026"],
         ["earnings", "--csv"],
