@@ -149,14 +149,20 @@ class OrderDriver:
         self._is_started = True
         self._nursery.start_soon(self._dormant.run)
 
-    def resume(self) -> None:
+    def resume(self) -> list[Order]:
+        """Continue the unfinished orders. Return those whose last attempt was refused or failed."""
+        refused = []
+
         def resume_each(db: Db) -> None:
             for order in unfinished(db):
                 self.order_changed(order)
+                if order.driven and order.refusal is not None:
+                    refused.append(order)
                 if not (self._is_started or order.driven) and order.phase is OrderPhase.WAITING:
                     self._nursery.start_soon(self._adopt, order)
 
         self._orders.read(resume_each)
+        return refused
 
     async def _adopt(self, order: Order) -> None:
         """Continue an order whose inputs `buy any` was uploading when the daemon stopped."""

@@ -149,7 +149,8 @@ class Requester:
 
     def resume(self) -> None:
         """Continue every unfinished order in the journal. Raises JournalUnavailable."""
-        self._driver.resume()
+        for order in self._driver.resume():
+            self._selector.move_if_stuck(order)
 
     def start(self) -> None:
         """Start the background task. Call this once, after the first `resume`."""

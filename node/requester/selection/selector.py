@@ -116,9 +116,13 @@ class ProviderSelector:
                 return order
 
     def order_changed(self, old: Order | None, order: Order) -> None:
-        """Look for another provider if an order that `buy any` has placed becomes stuck."""
+        if old is not None and old.driven:
+            self.move_if_stuck(order)
+
+    def move_if_stuck(self, order: Order) -> None:
+        """Look for another provider if `buy any` has placed this order, and the order is stuck."""
         task_id = order.brief.task_id
-        if old is None or not old.driven or not choice.is_stuck(order):
+        if not choice.is_stuck(order):
             return
         if task_id not in self._selecting and order.key not in self._moving:
             with suppress(JournalUnavailable):

@@ -7,7 +7,7 @@ from attrs import evolve
 from tallynode.config.model import Audience
 from tallynode.journal.provider_records import ProviderRecord
 from tallynode.node.executors.launcher import Answer, Outcome
-from tallynode.node.requester.selection import record
+from tallynode.node.requester.selection import choice, record
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 from tests.node.requester.test_buy_any import buy_any, buyer_and_sellers, charged, ran
@@ -87,3 +87,18 @@ async def test_a_waiting_order_moves_without_a_command(nodes, how):
     await until(lambda: second.runs()["t"])
     assert buyer.node.requester.chosen_key("t") == (second.node_id, "t")
     assert (ran(first, second), charged(first, second)) == ([1, 1], [1, 20])
+
+
+@trading
+async def test_an_order_that_was_stuck_before_a_restart_moves_without_a_command(nodes):
+    buyer, first, second = await buyer_and_sellers(nodes, paid(1, max_in_flight=1), paid(20))
+    await second.crash()
+    await buyer.buy(first, "paid", "sleep:60", "slot", wait=False)
+    assert (await buy_any(buyer, work("t"), wait=False)).phase == "waiting"
+    await first.crash()
+    await until(lambda: choice.is_stuck(buyer.order(first)))
+    await buyer.crash()
+    await second.start()
+    await buyer.start()
+    await until(lambda: second.runs()["t"])
+    assert (ran(first, second), charged(second)) == ([1, 1], [20])
