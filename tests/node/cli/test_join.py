@@ -8,11 +8,16 @@ import pytest
 from attrs import evolve
 
 from tallynode.config import invitation
+from tallynode.config.keys import write_mesh_key
 from tallynode.config.load import load
 from tallynode.config.model import HostPort
+from tallynode.config.roster_file import write_state
 from tallynode.node.cli.commands.join.apply import apply_invitation
 from tallynode.node.recovery import offline
 from tallynode.node.support.errors import Refused
+from tallynode.wire.identity import Identity
+from tallynode.wire.members import state as rules
+from tallynode.wire.members.roster import Member
 from tests.support.daemon import PSK, TALLYNODE, eventually
 
 BOB = invitation.Invitation(b"k" * 32, 2**64 - 1, b"n" * 32, HostPort("127.0.0.1", 9), "bob")
@@ -191,6 +196,18 @@ def test_an_earlier_old_key_is_kept_too(tmp_path):
 def test_only_a_default_listen_that_cannot_work_is_changed(tmp_path, listen, peer, then):
     joined = apply_invitation(new_node(tmp_path, listen), evolve(BOB, address=peer), None)
     assert str(joined.config.listen) == then
+
+
+def test_a_new_key_from_a_removed_peer_is_no_rotation(tmp_path):
+    config, owner = new_node(tmp_path), Identity.from_seed(b"o" * 32)
+    apply_invitation(config, BOB, None)
+    state = rules.new_mesh(owner, b"s" * 32, 0)
+    state = rules.publish(state, owner, state.roster.rotated(b"t" * 32, [Member(BOB.node_id)]), 0)
+    write_state(tmp_path, state)
+    write_mesh_key(tmp_path, state.key)
+    with pytest.raises(Refused, match="another mesh"):
+        apply_invitation(config, evolve(BOB, secret=b"x" * 32), None)
+    assert load(config).psk == state.key
 
 
 def test_a_new_key_from_a_known_peer_is_a_rotation(tmp_path):

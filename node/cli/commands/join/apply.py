@@ -78,7 +78,10 @@ def apply_invitation(
 
 def _is_rotation(config: Config, state: MemberState, invitation: Invitation) -> bool:
     """Return whether the invitation comes from a node of our own mesh, which has a newer key."""
-    members = state.keyring().members
+    keyring = state.keyring()
+    members = keyring.members
+    if invitation.node_id in keyring.removed:
+        return False  # A removed node may still be in `[[peers]]`, but its key is not the mesh's.
     if state.roster_owned_by(config.identity) and len(members) > 1:
         return False  # Only this node makes its mesh's keys, so the inviter has left the mesh.
     return invitation.node_id in {state.owner, *members, *(peer.node_id for peer in config.peers)}
