@@ -82,7 +82,7 @@ class Mesh:
         self._relay = relay = Relay(context, relay_bytes_per_sec)
         self._gossip = gossip = GossipSender(context, relay)
         self._links = links = Links(context, peers, self._link_changed)
-        self.member_sessions = MemberSessions(context, links)
+        self.member_sessions = MemberSessions(context, links, gossip)
         self.duplicate_reports = duplicates.DuplicateReports()
         self._client = RpcClient(context)
         self._dispatcher = Dispatcher(context)

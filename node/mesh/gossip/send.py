@@ -89,6 +89,12 @@ class GossipSender:
     def queue_all_updates(self, now: float) -> None:
         self.queue_updates(self._announced_nodes(now))
 
+    def repeat_updates_to(self, node_id: int, now: float) -> None:
+        """Send every announcement that we hold to this node again, if the node is a neighbour."""
+        if neighbour := self.neighbours.get(node_id):
+            neighbour.pending |= dict.fromkeys(self._announced_nodes(now))
+            self._update_soon()
+
     def queue_delayed_updates(
         self, neighbour: Neighbour, node_ids: Iterable[int], now: float
     ) -> None:

@@ -20,7 +20,7 @@ from tallynode.wire.identity import KEY_BYTES
 from tallynode.wire.members import joining
 from tallynode.wire.members import state as rules
 from tallynode.wire.members.joining import Applicant, Rejection, Welcome
-from tallynode.wire.members.roster import MAX_MEMBERS, SERVICE, Member, Roster, RosterFull
+from tallynode.wire.members.roster import MAX_MEMBERS, Member, Roster, RosterFull
 from tallynode.wire.members.state import MemberState
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Membership:
 
         def add(roster: Roster) -> Roster:
             for node_id in node_ids:
-                if self._cannot_take_roster(node_id):
+                if self._sessions.cannot_take_roster(node_id):
                     cause = "is a Net node or an older tallynode, so it must be given keys by hand"
                     raise Refused("unsupported_peer", f"{node_id} {cause}\nNothing was changed.")
                 if node_id not in self._sessions.keyring.members:
@@ -109,13 +109,22 @@ class Membership:
         except RosterFull:
             raise Refused("roster_full", f"a mesh has at most {MAX_MEMBERS:,} members") from None
         log.info("confirmed as members: %s", ", ".join(map(str, node_ids)))
+        # A node that is linked to no member would otherwise get no roster, and so would not know
+        # which nodes to dial after a rotation.
+        own_id = self._identity.node_id
+        await self._exchange.spread(
+            each for each in node_ids if each != own_id and self._sessions.is_reachable(each)
+        )
 
     async def rotate(self, removing: Collection[int] = ()) -> Rotation:
         """Remove these nodes, make a new key, and wait briefly for the members to take the key."""
-        # The rotation forgets the announcements of these nodes, so they are examined first.
+        # The rotation ends links and forgets announcements, so the nodes are examined first.
+        unconfirmed = self.unconfirmed()
+        known = (*self._sessions.keyring.members, *(node.node_id for node in unconfirmed))
+        unsupported = set(filter(self._sessions.cannot_take_roster, known))
         by_hand: list[tuple[Member, ByHandReason]] = [
-            (node, "unsupported" if self._cannot_take_roster(node.node_id) else "unconfirmed")
-            for node in self.unconfirmed()
+            (node, "unsupported" if node.node_id in unsupported else "unconfirmed")
+            for node in unconfirmed
             if node.node_id not in removing
         ]
 
@@ -126,16 +135,19 @@ class Membership:
         await self._publish(change)
         for node_id in removing:
             log.info("removed %d from the mesh", node_id)
-        return await self._spread(by_hand)
+        return await self._spread(by_hand, unsupported)
 
-    async def _spread(self, by_hand: list[tuple[Member, ByHandReason]]) -> Rotation:
+    async def _spread(
+        self, by_hand: list[tuple[Member, ByHandReason]], unsupported: set[int]
+    ) -> Rotation:
         ours, own_id = self.state.version, self._identity.node_id
         members = [each for each in self._owned(self.state).members if each.node_id != own_id]
         versions = await self._exchange.spread(member.node_id for member in members)
         rotation = Rotation([], [], by_hand)
         for member in members:
             theirs = versions[member.node_id]
-            if theirs == UNSUPPORTED:
+            # A Net node is on the roster if the owner confirmed that node while it was offline.
+            if theirs == UNSUPPORTED or (theirs is None and member.node_id in unsupported):
                 by_hand.append((member, "unsupported"))
             elif theirs is not None and theirs.owner != own_id:
                 by_hand.append((member, "other_owner"))
@@ -179,9 +191,6 @@ class Membership:
     def _as_member(self, node_id: int) -> Member:
         entity = self._sessions.announced_entity(node_id)
         return Member(node_id, self._mesh.announced_name(node_id), entity)
-
-    def _cannot_take_roster(self, node_id: int) -> bool:
-        return self._sessions.announces_without(node_id, SERVICE)
 
     def _with_announced_addresses(self, state: MemberState) -> MemberState:
         addresses = state.addresses | {

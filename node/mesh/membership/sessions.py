@@ -3,9 +3,11 @@
 import trio
 
 from tallynode.node.mesh.context import MeshContext
+from tallynode.node.mesh.gossip.send import GossipSender
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.udp import Address
 from tallynode.wire.members.keyring import Keyring
+from tallynode.wire.members.roster import SERVICE
 from tallynode.wire.members.state import LastAddress
 from tallynode.wire.rate_limit import RateLimiter
 from tallynode.wire.transport.announcement import service_tag
@@ -20,9 +22,10 @@ MAX_WAITING_JOINS = 64
 class MemberSessions:
     """The part of a mesh that membership uses."""
 
-    def __init__(self, context: MeshContext, links: Links) -> None:
+    def __init__(self, context: MeshContext, links: Links, gossip: GossipSender) -> None:
         self._context = context
         self._links = links
+        self._gossip = gossip
         self._changed = trio.Event()
         self._joins, self.join_requests = trio.open_memory_channel[tuple[bytes, Address]](
             MAX_WAITING_JOINS
@@ -65,10 +68,12 @@ class MemberSessions:
         entry = self._context.directory.get(node_id, trio.current_time())
         return entry.announcement.entity_id if entry else None
 
-    def announces_without(self, node_id: int, service: str) -> bool:
-        """Return whether we hold the node's announcement, and that lacks this RPC service."""
-        entry = self._context.directory.get(node_id, trio.current_time())
-        return entry is not None and service_tag(service) not in entry.announcement.tags
+    def cannot_take_roster(self, node_id: int) -> bool:
+        """Return whether the node's announcement or link shows Net or an older tallynode."""
+        if entry := self._context.directory.get(node_id, trio.current_time()):
+            return service_tag(SERVICE) not in entry.announcement.tags
+        link = self._links.by_node.get(node_id)
+        return bool(link and link.current and not link.current.sealed)
 
     def sealed_session(self, node_id: int) -> int | None:
         """Return the id of the current session with the node, if that session is sealed."""
@@ -81,10 +86,16 @@ class MemberSessions:
         return bool((link and link.is_up(now)) or self._context.routes.get(node_id, now))
 
     def has_caught_up(self, node_id: int) -> None:
-        """Let the sessions that a member opened with an old key carry all calls."""
-        if link := self._links.by_node.get(node_id):
+        """Let the sessions that a member opened with an old key carry all calls.
+
+        When the member took the new key, it forgot the announcements of all nodes that are not
+        members. Some of those nodes have the new key, so our announcements are sent again.
+        """
+        link = self._links.by_node.get(node_id)
+        if link and any(connection.catching_up for connection in link.connections()):
             for connection in link.connections():
                 connection.catching_up = False
+            self._gossip.repeat_updates_to(node_id, trio.current_time())
 
     def notify_change(self) -> None:
         self._changed.set()

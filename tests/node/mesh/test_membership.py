@@ -183,3 +183,61 @@ async def test_a_start_finishes_a_rotation_that_missed_the_key_file(cluster, aut
     owner.configure(psk=old)  # A reload does not go back to the old key either.
     await trio.sleep(1)
     assert owner.key == read_mesh_key(owner.directory) == new
+
+
+async def test_a_member_that_catches_up_finds_the_nodes_that_got_the_key_by_hand(
+    cluster, autojump_clock
+):
+    owner, alice = await mesh_of(cluster, "alice")
+    await alice.crash()
+    await owner.node.membership.rotate()
+    guest = await new_host(cluster, "guest", [owner], owner.key).start()
+    await trio.sleep(3)
+    cluster.network.delay = (0.02, 0.02)
+    await alice.start()
+    await trio.sleep(3)
+    assert alice.key == owner.key
+    assert alice.node.mesh.knows(guest.node_id)
+
+
+async def test_a_confirmed_node_gets_the_roster_through_a_relay_that_is_no_member(
+    cluster, autojump_clock
+):
+    (owner,) = await mesh_of(cluster)
+    relay = await new_host(cluster, "relay", [owner], owner.key).start()
+    far = await new_host(cluster, "far", [relay], owner.key).start()
+    opened = set()
+
+    def behind_nat(_, source, destination):
+        opened.add((source, destination))
+        return destination != far.address or (destination, source) in opened
+
+    cluster.network.tap = behind_nat
+    await trio.sleep(3)
+    await owner.node.membership.confirm([far.node_id])
+    await trio.sleep(3)
+    await owner.node.membership.rotate([relay.node_id])
+    await trio.sleep(60)
+    assert far.key == owner.key
+
+
+async def test_members_behind_nats_catch_up_and_go_direct_after_a_rotation(cluster, autojump_clock):
+    owner, alice, bob = await mesh_of(cluster, "alice", "bob")
+    for host in (alice, bob):
+        await host.crash()
+    await owner.node.membership.rotate()
+    opened = set()
+
+    def behind_nats(_, source, destination):
+        opened.add((source, destination))
+        return destination == owner.address or (destination, source) in opened
+
+    cluster.network.tap, cluster.network.delay = behind_nats, (0.02, 0.02)
+    for host in (alice, bob):
+        await host.start()
+    await alice.buy(bob, "paid", "sleep:5", wait=False)
+    await owner.node.membership.rotate()
+    await alice.buy(bob, "paid", "sleep:5")
+    assert alice.order(bob, "t").phase is OrderPhase.FINISHED
+    assert alice.key == bob.key == owner.key
+    assert [view.relayed for view in alice.node.mesh.peers()] == [False, False]
