@@ -3,7 +3,7 @@
 Every commit raises the number in the table `commit_count`. Once the commit is on disk, the same
 number is written to the *high-water mark*, which is a small file beside the journal. A journal
 whose number is below the mark has lost commits: it is an earlier copy, or its write-ahead log is
-gone.
+gone. `database.py` makes that comparison when it opens a journal, and refuses such a journal.
 
 The mark is never synced. It is written only after the commit's own sync, so a crash or a power loss
 can leave it behind the journal, empty or missing, but never ahead. A good journal therefore always

@@ -36,8 +36,8 @@ from tallynode.node.provider.provider import Provider
 from tallynode.node.recovery.offline import claim_journal
 from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
+from tallynode.node.requester.task_purchases import TaskPurchases
 from tallynode.node.settlement.settler import Settler
-from tallynode.node.task_purchases import TaskPurchases
 
 
 @frozen(kw_only=True)
@@ -77,11 +77,11 @@ class Node:
             now_ns=world.now_ns,
             random=world.random,
             counters=world.counters,
+            name=config.name,
+            organisation=config.organisation,
             address=config.advertise or config.listen,
             relay_bytes_per_sec=config.relay_bytes_per_sec,
         )
-        mesh.set_name(config.name)
-        mesh.set_organisation(config.organisation)
         self.membership = Membership(
             config=config,
             mesh=mesh,

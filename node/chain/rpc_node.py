@@ -26,6 +26,8 @@ _QUANTITY: Any = Quantity
 
 
 class Log(Struct, rename="camel"):
+    """An event that a contract has emitted, as Ethereum's JSON-RPC reports the event."""
+
     address: Address
     topics: list[Word]
     data: str

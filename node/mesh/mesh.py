@@ -62,6 +62,8 @@ class Mesh:
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
         counters: Counter[str],
+        name: str | None = None,
+        organisation: OrganisationSettings | None = None,
         address: HostPort | None = None,
         relay_bytes_per_sec: int = RELAY_BYTES_PER_SEC,
     ) -> None:
@@ -95,6 +97,8 @@ class Mesh:
             relay,
             self.member_sessions,
         )
+        self.set_name(name)
+        self.set_organisation(organisation)
 
     def serve(self, service: str, handler: Handler) -> None:
         """Answer calls to this RPC service with `handler`, and announce the service."""

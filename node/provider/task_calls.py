@@ -145,7 +145,8 @@ class RunningTask:
         """Show the question to the buyer until the question expires."""
         now, secs = self._services.now_ns() / SECOND, float(self._spec.timeout_secs)
         if (run := self._admission.external_run) is not None:
-            # The time of external work does not stop, so the question must expire first.
+            # A local task's timeout is paused during a question, but the timeout of work on an
+            # external server is not. The question must therefore expire just before that timeout.
             secs = max(0, run.started_at / SECOND + run.executor_spec.timeout_secs - now - 0.5)
         self.live.question = live.Question(len(self.live.replies) + 1, text, math.floor(now + secs))
         self.live.wake_followers()

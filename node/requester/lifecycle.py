@@ -36,10 +36,10 @@ The rule for money
 The phases in `UNPAID` are those in which no payment has left this node. There the order may be
 prepared again with a new quote, wait for the operator's approval, be denied, or be withdrawn.
 
-`Paying` is the point of no return. The same commit counts the price against the daily limits, by
-setting `spent_on`. After that only the stored payload is ever sent, so a retry cannot pay twice. A
-provider's refusal does not prove that no money moved, and leads to `funds_ambiguous`. Only the
-chain (`Unpaid`) or the operator (`Resolve`) can make the order payable again.
+Once `Paying` is committed, money may move. The same commit counts the price against the daily
+limits, by setting `spent_on`. After that only the stored payload is ever sent, so a retry cannot
+pay twice. A provider's refusal does not prove that no money moved, and leads to `funds_ambiguous`.
+Only the chain (`Unpaid`) or the operator (`Resolve`) can make the order payable again.
 
 When something goes wrong
 -------------------------

@@ -55,7 +55,8 @@ def _with_note(order: Order | None, note: str, config: Config, now: int) -> Orde
     if not (order and order.quoted and stated):
         raise Refused("no_such_payment", "the note matches no payment")
     price = order.quoted.price
-    # Mock money has no chain, so the note is the only proof. A remainder of 0 needs no proof.
+    # Mock money has no chain, so the signed note is the only proof of a refund. A note whose
+    # remainder is 0 says that nothing was sent back, so there is no transfer to look for.
     if price.network == mock.NETWORK or stated.remainder == "0":
         return lifecycle.step(order, events.Refunded(note, stated.remainder), now)
     asset = config.assets.find(price.network, price.asset)

@@ -12,6 +12,8 @@ for its task to end. The parts that do this work are in the files beside this on
 - `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
 - `reconcile.py` asks the chain about doubtful payments and about refunds.
 - `selection/` searches the mesh, and chooses the provider for `buy any`.
+- `web/` buys from an x402 server over HTTP.
+- `task_purchases.py` uses `Requester` to buy on behalf of a task that this node sells.
 - `web/` buys from x402 servers on the web.
 """
 

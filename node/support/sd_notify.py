@@ -15,8 +15,8 @@ SEND_SECS = 5.0
 STATUS_SECS = 2.0
 FEEDS_PER_PERIOD = 4  # How often the watchdog is fed within each WatchdogSec.
 _USECS = 1_000_000
-# While a stop waits for tasks, each sign of life moves systemd's deadline this far ahead. The stop
-# may thus take as long as the tasks do, and a daemon that hangs is still killed.
+# While a stop waits for tasks, each message from `feed_watchdog` moves systemd's stop deadline this
+# far ahead. The stop may thus last as long as the tasks, and a daemon that hangs is still killed.
 STOP_STEP_SECS = 90
 _EXTEND_STOP = f"EXTEND_TIMEOUT_USEC={STOP_STEP_SECS * _USECS}"
 
@@ -42,7 +42,7 @@ class Notifier:
     async def feed_watchdog(
         self, is_alive: Callable[[], Awaitable[bool]], status: Callable[[], str]
     ) -> None:
-        """Send the status and a sign of life regularly, for as long as `is_alive` confirms one.
+        """Send the status and a keep-alive message regularly, whenever `is_alive` returns True.
 
         This runs on the event loop, so systemd also notices an event loop that is blocked.
         """

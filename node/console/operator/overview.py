@@ -1,4 +1,4 @@
-"""The page on which the operator lands: what needs attention, services, peers and money."""
+"""The operator's first page: what needs attention, services, peers and money."""
 
 from collections.abc import Iterator
 

@@ -63,7 +63,7 @@ class Request:
     session_id: int = 0
     dialed: bool = False  # We began the session, so the caller holds the peer's Noise key.
     # The caller's certificate, if the call has a valid proof from this node's organisation. Such a
-    # call is at least PROVED, whatever its session is.
+    # call has at least the trust level PROVED, even if its session has a lower level.
     membership: Membership | None = None
 
 

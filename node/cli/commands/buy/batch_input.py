@@ -143,7 +143,8 @@ class InputBuilder:
         for name, field in self._fields.items():
             if field.required and name not in members:
                 raise ValueError(f"has no value for the field {name!r}")
-        # The keys are sorted, so that moving a column does not make new tasks.
+        # A row's task id is a hash that covers this text. The keys are sorted, so that moving a
+        # column does not change the task ids, which would buy every row again.
         return json.dumps(members, ensure_ascii=False, sort_keys=True)
 
     def _member(self, field: Field, value: Any, files: dict[str, str]) -> dict[str, Any]:

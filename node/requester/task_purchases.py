@@ -1,11 +1,12 @@
 """Buying from other nodes on behalf of a sold task, as its service's `may_buy` allows.
 
 Each purchase is an ordinary order, so the node's own spend limits apply. The requester also checks
-the task's budget, in the transaction that reserves the price (`requester/spend_policy.py`).
+the task's budget, in the transaction that reserves the price (`spend_policy.py`).
 
 A buyer who makes a task fail gets a refund, while this node has paid for the task's purchases. So a
 priced task may begin to buy only if its whole budget could be lost without taking the service over
-`max_refunded_per_day`. If only the budgets of other running tasks are in the way, the task waits.
+`max_refunded_per_day`. If only the open budgets of other running tasks would take the service over
+that limit, the task waits until those budgets are closed.
 
 When a task ends, for whatever reason, its unfinished purchases are cancelled, also after a crash.
 """
@@ -96,7 +97,7 @@ class TaskPurchases:
         self._waiting_for_room = trio.lowlevel.ParkingLot()
 
     def resume(self) -> None:
-        """Take up the budgets that the journal shows open. Raises JournalUnavailable."""
+        """Load the budgets that the journal shows open. Raises JournalUnavailable."""
         for key in self._journal.read(task_budgets.open_keys):
             if admission := self._journal.read(partial(admissions.get, key=key)):
                 self._parents.setdefault(admission.admission_id, _Parent(admission))
