@@ -28,7 +28,7 @@ from tallynode.node.provider import events as on
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.live import LiveTasks
 from tallynode.node.provider.pricing import with_remainder
-from tallynode.node.provider.read_output import RefundedReads, paid_share
+from tallynode.node.provider.read_output import RefundedReads, is_mostly_refunded, paid_share
 from tallynode.node.provider.reattach import ExternalRunTracker, record_cancel
 from tallynode.node.provider.refund_limit import RefundLimit
 from tallynode.node.provider.rules import external_run_for
@@ -184,10 +184,11 @@ class TaskLauncher:
                 event = evolve(event, given_up=True)
             # What the buyer has read decides the payment, so nothing more is read until the commit.
             task.live.is_withheld = outcome.kind != "completed"
-            if admission.payment and (share := paid_share(task.live, outcome)) is not None:
-                why = f"{outcome.error}; the partial output was read, so it is paid for"
+            share = paid_share(task.live, outcome, task.time_share_at_last_output)
+            if admission.payment and share is not None:
+                why = f"{outcome.error}; the partial output was read, so that work is paid for"
                 event = evolve(event, outcome=_failed(brief, why), paid_share=share)
-            after_commit = partial(self._note_payment, admission, task, outcome)
+            after_commit = partial(self._note_payment, admission, task, outcome, event.paid_share)
             await self._store.commit_with_retry(
                 partial(_record, key, terms, outcome, result, event, task.ran_secs, after_commit)
             )
@@ -198,11 +199,17 @@ class TaskLauncher:
         self._wake_waiters()
 
     def _note_payment(
-        self, admission: Admission, task: RunningTask, outcome: Outcome, is_refunded: bool
+        self,
+        admission: Admission,
+        task: RunningTask,
+        outcome: Outcome,
+        share: float | None,
+        is_refunded: bool,
     ) -> None:
         """Let the buyer read the rest of the output, unless the buyer gets its money back."""
         task.live.is_withheld = is_refunded
-        if is_refunded and task.live.read_bytes and not outcome.stopped:
+        is_counted = is_refunded or is_mostly_refunded(share)
+        if is_counted and task.live.read_bytes and not outcome.stopped:
             self._refunded_reads.add(admission.service, admission.owner, self._store.now())
 
     def _has_completed_purchase(self, owner: Owner) -> bool:
@@ -295,7 +302,7 @@ def _record(
         if payment is None or event.never_began or event.stopped:
             return
         limit = RefundLimit(transaction.db, terms, transaction.now)
-        if is_refunded:
+        if is_refunded or is_mostly_refunded(event.paid_share):
             limit.count_refunded(ended.owner, ran_secs)
         else:
             limit.count_paid(ended.owner)

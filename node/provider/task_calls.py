@@ -67,6 +67,8 @@ class RunningTask:
     is_unanswered: bool = False  # A question expired, which counts as the buyer's cancel.
     # External work may report nothing, and then counts from here.
     _began_at: float = Factory(trio.current_time)
+    _question_secs: float = 0.0  # How long the task has waited for the buyer's replies.
+    _last_output_secs: float = 0.0  # How long the task had worked when it last wrote output.
     _wait_for_reply: trio.CancelScope | None = None
     _reply: str | None = None
     _buyer_announced_replies: bool = False
@@ -85,6 +87,11 @@ class RunningTask:
     def ran_secs(self) -> float:
         return min(trio.current_time() - self._began_at, self._spec.timeout_secs)
 
+    @property
+    def time_share_at_last_output(self) -> float:
+        """The share of its timeout that the task had used when the task last wrote output."""
+        return min(1.0, max(0.0, self._last_output_secs / self._spec.timeout_secs))
+
     def report(self, event: JobEvent) -> None:
         match event:
             case Began():
@@ -92,6 +99,7 @@ class RunningTask:
             case Progress():
                 self.live.add_progress(event.fraction, event.text)
             case Output():
+                self._last_output_secs = trio.current_time() - self._began_at - self._question_secs
                 self.live.add_output(event.data)
             case Log():
                 self.live.add_log(event.text)
@@ -124,10 +132,11 @@ class RunningTask:
         self._services.launcher.respond(self._admission.admission_id, result)
 
     async def _ask(self, call: Ask, scope: trio.CancelScope) -> None:
-        can_reply = True
+        can_reply, asked_at = True, trio.current_time()
         with scope:
             if can_reply := await self._buyer_can_reply():
                 await self._wait_out_question(call.text)
+        self._question_secs += trio.current_time() - asked_at
         if self._wait_for_reply is not scope:
             return
         reply = self._reply

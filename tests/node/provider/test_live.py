@@ -1,5 +1,6 @@
 """Progress, partial output, questions and purchases by tasks, between whole nodes in memory."""
 
+import math
 from functools import partial
 
 import pytest
@@ -155,12 +156,17 @@ async def test_a_follower_resumes_after_a_lost_link_and_a_flood_is_bounded(nodes
 
 
 async def fail_late(script):
+    if script.job.prompt == "times out":
+        await trio.sleep(script.job.timeout_secs)
+    elif script.job.prompt == "hangs":
+        await trio.sleep(script.job.timeout_secs * 0.19)
     await script.write(b"the answer")
     if script.job.prompt == "stalls":
         script.report(Progress(0.2, ""))
     return {
         "overflows": outcomes.too_much_output(script.job),
         "times out": outcomes.timed_out(script.job),
+        "hangs": outcomes.timed_out(script.job),
         "stalls": outcomes.timed_out(script.job),
         "raises": Outcome("failed", error="raised ValueError"),
     }.get(script.job.prompt, b"the answer")
@@ -171,6 +177,7 @@ async def fail_late(script):
     [
         ("overflows", True, PRICE),
         ("times out", True, PRICE),
+        ("hangs", True, math.ceil(PRICE * 0.19)),
         ("stalls", True, PRICE // 5),
         ("raises", True, 0),
         ("overflows", False, 0),
@@ -189,11 +196,12 @@ async def test_who_pays_for_a_task_that_fails_after_its_output(nodes, prompt, re
     assert output_in(late) == b"the answer" * bool(charged)
 
 
+@pytest.mark.parametrize("how", ["raises", "hangs"])
 @trading
-async def test_a_buyer_who_reads_and_is_refunded_too_often_gets_output_only_at_the_end(nodes):
+async def test_a_buyer_who_reads_and_is_refunded_too_often_gets_output_only_at_the_end(nodes, how):
     seller, buyer = await selling(nodes, fail_late)
     tries = range(read_output.MAX_PER_BUYER + 1)
-    read = [output_in(await followed(buyer, seller, "raises", f"t{number}")) for number in tries]
+    read = [output_in(await followed(buyer, seller, how, f"t{number}")) for number in tries]
     assert read == [b"the answer"] * read_output.MAX_PER_BUYER + [b""]
     assert output_in(await followed(buyer, seller, "completes")) == b"the answer"
 
