@@ -17,7 +17,7 @@ from tallynode.node.console import records
 from tallynode.node.console.amounts import Unit
 from tallynode.node.console.context import PageRequest
 from tallynode.node.console.render import headline
-from tallynode.node.market.runs import OWNER, is_run
+from tallynode.node.market.runs import OWNER, is_run, remote_run_id
 from tallynode.node.support.errors import Refused
 
 R = TypeVar("R")
@@ -72,6 +72,7 @@ class Entry(Generic[R]):
     payment: str
     error: str | None = None
     hire: str | None = None  # The id of the market task, if this sale is an agent's run.
+    peer_hire_url: str | None = None  # The hire's page, if the agent works at a peer's market.
     is_unresolved: bool
 
 
@@ -85,6 +86,15 @@ def node_name(request: PageRequest, node_id: int) -> str:
 
 def _is_unresolved(request: PageRequest, queue_from: int | None) -> bool:
     return queue_from is not None and queue_from <= request.backend.now_ns()
+
+
+def _peer_hire_url(request: PageRequest, run: Admission) -> str | None:
+    """Return the URL of a run's hire at a peer's market, while the config has that run's agent."""
+    task_id = run.task_id.rpartition("@")[0]
+    for agent in request.backend.config().remote_agents:
+        if agent.service == run.service and remote_run_id(task_id, agent.at) == run.task_id:
+            return request.url(f"/tasks/{task_id}", **{"as": agent.profile, "at": agent.at})
+    return None
 
 
 def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
@@ -115,6 +125,7 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
         payment=records.SALE_PAYMENTS[records.sale_payment(admission)],
         error=error and headline(error),
         hire=hire.id if hire else None,
+        peer_hire_url=_peer_hire_url(request, admission) if owner == OWNER else None,
         is_unresolved=_is_unresolved(request, admission.queue_from),
     )
 
