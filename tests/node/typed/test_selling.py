@@ -51,7 +51,7 @@ async def schemas_of_front_ends(buyer):
         skills = [parse_skill("any/sized", structured=False)]
         cards = AgentCards(client, "gateway", skills)
         await cards.refresh()
-        (extension,) = cards.card("http://gateway", skills)["capabilities"]["extensions"]
+        (extension,) = cards.card("http://gateway", skills, False)["capabilities"]["extensions"]
         offer = await OfferTools(client, None).price(
             PriceArguments(peer="seller", service="sized"), None
         )

@@ -1,7 +1,6 @@
 """What a member of a peer's market does on the command line, also with the last release."""
 
 import json
-import signal
 import subprocess
 
 from tests.support.chain import USDC
@@ -40,7 +39,7 @@ def test_a_member_remembers_its_market_finds_a_provider_and_follows_a_hire(pair,
                 "Gladly"
             ]
         finally:
-            watch.send_signal(signal.SIGINT)
+            watch.terminate()
     assert member.json("status")["market"] == [
         {"profile": "cafe", "inbox": 1, "unread": 1, "at": "host"}
     ]
