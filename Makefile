@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 # Most of the suite waits on real timers, so it uses more processes than there are cores.
 JOBS ?= 6
+# The tests start thousands of processes. Where PYTHONDONTWRITEBYTECODE is set, each of them would
+# otherwise compile the source again.
+COMPILE := $(BIN)/python -m compileall -q config journal node tallynode wire
 
 # The tests on a chain need a local chain, the Solidity compiler, and the library under the test
 # token. All three come from npm. On a machine with no npm, those tests are skipped.
@@ -24,6 +27,7 @@ demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
 test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN) $(MODEL)
+	@$(COMPILE)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -42,6 +46,7 @@ fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: $(VENV)/.dev $(VENV)/net-0.45.1/.ready
+	@$(COMPILE)
 	$(BIN)/python -m tests.bench $(ARGS)
 
 clean:
