@@ -185,9 +185,10 @@ class AsyncClient:
         """
         request = _new_request(peer, service, task_id, max_price)
         try:
-            request = await self.with_inputs(request, *_prompt_and_files(input, files))
-            while purchases.is_under_way(reply := await self._repeatable(orders.BUY, request)):
+            request, reply = await self._place_order(request, input, files)
+            while purchases.is_under_way(reply):
                 await self._pool.sleep(RETRY_PAUSE_SECS)
+                reply = await self._repeatable(orders.BUY, request)
         except Failure as failure:
             raise TaskFailed(_without_order(request, failure)) from None
         return _completed(await self._with_result(reply))
@@ -208,8 +209,7 @@ class AsyncClient:
         """
         request = replace(_new_request(peer, service, task_id, max_price), wait=False)
         try:
-            request = await self.with_inputs(request, *_prompt_and_files(input, files))
-            reply = await self._repeatable(orders.BUY, request)
+            request, reply = await self._place_order(request, input, files)
         except Failure as failure:
             raise TaskFailed(_without_order(request, failure)) from None
         if reply.phase in ("refused", "denied") and not reply.keeps_trying:
@@ -247,8 +247,16 @@ class AsyncClient:
         numbered, window, outage = enumerate(inputs), PurchaseWindow(jobs), self._outage()
         # An error in the inputs is raised only after the orders before it, which are paid for.
         stopped_by: Exception | None = None
+        text_field: str | None = None
+        has_asked_for_field = False
 
         async def add(number: int, input: Input) -> None:
+            nonlocal text_field, has_asked_for_field
+            if purchases.is_plain_text(input):
+                if not has_asked_for_field:
+                    text_field = await purchases.text_field_of(self, str(peer), service)
+                    has_asked_for_field = True
+                input = input if text_field is None else {text_field: input}
             task_id = None if batch_id is None else f"{batch_id}-{number}"
             request = _new_request(peer, service, task_id, max_price)
             try:
@@ -399,6 +407,37 @@ class AsyncClient:
             upload_prompt = partial(upload, transfers.open_attachment(data), "the prompt")
             prompt, prompt_ref = "", await self._reconnecting(upload_prompt)
         return replace(request, prompt=prompt, prompt_ref=prompt_ref, attachments=attachments)
+
+    async def _place_order(
+        self, request: BuyRequest, input: Input, files: Iterable[File]
+    ) -> tuple[BuyRequest, BuyReply]:
+        """Send a purchase, and return the complete request with its first reply. Raises Failure.
+
+        If a typed service refuses plain text, the text is sent again as the service's only required
+        field. A purchase from any other service thus needs no call for the schema.
+        """
+        files = files if isinstance(files, str | os.PathLike) else list(files)
+
+        async def send(input: Input) -> tuple[BuyRequest, BuyReply]:
+            complete = await self.with_inputs(request, *_prompt_and_files(input, files))
+            return complete, await self._repeatable(orders.BUY, complete)
+
+        async def field_to_fill(code: str | None) -> str | None:
+            # The task id conflicts if an earlier call has bought this text in the field.
+            may_be_typed = code in ("invalid_input", "no_provider", "task_id_conflict")
+            if may_be_typed and purchases.is_plain_text(input):
+                return await purchases.text_field_of(self, request.peer, request.service)
+            return None
+
+        try:
+            complete, reply = await send(input)
+        except Failure as failure:
+            if (field := await field_to_fill(failure.code)) is None:
+                raise
+        else:
+            if (field := await field_to_fill(purchases.code_of(reply))) is None:
+                return complete, reply
+        return await send({field: input})
 
     def _outage(self) -> _Outage:
         return _Outage(self._pool, self._reconnect_secs)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from tallynode.client.failure import Exit, Failure
+from tallynode.wire import typed_input
 from tallynode.wire.admin import offers, orders
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
 from tallynode.wire.admin.offers import OfferView, ProviderView
@@ -132,6 +133,24 @@ async def input_schema_of(
             return (await admin.call(offers.DESCRIBE, wanted)).items[0].input_schema
         return None
     return offer.input_schema
+
+
+def is_plain_text(input: object) -> bool:
+    """Return whether an input is text, and is not meant as the JSON object of a typed service."""
+    return isinstance(input, str) and not input.lstrip().startswith("{")
+
+
+async def text_field_of(admin: "AsyncClient", peer: str, service: str) -> str | None:
+    """Return the name of a typed service's only required field, if that field takes text."""
+    try:
+        offer = await offer_of(admin, peer, service)
+    except Failure:  # The purchase itself reports why the peer cannot be asked.
+        return None
+    schema = offer and await input_schema_of(admin, offer)
+    match [field for field in typed_input.fields_of(schema or {}) if field.required]:
+        case [field] if "string" in field.types and not field.is_file:
+            return field.name
+    return None
 
 
 async def result_of(admin: "AsyncClient", order: OrderView) -> bytes:

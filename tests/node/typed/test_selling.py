@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tallynode.client import AsyncClient
+from tallynode.client import AsyncClient, Client
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
 from tallynode.node.gateway.card import AgentCards
@@ -96,6 +96,12 @@ def test_typed_input_is_described_checked_and_priced_by_its_size(daemons, tmp_pa
         assert "takes too long to check" in slow.result()["error"]
     assert len(get(seller, "/v1/tasks")["items"]) == sold
     assert buy(buyer, "words", "quick", word="aa")["result"] == '{"word": "aa"}'
+
+    with Client(buyer.directory) as client:
+        for _ in range(2):  # Plain text fills the only required field, also when it is resumed.
+            assert client.buy("seller", "sized", "plain", task_id="plain").result == "plain"
+        assert client.start("any", "sized", "started").wait().result == "started"
+        assert [order.result for order in client.map("seller", "sized", ["a", "b"])] == ["a", "b"]
 
     owner = str(buyer.node_id)
     shown = seller.cli("task", "show", owner, "with-f").stdout.decode()
