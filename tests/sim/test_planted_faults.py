@@ -254,7 +254,8 @@ def keep_workers_across_revisions(patch):
         (give_up_on_outside_work, "Re-attaches"),
         (quote_again_on_retry, "One charge"),
         (skip_redemption, "Paid"),
-        (refund_without_barring_the_launch, "Paid"),
+        # A refunded task that stays open can launch unpaid, and can also be refunded twice.
+        (refund_without_barring_the_launch, "Paid or Accounted"),
         (pay_before_the_payload_is_stored, "Durable"),
         (keep_interrupted_tasks_out_of_the_queue, "Accounted"),
         (stop_counting_a_paid_order, "Accounted"),
@@ -276,5 +277,5 @@ def test_the_checker_catches(plant, invariant, monkeypatch):
     caught = next((outcome for outcome in outcomes if outcome.invariant), None)
     assert caught is not None
     print(caught)
-    assert caught.invariant == invariant, caught
+    assert caught.invariant in invariant.split(" or "), caught
     assert f"python -m tests.sim --replay {caught.seed}" in str(caught)
