@@ -119,6 +119,7 @@ class Simulation:
         self.epoch_ns += by_ns
 
     def build(self, directory, stack):
+        self.directory = directory
         rng = self.rng
         identities = {name: Identity.from_seed(rng.randbytes(32)) for name in NAMES}
         peers = {
@@ -267,7 +268,9 @@ class _Log(logging.Handler):
         if record.exc_info:
             self._sim.fail("No traceback", self.format(record))
         elif self._trace:
-            self._trace(f"{trio.current_time():9.4f}     log: {record.getMessage()}")
+            # The temporary directory has another name in each run, so the trace leaves it out.
+            message = record.getMessage().replace(f"{self._sim.directory}/", "")
+            self._trace(f"{trio.current_time():9.4f}     log: {message}")
 
 
 @contextmanager
