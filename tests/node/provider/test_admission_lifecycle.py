@@ -184,7 +184,10 @@ def test_every_queued_state_has_an_entry_whose_commands_are_taken():
         if admission.queue_from is not None:
             entry = unresolved.task_entry(admission, NOW + 7 * 10**9)
             reasons.add(entry.reason)
-            assert (entry.age_secs, entry.amount) == (7, admission.price and "25")
+            # A refund that is owed may be only a part of the price.
+            is_refund = admission.payment and admission.payment.state == "refund_owed"
+            at_stake = admission.payment.refund.amount if is_refund else admission.price and "25"
+            assert (entry.age_secs, entry.amount) == (7, at_stake)
             assert entry.known
             if entry.reason in ("settling", "refund_owed"):  # The daemon settles these.
                 assert entry.commands == ["tallynode task show 1 t"]

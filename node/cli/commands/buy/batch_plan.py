@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import IO, Any
 
-import click
 import msgspec
 from blake3 import blake3
 from msgspec import Struct
@@ -153,8 +152,7 @@ class _Planner:
         peer, service = self._source.peer, self._source.service
         if self._is_json:
             return batch_file.json_rows(lines)
-        if peer is None or service is None:
-            raise click.UsageError("Only a batch in JSON Lines can do without PEER and SERVICE.")
+        assert peer is not None and service is not None  # The command requires both.
         if self._source.file_format == "text":
             return batch_file.text_rows(lines)
         try:

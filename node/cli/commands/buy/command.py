@@ -265,6 +265,8 @@ def buy(
         batch_id=batch_id or "",
         retry_failed=retry_failed,
     )
+    if source.file_format != "jsonl" and (peer is None or service is None):
+        raise click.UsageError("Only a batch in JSON Lines can do without PEER and SERVICE.")
     options = RunOptions(
         jobs=jobs or DEFAULT_JOBS,
         wait=not no_wait,
