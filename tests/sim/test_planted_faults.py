@@ -259,7 +259,8 @@ def keep_workers_across_revisions(patch):
         (pay_before_the_payload_is_stored, "Durable"),
         (keep_interrupted_tasks_out_of_the_queue, "Accounted"),
         (stop_counting_a_paid_order, "Accounted"),
-        (find_tasks_by_id_alone, "Owned"),
+        # A buyer who is shown the task of another buyer may also lose its own result.
+        (find_tasks_by_id_alone, "Owned or Fair"),
         (ignore_capacity, "Capacity"),
         (ignore_the_daily_limit, "Spend"),
         (never_send_refund_notes, "Settles"),
