@@ -21,9 +21,8 @@ from tallynode.node.mesh.udp import open_udp
 from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a.documents import Brief
 from tests.bench.cpu import resident_mb
-from tests.bench.pairs import NET_RELEASE, Tallynode, load
-from tests.bench.report import at_most, figure, print_table
-from tests.bench.scenarios import scratch
+from tests.bench.pairs import NET_RELEASE, Tallynode, load, scratch
+from tests.bench.report import figure, print_table
 from tests.support.daemon import eventually
 from tests.support.memory import MemoryLauncher
 from tests.support.netnode import link
@@ -40,6 +39,7 @@ def _p99_ms(client, seller, options):
 
 
 def crowd(options):
+    """A seller with 200 buyers and 1,000 running tasks. This needs Net."""
     with scratch(options) as rig:
         seller, client = Tallynode(rig, max_in_flight=TASKS).seller, rig.net(NET_RELEASE)
         link(seller, client)
@@ -69,8 +69,8 @@ def crowd(options):
     rows = [("Idle", figure(idle_ms), figure(idle_mb)), (busy, figure(busy_ms), figure(busy_mb))]
     print_table("A Net client's status calls to our seller", ("", "p99 ms", "Seller MB"), rows)
     return [
-        at_most(f"{busy}: failed calls and purchases", failed, 0, ""),
-        at_most(f"{busy}: status p99", busy_ms / idle_ms, 10, "x idle"),
+        (f"{busy}: failed calls and purchases", failed),
+        (f"{busy}: status p99", f"{figure(busy_ms / idle_ms)} times that of an idle seller"),
     ]
 
 

@@ -19,6 +19,7 @@ def _microseconds(action):
 
 
 def floors(options):
+    """The time of a sync, of a signature and of checking a signature."""
     identity, message = Identity.from_seed(bytes(32)), bytes(512)
     signature = identity.sign(message)
     with tempfile.TemporaryFile(dir=options.directory, buffering=0) as file:

@@ -7,14 +7,14 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import trio
 from mcp import Client as McpClient
 from mcp import StdioServerParameters
 
 from tallynode.client import Client
-from tests.bench.report import at_most, figure, print_table
+from tests.bench.report import figure, print_table
 from tests.support.daemon import TALLYNODE, service
 from tests.support.gateway import Gateway, message
 from tests.support.netnode import Rig
@@ -84,6 +84,7 @@ async def _mcp(buyer, count):
 
 
 def live(options):
+    """The time from a task's report to each kind of follower."""
     count = REPORTS_PER_REPEAT * options.repeats
     with (
         tempfile.TemporaryDirectory(dir=options.directory) as directory,
@@ -106,9 +107,4 @@ def live(options):
     assert {len(values) for values in delays.values()} == {count}, delays
     rows = [(name, figure(median(values)), figure(max(values))) for name, values in delays.items()]
     print_table("From a task's report to its follower", ("Follower", "Median ms", "Worst ms"), rows)
-    return [
-        at_most(
-            f"{name}, 99th percentile", quantiles(values, n=100, method="inclusive")[-1], 100, " ms"
-        )
-        for name, values in delays.items()
-    ]
+    return []

@@ -11,9 +11,8 @@ from statistics import median
 import pytest
 
 from tests.bench.history import add_history
-from tests.bench.pairs import NET_RELEASE, PRICE, Net
+from tests.bench.pairs import NET_RELEASE, PRICE, Net, fresh, scratch
 from tests.bench.report import Samples, figure, print_table
-from tests.bench.scenarios import fresh, scratch
 from tests.support.external import program
 
 SIDES = "seller", "buyer"
@@ -82,6 +81,7 @@ def syscalls(options):
     for service in ("free", "paid"):
         with tempfile.TemporaryDirectory() as traces, scratch(options) as rig:
             pair = Net(rig, lambda side: [*strace, "-o", f"{traces}/{side}"])
+            pair.start()
             pair.buy(service, 1, 1)
             skipped = {side: len(Path(traces, side).read_text()) for side in SIDES}
             pair.buy(service, TRACED_TASKS, 1)

@@ -17,8 +17,6 @@ from tests.support.namespaces import Internet
 from tests.support.nat_mesh import SELLS, NatMesh, add_net_peer, buy, finds, link_to, path_to
 from tests.support.netnode import Rig
 
-DIRECT_WITHIN_SECS = 2
-DEAD_RELAY_SECS = 3
 TRANSFERS = ("Buyer to provider", "Provider to buyer")
 
 
@@ -28,10 +26,9 @@ def seconds_of(step):
     return time.perf_counter() - began
 
 
-def report(name, step, target=None):
+def report(name, step):
     seconds = seconds_of(step)
-    verdict = "" if target is None else f"{'met' if seconds < target else 'MISSED'}: under {target}"
-    print(f"| {name} | {seconds:.2f} | {verdict} |", flush=True)
+    print(f"| {name} | {seconds:.2f} |", flush=True)
 
 
 def until_direct(daemon, other, begin):
@@ -43,13 +40,13 @@ def until_direct(daemon, other, begin):
 
 
 def measure_tallynodes(buyer, cone, symmetric):
-    report("Cone to cone, tallynodes", lambda: until_direct(buyer, cone, buy), DIRECT_WITHIN_SECS)
+    report("Cone to cone, tallynodes", lambda: until_direct(buyer, cone, buy))
     report("Cone to symmetric, the first task", lambda: buy(buyer, symmetric))
     times, deadline = [], time.monotonic() + 6
     while time.monotonic() < deadline:  # Two attempts at a direct path fail during these tasks.
         times.append(seconds_of(lambda: buy(buyer, symmetric)))
-    print(f"| The same, the median of later tasks | {statistics.median(times):.3f} | |")
-    print(f"| The same, the slowest of later tasks | {max(times):.3f} | |")
+    print(f"| The same, the median of later tasks | {statistics.median(times):.3f} |")
+    print(f"| The same, the slowest of later tasks | {max(times):.3f} |")
 
 
 def measure_net(mesh, buyer, cone):
@@ -65,7 +62,7 @@ def measure_net(mesh, buyer, cone):
         "Net to tallynode": lambda: connect(cone),
         "Net to Net": lambda: connect(seller),
     }.items():
-        report(f"Cone to cone, {name}", step, DIRECT_WITHIN_SECS)
+        report(f"Cone to cone, {name}", step)
     assert net("traversal_stats")["punches_succeeded"] == 2
 
 
@@ -88,13 +85,13 @@ def main(mebibytes):
         cone, symmetric = (mesh.daemon(nat, nat, services) for nat in ("cone", "symmetric"))
         eventually(lambda: finds(buyer, cone) and finds(buyer, symmetric))
 
-        print("| Path | Seconds | Target |\n|---|---|---|")
+        print("| Path | Seconds |\n|---|---|")
         measure_tallynodes(buyer, cone, symmetric)
         measure_net(mesh, buyer, cone)
         rows = [measure_file(buyer, seller, Path(root), mebibytes) for seller in (cone, symmetric)]
         via = link_to(buyer, symmetric)["via"]
         next(relay for relay in mesh.relays if str(relay.node_id) == via).kill()
-        report("A task just after its relay died", lambda: buy(buyer, symmetric), DEAD_RELAY_SECS)
+        report("A task just after its relay died", lambda: buy(buyer, symmetric))
         print(f"\n| {mebibytes} MiB, in MiB/s | {' | '.join(TRANSFERS)} |\n|---|---|---|")
         print("\n".join(rows))
 

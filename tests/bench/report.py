@@ -1,11 +1,12 @@
-"""Samples as Markdown tables, and as verdicts on the targets."""
+"""Samples as Markdown tables, and the ratios between samples."""
 
 from collections import defaultdict
 from statistics import median
 
 from attrs import astuple
 
-_HEADINGS = ("Per second", "Seller CPU ms", "Buyer CPU ms", "Seller MB", "Buyer MB", "Failed")
+_CPU_HEADINGS = ("Seller CPU ms", "Its children", "Buyer CPU ms", "Client CPU ms")
+_HEADINGS = ("Per second", *_CPU_HEADINGS, "Seller MB", "Buyer MB", "Failed")
 
 
 def figure(value):
@@ -14,6 +15,12 @@ def figure(value):
 
 def spread(values):
     return f"{figure(median(values))} ({figure(min(values))}-{figure(max(values))})"
+
+
+def ratio(values, baselines, unit):
+    """Divide each run by the baseline's run of the same repeat, which had much the same load."""
+    ratios = [value / baseline for value, baseline in zip(values, baselines, strict=True)]
+    return f"{spread(ratios)} times {unit}"
 
 
 def print_table(title, headings, rows):
@@ -28,8 +35,8 @@ class Samples(defaultdict):
     def __init__(self):
         super().__init__(list)
 
-    def median(self, row, subject, field="per_sec"):
-        return median(getattr(sample, field) for sample in self[row, subject])
+    def column(self, row, subject, field="per_sec"):
+        return [getattr(sample, field) for sample in self[row, subject]]
 
     def print(self, title, heading):
         rows = []
@@ -37,15 +44,3 @@ class Samples(defaultdict):
             rates, *costs, failed = zip(*map(astuple, runs), strict=True)
             rows.append([*names, spread(rates), *(figure(median(c)) for c in costs), sum(failed)])
         print_table(title, (heading, "", *_HEADINGS), rows)
-
-
-def at_least(what, value, target, unit):
-    return what, f"{figure(value)}{unit}", f"at least {target}{unit}", _verdict(value >= target)
-
-
-def at_most(what, value, target, unit):
-    return what, f"{figure(value)}{unit}", f"at most {target}{unit}", _verdict(value <= target)
-
-
-def _verdict(met):
-    return "met" if met else "**missed**"

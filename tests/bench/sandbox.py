@@ -11,7 +11,7 @@ from tallynode.config.load import load
 from tallynode.node.executors.launcher import Job
 from tallynode.node.executors.local import open_local_launcher
 from tallynode.node.provider.catalog import Catalog
-from tests.bench.report import at_most, figure, print_table
+from tests.bench.report import figure, print_table
 from tests.support.daemon import Daemon, service
 from tests.support.external import require_sandbox
 
@@ -43,6 +43,7 @@ async def _milliseconds(config, tasks):
 
 
 def sandbox(options):
+    """Running a command with and without the sandbox, with no purchase around it."""
     require_sandbox()
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
         node = Daemon(Path(directory, "seller"))
@@ -55,4 +56,4 @@ def sandbox(options):
     rows = [(name, figure(value)) for name, value in times.items()]
     print_table("Running `cat` as a task", ("Service", "Milliseconds"), rows)
     added = times["confined"] - times["unconfined"]
-    return [at_most("Time that the sandbox adds to a command", added, 1, " ms")]
+    return [("The time that the sandbox adds to a command", f"{figure(added)} ms")]

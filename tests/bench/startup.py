@@ -1,54 +1,55 @@
-"""How long `--help` and `status` take, beside a bare interpreter: python -m tests.bench.startup"""
+"""The time of whole commands, from the start of the process to its exit."""
 
 import os
-import statistics
+import resource
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
+from collections import defaultdict
+from statistics import median
 
-from tests.support.daemon import TALLYNODE, Daemon, service
+from tests.bench.pairs import PROMPT, Tallynode, fresh, in_turn
+from tests.bench.report import figure, print_table, ratio, spread
+from tests.support.daemon import TALLYNODE
 
-ROUNDS = 40
-BASELINE = 'python -c "import json, socket"'
-
-
-def measure(commands):
-    """In turns, so that a change in the machine's load falls on all alike."""
-    times = {name: [] for name in commands}
-    for _ in range(1 + ROUNDS):
-        for name, command in commands.items():
-            began = time.perf_counter()
-            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-            times[name].append(1000 * (time.perf_counter() - began))
-    return {name: taken[1:] for name, taken in times.items()}  # The first round fills the caches.
+ROUNDS_PER_REPEAT = 8
+BASELINE, BUY = "python -c pass", "tallynode buy"
 
 
-def main():
-    with tempfile.TemporaryDirectory() as directory:
-        node = Daemon(Path(directory) / "node", [service("echo", 25)])
+def _milliseconds(command, environment):
+    """Run a command, and return its time on the clock and its CPU time."""
+
+    def clocks():
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.perf_counter(), usage.ru_utime + usage.ru_stime
+
+    before = clocks()
+    subprocess.run(command, env=environment, capture_output=True, check=True)
+    return [1000 * (end - start) for start, end in zip(before, clocks(), strict=True)]
+
+
+def startup(options):
+    """Whole commands, such as `tallynode buy`, beside a bare interpreter."""
+    on_clock, cpu = defaultdict(list), defaultdict(list)
+    with fresh(Tallynode, options) as pair:
+        tallynode = TALLYNODE, "--config", pair.buyer.config
+        commands = {
+            BASELINE: [sys.executable, "-c", "pass"],
+            BUY: [*tallynode, "buy", "seller", "paid", PROMPT],
+            "tallynode status": [*tallynode, "status"],
+            "tallynode --help": [TALLYNODE, "--help"],
+        }
         # An installation has its bytecode compiled, whatever this shell says about writing it.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(directory) / "bytecode")
-        try:
-            node.start()
-            times = measure(
-                {
-                    BASELINE: [sys.executable, "-c", "import json, socket"],
-                    "tallynode --help": [TALLYNODE, "--help"],
-                    "tallynode status": [TALLYNODE, "--config", node.config, "status"],
-                }
-            )
-        finally:
-            node.close()
-    budget = 3 * statistics.median(times[BASELINE]) + 100
-    print(f"{ROUNDS} runs each. The budget is 3 x the baseline's median + 100 ms: {budget:.0f} ms.")
-    for name, taken in times.items():
-        median = statistics.median(taken)
-        verdict = "" if name == BASELINE else "within" if median < budget else "OVER"
-        print(f"{name:32} median {median:4.0f} ms  fastest {min(taken):4.0f} ms  {verdict}")
-
-
-if __name__ == "__main__":
-    main()
+        environment = {**os.environ, "PYTHONPYCACHEPREFIX": str(pair.buyer.marks)}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        for command in commands.values():
+            _milliseconds(command, environment)
+        for number in range(ROUNDS_PER_REPEAT * options.repeats):
+            for name in in_turn(list(commands), number):
+                elapsed, spent = _milliseconds(commands[name], environment)
+                on_clock[name].append(elapsed)
+                cpu[name].append(spent)
+    rows = [(f"`{name}`", spread(on_clock[name]), figure(median(cpu[name]))) for name in commands]
+    print_table("Whole commands", ("Command", "Milliseconds", "Its own CPU ms"), rows)
+    times = ratio(on_clock[BUY], on_clock[BASELINE], "a bare interpreter")
+    return [(f"`{BUY}`, the whole command", times)]

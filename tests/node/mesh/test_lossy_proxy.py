@@ -1,8 +1,6 @@
 """Real daemons trading through a bad network."""
 
-from contextlib import closing
-
-from tests.bench.client import Client
+from tallynode.client import Client
 from tests.support.daemon import service
 from tests.support.proxy import LossyProxy
 
@@ -16,14 +14,11 @@ def test_200_paid_tasks_each_finish_once(daemons):
     with LossyProxy(seller.address) as proxy:
         buyer.peers = [seller.as_peer() | {"address": proxy.address}]
         buyer.start()
-        order = {"peer": "seller", "service": "work", "prompt": PROMPT}
-        with closing(Client(buyer.directory / "admin.sock")) as client:
-            replies = list(client.post_many("/v1/buy", order, TASKS, at_once=100))
+        with Client(buyer.directory) as client:
+            orders = list(client.map("seller", "work", [PROMPT] * TASKS, jobs=100))
 
-    assert [(reply["state"], reply["result_ref"]) for reply in replies] == [
-        ("completed", PROMPT)
-    ] * TASKS
-    ids = {reply["task_id"] for reply in replies}
+    assert [(order.state, order.result) for order in orders] == [("completed", PROMPT)] * TASKS
+    ids = {order.task_id for order in orders}
     assert len(ids) == TASKS
     assert seller.runs() == dict.fromkeys(ids, 1)
     for daemon in (seller, buyer):
