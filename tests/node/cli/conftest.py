@@ -4,16 +4,17 @@ import select
 import signal
 import subprocess
 import termios
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.daemon import TALLYNODE, Daemon, service
+from tests.support.open_orders import cancel_open_orders
 
 
 @pytest.fixture(scope="session")
-def nodes(tmp_path_factory):
-    """A seller and a buyer that tests share, so each uses task ids and prompts of its own."""
+def shared_nodes(tmp_path_factory):
     directory = tmp_path_factory.mktemp("nodes")
     services = [service("echo", 25), service("free"), service("narrow", max_in_flight=1)]
     seller, buyer = Daemon(directory / "seller", services), Daemon(directory / "buyer")
@@ -24,6 +25,16 @@ def nodes(tmp_path_factory):
         seller.close()
         buyer.close()
     assert "Traceback" not in seller.log() + buyer.log()
+
+
+@pytest.fixture
+def nodes(shared_nodes):
+    """A seller and a buyer that tests share, so each uses task ids and prompts of its own.
+
+    Whatever a test leaves under way is cancelled, so the next test finds every slot free.
+    """
+    yield shared_nodes
+    cancel_open_orders(shared_nodes.buyer, shared_nodes.seller)
 
 
 @pytest.fixture
@@ -55,9 +66,12 @@ class Screen:
     def type(self, keys):
         os.write(self.keyboard, keys.encode())
 
-    def wait_for(self, words):
+    def wait_for(self, words, seconds=60):
+        deadline = time.monotonic() + seconds
         while words not in self.text:
-            assert select.select([self.keyboard], [], [], 60)[0], (words, self.text)
+            left = deadline - time.monotonic()
+            has_more = left > 0 and select.select([self.keyboard], [], [], left)[0]
+            assert has_more, f"{words!r} did not appear in {seconds} s. The text is:\n{self.text!r}"
             self.text += os.read(self.keyboard, 1 << 16).decode()
 
     def lines(self):
