@@ -22,6 +22,7 @@ from tallynode.node.recovery.audit import audit
 from tallynode.wire.identity import Identity
 from tests.sim import buy_any, faults, final_checks, task_calls, users, work, workers
 from tests.sim.checker import DAY_NS, Checker
+from tests.sim.event_loop import TimerEndpoint, simulated_clock
 from tests.sim.external_work import ExternalSystem
 from tests.sim.rows import Rows
 from tests.sim.world import Host, Ledger, WatchedMesh
@@ -62,7 +63,7 @@ class Outcome:
 class Simulation:
     def __init__(self, seed, trace):
         self.rng = random.Random(seed)
-        self.network = Network(random.Random(self.rng.random()))
+        self.network = Network(random.Random(self.rng.random()), TimerEndpoint)
         self.ledger = Ledger()
         self.checker = Checker(self)
         self.external_system = ExternalSystem(self, seed)
@@ -303,8 +304,8 @@ def simulate(seed, trace=None):
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="sim-", dir=_MEMORY))
         sim.build(Path(directory), stack)
         try:
-            with _watching(sim, trace):
-                run_seeded(sim.run, seed)
+            with _watching(sim, trace), simulated_clock() as clock:
+                run_seeded(sim.run, seed, clock)
         except Exception:  # noqa: BLE001 - whatever would have ended a daemon is a finding.
             sim.violation = sim.violation or ("No traceback", traceback.format_exc())
     invariant, detail = sim.violation or (None, "")

@@ -10,6 +10,7 @@ from tallynode.node.chain.reader import TokenTransfer
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.settlement.x402 import collect
 from tallynode.node.settlement.x402.authorization import AuthorizationOnChain
+from tests.sim import chain, faults
 from tests.sim.simulation import FIRST_CHAIN_SEED, simulate
 
 SEEDS = range(FIRST_CHAIN_SEED, FIRST_CHAIN_SEED + 20)
@@ -31,7 +32,16 @@ def test_no_seed_breaks_an_invariant():
     assert simulate(SEEDS[-1]).digest == outcome.digest
 
 
+def with_facilitator_that(patch, *kinds):
+    """Give every seed these faults of the facilitator and no others, so that few seeds suffice."""
+    chances = {f"facilitator {kind}": 0.7 for kind in kinds}
+    patch.setattr(faults, "chances", lambda rng: dict(chances))
+    patch.setattr(chain, "_CHANCES", {})
+
+
 def believe_success(patch):
+    with_facilitator_that(patch, "lies")
+
     async def settle(on_chain, facilitator, payload, requirements, **options):
         signed, network = on_chain.authorization, on_chain.asset.network
         transaction = await facilitator.settle(payload, requirements, network, signed.value)
@@ -43,6 +53,8 @@ def believe_success(patch):
 
 
 def believe_failure(patch):
+    with_facilitator_that(patch, "refuses", "mines late")
+
     async def settle(on_chain, facilitator, payload, requirements, **options):
         network, amount = on_chain.asset.network, on_chain.authorization.value
         with suppress(Undecided):
@@ -64,7 +76,7 @@ def settle_with_no_intent(patch):
 @pytest.mark.parametrize(
     ("plant", "invariants"),
     [
-        pytest.param(believe_success, ("Paid", "Accounted"), marks=pytest.mark.slow),
+        (believe_success, ("Paid", "Accounted")),
         (believe_failure, ("Accounted",)),
         (settle_with_no_intent, ("Durable",)),
     ],
@@ -74,4 +86,5 @@ def test_the_checker_catches(plant, invariants, monkeypatch):
     outcomes = map(simulate, range(FIRST_CHAIN_SEED, FIRST_CHAIN_SEED + 200))
     caught = next((outcome for outcome in outcomes if outcome.invariant), None)
     assert caught is not None
+    print(caught)
     assert caught.invariant in invariants, str(caught)

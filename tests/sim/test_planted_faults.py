@@ -47,6 +47,12 @@ def with_frequent(patch, *kinds):
     patch.setattr(faults, "chances", lambda rng: dict.fromkeys(kinds, 0.3))
 
 
+def with_disturbance(patch, disturbance):
+    """Disturb long tasks on workers in this way only, so that few seeds suffice."""
+    with_long_tasks(patch, external=False)
+    patch.setattr(users, "_DISTURBANCES", (disturbance,))
+
+
 def launch_before_the_claim_is_synced(patch):
     apply, change = Transaction.apply, AdmissionStore.change
 
@@ -113,6 +119,8 @@ def skip_redemption(patch):
 
 
 def refund_without_barring_the_launch(patch):
+    with_frequent(patch)
+    patch.setattr(users, "_SCRIPTS", ("prepare purchase operator submit",))
     without_the_paid_launch_trigger(patch)
     transition = lifecycle._transition
 
@@ -160,6 +168,10 @@ def stop_counting_a_paid_order(patch):
 
 
 def find_tasks_by_id_alone(patch):
+    with_frequent(patch)
+    patch.setattr(users, "_TASK_IDS", ("t0",))
+    patch.setattr(users, "SHARE_OF_DISTURBED", 0)  # Such a purchase needs three task ids.
+
     def anyones(services, request):
         task_id = unwrap(request.body, str)
         everything = services._store.read(lambda db: list(admissions.everything(db)))
@@ -168,6 +180,26 @@ def find_tasks_by_id_alone(patch):
 
     patch.setattr(TaskServices, "_key", anyones)
     patch.setattr("tallynode.node.provider.services.owned", lambda caller, admission: admission)
+
+
+def cancel_tasks_by_id_alone(patch):
+    """A cancel also reaches the tasks of other buyers that have the same task id."""
+    real_cancel = TaskServices._cancel
+
+    async def probe_from_every_host(sim, seller):
+        for host in sim.hosts.values():
+            if host is not seller:
+                await users.probe_others_task(sim, host, seller)
+
+    async def cancel(services, request):
+        for admission in services._store.read(lambda db: list(admissions.everything(db))):
+            if admission.task_id == unwrap(request.body, str):
+                services._tasks.cancel(admission.key)
+        return await real_cancel(services, request)
+
+    with_disturbance(patch, probe_from_every_host)
+    with_frequent(patch)
+    patch.setattr(TaskServices, "_cancel", cancel)
 
 
 def ignore_capacity(patch):
@@ -216,7 +248,8 @@ def never_download_results(patch):
 
 
 def stop_without_waiting(patch):
-    with_long_tasks(patch, external=False)
+    with_disturbance(patch, faults.stop)
+    with_frequent(patch)
     patch.setattr(TaskLauncher, "running", property(lambda tasks: []))
     patch.setattr(stop, "JOURNAL_SECS", 0)
 
@@ -240,43 +273,46 @@ def count_time_in_the_queue(patch):
 
 
 def keep_workers_across_revisions(patch):
-    with_long_tasks(patch, external=False)
+    with_disturbance(patch, faults.reload)
+    with_frequent(patch)
     patch.setattr(programs, "_version", lambda services: "")
 
 
 @pytest.mark.parametrize(
-    ("plant", "invariant"),
+    ("plant", "invariants"),
     [
-        (launch_before_the_claim_is_synced, "Durable"),
-        (relaunch_after_a_restart, "Once"),
-        (refund_one_unit_too_little, "Accounted"),
-        (start_outside_work_again, "Once"),
-        (give_up_on_outside_work, "Re-attaches"),
-        (quote_again_on_retry, "One charge"),
-        (skip_redemption, "Paid"),
+        (launch_before_the_claim_is_synced, ("Durable",)),
+        (relaunch_after_a_restart, ("Once",)),
+        (refund_one_unit_too_little, ("Accounted",)),
+        (start_outside_work_again, ("Once",)),
+        (give_up_on_outside_work, ("Re-attaches",)),
+        (quote_again_on_retry, ("One charge",)),
+        (skip_redemption, ("Paid",)),
         # A refunded task that stays open can launch unpaid, and can also be refunded twice.
-        (refund_without_barring_the_launch, "Paid or Accounted"),
-        (pay_before_the_payload_is_stored, "Durable"),
-        (keep_interrupted_tasks_out_of_the_queue, "Accounted"),
-        (stop_counting_a_paid_order, "Accounted"),
+        (refund_without_barring_the_launch, ("Paid", "Accounted")),
+        (pay_before_the_payload_is_stored, ("Durable",)),
+        (keep_interrupted_tasks_out_of_the_queue, ("Accounted",)),
+        (stop_counting_a_paid_order, ("Accounted",)),
         # A buyer who is shown the task of another buyer may also lose its own result.
-        (find_tasks_by_id_alone, "Owned or Fair"),
-        (ignore_capacity, "Capacity"),
-        (ignore_the_daily_limit, "Spend"),
-        (never_send_refund_notes, "Settles"),
-        (never_refund_interrupted_work, "Fair"),
-        (never_download_results, "Fair"),
-        (stop_without_waiting, "Fair"),
-        (count_time_in_the_queue, "Fair"),
-        (keep_workers_across_revisions, "Deploys"),
-        (raise_in_a_handler, "No traceback"),
+        (find_tasks_by_id_alone, ("Owned", "Fair")),
+        (cancel_tasks_by_id_alone, ("Owned",)),
+        (ignore_capacity, ("Capacity",)),
+        (ignore_the_daily_limit, ("Spend",)),
+        (never_send_refund_notes, ("Settles",)),
+        (never_refund_interrupted_work, ("Fair",)),
+        (never_download_results, ("Fair",)),
+        (stop_without_waiting, ("Fair",)),
+        (count_time_in_the_queue, ("Fair",)),
+        (keep_workers_across_revisions, ("Deploys",)),
+        (raise_in_a_handler, ("No traceback",)),
     ],
+    ids=lambda value: getattr(value, "__name__", None) or " or ".join(value),
 )
-def test_the_checker_catches(plant, invariant, monkeypatch):
+def test_the_checker_catches(plant, invariants, monkeypatch):
     plant(monkeypatch)
     outcomes = map(simulation.simulate, range(MOST_SEEDS))
     caught = next((outcome for outcome in outcomes if outcome.invariant), None)
     assert caught is not None
     print(caught)
-    assert caught.invariant in invariant.split(" or "), caught
+    assert caught.invariant in invariants, caught
     assert f"python -m tests.sim --replay {caught.seed}" in str(caught)

@@ -186,9 +186,9 @@ async def open_cluster(directory, seed=0):
         nursery.cancel_scope.cancel()
 
 
-def run_seeded(main, seed):
+def run_seeded(main, seed, clock=None):
     """Run with a clock that jumps, and with trio's own choice of task order fixed by `seed`."""
     scheduler = trio._core._run
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
     scheduler._r.seed(seed)
-    return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    return trio.run(main, clock=clock or trio.testing.MockClock(autojump_threshold=0))

@@ -21,7 +21,7 @@ class Network:
     destination) for each one sent, and loses it by returning False.
     """
 
-    def __init__(self, rng):
+    def __init__(self, rng, endpoint_class=None):
         self.rng = rng
         self.loss = 0.0
         self.duplication = 0.0
@@ -33,6 +33,7 @@ class Network:
         self.tap = None
         self.delivered = 0
         self._hash = hashlib.sha256()
+        self._endpoint_class = endpoint_class or Endpoint
         self._endpoints = {}
         self._cuts = set()
         self._line_free_at = {}
@@ -44,7 +45,7 @@ class Network:
 
     def endpoint(self, address):
         """Replaces any endpoint there, as a restart does: the old one can no longer send."""
-        endpoint = self._endpoints[address] = Endpoint(self, address)
+        endpoint = self._endpoints[address] = self._endpoint_class(self, address)
         return endpoint
 
     def partition(self, a, b):
@@ -92,12 +93,7 @@ class Endpoint:
             self._network.send(datagram, self.address, address)
 
     async def receive(self):
-        await trio.lowlevel.checkpoint()
-        while not self._arriving or self._arriving[0][0] > trio.current_time():
-            with trio.move_on_at(
-                self._arriving[0][0] if self._arriving else math.inf
-            ) as self._wait:
-                await trio.sleep_forever()
+        await self._wait_for_arrival()
         arrival, _, datagram, source = heapq.heappop(self._arriving)
         self._network.record(arrival, datagram, source, self.address)
         return datagram, source
@@ -111,4 +107,15 @@ class Endpoint:
 
     def expect(self, delivery):
         heapq.heappush(self._arriving, delivery)
-        self._wait.deadline = self._arriving[0][0]
+        self._expect_by(self._arriving[0][0])
+
+    async def _wait_for_arrival(self):
+        await trio.lowlevel.checkpoint()
+        while not self._arriving or self._arriving[0][0] > trio.current_time():
+            with trio.move_on_at(
+                self._arriving[0][0] if self._arriving else math.inf
+            ) as self._wait:
+                await trio.sleep_forever()
+
+    def _expect_by(self, arrival):
+        self._wait.deadline = arrival
