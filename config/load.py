@@ -55,7 +55,7 @@ def load(path: Path) -> Config:
         console_listen=read_console_address(root),
         peers=(peers := sections.read_peers(root, identity.node_id)),
         unproved=sections.read_unproved(root),
-        organisation=read_organisation(root, identity),
+        organisation=(organisation := read_organisation(root, identity)),
         settlement=payments.settlement,
         facilitator=payments.facilitator,
         wallet=payments.wallet,
@@ -64,7 +64,7 @@ def load(path: Path) -> Config:
         spend=read_spend(root, payments),
         services=(services := read_services(root, peers, payments)),
         market=read_market(root, payments, services),
-        paywall=read_paywall(root, services),
+        paywall=read_paywall(root, services, organisation),
         remote_agents=read_remote_agents(root, peers, services),
     )
 

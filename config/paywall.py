@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from functools import partial
 
 from tallynode.config import addresses, sections, values
-from tallynode.config.model import LOOPBACK, PaywallSettings, Service
+from tallynode.config.model import LOOPBACK, OrganisationSettings, PaywallSettings, Service
 from tallynode.config.table import Table
 from tallynode.config.tokens import EVM
 from tallynode.wire.payments import mock
 from tallynode.wire.trust import Trust
 
 
-def read_paywall(root: Table, services: Sequence[Service]) -> PaywallSettings | None:
+def read_paywall(
+    root: Table, services: Sequence[Service], organisation: OrganisationSettings | None
+) -> PaywallSettings | None:
     if "paywall" not in root:
         return None
     table = root.table("paywall")
     table.check_keys("[paywall]")
     proxies = table.optional("proxies", sections.networks)
-    return PaywallSettings(
+    settings = PaywallSettings(
         listen=table.required(
             "listen", addresses.listen_address, 'write an address such as "127.0.0.1:7470"'
         ),
@@ -28,6 +30,13 @@ def read_paywall(root: Table, services: Sequence[Service]) -> PaywallSettings | 
         proxies=LOOPBACK if proxies is None else proxies,
         **table.settings(PaywallSettings),
     )
+    if settings.services and organisation and organisation.sells_only_to_members:
+        raise table.error(
+            "services",
+            "would be sold to anyone who pays, but this node sells only to the members of its "
+            'organisation; empty this list, or set sell_to = "anyone" in [organisation]',
+        )
+    return settings
 
 
 def is_sold_over_http(network: str) -> bool:

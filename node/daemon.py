@@ -179,6 +179,7 @@ class Node:
             markets=self.markets,
             provider=self.provider,
             access=access,
+            organisation=mesh.organisation,
             store=self.artifact_store,
             inputs=self._hire_inputs,
         )

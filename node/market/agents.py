@@ -35,6 +35,7 @@ from tallynode.node.market.operations import FETCH
 from tallynode.node.market.rules import Action
 from tallynode.node.market.selling import MarketSelling
 from tallynode.node.market.store import MarketStore
+from tallynode.node.mesh.organisation import Organisation
 from tallynode.node.provider.provider import Provider
 from tallynode.node.provider.store import Transaction
 from tallynode.node.support.errors import Refused
@@ -135,6 +136,7 @@ class Agents:
         selling: MarketSelling,
         provider: Provider,
         access: Access,
+        organisation: Organisation,
         inputs: HireInputs,
         config: Callable[[], Config],
     ) -> None:
@@ -142,6 +144,8 @@ class Agents:
         self._selling = selling
         self._provider = provider
         self._access = access
+        self._organisation = organisation
+        self._started_at = provider.store.now()
         self._inputs = inputs
         self._config = config
         # The profile and the planned step of each task that is being decided, by task id.
@@ -209,7 +213,11 @@ class Agents:
             context.profile(task.client),
             self._provider.catalog.described[agent.service],
         )
-        if why := self._access_refusal(client.owner, terms):
+        node_id = int.from_bytes(client.owner.id, "big") if client.owner.kind == "peer" else None
+        waits_since = max(task.updated_at, self._started_at)
+        if node_id is not None and self._organisation.awaits_announcement(node_id, waits_since):
+            return None
+        if why := self._access_refusal(node_id, terms):
             return _Plan("decline", terms, why)
         unit = context.settings.network, context.settings.asset
         plan = _plan(task, terms, hires.price_notice(terms, self._config().assets, *unit))
@@ -220,12 +228,16 @@ class Agents:
         free_slots = self._provider.admission.free_slots(context.db, plan.terms)
         return plan if free_slots > starting else None
 
-    def _access_refusal(self, client_owner: Owner, terms: Terms) -> str | None:
-        """Apply the service's access rules to a client. A local account is on no allow list."""
-        caller = None
-        if client_owner.kind == "peer":
-            caller = self._access.known_caller(int.from_bytes(client_owner.id, "big"))
-        return self._provider.admission.access_refusal(caller, terms)
+    def _access_refusal(self, node_id: int | None, terms: Terms) -> str | None:
+        """Apply the access rules to the client's node, which is None for a local account.
+
+        A local account is on no allow list. The operator made that account, so it is a member.
+        """
+        if node_id is None:
+            return self._provider.admission.access_refusal(None, terms)
+        caller = self._access.known_caller(node_id)
+        refusal = self._organisation.client_refusal(node_id)
+        return refusal or self._provider.admission.access_refusal(caller, terms)
 
     async def _decide(self, agent: Agent, task: MarketTask, plan: _Plan) -> None:
         try:

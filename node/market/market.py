@@ -49,6 +49,7 @@ class Market:
         self._config = config
         self._journal = journal
         self._access = access
+        self._organisation = mesh.organisation
         identity = config().identity
 
         self.store = store = MarketStore(
@@ -80,7 +81,15 @@ class Market:
     def start(self, provider: Provider, inputs: HireInputs) -> None:
         """Start the background tasks. Call this once, when the provider has recovered."""
         self._nursery.start_soon(self.store.enforce_deadlines)
-        all_agents = Agents(self.store, self.selling, provider, self._access, inputs, self._config)
+        all_agents = Agents(
+            self.store,
+            self.selling,
+            provider,
+            self._access,
+            self._organisation,
+            inputs,
+            self._config,
+        )
         self._nursery.start_soon(all_agents.run)
         if self._config().settlement == "x402":
             self._nursery.start_soon(send_payouts, self.store, provider.x402)

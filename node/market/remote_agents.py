@@ -30,6 +30,7 @@ from tallynode.node.market.hires import HireInputs, UnusableHire
 from tallynode.node.market.markets import Markets
 from tallynode.node.market.operations import Operation, R
 from tallynode.node.market.rpc.client import OutcomeUnknown
+from tallynode.node.mesh.organisation import Organisation
 from tallynode.node.provider.provider import Provider
 from tallynode.node.provider.store import Transaction
 from tallynode.node.support.errors import Refused
@@ -67,6 +68,7 @@ class RemoteAgentWorker:
         markets: Markets,
         provider: Provider,
         access: Access,
+        organisation: Organisation,
         store: ArtifactStore,
         inputs: HireInputs,
     ) -> None:
@@ -75,10 +77,12 @@ class RemoteAgentWorker:
         self._markets = markets
         self._provider = provider
         self._access = access
+        self._organisation = organisation
         self._store = store
         self._inputs = inputs
         self._info = Info(None, None, None)
         self._announced: Terms | None = None  # The terms that the market's directory shows.
+        self._reached_at = 0  # When the market first answered after a start or a failure.
         self._handling: set[str] = set()
         self._starting: set[str] = set()  # The tasks that are about to take one of the slots.
         self._running: set[str] = set()  # These are followed even when they leave the inbox.
@@ -159,11 +163,13 @@ class RemoteAgentWorker:
             }
             if any(getattr(entry, field) != value for field, value in wanted.items()):
                 await self._perform(op.SET_PROFILE, name=name, **wanted)
-        self._announced = terms
+        self._announced, self._reached_at = terms, self._provider.store.now()
 
     async def _apply_to_listings(self) -> None:
         terms = self._terms
-        for search in () if self._provider.stopping else self._agent.apply_to:
+        if self._provider.stopping or self._access_refusal():
+            return
+        for search in self._agent.apply_to:
             for listing in await self._items(op.SEARCH, query=search):
                 is_new = listing.id not in self._applied and "apply" in listing.allowed_actions
                 if is_new and not hires.objection(listing.text, terms):
@@ -194,6 +200,8 @@ class RemoteAgentWorker:
 
     def _needs_handling(self, task: MarketTaskView) -> bool:
         if task.role != "provider" or not _TASK_ID.fullmatch(task.id):
+            return False
+        if self._organisation.awaits_announcement(self._agent.at, self._reached_at):
             return False
         if task.unread:
             return True
@@ -276,12 +284,14 @@ class RemoteAgentWorker:
             self._require_acceptable(task)
             await self._start(task)
 
+    def _access_refusal(self) -> str | None:
+        """The access rules apply to the market's host, because the client is unknown."""
+        host = self._access.known_caller(self._agent.at)
+        refusal = self._organisation.client_refusal(host.node_id)
+        return refusal or self._provider.admission.access_refusal(host, self._terms)
+
     def _require_acceptable(self, task: Thread) -> None:
-        """The service's access rules apply to the market's host, because the client is unknown."""
-        terms, host = self._terms, self._access.known_caller(self._agent.at)
-        if why := self._provider.admission.access_refusal(host, terms):
-            raise UnusableHire(why)
-        if why := hires.objection(task.text, terms):
+        if why := self._access_refusal() or hires.objection(task.text, self._terms):
             raise UnusableHire(why)
         restored_at = self._provider.store.read(lambda db: meta.get(db, meta.RESTORED_AT))
         if isinstance(restored_at, int) and task.pending_action == "deliver":

@@ -19,7 +19,7 @@ from tallynode.node.mesh.link.link import Link
 from tallynode.node.mesh.link.links import Links
 from tallynode.node.mesh.link.ping import PingResult, ping
 from tallynode.node.mesh.membership.sessions import MemberSessions
-from tallynode.node.mesh.organisation import Organisation
+from tallynode.node.mesh.organisation import MEMBERSHIP_WAIT_SECS, Organisation
 from tallynode.node.mesh.peer_store import PeerStore
 from tallynode.node.mesh.receive import DatagramReceiver
 from tallynode.node.mesh.relay import Relay
@@ -42,7 +42,6 @@ __all__ = ["AnnouncedNode", "Mesh", "PeerView"]
 log = logging.getLogger(__name__)
 
 REMOVED_PAUSE_SECS = 1.0
-MEMBERSHIP_WAIT_SECS = 12.0  # Net leaves up to 10 s between two announcements.
 
 
 class Mesh:

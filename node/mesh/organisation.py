@@ -27,6 +27,7 @@ MAX_MEMBERS = 4096
 MAX_FORWARDED = 1024
 LOGGED_REFUSALS_PER_SEC = 0.2
 LOGGED_REFUSAL_BURST = 10
+MEMBERSHIP_WAIT_SECS = 12.0  # Net leaves up to 10 s between two announcements.
 _SELLS_TAG = service_tag(documents.SUBMIT)
 _UNSIGNED_SERVICES = (quote.SERVICE, pay.SERVICE)  # Their bodies have the payer's signature.
 
@@ -121,6 +122,22 @@ class Organisation:
                 'and [organisation] has buy_from = "members"'
             )
         return None
+
+    def client_refusal(self, node_id: int) -> str | None:
+        """Return why a market agent does not work for a node, going by what we have heard so far.
+
+        An agent decides after the client's call has ended, so it has no proof of a call to check.
+        """
+        is_member = node_id == self._identity.node_id or self._is_valid_member(node_id)
+        if is_member or not self.sells_only_to_members:
+            return None
+        return "this agent works only for the members of its node's organisation"
+
+    def awaits_announcement(self, node_id: int, since_ns: int) -> bool:
+        """Return whether a refused client's announcement may still arrive, and show a member."""
+        if self.client_refusal(node_id) is None or self.has_heard_from(node_id):
+            return False
+        return abs(self._now_ns() - since_ns) < MEMBERSHIP_WAIT_SECS * 10**9
 
     def explain_denial(self) -> str:
         """Return what this node knows about why a provider has not admitted its call."""

@@ -7,6 +7,7 @@ from tallynode.config.load import load
 from tests.support.daemon import service
 from tests.support.external import require_sandbox
 from tests.support.organisation import NetOrganisation
+from tests.support.x402_web import with_paywall
 
 
 @pytest.fixture
@@ -62,3 +63,11 @@ def test_a_task_cannot_read_the_audience_key_and_doctor_sees_a_revocation(daemon
     buyer.organisation["revocations"] = [organisation.floor(buyer)]
     buyer.reload()
     assert b"the membership certificate has been revoked" in buyer.cli("doctor").stdout
+
+
+def test_a_node_that_sells_only_to_members_sells_nothing_at_a_paywall(daemons, organisation):
+    node = with_paywall(daemons("node", [service("echo", 100)]))
+    organisation.adopt(node)
+    with pytest.raises(ConfigError, match=r"paywall\.services.*only to the members"):
+        read(node)
+    assert read(node, sell_to="anyone")

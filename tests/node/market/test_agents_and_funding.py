@@ -16,9 +16,11 @@ from tallynode.node.requester import checks, provider_client
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.organisation.credentials import Revocations
 from tallynode.wire.payments import funding
 from tallynode.wire.trust import Trust
 from tests.support.memory import open_cluster, run_seeded, service
+from tests.support.organisation import MemoryOrganisation
 
 SETTINGS = MarketSettings(network="mock:net", asset="musd", agents=(Agent("bot", "work"),))
 
@@ -96,6 +98,27 @@ def test_an_agent_obeys_its_services_allow_list_and_min_trust(run_scenario):
         await do(host, countered, "approve", price="10")
         assert await actions(host, countered) == ["negotiate", "approve", "cancel"]
         assert sum(host.runs().values()) == 3
+
+    run_scenario(scenario)
+
+
+def test_an_agent_works_only_for_the_members_of_its_organisation(run_scenario):
+    async def scenario(host):
+        ours, nodes = MemoryOrganisation(), {}
+        for name in ("bob", "revoked", "stranger"):
+            nodes[name] = node = await host.cluster.host(name, dials=[host]).start()
+            await perform(host, op.ADD_PROFILE, name=name, owner=str(node.node_id))
+            await perform(host, op.DEPOSIT, name=name, amount="100")
+        floors = Revocations({nodes["revoked"].identity.entity_id: 1})
+        host.configure(organisation=ours.settings(host.identity, revocations=floors))
+        work = {"provider": "bot", "text": "x", "price": "10"}
+        hired = [await perform(host, op.HIRE, actor=name, **work) for name in ("ann", *nodes)]
+        await trio.sleep(3)  # The members' announcements arrive after their hires.
+        for name in ("bob", "revoked"):
+            nodes[name].configure(organisation=ours.settings(nodes[name].identity))
+        await trio.sleep(20)
+        answers = [(await actions(host, task.id))[0] for task in hired]
+        assert answers == ["approve", "approve", "reject", "reject"]
 
     run_scenario(scenario)
 

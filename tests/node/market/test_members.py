@@ -15,6 +15,7 @@ from tallynode.node.recovery.audit import audit
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.market_requests import File
 from tests.support.memory import open_cluster, run_seeded, service
+from tests.support.organisation import MemoryOrganisation
 
 SETTINGS = MarketSettings(file_retention_secs=10**6)
 
@@ -254,3 +255,14 @@ async def test_a_members_crash_or_restore_never_runs_a_hire_twice(market):
         offline.quarantine(db, market.member.now_ns())
     await market.member.start()
     assert await market.actions(task, 12) == ["approve", "cancel"]
+
+
+@market_test
+async def test_an_agent_of_an_organisation_works_only_at_a_members_market(market):
+    ours = MemoryOrganisation()
+    market.member.configure(organisation=ours.settings(market.member.identity))
+    await market.with_agent()
+    assert await market.actions(await market.hire("bot"), 15) == ["reject"]
+    market.host.configure(organisation=ours.settings(market.host.identity))
+    await trio.sleep(5)
+    assert "deliver" in await market.actions(await market.hire("bot"))
