@@ -12,6 +12,7 @@ from tallynode.config.model import Config
 from tallynode.wire.organisation.files import AUDIENCE_KEY
 
 MAX_WRITABLE_PATHS = 64
+BACKUP_DIRECTORIES = ("backup", "backups")  # These are in the node's directory.
 
 # A name that contains one of these belongs to the node, or is a copy made by an editor or a person.
 _NAME_PARTS = (
@@ -19,7 +20,7 @@ _NAME_PARTS = (
     *(layout.JOURNAL, "high-water."),
 )
 # Git's history may hold the config and the keys.
-_NAMES = (layout.ADMIN_SOCKET, layout.ARTIFACTS, layout.HOMES, "backup", "backups", ".git")
+_NAMES = (layout.ADMIN_SOCKET, layout.ARTIFACTS, layout.HOMES, *BACKUP_DIRECTORIES, ".git")
 _CERTIFICATES = ("ca", "cert")  # An adapter gets these as secrets, but they are public.
 
 

@@ -20,7 +20,8 @@ _APPLICATION_ID_BYTES = slice(68, 72)  # This place in the header is fixed by SQ
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
     """Yield a private empty file beside `path`. The file is deleted unless the caller moves it."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as directory:
+    # The sandbox hides a directory with the journal's name from a program that starts meanwhile.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".journal.db.") as directory:
         temporary = Path(directory, path.name)
         temporary.touch(0o600)
         yield temporary

@@ -13,6 +13,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from tallynode.config import layout
+from tallynode.config.sandbox import BACKUP_DIRECTORIES
 from tallynode.journal import artifacts, backup, backup_files
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
@@ -27,11 +28,21 @@ PIECE_BYTES = 1 << 20
 MIN_FREE_BYTES = 256 << 20
 
 
-def require_new(file: Path) -> None:
+def require_safe_destination(directory: Path, file: Path) -> None:
+    """Refuse a file that exists, or that the tasks of the node in `directory` could read.
+
+    A program that may read a subdirectory of the node's may also read every file that is added
+    there while the program runs. The sandbox cannot take that right away again.
+    """
     if os.path.lexists(file):
         raise Refused("already_exists", f"{file} already exists; a backup overwrites nothing")
     if not file.parent.is_dir():
         raise Refused("no_such_directory", f"{file.parent} is not a directory; make it first")
+    node, parent = directory.resolve(), file.parent.resolve()
+    if node in parent.parents and parent.relative_to(node).parts[0] not in BACKUP_DIRECTORIES:
+        why = f"this node's tasks may be able to read a new file in {file.parent}"
+        advice = f"Write the backup to {directory / 'backups'}, or directly to {directory}."
+        raise Refused("readable_by_tasks", f"{why}\n{advice}")
 
 
 def _store(directory: Path) -> Path:

@@ -28,7 +28,7 @@ from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import Transaction
 from tallynode.node.recovery.backup import (
     damaged_artifacts,
-    require_new,
+    require_safe_destination,
     restore_artifacts,
     write_backup,
 )
@@ -120,7 +120,7 @@ def verify(directory: Path) -> Audit:
 
 
 def backup(directory: Path, file: Path, *, with_artifacts: bool = True) -> BackupReply:
-    require_new(file)
+    require_safe_destination(directory, file)
     with offline_snapshot(directory / layout.JOURNAL) as db:
         return write_backup(db, directory, file, time.time_ns(), with_artifacts=with_artifacts)
 

@@ -9,7 +9,7 @@ from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Problem, Route, Routes
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.recovery.audit import audit, report_artifacts
-from tallynode.node.recovery.backup import damaged_artifacts, require_new, write_backup
+from tallynode.node.recovery.backup import damaged_artifacts, require_safe_destination, write_backup
 from tallynode.node.recovery.wallet_audit import compare_wallet
 from tallynode.wire.admin import maintenance as api
 from tallynode.wire.admin.endpoint import NoFields
@@ -30,7 +30,7 @@ def routes(
         file = Path(request.file)
         if not file.is_absolute() or "\0" in request.file:
             raise Problem(400, "bad_request", "`file` must be an absolute path")
-        require_new(file)
+        require_safe_destination(config().directory, file)
         directory, with_artifacts = config().directory, not request.journal_only
         return await journal.scan(
             lambda db: write_backup(db, directory, file, now_ns(), with_artifacts=with_artifacts)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import stat
 import subprocess
@@ -52,8 +53,8 @@ def test_every_kind_of_program_is_confined(daemons, buyer, tmp_path, abi):
     seller.services = confinement.services(sys.executable, outside, shared)
     script = confinement.files_script(seller.directory, outside, shared)
     subprocess.run(["sh", "-ec", script], check=True)
-    for name in ("copy", "models/copy"):
-        seller.json("backup", seller.directory / name)
+    seller.json("backup", seller.directory / "copy")
+    shutil.copy(seller.directory / "copy", seller.directory / "models/copy")
     seller.start(wrapper=[*OLD_KERNEL, str(abi)] if abi else ())
     buy = buying_from(seller, buyer)
     confinement.check(buy, seller.process.pid, sys.prefix, outside, shared)
@@ -89,8 +90,9 @@ def test_the_usual_layouts_work_and_later_files_stay_private(daemons, buyer, tmp
     expect(buy, "project", {"write README": "ok"} | dict.fromkeys(denied, "EACCES"))
     expect(buy, "unconfined", dict.fromkeys(["read identity.key", "admin admin.sock"], "ok"))
 
-    for name in ("copy", "later/copy"):
-        seller.json("backup", node / name)
+    seller.json("backup", node / "copy")
+    shutil.copy(node / "copy", node / "later/copy")
+    assert seller.json("backup", node / "data/copy", exits=1)["code"] == "readable_by_tasks"
     for name in ("new.key", "new.py", "data/new"):
         (node / name).write_text("x")
     later = dict.fromkeys(["read copy", "read later/copy", "read new.key"], "EACCES")
