@@ -9,7 +9,7 @@ from attrs import evolve
 from tallynode.config import values
 from tallynode.config.addresses import service_url
 from tallynode.config.table import Table
-from tallynode.config.tokens import EVM, Asset, Assets, Confirmations
+from tallynode.config.tokens import DEFAULT_CONFIRMATIONS, EVM, Asset, Assets, Confirmations
 from tallynode.wire.payments import evm, mock, units
 
 MAX_ASSETS = 256
@@ -67,6 +67,8 @@ def _read_entry(table: Table, assets: Assets) -> Asset:
     )
     if urls := table.optional("rpc_url", _rpc_urls):
         asset = evolve(asset, rpc_url=urls[0], other_rpc_urls=urls[1:])
+        if "confirmations" not in table:
+            asset = evolve(asset, confirmations=DEFAULT_CONFIRMATIONS.get(network, 1))
     if asset.confirmations != 1 and asset.rpc_url is None:
         raise table.error(
             "confirmations", "needs rpc_url, because confirmations are read from the chain"

@@ -63,6 +63,11 @@ class Asset:
         return units.show(amount, self.symbol, self.decimals)
 
 
+# The default `confirmations` on the chains that often replace their newest blocks. These are the
+# fewest blocks that Circle, the issuer of USDC, waits for before it attests a transfer there.
+DEFAULT_CONFIRMATIONS = {f"{EVM}1": 2, f"{EVM}137": 3}  # Ethereum and Polygon.
+
+
 def _usdc(chain: int, address: str, name: str) -> Asset:
     return Asset(f"{EVM}{chain}", address, "USDC", 6, name, "2")
 

@@ -95,6 +95,14 @@ def test_several_rpc_nodes_and_a_block_tag(read):
     assert asset.confirmations == "safe" and "s3cret" not in repr(config)
 
 
+@pytest.mark.parametrize(
+    ("chain", "key", "depth"), [(1, "", 2), (137, "", 3), (42161, "", 1), (1, "confirmations=1", 1)]
+)
+def test_the_default_depth_depends_on_the_chain(read, chain, key, depth):
+    entry = f'network = "eip155:{chain}"\nasset = "USDC"\nrpc_url = "https://a.example"\n{key}'
+    assert read(f"{REAL}[[assets]]\n{entry}").assets.known[-1].confirmations == depth
+
+
 def test_the_manuals_example_loads(read, tmp_path):
     (tmp_path / "cdp.key").write_text(base64.b64encode(bytes(64)).decode())
     page = (Path(__file__).parents[2] / "docs/guide/real-money.md").read_text()
