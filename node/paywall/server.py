@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from ipaddress import IPv6Address, ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import trio
 from starlette.requests import Request
@@ -20,11 +20,27 @@ from tallynode.wire.rate_limit import RateLimiter
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
+# A client may open this many more connections than it may have requests, so that it can get a 429.
+SPARE_CONNECTIONS = 8
 BURST_SECS = 4  # A client that was idle may send this many seconds' worth of requests at once.
 
 
+def _address(text: str) -> IPv4Address | IPv6Address:
+    address = ip_address(text.strip())
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def _client_at(address: IPv4Address | IPv6Address) -> str:
+    """Name the client at an address. A whole IPv6 /64 counts as one client."""
+    return str(ip_network((int(address), 64), False) if address.version == 6 else address)
+
+
+def _is_proxy(address: IPv4Address | IPv6Address, settings: PaywallSettings) -> bool:
+    return any(address in network for network in settings.proxies)
+
+
 def client_of(request: Request, settings: PaywallSettings) -> str:
-    """Return the client's address. A whole IPv6 /64 counts as one client.
+    """Return the name of the request's client.
 
     Each proxy appends the address of its own client to X-Forwarded-For. The entries before the
     last one that a trusted proxy wrote are the client's own claims.
@@ -33,13 +49,11 @@ def client_of(request: Request, settings: PaywallSettings) -> str:
     client = "unknown"
     for hop in (request.client.host if request.client else "", *reversed(forwarded)):
         try:
-            address = ip_address(hop.strip())
+            address = _address(hop)
         except ValueError:
             break
-        if isinstance(address, IPv6Address):
-            address = address.ipv4_mapped or address
-        client = str(ip_network((int(address), 64), False) if address.version == 6 else address)
-        if not any(address in network for network in settings.proxies):
+        client = _client_at(address)
+        if not _is_proxy(address, settings):
             break
     return client
 
@@ -57,6 +71,12 @@ class _ClientLimits:
         if per_sec not in self._limiters:  # The config was reloaded with another rate.
             self._limiters = {per_sec: RateLimiter(per_sec, per_sec * BURST_SECS)}
         return self._limiters[per_sec]
+
+    def share_of(self, host: str) -> tuple[str, int]:
+        """Limit a client's connections. A proxy's clients are limited by their requests instead."""
+        address, settings = _address(host), self._app.settings
+        share = settings.max_requests_per_client + SPARE_CONNECTIONS
+        return _client_at(address), MAX_CONNECTIONS if _is_proxy(address, settings) else share
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -95,4 +115,4 @@ async def serve_paywall(
     app = _ClientLimits(PaywallApp(config, provider, counters), counters)
     log.info("the paywall is at http://%s", bound)
     task_status.started(bound)
-    await serve_http(listeners, app, "paywall", MAX_CONNECTIONS)
+    await serve_http(listeners, app, "paywall", MAX_CONNECTIONS, app.share_of)

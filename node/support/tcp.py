@@ -1,5 +1,6 @@
 """Listens on a TCP port, and limits the number of its connections."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -7,6 +8,9 @@ import trio
 
 from tallynode.config.model import HostPort
 from tallynode.node.support.errors import Refused
+
+# Takes an IP address, and returns the name of its client and that client's limit on connections.
+ShareOf = Callable[[str], tuple[str, int]]
 
 
 async def listen(address: HostPort, setting: str) -> tuple[list[trio.SocketListener], HostPort]:
@@ -23,18 +27,24 @@ async def serve_at_most(
     limit: int,
     serve: Callable[[trio.SocketStream], Awaitable[None]],
     listeners: list[trio.SocketListener],
+    share_of: ShareOf | None = None,
 ) -> NoReturn:
-    """Serve until cancelled. A connection past the limit is closed at once."""
-    connections = 0
+    """Serve until cancelled. A connection past the limit, or its client's, is closed at once."""
+    connections: Counter[str] = Counter()
 
     async def count(stream: trio.SocketStream) -> None:
-        nonlocal connections
-        if connections >= limit:
+        try:
+            client, share = share_of(stream.socket.getpeername()[0]) if share_of else ("", limit)
+        except OSError:  # The client has left already.
             return
-        connections += 1
+        if connections.total() >= limit or connections[client] >= share:
+            return
+        connections[client] += 1
         try:
             await serve(stream)
         finally:
-            connections -= 1
+            connections[client] -= 1
+            if not connections[client]:
+                del connections[client]
 
     await trio.serve_listeners(count, listeners)

@@ -20,7 +20,7 @@ from hypercorn.typing import ASGIFramework, LifespanState
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tallynode.node.support.errors import first_error
-from tallynode.node.support.tcp import serve_at_most
+from tallynode.node.support.tcp import ShareOf, serve_at_most
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,7 @@ async def serve_http(
     app: ASGIApp,
     name: str,
     max_connections: int = MAX_CONNECTIONS,
+    share_of: ShareOf | None = None,
 ) -> NoReturn:
     """A connection ends after REQUEST_SECS, unless `app` calls `renew_deadline` for it."""
     wrapped, config = ASGIWrapper(cast(ASGIFramework, app)), _settings()
@@ -129,4 +130,4 @@ async def serve_http(
             # logged, because its text may quote the request, and the request may hold a token.
             log.warning("a %s connection ended with %s", name, type(first_error(group)).__name__)
 
-    await serve_at_most(max_connections, serve, listeners)
+    await serve_at_most(max_connections, serve, listeners, share_of)

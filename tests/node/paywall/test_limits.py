@@ -7,7 +7,7 @@ import pytest
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.load import load
-from tallynode.node.paywall.server import BURST_SECS, MAX_CONNECTIONS
+from tallynode.node.paywall.server import BURST_SECS, MAX_CONNECTIONS, SPARE_CONNECTIONS
 from tallynode.wire.payments import mock
 from tests.support.daemon import eventually, service
 from tests.support.x402_web import decoded, encoded, http, with_paywall
@@ -19,11 +19,12 @@ def seller(daemons):
     return with_paywall(daemons("seller", services))
 
 
-def connect(seller, data=b""):
+def connect(seller, data=b"", source="127.0.0.1"):
     host, port = seller.paywall["listen"].split(":")
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sock.settimeout(90)
+    sock.bind((source, 0))
     sock.connect((host, int(port)))
     sock.sendall(data)
     return sock
@@ -107,6 +108,17 @@ def test_size_rate_and_connections_are_limited(seller):
         held[0].sendall(get(url))
         assert held[0].recv(12) == b"HTTP/1.1 402"
         assert seller.json("status")
+
+    seller.paywall |= {"proxies": ["127.0.0.1"]}
+    seller.reload()
+    eventually(lambda: http.get(url).status_code == 402)
+    with ExitStack() as stack:
+        for _ in range(2 + SPARE_CONNECTIONS):
+            stack.enter_context(connect(seller, source="127.0.0.2"))
+        with connect(seller, get(url), "127.0.0.2") as extra:
+            assert read_to_end(extra) == b""
+        with connect(seller, get(url), "127.0.0.3") as other:
+            assert other.recv(12) == b"HTTP/1.1 402"
 
     seller.paywall |= {"requests_per_sec": 1}
     seller.reload()
