@@ -185,7 +185,6 @@ class Node:
         )
         self._remote_agents = RemoteAgents(nursery, make_worker)
         mesh.serve_series()
-        mesh.watch_for_duplicates()
 
     async def start(self) -> None:
         """Recover from the last stop, and only then take requests from the mesh."""

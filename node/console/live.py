@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.console.context import Backend, PageData
 from tallynode.node.console.signin import SignIn, SignIns
+from tallynode.node.support.aio import move_on_when
 from tallynode.node.support.errors import Refused
 from tallynode.node.support.web import renew_deadline
 
@@ -46,8 +47,7 @@ class LiveUpdates:
         self._sign_ins = sign_ins
         self._open: Counter[SignIn] = Counter()
         self._changed = trio.Event()
-        if backend.market is not None:
-            backend.market.store.listeners.append(lambda changed: self.wake())
+        self._market = backend.market
 
     def wake(self) -> None:
         """Have every stream read its page's data without waiting for the next poll."""
@@ -86,6 +86,7 @@ class LiveUpdates:
             while self._sign_ins.is_valid(sign_in):
                 renew_deadline(scope)
                 changed, began = self._changed, time.thread_time()
+                market_changed = self._market.store.next_change if self._market else changed
                 latest = digest(data := await read())
                 pause = PAUSE_FACTOR * (time.thread_time() - began)
                 if latest != last_sent:
@@ -95,5 +96,6 @@ class LiveUpdates:
                 with trio.move_on_after(
                     MOVING_INTERVAL_SECS if data.get(IS_MOVING) else POLL_INTERVAL_SECS
                 ):
-                    await changed.wait()
+                    async with move_on_when(market_changed):
+                        await changed.wait()
         await send({"type": "http.response.body"})

@@ -151,7 +151,6 @@ class Agents:
         # The profile and the planned step of each task that is being decided, by task id.
         self._deciding: dict[str, tuple[str, str]] = {}
         self._retry_at: dict[str, float] = {}
-        store.listeners.append(self._tasks_changed)
 
     async def run(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
@@ -302,7 +301,8 @@ class Agents:
                 actions.add_agent_entry(context, task, "The run has started.", agent="started")
             self._provider.admission.start_own(transaction, runs.OWNER, brief, plan.terms)
 
-    def _tasks_changed(self, changed: list[MarketTask]) -> None:
+    def tasks_changed(self, changed: list[MarketTask]) -> None:
+        """Cancel the runs of the tasks that have ended, and go through the inboxes again."""
         for task in changed:
             if task.agent == "started" and task.phase in rules.ENDED:
                 self._provider.tasks.cancel((runs.OWNER, task.id))

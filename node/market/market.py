@@ -7,6 +7,7 @@ import trio
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Config, MarketSettings
+from tallynode.journal.market.tasks import MarketTask
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.store import ArtifactStore
@@ -50,10 +51,17 @@ class Market:
         self._journal = journal
         self._access = access
         self._organisation = mesh.organisation
+        self._agents: Agents | None = None  # The agents need the provider, so `start` builds them.
         identity = config().identity
 
         self.store = store = MarketStore(
-            journal, self._settings, now_ns, random, chain.address, artifact_store
+            journal,
+            self._settings,
+            now_ns,
+            random,
+            chain.address,
+            artifact_store,
+            self._tasks_changed,
         )
         self.perform = store.perform
         funding = Funding(identity, store, chain, lambda: config().assets)
@@ -69,6 +77,10 @@ class Market:
         assert settings is not None, "a reload cannot remove [market]"
         return settings
 
+    def _tasks_changed(self, changed: list[MarketTask]) -> None:
+        if self._agents is not None:
+            self._agents.tasks_changed(changed)
+
     async def recover(self) -> None:
         """Check the config against the journal. Call this once, before the mesh takes requests."""
         config = self._config()
@@ -81,7 +93,7 @@ class Market:
     def start(self, provider: Provider, inputs: HireInputs) -> None:
         """Start the background tasks. Call this once, when the provider has recovered."""
         self._nursery.start_soon(self.store.enforce_deadlines)
-        all_agents = Agents(
+        self._agents = Agents(
             self.store,
             self.selling,
             provider,
@@ -90,7 +102,7 @@ class Market:
             inputs,
             self._config,
         )
-        self._nursery.start_soon(all_agents.run)
+        self._nursery.start_soon(self._agents.run)
         if self._config().settlement == "x402":
             self._nursery.start_soon(send_payouts, self.store, provider.x402)
 

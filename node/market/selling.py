@@ -52,14 +52,14 @@ class MarketSelling:
         elif new.is_credited and not old.is_credited:
             # The claim of a funding task and its credit are one write, so neither happens alone.
             ledger.record(transaction.db, funding_transfer(new), new.updated_at)
-            transaction.call_after_commit(lambda: self._store.notify_listeners([]))
+            transaction.call_after_commit(lambda: self._store.note_change([]))
         elif new.holds_until is None:  # A slot may have become free for an agent.
             transaction.call_after_commit(self.wake_agents)
 
     def context(self, transaction: Transaction) -> MarketContext:
         """Return access to the market inside one of the provider's transactions."""
         context = self._store.context(transaction.db)
-        transaction.call_after_commit(lambda: self._store.notify_listeners(context.changed))
+        transaction.call_after_commit(lambda: self._store.note_change(context.changed))
         return context
 
     def wake_agents(self) -> None:

@@ -41,7 +41,10 @@ ROW_BYTES = 1024  # Roughly what a write stores in addition to its own text.
 
 
 class MarketStore:
-    """Reads and changes the market's records, and tells its listeners about each change."""
+    """Reads and changes the market's records.
+
+    `on_change` is called once a write is on disk, with the tasks that the write changed.
+    """
 
     def __init__(
         self,
@@ -51,9 +54,10 @@ class MarketStore:
         random: Callable[[int], bytes],
         wallet: Callable[[], str | None] = lambda: None,
         artifact_store: ArtifactStore | None = None,
+        on_change: Callable[[list[MarketTask]], None] = lambda changed: None,
     ) -> None:
-        # Each listener is called once a write is on disk, with the tasks that the write changed.
-        self.listeners: list[Callable[[list[MarketTask]], None]] = []
+        self.next_change = trio.Event()  # The next write sets this event, and then replaces it.
+        self._on_change = on_change
         self._journal = journal
         self._settings = settings
         self._now = now_ns
@@ -150,11 +154,13 @@ class MarketStore:
             changed.extend(context.changed)
             return result
 
-        return await self._journal.write(transaction, lambda: self.notify_listeners(changed))
+        return await self._journal.write(transaction, lambda: self.note_change(changed))
 
-    def notify_listeners(self, changed: list[MarketTask]) -> None:
-        for listener in tuple(self.listeners):
-            listener(changed)
+    def note_change(self, changed: list[MarketTask]) -> None:
+        """Call this after each write to the market's records is on disk."""
+        self.next_change.set()
+        self.next_change = trio.Event()
+        self._on_change(changed)
 
     async def enforce_deadlines(self) -> NoReturn:
         """Mark work that is overdue, and accept work that its client has not reviewed in time."""

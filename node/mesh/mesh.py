@@ -98,6 +98,9 @@ class Mesh:
         )
         self.set_name(name)
         self.set_organisation(organisation)
+        # Peers can then tell this process from another with the same key, and report that to us.
+        announcer.add_tag(duplicates.new_process_tag(random))
+        self.serve(duplicates.SERVICE, self.duplicate_reports.handle)
 
     def serve(self, service: str, handler: Handler) -> None:
         """Answer calls to this RPC service with `handler`, and announce the service."""
@@ -122,11 +125,6 @@ class Mesh:
     def serve_series(self) -> None:
         """Serve `tally.series`, with which a peer makes several calls in one round trip."""
         self.serve(series.SERVICE, partial(serve_series, self._dispatcher.handlers))
-
-    def watch_for_duplicates(self) -> None:
-        """Let peers tell this process from another with the same key, and report that to us."""
-        self._context.announcer.add_tag(duplicates.new_process_tag(self._context.random))
-        self.serve(duplicates.SERVICE, self.duplicate_reports.handle)
 
     def set_peers(self, peers: Sequence[Peer]) -> None:
         """Replace the configured peers. Live links stay; the next dial uses the new settings."""

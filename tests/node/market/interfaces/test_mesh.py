@@ -114,12 +114,13 @@ async def test_large_writes_act_once_over_a_bad_network(tmp_path, autojump_clock
 async def test_a_lost_answer_names_the_key_that_finds_it(tmp_path, autojump_clock):
     async with linked(tmp_path) as (market, guest):
         network, post = market.cluster.network, ask.Post(actor="g", text="t", price="1")
-        market.node.market.store.listeners.append(
-            lambda changed: network.partition(market.address, guest.address)
-        )
-        with pytest.raises(OutcomeUnknown) as unknown:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OutcomeUnknown) as unknown:
+            patch.setattr(
+                market.node.market.store,
+                "note_change",
+                lambda changed: network.partition(market.address, guest.address),
+            )
             await remotely(guest, market, op.POST, post)
-        market.node.market.store.listeners.pop()
         with pytest.raises(Refused) as unsent:
             await remotely(guest, market, op.POST, post)
         assert unsent.value.code == "unreachable"
