@@ -176,7 +176,7 @@ class GatewayTasks:
                             followed = seen.turn.key
                             # A structured result is an A2A object, of which a part means nothing.
                             wanted = FollowOrder(
-                                seen.turn.order.peer, followed, output=not seen.turn.structured
+                                seen.turn.peer, followed, output=not seen.turn.structured
                             )
                             nursery.start_soon(self._send_updates, wanted, send)
                         await send.send(changed := await anext(changes))

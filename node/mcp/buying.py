@@ -348,6 +348,9 @@ class BuyingTools:
         if order is None:
             return answer | {"task_id": key[1], "peer": key[0], "next": _NEXT[stage]}
         answer |= {name: value for name in _SHOWN if (value := getattr(order, name)) is not None}
+        if key[0] == orders.ANY_PEER and stage is Stage.BUYING:  # The provider may still change.
+            answer["peer"] = orders.ANY_PEER
+            answer.pop("peer_name", None)
         if order.refusal:
             answer["code"] = order.refusal.reason
         if order.phase == "refunded":

@@ -152,7 +152,7 @@ class Requester:
     def resume(self) -> None:
         """Continue every unfinished order in the journal. Raises JournalUnavailable."""
         for order in self._driver.resume():
-            self._selector.move_if_stuck(order)
+            self._selector.resume(order)
 
     def start(self) -> None:
         """Start the background task. Call this once, after the first `resume`."""

@@ -117,7 +117,8 @@ class _Handlers:
         key = self._key(request)
 
         async def ended() -> follow.OrderEndedEvent:
-            order = self._requester.orders.require(key)
+            # If `buy any` has moved the task, the client gets the new order, and follows again.
+            order = self._requester.orders.require(self._key(request))
             return follow.OrderEndedEvent(await self._buy_reply(order, with_result=True))
 
         return stream_of(

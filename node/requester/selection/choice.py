@@ -50,6 +50,11 @@ def is_stuck(order: Order) -> bool:
     return order.refusal is not None and order.refusal.reason != BUSY and may_leave(order)
 
 
+def is_queued(order: Order) -> bool:
+    """Say whether the order may be abandoned, and waits for a slot at a provider that is busy."""
+    return lifecycle.waits_for_slot(order) and not is_stuck(order) and may_leave(order)
+
+
 def abandon(db: Db, order: Order, provider: int, now: int) -> Order:
     """Withdraw the order and choose `provider` together, so that no crash leaves both active."""
     if not may_leave(order):

@@ -1,9 +1,9 @@
 """`buy any`: tries the providers of a service, cheapest first, until one of them takes the task.
 
-Each choice is written to the journal before the provider is asked to reserve anything. Repeating
-the command, even after a crash, therefore continues with the same provider. `choice.py` has the
-rules for when the task id may move on to the next provider, and `record.py` those for passing over
-a provider that has served this node badly.
+Each choice is written to the journal before the provider is paid or asked to start anything.
+Repeating the command, even after a crash, therefore continues with the same provider. `choice.py`
+has the rules for when the task id may move on to the next provider, and `record.py` those for
+passing over a provider that has served this node badly.
 """
 
 import heapq
@@ -36,6 +36,7 @@ from tallynode.node.requester.refusals import (
 )
 from tallynode.node.requester.selection import choice, record
 from tallynode.node.requester.selection.finder import Finder, ProviderListing
+from tallynode.node.requester.selection.queued import QueuedOrders
 from tallynode.node.requester.spend_policy import FREE, Rank
 from tallynode.node.requester.steps import Steps, has_large_inputs, require_same_work
 from tallynode.node.requester.store import OrderStore
@@ -87,6 +88,7 @@ class ProviderSelector:
         self._selections = 0
         self._selecting: set[str] = set()  # The task ids whose selection lock is held.
         self._moving: set[Key] = set()
+        self._queued = QueuedOrders(nursery, self._move_to_free_slot)
 
     def chosen_key(self, task_id: str) -> Key:
         if (provider := self._chosen(task_id)) is None:
@@ -117,9 +119,65 @@ class ProviderSelector:
 
     def order_changed(self, old: Order | None, order: Order) -> None:
         if old is not None and old.driven:
-            self.move_if_stuck(order)
+            self._move_if_stuck(order)
+        self._note_if_queued(order)
 
-    def move_if_stuck(self, order: Order) -> None:
+    def resume(self, order: Order) -> None:
+        """Take up an order from the journal whose last attempt was refused."""
+        self._move_if_stuck(order)
+        self._note_if_queued(order)
+
+    def _note_if_queued(self, order: Order) -> None:
+        """An order with files stays in its queue, since each provider would get the files first."""
+        if not choice.is_queued(order) or has_large_inputs(order.brief):
+            self._queued.discard(order)
+            return
+        with suppress(JournalUnavailable):
+            if self._chosen(order.brief.task_id) == order.provider:
+                self._queued.add(order)
+
+    async def _move_to_free_slot(self, key: Key, refusals: dict[int, Refusal]) -> bool:
+        """Move a waiting order if another provider reserves a slot, and return whether it moved.
+
+        The order keeps its place until that slot is reserved, because it could never return.
+        """
+        order = self._orders.require(key)
+        wanted = replace(order.brief, revision=None)
+        drive = events.Drive(order.max_price, order.wait_until)
+        listings = await self._finder.find(wanted.service or "", skip_silent=True)
+        others = [listing for listing in listings if listing.node_id != order.provider]
+        queue = self._candidates(wanted, drive, refusals, others)
+        deadline = trio.current_time() + SELECTION_TIMEOUT_SECS
+        while candidate := await queue.pop_cheapest(deadline):
+            async with self._orders.lock((_NO_PROVIDER, wanted.task_id)):
+                if not choice.is_queued(self._orders.require(key)):
+                    return False
+                refusal = await self._reserve_and_choose(candidate, wanted, drive)
+                if refusal is None:
+                    await self._orders.apply((candidate.node_id, wanted.task_id), drive)
+                    return True
+                refusals[candidate.node_id] = refusal
+        return False
+
+    async def _reserve_and_choose(
+        self, candidate: "_Candidate", wanted: Brief, drive: events.Drive
+    ) -> Refusal | None:
+        """Choose the provider only if it reserves a slot. Raises ChoiceIsFinal."""
+        provider, terms = candidate.node_id, None if candidate.rank == FREE else drive
+        order = await self._steps.prepare(provider, wanted, terms, start_driving=False)
+        refusal = order.refusal or (
+            _PRICE_ROSE if self._costs_more(order, candidate.rank) else None
+        )
+        try:
+            if refusal is None:
+                await self._choose(wanted.task_id, provider)
+        finally:
+            stored = self._orders.find(order.key)
+            if stored and not stored.driven and self._chosen(wanted.task_id) != provider:
+                await self._orders.apply(order.key, events.Withdraw())
+        return refusal
+
+    def _move_if_stuck(self, order: Order) -> None:
         """Look for another provider if `buy any` has placed this order, and the order is stuck."""
         task_id = order.brief.task_id
         if not choice.is_stuck(order):
@@ -227,6 +285,22 @@ class ProviderSelector:
         deadline: float,
         listings: list[ProviderListing],
     ) -> Order | None:
+        queue = self._candidates(wanted, drive, refusals, listings)
+        while candidate := await queue.pop_cheapest(deadline):
+            await self._choose(wanted.task_id, candidate.node_id)
+            outcome = await self._try(candidate.node_id, wanted, drive, candidate.rank)
+            if isinstance(outcome, Order):
+                return outcome
+            refusals[candidate.node_id] = outcome
+        return None
+
+    def _candidates(
+        self,
+        wanted: Brief,
+        drive: events.Drive | None,
+        refusals: dict[int, Refusal],
+        listings: list[ProviderListing],
+    ) -> "_CandidateQueue":
         cap = drive.max_price if drive else None
         queue = _CandidateQueue(
             self._finder, self._steps, self._orders, self._config(), wanted, cap, refusals
@@ -236,13 +310,7 @@ class ProviderSelector:
             for listing in listings
             if listing.node_id not in refusals and self._may_try(listing.node_id, wanted.task_id)
         )
-        while candidate := await queue.pop_cheapest(deadline):
-            await self._choose(wanted.task_id, candidate.node_id)
-            outcome = await self._try(candidate.node_id, wanted, drive, candidate.rank)
-            if isinstance(outcome, Order):
-                return outcome
-            refusals[candidate.node_id] = outcome
-        return None
+        return queue
 
     async def _choose_existing_order(self, wanted: Brief) -> int | None:
         """If this task id was already ordered from a provider by name, choose that provider."""

@@ -102,3 +102,21 @@ async def test_an_order_that_was_stuck_before_a_restart_moves_without_a_command(
     await buyer.start()
     await until(lambda: second.runs()["t"])
     assert (ran(first, second), charged(second)) == ([1, 1], [20])
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@trading
+async def test_a_waiting_order_moves_only_to_a_provider_that_reserves_a_slot(nodes, restarts):
+    one_slot = {"max_in_flight": 1, "preflight": ("check",)}
+    buyer, *sellers = await buyer_and_sellers(nodes, *(paid(n, **one_slot) for n in (1, 2, 3)))
+    for seller, secs in zip(sellers, (300, 20, 60), strict=True):
+        await buyer.buy(seller, "paid", f"sleep:{secs}", "slot", wait=False)
+    assert (await buy_any(buyer, work("t"), wait=False)).provider == sellers[0].node_id
+    sellers[1].launcher.answer = Answer(False, "closed")
+    if restarts:
+        await buyer.restart()
+    await trio.sleep(30)
+    assert buyer.order(sellers[0]).phase == "waiting"
+    await trio.sleep(40)
+    assert buyer.node.requester.chosen_key("t") == (sellers[2].node_id, "t")
+    assert (ran(*sellers), charged(*sellers)) == ([1, 1, 2], [1, 2, 6])
