@@ -27,6 +27,8 @@ from tallynode.node.support.aio import backoff
 log = logging.getLogger(__name__)
 
 CANCEL_GRACE_SECS = 2.0  # A worker that takes longer to answer a cancel is replaced.
+# A worker that reads ahead and has written nothing is taken to be loading for at most this long.
+MAX_LOAD_SECS = 600.0
 FIRST_RESTART_SECS = 0.1
 MAX_RESTART_SECS = 5.0
 # While no worker makes progress, a task waits for its own timeout, but for at least this long.
@@ -66,6 +68,7 @@ class WorkerPool:
         self._queue = OrderedDict[str, PendingJob]()
         self._open_jobs: dict[str, PendingJob] = {}
         self._workers: list[WorkerProcess] = []
+        self._load_secs = MAX_LOAD_SECS  # This falls once a process has shown how fast it loads.
         self._state = LOADING
         self._start_error: str | None = None
         self._last_progress_at = trio.current_time()
@@ -228,7 +231,7 @@ class WorkerPool:
         if pending.outcome is None:
             pending.worker.catch_up()
         if pending.outcome is None:
-            pending.worker.abandon(pending)
+            pending.worker.abandon(pending, self._load_secs)
 
     def _retire_if_unwanted(self) -> None:
         if not self._kept and not self._open_jobs:
@@ -260,6 +263,10 @@ class WorkerPool:
                 self._workers.append(worker)
                 await worker.retired.wait()
                 self._workers.remove(worker)
+                if worker.first_line_secs is None:
+                    self._load_secs = min(2 * self._load_secs, MAX_LOAD_SECS)
+                else:
+                    self._load_secs = min(2 * worker.first_line_secs, self._load_secs)
                 if worker.has_answered or trio.current_time() - started_at >= HEALTHY_SECS:
                     pauses = backoff(FIRST_RESTART_SECS, MAX_RESTART_SECS)
                 if not worker.died:

@@ -3,9 +3,14 @@
 A worker has loaded when it first reads its input, and begins a job when it reads the job's line.
 The pipe holds at most one unread job, so a worker that reads a line at a time never has more jobs
 in its own buffer than it can begin. An unread job can be taken back and given to another process.
+
+A worker that reads ahead may read while it loads, and then looks like one whose first task hangs.
+So a young worker that has read a cancel, and has never written a line, is not replaced. Its job is
+*overdue*, and the worker counts as loading until it has answered every overdue job.
 """
 
 import logging
+import math
 import os
 import signal
 from collections.abc import Callable
@@ -67,6 +72,7 @@ class PendingJob:
     has_begun: bool = False  # A worker has read the job, so no other worker may get the job.
     outcome: Outcome | None = None
     is_cancelled: bool = False  # The worker was asked to end the job.
+    cancel_position: float = math.inf  # Where that request begins in the worker's input.
     output_bytes: int = 0
     overflow: Outcome | None = None  # The job's outcome, once its partial output is over the limit.
     # For each call that has no result yet: the job's remaining seconds, if the call stops its time.
@@ -142,6 +148,7 @@ class WorkerProcess:
         self.exited = trio.Event()
         self.died = False  # The worker ended of its own accord, and was not stopped by the daemon.
         self.has_answered = False
+        self.first_line_secs: float | None = None  # The worker's age when it first wrote a line.
         self.lifetime_secs = 0.0  # This is set when the worker stops.
         self._child = child
         self._program = program
@@ -156,6 +163,8 @@ class WorkerProcess:
         self._stated_concurrency: int | None = None
         self._unread: _UnreadJob | None = None
         self._running: dict[str, PendingJob] = {}
+        self._overdue: dict[str, float] = {}  # The timeout of each overdue job, by the job's id.
+        self._overdue_scope = trio.CancelScope()  # The worker is replaced at this deadline.
         self._task_count = 0
         self._has_begun_a_job = False
         self._run_scope = trio.CancelScope()
@@ -172,7 +181,7 @@ class WorkerProcess:
     @property
     def is_ready(self) -> bool:
         """Whether the worker has loaded and is not retired. A ready worker may be busy."""
-        return self._has_loaded and not self.retired.is_set()
+        return self._has_loaded and not self._overdue and not self.retired.is_set()
 
     @property
     def is_idle(self) -> bool:
@@ -248,7 +257,7 @@ class WorkerProcess:
     def cancel(self, pending: PendingJob) -> None:
         """Ask the worker to end a job that can no longer be taken back."""
         pending.is_cancelled = True
-        self._put_between_jobs(protocol.cancel_line(pending.job))
+        pending.cancel_position = self._put_between_jobs(protocol.cancel_line(pending.job))
 
     def respond(self, pending: PendingJob, result: CallResult) -> None:
         """Give the worker the result of a job's call, unless the job is over."""
@@ -257,15 +266,17 @@ class WorkerProcess:
             pending.close_call(result.call)
             self._put_between_jobs(protocol.result_line(pending.job, result))
 
-    def _put_between_jobs(self, line: bytes) -> None:
+    def _put_between_jobs(self, line: bytes) -> float:
+        """Return the line's position, which is infinite if the line will never be written."""
         if self.is_stopping:
-            return
+            return math.inf
         # An unread job must be the last line in the pipe, or else reading it would not empty the
         # pipe. A job that the worker has read in part cannot be moved, and counts as begun.
         self.return_unread()
         self._begin_unread()
-        self._put(line)
+        position = self._put(line)
         self._on_change()
+        return position
 
     def forget(self, pending: PendingJob) -> None:
         """Stop waiting for a job's reply, and leave the worker running."""
@@ -276,17 +287,57 @@ class WorkerProcess:
         if self.retired.is_set() and not self._running:
             self._stop()
 
-    def abandon(self, pending: PendingJob) -> None:
-        """Retire a worker that ignored a cancel, since only ending the process stops the job."""
-        log.warning("worker %s did not answer a cancel; replacing it", self._name)
-        if not self.has_answered and self._stated_concurrency is None:
+    def abandon(self, pending: PendingJob, load_secs: float) -> None:
+        """Retire a worker that ignored a cancel, since only ending the process stops the job.
+
+        A worker that may still be loading is kept until it is `load_secs` old.
+        """
+        loaded_by = self._started_at + load_secs
+        may_be_loading = (
+            self.first_line_secs is None
+            and not self.retired.is_set()
+            and trio.current_time() < loaded_by
+            and self._input.position() > pending.cancel_position
+        )
+        self.forget(pending)
+        if not (may_be_loading or self._overdue):
+            self._replace()
+            return
+        if not self._overdue:
+            self._overdue_scope.deadline = loaded_by
             log.warning(
-                "if worker %s reads its input while it loads, "
-                'the worker should first write {"concurrency": 0}',
+                "worker %s has written nothing yet, so it counts as loading; a worker that reads "
+                'its input while it loads should first write {"concurrency": 0}',
                 self._name,
             )
-        self.forget(pending)
+        self._overdue[pending.job.id] = pending.job.timeout_secs
+        self.return_unread()
+        self._on_change()
+
+    def _replace(self) -> None:
+        log.warning("worker %s did not answer a cancel; replacing it", self._name)
         self.retire()
+
+    async def _replace_at_overdue_deadline(self) -> None:
+        with self._overdue_scope:
+            await trio.sleep_forever()
+        self._replace()
+
+    def _note_line(self, job_id: str | None, *, is_answer: bool) -> bool:
+        """Note that the worker has written a line, and return whether its job is overdue.
+
+        A worker that has loaded gets the time of one task for each answer that is overdue.
+        """
+        is_first, is_overdue = self.first_line_secs is None, job_id in self._overdue
+        if is_first:
+            self.first_line_secs = trio.current_time() - self._started_at
+        if is_overdue and is_answer:
+            self.has_answered = True
+            del self._overdue[job_id or ""]
+        if is_first or (is_overdue and is_answer):
+            secs = max(self._overdue.values(), default=math.inf)
+            self._overdue_scope.deadline = trio.current_time() + secs
+        return is_overdue
 
     def retire(self) -> None:
         """Send no more jobs, and end the process once the jobs that it has begun are over."""
@@ -359,6 +410,7 @@ class WorkerProcess:
                 with self._run_scope:
                     async with trio.open_nursery() as writing:
                         writing.start_soon(self._write_requests, trial_secs)
+                        writing.start_soon(self._replace_at_overdue_deadline)
                         await wait_for_exit(self._child.process)
                         self._note_death()
                 self._close_input()
@@ -428,6 +480,8 @@ class WorkerProcess:
         self._on_change()
 
     def _handle_overlong(self, line: OverlongLine) -> None:
+        if self._note_line(line.id, is_answer=True):
+            return
         if pending := self._job_named(line.id):
             self._finish_job(pending, protocol.too_long(pending.job))
         else:
@@ -435,6 +489,10 @@ class WorkerProcess:
 
     def _handle_line(self, line: WorkerLine) -> None:
         """Act on one line. Each kind of line that a worker may write has one branch here."""
+        # A program's own log may be JSON too, and does not show that the program has loaded.
+        is_protocol = line.id is not None or line.stated_concurrency is not None
+        if is_protocol and self._note_line(line.id, is_answer=line.is_answer):
+            return
         if line.id is None:
             if line.stated_concurrency is None:
                 self._skip('has neither an "id" nor a whole number as "concurrency"')

@@ -143,6 +143,24 @@ async def test_a_slow_worker_loads_once(programs, launcher, plain, start, loadin
     assert (launcher.states.get(program), len(await programs.pids())) == (READY, 1)
 
 
+@pytest.mark.parametrize("loads", [True, False])
+async def test_a_worker_that_reads_ahead_outlives_a_timeout_while_it_loads(
+    programs, launcher, plain, run, monkeypatch, loads
+):
+    worker = plain("gate('loaded')")
+    program = replace(worker, argv=("sh", "-c", 'cat | "$@"', "sh", *worker.argv))
+    if not loads:
+        monkeypatch.setattr(pool, "MAX_LOAD_SECS", 4)
+    launcher.keep(frozenset({program}))
+    assert (await run(program, "1", timeout_secs=1)).error == "timed out after 1 s"
+    if loads:
+        assert launcher.states.get(program) == LOADING
+        (programs.directory / "loaded").touch()
+        assert [int((await run(program, "os.getpid()")).output)] == await programs.pids()
+    else:
+        await programs.pids(2)
+
+
 async def test_a_task_gives_up_on_a_worker_that_never_loads(programs, plain, run, monkeypatch):
     monkeypatch.setattr(pool, "START_TIMEOUT_SECS", 0.1)
     outcome = await run(plain("gate('never')"), "1", timeout_secs=1)
