@@ -29,6 +29,7 @@ from tallynode.journal import (
     refunded_time,
     set_aside,
     task_budgets,
+    task_claims,
 )
 from tallynode.journal.market import directory, files, ledger, listings, replies, tasks, upgrade
 
@@ -65,6 +66,7 @@ _FORMAT_4: tuple[str, ...] = (
     files.FORMAT_4,
     provider_records.FORMAT_4,
     task_budgets.FORMAT_4,
+    task_claims.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

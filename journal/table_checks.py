@@ -80,6 +80,7 @@ _FAULTY_ROWS = (
         "a message that does not follow an earlier one of the same client",
     ),
     ("conversation_text", "key NOT IN (SELECT key FROM conversation)", "a text without a message"),
+    ("task_claim", "task_id = '' OR typeof(client) != 'text'", "an invalid task id or client"),
     ("peer_pin", _not_node_id("node_id"), "an invalid node id"),
     (
         "listing",

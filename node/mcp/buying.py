@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from contextlib import aclosing, suppress
 from decimal import Decimal
 from typing import Annotated
@@ -18,20 +18,22 @@ from tallynode.client.failure import Failure
 from tallynode.client.purchases import Stage
 from tallynode.node.mcp.tool import (
     JsonObject,
+    McpClient,
     Name,
     Peer,
-    ReportProgress,
     Tool,
     ToolArguments,
     ToolError,
 )
 from tallynode.node.support.aio import backoff
-from tallynode.wire.admin import follow, orders
+from tallynode.wire.admin import artifacts, follow, orders
 from tallynode.wire.admin.orders import MaxPrice, OrderKey, OrderView
+from tallynode.wire.artifacts import MAX_INPUTS
 
 log = logging.getLogger(__name__)
 
-ENDPOINTS = (*purchases.ENDPOINTS, orders.SHOW, orders.REPLY, follow.ORDER)
+_UPLOAD = (artifacts.BEGIN, artifacts.PIECE, artifacts.SEAL)
+ENDPOINTS = (*purchases.ENDPOINTS, *_UPLOAD, orders.SHOW, orders.REPLY, orders.CLAIM, follow.ORDER)
 
 WAIT_SECS = 25  # This is well within the 60 s after which many clients abandon a call.
 MAX_WAIT_SECS = 600
@@ -52,6 +54,7 @@ Wait = Annotated[
 
 _CAP = 'Pay at most this: atomic units, or a token\'s own, such as "0.25 USDC".'
 _PROMPT = "Text. For a typed service, a JSON object that fits the `input_schema` from `price`."
+_FILES = "Files to attach, as text by name. A file field of a typed service takes the name."
 _SHOWN = (
     "task_id",
     "peer",
@@ -85,6 +88,8 @@ class BuyArguments(ToolArguments, frozen=True):
     peer: Annotated[Name, Meta(description='A name or node id, or "any" for the best offer.')]
     service: Name
     prompt: Annotated[str, Meta(description=_PROMPT)]
+    files: Annotated[dict[str, str], Meta(description=_FILES)] | None = None
+    files_base64: Annotated[dict[str, str], Meta(description="The same, in base64.")] | None = None
     task_id: (
         Annotated[Name, Meta(description="Your own unique name for it, which makes a retry safe.")]
         | None
@@ -128,6 +133,21 @@ class _Attempt:
 def _prefixed(task_id: str) -> str:
     """Prefix a task id, so that a model cannot reach the operator's or the gateway's orders."""
     return TASK_ID_PREFIX + task_id.removeprefix(TASK_ID_PREFIX)
+
+
+def _files_of(arguments: BuyArguments) -> list[tuple[bytes, str]]:
+    """Return each file's contents and name. They are sorted, so that a retry is the same work."""
+    files = {name: text.encode() for name, text in (arguments.files or {}).items()}
+    for name, text in (arguments.files_base64 or {}).items():
+        if name in files:
+            raise Failure("bad_request", f"the file {name!r} is given twice")
+        try:
+            files[name] = b64decode("".join(text.split()), validate=True)
+        except ValueError:
+            raise Failure("bad_request", f"the file {name!r} is not valid base64") from None
+    if len(files) > MAX_INPUTS:
+        raise Failure("bad_request", f"a task takes at most {MAX_INPUTS} files")
+    return [(files[name], name) for name in sorted(files)]
 
 
 def _note_of(line: follow.OrderLine) -> JsonObject | None:
@@ -191,7 +211,7 @@ class BuyingTools:
             ),
         ]
 
-    async def buy(self, arguments: BuyArguments, progress: ReportProgress) -> JsonObject:
+    async def buy(self, arguments: BuyArguments, client: McpClient) -> JsonObject:
         if self._beginning >= MAX_BEGINNING:
             raise Failure("busy", f"{MAX_BEGINNING} purchases wait to begin; nothing was bought")
         cap = _lower_cap(self._max_price, arguments.max_price)
@@ -201,9 +221,9 @@ class BuyingTools:
         if len(self._attempts) > 16 * MAX_BEGINNING:
             del self._attempts[next(iter(self._attempts))]
         self._beginning += 1
-        self._nursery.start_soon(self._attempt, attempt, arguments, key[1], cap)
+        self._nursery.start_soon(self._attempt, attempt, arguments, key[1], cap, client)
         stage, order = await self._watch(
-            key, attempt, arguments.wait_secs, progress, is_buy_call=True
+            key, attempt, arguments.wait_secs, client, is_buy_call=True
         )
         answer = await self._answer(key, stage, order, 0)
         if stage in _UNSUCCESSFUL:
@@ -211,12 +231,20 @@ class BuyingTools:
         return answer
 
     async def _attempt(
-        self, attempt: _Attempt, arguments: BuyArguments, task_id: str, cap: str | None
+        self,
+        attempt: _Attempt,
+        arguments: BuyArguments,
+        task_id: str,
+        cap: str | None,
+        client: McpClient,
     ) -> None:
         request = orders.BuyRequest(
             arguments.peer, arguments.service, arguments.prompt, task_id, wait=False, max_price=cap
         )
         try:
+            files = _files_of(arguments)
+            await self._require_own(task_id, client, take=True)
+            request.attachments = await self._admin.upload_files(files)
             attempt.answer = await self._admin.call(orders.BUY, request)
         except Failure as failure:
             attempt.answer = failure
@@ -227,20 +255,29 @@ class BuyingTools:
             self._beginning -= 1
             attempt.done.set()
 
-    async def status(self, arguments: StatusArguments, progress: ReportProgress) -> JsonObject:
+    async def _require_own(self, task_id: str, client: McpClient, *, take: bool = False) -> None:
+        """Refuse a task id with which another MCP client of this node has bought."""
+        claim = orders.TaskClaim(task_id, client.name, take)
+        if not (await self._admin.call(orders.CLAIM, claim)).is_open:
+            why = f"another client of this node uses the task id {task_id!r}; choose another id"
+            raise Failure("task_id_conflict" if take else "no_such_order", why)
+
+    async def status(self, arguments: StatusArguments, client: McpClient) -> JsonObject:
         key = arguments.peer, _prefixed(arguments.task_id)
-        found = await self._watch(key, self._attempts.get(key), arguments.wait_secs, progress)
+        found = await self._watch(key, self._attempts.get(key), arguments.wait_secs, client)
         return await self._answer(key, *found, arguments.offset)
 
-    async def reply(self, arguments: ReplyArguments, progress: ReportProgress) -> JsonObject:
+    async def reply(self, arguments: ReplyArguments, client: McpClient) -> JsonObject:
         key = arguments.peer, _prefixed(arguments.task_id)
+        await self._require_own(key[1], client)
         reply = orders.OrderReply(*key, arguments.text, arguments.question_number)
         await self._admin.call(orders.REPLY, reply)
-        found = await self._watch(key, None, arguments.wait_secs, progress)
+        found = await self._watch(key, None, arguments.wait_secs, client)
         return await self._answer(key, *found, 0)
 
-    async def cancel(self, arguments: CancelArguments, _: ReportProgress) -> JsonObject:
+    async def cancel(self, arguments: CancelArguments, client: McpClient) -> JsonObject:
         key = arguments.peer, _prefixed(arguments.task_id)
+        await self._require_own(key[1], client)
         _stage, known = await self._current(key, self._attempts.get(key), is_buy_call=False)
         if known is None:
             raise Failure("not_yet", "the provider has not answered yet; cancel it again shortly")
@@ -283,7 +320,7 @@ class BuyingTools:
         key: tuple[str, str],
         attempt: _Attempt | None,
         seconds: float,
-        progress: ReportProgress,
+        client: McpClient,
         is_buy_call: bool = False,
     ) -> tuple[Stage, OrderView | None]:
         deadline, reported, reported_at = trio.current_time() + seconds, None, 0.0
@@ -292,6 +329,8 @@ class BuyingTools:
         active = (Stage.BUYING, Stage.RUNNING, *(() if is_buy_call else [Stage.AWAITING_APPROVAL]))
         while True:
             try:
+                if not is_buy_call:  # The attempt of a `buy` makes this check itself.
+                    await self._require_own(key[1], client)
                 stage, order = await self._current(key, attempt, is_buy_call)
             except Failure as failure:
                 answer = {"task_id": key[1], "peer": key[0], "code": failure.code}
@@ -310,14 +349,14 @@ class BuyingTools:
                 return stage, order
             if stage is not reported or now - reported_at >= PROGRESS_SECS:
                 reported, reported_at = stage, now
-                await progress.send(f"task {key[1]}: {stage}")
+                await client.report(f"task {key[1]}: {stage}")
             # Output that is fetched counts as read, so none is fetched for a client that sees none.
-            if progress.has_asked and order is not None and stage is not Stage.AWAITING_APPROVAL:
+            if client.wants_progress and order is not None and stage is not Stage.AWAITING_APPROVAL:
                 with trio.move_on_at(deadline):
-                    await self._report_updates(order, progress)
+                    await self._report_updates(order, client)
             await trio.sleep(next(pauses))
 
-    async def _report_updates(self, order: OrderView, progress: ReportProgress) -> None:
+    async def _report_updates(self, order: OrderView, client: McpClient) -> None:
         """Send the task's progress and output as notifications, until the task asks or ends.
 
         Each message is JSON, so that the peer's text can only be a string in a named field.
@@ -327,7 +366,7 @@ class BuyingTools:
         async def show_life() -> None:
             while True:
                 await trio.sleep(PROGRESS_SECS)
-                await progress.send(f"task {order.task_id}: in progress")
+                await client.report(f"task {order.task_id}: in progress")
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(show_life)
@@ -336,7 +375,7 @@ class BuyingTools:
                     async for line in lines:
                         if (note := _note_of(line)) is None:
                             break
-                        await progress.send(
+                        await client.report(
                             json.dumps({"task_id": order.task_id, **note}, ensure_ascii=False)
                         )
             nursery.cancel_scope.cancel()

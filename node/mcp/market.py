@@ -13,7 +13,7 @@ from tallynode.client import purchases
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.market.rules import ACTIONS
-from tallynode.node.mcp.tool import JsonObject, ReportProgress, Tool, ToolArguments, ToolError
+from tallynode.node.mcp.tool import JsonObject, McpClient, Tool, ToolArguments, ToolError
 from tallynode.wire.admin import market
 from tallynode.wire.admin.market import MarketOperation
 from tallynode.wire.admin.market_requests import Fetch, Name, Request
@@ -106,7 +106,7 @@ class MarketTools:
         return named.lower()
 
     def _tool(self, name: str, operation: MarketOperation[Any, Any], description: str) -> Tool:
-        async def run(arguments: ToolArguments, _: ReportProgress) -> JsonObject:
+        async def run(arguments: ToolArguments, _: McpClient) -> JsonObject:
             fields = msgspec.structs.asdict(arguments)
             if operation is market.INFO:
                 return {**await self._call(operation, Request()), "profiles": self._profiles}

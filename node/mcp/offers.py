@@ -8,7 +8,7 @@ from msgspec import Meta, to_builtins
 from tallynode.client import purchases
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
-from tallynode.node.mcp.tool import JsonObject, Name, Peer, ReportProgress, Tool, ToolArguments
+from tallynode.node.mcp.tool import JsonObject, McpClient, Name, Peer, Tool, ToolArguments
 from tallynode.wire.admin import offers
 from tallynode.wire.admin.status import STATUS, PeerStatus
 
@@ -66,7 +66,7 @@ class OfferTools:
             ),
         ]
 
-    async def find(self, arguments: FindArguments, _: ReportProgress) -> JsonObject:
+    async def find(self, arguments: FindArguments, _: McpClient) -> JsonObject:
         if arguments.service is not None or arguments.words is not None:
             wanted = offers.FindRequest(arguments.service, arguments.words or "")
             providers = await self._admin.call(offers.FIND, wanted)
@@ -93,7 +93,7 @@ class OfferTools:
             "peers_not_listed": [peer.node_id for peer in peers if peer.node_id not in by_node],
         }
 
-    async def price(self, arguments: PriceArguments, _: ReportProgress) -> JsonObject:
+    async def price(self, arguments: PriceArguments, _: McpClient) -> JsonObject:
         peer, service = arguments.peer, arguments.service
         if (offer := await purchases.offer_of(self._admin, peer, service)) is None:
             raise Failure("no_such_service", f"{peer!r} does not sell {service!r}")

@@ -16,7 +16,7 @@ from mcp.shared.exceptions import MCPError
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.mcp import buying, market, offers
-from tallynode.node.mcp.tool import JsonObject, ReportProgress, Tool, ToolError
+from tallynode.node.mcp.tool import JsonObject, McpClient, Tool, ToolError
 from tallynode.wire.admin.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
 )
 
 MAX_CALLS = 64
+MAX_CLIENT_NAME_CHARS = 128
 MAX_LINE_BYTES = 8 << 20  # The daemon's limit of 1 MiB fits in this, however it is escaped.
 
 _INSTRUCTIONS = (
@@ -54,7 +55,8 @@ def _result(answer: JsonObject, is_error: bool = False) -> types.CallToolResult:
     return types.CallToolResult(content=[text], structured_content=answer, is_error=is_error)
 
 
-def make_server(tools: Sequence[Tool]) -> Server[Any]:
+def make_server(tools: Sequence[Tool], client_name: str | None = None) -> Server[Any]:
+    """Without a `client_name`, the client is known by the name that it gives."""
     by_name, calls = {tool.name: tool for tool in tools}, 0
 
     async def list_tools(*_: object) -> types.ListToolsResult:
@@ -72,13 +74,14 @@ def make_server(tools: Sequence[Tool]) -> Server[Any]:
         async def progress(message: str) -> None:
             await context.session.report_progress(next(steps), message=message)
 
+        introduced = context.session.client_params
+        name = client_name or (introduced.client_info.name if introduced else "")
+        client = McpClient(name[:MAX_CLIENT_NAME_CHARS], progress, has_asked)
         calls += 1
         try:
             if calls > MAX_CALLS:
                 raise Failure("busy", f"{MAX_CALLS} calls are under way; this one did nothing")
-            return _result(
-                await tool.call(request.arguments or {}, ReportProgress(progress, has_asked))
-            )
+            return _result(await tool.call(request.arguments or {}, client))
         except ToolError as error:
             return _result(error.answer, is_error=True)
         except Failure as failure:
@@ -117,12 +120,13 @@ async def serve_mcp(
     max_price: str | None,
     profiles: Sequence[str],
     at: str | None,
+    client_name: str | None,
 ) -> None:
     """Serve until the client closes standard input. The daemon continues the purchases."""
     async with trio.open_nursery() as nursery:
         tools = offers.OfferTools(admin, max_price).tools()
         tools += buying.BuyingTools(nursery, admin, max_price).tools()
-        server = make_server(tools + market.MarketTools(admin, profiles, at).tools())
+        server = make_server(tools + market.MarketTools(admin, profiles, at).tools(), client_name)
         async with stdio_server(cast(Any, _lines(stdin))) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
         nursery.cancel_scope.cancel()

@@ -17,11 +17,12 @@ Peer = Annotated[Name, msgspec.Meta(description="A peer's name or node id.")]
 
 
 @frozen
-class ReportProgress:
-    """Sends notifications of progress. They reach the client only if it `has_asked` for them."""
+class McpClient:
+    """The client that has made a call. `report` reaches it only if it `wants_progress`."""
 
-    send: Callable[[str], Awaitable[None]]
-    has_asked: bool
+    name: str  # The client's program gives this name, and the model has no say in it.
+    report: Callable[[str], Awaitable[None]]
+    wants_progress: bool
 
 
 class ToolArguments(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
@@ -66,7 +67,7 @@ class Tool:
     name: str
     description: str
     arguments: type[ToolArguments]
-    run: Callable[[Any, ReportProgress], Awaitable[JsonObject]]
+    run: Callable[[Any, McpClient], Awaitable[JsonObject]]
     writes: bool = False
 
     def schema(self) -> JsonObject:
@@ -75,7 +76,7 @@ class Tool:
         fields = schema["properties"].items()
         return {**schema, "properties": {name: _portable(field) for name, field in fields}}
 
-    async def call(self, given: JsonObject, progress: ReportProgress) -> JsonObject:
+    async def call(self, given: JsonObject, client: McpClient) -> JsonObject:
         """Check the arguments, and run the tool. Raises Failure or ToolError."""
         fields = {field.name: field for field in msgspec.structs.fields(self.arguments)}
         values = {
@@ -87,4 +88,4 @@ class Tool:
             arguments = json_codec.convert(values, self.arguments)
         except Malformed as error:
             raise Failure("bad_request", str(error)) from None
-        return await self.run(arguments, progress)
+        return await self.run(arguments, client)

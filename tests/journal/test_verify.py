@@ -52,6 +52,7 @@ FAULTS = {
     "artifact_hold": "INSERT INTO artifact_hold VALUES (1, 't', -2, '', 0)",
     "conversation": "INSERT INTO conversation VALUES (1, 'k', 'k', 0, 'c', x'c1', '')",
     "conversation_text": "INSERT INTO conversation_text VALUES (1, 'k', 'text')",
+    "task_claim": "INSERT INTO task_claim VALUES ('', 'c')",
     "payout": "INSERT INTO payout VALUES (1, 'p', 1, x'c1')",
     "peer_pin": "UPDATE peer_pin SET node_id = x'01'",
     "peer_contact": "UPDATE peer_contact SET body = x'c1'",

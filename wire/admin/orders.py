@@ -60,6 +60,20 @@ class BuyRequest(PrepareRequest):
     until_question: bool = False
 
 
+class TaskClaim(AdminRequest):
+    """Asks whether a task id is open to an MCP client. With `take`, an open id becomes its own."""
+
+    task_id: Text
+    client: Text
+    take: bool = False
+
+
+class TaskClaimReply(Struct):
+    """A task id is open to a client unless another client has taken that id."""
+
+    is_open: bool
+
+
 class OrderFilter(PageRequest):
     """Asks for one page of the orders that match every given field.
 
@@ -284,6 +298,9 @@ DENY = Endpoint(
     ApprovalDecision,
     OrderView,
     "Refuse an order's purchase permanently.",
+)
+CLAIM = Endpoint(
+    "POST", "/v1/orders/claim", TaskClaim, TaskClaimReply, "Keep a task id for one MCP client."
 )
 LIST = Endpoint("GET", "/v1/orders", OrderFilter, OrderPage, "Tasks bought, oldest first.")
 SHOW = Endpoint("GET", "/v1/orders/show", OrderKey, OrderDetail, "One order, with its history.")

@@ -11,7 +11,7 @@ from functools import partial
 from msgspec.structs import asdict
 
 from tallynode.config.model import Config
-from tallynode.journal import orders
+from tallynode.journal import orders, task_claims
 from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
@@ -124,6 +124,14 @@ class _Handlers:
         return stream_of(
             self._requester.follow(key, output=request.output, offset=request.offset), ended
         )
+
+    async def claim(self, request: api.TaskClaim) -> api.TaskClaimReply:
+        owner = partial(task_claims.client_of, task_id=request.task_id)
+        if request.take and self._journal.read(owner) is None:
+            await self._journal.write(
+                lambda db: task_claims.claim(db, request.task_id, request.client)
+            )
+        return api.TaskClaimReply(self._journal.read(owner) in (None, request.client))
 
     async def reply(self, request: api.OrderReply) -> api.OrderView:
         order = await self._requester.reply(self._key(request), request.text, request.question)
@@ -311,6 +319,7 @@ def routes(
         Route(api.STATUS, handlers.status),
         Route(api.CANCEL, handlers.cancel),
         Route(follow.ORDER, handlers.follow),
+        Route(api.CLAIM, handlers.claim),
         Route(api.REPLY, handlers.reply),
         Route(api.APPROVE, handlers.approve),
         Route(api.DENY, handlers.deny),

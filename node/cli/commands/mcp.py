@@ -20,10 +20,20 @@ from tallynode.node.cli.support.invocation import Invocation
 @click.option(
     "--at", type=text, metavar="PEER", shell_complete=complete_peer, help="Use a peer's market."
 )
+@click.option(
+    "--client",
+    type=text,
+    metavar="NAME",
+    help="The name under which task ids are kept. Default: the name that the MCP client gives.",
+)
 @max_price_option
 @click.pass_obj
 def mcp(
-    invocation: Invocation, profiles: tuple[str, ...], at: str | None, max_price: str | None
+    invocation: Invocation,
+    profiles: tuple[str, ...],
+    at: str | None,
+    client: str | None,
+    max_price: str | None,
 ) -> None:
     """Serve tools for buying and for the market over MCP, on standard input and output."""
     from importlib.util import find_spec
@@ -47,6 +57,6 @@ def mcp(
     # The file is never closed, because closing would wait for a thread that may still be reading.
     stdin = open(0, "rb", closefd=False)  # noqa: SIM115
     try:
-        trio.run(serve_mcp, admin, stdin, max_price, profiles, at)
+        trio.run(serve_mcp, admin, stdin, max_price, profiles, at, client)
     except* KeyboardInterrupt:
         raise KeyboardInterrupt from None

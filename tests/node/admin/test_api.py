@@ -185,6 +185,7 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     check(buying, "post", "/v1/conversations/end", key="big", how="cancelled", reason="enough")
     assert check(buying, "get", "/v1/conversations/show", task="t", messages="true")["items"]
     assert check(buying, "get", "/v1/conversations")["items"]
+    assert check(buying, "post", "/v1/orders/claim", task_id="mcp-t", client="c")["is_open"]
     assert check(buying, "post", "/v1/conversations/adopt", client="c") == {"messages": 1}
     seller.kill()
     seller.start()

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 from mcp import Client, StdioServerParameters
+from mcp.types import Implementation
 
 from tallynode.client import purchases
 from tallynode.client.asynchronous import AsyncClient
@@ -22,7 +23,8 @@ READS = "providers info balance statement search listing inbox tasks show fetch"
 REACHABLE = {
     *("GET /v1/status", "GET /v1/find", "GET /v1/describe", "GET /v1/orders/show"),
     *("POST /v1/buy", "POST /v1/orders/cancel", "GET /v1/orders/result"),
-    *("GET /v1/orders/follow", "POST /v1/orders/reply"),
+    *("GET /v1/orders/follow", "POST /v1/orders/reply", "POST /v1/orders/claim"),
+    *("POST /v1/artifacts/begin", "PUT /v1/artifacts/piece", "POST /v1/artifacts/seal"),
     *(f"GET /v1/market/{name}" for name in READS.split()),
     *(f"POST /v1/market/{name}" for name in ("hire", "post", "apply", "unlist", "do", "rate")),
 }
@@ -44,14 +46,16 @@ class Model:
 
 
 @asynccontextmanager
-async def model(daemon, *profiles, max_price=None):
+async def model(daemon, *profiles, max_price=None, name="mcp"):
     """The same server in this process, which spares each test the SDK's start."""
     admin = AsyncClient(daemon.directory, allowed=server.ENDPOINTS)
     async with trio.open_nursery() as nursery:
         tools = offers.OfferTools(admin, max_price).tools()
         tools += buying.BuyingTools(nursery, admin, max_price).tools()
         tools += market.MarketTools(admin, profiles, None).tools()
-        async with Client(server.make_server(tools)) as client:
+        async with Client(
+            server.make_server(tools), client_info=Implementation(name=name, version="1")
+        ) as client:
             yield Model(client)
         nursery.cancel_scope.cancel()
 
@@ -113,11 +117,34 @@ async def test_a_model_cannot_read_cancel_or_pay_an_order_of_the_operators(mesh)
     assert get(mesh.buyer, "/v1/orders/show", **key)["phase"] == "prepared"
 
 
+async def test_a_client_cannot_reach_the_task_ids_of_another(mesh):
+    key = {"peer": "seller", "task_id": "shared"}
+    async with model(mesh.buyer, name="first") as ask:
+        await ask.buy("shared", "secret")
+    async with model(mesh.buyer, name="second") as ask:
+        assert (await ask.buy("shared", "secret", fails=True))["code"] == "task_id_conflict"
+        for tool, more in (("status", {}), ("cancel", {}), ("reply", {"text": "yes"})):
+            assert (await ask(tool, **key, **more, fails=True))["code"] == "no_such_order"
+    async with model(mesh.buyer, name="first") as ask:
+        assert (await ask("status", **key))["result"] == "secret"
+
+
+async def test_a_model_attaches_files_by_their_contents(mesh):
+    async with model(mesh.buyer) as ask:
+        files = {"files": {"b.txt": "text"}, "files_base64": {"a.bin": "AAEC"}}
+        for _ in range(2):
+            assert (await ask.buy("files", **files))["state"] == "completed"
+        refused = await ask.buy("bad-file", files_base64={"a.bin": "?"}, fails=True)
+        assert "not valid base64" in refused["error"]
+    sale = get(mesh.seller, "/v1/tasks/show", owner=str(mesh.buyer.node_id), task_id="mcp-files")
+    assert sale["attachments"] == ["a.bin", "b.txt"]
+
+
 async def test_every_argument_has_one_type_and_a_pattern_that_javascript_reads(mesh):
     async with model(mesh.buyer) as ask:
         tools = (await ask.client.list_tools()).tools
     fields = [field for tool in tools for field in tool.input_schema["properties"].values()]
-    assert {field["type"] for field in fields} == {"string", "integer", "boolean"}
+    assert {field["type"] for field in fields} == {"string", "integer", "boolean", "object"}
     assert {
         field["pattern"][0] + field["pattern"][-1] for field in fields if "pattern" in field
     } == {"^$"}
