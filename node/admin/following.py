@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.orders import Key
 from tallynode.node.admin.http.routing import LineStream
 from tallynode.wire import json_codec
 
@@ -15,6 +16,25 @@ class Follower(Protocol):
     """Gives the events of an order or of a sold task, and an empty list after the last."""
 
     async def next(self) -> Sequence[Struct]: ...
+
+
+class MovingFollower:
+    """Follows the order at `key`, and then any order to which `buy any` has moved the task."""
+
+    def __init__(
+        self, key: Key, current_key: Callable[[], Awaitable[Key]], follow: Callable[[Key], Follower]
+    ) -> None:
+        self.key = key
+        self._current_key = current_key
+        self._follow = follow
+        self._follower = follow(key)
+
+    async def next(self) -> Sequence[Struct]:
+        while not (events := await self._follower.next()):
+            if (key := await self._current_key()) == self.key:
+                break
+            self.key, self._follower = key, self._follow(key)
+        return events
 
 
 def encode_lines(lines: Iterable[Struct]) -> bytes:

@@ -207,6 +207,10 @@ class Requester:
         """Return the key of the order that `buy any` placed for this task id."""
         return self._selector.chosen_key(task_id)
 
+    async def wait_for_choice(self, task_id: str) -> None:
+        """Return once `buy any` is not in the middle of choosing a provider for this task id."""
+        await self._selector.wait_for_choice(task_id)
+
     # Buying in one call.
 
     async def buy(

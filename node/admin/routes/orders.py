@@ -15,7 +15,7 @@ from tallynode.journal import orders, task_claims
 from tallynode.journal.orders import Key, Order, OrderPhase
 from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
-from tallynode.node.admin.following import stream_of
+from tallynode.node.admin.following import MovingFollower, stream_of
 from tallynode.node.admin.http.routing import (
     EXPECTED_ERRORS,
     LineStream,
@@ -114,16 +114,19 @@ class _Handlers:
         return reply
 
     async def follow(self, request: follow.FollowOrder) -> LineStream:
-        key = self._key(request)
+        async def current_key() -> Key:
+            if request.peer == api.ANY_PEER:
+                await self._requester.wait_for_choice(request.task_id)
+            return self._key(request)
+
+        follow_key = partial(self._requester.follow, output=request.output, offset=request.offset)
+        follower = MovingFollower(await current_key(), current_key, follow_key)
 
         async def ended() -> follow.OrderEndedEvent:
-            # If `buy any` has moved the task, the client gets the new order, and follows again.
-            order = self._requester.orders.require(self._key(request))
+            order = self._requester.orders.require(follower.key)
             return follow.OrderEndedEvent(await self._buy_reply(order, with_result=True))
 
-        return stream_of(
-            self._requester.follow(key, output=request.output, offset=request.offset), ended
-        )
+        return stream_of(follower, ended)
 
     async def claim(self, request: api.TaskClaim) -> api.TaskClaimReply:
         owner = partial(task_claims.client_of, task_id=request.task_id)

@@ -96,6 +96,10 @@ class ProviderSelector:
             raise Refused("no_such_order", why)
         return provider, task_id
 
+    async def wait_for_choice(self, task_id: str) -> None:
+        async with self._orders.lock((_NO_PROVIDER, task_id)):
+            pass
+
     async def prepare(self, wanted: Brief) -> Order:
         return await detached(self._nursery, partial(self._place, wanted, None))
 

@@ -1,15 +1,19 @@
 """Choosing by record: `deny` on both sides, passing over, and moving a stuck order."""
 
+import json
+
 import pytest
 import trio
 from attrs import evolve
 
 from tallynode.config.model import Audience
 from tallynode.journal.provider_records import ProviderRecord
+from tallynode.node.admin.routes.orders import routes
 from tallynode.node.executors.launcher import Answer, Outcome
 from tallynode.node.requester.selection import choice, record
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.admin import follow
 from tests.node.requester.test_buy_any import buy_any, buyer_and_sellers, charged, ran
 from tests.support.trading import paid, trading, until
 
@@ -117,6 +121,9 @@ async def test_a_waiting_order_moves_only_to_a_provider_that_reserves_a_slot(nod
         await buyer.restart()
     await trio.sleep(30)
     assert buyer.order(sellers[0]).phase == "waiting"
-    await trio.sleep(40)
-    assert buyer.node.requester.chosen_key("t") == (sellers[2].node_id, "t")
+    handlers = routes(lambda: buyer.config, buyer.node.journal, buyer.node.requester, None)
+    [handler] = [route.handler for route in handlers if route.endpoint is follow.ORDER]
+    stream = await handler(follow.FollowOrder("any", "t"))
+    order = json.loads([chunk async for chunk in stream.chunks][-1])["order"]
+    assert (order["peer"], order["state"]) == (str(sellers[2].node_id), "completed")
     assert (ran(*sellers), charged(*sellers)) == ([1, 1, 2], [1, 2, 6])
