@@ -14,6 +14,8 @@ MARKET_UNIT = "market_unit"
 MARKET_QUOTA = "market_quota"
 # The markets that this node uses; see journal/market/memberships.py.
 MARKET_MEMBERSHIPS = "market_memberships"
+# The recent tasks that were refunded after output was read; see node/provider/read_output.py.
+REFUNDED_READS = "refunded_reads"
 # The time of the latest restore from a backup.
 RESTORED_AT = "restored_at"
 # Set by a restore, which may have undone withdrawals that were already paid out. While this value

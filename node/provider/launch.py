@@ -14,7 +14,6 @@ from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, ExecutorSpec, Key, Phase, Terms
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import Owner
 from tallynode.node.artifacts.tasks import (
     ResultFile,
     TaskFiles,
@@ -63,7 +62,7 @@ class TaskLauncher:
         self._store = store
         self._catalog = catalog
         self._launcher = services.launcher
-        self._refunded_reads = RefundedReads(self._has_completed_purchase)
+        self._refunded_reads = RefundedReads(store)
         self._files = files
         # Every launched task has a scope until its outcome is on disk. During that time the task is
         # either running or ended, with the name of its service.
@@ -79,7 +78,7 @@ class TaskLauncher:
         key = admission.key
         spec, live = self._catalog.current(admission).executor_spec, self.live.open(key)
         live.is_withheld = admission.payment is not None and self._refunded_reads.must_withhold(
-            admission.service, admission.owner, self._store.now()
+            admission.service, admission.owner
         )
         self._running[key] = RunningTask(self._services, admission, spec, live)
         self._scopes[key] = trio.CancelScope()
@@ -210,12 +209,8 @@ class TaskLauncher:
         task.live.is_withheld = is_refunded
         is_counted = is_refunded or is_mostly_refunded(share)
         if is_counted and task.live.read_bytes and not outcome.stopped:
-            self._refunded_reads.add(admission.service, admission.owner, self._store.now())
-
-    def _has_completed_purchase(self, owner: Owner) -> bool:
-        with suppress(JournalUnavailable):
-            return self._store.read(lambda db: admissions.has_completed_purchase(db, owner))
-        return False
+            self._refunded_reads.add(admission.service, admission.owner)
+            self._nursery.start_soon(self._refunded_reads.save)
 
     async def _execute(
         self,

@@ -12,19 +12,25 @@ such tasks were refunded, the same holds for every buyer who has never completed
 that timed out, and returned most of its price, counts as refunded here.
 """
 
-from collections import deque
-from collections.abc import Callable
+from contextlib import suppress
 
+from tallynode.journal import admissions, meta
+from tallynode.journal.database import Db
+from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND, Owner
 from tallynode.node.executors.launcher import Outcome
 from tallynode.node.provider.live import LiveTask
+from tallynode.node.provider.store import AdmissionStore
+from tallynode.wire.msgpack_codec import dump, load
 
 PERIOD_NS = 86_400 * SECOND
 MAX_PER_BUYER = 3
 MAX_PER_SERVICE = 12
-_MAX_REMEMBERED = 1024  # For each service.
+_MAX_REMEMBERED = 4096
 MOSTLY_REFUNDED_BELOW = 0.5  # A task that keeps a smaller share of its price counts as refunded.
 _LEAST_SHARE = 1e-9  # Output that was read is never free.
+
+_RefundedRead = tuple[int, str, Owner]  # The time, the service and the buyer.
 
 
 def paid_share(task: LiveTask, outcome: Outcome, time_share: float) -> float | None:
@@ -50,18 +56,45 @@ def is_mostly_refunded(share: float | None) -> bool:
 
 
 class RefundedReads:
-    """Remembers the tasks that were refunded after their buyers had read output."""
+    """Remembers the tasks that were refunded after their buyers had read output.
 
-    def __init__(self, has_completed_purchase: Callable[[Owner], bool]) -> None:
-        self._has_completed_purchase = has_completed_purchase
-        self._by_service: dict[str, deque[tuple[int, Owner]]] = {}
+    The list is read from the journal once, so that a launch needs no query.
+    """
 
-    def add(self, service: str, owner: Owner, now: int) -> None:
-        self._by_service.setdefault(service, deque(maxlen=_MAX_REMEMBERED)).append((now, owner))
+    def __init__(self, store: AdmissionStore) -> None:
+        self._store = store
+        self._remembered: list[_RefundedRead] | None = None
 
-    def must_withhold(self, service: str, owner: Owner, now: int) -> bool:
+    def _recent(self) -> list[_RefundedRead]:
+        if self._remembered is None:
+            with suppress(JournalUnavailable):
+                self._remembered = self._store.read(_stored)
+        now = self._store.now()
+        return [read for read in self._remembered or () if now - read[0] < PERIOD_NS]
+
+    def add(self, service: str, owner: Owner) -> None:
+        """Count a task at once. `save` must follow, so that the count outlasts a restart."""
+        self._remembered = [*self._recent(), (self._store.now(), service, owner)]
+        del self._remembered[:-_MAX_REMEMBERED]
+
+    async def save(self) -> None:
+        await self._store.commit_with_retry(
+            lambda transaction: meta.put(transaction.db, meta.REFUNDED_READS, dump(self._recent()))
+        )
+
+    def must_withhold(self, service: str, owner: Owner) -> bool:
         """Return whether a new task's output is kept from its buyer while the task runs."""
-        recent = [who for at, who in self._by_service.get(service, ()) if now - at < PERIOD_NS]
-        if recent.count(owner) >= MAX_PER_BUYER:
+        owners = [who for _, refunded, who in self._recent() if refunded == service]
+        if owners.count(owner) >= MAX_PER_BUYER:
             return True
-        return len(recent) >= MAX_PER_SERVICE and not self._has_completed_purchase(owner)
+        return len(owners) >= MAX_PER_SERVICE and not self._has_completed_purchase(owner)
+
+    def _has_completed_purchase(self, owner: Owner) -> bool:
+        with suppress(JournalUnavailable):
+            return self._store.read(lambda db: admissions.has_completed_purchase(db, owner))
+        return False
+
+
+def _stored(db: Db) -> list[_RefundedRead]:
+    stored = meta.get(db, meta.REFUNDED_READS)
+    return load(stored, list[_RefundedRead]) if isinstance(stored, bytes) else []

@@ -203,6 +203,8 @@ async def test_a_buyer_who_reads_and_is_refunded_too_often_gets_output_only_at_t
     tries = range(read_output.MAX_PER_BUYER + 1)
     read = [output_in(await followed(buyer, seller, how, f"t{number}")) for number in tries]
     assert read == [b"the answer"] * read_output.MAX_PER_BUYER + [b""]
+    await seller.restart()
+    assert output_in(await followed(buyer, seller, how, "after a restart")) == b""
     assert output_in(await followed(buyer, seller, "completes")) == b"the answer"
 
 
