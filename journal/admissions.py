@@ -223,6 +223,8 @@ class Admission(Struct, frozen=True, kw_only=True):
     restored: bool = False  # The record comes from a backup, so it may be out of date.
     imported: str | None = None  # A digest of the records in Net's stores that this was made from.
     launched_by_net: bool = False  # Net ran the task before the import, and checked its payment.
+    # The agreed price of an agent's run at a peer's market. Credits have an empty network.
+    hire_price: Money | None = None
     history: History = ()
     # The lifecycle derives the last three fields from the others, and the journal indexes them.
     holds_until: int | None = None  # The admission takes a slot of its service until this time.

@@ -18,7 +18,7 @@ from tallynode.config.model import Config, RemoteAgent
 from tallynode.journal import meta
 from tallynode.journal.admissions import Admission, Key, Phase, Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import SECOND
+from tallynode.journal.values import SECOND, Money
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.store import ArtifactStore
@@ -53,6 +53,8 @@ MAX_REMEMBERED = 10_000  # How many listings an agent remembers having applied t
 _CLOCK_MARGIN_SECS = 150
 
 _TASK_ID = re.compile(rf"{reasons.MARKET_PREFIX}[0-9a-f]{{16}}")
+_AMOUNT = re.compile("[0-9]{1,39}")
+_MAX_UNIT_CHARS = 256
 _FAILURES = (Refused, OutcomeUnknown, JournalUnavailable, NoAnswer)
 _INTERRUPTED = "The run was interrupted, and will not be repeated."
 
@@ -328,18 +330,28 @@ class RemoteAgentWorker:
         if task.pending_action == "approve":
             await self._do(task, "approve", price=task.price)
         try:
-            await self._provider.store.change(partial(self._claim, key, brief, terms))
+            await self._provider.store.change(
+                partial(self._claim, key, brief, terms, self._price_of(task))
+            )
         except FilesRefused as error:
             if error.code == CROWDED:
                 raise
             raise UnusableHire(str(error)) from None
 
-    def _claim(self, key: Key, brief: Brief, terms: Terms, transaction: Transaction) -> None:
+    def _price_of(self, task: Thread) -> Money | None:
+        """Return the price for the console to show. A peer's market may send any text."""
+        network, asset = self._info.network or "", self._info.asset or ""
+        is_valid = _AMOUNT.fullmatch(task.price) and len(network + asset) <= _MAX_UNIT_CHARS
+        return Money(network, asset, task.price) if is_valid else None
+
+    def _claim(
+        self, key: Key, brief: Brief, terms: Terms, price: Money | None, transaction: Transaction
+    ) -> None:
         """If a sale has taken the slot meanwhile, the task stays in the inbox for a later pass."""
         admission = self._provider.admission
         has_slot = not self._provider.stopping and admission.free_slots(transaction.db, terms) > 0
         if has_slot and transaction.find(key) is None:
-            admission.start_own(transaction, runs.OWNER, brief, terms)
+            admission.start_own(transaction, runs.OWNER, brief, terms, price)
             self._running.add(key[1].partition("@")[0])
 
     async def _finish(self, task: Thread, run: Admission) -> None:
@@ -371,7 +383,7 @@ class RemoteAgentWorker:
 
 def _is_too_low(price: str, terms: Terms) -> bool:
     """A peer's market may send anything as a price. What is not a number counts as too low."""
-    return not re.fullmatch("[0-9]{1,39}", price) or int(price) < hires.price_of(terms)
+    return not _AMOUNT.fullmatch(price) or int(price) < hires.price_of(terms)
 
 
 class RemoteAgents:

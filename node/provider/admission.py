@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Key, Origin, Phase, SlotUsage, Terms
 from tallynode.journal.database import Db
-from tallynode.journal.values import Owner
+from tallynode.journal.values import Money, Owner
 from tallynode.node.access.guard import owned
 from tallynode.node.access.rules import Caller, service_refusal
 from tallynode.node.artifacts.quota import CROWDED
@@ -307,14 +307,21 @@ class AdmissionControl:
         held = admissions.slot_usage(db, service, Owner("local", b""), self._store.now()).held
         return terms.offer.bounds.max_in_flight - held + self._tasks.unrecorded(db, service)
 
-    def start_own(self, transaction: Transaction, owner: Owner, brief: Brief, terms: Terms) -> None:
+    def start_own(
+        self,
+        transaction: Transaction,
+        owner: Owner,
+        brief: Brief,
+        terms: Terms,
+        hire_price: Money | None = None,
+    ) -> None:
         """Claim the run of a market agent, whose price the market holds in its own ledger.
 
         The caller must have checked in the same transaction that a slot is free. Raises
         FilesRefused.
         """
         admission = self._add(transaction, owner, None, brief, replace(terms, price=None))
-        self._claim(transaction, admission, None)
+        self._claim(transaction, replace(admission, hire_price=hire_price), None)
 
     def _resolve(self, caller: Caller | None, brief: Brief) -> Terms | str:
         terms = self._catalog.resolve(brief)

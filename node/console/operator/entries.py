@@ -110,6 +110,8 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
             price = Sum(int(hire.price), request.unit(market.network, market.asset))
     elif owner == OWNER:
         party = "a client at a peer's market"
+        if agreed := admission.hire_price:
+            price = Sum(agreed.units, request.unit(agreed.network or None, agreed.asset or None))
     error = records.sale_error(admission)
     return Entry(
         kind="sale",

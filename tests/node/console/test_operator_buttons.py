@@ -60,7 +60,7 @@ def test_the_buttons_for_interrupted_work_and_for_an_unpaid_purchase(daemons):
     assert state("unpaid") != "prepared" and not seller.runs()["unpaid"]
 
 
-def test_a_run_for_a_peers_market_links_to_its_hire(daemons):
+def test_a_run_for_a_peers_market_shows_its_price_and_links_to_its_hire(daemons):
     host, member = daemons("host"), daemons("member", [service("echo")]).with_console()
     host.market, member.peers = {}, [host.as_peer()]
     member.remote_agents = [{"at": "host", "profile": "bot", "service": "echo"}]
@@ -71,7 +71,9 @@ def test_a_run_for_a_peers_market_links_to_its_hire(daemons):
     hire = {"as": "ann", "provider": "bot", "text": "sleep:600", "price": "2500"}
     post(host, "/v1/market/hire", **hire)
     eventually(member.runs)
-    links = [attrs.get("href", "") for _, attrs in console.get("/sales").tags]
+    sales = console.get("/sales")
+    assert "2,500" in sales.text
+    links = [attrs.get("href", "") for _, attrs in sales.tags]
     [link] = [link for link in links if "/tasks/" in link]
     page = request(console.host, "GET", link, None, {"Cookie": console.cookie})
     assert page.status == 200 and "sleep:600" in page.text and "2,500" in page.text
