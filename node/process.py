@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -65,6 +66,9 @@ from tallynode.node.support import logs
 from tallynode.node.support.errors import Refused, first_error
 from tallynode.node.support.sd_notify import Notifier
 from tallynode.node.systemd.secrets import close_secrets, named_secrets
+
+if TYPE_CHECKING:
+    from tallynode.node.console.context import Backend
 
 log = logging.getLogger(__name__)
 
@@ -177,20 +181,15 @@ def admin_routes(
     ]
 
 
-async def _start_console(node: Node) -> console.CreateLoginLink | None:
-    """Start the console if the config asks for one, and return the function that signs users in."""
-    if (address := node.config.console_listen) is None:
-        return None
-    # These are imported here, so that a node without a console does not load the web libraries.
+def console_backend(node: Node) -> "Backend":
+    """Collect what the console shows. Only a node with a console pays for these imports."""
     from tallynode.node.console import records
     from tallynode.node.console.catalog import MeshCatalog
     from tallynode.node.console.context import Backend
     from tallynode.node.console.following import FollowedOrders
     from tallynode.node.console.search import PURCHASES, SALES, Search
-    from tallynode.node.console.server import serve_console
-    from tallynode.node.console.signin import SignIns
 
-    backend = Backend(
+    return Backend(
         journal=node.journal,
         mesh=node.mesh,
         artifacts=node.artifact_store,
@@ -218,6 +217,17 @@ async def _start_console(node: Node) -> console.CreateLoginLink | None:
         followed=FollowedOrders(node.nursery, node.requester),
         catalog=MeshCatalog(node.nursery, lambda: node.config, node.requester),
     )
+
+
+async def _start_console(node: Node) -> console.CreateLoginLink | None:
+    """Start the console if the config asks for one, and return the function that signs users in."""
+    if (address := node.config.console_listen) is None:
+        return None
+    # These are imported here, so that a node without a console does not load the web libraries.
+    from tallynode.node.console.server import serve_console
+    from tallynode.node.console.signin import SignIns
+
+    backend = console_backend(node)
     sign_ins: SignIns = await node.nursery.start(serve_console, backend, address, node.world.random)
     return sign_ins.login_link
 
