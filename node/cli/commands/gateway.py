@@ -7,8 +7,8 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.node.cli.support.arguments import (
+    at_option,
     complete_file,
-    complete_peer,
     max_price_option,
     text,
 )
@@ -54,9 +54,7 @@ def _url(value: str) -> str:
     metavar="NAME",
     help="Add the skill `hire`, with which clients act as this market profile.",
 )
-@click.option(
-    "--at", type=text, metavar="PEER", shell_complete=complete_peer, help="Use a peer's market."
-)
+@at_option
 @max_price_option
 @click.pass_obj
 def gateway(

@@ -4,7 +4,7 @@ import click
 
 from tallynode.client.failure import Failure
 from tallynode.config.errors import how_to_install
-from tallynode.node.cli.support.arguments import complete_peer, max_price_option, text
+from tallynode.node.cli.support.arguments import at_option, max_price_option, text
 from tallynode.node.cli.support.invocation import Invocation
 
 
@@ -17,9 +17,7 @@ from tallynode.node.cli.support.invocation import Invocation
     metavar="NAME",
     help="A market profile that the model may act as. Without one, it only reads listings.",
 )
-@click.option(
-    "--at", type=text, metavar="PEER", shell_complete=complete_peer, help="Use a peer's market."
-)
+@at_option
 @click.option(
     "--client",
     type=text,

@@ -80,6 +80,9 @@ def complete_peer(context: click.Context, _: click.Parameter, prefix: str) -> li
 
 peer_argument = click.argument("peer", type=text, shell_complete=complete_peer)
 task_id_argument = click.argument("task_id", type=text)
+at_option = click.option(
+    "--at", type=text, metavar="PEER", shell_complete=complete_peer, help="Use a peer's market."
+)
 max_price_option = click.option(
     "--max-price",
     type=amount,

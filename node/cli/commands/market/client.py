@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tallynode.client.failure import Exit, Failure
 from tallynode.node.cli.support import terminal
-from tallynode.node.cli.support.arguments import complete_peer, text
+from tallynode.node.cli.support.arguments import at_option, text
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.wire.admin.endpoint import Endpoint, ReplyT, RequestT
 from tallynode.wire.admin.market import IN_USE, INFO, MarketOperation, ParamsT
@@ -233,7 +233,7 @@ def market_command(
         if profile is not None:
             needed = " It is needed unless `market use` has one." * (profile == "required")
             option("--as", "actor", metavar="NAME", help=f"Act as this profile.{needed}")
-        option("--at", metavar="PEER", shell_complete=complete_peer, help="Use a peer's market.")
+        at_option(run)
         click.option("--local", is_flag=True, help="Ignore what `market use` has remembered.")(run)
         if writes:
             option("--key", metavar="KEY", help="Requests that have the same key act only once.")
