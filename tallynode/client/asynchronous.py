@@ -25,6 +25,7 @@ from tallynode.client import purchases, transfers
 from tallynode.client.failure import Exit, Failure
 from tallynode.client.pool import AsyncPool, Pool
 from tallynode.client.records import Event, Order, TaskFailed
+from tallynode.client.text_field import TextField
 from tallynode.client.transfers import File, OnProgress, RangeT
 from tallynode.client.window import PurchaseWindow
 from tallynode.config import layout
@@ -44,8 +45,6 @@ DEFAULT_JOBS = 16
 MAX_JOBS = 128
 RECONNECT_SECS = 60.0
 RETRY_PAUSE_SECS = 0.25
-# A prompt of this size fits in one request, even if JSON has to escape every character.
-INLINE_PROMPT_BYTES = 128 << 10
 
 
 def _prompt_and_files(input: Input, files: Iterable[File]) -> tuple[str, list[tuple[File, str]]]:
@@ -247,24 +246,28 @@ class AsyncClient:
         numbered, window, outage = enumerate(inputs), PurchaseWindow(jobs), self._outage()
         # An error in the inputs is raised only after the orders before it, which are paid for.
         stopped_by: Exception | None = None
-        text_field: str | None = None
-        has_asked_for_field = False
+        text_field = TextField(self, str(peer), service)
 
         async def add(number: int, input: Input) -> None:
-            nonlocal text_field, has_asked_for_field
-            if purchases.is_plain_text(input):
-                if not has_asked_for_field:
-                    text_field = await purchases.text_field_of(self, str(peer), service)
-                    has_asked_for_field = True
-                input = input if text_field is None else {text_field: input}
             task_id = None if batch_id is None else f"{batch_id}-{number}"
-            request = _new_request(peer, service, task_id, max_price)
+            request, sent = (
+                _new_request(peer, service, task_id, max_price),
+                text_field.filled(input),
+            )
+
+            async def complete() -> BuyRequest:
+                parts = _prompt_and_files(text_field.filled(input), ())
+                return await self.with_inputs(request, *parts)
+
+            async def correct(outcome: BuyReply | Failure) -> BuyRequest | None:
+                return await complete() if await text_field.was_needed(sent, outcome) else None
+
             try:
-                window.add(await self.with_inputs(request, *_prompt_and_files(input, ())))
+                window.add(await complete(), correct)
             except Failure as failure:
                 if _is_disconnection(failure):
                     raise
-                window.add(request, failure)
+                window.add_refused(request, failure)
 
         async def fill_window() -> bool:
             nonlocal stopped_by
@@ -403,7 +406,7 @@ class AsyncClient:
         """
         upload = partial(transfers.upload, self._pool, on_progress=on_progress)
         attachments, prompt_ref = await self.upload_files(files, on_progress), None
-        if len(data := prompt.encode()) > INLINE_PROMPT_BYTES:
+        if len(data := prompt.encode()) > purchases.INLINE_PROMPT_BYTES:
             upload_prompt = partial(upload, transfers.open_attachment(data), "the prompt")
             prompt, prompt_ref = "", await self._reconnecting(upload_prompt)
         return replace(request, prompt=prompt, prompt_ref=prompt_ref, attachments=attachments)
@@ -411,33 +414,24 @@ class AsyncClient:
     async def _place_order(
         self, request: BuyRequest, input: Input, files: Iterable[File]
     ) -> tuple[BuyRequest, BuyReply]:
-        """Send a purchase, and return the complete request with its first reply. Raises Failure.
-
-        If a typed service refuses plain text, the text is sent again as the service's only required
-        field. A purchase from any other service thus needs no call for the schema.
-        """
+        """Send a purchase, and return the complete request and its first reply. Raises Failure."""
         files = files if isinstance(files, str | os.PathLike) else list(files)
+        text_field = TextField(self, request.peer, request.service)
 
-        async def send(input: Input) -> tuple[BuyRequest, BuyReply]:
-            complete = await self.with_inputs(request, *_prompt_and_files(input, files))
+        async def send() -> tuple[BuyRequest, BuyReply]:
+            parts = _prompt_and_files(text_field.filled(input), files)
+            complete = await self.with_inputs(request, *parts)
             return complete, await self._repeatable(orders.BUY, complete)
 
-        async def field_to_fill(code: str | None) -> str | None:
-            # The task id conflicts if an earlier call has bought this text in the field.
-            may_be_typed = code in ("invalid_input", "no_provider", "task_id_conflict")
-            if may_be_typed and purchases.is_plain_text(input):
-                return await purchases.text_field_of(self, request.peer, request.service)
-            return None
-
         try:
-            complete, reply = await send(input)
+            complete, reply = await send()
         except Failure as failure:
-            if (field := await field_to_fill(failure.code)) is None:
+            if not await text_field.was_needed(input, failure):
                 raise
         else:
-            if (field := await field_to_fill(purchases.code_of(reply))) is None:
+            if not await text_field.was_needed(input, reply):
                 return complete, reply
-        return await send({field: input})
+        return await send()
 
     def _outage(self) -> _Outage:
         return _Outage(self._pool, self._reconnect_secs)

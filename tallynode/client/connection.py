@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 import msgspec
 from h2 import events
+from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
@@ -28,6 +29,15 @@ SILENCE_SECS = 10
 MAX_SILENCES = 3
 WINDOW_BYTES = 1 << 22
 READ_BYTES = 1 << 18
+
+# The client writes only the four headers of a request, and reads only the status of a reply, so
+# h2's checks of headers would cost time on every call and could find nothing that matters.
+_H2_CONFIG = H2Configuration(
+    validate_outbound_headers=False,
+    normalize_outbound_headers=False,
+    validate_inbound_headers=False,
+    normalize_inbound_headers=False,
+)
 
 
 class NoDaemon(Failure):
@@ -142,7 +152,7 @@ class AdminClient:
         self._outbox = bytearray()
         self._open: dict[int, PendingCall[Any]] = {}
         self._silences, self._silent_since = 0, time.monotonic()
-        self._h2 = H2Connection()
+        self._h2 = H2Connection(_H2_CONFIG)
         self._h2.initiate_connection()
         self._h2.update_settings(
             {

@@ -6,7 +6,6 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from tallynode.client.failure import Exit, Failure
-from tallynode.wire import typed_input
 from tallynode.wire.admin import offers, orders
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES
 from tallynode.wire.admin.offers import OfferView, ProviderView
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 ENDPOINTS = (orders.BUY, orders.CANCEL, orders.RESULT, offers.DESCRIBE, offers.FIND)
 
+# A prompt of this size fits in one request, even if JSON has to escape every character.
+INLINE_PROMPT_BYTES = 128 << 10
 MAX_RESULT_BYTES = 8 << 20
 PIECE_BYTES = MAX_READ_BYTES
 FIRST_POLL_SECS = 0.01
@@ -80,6 +81,11 @@ def new_task_id() -> str:
     return os.urandom(16).hex()
 
 
+def name_of(file: str | os.PathLike[str]) -> str:
+    """Return the name under which a task sees an attached file."""
+    return os.fsencode(os.path.basename(file)).decode(errors="replace")
+
+
 def cause_of(order: OrderView) -> str | None:
     refusal = order.refusal.message if order.refusal else None
     return order.error or refusal or order.detail or None
@@ -133,24 +139,6 @@ async def input_schema_of(
             return (await admin.call(offers.DESCRIBE, wanted)).items[0].input_schema
         return None
     return offer.input_schema
-
-
-def is_plain_text(input: object) -> bool:
-    """Return whether an input is text, and is not meant as the JSON object of a typed service."""
-    return isinstance(input, str) and not input.lstrip().startswith("{")
-
-
-async def text_field_of(admin: "AsyncClient", peer: str, service: str) -> str | None:
-    """Return the name of a typed service's only required field, if that field takes text."""
-    try:
-        offer = await offer_of(admin, peer, service)
-    except Failure:  # The purchase itself reports why the peer cannot be asked.
-        return None
-    schema = offer and await input_schema_of(admin, offer)
-    match [field for field in typed_input.fields_of(schema or {}) if field.required]:
-        case [field] if "string" in field.types and not field.is_file:
-            return field.name
-    return None
 
 
 async def result_of(admin: "AsyncClient", order: OrderView) -> bytes:

@@ -31,11 +31,6 @@ def _cannot_attach(file: File, cause: object) -> Failure:
     return Failure("bad_attachment", f"cannot attach {shown}: {cause}")
 
 
-def name_of(file: File) -> str:
-    """Return the name under which a task sees an attached file."""
-    return os.fsencode(os.path.basename(file)).decode(errors="replace")
-
-
 def open_attachment(source: File | bytes) -> BinaryIO:
     """Open a file that can be attached. Raises Failure."""
     if isinstance(source, bytes):

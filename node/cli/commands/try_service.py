@@ -158,7 +158,7 @@ def try_service(
     """
     import trio
 
-    from tallynode.client.transfers import name_of
+    from tallynode.client.purchases import name_of
     from tallynode.config.load import load
     from tallynode.node.cli.support.following import LivePrinter, printer_for
     from tallynode.node.provider.trial import Trial

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import click
+from msgspec.structs import replace
 
 from tallynode.client.failure import Failure
+from tallynode.client.purchases import INLINE_PROMPT_BYTES, name_of
 from tallynode.node.cli.support import inputs, terminal
 from tallynode.node.cli.support.arguments import complete_file, read_prompt
 from tallynode.node.cli.support.invocation import Invocation
@@ -36,8 +38,6 @@ def with_inputs(
     A prompt of `-` is read from standard input, and a long prompt is uploaded like a file. With
     `pairs`, or with no prompt, the provider is asked for the schema of the service.
     """
-    from tallynode.client.transfers import name_of
-
     if pairs or prompt is None:
         try:
             schema = inputs.schema_of(invocation, request.peer, request.service)
@@ -48,10 +48,10 @@ def with_inputs(
         built = inputs.typed_input(schema, prompt, pairs, paths)
         prompt, files = built.prompt, list(built.files)
     else:
-        prompt, files = (
-            read_prompt(prompt, MAX_PROMPT_BYTES),
-            [(path, name_of(path)) for path in paths],
-        )
+        prompt = read_prompt(prompt, MAX_PROMPT_BYTES)
+        files = [(path, name_of(path)) for path in paths]
+    if not files and len(prompt.encode()) <= INLINE_PROMPT_BYTES:
+        return replace(request, prompt=prompt)  # Most purchases thus never import the uploader.
     progress = terminal.ProgressLine()
 
     def show(name: str, done: int, size: int) -> None:

@@ -18,6 +18,8 @@ _UNSAFE = r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud80
 
 def escape(text: str, keep: str = "") -> str:
     """Replace each unsafe character that is not in `keep` with its backslash escape."""
+    if text.isprintable():  # No unsafe character is printable, and the pattern is slow to compile.
+        return text
     return re.sub(
         _UNSAFE, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text
     )

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.daemon import TALLYNODE, eventually, service
 
 NASTY = "a\x1b[2Jb\u202ec"
@@ -110,12 +112,15 @@ def test_a_backup_into_a_missing_directory_does_not_blame_the_journal(nodes, tmp
     assert problem["detail"].startswith(f"{tmp_path / 'absent'} is not a directory")
 
 
-def test_status_imports_nothing_slow(nodes):
-    command = [sys.executable, "-X", "importtime", TALLYNODE, "--config", nodes.seller.config]
-    done = subprocess.run([*command, "status"], capture_output=True, text=True, check=True)
+@pytest.mark.parametrize("arguments", [["status"], ["buy", "seller", "echo", "hi"]], ids=" ".join)
+def test_a_common_command_imports_nothing_slow(nodes, arguments):
+    command = [sys.executable, "-X", "importtime", TALLYNODE, "--config", nodes.buyer.config]
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "h2" in imported
-    assert not imported & {"trio", "nacl", "attrs", "sqlite3"}
+    libraries = "anyio asyncio attrs blake3 cryptography h11 nacl sqlite3 ssl tomllib trio wcwidth"
+    ours = "client.asynchronous client.transfers config.load journal wire.admin.tasks"
+    assert not imported & {*libraries.split(), *(f"tallynode.{name}" for name in ours.split())}
 
 
 def test_watch_follows_both_sides(nodes, spawn):

@@ -101,7 +101,12 @@ def test_typed_input_is_described_checked_and_priced_by_its_size(daemons, tmp_pa
         for _ in range(2):  # Plain text fills the only required field, also when it is resumed.
             assert client.buy("seller", "sized", "plain", task_id="plain").result == "plain"
         assert client.start("any", "sized", "started").wait().result == "started"
-        assert [order.result for order in client.map("seller", "sized", ["a", "b"])] == ["a", "b"]
+        # The first purchases are refused as plain text, and the later ones start in the field.
+        texts, sold = list("abcdef"), len(get(seller, "/v1/tasks")["items"])
+        for peer, batch_id in (("seller", "one"), ("seller", "one"), ("any", "two")):
+            orders = client.map(peer, "sized", texts, jobs=2, batch_id=batch_id)
+            assert [order.result for order in orders] == texts
+        assert len(get(seller, "/v1/tasks")["items"]) == sold + 2 * len(texts)
 
     owner = str(buyer.node_id)
     shown = seller.cli("task", "show", owner, "with-f").stdout.decode()

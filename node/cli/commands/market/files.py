@@ -54,7 +54,7 @@ def _sources(
     paths: Sequence[str], name: str | None, body: str, stack: ExitStack
 ) -> list[tuple[str, str]]:
     """Return the path of a regular file and the name in the thread, for each --file."""
-    from tallynode.client.transfers import name_of
+    from tallynode.client.purchases import name_of
 
     if [*paths, body].count("-") > 1:
         raise click.UsageError("Standard input can be TEXT or one --file, not both.")
