@@ -1,6 +1,5 @@
 """Reads one table of node.toml key by key, so that every error names the table and the key."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -139,6 +138,8 @@ def _suggest(key: str, kind: str) -> str:
     # [[service]] is a typo for [[services]], although `service` is a key of [[market.agents]].
     if owners and f"{key}s" not in KEYS[kind]:
         return f"it belongs in {' or '.join(owners)}"
+    import difflib  # Only a config with a mistake needs this module.
+
     nearest = difflib.get_close_matches(key[:80].lower(), KEYS[kind], n=1)
     if nearest:
         return f"did you mean `{nearest[0]}`?"

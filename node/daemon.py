@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import trio
 from attrs import frozen
@@ -23,7 +24,6 @@ from tallynode.node.chain.http import Web, no_web
 from tallynode.node.chain.reader import ChainAt, no_chain
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.market.hires import HireInputs
-from tallynode.node.market.market import Market
 from tallynode.node.market.markets import Markets
 from tallynode.node.market.remote_agents import RemoteAgents, RemoteAgentWorker
 from tallynode.node.market.rpc.client import RemoteMarkets
@@ -38,6 +38,9 @@ from tallynode.node.recovery.queues import QueueWatcher
 from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.task_purchases import TaskPurchases
 from tallynode.node.settlement.settler import Settler
+
+if TYPE_CHECKING:
+    from tallynode.node.market.market import Market
 
 
 @frozen(kw_only=True)
@@ -108,7 +111,9 @@ class Node:
 
         self.market: Market | None = None
         if config.market is not None:
-            self.market = Market(
+            from tallynode.node.market import market  # Most nodes host no market.
+
+            self.market = market.Market(
                 nursery=nursery,
                 config=current_config,
                 journal=journal,

@@ -3,9 +3,12 @@
 This module gives the node its real socket, clock and launcher. It starts what the operator talks
 to, which is the admin socket, the metrics port and the console, and it starts the paywall. It
 also handles signals, and reports to systemd.
+
+An optional part is imported only if the node uses it, which saves time at the start and memory.
 """
 
 import gc
+import linecache
 import logging
 import os
 import signal
@@ -53,12 +56,10 @@ from tallynode.node.chain.rpc import rpc_chains
 from tallynode.node.daemon import Node, World, open_node, own_journal
 from tallynode.node.executors.launcher import Launcher
 from tallynode.node.executors.local import open_local_launcher
-from tallynode.node.executors.runner.client import open_remote_launcher
 from tallynode.node.executors.sandbox.modes import ModeKeeper
 from tallynode.node.executors.sandbox.support import require_support
 from tallynode.node.mesh.udp import open_udp
 from tallynode.node.observe.gauges import Gauges, read_gauges
-from tallynode.node.observe.http import serve_metrics
 from tallynode.node.recovery.offline import check
 from tallynode.node.requester.web.steps import MAX_RESULT_BYTES
 from tallynode.node.settlement.mock import MockSettler
@@ -82,6 +83,8 @@ _ALLOCATIONS_PER_COLLECTION = 20_000
 
 def run(config_path: Path) -> None:
     """Run the daemon until it is told to stop."""
+    # attrs has cached the source of every method that it generated, which is almost a megabyte.
+    linecache.clearcache()
     config = check(config_path)
     require_support(config)
     logs.configure(config.log_level)
@@ -96,6 +99,8 @@ def run(config_path: Path) -> None:
 def _open_launcher(config: Config, runner: str | None) -> AbstractAsyncContextManager[Launcher]:
     if not runner:
         return open_local_launcher(config.directory)
+    from tallynode.node.executors.runner.client import open_remote_launcher
+
     close_secrets(config.path, named_secrets(config))
     return open_remote_launcher(runner)
 
@@ -247,6 +252,8 @@ async def _start_operator_servers(
     """Return once the metrics port, the console and the admin socket are listening."""
     config, nursery = node.config, node.nursery
     if config.metrics_listen is not None:
+        from tallynode.node.observe.http import serve_metrics
+
         bound = await nursery.start(serve_metrics, config.metrics_listen, _metrics(node).scrape)
         log.info("metrics are at http://%s/metrics", bound)
     routes = admin_routes(node, mesh_address, reload, await _start_console(node))
