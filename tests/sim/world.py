@@ -87,8 +87,8 @@ class WatchedMesh(Mesh):
     """The real mesh. The checker reads each message in clear, as it is handed over for sending."""
 
     def __init__(self, **parts):
+        self._host = parts["transport"].host  # The mesh's constructor already calls `serve`.
         super().__init__(**parts)
-        self._host = parts["transport"].host
 
     def serve(self, service, handler):
         if service == "tally.task.await" and self._host.node_id % 3 == 0:
