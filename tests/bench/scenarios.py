@@ -17,7 +17,7 @@ from tests.support.daemon import eventually
 from tests.support.netnode import link
 
 # For each length of history, the tasks in one of Net's runs. They change that history little.
-NET_HISTORIES = {1: 8, 100: 8, 1000: 5, 10_000: 2}
+NET_HISTORIES = {1: 8, 100: 8, 1000: 4, 10_000: 1}
 # Up to this length of history, Net's earlier runs would slow its later runs noticeably.
 SHORT_HISTORY = 100
 STATUS_CALLS = 5000
