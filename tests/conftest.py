@@ -1,17 +1,30 @@
 """Options, reports and fixtures that all tests share."""
 
+import gc
+import os
 import sys
 from collections import Counter
 from functools import partial
+from itertools import islice
 
 import pytest
 from hypothesis import settings
 
 from tests.support.chain import open_chain, open_facilitator
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, forking
 from tests.support.released import install_release
 
 RECURSION_LIMIT = sys.getrecursionlimit()
+# These take the longest, or build something large that their tests share. Each begins the share of
+# one pytest worker, so that no core is idle while one of them runs at the end.
+FIRST_TO_RUN = (
+    "tests/systemd/",
+    "tests/test_installation.py",
+    "tests/interop/test_endurance.py",
+    "tests/interop/test_nat.py",
+    "tests/sim/test_seeds.py",
+    "tests/node/paywall/test_limits.py",
+)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -22,11 +35,38 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run tests that take many minutes")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching the imported libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def longest_first(items, workers):
+    """Order the tests for `--dist worksteal`, which starts each worker on an equal share."""
+    shares = [[] for _ in range(workers)]
+    for number, prefix in enumerate(FIRST_TO_RUN):
+        shares[number % workers] += [item for item in items if item.nodeid.startswith(prefix)]
+    others = (item for item in items if not item.nodeid.startswith(FIRST_TO_RUN))
+    ordered = []
+    for number, share in enumerate(shares):
+        length = (len(items) - len(ordered)) // (workers - number)
+        ordered += [*share, *islice(others, max(0, length - len(share)))]
+    return [*ordered, *others]
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        items[:] = longest_first(items, int(workers))
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -65,6 +105,12 @@ def pytest_make_collect_report(collector):
 def _usual_recursion_limit():
     """Importing eth_account raises the limit beyond what the C stack holds, so put it back."""
     sys.setrecursionlimit(RECURSION_LIMIT)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_daemons():
+    with forking():
+        yield
 
 
 @pytest.fixture

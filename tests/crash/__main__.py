@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from tests.crash.run import run
+from tests.support.daemon import forking
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("--kills", type=int, default=500)
@@ -29,7 +30,8 @@ def progress(kills, tasks):
 print(
     f"seed {options.seed}; the nodes are in {directory}, and stay if anything is wrong", flush=True
 )
-statistics, problems = run(directory, options.kills, options.seed, progress)
+with forking():
+    statistics, problems = run(directory, options.kills, options.seed, progress)
 for name, number in statistics.items():
     print(f"{number:>10}  {name}")
 if problems:

@@ -22,9 +22,8 @@ from tallynode.node.artifacts.store import LOCAL
 from tallynode.node.executors import reaper
 from tallynode.wire.artifacts import digest_of
 from tests.crash import checks
-from tests.crash.forked import ForkedDaemon
 from tests.support.admin_client import UntypedClient
-from tests.support.daemon import WORKER, eventually, service
+from tests.support.daemon import WORKER, Daemon, eventually, service
 
 # If the daemon is killed at the right moment, `linger` leaves a child that the guardian must end.
 _SCRIPT = """echo "\\"$TALLYNODE_TASK_ID\\"" >> runs.jsonl; read -r prompt
@@ -164,6 +163,7 @@ def _disturbances(rng, kills):
 
 
 def _kill(daemon, counts):
+    assert daemon.process.poll() is None, daemon.log()
     tasks = task_processes(daemon)
     daemon.kill()
     daemon.start()
@@ -216,8 +216,8 @@ def _kill_under_load(seller, buyer, kills, seed, counts, progress):
 
 def run(directory, kills, seed, progress=lambda kills, tasks: None):
     """Return the run's statistics, and a list of the problems found."""
-    seller = ForkedDaemon(directory / "seller", _SERVICES)
-    buyer = ForkedDaemon(directory / "buyer")
+    seller = Daemon(directory / "seller", _SERVICES)
+    buyer = Daemon(directory / "buyer")
     seller.peers, buyer.peers = [buyer.as_peer()], [seller.as_peer()]
     counts = Counter()
     try:
@@ -228,6 +228,7 @@ def run(directory, kills, seed, progress=lambda kills, tasks: None):
             for node in (seller, buyer)
             for problem in json.loads(node.cli("verify", "--json").stdout)["problems"]
         ]
+        assert seller.process.poll() is None, seller.log()
         seller.kill()
         eventually(lambda: not task_processes(seller))
     finally:

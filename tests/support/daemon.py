@@ -8,13 +8,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from tallynode.node.executors.reaper import PID_BITS, node_marks
 from tallynode.node.executors.sandbox.directories import ServiceDirectories
 from tallynode.node.executors.sandbox.support import why_unsupported
 from tallynode.node.recovery import offline
 from tallynode.wire.identity import Identity
+from tests.support.forked import COMMAND_MODULES, DAEMON_MODULES, ForkServer
 
 TALLYNODE = str(Path(sys.executable).with_name("tallynode"))
 PSK = bytes.fromhex("5a" * 32)  # The mesh key. The Net driver has the same default.
@@ -87,7 +90,12 @@ class Daemon:
     None, the node makes a mesh key and owns that mesh.
 
     Tasks run in the default sandbox. A task that leaves a file for its test writes under `marks/`.
+
+    Within `forking`, the daemon and its commands are forked, unless `may_fork` is set to False.
     """
+
+    may_fork = False
+    daemon_server = command_server = None
 
     def __init__(
         self, directory, services=(), seed=None, program=TALLYNODE, is_released=False, psk=PSK
@@ -164,12 +172,20 @@ class Daemon:
         writable = ["runs.jsonl", "marks", *entry.get("writable", ())]
         return {**({"sandbox": False} if why_unsupported() else {}), **entry, "writable": writable}
 
+    def _is_forked(self):
+        return self.may_fork and self.program == TALLYNODE
+
     def start(self, wrapper=()):
         self.write_config()
         ready = self.log().count(" is ready on ")
         with (self.directory / "daemon.log").open("ab") as log:
             command = [*wrapper, self.program, "--config", self.config, "run"]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+            if self._is_forked() and not wrapper:
+                with open(os.devnull) as null:
+                    streams = null.fileno(), sys.__stdout__.fileno(), log.fileno()
+                    self.process = self.daemon_server.start(command, *streams)
+            else:
+                self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
 
         def is_ready():
             assert self.process.poll() is None, self.log()
@@ -215,6 +231,8 @@ class Daemon:
 
     def cli(self, *arguments, stdin=b"", timeout=120):
         command = [self.program, "--config", self.config, *map(str, arguments)]
+        if self._is_forked():
+            return self.command_server.run(command, stdin, timeout)
         return subprocess.run(command, input=stdin, capture_output=True, timeout=timeout)
 
     def json(self, *arguments, exits=0, **options):
@@ -230,3 +248,16 @@ class Daemon:
 
     def _find(self, noun, task_id):
         return next((row for row in self.json(noun, "list") if row["task_id"] == task_id), None)
+
+
+@contextmanager
+def forking():
+    """Let every `Daemon` save the time of its imports. A benchmark must not use this."""
+    with (
+        closing(ForkServer(DAEMON_MODULES)) as daemon_server,
+        closing(ForkServer(COMMAND_MODULES)) as command_server,
+        mock.patch.multiple(
+            Daemon, may_fork=True, daemon_server=daemon_server, command_server=command_server
+        ),
+    ):
+        yield

@@ -4,6 +4,7 @@ Tests use the release through the `released_daemons` fixture, to check that a no
 trades with a node that has not been upgraded, and opens a directory that the release wrote.
 """
 
+import compileall
 import subprocess
 import sysconfig
 import venv
@@ -35,6 +36,8 @@ def install_release(directory):
     venv.create(directory, symlinks=True)
     (site_packages,) = directory.glob("lib/python*/site-packages")
     subprocess.run(["tar", "-x", "-C", site_packages], input=archive.stdout, check=True)
+    # Where PYTHONDONTWRITEBYTECODE is set, each command would otherwise compile the source again.
+    compileall.compile_dir(site_packages, quiet=1)
     (site_packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     command = directory / "bin" / "tallynode"
     command.write_text(f"#!{directory}/bin/python\nfrom node.cli.main import main\nmain()\n")

@@ -37,6 +37,7 @@ def test_an_artifact_survives_a_kill_of_either_side(daemons, tmp_path, mebibytes
     buy = ["buy", "seller", "echo", "", "--task-id", "t", "--attach", tmp_path / "input"]
 
     def start(daemon):
+        daemon.may_fork = False  # A forked process grows as it first reads its libraries.
         idle[daemon] = memory_mib(daemon.start().process.pid, "VmRSS")
 
     def note_growth(daemon):

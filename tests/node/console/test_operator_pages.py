@@ -19,8 +19,9 @@ def function(name, price, **keys):
     return entry
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pair(tmp_path_factory):
+    """Each test has nodes of its own, because the pages count every sale and purchase."""
     root = tmp_path_factory.mktemp("operator")
     with closing(Daemon(root / "seller")) as seller, closing(Daemon(root / "buyer")) as buyer:
         shutil.copy(Path(__file__).with_name("sample_service.py"), seller.directory)

@@ -60,7 +60,7 @@ async def model(daemon, *profiles, max_price=None, name="mcp"):
         nursery.cancel_scope.cancel()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # The profiles last as long as the daemon does.
 def profiles(mesh):
     for name in ("shop", "writer", "treasury"):
         post(mesh.buyer, "/v1/market/add_profile", name=name)
