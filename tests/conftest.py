@@ -69,6 +69,19 @@ def pytest_collection_modifyitems(config, items):
         items[:] = longest_first(items, int(workers))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Give a test new module fixtures if a later test of its file has just used the old ones.
+
+    Work stealing can run the tests of a file out of order, and a test near the end of a file may
+    leave a shared daemon stopped or changed.
+    """
+    if nextitem is not None and nextitem.path == item.path:
+        position = item.session.items.index
+        if position(nextitem) < position(item):
+            item.session._setupstate.teardown_exact(item.getparent(pytest.Module).parent)
+
+
 def pytest_terminal_summary(terminalreporter, config):
     """Say what was skipped. Each reason names what is missing, and how to get it."""
     skipped = terminalreporter.stats.get("skipped", ())

@@ -1,7 +1,8 @@
 """The work that test daemons sell, as a `command` or, with the argument `worker`, as a worker.
 
 Every start is first appended to runs.jsonl. As with the Net driver, the prompt `sleep:SECONDS`
-waits, `fail` fails, `big:N` gives N bytes, and any other prompt is returned as the result.
+waits, `fail` fails, `big:N` gives N bytes, and any other prompt is returned as the result. The
+prompt `until:NAME` waits until the test makes the file marks/NAME.
 """
 
 import json
@@ -17,6 +18,9 @@ def perform(task_id, prompt, cancelled):
     verb, _, argument = prompt.partition(":")
     if verb == "sleep":
         cancelled.wait(float(argument))
+    while verb == "until" and not os.path.exists(f"marks/{argument}"):
+        if cancelled.wait(0.02):
+            break
     if prompt == "fail":
         return {"error": "asked to fail"}
     return {"result": "x" * int(argument) if verb == "big" else prompt}
@@ -34,7 +38,7 @@ def worker():
     for job in map(json.loads, sys.stdin.buffer):
         if job["type"] == "run":
             cancels[job["id"]] = threading.Event()
-            if job["prompt"].startswith("sleep:"):
+            if job["prompt"].startswith(("sleep:", "until:")):
                 threading.Thread(target=answer, args=(job,), daemon=True).start()
             else:
                 answer(job)

@@ -28,24 +28,26 @@ def follow(hint):
 
 
 def test_buy_shows_its_progress_on_a_terminal_and_leaves_only_the_result(nodes, spawn, screen):
-    buy = ["buy", "seller", "echo", "sleep:2", "--task-id", "seen"]
+    buy = ["buy", "seller", "echo", "until:seen", "--task-id", "seen"]
     process = spawn(nodes.buyer, *buy, stdout=screen.device, stderr=screen.device)
-    screen.wait_for("sleep:2\r\n")
+    screen.wait_for("s] seller: running")
+    (nodes.seller.marks / "seen").touch()
+    screen.wait_for("until:seen\r\n")
     assert process.wait(60) == 0
-    assert "s] seller: running" in screen.text
-    assert screen.lines() == ["sleep:2", ""]
+    assert screen.lines() == ["until:seen", ""]
     again = nodes.buyer.cli(*buy)
-    assert (again.stdout, again.stderr) == (b"sleep:2", b"")
+    assert (again.stdout, again.stderr) == (b"until:seen", b"")
 
 
 def test_ctrl_c_stops_the_watching_and_not_the_purchase(nodes, spawn):
     before = nodes.seller.runs()
-    process = spawn(nodes.buyer, "buy", "seller", "echo", "sleep:3", "--json")
+    process = spawn(nodes.buyer, "buy", "seller", "echo", "until:interrupted", "--json")
     [task_id] = eventually(lambda: nodes.seller.runs() - before)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate(timeout=60)
     assert (process.returncode, json.loads(out)["state"]) == (-signal.SIGINT, "unknown")
     assert err.decode().rstrip().endswith(f"--task-id {task_id}")
+    (nodes.seller.marks / "interrupted").touch()
     eventually(lambda: nodes.buyer.order(task_id)["state"] == "completed")
 
 

@@ -246,7 +246,7 @@ def test_a_retry_buys_nothing_after_both_are_killed_and_the_skill_has_changed(me
     second = daemons("second", [service("other", 25)]).start()
     buyer.peers = [mesh.seller.as_peer(), second.as_peer()]
     with closing(Gateway(buyer.start(), "seller/echo").start()) as gateway:
-        task = gateway.until(gateway.send("k", "sleep:1", contextId="ours", wait=False), "WORKING")
+        task = gateway.until(gateway.send("k", "until:k", contextId="ours", wait=False), "WORKING")
         # As a gateway leaves a message if it dies right after recording it.
         client = {"client": BearerToken(gateway.token).fingerprint}
         shown = get(buyer, "/v1/conversations/show", task=task["id"], messages="true", **client)
@@ -255,15 +255,16 @@ def test_a_retry_buys_nothing_after_both_are_killed_and_the_skill_has_changed(me
         orphan = {name: fields[name] for name in kept} | {"key": "a2a-0", "task": "a2a-0"}
         post(buyer, "/v1/conversations/add", **orphan, **client)
         buyer.kill()
+        (mesh.seller.marks / "k").touch()
         assert gateway.post("SendMessage", message=message("k2")).status_code == 503
     with closing(Gateway(buyer.start(), "echo=second/other").start()) as gateway:
-        again = gateway.send("k", "sleep:1", contextId="ours")
+        again = gateway.send("k", "until:k", contextId="ours")
         assert (again["id"], again["contextId"], state(again)) == (task["id"], "ours", "COMPLETED")
         assert (mesh.seller.runs()[task["id"]], second.runs(), spent(buyer)) == (1, {}, 25)
         gateway.until({"id": "a2a-0"}, "COMPLETED")
         assert (mesh.seller.runs()["a2a-0"], spent(buyer)) == (1, 50)
     with closing(Gateway(buyer, "renamed=second/other").start()) as gateway:
-        assert (gateway.send("k", "sleep:1", contextId="ours"), spent(buyer)) == (again, 50)
+        assert (gateway.send("k", "until:k", contextId="ours"), spent(buyer)) == (again, 50)
 
 
 def test_each_token_has_its_own_tasks(mesh, gateway, tmp_path):
