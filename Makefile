@@ -1,12 +1,17 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := -m pip install --quiet --disable-pip-version-check
+INSTALL := install --quiet --disable-pip-version-check
+PIP := -m pip $(INSTALL)
+# $(call environment,DIRECTORY,PACKAGES) makes a further environment. It borrows the main
+# environment's pip, because installing pip takes longer than installing most of the packages.
+environment = $(PYTHON) -m venv --without-pip $(1) \
+	&& $(BIN)/python -m pip --python $(1)/bin/python $(INSTALL) $(2)
 # Most of the suite waits on real timers, so it uses more processes than there are cores.
 JOBS ?= 6
 # The tests start thousands of processes. Where PYTHONDONTWRITEBYTECODE is set, each of them would
 # otherwise compile the source again.
-COMPILE := $(BIN)/python -m compileall -q config journal node tallynode wire
+COMPILE := $(BIN)/python -m compileall -q config journal node tallynode wire tests/support
 
 # The tests on a chain need a local chain, the Solidity compiler, and the library under the test
 # token. All three come from npm. On a machine with no npm, those tests are skipped.
@@ -21,12 +26,15 @@ NET_CLI := $(VENV)/programs/net-mesh-cli
 # One test sells the real model of docs/guide/model.md, from an environment of its own.
 MODEL := $(VENV)/model/minilm/onnx/model_quantized.onnx
 
-.PHONY: demo test lint sim crash fuzz bench clean
+.PHONY: demo test test-tools lint sim crash fuzz bench clean
 
 demo: $(VENV)/.product
 	@$(BIN)/python docs/demo.py
 
-test: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN) $(MODEL)
+# This installs everything that the tests need. The parts are independent, so `make -j` is safe.
+test-tools: $(VENV)/.dev $(VENV)/net-0.37.0/.ready $(VENV)/net-0.45.1/.ready $(VENV)/a2a-0.3/.ready $(NET_CLI)/.ready $(CHAIN) $(MODEL)
+
+test: test-tools
 	@$(COMPILE)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
@@ -63,25 +71,22 @@ $(VENV)/.dev: $(VENV)/.product
 
 # One environment for each release of Net that the interop tests run against.
 $(VENV)/net-%/.ready: | $(VENV)/.product
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh==$*
+	$(call environment,$(@D),--only-binary :all: net-mesh==$*)
 	@touch $@
 
 # The gateway is tested with the previous version of A2A's SDK too, which has the same package name.
+OLD_A2A_SDK := a2a-sdk>=0.3.26,<0.4
 $(VENV)/a2a-0.3/.ready: | $(VENV)/.product
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --no-compile 'a2a-sdk>=0.3.26,<0.4'
+	$(call environment,$(@D),--no-compile '$(OLD_A2A_SDK)')
 	@touch $@
 
 $(NET_CLI)/.ready: | $(VENV)/.product
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --only-binary :all: net-mesh-cli==0.45.1
+	$(call environment,$(@D),--only-binary :all: net-mesh-cli==0.45.1)
 	@touch $@
 
 # If Hugging Face cannot be reached, that one test is skipped.
 $(MODEL): | $(VENV)/.product
-	$(PYTHON) -m venv $(VENV)/model
-	$(VENV)/model/bin/python $(PIP) --no-compile onnxruntime 'tokenizers<1' huggingface_hub
+	$(call environment,$(VENV)/model,--no-compile onnxruntime 'tokenizers<1' huggingface_hub)
 	-$(VENV)/model/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 \
 		tokenizer.json onnx/model_quantized.onnx --local-dir $(VENV)/model/minilm
 
