@@ -57,6 +57,7 @@ def load(path: Path) -> Config:
         unproved=sections.read_unproved(root),
         organisation=(organisation := read_organisation(root, identity)),
         settlement=payments.settlement,
+        accept_prepaid=payments.accept_prepaid,
         facilitator=payments.facilitator,
         wallet=payments.wallet,
         assets=payments.assets,

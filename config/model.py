@@ -84,6 +84,10 @@ class Price:
     metered: Annotated[bool, Setting()] = False  # The price is a ceiling.
 
 
+PREPAY_IDLE_SECS = 86_400
+MAX_PREPAY_IDLE_SECS = 14 * 86_400
+
+
 @frozen
 class SpendLimit:
     """An entry of [[spend]]: how much of one asset this node may pay, in atomic units."""
@@ -95,6 +99,10 @@ class SpendLimit:
     max_per_provider_per_day: Annotated[int | None, Setting()] = None
     # A purchase that costs more than this waits for the operator's approval.
     approve_above: Annotated[int | None, Setting()] = None
+    # The most that is kept on account at each tallynode in [[peers]]. With 0, nothing is.
+    prepay: Annotated[int, Setting()] = 0
+    # A balance that has not been used for this long is withdrawn.
+    prepay_idle_secs: Annotated[int, Setting()] = PREPAY_IDLE_SECS
 
 
 @frozen
@@ -326,6 +334,7 @@ class Config:
     unproved: Unproved = "address"
     organisation: OrganisationSettings | None = None
     settlement: Literal["mock", "x402"] | None = None
+    accept_prepaid: bool = True
     facilitator: FacilitatorSettings | None = None
     wallet: WalletSettings | None = None
     assets: Assets = Factory(Assets)

@@ -9,7 +9,14 @@ from tallynode.config import values
 from tallynode.config.assets import address_on, amount_of, read_assets, read_real_asset
 from tallynode.config.errors import how_to_install
 from tallynode.config.facilitator import read_facilitator
-from tallynode.config.model import FacilitatorSettings, Price, SpendLimit, WalletSettings
+from tallynode.config.model import (
+    MAX_PREPAY_IDLE_SECS,
+    PREPAY_IDLE_SECS,
+    FacilitatorSettings,
+    Price,
+    SpendLimit,
+    WalletSettings,
+)
 from tallynode.config.table import Table
 from tallynode.config.tokens import Asset, Assets
 from tallynode.config.wallet import read_wallet
@@ -23,6 +30,7 @@ _PRICE_FORMS = (
 _NEEDS_SETTLEMENT = 'needs a [payments] table with settlement = "mock" (moves no value) or "x402"'
 _ONLY_X402 = 'is only for settlement = "x402"'
 _EXTRA_MODULES = ("wallycore", "Crypto", "httpx")
+_idle_secs = values.integer(1, MAX_PREPAY_IDLE_SECS, " of seconds")
 
 
 @frozen
@@ -34,15 +42,17 @@ class Payments:
     wallet: WalletSettings | None = None
     assets: Assets = Factory(Assets)
     trust_facilitator: bool = False  # An EVM token may be sold with no chain to check payments on.
+    accept_prepaid: bool = True
 
 
 def read_payments(root: Table) -> Payments:
-    settlement = None
+    settlement, accept_prepaid = None, True
     if "payments" in root:
         table = root.table("payments")
         table.check_keys("[payments]")
         hint = 'write "x402" for real money, or "mock", which moves no value'
         settlement = table.required("settlement", _settlement, hint)
+        accept_prepaid = table.optional("accept_prepaid", values.boolean) is not False
         if settlement == "x402":
             if not all(map(find_spec, _EXTRA_MODULES)):
                 cause = f'"x402" needs the extra of that name; {how_to_install("x402")}'
@@ -53,13 +63,14 @@ def read_payments(root: Table) -> Payments:
                 read_wallet(table),
                 read_assets(root),
                 table.optional("trust_facilitator", values.boolean) or False,
+                accept_prepaid,
             )
         for key in table.data:
-            if key != "settlement":
+            if key not in ("settlement", "accept_prepaid"):
                 raise table.error(key, _ONLY_X402)
     if "assets" in root:
         raise root.error("assets", _ONLY_X402)
-    return Payments(settlement)
+    return Payments(settlement, accept_prepaid=accept_prepaid)
 
 
 def read_spend(root: Table, payments: Payments) -> tuple[SpendLimit, ...]:
@@ -78,7 +89,12 @@ def read_spend(root: Table, payments: Payments) -> tuple[SpendLimit, ...]:
             max_per_day=table.required("max_per_day", amount, hint),
             max_per_provider_per_day=table.optional("max_per_provider_per_day", amount),
             approve_above=table.optional("approve_above", amount),
+            prepay=table.optional("prepay", amount) or 0,
+            prepay_idle_secs=table.optional("prepay_idle_secs", _idle_secs) or PREPAY_IDLE_SECS,
         )
+        if limits[key].prepay and asset.is_evm and asset.rpc_url is None:
+            cause = "needs rpc_url in the asset's [[assets]] entry, to confirm withdrawals"
+            raise table.error("prepay", cause)
     return tuple(limits.values())
 
 

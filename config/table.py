@@ -34,6 +34,7 @@ _TABLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "[payments]": (
         *("settlement", "facilitator_url", "facilitator_token_file", "facilitator_auth"),
         *("wallet_key_file", "wallet_signer", "wallet_address", "trust_facilitator"),
+        "accept_prepaid",
     ),
     "facilitator_auth": ("kind", "key_id", "key_file"),
     "[[assets]]": (*_keys_of(Asset), "extra"),

@@ -18,16 +18,21 @@ from msgspec.structs import replace
 
 from tallynode.config.model import MayBuy, WorkerSettings
 from tallynode.journal import earnings
+from tallynode.journal import prepaid as accounts
+from tallynode.journal.prepaid import AccountKey, Figures, Posting, TopUp
 from tallynode.journal.values import AT_ONCE, History, Money, Owner, Tracking
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.hashes import purchase_hash
 from tallynode.wire.errors import Malformed
+from tallynode.wire.identity import node_id_of
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments import funding
+from tallynode.wire.payments import funding, prepaid
 from tallynode.wire.trust import Trust
 
 Key = tuple[Owner, str]  # The owner of a task, and the task id that the owner chose.
 PaymentState = Literal["settling", "settled", "refund_owed", "refunded"]
+
+_NOT_SALES = (funding.SERVICE_ID, *prepaid.BUILT_IN_SERVICES)
 
 
 class Phase(StrEnum):
@@ -146,6 +151,10 @@ class Payment(Struct, frozen=True, kw_only=True):
     # A transfer on the chain counts even if its nonce is not derived from the quote and the
     # facilitator's reply was lost. The paywall needs this, because its clients choose their nonces.
     trusts_chain: bool = False
+    # This is set if a prepaid balance has paid. The refund of a `task` goes back to that balance,
+    # and the refund of a `withdrawal` goes to the wallet that `payload` names.
+    prepaid: Literal["task", "withdrawal"] | None = None
+    voucher: bytes = b""  # This is empty for a withdrawal that this node made by itself.
 
     @property
     def refund(self) -> Money:
@@ -237,13 +246,22 @@ class Admission(Struct, frozen=True, kw_only=True):
 
     @property
     def is_funding(self) -> bool:
-        """Whether the payment funds a balance at this node's market, and is thus not income."""
-        return self.service == funding.SERVICE_ID
+        """Whether the payment funds a balance: a profile's at the market, or a prepaid one."""
+        return self.service in (funding.SERVICE_ID, prepaid.TOP_UP)
+
+    @property
+    def is_sale(self) -> bool:
+        """Whether the payment is income. Money that enters or leaves a balance is not."""
+        return self.service not in _NOT_SALES
 
     @property
     def is_credited(self) -> bool:
         """Whether this is a funding task whose payment has been credited to the balance."""
         return self.is_funding and self.launched
+
+    @property
+    def is_credited_to_market(self) -> bool:
+        return self.service == funding.SERVICE_ID and self.launched
 
 
 TABLES = """
@@ -421,13 +439,13 @@ def has_completed_purchase(db: Connection, owner: Owner) -> bool:
         "SELECT payment.body FROM admission JOIN payment ON payment.admission = id"
         " JOIN launch ON launch.admission = id WHERE owner_kind = ? AND owner_id = ?"
         " AND phase IN ('finished', 'retired') AND queue_from IS NULL AND state = ?"
-        " AND service != ? LIMIT ?"
+        " AND service NOT IN (?, ?, ?) LIMIT ?"
     )
     return any(
         load(body, Payment).charged
         for state, limit in (("settled", 1), ("refunded", 64))
         for (body,) in db.execute(
-            query, (owner.kind, owner.id, state, funding.SERVICE_ID, limit)
+            query, (owner.kind, owner.id, state, *_NOT_SALES, limit)
         ).fetchall()
     )
 
@@ -587,14 +605,34 @@ def save(db: Connection, old: Admission | None, new: Admission) -> None:
     if new.payment is not (old and old.payment):
         _save_payment(db, new)
         _count_earnings(db, old, new)
+    if posting := posting_of(new):
+        accounts.post(db, posting_of(old) if old else None, posting, new.updated_at)
     if new.launched and not (old and old.launched):
         db.execute(f"INSERT INTO launch VALUES ({_ID}, ?)", (*key, new.updated_at))
     if new.phase is Phase.RETIRED:
         db.execute(f"DELETE FROM output WHERE admission = {_ID}", key)
 
 
+def posting_of(admission: Admission) -> Posting | None:
+    """Return what an admission adds to its payer's prepaid account, if it adds anything."""
+    payment = admission.payment
+    is_top_up = admission.service == prepaid.TOP_UP and admission.launched
+    if payment is None or not (payment.prepaid or is_top_up):
+        return None
+    price = payment.price
+    key = AccountKey("provider", node_id_of(payment.payer), price.network, price.asset)
+    if is_top_up:
+        top_up = TopUp(payment.quote_id, payment.billing_event)
+        return Posting(key, Figures(price.units), payment.payer, top_up)
+    # The requester learns of a refund from its note, and so too of a withdrawal with no voucher.
+    awaits_note = payment.state != "settled" and not payment.note_delivered
+    if payment.prepaid == "withdrawal":
+        return Posting(key, Figures(-price.units, undecided=awaits_note and not payment.voucher))
+    return Posting(key, Figures(-payment.charged, undecided=awaits_note))
+
+
 def _count_earnings(db: Connection, old: Admission | None, new: Admission) -> None:
-    if (payment := new.payment) is None or new.is_funding:
+    if (payment := new.payment) is None or not new.is_sale:
         return
     before = old.payment.state if old and old.payment else None
     if payment.has_settled and before in (None, "settling"):

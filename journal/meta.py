@@ -16,7 +16,7 @@ MARKET_QUOTA = "market_quota"
 MARKET_MEMBERSHIPS = "market_memberships"
 # The recent tasks that were refunded after output was read; see node/provider/read_output.py.
 REFUNDED_READS = "refunded_reads"
-# The time of the latest restore from a backup.
+# The time of the latest restore from a backup. It is also the epoch of prepaid vouchers.
 RESTORED_AT = "restored_at"
 # Set by a restore, which may have undone withdrawals that were already paid out. While this value
 # is set, only the operator can withdraw.

@@ -8,13 +8,15 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tallynode.journal import prepaid as accounts
 from tallynode.journal import task_budgets
+from tallynode.journal.prepaid import AccountKey, Figures, Posting, TopUp
 from tallynode.journal.values import NEVER, History, Money, node_bytes
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.live import Question
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments import mock
+from tallynode.wire.payments import funding, mock, prepaid
 
 Key = tuple[int, str]  # An order is identified by its provider's node id and its task id.
 # What became of a result whose reference names an artifact. It is `due` until the daemon has `kept`
@@ -42,6 +44,10 @@ class OrderPhase(StrEnum):
     CLOSED = "closed"  # The operator closed the order.
 
 
+IN_DOUBT = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
+SETTLED = (OrderPhase.FINISHED, OrderPhase.REFUNDED, OrderPhase.CLOSED, OrderPhase.DENIED)
+
+
 class Refusal(Struct, frozen=True):
     """Why a step of an order failed. `reason` is for scripts, and `message` is for people."""
 
@@ -65,6 +71,7 @@ class Quoted(Struct, frozen=True, kw_only=True):
     reserved_until: int
     shown: str | None = None  # This is the price in its token's units, for the order's history.
     decided_by: int | None = None  # By this time the chain should show the payment's outcome.
+    prepaid: bool = False  # The payload is a voucher on a prepaid balance, and there is no quote.
 
     @property
     def label(self) -> str:
@@ -151,9 +158,33 @@ class Order(Struct, frozen=True, kw_only=True):
         return self.provider, self.brief.task_id
 
     @property
+    def is_completed(self) -> bool:
+        return self.state is not None and self.state.state == "completed"
+
+    @property
+    def is_prepaid(self) -> bool:
+        return self.quoted is not None and self.quoted.prepaid
+
+    @property
+    def is_top_up(self) -> bool:
+        return self.brief.service == prepaid.TOP_UP
+
+    @property
+    def is_withdrawal(self) -> bool:
+        return self.brief.service == prepaid.WITHDRAWAL
+
+    @property
+    def is_spend(self) -> bool:
+        """Money that enters or leaves a prepaid balance is not spend, unless a top-up is lost."""
+        if not self.is_top_up:
+            return not self.is_withdrawal
+        has_ended = self.phase in (OrderPhase.FINISHED, OrderPhase.CLOSED)
+        return has_ended and not self.is_completed and self.refund_due is None
+
+    @property
     def charged(self) -> int:
         """What was paid or may have been, less the refunds that have arrived or are due."""
-        if self.quoted is None or self.spent_on is None:
+        if self.quoted is None or self.spent_on is None or not self.is_spend:
             return 0
         return self.quoted.price.units - int(self.remainder or self.refund_due or 0)
 
@@ -368,16 +399,54 @@ def totals(db: Connection) -> dict[tuple[int, str, str], int]:
 def hold_of(order: Order | None) -> tuple[int, Money] | None:
     """Return the day and the amount with which the order counts against the limits, if it does.
 
-    A refund of real money frees the limits only once the chain shows it. For mock money there is no
-    proof but the provider's word, so a refund counts once it is due.
+    A refund of real money frees the limits only once the chain shows it. For mock money and for a
+    prepaid balance there is no proof but the provider's word, so a refund counts once it is due.
     """
-    if order is None or order.quoted is None or order.spent_on is None:
+    if order is None or order.quoted is None or order.spent_on is None or not order.is_spend:
         return None
     price = order.quoted.price
-    held = (
-        order.charged if price.network == mock.NETWORK else price.units - int(order.remainder or 0)
-    )
+    is_on_chain = price.network != mock.NETWORK and not order.quoted.prepaid
+    held = price.units - int(order.remainder or 0) if is_on_chain else order.charged
     return order.spent_on, price if held == price.units else replace(price, amount=str(held))
+
+
+def account_of(order: Order) -> AccountKey | None:
+    """Return the prepaid account that the order fills or draws on, if there is one."""
+    if order.is_top_up:
+        return AccountKey("requester", order.provider, *prepaid.top_up_asset(order.brief))
+    if order.quoted is None or not order.quoted.prepaid:
+        return None
+    price = order.quoted.price
+    return AccountKey("requester", order.provider, price.network, price.asset)
+
+
+def posting_of(order: Order | None) -> Posting | None:
+    """Return what an order adds to a prepaid account, if it adds anything."""
+    if order is None or (key := account_of(order)) is None:
+        return None
+    if order.is_top_up:
+        return _top_up_posting(order, key)
+    if order.quoted is None or (order.spent_on is None and order.phase is not OrderPhase.REFUNDED):
+        return None
+    amount, in_doubt = order.quoted.price.units, order.phase in IN_DOUBT
+    if order.is_withdrawal:
+        has_ended = order.phase in SETTLED and not (order.refund_due or order.refund_claim)
+        return Posting(key, Figures(-amount, 0 if has_ended else amount, undecided=in_doubt))
+    running = 0 if order.phase in SETTLED else order.charged
+    return Posting(key, Figures(-order.charged, running=running, undecided=in_doubt))
+
+
+def _top_up_posting(order: Order, key: AccountKey) -> Posting | None:
+    amount = funding.amount_in(order.brief.revision or "") or 0
+    if order.quoted is not None and order.spent_on is not None and order.is_completed:
+        top_up = TopUp(order.quoted.quote_id, order.billing_event)
+        return Posting(key, Figures(amount), order.quoted.payee, top_up)
+    if order.spent_on is None:
+        is_dropped = order.phase is OrderPhase.REFUSED and not order.driven
+        is_under_way = order.phase not in SETTLED and not is_dropped
+    else:
+        is_under_way = not order.is_spend
+    return Posting(key, Figures(in_transit=amount, undecided=1)) if is_under_way else None
 
 
 def _columns(order: Order) -> dict[str, object]:
@@ -417,6 +486,7 @@ def save(db: Connection, old: Order | None, new: Order) -> None:
             " WHERE provider = ? AND task_id = ?",
             (*changing, *key),
         )
+    accounts.post(db, posting_of(old), posting_of(new), new.updated_at)
     old_hold, new_hold = hold_of(old), hold_of(new)
     if old_hold == new_hold:
         return

@@ -25,6 +25,7 @@ from tallynode.journal import (
     orders,
     payouts,
     peers,
+    prepaid,
     provider_records,
     refunded_time,
     set_aside,
@@ -67,6 +68,7 @@ _FORMAT_4: tuple[str, ...] = (
     provider_records.FORMAT_4,
     task_budgets.FORMAT_4,
     task_claims.FORMAT_4,
+    prepaid.FORMAT_4,
 )
 
 # For each format, the SQL that produces it from the format before. The first step starts from an

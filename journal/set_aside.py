@@ -5,14 +5,15 @@ to take. `node/chain/set_aside.py` compares both with the chain. Each function r
 by a key, so that two readings can be merged without counting an amount twice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from sqlite3 import Connection
 
 from attrs import frozen
 
 from tallynode.journal import admissions, meta, payouts
+from tallynode.journal import prepaid as accounts
 from tallynode.journal.market import ledger
-from tallynode.wire.payments import evm, funding
+from tallynode.wire.payments import evm, funding, prepaid
 
 FORMAT_4 = """
 CREATE TABLE outflow (
@@ -43,6 +44,10 @@ def held_for_others(db: Connection, network: str, asset: str) -> dict[str, Claim
     This is the only definition of that money. The result is empty only if the node keeps no
     accounts for others in the token, and so does not need to look before it spends.
     """
+    return _held_for_market(db, network, asset) | _held_for_requesters(db, network, asset)
+
+
+def _held_for_market(db: Connection, network: str, asset: str) -> dict[str, Claim]:
     unit = meta.get(db, meta.MARKET_UNIT)
     if not isinstance(unit, bytes) or unit.lower() != f"{network} {asset}".encode().lower():
         return {}
@@ -50,15 +55,31 @@ def held_for_others(db: Connection, network: str, asset: str) -> dict[str, Claim
         Claim(payout.money.units, evm.payout_nonce(payout.id))
         for payout in payouts.owed_payouts(db)
     ]
-    # Funding is its payer's money until it is credited to a balance or refunded.
-    for admission in admissions.unaccounted(db, funding.SERVICE_ID):
+    claims += _unreturned(db, funding.SERVICE_ID, network, asset)
+    return {"balances": Claim(ledger.total_balance(db))} | _by_nonce(claims)
+
+
+def _held_for_requesters(db: Connection, network: str, asset: str) -> dict[str, Claim]:
+    claims = _by_nonce(
+        claim
+        for service in prepaid.BUILT_IN_SERVICES
+        for claim in _unreturned(db, service, network, asset)
+    )
+    balances = accounts.total(db, "provider", network, asset)
+    return claims if balances is None else {"prepaid": Claim(balances)} | claims
+
+
+def _unreturned(db: Connection, service: str, network: str, asset: str) -> Iterator[Claim]:
+    """Yield the payments that are their payers' money until they are credited or refunded."""
+    for admission in admissions.unaccounted(db, service):
         payment = admission.payment
         if payment is None or admission.is_credited or payment.state == "refunded":
             continue
-        if payment.has_settled or payment.sent:
+        price = payment.price
+        is_same_asset = (price.network, price.asset.lower()) == (network, asset.lower())
+        if is_same_asset and (payment.has_settled or payment.sent):
             nonce = evm.refund_nonce(payment.quote_id)
-            claims.append(Claim(payment.price.units, nonce, has_arrived=payment.has_settled))
-    return {"balances": Claim(ledger.total_balance(db))} | _by_nonce(claims)
+            yield Claim(price.units, nonce, has_arrived=payment.has_settled)
 
 
 def outflows(db: Connection, network: str, asset: str) -> dict[str, Claim]:

@@ -55,6 +55,12 @@ _FAULTY_ROWS = (
         "an invalid amount, or a task that never ran",
     ),
     ("outflow", f"{_not_amount('amount')} OR length(nonce) != 66", "an invalid amount or nonce"),
+    (
+        "prepaid_account",
+        f"{_not_node_id('peer')} OR {_not_amount('in_transit')} OR {_not_amount('running')}"
+        " OR role NOT IN ('provider', 'requester') OR undecided < 0",
+        "an invalid peer, role or figure",
+    ),
     ("spend", f"{_not_amount('total')} OR {_not_amount('carried')}", "an invalid amount"),
     (
         "choice",

@@ -233,9 +233,11 @@ class Node:
         self.nursery.start_soon(self.membership.store.reload, config.psk)
         self.mesh.set_address(config.advertise or config.listen)
         self.mesh.set_relay_rate(config.relay_bytes_per_sec)
-        if config.assets != old.assets:  # An order in doubt may now have a chain to ask.
-            with suppress(JournalUnavailable):
+        with suppress(JournalUnavailable):
+            if config.assets != old.assets:  # An order in doubt may now have a chain to ask.
                 self.requester.resume()
+            elif (config.spend, config.peers) != (old.spend, old.peers):
+                self.requester.balances.resume()
 
     def _resume(self) -> None:
         """Carry on with what the journal holds, at the start and after each failed commit."""

@@ -46,6 +46,7 @@ from tallynode.node.admin.routes import (
     offers,
     orders,
     peers,
+    prepaid,
     status,
     tasks,
     unresolved,
@@ -168,6 +169,7 @@ def admin_routes(
         *peers.routes(config, journal, node.mesh),
         *members.routes(config, journal, node.mesh, node.membership),
         *money.routes(config, journal, node.chain),
+        *prepaid.routes(config, journal, requester),
         *events.routes(
             config, node.observer.feed, partial(Watcher, node.nursery, node.provider, requester)
         ),

@@ -78,6 +78,7 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         updated_at=admission.updated_at // SECOND,
         charged=str(payment.charged if payment else 0),
         charged_text=_shown(config, payment.price, payment.charged) if payment else None,
+        prepaid=payment is not None and payment.prepaid == "task",
         **stake(payment.price if payment else admission.price, config.assets),
     )
 
@@ -130,6 +131,7 @@ def order_view(
         updated_at=order.updated_at // SECOND,
         charged=str(order.charged),
         charged_text=_shown(config, quoted.price, order.charged) if quoted else None,
+        prepaid=order.is_prepaid and not order.is_withdrawal,
         **stake(quoted.price if quoted else None, config.assets),
     )
 

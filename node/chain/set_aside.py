@@ -111,8 +111,8 @@ class SetAsideSigner:
         if (claimed := await self._journal.write(reserve)) is not None:
             raise MoneySetAside(
                 f"the wallet {self.address} has {asset.show(balance)} on {network}, but "
-                f"{asset.show(claimed)} is set aside for market members and for payments under "
-                f"way, so it cannot pay {asset.show(authorization.value)}"
+                f"{asset.show(claimed)} is set aside for the balances of others and for payments "
+                f"under way, so it cannot pay {asset.show(authorization.value)}"
             )
 
 

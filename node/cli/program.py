@@ -43,6 +43,7 @@ COMMANDS = {
     "order": ("order:order_group", "Buy step by step, and manage what this node bought."),
     "peers": ("peers:peers", "List each link with its path, round trip, loss and trust."),
     "ping": ("peers:ping", "Time the link to a peer, or say at which step linking fails."),
+    "prepaid": ("prepaid:prepaid_group", "List and withdraw prepaid balances."),
     "reload": ("run:reload", "Apply a changed config to the running daemon."),
     "restore": ("backup:restore", "Replace the journal with a backup."),
     "run": ("run:run", "Run the daemon in the foreground."),

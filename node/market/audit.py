@@ -53,7 +53,7 @@ def _admission_problems(db: Db, fundings: dict[str, Transfer], started: set[str]
             if admission.task_id not in started:
                 yield f"an agent ran {admission.task_id}, but no such task is marked as started"
             started.discard(admission.task_id)
-        elif admission.is_credited and admission.payment is not None:
+        elif admission.is_credited_to_market and admission.payment is not None:
             recorded, paid = fundings.pop(admission.payment.quote_id, None), admission.payment
             if recorded is None or recorded.amount != paid.price.units or paid.state != "settled":
                 yield f"the funding {admission.task_id!r} is not one settled payment fully credited"

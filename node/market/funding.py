@@ -5,12 +5,10 @@ the amount. This module only makes the terms. The provider takes the payment, an
 claims the task also credits the profile and completes the task.
 """
 
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 from tallynode.config.market import MAX_NAME_LENGTH
-from tallynode.config.model import Price, Service
+from tallynode.config.model import Price
 from tallynode.config.tokens import Assets
 from tallynode.journal.admissions import Admission, Terms
 from tallynode.journal.errors import JournalUnavailable
@@ -20,7 +18,7 @@ from tallynode.node.chain.clients import ChainClients
 from tallynode.node.market.context import MarketContext
 from tallynode.node.market.store import MarketStore
 from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.provider.catalog import terms_of
+from tallynode.node.provider.catalog import funding_terms
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
 from tallynode.wire.a2a.documents import Brief
@@ -28,13 +26,8 @@ from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.msgpack_codec import dump, load
-from tallynode.wire.payments.funding import SERVICE_ID, FundingRequest
-from tallynode.wire.payments.x402 import MAX_AMOUNT
+from tallynode.wire.payments.funding import BAD_AMOUNT, SERVICE_ID, FundingRequest, amount_in
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
-
-RETENTION_SECS = 7 * 86_400  # A payment whose task is not submitted in this time is refunded.
-MAX_OPEN = 1024
-MAX_OPEN_PER_PEER = 16
 
 
 def funding_transfer(admission: Admission) -> Transfer:
@@ -94,23 +87,9 @@ class Funding:
         if network is None or asset is None:
             why = "this market is in credits, which its operator deposits; it takes no payment"
             raise Refused("no_asset", why)
-        if not re.fullmatch("[1-9][0-9]{0,38}", wanted.amount) or int(wanted.amount) > MAX_AMOUNT:
-            raise Refused("bad_request", "the amount must be from 1 to 2^128 - 1")
+        if (amount := amount_in(wanted.amount)) is None:
+            raise Refused("bad_request", BAD_AMOUNT)
         if (name := context.actor(wanted.profile).name) != wanted.profile:
             raise Refused("bad_request", f"write the profile's name as {name!r}")
-        service = Service(
-            id=SERVICE_ID,
-            revision=wanted.amount,
-            price=self._price(network, asset, int(wanted.amount)),
-            executor="command",
-            argv=(),  # A funding task starts no process.
-            directory=Path(),
-            reservation_retention_secs=RETENTION_SECS,
-            retention_secs=RETENTION_SECS,
-            max_in_flight=MAX_OPEN,
-            max_reservations_per_peer=MAX_OPEN_PER_PEER,
-            max_prompt_bytes=MAX_NAME_LENGTH,
-            max_context_refs=0,
-            max_tags=0,
-        )
-        return terms_of(self._identity, service)
+        price = self._price(network, asset, amount)
+        return funding_terms(self._identity, SERVICE_ID, price, MAX_NAME_LENGTH)

@@ -49,7 +49,7 @@ class MarketSelling:
     def admission_changed(self, transaction: Transaction, old: Admission, new: Admission) -> None:
         if runs.is_run(new):
             runs.run_changed(self.context(transaction), old, new)
-        elif new.is_credited and not old.is_credited:
+        elif new.is_credited_to_market and not old.is_credited_to_market:
             # The claim of a funding task and its credit are one write, so neither happens alone.
             ledger.record(transaction.db, funding_transfer(new), new.updated_at)
             transaction.call_after_commit(lambda: self._store.note_change([]))

@@ -179,6 +179,11 @@ class Mesh:
         entry = self._context.directory.get(node_id, trio.current_time())
         return entry.name if entry else None
 
+    def entity(self, node_id: int) -> bytes | None:
+        """Return the public key of a linked node, if the node has announced or proved one."""
+        link = self._links.by_node.get(node_id)
+        return link.entity if link else None
+
     def announces_host(self, node_id: int, host: str | None) -> bool:
         """Return whether the node's signed announcement names this IP address as its own."""
         entry = self._context.directory.get(node_id, trio.current_time())

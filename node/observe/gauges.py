@@ -6,7 +6,7 @@ Reading them takes the same time however much history the journal holds.
 from attrs import Factory, define
 
 from tallynode.config.model import Config, SpendLimit
-from tallynode.journal import admissions, artifacts, orders
+from tallynode.journal import admissions, artifacts, orders, prepaid
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND, Money, Owner, day_of
@@ -32,6 +32,11 @@ class Gauges:
     awaiting_approval: int = 0
     artifact_bytes: int = 0
     unresolved_payouts: Size = _EMPTY
+    unresolved_balances: Size = _EMPTY
+
+
+def _size(since: list[int], now: int) -> Size:
+    return Size(len(since), max(0, now - min(since)) // SECOND if since else None)
 
 
 def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int) -> Gauges:
@@ -53,8 +58,9 @@ def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int
             for limit in config.spend
         }
         gauges.awaiting_approval = orders.awaiting_approval(db)
-        ages = [max(0, now - payout.asked_at) // SECOND for payout in payouts.overdue(db, now)]
-        gauges.unresolved_payouts = Size(len(ages), max(ages, default=None))
+        gauges.unresolved_payouts = _size([each.asked_at for each in payouts.overdue(db, now)], now)
+        since = [account.unresolved_since or now for account in prepaid.unresolved(db)]
+        gauges.unresolved_balances = _size(since, now)
 
     try:
         journal.read(read)

@@ -113,11 +113,7 @@ class Observer:
         self._queues.tasks.update(old, new)
         payment, old_payment = new.payment, old.payment if old else None
         # Most changes leave the payment's state alone, and then no money has moved.
-        if (
-            payment
-            and not (old_payment and old_payment.state == payment.state)
-            and not new.is_funding
-        ):
+        if payment and not (old_payment and old_payment.state == payment.state) and new.is_sale:
             asset = payment.price.network, payment.price.asset
             if payment.has_settled and not (old_payment and old_payment.has_settled):
                 self.totals.earned[asset] += payment.price.units
@@ -137,7 +133,7 @@ class Observer:
         self._queues.orders.update(old, new)
         # An order has `spent_on` for as long as its price counts against the spend limit.
         was_spent, is_spent = old is not None and old.spent_on is not None, new.spent_on is not None
-        if new.quoted and was_spent != is_spent:
+        if new.quoted and was_spent != is_spent and new.is_spend:
             price = new.quoted.price
             total = self.totals.spent if is_spent else self.totals.returned
             total[price.network, price.asset] += price.units

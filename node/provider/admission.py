@@ -6,13 +6,14 @@ trusted after it.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from attrs import evolve
 from msgspec.structs import replace
 
 from tallynode.journal import admissions
-from tallynode.journal.admissions import Admission, Key, Origin, Phase, SlotUsage, Terms
+from tallynode.journal.admissions import Admission, Key, Origin, Payment, Phase, SlotUsage, Terms
 from tallynode.journal.database import Db
 from tallynode.journal.values import Money, Owner
 from tallynode.node.access.guard import owned
@@ -48,6 +49,8 @@ from tallynode.wire.payments.rates import has_rates
 from tallynode.wire.trust import Trust
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_LAPSED = 64  # How many lapsed, unpaid reservations are kept for one peer and service.
 
@@ -119,6 +122,45 @@ class AdmissionControl:
         `on_reserved` runs in the transaction that makes the reservation.
         """
         key = owner, brief.task_id
+
+        def reserve(transaction: Transaction) -> PrepareReply:
+            reply = self._reserve(transaction, key, caller, brief, by_rate=by_rate)
+            if isinstance(reply, Admission):
+                reply = rules.reservation(reply, self._node_id)
+            if on_reserved is not None and isinstance(reply, Reservation):
+                on_reserved(transaction, transaction.require(key))
+            return reply
+
+        return await self._check_and_decide(key, caller, brief, reserve)
+
+    async def start_prepaid(
+        self, caller: Caller, brief: Brief, debit: Callable[[Transaction, Admission], Payment]
+    ) -> PrepareReply | None:
+        """Reserve, pay for and claim a task in one commit. Return None, or why nothing was done.
+
+        `debit` returns the payment from the caller's prepaid balance, or raises.
+        """
+        key = caller.owner, brief.task_id
+
+        def start(transaction: Transaction) -> PrepareReply | None:
+            def pay_and_claim(admission: Admission) -> Sequence[on.Event]:
+                payment = debit(transaction, admission)
+                return on.Debit(payment), self._claim(transaction, admission, payment.quote_id)
+
+            known = transaction.find(key)
+            if known and known.phase is Phase.RESERVED and rules.holds_slot(known, transaction.now):
+                terms = self._catalog.current(known)
+                if self._store.stopping or not self._has_slot(transaction, key[0], terms, known):
+                    return Busy()
+            started = self._reserve(transaction, key, caller, brief, pay_and_claim, by_rate=True)
+            return None if isinstance(started, Admission) else started
+
+        return await self._check_and_decide(key, caller, brief, start)
+
+    async def _check_and_decide(
+        self, key: Key, caller: Caller | None, brief: Brief, decide: Callable[[Transaction], T]
+    ) -> PrepareReply | T:
+        """Make the checks that come before a reservation, and then run its transaction."""
         known = self._store.get(key)
         if known is not None:
             owned(caller, known)
@@ -131,33 +173,37 @@ class AdmissionControl:
         if isinstance(terms, str):
             return Rejected(terms)
         try:
-            if (objection := await self.preflight(owner, brief, terms, known, caller)) is not None:
+            if (objection := await self.preflight(key[0], brief, terms, known, caller)) is not None:
                 return Rejected(objection)
         except Unhealthy as error:
             return Rejected(str(error))
         except NoAnswer:
             return Busy()
-
-        def reserve(transaction: Transaction) -> PrepareReply:
-            reply = self._reserve(transaction, key, caller, brief, by_rate)
-            if on_reserved is not None and isinstance(reply, Reservation):
-                on_reserved(transaction, transaction.require(key))
-            return reply
-
         try:
-            return await self._store.change(reserve)
+            return await self._store.change(decide)
         except FilesRefused as error:
             return Busy() if error.code == CROWDED else Rejected(str(error))
 
     def _reserve(
-        self, transaction: Transaction, key: Key, caller: Caller | None, brief: Brief, by_rate: bool
-    ) -> PrepareReply:
+        self,
+        transaction: Transaction,
+        key: Key,
+        caller: Caller | None,
+        brief: Brief,
+        next_events: Callable[[Admission], Sequence[on.Event]] = lambda _: (),
+        *,
+        by_rate: bool,
+    ) -> Admission | PrepareReply:
+        """Return the admission that holds a slot, or else the reply to a prepare.
+
+        `next_events` receives the reserved admission, and its events are part of the same write.
+        """
         if (known := transaction.find(key)) is not None:
             owned(caller, known)
             if reply := rules.prepared_already(known, brief, self._node_id):
                 return reply
             if rules.holds_slot(known, transaction.now):
-                return rules.reservation(known, self._node_id)
+                return transaction.apply(known, *next_events(known))
         if isinstance(terms := self._resolve(caller, brief), str):
             return Rejected(terms)
         if has_rates(terms.offer.pricing_terms):
@@ -177,12 +223,12 @@ class AdmissionControl:
             db, service = transaction.db, terms.offer.service_id
             for lapsed in admissions.lapsed(db, service, key[0], transaction.now, MAX_LAPSED):
                 transaction.apply(transaction.require(lapsed), on.Release())
-            reserved = self._add(transaction, key[0], caller, brief, terms)
-        else:
-            self._readmit_files(transaction, known, brief)
-            agreed = known.terms.offer.pricing_terms if known.terms else None
-            reserved = transaction.apply(known, on.Renew(agreed == terms.offer.pricing_terms))
-        return rules.reservation(reserved, self._node_id)
+            new = self._new_admission(transaction, key[0], caller, brief, terms)
+            return transaction.add(new, *next_events(new))
+        self._readmit_files(transaction, known, brief)
+        agreed = known.terms.offer.pricing_terms if known.terms else None
+        renewal = on.Renew(agreed == terms.offer.pricing_terms)
+        return transaction.apply(known, renewal, *next_events(known))
 
     async def submit(
         self, owner: Owner, caller: Caller | None, brief: Brief, proof: Proof
@@ -228,10 +274,12 @@ class AdmissionControl:
             if self._store.stopping or not self._has_slot(transaction, owner, terms, current):
                 return _AT_CAPACITY
             if current is None:
-                current = self._add(transaction, owner, caller, brief, terms)
-            elif is_free and not rules.holds_slot(current, transaction.now):
-                self._readmit_files(transaction, current, brief)
-            self._claim(transaction, current, proof.quote_id)
+                new = self._new_admission(transaction, owner, caller, brief, terms)
+                transaction.add(new, self._claim(transaction, new, proof.quote_id))
+            else:
+                if is_free and not rules.holds_slot(current, transaction.now):
+                    self._readmit_files(transaction, current, brief)
+                transaction.apply(current, self._claim(transaction, current, proof.quote_id))
             return Ack(brief.task_id, True)
 
         try:
@@ -320,8 +368,8 @@ class AdmissionControl:
         The caller must have checked in the same transaction that a slot is free. Raises
         FilesRefused.
         """
-        admission = self._add(transaction, owner, None, brief, replace(terms, price=None))
-        self._claim(transaction, replace(admission, hire_price=hire_price), None)
+        new = self._new_admission(transaction, owner, None, brief, replace(terms, price=None))
+        transaction.add(replace(new, hire_price=hire_price), self._claim(transaction, new, None))
 
     def _resolve(self, caller: Caller | None, brief: Brief) -> Terms | str:
         terms = self._catalog.resolve(brief)
@@ -377,7 +425,7 @@ class AdmissionControl:
             return evolve(usage, held=usage.held - ended, running=usage.running - ended)
         return usage
 
-    def _add(
+    def _new_admission(
         self,
         transaction: Transaction,
         owner: Owner,
@@ -388,16 +436,15 @@ class AdmissionControl:
         entity, origin = caller.entity if caller else None, _origin(owner, None, caller)
         self._files.admit(transaction.db, owner, origin, brief, terms)
         admission_id = self._random(16).hex()
-        return transaction.add(
-            lifecycle.reserve(owner, entity, brief, terms, admission_id, transaction.now, origin)
-        )
+        return lifecycle.reserve(owner, entity, brief, terms, admission_id, transaction.now, origin)
 
     def _readmit_files(self, transaction: Transaction, admission: Admission, brief: Brief) -> None:
         """A lapsed reservation may have lost its input files, and the room for its result."""
         terms = self._catalog.current(admission)
         self._files.admit(transaction.db, admission.owner, admission.origin, brief, terms)
 
-    def _claim(self, transaction: Transaction, admission: Admission, quote_id: str | None) -> None:
+    def _claim(
+        self, transaction: Transaction, admission: Admission, quote_id: str | None
+    ) -> on.Claim:
         spec = self._catalog.current(admission).executor_spec
-        external_run = rules.external_run_for(spec, transaction.now)
-        transaction.apply(admission, on.Claim(quote_id, external_run))
+        return on.Claim(quote_id, rules.external_run_for(spec, transaction.now))

@@ -1,13 +1,14 @@
 """The catalog: which services this node sells now, and on which terms."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Audience, Config, Price, Service
 from tallynode.journal.admissions import Admission, ExecutorSpec, Terms
 from tallynode.journal.values import Money
 from tallynode.node.executors.launcher import Program
-from tallynode.node.provider.manual_refunds import manual_refunds
+from tallynode.node.provider.manual_refunds import is_paid_to_wallet, manual_refunds
 from tallynode.node.provider.programs import VALIDATOR, catalog_programs, program_of
 from tallynode.node.provider.sandboxes import NodeFiles
 from tallynode.wire.a2a import advert, bodies, reasons
@@ -16,9 +17,13 @@ from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Bounds, Brief, Offer, capability
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import encode
-from tallynode.wire.payments import evm, funding, mock, rates
-from tallynode.wire.payments.terms import write_terms
-from tallynode.wire.payments.x402 import Requirements
+from tallynode.wire.payments import evm, funding, mock, prepaid, rates
+from tallynode.wire.payments.terms import read_terms, write_terms
+from tallynode.wire.payments.x402 import Requirements, read_requirements
+
+FUNDING_RETENTION_SECS = 7 * 86_400  # A funding that is not submitted in this time is refunded.
+MAX_OPEN_FUNDINGS = 1024
+MAX_OPEN_FUNDINGS_PER_PEER = 16
 
 _PAYMENT_TIMEOUT_SECS = 60  # x402 requires this field, and Net does not use it.
 
@@ -109,6 +114,42 @@ def terms_of(identity: Identity, service: Service) -> Terms:
     )
 
 
+def funding_terms(identity: Identity, service_id: str, price: Price, prompt_bytes: int) -> Terms:
+    """Return the terms of a task that pays into a balance. Its revision is its amount."""
+    service = Service(
+        id=service_id,
+        revision=str(price.amount),
+        price=price,
+        executor="command",
+        argv=(),  # A funding task starts no process.
+        directory=Path(),
+        reservation_retention_secs=FUNDING_RETENTION_SECS,
+        retention_secs=FUNDING_RETENTION_SECS,
+        max_in_flight=MAX_OPEN_FUNDINGS,
+        max_reservations_per_peer=MAX_OPEN_FUNDINGS_PER_PEER,
+        max_prompt_bytes=prompt_bytes,
+        max_context_refs=0,
+        max_tags=0,
+    )
+    return terms_of(identity, service)
+
+
+def _prepaid_prices(config: Config) -> dict[tuple[str, str], Price]:
+    """Return a price for each asset in which this node keeps balances, by network and asset.
+
+    Real money must arrive in the node's own wallet, where it can be set aside and sent back.
+    """
+    found = {}
+    for service in config.services if config.accept_prepaid else ():
+        for price in service.prices:
+            asset = config.assets.find(price.network, price.asset)
+            if price.network == mock.NETWORK or (
+                asset and asset.is_eip3009 and asset.rpc_url and is_paid_to_wallet(config, price)
+            ):
+                found[price.network, price.asset.lower()] = price
+    return found
+
+
 def _advert(terms: Terms, service: Service) -> advert.Advert:
     prices = tuple((price.network, price.asset, price.amount) for price in terms.prices)
     each_rate = tuple(map(_rate, service.prices))
@@ -132,13 +173,14 @@ class Catalog:
     """The terms of every configured service.
 
     Several revisions of a service can be `served` at once. Only the last of them in the config is
-    `described` to requesters. `funding_terms` is given on a node that has a market.
+    `described` to requesters. On a node that has a market, `market_terms` gives the terms of a
+    task that funds a profile.
     """
 
     def __init__(
-        self, config: Config, funding_terms: Callable[[Brief], Terms | str | None] | None = None
+        self, config: Config, market_terms: Callable[[Brief], Terms | str | None] | None = None
     ) -> None:
-        self._funding_terms = funding_terms
+        self._market_terms = market_terms
         self.replace(config)
 
     def replace(self, config: Config) -> None:
@@ -149,8 +191,9 @@ class Catalog:
             for service in services
         }
         described = {service_id: terms for (service_id, _), terms in served.items()}
-        if funding.SERVICE_ID in described:
-            raise ConfigError(config.path, "services", f"the id {funding.SERVICE_ID!r} is reserved")
+        for reserved in (funding.SERVICE_ID, *prepaid.BUILT_IN_SERVICES):
+            if reserved in described:
+                raise ConfigError(config.path, "services", f"the id {reserved!r} is reserved")
         offers = [described[service_id].offer for service_id in sorted(described)]
         if (cause := _paging_problem(offers)) is not None:
             raise ConfigError(config.path, "services", cause)
@@ -160,6 +203,8 @@ class Catalog:
             (manual.service.id, manual.service.revision) for manual in manual_refunds(config)
         }
         self.assets = config.assets
+        self._identity = config.identity
+        self._prepaid_prices = _prepaid_prices(config)
         self._node_files = NodeFiles(config)
         self._programs = catalog_programs(served.values(), self._node_files)
         defaults = [served[service.id, service.revision] for service in services if service.default]
@@ -213,10 +258,14 @@ class Catalog:
         """Return the terms on which a new brief is admitted, or the reason for refusing it."""
         if brief.service is None and self._default is not None:
             terms = self._default
-        elif brief.service == funding.SERVICE_ID and self._funding_terms is not None:
-            if not isinstance(offered := self._funding_terms(brief), Terms):
+        elif brief.service == funding.SERVICE_ID and self._market_terms is not None:
+            if not isinstance(offered := self._market_terms(brief), Terms):
                 return offered or reasons.no_service(brief.service)
             terms = offered
+        elif brief.service == prepaid.TOP_UP:
+            if isinstance(top_up := self.top_up_terms(brief), str):
+                return top_up
+            terms = top_up
         elif brief.service not in self.described:
             return reasons.no_service(brief.service)
         elif (found := self.served.get((brief.service, brief.revision or ""))) is not None:
@@ -225,6 +274,29 @@ class Catalog:
             current = self.described[brief.service].offer.revision
             return reasons.stale_revision(brief.revision, current)
         return reasons.out_of_bounds(brief, terms.offer.bounds) or terms
+
+    def top_up_terms(self, brief: Brief) -> Terms | str:
+        """Return the terms of a top-up of a prepaid balance, or the reason for refusing it."""
+        network, asset = prepaid.top_up_asset(brief)
+        if (sold := self._prepaid_prices.get((network, asset.lower()))) is None:
+            return "this node keeps no prepaid balance in that asset"
+        if (amount := funding.amount_in(brief.revision or "")) is None:
+            return funding.BAD_AMOUNT
+        price = Price(sold.network, sold.asset, amount, sold.pay_to, sold.extra)
+        return funding_terms(self._identity, prepaid.TOP_UP, price, prepaid.MAX_PROMPT_BYTES)
+
+    def prepaid_payee(self, network: str, asset: str) -> str | None:
+        """Return the payee of the prices that a balance in this asset can pay, if there are any."""
+        price = self._prepaid_prices.get((network, asset.lower()))
+        return (price.pay_to or str(self._identity.node_id)) if price else None
+
+    def takes_prepaid(self, admission: Admission, price: Money) -> bool:
+        """Whether the reservation offers this price, and a balance may pay that price."""
+        payee, terms = self.prepaid_payee(price.network, price.asset), admission.terms
+        if payee is None or terms is None or price not in terms.prices or not admission.is_sale:
+            return False
+        template = read_terms(terms.offer.pricing_terms or "").accepts[terms.prices.index(price)]
+        return read_requirements(template).pay_to.lower() == payee.lower()
 
     def audiences(self, offer: Offer) -> list[Audience]:
         """Return the allow lists of this revision and of the described one.

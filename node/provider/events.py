@@ -37,6 +37,13 @@ class Pay:
 
 
 @frozen
+class Debit:
+    """The requester's prepaid balance pays for its reservation. The payment is settled already."""
+
+    payment: Payment
+
+
+@frozen
 class Progressed:
     """A payment or refund has advanced or met an obstacle, and is still undecided."""
 
@@ -183,6 +190,7 @@ Event = (
     Renew
     | Release
     | Pay
+    | Debit
     | Progressed
     | Settled
     | PaymentDeclined

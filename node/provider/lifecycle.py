@@ -22,6 +22,7 @@ A paid task normally goes from left to right. A free task is claimed straight fr
 The other phases are for tasks that leave this path:
 
     RESERVED        -- Release, Due ------------------>  (the record is deleted)
+    RESERVED        -- Debit, from a prepaid balance ->  PAID
     SETTLING        -- PaymentDeclined --------------->  RESERVED
     PAID            -- Restarted --------------------->  STRANDED
     STRANDED        -- Claim ------------------------->  RUNNING
@@ -33,8 +34,8 @@ The other phases are for tasks that leave this path:
     INTERRUPTED, REVOKED, once refunded -- Due, Forget -->  RETIRED
 
 There are two special cases. A task with an `external_run` stays RUNNING across a restart, because
-its work goes on elsewhere and the daemon re-attaches to that work. A task that funds a market
-balance runs nothing, so its claim takes it straight to FINISHED.
+its work goes on elsewhere and the daemon re-attaches to that work. A task that pays into a balance
+or withdraws from one runs nothing, so its claim takes it straight to FINISHED.
 
 The payment
 -----------
@@ -240,6 +241,9 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case Phase.RESERVED, on.Pay(offered) if terms and offered.price in terms.prices:
             changes = {"phase": Phase.SETTLING, "payment": offered, "price": offered.price}
             return AdmissionTransition("payment received", changes, Effect.SETTLE)
+        case Phase.RESERVED, on.Debit(debit) if terms and debit.price in terms.prices:
+            changes = {"phase": Phase.PAID, "payment": debit, "price": debit.price}
+            return AdmissionTransition(f"paid {debit.price} from the prepaid balance", changes)
         case _, on.Progressed(note, later) if pending_effect(admission) and later.state == money:
             return AdmissionTransition(note, {"payment": later})
         case _, on.Settled() as settled if payment and money == "settling":
@@ -252,6 +256,10 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case _, on.Claim(quote_id, new_run) if _may_launch(admission, quote_id):
             if admission.is_funding:
                 return AdmissionTransition("credited", _credit(admission, now))
+            if payment and payment.prepaid == "withdrawal":
+                outcome = State("completed", result_ref=f"withdrawn {payment.price}")
+                changes = _finish(admission, outcome, now) | {"launched": True}
+                return _owe_refund(payment, "withdrawn; refund owed", changes)
             changes = {
                 "phase": Phase.RUNNING,
                 "launched": True,
@@ -317,7 +325,8 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
             changes = _finish(admission, admission.outcome, now)
             return AdmissionTransition("unresolved at its deadline; closed", changes)
         case _, on.Refund() if admission.is_credited:
-            why = "this payment is in a market balance; its owner takes it out by `market withdraw`"
+            command = "market withdraw" if admission.is_credited_to_market else "prepaid withdraw"
+            why = f"this payment is in a balance; its owner takes it out by `{command}`"
             raise Refused("wrong_state", why)
         case phase, on.Refund() if payment and money == "settled" and phase is not Phase.RUNNING:
             changes = _REVOKED if phase in AWAITING_SUBMIT else {}
@@ -458,7 +467,7 @@ def _retire(admission: Admission) -> AdmissionChanges:
 
 
 def _credit(admission: Admission, now: int) -> AdmissionChanges:
-    """Finish a funding task. The market credits the balance in the same transaction."""
+    """Finish a funding task. Its balance is credited in the same transaction."""
     if admission.payment is None or admission.payment.state != "settled":
         why = "this task has no settled payment to credit; resolve it as failed"
         raise Refused("wrong_state", why)

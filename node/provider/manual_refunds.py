@@ -31,12 +31,18 @@ def manual_refunds(config: Config) -> Iterator[ManualRefund]:
                 yield ManualRefund(service, price.network, cause)
 
 
+def is_paid_to_wallet(config: Config, price: Price) -> bool:
+    if (wallet := config.wallet) is None:
+        return False
+    address = wallet.address if wallet.key is None else KeySigner(wallet.key).address
+    return evm.same(address or "", price.pay_to or "")
+
+
 def _obstacle(config: Config, price: Price) -> str | None:
     asset, wallet = config.assets.find(price.network, price.asset), config.wallet
     if wallet is None or asset is None or not asset.is_evm:
         return "the node has no wallet for that network"
-    address = wallet.address if wallet.key is None else KeySigner(wallet.key).address
-    if evm.same(address or "", price.pay_to or ""):
+    if is_paid_to_wallet(config, price):
         return None
     if asset.max_refunds_per_day and asset.max_refunds_per_day >= price.amount:
         return None

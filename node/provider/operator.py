@@ -182,6 +182,8 @@ class Operator:
         if payment is None or payment.state != needed:
             found = f"the payment is {payment.state}" if payment else "the task has no payment"
             raise Refused("wrong_state", f"{found}; `{finding}` is for a payment that is {needed}")
+        if payment.prepaid == "task":
+            raise Refused("wrong_state", "this refund goes to a prepaid balance, with no transfer")
         settler = self._settlers.for_network(payment.price.network)
         if objection := settler.operator_objection(payment, as_unpaid=finding == "not_paid"):
             raise Refused("wrong_state", objection)

@@ -10,6 +10,7 @@ A paid task passes through the parts in this order:
 5. launch: `launch` runs the task and records its outcome, and `notify` tells the requester.
 
 Each of these steps that changes the admission is an event in `lifecycle`, committed by `store`.
+For a task that a prepaid balance pays, `prepaid/` makes steps 1 to 4 one call and one commit.
 For a task that is bought at the paywall, `web_sales` takes the requester's part in these steps.
 """
 
@@ -46,6 +47,9 @@ from tallynode.node.provider.manual_refunds import manual_refunds
 from tallynode.node.provider.notify import CompletionNotifier
 from tallynode.node.provider.operator import Operator
 from tallynode.node.provider.pay import PayService
+from tallynode.node.provider.prepaid.service import PrepaidService
+from tallynode.node.provider.prepaid.vouchers import Vouchers
+from tallynode.node.provider.prepaid.withdrawals import return_abandoned
 from tallynode.node.provider.quotes import QuoteService
 from tallynode.node.provider.refund_notes import deliver_notes, deliver_to_linked_peers
 from tallynode.node.provider.results import ResultTracker
@@ -59,7 +63,7 @@ from tallynode.node.settlement.x402.settler import X402Settler
 from tallynode.wire import artifacts
 from tallynode.wire.a2a import extensions, live
 from tallynode.wire.a2a.documents import Brief, Record
-from tallynode.wire.payments import pay, quote
+from tallynode.wire.payments import pay, prepaid, quote
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +116,7 @@ class Provider:
         self._mesh = mesh
         self._launcher = launcher
         self._on_change = on_change
+        self._random = random
         identity = config().identity
 
         self.catalog = catalog = Catalog(config(), market.funding_terms if market else None)
@@ -174,6 +179,8 @@ class Provider:
         )
         quotes = QuoteService(identity, store, settlers, access, counters)
         payments = PayService(identity, store, quotes, transfers, settlers, access, counters)
+        vouchers = Vouchers(identity, store, catalog, admission, random, counters)
+        balances = PrepaidService(identity, store, catalog, vouchers, access, counters)
         blobs = BlobService(
             artifact_store, self.files, admission.terms_for, results, access, counters
         )
@@ -181,6 +188,7 @@ class Provider:
             mesh.serve_protected(name, handler)
         mesh.serve(quote.SERVICE, quotes.handle)
         mesh.serve(pay.SERVICE, payments.handle)
+        mesh.serve_protected(prepaid.SERVICE, access.reporting_denials(balances.handle))
         mesh.serve_protected(artifacts.SERVICE, access.reporting_denials(blobs.handle))
         mesh.serve_protected(extensions.AWAIT, access.checking_session(self._notifier.handle_await))
         mesh.serve_protected(extensions.STORED, access.reporting_denials(results.handle_stored))
@@ -224,6 +232,8 @@ class Provider:
         self._nursery.start_soon(recovery.sweep, self.store)
         self._nursery.start_soon(deliver_notes, self.store, self._mesh)
         self._nursery.start_soon(self.results.run)
+        identity = self._config().identity
+        self._nursery.start_soon(return_abandoned, identity, self.store, self._random)
         self._nursery.start_soon(self._apply_refund_settings)
 
     def resume(self) -> None:

@@ -41,10 +41,9 @@ class Transaction:
         self._changes: list[tuple[Admission | None, Admission | None, Effect | None]] = []
         self._callbacks: list[Callable[[], None]] = []
 
-    def add(self, admission: Admission) -> Admission:
-        admissions.save(self.db, None, admission)
-        self._changes.append((None, admission, None))
-        return admission
+    def add(self, admission: Admission, *events: Event) -> Admission:
+        """Store a new admission, after applying any events to it."""
+        return self._apply(None, admission, events)
 
     def find(self, key: Key) -> Admission | None:
         return admissions.get(self.db, key)
@@ -54,17 +53,32 @@ class Transaction:
             raise no_such_task(key)
         return admission
 
-    def apply(self, old: Admission, event: Event) -> Admission:
-        """Apply an event and return the changed admission, or `old` if the event deleted it."""
-        new, effect = lifecycle.step(old, event, self.now)
-        if new is None:
-            admissions.delete(self.db, old.key)
-        else:
-            admissions.save(self.db, old, new)
-            if self._in_transaction is not None:
+    def apply(self, old: Admission, *events: Event) -> Admission:
+        """Apply events and return the changed admission, or `old` if an event deleted it."""
+        return self._apply(old, old, events) if events else old
+
+    def _apply(
+        self, stored: Admission | None, first: Admission, events: tuple[Event, ...]
+    ) -> Admission:
+        """Write the row once, however many events there are. A refused event changes nothing."""
+        steps: list[tuple[Admission, Admission, Effect | None]] = []
+        current = first
+        for event in events:
+            new, effect = lifecycle.step(current, event, self.now)
+            if new is None:
+                admissions.delete(self.db, first.key)
+                self._changes.append((first, None, None))
+                return first
+            steps.append((current, new, effect))
+            current = new
+        admissions.save(self.db, stored, current)
+        if self._in_transaction is not None:
+            for old, new, _ in steps:
                 self._in_transaction(self, old, new)
-        self._changes.append((old, new, effect))
-        return new or old
+        if stored is None:
+            self._changes.append((None, first, None))
+        self._changes += steps
+        return current
 
     def call_after_commit(self, callback: Callable[[], None]) -> None:
         """Run `callback` once this transaction is on disk, and never if it is rolled back."""

@@ -10,6 +10,7 @@ from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Key, Payment, PaymentChanges, PaymentState
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.values import Money
 from tallynode.node.provider import events as on
 from tallynode.node.provider import lifecycle
 from tallynode.node.provider.events import Effect
@@ -26,8 +27,10 @@ from tallynode.node.settlement.settler import (
     Unsendable,
 )
 from tallynode.node.support.aio import retry_on
+from tallynode.wire.a2a.documents import capability
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
+from tallynode.wire.payments import prepaid
 from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.facilitator import AMOUNT_TOO_LOW
 from tallynode.wire.payments.refund import RefundNote, write_note
@@ -37,24 +40,52 @@ log = logging.getLogger(__name__)
 MAX_ATTEMPTS_AT_ONCE = 32
 
 
+def _receipt(identity: Identity, payment: Payment, transaction_id: str, now: int) -> str:
+    return write_billing(
+        identity,
+        payer=payment.payer.hex(),
+        capability=payment.capability,
+        quote_id=payment.quote_id,
+        network=payment.price.network,
+        asset=payment.price.asset,
+        amount=payment.price.units,
+        transaction=transaction_id,
+        now_ns=now,
+    )
+
+
+def paid_by_voucher(
+    identity: Identity,
+    admission: Admission,
+    *,
+    payer: bytes,
+    price: Money,
+    voucher_id: str,
+    voucher: bytes,
+    now: int,
+) -> Payment:
+    """Return the payment, with its signed receipt, by which a prepaid balance pays for a task."""
+    payment = Payment(
+        state="settled",
+        quote_id=voucher_id,
+        payer=payer,
+        capability=capability(identity.node_id, admission.service),
+        price=price,
+        paid_at=now,
+        transaction=prepaid.TRANSACTION,
+        prepaid="task",
+        voucher=voucher,
+    )
+    return payment.changed(billing_event=_receipt(identity, payment, prepaid.TRANSACTION, now))
+
+
 def success_event(
     identity: Identity, payment: Payment, transaction_id: str, now: int
 ) -> on.Settled | on.Refunded:
     """Sign the receipt or the refund note for a transfer that has succeeded."""
     price = payment.price
     if payment.state == "settling":
-        billing_event = write_billing(
-            identity,
-            payer=payment.payer.hex(),
-            capability=payment.capability,
-            quote_id=payment.quote_id,
-            network=price.network,
-            asset=price.asset,
-            amount=price.units,
-            transaction=transaction_id,
-            now_ns=now,
-        )
-        return on.Settled(transaction_id, billing_event)
+        return on.Settled(transaction_id, _receipt(identity, payment, transaction_id, now))
     try:
         billing_event_id = read_billing(payment.billing_event or "").billing_event_id
     except Malformed:  # A payment that was imported from Net may have no receipt.
@@ -108,6 +139,8 @@ class PaymentTransfer:
         self._is_retry = True
         if self.payment.state == "settling":
             return await self._settler.collect(self)
+        if self.payment.prepaid == "task":  # The balance has the refund already.
+            return prepaid.TRANSACTION
         try:
             return await self._settler.refund(self) if self.payment.refund.units else ""
         except Unsendable as refusal:

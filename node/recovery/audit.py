@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tallynode.journal import admissions, backup, earnings, orders, table_checks
+from tallynode.journal import prepaid as accounts
 from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, OrderPhase
+from tallynode.journal.prepaid import NOTHING, AccountKey, Figures, Posting
 from tallynode.journal.values import NEVER
 from tallynode.node.artifacts import tasks as files
 from tallynode.node.market import audit as market
 from tallynode.node.provider import lifecycle as selling
+from tallynode.node.recovery import balances
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester.selection import choice
 from tallynode.wire import json_codec
@@ -20,6 +23,7 @@ from tallynode.wire.a2a import hashes
 from tallynode.wire.admin.maintenance import Audit
 from tallynode.wire.artifacts import ref_of
 from tallynode.wire.errors import Malformed
+from tallynode.wire.payments import prepaid
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.http import PaymentSignature
 from tallynode.wire.payments.quote import read_quote
@@ -35,9 +39,18 @@ _SPENDING = tuple(
 )
 
 
+def _voucher_problems(voucher: bytes, voucher_id: str) -> Iterator[str]:
+    """Check a voucher, if there is one. Raises Malformed."""
+    if voucher:
+        prepaid.read_voucher(voucher)
+        if prepaid.voucher_id(voucher) != voucher_id:
+            yield "the stored voucher is not the one that paid"
+
+
 def _payment_problems(payment: Payment) -> Iterator[str]:
     agreed = payment.quote_id, payment.payer.hex(), payment.price.amount, payment.price.asset
     try:
+        yield from _voucher_problems(payment.voucher, payment.quote_id)
         if payment.billing_event is not None:
             bill = read_billing(payment.billing_event)
             if (bill.quote_id, bill.payer, bill.amount, bill.asset) != agreed:
@@ -93,7 +106,9 @@ def _order_problems(db: Db, order: Order) -> Iterator[str]:
         if order.phase in _SPENDING and order.spent_on is None:
             yield f"the order is {order.phase}, yet counts against no spend limit"
         try:
-            if order.web is not None:
+            if order.quoted.prepaid:
+                yield from _voucher_problems(order.quoted.payload, order.quoted.quote_id)
+            elif order.web is not None:
                 json_codec.decode(order.quoted.quote, PaymentSignature)
             elif read_quote(order.quoted.quote).quote_id != order.quoted.quote_id:
                 yield "the stored quote does not have the order's quote id"
@@ -118,7 +133,7 @@ def _earned(admission: Admission) -> Iterator[tuple[tuple[str, ...], int]]:
     if (
         (payment := admission.payment) is not None
         and payment.state != "settling"
-        and not admission.is_funding
+        and admission.is_sale
     ):
         for column in ("paid", "refunded") if payment.state == "refunded" else ("paid",):
             key = admission.service, payment.price.network, payment.price.asset, column
@@ -145,6 +160,11 @@ def audit(db: Db) -> Audit:
     spend: Counter[tuple[int, str, str]] = Counter()
     spend_by_provider: Counter[tuple[int, int, str, str]] = Counter()
     earned: Counter[tuple[str, ...]] = Counter()
+    posted: dict[AccountKey, Figures] = {}
+
+    def post(posting: Posting | None) -> None:
+        if posting is not None:
+            posted[posting.key] = posted.get(posting.key, NOTHING).plus(posting.figures)
 
     def report(subject: str, problems: Iterator[str]) -> None:
         if len(result.problems) < MAX_PROBLEMS:
@@ -156,15 +176,18 @@ def audit(db: Db) -> Audit:
             result.tasks += 1
             report(f"task {task.task_id!r} of {task.owner}", _task_problems(db, task))
             earned.update(dict(_earned(task)))
+            post(admissions.posting_of(task))
         for order in orders.everything(db):
             result.orders += 1
             subject = f"order {order.brief.task_id!r} with {order.provider}"
             report(subject, _order_problems(db, order))
+            post(orders.posting_of(order))
             if (hold := orders.hold_of(order)) is not None:
                 day, price = hold
                 spend[day, price.network, price.asset] += price.units
                 spend_by_provider[day, order.provider, price.network, price.asset] += price.units
         report("buy any", islice(choice.problems(db), MAX_PROBLEMS))
+        report("prepaid", islice(balances.problems(accounts.everything(db), posted), MAX_PROBLEMS))
         report("market", islice(market.problems(db), MAX_PROBLEMS))
         if (+spend, +spend_by_provider) != (orders.totals(db), orders.provider_totals(db)):
             result.problems.append("the daily spend totals are not the sums of the orders")

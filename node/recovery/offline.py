@@ -26,6 +26,7 @@ from tallynode.node.provider import events as sale
 from tallynode.node.provider import lifecycle as selling
 from tallynode.node.provider.catalog import Catalog
 from tallynode.node.provider.store import Transaction
+from tallynode.node.recovery import balances
 from tallynode.node.recovery.backup import (
     damaged_artifacts,
     require_safe_destination,
@@ -134,7 +135,9 @@ def quarantine(db: Db, now: int) -> dict[str, Any]:
     for task in tasks:
         if not task.restored:
             Transaction(db, now).apply(task, sale.Restored())
+    meta.put(db, meta.RESTORED_AT, now)
     _quarantine_market(db, now)
+    balances.quarantine(db, now)
     peers.drop_contacts(db)
     bought = list(orders.unfinished(db))
     for order in bought:
@@ -149,7 +152,6 @@ def _quarantine_market(db: Db, now: int) -> None:
     An agent may have run a task since the backup, and delivered work may have been disputed. So no
     agent starts a task, no deadline passes, and withdrawals wait for the operator.
     """
-    meta.put(db, meta.RESTORED_AT, now)  # For this node's agents at the markets of peers.
     if meta.get(db, meta.MARKET_UNIT) is not None:
         meta.put(db, meta.PAYOUTS_HELD, now)
     open_tasks = [

@@ -23,8 +23,9 @@ from tallynode.journal.values import NEVER, SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.executors.launcher import Launcher, NoAnswer, Program
 from tallynode.node.recovery import unresolved
+from tallynode.node.recovery.balances import balance_entries
 from tallynode.node.support.logs import fields
-from tallynode.wire.admin.unresolved import PayoutEntry, UnresolvedQueues
+from tallynode.wire.admin.unresolved import BalanceEntry, PayoutEntry, UnresolvedQueues
 from tallynode.wire.json_codec import encode
 
 log = logging.getLogger(__name__)
@@ -193,8 +194,8 @@ class QueueWatcher:
         self._now = now_ns
         self._config = config
         self._has_started = False
-        self._payouts_last_time: set[str] = set()
-        self._payouts_alerted: set[str] = set()
+        self._others_last_time: set[str] = set()  # These two hold payouts and balances.
+        self._others_alerted: set[str] = set()
 
     def reload(self) -> None:
         """Call this at the start, and after a failed commit, which may have reached the disk."""
@@ -227,14 +228,19 @@ class QueueWatcher:
         if more := task_count - len(tasks) + order_count - len(orders):
             log.warning("%d more tasks and orders are unresolved; see `unresolved`", more)
 
-    def _new_payouts(self, now: int) -> list[PayoutEntry]:
-        """The sender of a payout logs its own failures, so payouts are read only for an alert."""
+    def _new_payouts_and_balances(self, now: int) -> tuple[list[PayoutEntry], list[BalanceEntry]]:
+        """Such entries are logged where they arise, so they are read here only for an alert."""
         assets = self._config().assets
         payouts = self._journal.read(lambda db: unresolved.payout_entries(db, now, assets))
-        found = {payout.id for payout in payouts}
-        found_twice, self._payouts_last_time = found & self._payouts_last_time, found
-        self._payouts_alerted &= found
-        return [payout for payout in payouts if payout.id in found_twice - self._payouts_alerted]
+        balances = self._journal.read(lambda db: balance_entries(db, now, assets))
+        found = {*map(_name, payouts), *map(_name, balances)}
+        found_twice, self._others_last_time = found & self._others_last_time, found
+        self._others_alerted &= found
+        new = found_twice - self._others_alerted
+        return (
+            [payout for payout in payouts if _name(payout) in new],
+            [balance for balance in balances if _name(balance) in new],
+        )
 
     async def _alert(self, command: tuple[str, ...]) -> None:
         """Give the command the entries that it has not had yet, if there are any."""
@@ -242,21 +248,22 @@ class QueueWatcher:
         try:
             tasks, confirm_tasks = self.tasks.next_alert(now)
             orders, confirm_orders = self.orders.next_alert(now)
-            payouts = self._new_payouts(now)
+            payouts, balances = self._new_payouts_and_balances(now)
         except JournalUnavailable:
             return
-        if tasks or orders or payouts:
+        if tasks or orders or payouts or balances:
             document = UnresolvedQueues(
                 [unresolved.task_entry(admission, now, assets) for admission in tasks],
                 [unresolved.order_entry(order, now, assets) for order in orders],
                 tuple(payouts),
+                tuple(balances),
             )
             if not await self._run_command(command, encode(document)):
                 await trio.sleep(RETRY_SECS)  # No other alert starts until this task has ended.
                 return
         confirm_tasks()
         confirm_orders()
-        self._payouts_alerted |= {payout.id for payout in payouts}
+        self._others_alerted |= {*map(_name, payouts), *map(_name, balances)}
 
     async def _run_command(self, command: tuple[str, ...], document: bytes) -> bool:
         # The program is the operator's own, and may use the admin socket, so it has no sandbox.
@@ -269,6 +276,12 @@ class QueueWatcher:
         if not answer.ok:
             log.error("on_unresolved failed, and will be run again: %r", answer.text)
         return answer.ok
+
+
+def _name(entry: PayoutEntry | BalanceEntry) -> str:
+    if isinstance(entry, PayoutEntry):
+        return entry.id
+    return f"{entry.side} {entry.peer} {entry.network} {entry.asset} {entry.reason}"
 
 
 def _log_entries(tasks: list[Admission], orders: list[Order], now: int) -> None:

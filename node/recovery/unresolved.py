@@ -172,7 +172,8 @@ def task_entry(admission: Admission, now: int, assets: Assets = KNOWN) -> TaskEn
     else:
         reason = _TASK_REASONS[admission.phase]
     known, commands = _TASKS[reason]
-    if payment and payment.price.network != mock.NETWORK and reason in _MANUAL_PAYMENT_COMMANDS:
+    is_real = payment and payment.price.network != mock.NETWORK and payment.prepaid != "task"
+    if payment and is_real and reason in _MANUAL_PAYMENT_COMMANDS:
         known += f" Last attempt: {payment.doubt}." if payment.doubt else ""
         if reason == "settling" or payment.refund_from:
             known += _known_of_tracking(payment.tracking)

@@ -94,6 +94,6 @@ async def _fill_in(
     if owed:
         outcome = "missing" if view.shortfall else "this node's own"
         view.comparison = (
-            f"{asset.show(owed)} on {asset.network} is owed to market members, and the wallet has "
+            f"{asset.show(owed)} on {asset.network} is held for others, and the wallet has "
             f"{view.shown}, so {asset.show(abs(balance - owed))} is {outcome}"
         )

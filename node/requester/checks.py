@@ -16,7 +16,7 @@ from tallynode.wire.a2a import hashes, reasons
 from tallynode.wire.a2a.documents import Brief, Offer, Reservation, capability
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
-from tallynode.wire.payments import evm, funding, mock, pay
+from tallynode.wire.payments import evm, mock, pay
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.quote import Quote, read_quote
 from tallynode.wire.payments.rates import Rate, rate_of
@@ -102,12 +102,12 @@ def require_valid_brief(brief: Brief, offer: Offer | None) -> None:
         raise permanent_error("brief_unfit", why)
 
 
-def require_funding_offer(offer: Offer, wanted: funding.FundingRequest) -> None:
-    """Check that a market's offer credits and costs exactly the amount that was asked for."""
+def require_funding_offer(offer: Offer, wanted: Brief) -> None:
+    """Check that the offer to fund a balance credits and costs exactly the wanted amount."""
     amounts = {option.price.amount for option in price_options(offer.pricing_terms or "")}
     named = offer.service_id, offer.revision
-    if named != (funding.SERVICE_ID, wanted.amount) or amounts != {wanted.amount}:
-        raise permanent_error("bad_offer", f"the market's offer is not for exactly {wanted.amount}")
+    if named != (wanted.service, wanted.revision) or amounts != {wanted.revision}:
+        raise permanent_error("bad_offer", f"the offer is not for exactly {wanted.revision}")
 
 
 def require_reservation(

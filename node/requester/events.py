@@ -89,7 +89,7 @@ class Transferred:
 
 @frozen
 class Unpaid:
-    """No money moved and none can, because nothing was signed or the authorization has expired."""
+    """No money moved and none can: the payment is unsigned, expired, or a refused voucher."""
 
     refusal: Refusal
 

@@ -41,6 +41,10 @@ limits, by setting `spent_on`. After that only the stored payload is ever sent, 
 pay twice. A provider's refusal does not prove that no money moved, and leads to `funds_ambiguous`.
 Only the chain (`Unpaid`) or the operator (`Resolve`) can make the order payable again.
 
+An order that a prepaid balance pays has a voucher in place of a quote and a payload, and sending
+the voucher also submits the task. The provider keeps that balance, so its refusal of a voucher is
+final, and is an `Unpaid` too.
+
 When something goes wrong
 -------------------------
 
@@ -80,6 +84,7 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from tallynode.config.tokens import EVM
+from tallynode.journal import orders
 from tallynode.journal.orders import (
     Approval,
     Download,
@@ -110,8 +115,7 @@ SILENCE_GRACE_NS = 300 * SECOND
 REFUND_GRACE_NS = 3600 * SECOND
 
 UNPAID = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
-IN_DOUBT = (OrderPhase.PAYING, OrderPhase.AMBIGUOUS)
-SETTLED = (OrderPhase.FINISHED, OrderPhase.REFUNDED, OrderPhase.CLOSED, OrderPhase.DENIED)
+IN_DOUBT, SETTLED = orders.IN_DOUBT, orders.SETTLED
 _PREPARABLE = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED)
 _UNSTARTED = (*IN_DOUBT, OrderPhase.PAID, OrderPhase.UNEXECUTABLE)
 
@@ -192,6 +196,33 @@ def begin_waiting(
         wait_until=drive.wait_until,
         refusal=busy,
         history=((now, f"waiting: {busy.message}" if busy else "sending the inputs"),),
+    )
+
+
+def begin_top_up(provider: int, brief: Brief, now: int) -> Order:
+    """Return a new order that tops up a prepaid balance. The driver prepares and pays it."""
+    return Order(
+        provider=provider,
+        brief=brief,
+        phase=OrderPhase.WAITING,
+        updated_at=now,
+        driven=True,
+        history=((now, "topping up the prepaid balance"),),
+    )
+
+
+def begin_returned(provider: int, brief: Brief, quoted: Quoted, now: int) -> Order:
+    """Return the order for a prepaid balance that the provider has sent back by itself."""
+    return Order(
+        provider=provider,
+        brief=brief,
+        phase=OrderPhase.FINISHED,
+        updated_at=now,
+        quoted=quoted,
+        spent_on=day_of(now),
+        accepted=True,
+        state=State("completed", result_ref=f"withdrawn {quoted.price}"),
+        history=((now, "the provider has returned the unused balance"),),
     )
 
 
@@ -578,14 +609,16 @@ def _on_resolution(order: Order, event: events.Resolve, now: int) -> OrderTransi
 
 
 def is_on_chain(order: Order) -> bool:
-    return order.quoted is not None and order.quoted.price.network.startswith(EVM)
+    """Say whether the order's payment is a transfer on a chain."""
+    quoted = order.quoted
+    return quoted is not None and quoted.price.network.startswith(EVM) and not quoted.prepaid
 
 
 def authorization(order: Order) -> Authorization | None:
     """Return the EIP-3009 authorization in the order's payload, if the payload has one."""
     try:
         return exact.authorization_in(order.quoted.payload) if order.quoted else None
-    except Malformed:  # The payment was never signed, or it was imported from Net.
+    except Malformed:  # The payment was never signed, is a voucher, or was imported from Net.
         return None
 
 

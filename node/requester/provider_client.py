@@ -43,7 +43,7 @@ from tallynode.wire.a2a.documents import (
 from tallynode.wire.errors import Malformed
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.organisation import call_proof
-from tallynode.wire.payments import funding, pay, quote, rates
+from tallynode.wire.payments import funding, pay, prepaid, quote, rates
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.rpc import series
@@ -54,6 +54,7 @@ T = TypeVar("T")
 
 CALL_TIMEOUT_SECS = 20.0  # This is above the 15 s for which Net ignores a peer that has restarted.
 RELEASE_TIMEOUT_SECS = 2.0
+LINK_WAIT_SECS = 5.0
 MAX_REMEMBERED_OFFERS = 1024
 _NOT_SERVED = "not_served"
 _DENIED = call_proof.DENIED.status, call_proof.DENIED.body
@@ -82,8 +83,9 @@ class Proposal:
         return ((rates.HEADER, b"1"),) if rates.has_rates(self.offer.pricing_terms) else ()
 
 
-# This makes a proposal for a brief and a priced offer, and uploads the inputs. Raises StepError.
-Propose = Callable[[Brief, Offer], Awaitable[Proposal]]
+# This makes a proposal for a brief and a priced offer, and uploads the inputs. If a prepaid balance
+# pays, the order is prepared already, because it needs no quote. Raises StepError.
+Propose = Callable[[Brief, Offer], Awaitable[Proposal | Prepared]]
 
 
 @frozen
@@ -158,6 +160,9 @@ class ProviderClient(ABC):
         With `await_end`, the call may wait a moment for the task to end and return its state.
         """
 
+    def forget_offer(self, service: str | None) -> None:
+        self._shared.remembered_offers.pop((self.node_id, service), None)
+
     def naming_clocks(self, refusal: Refusal) -> Refusal:
         """Add the difference between the clocks to a refusal that such a difference can cause."""
         ahead = self._shared.mesh.clock_ahead_secs(self.node_id)
@@ -216,11 +221,51 @@ class ProviderClient(ABC):
             raise
         return _read(load, body, Offer)
 
+    @property
+    def keeps_balances(self) -> bool:
+        """Whether the provider is linked, and knows of prepaid balances."""
+        return self._shared.mesh.announces(self.node_id, prepaid.SERVICE)
+
+    async def links_for_balances(self) -> bool:
+        """Link to the provider if necessary, and then do what `keeps_balances` does."""
+        with suppress(CallFailed):
+            return await self._shared.mesh.supports(self.node_id, prepaid.SERVICE, LINK_WAIT_SECS)
+        return False
+
+    async def entity(self) -> bytes:
+        """Return the provider's public key, which a link to a tallynode proves."""
+        if await self.links_for_balances() and (entity := self._shared.mesh.entity(self.node_id)):
+            return entity
+        why = "the provider is not linked, or keeps no prepaid balances"
+        raise retryable_error(refusals.UNREACHABLE, why)
+
+    async def top_up_offer(self, brief: Brief) -> Offer:
+        body = await self._call(prepaid.SERVICE, dump(prepaid.TopUpRequest(brief)))
+        return _read(load, body, Offer)
+
+    async def compare(self, comparison: prepaid.Comparison) -> prepaid.AccountReply:
+        body = await self._call(prepaid.SERVICE, dump(comparison))
+        return _read(load, body, prepaid.AccountReply)
+
+    async def send_voucher(
+        self, call: prepaid.VoucherCall, *, await_end: bool, retry: bool
+    ) -> tuple[Served, SubmitOutcome] | prepaid.VoucherRefusal:
+        """Pay from a prepaid balance, which also starts the task."""
+        calls = [SeriesCall(prepaid.SERVICE, dump(call))]
+        calls += task_end.await_calls(call.brief.task_id) if await_end else ()
+        debited, *later = await self._batch(calls, retry=retry)
+        if debited.status == prepaid.STATUS_VOUCHER_REFUSED:
+            return _read(load, debited.body, prepaid.VoucherRefusal)
+        receipt = _body_of(debited).decode(errors="replace")
+        return Served(receipt, prepaid.TRANSACTION), _accepted(later, call.brief)
+
     async def reserve(self, brief: Brief, headers: Headers = ()) -> Reservation:
         return _read_reservation(await self._call(documents.PREPARE, wrap(brief), headers))
 
-    async def reserve_free(self, brief: Brief, offer: Offer) -> None:
-        reservation = await self.reserve(brief)
+    async def reserve_without_quote(
+        self, brief: Brief, offer: Offer, headers: Headers = ()
+    ) -> None:
+        reservation = await self.reserve(brief, headers)
         async with self._releasing_on_error(brief.task_id):
             checks.require_reservation(reservation, self.node_id, brief, offer)
 
@@ -323,6 +368,11 @@ class ProviderClient(ABC):
         quoted = checks.check_quote(signed, config, proposal.option, reservation, now)
         return Prepared(proposal.brief, proposal.offer, quoted)
 
+    async def _batch(self, calls: list[SeriesCall], *, retry: bool = True) -> list[Response]:
+        """Send calls to a tallynode together. Return the responses to the first one or more."""
+        body = await self._call(series.SERVICE, series.write_request(calls), retry=retry)
+        return _read(lambda data, _: series.read_reply(data), body, list[Response])
+
     async def _call(
         self,
         service: str,
@@ -399,17 +449,19 @@ class NativeProvider(ProviderClient):
             del offers[next(iter(offers))]
 
     async def prepare_repeat(self, wanted: Brief, propose: Propose) -> Prepared | None:
-        offers, key = self._shared.remembered_offers, (self.node_id, wanted.service)
-        if (offer := offers.get(key)) is None or wanted.context_refs:
+        offer = self._shared.remembered_offers.get((self.node_id, wanted.service))
+        if offer is None or wanted.context_refs:
             return None
         try:
             proposal = await propose(replace(wanted, revision=offer.revision), offer)
+            if isinstance(proposal, Prepared):
+                return proposal
             return await self._reserve_and_quote_if_offered(proposal)
         except StepError as error:
             if error.refusal.retryable and error.refusal.reason != refusals.NOT_ADMITTED:
                 raise
         # The cause may be that the offer is out of date, so this refusal is not reported.
-        offers.pop(key, None)
+        self.forget_offer(wanted.service)
         return None
 
     async def pay_and_start(
@@ -449,11 +501,6 @@ class NativeProvider(ProviderClient):
             checks.require_reservation(reservation, self.node_id, brief, offer, commitment)
             return self._read_quote(body, proposal, reservation)
 
-    async def _batch(self, calls: list[SeriesCall]) -> list[Response]:
-        """Return the responses to the first calls. There is always at least one."""
-        body = await self._call(series.SERVICE, series.write_request(calls))
-        return _read(lambda data, _: series.read_reply(data), body, list[Response])
-
 
 def _pay_request(quoted: Quoted) -> bytes:
     return json_codec.encode(pay.PayCall(quoted.quote, quoted.payload))
@@ -472,8 +519,13 @@ def _read_start(responses: list[Response], brief: Brief) -> SubmitOutcome:
         _require_accepted(_body_of(responses[0]), brief)
     except StepError as error:
         return SubmitOutcome(error=error)
+    return _accepted(responses[1:], brief)
+
+
+def _accepted(responses: list[Response], brief: Brief) -> SubmitOutcome:
+    """Return the outcome of an accepted task, from any responses to `task_end.await_calls`."""
     with suppress(StepError):  # If the status call failed, the next poll reports why.
-        report = _read_report(responses[2]) if len(responses) == 3 else None
+        report = _read_report(responses[1]) if len(responses) == 2 else None
         if report is not None and report.record.brief == brief:
             return SubmitOutcome(accepted=True, report=report)
     return SubmitOutcome(accepted=True)

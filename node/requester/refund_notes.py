@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable
 
 from tallynode.config.model import Config
+from tallynode.journal import prepaid as accounts
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Order, RefundClaim
-from tallynode.journal.values import AT_ONCE, SECOND
+from tallynode.journal.orders import Order, Quoted, RefundClaim
+from tallynode.journal.prepaid import AccountKey
+from tallynode.journal.values import AT_ONCE, SECOND, Money
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.node.requester import checks, events, lifecycle
@@ -15,8 +17,8 @@ from tallynode.node.requester.store import OrderStore
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST
 from tallynode.wire.errors import Malformed
-from tallynode.wire.payments import mock
-from tallynode.wire.payments.refund import read_delivery
+from tallynode.wire.payments import mock, prepaid
+from tallynode.wire.payments.refund import NoteDelivery, read_delivery, read_note
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ def refund_note_handler(orders: OrderStore, config: Callable[[], Config]) -> Han
             return Response(STATUS_BAD_REQUEST, b"not a refund note")
 
         def record(db: Db, order: Order | None, now: int) -> Order:
+            order = order or _returned_balance(db, request.peer, delivery, now)
             return _with_note(order, delivery.note, config(), now)
 
         try:
@@ -48,6 +51,29 @@ def refund_note_handler(orders: OrderStore, config: Callable[[], Config]) -> Han
     return handle
 
 
+def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -> Order | None:
+    """Return a new order if the note is for a balance that the provider has sent back by itself."""
+    try:
+        note = read_note(delivery.note)
+    except Malformed:
+        return None
+    account = accounts.get(db, AccountKey("requester", provider, note.network, note.asset))
+    if delivery.task_id != prepaid.return_task_id(note.quote_id) or account.balance <= 0:
+        return None
+    quoted = Quoted(
+        quote_id=note.quote_id,
+        quote=b"",
+        payload=b"",
+        payee=account.details.entity or b"",
+        price=Money(note.network, note.asset, note.amount),
+        expires_at=now,
+        reserved_until=now,
+        prepaid=True,
+    )
+    brief = prepaid.withdrawal_brief(delivery.task_id)
+    return lifecycle.begin_returned(provider, brief, quoted, now)
+
+
 def _with_note(order: Order | None, note: str, config: Config, now: int) -> Order:
     stated = (
         checks.refund_of(note, order.quoted, config.identity) if order and order.quoted else None
@@ -55,9 +81,10 @@ def _with_note(order: Order | None, note: str, config: Config, now: int) -> Orde
     if not (order and order.quoted and stated):
         raise Refused("no_such_payment", "the note matches no payment")
     price = order.quoted.price
-    # Mock money has no chain, so the signed note is the only proof of a refund. A note whose
-    # remainder is 0 says that nothing was sent back, so there is no transfer to look for.
-    if price.network == mock.NETWORK or stated.remainder == "0":
+    # Mock money and a prepaid balance have no chain, so the signed note is the only proof of a
+    # refund. A note whose remainder is 0 says that nothing was sent, so it has no transfer either.
+    is_to_balance = order.is_prepaid and not order.is_withdrawal
+    if price.network == mock.NETWORK or is_to_balance or stated.remainder == "0":
         return lifecycle.step(order, events.Refunded(note, stated.remainder), now)
     asset = config.assets.find(price.network, price.asset)
     decided_by = AT_ONCE

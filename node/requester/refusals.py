@@ -5,6 +5,7 @@ from tallynode.wire.a2a import reasons, schematic
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_PAYMENT, STATUS_REFUSED
 from tallynode.wire.a2a.documents import Busy, Existing, Reconciliation, Rejected, Retired
 from tallynode.wire.payments import pay, quote
+from tallynode.wire.payments.prepaid import VoucherRefusal
 from tallynode.wire.rpc.frames import ADMISSION_DENIED, Response
 
 # These are the values of `Refusal.reason` on which the requester's own code acts.
@@ -14,9 +15,12 @@ STILL_SETTLING = "still_settling"
 PAYMENT_PENDING = "payment_pending"
 NOT_ADMITTED = "not_admitted"
 NOT_A_MEMBER = "provider_not_member"
+BALANCE_REFUSED = "balance_refused"
+NOT_NEEDED = "not_needed"
 
 QUOTE_EXPIRED = Refusal("quote_expired", "the quote expired unpaid; prepare the order again", True)
 PROVIDER_DENIED = Refusal("provider_denied", "this provider is in `deny` under [buying]", False)
+BALANCE_LOW = Refusal("balance_low", "the prepaid balance does not cover the price just now", True)
 BEHIND_OTHERS = Refusal(BUSY, "the provider is busy: earlier purchases wait for a slot", True)
 
 _MAX_MESSAGE_LENGTH = 512
@@ -94,6 +98,14 @@ def from_prepare_reply(reply: Existing | Reconciliation | Retired | Busy | Rejec
         case Retired():
             message = "a task with this id already ran, and its result is gone"
             return permanent_error("retired", message)
+
+
+def from_voucher_refusal(refusal: VoucherRefusal) -> StepError:
+    """Return the error for a refused voucher. A new attempt may use another voucher, or none."""
+    if refusal.reason == "rejected":
+        return from_reason(refusal.message)
+    reason = {"busy": BUSY, "changed": "offer_changed"}.get(refusal.reason, BALANCE_REFUSED)
+    return retryable_error(reason, refusal.message)
 
 
 def from_verdict(verdict: pay.Verdict) -> StepError:

@@ -12,7 +12,7 @@ for its task to end. The parts that do this work are in the files beside this on
 - `spend_policy.py` decides what may be paid, and `payer.py` signs a payment on a chain.
 - `reconcile.py` asks the chain about doubtful payments and about refunds.
 - `selection/` searches the mesh, and chooses the provider for `buy any`.
-- `web/` buys from an x402 server over HTTP.
+- `prepaid/` keeps money on account at providers, and pays for tasks from there.
 - `task_purchases.py` uses `Requester` to buy on behalf of a task that this node sells.
 - `web/` buys from x402 servers on the web.
 """
@@ -42,6 +42,8 @@ from tallynode.node.requester import events, lifecycle, results, task_end
 from tallynode.node.requester.driver import OrderDriver, Retries
 from tallynode.node.requester.follow import OrderFollower
 from tallynode.node.requester.payer import Payer
+from tallynode.node.requester.prepaid.balances import Balances
+from tallynode.node.requester.prepaid.steps import AccountSteps
 from tallynode.node.requester.provider_client import ProviderClients
 from tallynode.node.requester.receipts import OutcomeReceipts
 from tallynode.node.requester.reconcile import Reconciler
@@ -113,8 +115,18 @@ class Requester:
         self._receipts = OutcomeReceipts(nursery, mesh)
         self._waiting = waiting = WaitingPurchases(nursery, providers)
         self._web = WebSteps(config, orders, artifacts, web, random)
+        account_steps = AccountSteps(config, journal, orders, providers, random)
+        self.balances = balances = Balances(nursery, config, orders, providers, account_steps)
         self.steps = Steps(
-            config, orders, providers, self.uploader, payer, reconciler, waiting, self._web
+            config,
+            orders,
+            providers,
+            self.uploader,
+            payer,
+            reconciler,
+            waiting,
+            self._web,
+            balances,
         )
         self._driver = OrderDriver(
             nursery, orders, self.steps, providers, reconciler, waiting, self._downloader
@@ -142,6 +154,7 @@ class Requester:
         if lifecycle.is_given_up(order) and not (before and lifecycle.is_given_up(before)):
             self._nursery.start_soon(self.steps.release, order.key)
         for old, new in changes:
+            self.balances.order_changed(old, new)
             self._receipts.order_changed(old, new)
             self._on_order_change(old, new)
 
@@ -153,6 +166,7 @@ class Requester:
         """Continue every unfinished order in the journal. Raises JournalUnavailable."""
         for order in self._driver.resume():
             self._selector.resume(order)
+        self.balances.resume()
 
     def start(self) -> None:
         """Start the background task. Call this once, after the first `resume`."""

@@ -4,6 +4,9 @@ A price is allowed if it is within the cap given to `buy`, and within the limits
 entry for its asset. An allowed price above `approve_above` also needs the operator's approval.
 A cap is written in atomic units, or in a token's own units, as in "0.25 USDC".
 
+A top-up of a prepaid balance is not spend, but the balances and the day's spend together stay
+within `max_per_day`. A task that a balance pays moves its price from the one to the other.
+
 There are no exchange rates. Free work ranks first, then the assets in the order of their
 `[[spend]]` entries, and only within one asset does the lower amount rank first.
 """
@@ -13,14 +16,24 @@ from collections.abc import Sequence
 from tallynode.config.model import Config, SpendLimit
 from tallynode.config.tokens import EVM, Assets
 from tallynode.journal import conversations, orders, task_budgets
+from tallynode.journal import prepaid as accounts
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Approval, Order, OrderPhase, Refusal
+from tallynode.journal.prepaid import AccountKey
 from tallynode.journal.values import Money, day_of
 from tallynode.node.requester import checks, events, lifecycle
 from tallynode.node.requester.checks import PriceOption
-from tallynode.node.requester.refusals import PROVIDER_DENIED, QUOTE_EXPIRED, permanent_error
+from tallynode.node.requester.refusals import (
+    BALANCE_LOW,
+    NOT_NEEDED,
+    PROVIDER_DENIED,
+    QUOTE_EXPIRED,
+    permanent_error,
+)
+from tallynode.wire.a2a.documents import Brief, Offer
 from tallynode.wire.identity import node_id_of
 from tallynode.wire.payments import units
+from tallynode.wire.payments.prepaid import top_up_asset
 
 Rank = tuple[int, int]  # A lower rank is a cheaper price.
 FREE: Rank = (-1, 0)
@@ -34,6 +47,21 @@ def limit_for(limits: Sequence[SpendLimit], price: Money) -> SpendLimit | None:
         if (limit.network, normalize(limit.asset)) == wanted:
             return limit
     return None
+
+
+def prepay_limit(config: Config, account: AccountKey) -> SpendLimit | None:
+    """Return the `[[spend]]` entry that allows this prepaid account, if there is one."""
+    limit = limit_for(config.spend, account.money(0))
+    if limit is None or not limit.prepay or account.peer in config.denied_providers:
+        return None
+    return limit if any(peer.node_id == account.peer for peer in config.peers) else None
+
+
+def room_today(db: Db, limit: SpendLimit, now: int) -> int:
+    """Return what `max_per_day` leaves, after today's spend and all prepaid balances."""
+    balances = accounts.total(db, "requester", limit.network, limit.asset) or 0
+    spent = orders.spent(db, day_of(now), Money(limit.network, limit.asset, "0"))
+    return limit.max_per_day - spent - balances
 
 
 def rank(price: Money | None, limits: Sequence[SpendLimit]) -> Rank:
@@ -66,6 +94,16 @@ def choose_price(
         message = "the offer asks for payment to a key that is not the provider's"
         raise permanent_error("bad_offer", message)
     return choose_among(db, config, provider, options, cap, approval, now, task_id)
+
+
+def top_up_price(config: Config, provider: int, brief: Brief, offer: Offer) -> PriceOption:
+    """Return the price of a top-up's offer that is in the account's asset. Raises StepError."""
+    account = AccountKey("requester", provider, *top_up_asset(brief))
+    for option in payable_options(checks.price_options(offer.pricing_terms or ""), config):
+        payee, price = node_id_of(bytes.fromhex(option.payee)), option.price
+        if AccountKey("requester", payee, price.network, price.asset) == account:
+            return option
+    raise permanent_error("bad_offer", "the offer of the top-up is for another account")
 
 
 def choose_among(
@@ -104,17 +142,50 @@ def reserve_spend(config: Config, db: Db, order: Order, now: int) -> Order:
     event: events.Event
     if conversations.is_cancelled(db, order.brief.task_id):
         event = events.Withdraw()  # A gateway took the cancel before this order was stored.
+    elif order.is_top_up:
+        refusal = _check_top_up(db, config, order.provider, price, now)
+        refusal = refusal or (QUOTE_EXPIRED if now >= order.quoted.expires_at else None)
+        event = events.AttemptRefused(refusal) if refusal else events.Paying()
     elif refusal := check_limits(
         db, config, order.provider, price, order.max_price, now, order.brief.task_id
     ):
         event = events.AttemptRefused(refusal)
-    elif refusal := _check_approval(config, price, order.approval):
+    elif refusal := check_approval(config, price, order.approval):
         event = events.ApprovalNeeded(refusal)
     elif now >= order.quoted.expires_at:
         event = events.AttemptRefused(QUOTE_EXPIRED)
+    elif refusal := _check_balances(db, config, order, price, now):
+        event = events.AttemptRefused(refusal)
     else:
         event = events.Paying()
     return lifecycle.step(order, event, now)
+
+
+def _check_top_up(db: Db, config: Config, provider: int, price: Money, now: int) -> Refusal | None:
+    """Check that a top-up still fits. The account has counted the top-up since it was stored."""
+    key = AccountKey("requester", provider, price.network, price.asset)
+    figures, limit = accounts.get(db, key).figures, prepay_limit(config, key)
+    fits = limit and price.units <= figures.in_transit <= limit.prepay - figures.balance
+    if limit and fits and room_today(db, limit, now) >= 0:
+        return None
+    return Refusal(NOT_NEEDED, "this top-up no longer fits `prepay` and `max_per_day`", False)
+
+
+def _check_balances(db: Db, config: Config, order: Order, price: Money, now: int) -> Refusal | None:
+    """Check that a voucher is covered, or that any other payment leaves room for the balances."""
+    if key := orders.account_of(order):
+        return None if accounts.get(db, key).balance >= price.units else BALANCE_LOW
+    limit = limit_for(config.spend, price)
+    balances = accounts.total(db, "requester", price.network, price.asset)
+    if not (limit and balances) or price.units <= room_today(db, limit, now):
+        return None
+    assets = config.assets
+    why = (
+        f"the price, {_show(assets, price)}, would take today's spend and the prepaid balances "
+        f"({_show(assets, price, balances)}) over max_per_day "
+        f"({_show(assets, price, limit.max_per_day)}); see `prepaid list` and `prepaid withdraw`"
+    )
+    return Refusal("spend_limit", why, retryable=False)
 
 
 def check_limits(
@@ -191,7 +262,7 @@ def _why_over_cap(assets: Assets, price: Money, cap: str) -> str | None:
     return f"the price, {_show(assets, price)}, is over the cap of {_show(assets, price, maximum)}"
 
 
-def _check_approval(config: Config, price: Money, approval: Approval | None) -> Refusal | None:
+def check_approval(config: Config, price: Money, approval: Approval | None) -> Refusal | None:
     """Return the refusal if the price needs an approval that the operator has not given."""
     limit = limit_for(config.spend, price)
     threshold = limit.approve_above if limit else None

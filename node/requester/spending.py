@@ -36,6 +36,8 @@ class Spending:
 
 
 def _day_paid(order: Order) -> int | None:
+    if not order.is_spend:
+        return None
     if order.phase is not OrderPhase.REFUNDED:
         return order.spent_on
     # A refund releases the order from its day's limit, so only the history still has the day.

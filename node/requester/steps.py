@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 import trio
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 from msgspec.structs import replace
 
 from tallynode.config.model import Config
@@ -24,6 +24,7 @@ from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.requester import checks, events, lifecycle, refusals, spend_policy
 from tallynode.node.requester.payer import Payer
+from tallynode.node.requester.prepaid.balances import Balances
 from tallynode.node.requester.provider_client import (
     Proposal,
     ProviderClient,
@@ -48,7 +49,7 @@ from tallynode.wire.a2a.documents import Brief, Offer, State, tool_id
 from tallynode.wire.a2a.live import MAX_REPLY_BYTES
 from tallynode.wire.artifacts import fit_brief, inputs_of, same_inputs
 from tallynode.wire.errors import Malformed
-from tallynode.wire.payments import funding, rates
+from tallynode.wire.payments import funding, prepaid, rates
 from tallynode.wire.payments.pay import Served
 from tallynode.wire.payments.proof import Proof
 
@@ -56,6 +57,24 @@ _FORGOTTEN = Refusal("forgotten", "the provider no longer knows this task", Fals
 
 _SendPayment = Callable[[ProviderClient, Order, Quoted], Awaitable[tuple[Served, SubmitOutcome]]]
 _SendSubmit = Callable[[ProviderClient, Brief, Proof], Awaitable[SubmitOutcome]]
+
+
+@frozen
+class _Attempt:
+    """The circumstances of one attempt to prepare an order."""
+
+    drive: events.Drive | None  # This is None unless `buy` makes the attempt.
+    known: Order | None
+    start_driving: bool
+
+    @property
+    def approval(self) -> Approval | None:
+        return self.known.approval if self.known else None
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether a voucher goes with no reservation. That saves a call, unless it is refused."""
+        return self.start_driving and self.known is None
 
 
 @define
@@ -81,6 +100,7 @@ class Steps:
         reconciler: Reconciler,
         waiting: WaitingPurchases,
         web: WebSteps,
+        balances: Balances,
     ) -> None:
         self._config = config
         self._identity = config().identity
@@ -91,6 +111,7 @@ class Steps:
         self._reconciler = reconciler
         self._waiting = waiting
         self._web = web
+        self._balances = balances
         self._uploads: dict[Key, trio.CancelScope] = {}
         self._catalog_reads: dict[int, _CatalogRead] = {}
 
@@ -119,41 +140,44 @@ class Steps:
                     return known
                 if known.web is not None:
                     return await self._web.prepare(known)
-            try:
-                prepared = await self._negotiate(provider, wanted, known, drive)
-            except StepError as error:
-                refusal = self._providers.get(provider).naming_clocks(error.refusal)
-                if known is not None or self._orders.find(key) is not None:
-                    return await self._orders.apply(key, events.AttemptRefused(refusal))
-                return Order(
-                    provider=provider,
-                    brief=wanted,
-                    phase=OrderPhase.REFUSED,
-                    refusal=refusal,
-                    updated_at=self._orders.now(),
-                )
+            with self._balances.releasing(key):
+                return await self._prepare(provider, wanted, _Attempt(drive, known, start_driving))
 
-            def record(db: Db, stored: Order | None, now: int) -> Order:
-                if stored is None:
-                    return lifecycle.begin(
-                        provider, prepared, drive if start_driving else None, now
-                    )
-                return lifecycle.step(stored, prepared, now)
-
-            def reserve_spend_if_driven(db: Db, order: Order, now: int) -> Order:
-                """Save a disk sync by reserving the price in the write that stores the quote."""
-                return self._reserve_spend(db, order, now) if order.driven and drive else order
-
-            def wait_if_overtaking(db: Db, order: Order, now: int) -> Order:
-                """Free work asks for its slot with the submit, which must wait for its turn."""
-                is_free = order.driven and order.offer is not None and order.quoted is None
-                if is_free and self._waiting.would_overtake(key, order.brief.service):
-                    return lifecycle.step(order, events.Stalled(refusals.BEHIND_OTHERS), now)
-                return order
-
-            return await self._orders.upsert(
-                key, record, reserve_spend_if_driven, wait_if_overtaking
+    async def _prepare(self, provider: int, wanted: Brief, attempt: _Attempt) -> Order:
+        key, drive = (provider, wanted.task_id), attempt.drive
+        try:
+            prepared = await self._negotiate(provider, wanted, attempt)
+        except StepError as error:
+            refusal = self._providers.get(provider).naming_clocks(error.refusal)
+            if attempt.known is not None or self._orders.find(key) is not None:
+                return await self._orders.apply(key, events.AttemptRefused(refusal))
+            return Order(
+                provider=provider,
+                brief=wanted,
+                phase=OrderPhase.REFUSED,
+                refusal=refusal,
+                updated_at=self._orders.now(),
             )
+
+        def record(db: Db, stored: Order | None, now: int) -> Order:
+            if stored is None:
+                return lifecycle.begin(
+                    provider, prepared, drive if attempt.start_driving else None, now
+                )
+            return lifecycle.step(stored, prepared, now)
+
+        def reserve_spend_if_driven(db: Db, order: Order, now: int) -> Order:
+            """Save a disk sync by reserving the price in the write that stores the quote."""
+            return self._reserve_spend(db, order, now) if order.driven and drive else order
+
+        def wait_if_overtaking(db: Db, order: Order, now: int) -> Order:
+            """Free work asks for its slot with the submit, which must wait for its turn."""
+            is_free = order.driven and order.offer is not None and order.quoted is None
+            if is_free and self._waiting.would_overtake(key, order.brief.service):
+                return lifecycle.step(order, events.Stalled(refusals.BEHIND_OTHERS), now)
+            return order
+
+        return await self._orders.upsert(key, record, reserve_spend_if_driven, wait_if_overtaking)
 
     async def store_waiting(
         self,
@@ -166,6 +190,8 @@ class Steps:
         began_at: int | None = None,
     ) -> Order:
         """Store an order that has no slot yet, so that it survives a restart. Raises Refused."""
+        if wanted.service in prepaid.BUILT_IN_SERVICES:
+            raise Refused("no_such_service", reasons.no_service(wanted.service))
         brief = fit_brief(wanted, None)
         await self._uploader.keep_inputs(brief, wanted.prompt)
 
@@ -209,29 +235,33 @@ class Steps:
             return expired
         return order.phase in (OrderPhase.WAITING, OrderPhase.REFUSED)
 
-    async def _negotiate(
-        self, provider: int, wanted: Brief, known: Order | None, drive: events.Drive | None
-    ) -> events.Prepared:
+    async def _negotiate(self, provider: int, wanted: Brief, attempt: _Attempt) -> events.Prepared:
         """Find the offer for the work, and reserve a slot on its terms. Raises StepError."""
         if provider in self._config().denied_providers:
             raise StepError(refusals.PROVIDER_DENIED, sent=False)
         checks.require_valid_brief(fit_brief(wanted, None), None)
         await self._providers.get(provider).require_acceptable()
-        client, approval = self._providers.get(provider), known.approval if known else None
+        client, known = self._providers.get(provider), attempt.known
+        if wanted.service in prepaid.BUILT_IN_SERVICES and not (known and known.is_top_up):
+            raise permanent_error("no_such_service", reasons.no_service(wanted.service))
         if known is not None and known.offer is not None:
             # A provider that still has the reservation honours it on the terms that it was made on.
             try:
-                return await self._reserve(client, known.brief, known.offer, drive, approval)
+                return await self._reserve(client, known.brief, known.offer, attempt)
             except StepError as error:
                 if error.refusal.retryable:
                     raise
+        if known is not None and known.is_top_up:
+            top_up_offer = await client.top_up_offer(known.brief)
+            checks.require_funding_offer(top_up_offer, known.brief)
+            return await self._reserve(client, known.brief, top_up_offer, attempt)
         if wanted.service == funding.SERVICE_ID and wanted.revision is not None:
             deposit = funding.FundingRequest(wanted.prompt, wanted.revision)
             funding_offer = await client.funding_offer(deposit)
-            checks.require_funding_offer(funding_offer, deposit)
-            return await self._reserve(client, wanted, funding_offer, drive, None)
+            checks.require_funding_offer(funding_offer, wanted)
+            return await self._reserve(client, wanted, funding_offer, attempt)
         if known is None:
-            propose = partial(self._propose, provider, drive=drive, approval=None)
+            propose = partial(self._propose, client, attempt=attempt)
             if prepared := await client.prepare_repeat(wanted, propose):
                 return prepared
 
@@ -248,7 +278,7 @@ class Steps:
         # The stored brief is preferred, because an imported order may have references and tags.
         work = known.brief if known else wanted
         brief = replace(work, service=offer.service_id, revision=offer.revision)
-        return await self._reserve(client, brief, offer, drive, approval)
+        return await self._reserve(client, brief, offer, attempt)
 
     async def _prepare_without_catalog(
         self, client: ProviderClient, wanted: Brief
@@ -262,42 +292,42 @@ class Steps:
         return events.Prepared(wanted, None, None)
 
     async def _reserve(
-        self,
-        client: ProviderClient,
-        wanted: Brief,
-        offer: Offer,
-        drive: events.Drive | None,
-        approval: Approval | None,
+        self, client: ProviderClient, wanted: Brief, offer: Offer, attempt: _Attempt
     ) -> events.Prepared:
         provider = client.node_id
         if offer.pricing_terms is not None:
-            proposal = await self._propose(provider, wanted, offer, drive, approval)
+            proposal = await self._propose(client, wanted, offer, attempt)
+            if isinstance(proposal, events.Prepared):
+                return proposal
             return await client.reserve_and_quote(proposal)
         brief = await self._fit(provider, wanted, offer)
-        await self._upload(provider, brief, wanted, drive)
-        if drive is None:  # `buy` submits free work at once, and a submit makes the same checks.
-            await client.reserve_free(brief, offer)
+        await self._upload(provider, brief, wanted, attempt.drive)
+        # `buy` submits free work at once, and a submit makes the same checks as a prepare.
+        if attempt.drive is None:
+            await client.reserve_without_quote(brief, offer)
         return events.Prepared(brief, offer, None)
 
     async def _propose(
-        self,
-        provider: int,
-        wanted: Brief,
-        offer: Offer,
-        drive: events.Drive | None,
-        approval: Approval | None,
-    ) -> Proposal:
-        """Choose one of a priced offer's prices, and upload the inputs."""
+        self, client: ProviderClient, wanted: Brief, offer: Offer, attempt: _Attempt
+    ) -> Proposal | events.Prepared:
+        """Choose one of a priced offer's prices, and upload the inputs.
+
+        If a prepaid balance can pay that price, return the order as prepared with a voucher.
+        """
+        provider, drive, config = client.node_id, attempt.drive, self._config()
         brief = await self._fit(provider, wanted, offer)
         priced = self.offer_for_input(offer, wanted)
+        if brief.service == prepaid.TOP_UP:  # `reserve_spend` checks a top-up against its limits.
+            option = spend_policy.top_up_price(config, provider, brief, priced)
+            return Proposal(brief, priced, option, described=offer)
         option, refusal = self._orders.read(
             partial(
                 spend_policy.choose_price,
-                config=self._config(),
+                config=config,
                 provider=provider,
                 pricing_terms=priced.pricing_terms or "",
                 cap=drive.max_price if drive else None,
-                approval=approval,
+                approval=attempt.approval,
                 now=self._orders.now(),
                 task_id=wanted.task_id,
             )
@@ -306,7 +336,15 @@ class Steps:
             raise StepError(refusal)
         await self._upload(provider, brief, wanted, drive)
         self._require_turn(provider, brief)
-        return Proposal(brief, priced, option, described=offer)
+        proposal = Proposal(brief, priced, option, described=offer)
+        if drive is None or brief.service == funding.SERVICE_ID:
+            return proposal
+        voucher = await self._balances.voucher_for(provider, proposal, attempt.approval)
+        if voucher is None:
+            return proposal
+        if not attempt.is_direct:
+            await client.reserve_without_quote(brief, priced, proposal.headers)
+        return events.Prepared(brief, priced, voucher)
 
     def offer_for_input(self, offer: Offer, wanted: Brief) -> Offer:
         """Return the offer with the amounts that its rates give for the work. Raises StepError."""
@@ -394,13 +432,15 @@ class Steps:
             sign_proof = partial(self._sign_proof, order)
             return await client.pay_and_start(quoted, order.brief, sign_proof, await_end=await_end)
 
-        return await self._purchase(key, send)
+        return await self._purchase(key, send, await_end=await_end)
 
-    async def _purchase(self, key: Key, send: _SendPayment) -> Order:
+    async def _purchase(self, key: Key, send: _SendPayment, *, await_end: bool = False) -> Order:
         async with self._orders.lock(key):
             order = await self._store_payload(key)
             if order.phase is OrderPhase.PAYING and order.web is not None:
                 order = await self._web.send_payment(order)
+            elif order.phase is OrderPhase.PAYING and order.is_prepaid:
+                order = await self._send_voucher(order, await_end=await_end)
             elif order.phase is OrderPhase.PAYING and (quoted := order.quoted) is not None:
                 try:
                     served, outcome = await send(self._providers.get(order.provider), order, quoted)
@@ -412,6 +452,34 @@ class Steps:
         if order.phase in lifecycle.IN_DOUBT and lifecycle.is_on_chain(order):
             return await self._reconciler.check_payment(key)
         return order
+
+    async def _send_voucher(
+        self, order: Order, *, await_end: bool = False, revoke: bool = False
+    ) -> Order:
+        """Send an order's voucher, which pays for the task and starts it, or else revoke it."""
+        key, client, quoted = order.key, self._providers.get(order.provider), order.quoted
+        assert quoted is not None
+        # If no other copy of the voucher exists, this one call shows what has become of it.
+        is_only_copy = self._balances.take_unsent(key)
+        call = prepaid.VoucherCall(order.brief, quoted.payload, revoke)
+        event: events.Event
+        try:
+            answer = await client.send_voucher(call, await_end=await_end, retry=not is_only_copy)
+        except StepError as error:
+            refusal = error.refusal
+            is_unpaid = is_only_copy and (not error.sent or refusal.reason == refusals.NOT_ADMITTED)
+            event = events.failure(refusal)
+        else:
+            if not isinstance(answer, prepaid.VoucherRefusal):
+                receipt = checks.check_receipt(answer[0], quoted, self._identity)
+                return await self._orders.apply(key, receipt, *_submit_events(answer[1]))
+            client.forget_offer(order.brief.service)
+            refusal = refusals.from_voucher_refusal(answer).refusal
+            is_unpaid = is_only_copy or answer.reason != "restored"
+            event = events.AttemptRefused(refusal)
+        if order.is_withdrawal:  # A withdrawal is not prepared again. A new one takes its place.
+            refusal = replace(refusal, retryable=False)
+        return await self._orders.apply(key, events.Unpaid(refusal) if is_unpaid else event)
 
     async def _store_payload(self, key: Key) -> Order:
         """Reserve the price against the limits and sign the payment, unless that is done."""
@@ -588,6 +656,11 @@ class Steps:
                 return order, False
             if order.restored:
                 raise lifecycle.restored_error()
+            if order.phase is OrderPhase.PAYING and order.is_prepaid:
+                # Otherwise the next copy of the voucher would start the task after the cancel.
+                order = await self._send_voucher(order, revoke=True)
+                if order.phase in lifecycle.IN_DOUBT:
+                    return order, False
             if unpaid := lifecycle.cannot_start(order):  # The provider's answer does not matter.
                 order = await self._orders.apply(key, events.Withdraw())
             if order.web is not None:  # x402 has no way to cancel a request.

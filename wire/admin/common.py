@@ -59,3 +59,4 @@ class WorkView(PriceView, kw_only=True):
     updated_at: int
     charged: str = "0"
     charged_text: str | None = None  # The same amount for people, written as `price` is.
+    prepaid: bool = False  # A prepaid balance has paid, and gets any refund.

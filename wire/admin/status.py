@@ -40,12 +40,17 @@ class ServiceStatus(PriceView, kw_only=True):
 
 
 class QueueSizes(Struct, omit_defaults=True):
-    """The unresolved queues' sizes, and the oldest entry's age. `payouts` is left out if 0."""
+    """The unresolved queues' sizes, and the oldest entry's age. A default of 0 is left out."""
 
     tasks: int
     orders: int
     oldest_secs: int | None
     payouts: int = 0
+    balances: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.tasks + self.orders + self.payouts + self.balances
 
 
 class EarnedStatus(Struct):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from tallynode.wire.admin.common import PriceView
 from tallynode.wire.admin.endpoint import AdminRequest, Endpoint, Text
 from tallynode.wire.admin.orders import RefusalView
+from tallynode.wire.admin.prepaid import Side
 
 
 class UnresolvedEntry(PriceView, kw_only=True):
@@ -56,10 +57,29 @@ class PayoutEntry(PriceView, kw_only=True):
     commands: list[str]
 
 
+class BalanceEntry(PriceView, kw_only=True):
+    """A prepaid balance that needs the operator. The price is the balance in this node's books.
+
+    The statements are the signed figures of the two nodes, from their last comparison.
+    """
+
+    peer: str
+    side: Side
+    reason: str
+    known: str
+    age_secs: int
+    commands: list[str]
+    their_balance: str | None
+    our_statement: str | None
+    their_statement: str | None
+    top_up_receipt: str | None
+
+
 class UnresolvedFilter(AdminRequest):
     """Asks for one page of the entries that match. `after` is the `next` of the previous page.
 
-    `peer` is the buyer of a task or the provider of an order. Any filter leaves out the payouts.
+    `peer` is the buyer of a task or the provider of an order. Any filter leaves out the payouts,
+    and `service` leaves out the balances.
     """
 
     after: Annotated[str, Meta(pattern=r"^(tasks|orders):[0-9]{1,18}$")] = "tasks:0"
@@ -72,12 +92,13 @@ class UnresolvedFilter(AdminRequest):
 class UnresolvedQueues(Struct, omit_defaults=True):
     """One page of what needs the operator: the tasks come first, and then the orders.
 
-    The last page has the `payouts`, unless there are none, and has no `next`.
+    The last page has the `payouts` and the `balances`, unless there are none, and has no `next`.
     """
 
     tasks: list[TaskEntry]
     orders: list[OrderEntry]
     payouts: tuple[PayoutEntry, ...] = ()
+    balances: tuple[BalanceEntry, ...] = ()
     next: str | None = None
 
 

@@ -106,6 +106,7 @@ class Metrics:
             "tasks": gauges.unresolved_tasks,
             "orders": gauges.unresolved_orders,
             "payouts": gauges.unresolved_payouts,
+            "balances": gauges.unresolved_balances,
         }
         counts = {name: size.count for name, size in queues.items()}
         ages = {name: size.oldest_secs or 0 for name, size in queues.items()}

@@ -86,9 +86,10 @@ def _earnings(config: Config, journal: Journal, income: Income, now: int) -> lis
 
 def _queue_sizes(gauges: Gauges) -> api.QueueSizes:
     tasks, orders = gauges.unresolved_tasks, gauges.unresolved_orders
-    payouts = gauges.unresolved_payouts
-    ages = [size.oldest_secs for size in (tasks, orders, payouts) if size.oldest_secs is not None]
-    return api.QueueSizes(tasks.count, orders.count, max(ages, default=None), payouts.count)
+    payouts, balances = gauges.unresolved_payouts, gauges.unresolved_balances
+    ages = [size.oldest_secs for size in (tasks, orders, payouts, balances)]
+    oldest_secs = max((age for age in ages if age is not None), default=None)
+    return api.QueueSizes(tasks.count, orders.count, oldest_secs, payouts.count, balances.count)
 
 
 def routes(

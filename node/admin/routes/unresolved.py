@@ -15,6 +15,7 @@ from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.params import filtered_page, owner_named
 from tallynode.node.admin.views import without_text
+from tallynode.node.recovery.balances import balance_entries
 from tallynode.node.recovery.unresolved import order_entry, payout_entries, task_entry
 from tallynode.wire.admin.unresolved import UNRESOLVED, UnresolvedFilter, UnresolvedQueues
 
@@ -56,6 +57,13 @@ def _read_page(
         return replace(page, next=f"orders:{last}")
     if (wanted.service, wanted.peer, wanted.reason) == (None, None, None):
         page.payouts = payout_entries(db, now, config.assets)
+    if wanted.service is None:
+        page.balances = tuple(
+            entry
+            for entry in balance_entries(db, now, config.assets)
+            if party in (None, Owner.peer(int(entry.peer)))
+            and wanted.reason in (None, entry.reason)
+        )
     return page
 
 

@@ -38,10 +38,11 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
     from importlib.metadata import version
 
     queues, command_line = status.unresolved, invocation.command_line
-    if queues.tasks or queues.orders or queues.payouts:
+    if queues.total:
         oldest = f"; the oldest for {duration(queues.oldest_secs)}" if queues.oldest_secs else ""
         sizes = f"{count(queues.tasks, 'task')}, {count(queues.orders, 'order')}"
         sizes += f", {count(queues.payouts, 'payout')}" if queues.payouts else ""
+        sizes += f", {count(queues.balances, 'balance')}" if queues.balances else ""
         yield f"! Unresolved: {sizes}{oldest}."
         yield f"  See:  {command_line('unresolved')}"
     if waiting := status.awaiting_approval:
@@ -86,7 +87,7 @@ def _summary(status: NodeStatus) -> list[str]:
         ("listening", status.listen),
         ("organisation", _organisation_summary(status)),
         ("running", count(status.running, "task")),
-        ("unresolved", None if queues.tasks or queues.orders or queues.payouts else "nothing"),
+        ("unresolved", None if queues.total else "nothing"),
         ("settlement", "mock (moves no value)" if settlement == "mock" else settlement),
         *(
             ("earned", f"{today(earned)}, {shown(earned.total, earned)} in all")

@@ -1,4 +1,4 @@
-"""The `unresolved` command, which lists the tasks, orders and payouts that need the operator."""
+"""The `unresolved` command, which lists everything that needs a decision by the operator."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,8 @@ from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.pages import JsonArray, Pages, limit_option, shown
 from tallynode.wire.admin.unresolved import (
     UNRESOLVED,
+    BalanceEntry,
+    PayoutEntry,
     TaskEntry,
     UnresolvedEntry,
     UnresolvedFilter,
@@ -35,7 +37,8 @@ def _entry_lines(heading: str, entry: UnresolvedEntry, program: str) -> Iterator
 
 def _summary(totals: Counter[str]) -> str:
     both = f"{count(totals['task'], 'task')} and {count(totals['order'], 'order')}"
-    return f"{both}, and {count(totals['payout'], 'payout')}" if totals["payout"] else both
+    others = [count(totals[kind], kind) for kind in ("payout", "balance") if totals[kind]]
+    return ", and ".join([both, *others])
 
 
 def _queue_lines(queues: UnresolvedQueues, program: str) -> Iterator[str]:
@@ -45,14 +48,22 @@ def _queue_lines(queues: UnresolvedQueues, program: str) -> Iterator[str]:
         yield from _entry_lines(f"Order {order.task_id}, bought from {order.peer}", order, program)
     for payout in queues.payouts:
         yield f"Payout {payout.id}, of {payout.profile} to {payout.to}"
-        yield f"  {payout.known}"
-        yield f"  {price(payout)}, {duration(payout.age_secs)} old."
-        yield from (f"    {line.replace('tallynode', program, 1)}" for line in payout.commands)
-        yield ""
+        yield from _money_lines(payout, program)
+    for balance in queues.balances:
+        where = "held for" if balance.side == "seller" else "at"
+        yield f"Prepaid balance {where} {balance.peer}: {balance.reason}"
+        yield from _money_lines(balance, program)
+
+
+def _money_lines(entry: PayoutEntry | BalanceEntry, program: str) -> Iterator[str]:
+    yield f"  {entry.known}"
+    yield f"  {price(entry)}, {duration(entry.age_secs)} old."
+    yield from (f"    {line.replace('tallynode', program, 1)}" for line in entry.commands)
+    yield ""
 
 
 def _print_json(invocation: Invocation, pages: Iterable[UnresolvedQueues]) -> None:
-    """Print the pages as one object. All tasks come before any order, and the payouts come last."""
+    """Print the pages as one object. All tasks come before any order, and the rest comes last."""
     tasks: JsonArray | None = JsonArray(invocation, '{"tasks": ')
     orders, ending = JsonArray(invocation, '"orders": '), "}\n"
     for page in pages:
@@ -62,8 +73,9 @@ def _print_json(invocation: Invocation, pages: Iterable[UnresolvedQueues]) -> No
                 tasks.close(", ")
                 tasks = None
         orders.extend(page.orders)
-        if page.payouts:
-            ending = f', "payouts": {terminal.json_text(page.payouts)}{ending}'
+        for name, entries in (("balances", page.balances), ("payouts", page.payouts)):
+            if entries:
+                ending = f', "{name}": {terminal.json_text(entries)}{ending}'
     if tasks is not None:
         tasks.close(", ")
     orders.close(ending)
@@ -91,6 +103,7 @@ def unresolved(invocation: Invocation, check: bool, limit: int | None, **filters
     def counted() -> Iterator[UnresolvedQueues]:
         for page in pages:
             totals.update(task=len(page.tasks), order=len(page.orders), payout=len(page.payouts))
+            totals.update(balance=len(page.balances))
             yield page
 
     if invocation.as_json:

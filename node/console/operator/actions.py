@@ -95,7 +95,7 @@ def _can_resolve(entry: Entry[Admission]) -> bool:
 
 
 def _is_plain(entry: Entry[Admission]) -> bool:
-    return entry.hire is None and not entry.record.is_funding
+    return entry.hire is None and entry.record.is_sale
 
 
 def _held(entry: Entry[Admission]) -> Sum | None:
@@ -200,8 +200,8 @@ SALE_ACTIONS: tuple[Action[Admission], ...] = (
     ),
     Action(
         name="credit",
-        question="Credit {what} to the market?",
-        words=Words("Credit {sum} to the balance", "The profile that paid can then spend {sum}."),
+        question="Credit {what} to its balance?",
+        words=Words("Credit {sum} to the balance", "Whoever paid can then spend {sum}."),
         done="Credited {sum}.",
         applies=lambda entry: (
             (_can_resolve(entry) and entry.record.is_funding and _held(entry) is not None)

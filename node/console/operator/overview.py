@@ -94,6 +94,12 @@ def _alerts(request: PageRequest, gauges: Gauges, services: list[ServiceRow]) ->
         (gauges.unresolved_tasks.count, "sale", "unresolved", None),
         (gauges.unresolved_orders.count, "purchase", "unresolved", None),
         (gauges.unresolved_payouts.count, "payout", "overdue", None),
+        (
+            gauges.unresolved_balances.count,
+            "prepaid balance",
+            "unresolved",
+            request.url("/unresolved"),
+        ),
     ):
         if count:
             text = f"1 {kind} is {state}" if count == 1 else f"{count:,} {kind}s are {state}"

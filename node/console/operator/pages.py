@@ -12,7 +12,7 @@ def layout_data(request: PageRequest) -> PageData:
     if request.is_operator:
         gauges = request.backend.read_gauges()
         queues = gauges.unresolved_tasks, gauges.unresolved_orders, gauges.unresolved_payouts
-        data["unresolved_count"] = sum(queue.count for queue in queues)
+        data["unresolved_count"] = sum(each.count for each in (*queues, gauges.unresolved_balances))
         data["approval_count"] = gauges.awaiting_approval
     return data
 

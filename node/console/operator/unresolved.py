@@ -1,4 +1,4 @@
-"""The page of the sales, purchases and payouts whose money or outcome is not yet accounted for."""
+"""The page of the sales, purchases, payouts and balances that are not yet accounted for."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from tallynode.node.console.operator.entries import Entry
 from tallynode.node.console.operator.explanations import explain
 from tallynode.node.console.operator.lists import PAGE_SIZE, cursor, split_page
 from tallynode.node.market.payouts import overdue
+from tallynode.node.recovery.balances import balance_entries
 from tallynode.node.support.errors import Refused
 
 
@@ -41,4 +42,6 @@ async def read(request: PageRequest) -> PageData:
         if listed:
             cards = [(entry, explain(entry), buttons_for(entry)) for entry in listed]
             queues.append((kind, counts[kind], cards, bulk_buttons(listed), later))
-    return {"queues": queues}
+    assets, now = request.backend.config().assets, request.backend.now_ns()
+    balances = request.backend.journal.read(lambda db: balance_entries(db, now, assets))
+    return {"queues": queues, "balances": () if only else balances[:PAGE_SIZE]}

@@ -43,12 +43,14 @@ def check_daemon(
     if config and _needs_reload(config, status):
         detail = "has other peers or services than the config has"
         found.append(warning("daemon", detail, f"Run:  {invocation.command_line('reload')}"))
-    if unresolved := status.unresolved.tasks + status.unresolved.orders:
-        detail = f"unresolved tasks and orders: {unresolved}"
-        found.append(warning("daemon", detail, f"See:  {invocation.command_line('unresolved')}"))
-    if status.unresolved.payouts:
-        detail = f"unresolved payouts: {status.unresolved.payouts}"
-        found.append(warning("daemon", detail, f"See:  {invocation.command_line('unresolved')}"))
+    see_queues = f"See:  {invocation.command_line('unresolved')}"
+    for what, number in (
+        ("tasks and orders", status.unresolved.tasks + status.unresolved.orders),
+        ("payouts", status.unresolved.payouts),
+        ("prepaid balances", status.unresolved.balances),
+    ):
+        if number:
+            found.append(warning("daemon", f"unresolved {what}: {number}", see_queues))
     if status.awaiting_approval:
         detail = f"orders that wait for approval: {status.awaiting_approval}"
         found.append(warning("daemon", detail, f"See:  {invocation.command_line('order list')}"))
