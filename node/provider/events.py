@@ -44,6 +44,11 @@ class Debit:
 
 
 @frozen
+class Withdraw:
+    """The debit takes money out of a prepaid balance, and is to be sent to the payer's wallet."""
+
+
+@frozen
 class Progressed:
     """A payment or refund has advanced or met an obstacle, and is still undecided."""
 
@@ -191,6 +196,7 @@ Event = (
     | Release
     | Pay
     | Debit
+    | Withdraw
     | Progressed
     | Settled
     | PaymentDeclined

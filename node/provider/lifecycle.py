@@ -24,6 +24,7 @@ The other phases are for tasks that leave this path:
     RESERVED        -- Release, Due ------------------>  (the record is deleted)
     RESERVED        -- Debit, from a prepaid balance ->  PAID
     SETTLING        -- PaymentDeclined --------------->  RESERVED
+    PAID            -- Withdraw, a prepaid balance --->  FINISHED, with a refund owed
     PAID            -- Restarted --------------------->  STRANDED
     STRANDED        -- Claim ------------------------->  RUNNING
     PAID, STRANDED  -- Revoke, Due, Refund ----------->  REVOKED, with a refund owed
@@ -35,7 +36,7 @@ The other phases are for tasks that leave this path:
 
 There are two special cases. A task with an `external_run` stays RUNNING across a restart, because
 its work goes on elsewhere and the daemon re-attaches to that work. A task that pays into a balance
-or withdraws from one runs nothing, so its claim takes it straight to FINISHED.
+runs nothing, so its claim takes it straight to FINISHED.
 
 The payment
 -----------
@@ -256,10 +257,6 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
         case _, on.Claim(quote_id, new_run) if _may_launch(admission, quote_id):
             if admission.is_funding:
                 return AdmissionTransition("credited", _credit(admission, now))
-            if payment and payment.prepaid == "withdrawal":
-                outcome = State("completed", result_ref=f"withdrawn {payment.price}")
-                changes = _finish(admission, outcome, now) | {"launched": True}
-                return _owe_refund(payment, "withdrawn; refund owed", changes)
             changes = {
                 "phase": Phase.RUNNING,
                 "launched": True,
@@ -312,6 +309,9 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
             return AdmissionTransition("restored from a backup", changes)
 
         # Refunding.
+        case Phase.PAID, on.Withdraw() if payment and payment.prepaid == "withdrawal":
+            outcome = State("completed", result_ref=f"withdrawn {payment.price}")
+            return _owe_refund(payment, "withdrawn; refund owed", _finish(admission, outcome, now))
         case Phase.PAID | Phase.STRANDED, on.Revoke(reason) if payment:
             changes = _REVOKED | {"log": reason}
             return _owe_refund(payment, f"revoked: {reason}; refund owed", changes)

@@ -59,6 +59,7 @@ class AccountKeeper:
         self._wants_top_up = False
         self._is_doubted = False  # The provider has refused a voucher because of the balance.
         self._compare_at = -math.inf
+        self._is_urgent = False  # The next comparison does not wait until the account is at rest.
         self._compared_version: int | None = None
         self._waits_until: float | None = None  # Purchases then stop waiting for a top-up.
         self._retry_at = -math.inf  # After a failure, no top-up or withdrawal begins before this.
@@ -151,7 +152,7 @@ class AccountKeeper:
     # For the operator.
 
     def compare_soon(self) -> None:
-        self._compare_at = -math.inf
+        self._compare_at, self._is_urgent = -math.inf, True
         self._look_within(0)
 
     async def withdraw_all(self) -> Key | None:
@@ -205,23 +206,24 @@ class AccountKeeper:
         key, now = self._key, trio.current_time()
         if self._wants_top_up and not self._is_doubted and now >= self._retry_at:
             await self._steps.top_up(key)
-        if now < self._used_at + REST_SECS and not self._is_doubted:
-            return _LOOK_SECS
+        is_at_rest = now >= self._used_at + REST_SECS
         account, limit = self._steps.read(key), spend_policy.prepay_limit(self._config(), key)
-        self._wants_top_up &= account.figures.running > 0
+        self._wants_top_up &= not is_at_rest or account.figures.running > 0
         excess = partial(rules.excess, limit=limit, now=self._now())
-        must_withdraw = excess(account) > 0 and now >= self._retry_at
-        if must_withdraw or now >= self._compare_at:
-            is_compared = False
+        may_withdraw = is_at_rest and now >= self._retry_at
+        is_comparison_due = now >= self._compare_at and (is_at_rest or self._is_urgent)
+        if is_comparison_due or (may_withdraw and excess(account)):
+            is_open = False
             with suppress(StepError):
-                is_compared = await self._compare()
-            terms = self._steps.read(key).details.terms
-            is_open = is_compared and terms is not None and not terms.is_held
-            if must_withdraw and not (is_open and await self._steps.withdraw(key, excess)):
+                is_open = await self._compare()
+            account = self._steps.read(key)
+            is_open &= not (account.details.terms and account.details.terms.is_held)
+            is_due = may_withdraw and excess(account) > 0
+            if is_due and not (is_open and await self._steps.withdraw(key, excess)):
                 self._retry_at = self._compare_at
-            is_overdue = rules.is_return_overdue(self._steps.read(key), limit, self._now())
+            is_overdue = rules.is_return_overdue(account, limit, self._now())
             await self._steps.note_unreturned(key, is_overdue=is_overdue and not is_open)
-        pause_secs = self._compare_at - trio.current_time()
+        pause_secs = self._compare_at - trio.current_time() if is_at_rest else 0
         if (idle_in_ns := rules.idle_at(account, limit) - self._now()) > 0:
             pause_secs = min(pause_secs, idle_in_ns / SECOND)
         return max(pause_secs, _LOOK_SECS)
@@ -238,7 +240,8 @@ class AccountKeeper:
             self._compare_at = trio.current_time() + pause_secs
             raise
         if is_compared:
-            self._is_doubted, self._compared_version = False, account.version
+            self._is_doubted = self._is_urgent = False
+            self._compared_version = account.version
         self._compare_at = trio.current_time() + (COMPARE_EVERY_SECS if is_compared else REST_SECS)
         return is_compared
 
