@@ -45,7 +45,9 @@ class Debit:
 
 @frozen
 class Withdraw:
-    """The debit takes money out of a prepaid balance, and is to be sent to the payer's wallet."""
+    """A payment takes money out of a prepaid balance, to be refunded to the payer's wallet."""
+
+    payment: Payment
 
 
 @frozen

@@ -24,7 +24,7 @@ The other phases are for tasks that leave this path:
     RESERVED        -- Release, Due ------------------>  (the record is deleted)
     RESERVED        -- Debit, from a prepaid balance ->  PAID
     SETTLING        -- PaymentDeclined --------------->  RESERVED
-    PAID            -- Withdraw, a prepaid balance --->  FINISHED, with a refund owed
+    RESERVED        -- Withdraw, a prepaid balance --->  FINISHED, with a refund owed
     PAID            -- Restarted --------------------->  STRANDED
     STRANDED        -- Claim ------------------------->  RUNNING
     PAID, STRANDED  -- Revoke, Due, Refund ----------->  REVOKED, with a refund owed
@@ -309,9 +309,9 @@ def _transition(admission: Admission, event: Event, now: int) -> AdmissionTransi
             return AdmissionTransition("restored from a backup", changes)
 
         # Refunding.
-        case Phase.PAID, on.Withdraw() if payment and payment.prepaid == "withdrawal":
-            outcome = State("completed", result_ref=f"withdrawn {payment.price}")
-            return _owe_refund(payment, "withdrawn; refund owed", _finish(admission, outcome, now))
+        case Phase.RESERVED, on.Withdraw(debit) if debit.price == admission.price:
+            outcome = State("completed", result_ref=f"withdrawn {debit.price}")
+            return _owe_refund(debit, "withdrawn; refund owed", _finish(admission, outcome, now))
         case Phase.PAID | Phase.STRANDED, on.Revoke(reason) if payment:
             changes = _REVOKED | {"log": reason}
             return _owe_refund(payment, f"revoked: {reason}; refund owed", changes)

@@ -61,7 +61,7 @@ def start(transaction: Transaction, admission: Admission, account: Account, paid
     funded = admissions.by_quote(transaction.db, top_up.quote_id) if top_up else None
     payload = funded.payment.payload if funded and funded.payment else b""
     payment = replace(paid, prepaid="withdrawal", payload=payload)
-    transaction.add(admission, on.Debit(payment), on.Withdraw())
+    transaction.add(admission, on.Withdraw(payment))
 
 
 async def return_abandoned(

@@ -169,7 +169,7 @@ def test_funding_is_credited_once_and_paid_out_once(run_scenario):
             assert (await fund("b", name, amount)).phase == "refused"
         with pytest.raises(Refused, match="other work"):
             await fund("a", "bea", "71")
-        with pytest.raises(Refused, match="market balance"):
+        with pytest.raises(Refused, match="market withdraw"):
             await host.node.provider.operator.refund((Owner.peer(buyer.node_id), "a"))
         for _ in range(2):
             await perform(host, op.WITHDRAW, key="k", actor="bea", amount="30")
@@ -204,8 +204,10 @@ def test_an_offer_for_another_amount_is_refused(run_scenario):
         terms = host.node.provider.catalog.resolve(
             funding.brief("t", funding.FundingRequest("ann", "71"))
         )
-        checks.require_funding_offer(terms.offer, funding.FundingRequest("ann", "71"))
-        asked = funding.FundingRequest("ann", "70")
+        checks.require_funding_offer(
+            terms.offer, funding.brief("t", funding.FundingRequest("ann", "71"))
+        )
+        asked = funding.brief("t", funding.FundingRequest("ann", "70"))
         mismatched = replace(terms.offer, revision="70")
         with pytest.raises(StepError):
             checks.require_funding_offer(mismatched, asked)

@@ -34,6 +34,8 @@ EVENTS = (
     on.Release(),
     on.Pay(PAYMENT),
     on.Pay(replace(PAYMENT, price=replace(PRICE, amount="1"))),
+    on.Debit(replace(PAYMENT, state="settled", transaction="transaction", billing_event="bill")),
+    on.Withdraw(replace(PAYMENT, state="settled", transaction="transaction", billing_event="bill")),
     on.Progressed("sent", replace(PAYMENT, sent=True, overdue_at=NOW + 1)),
     on.Settled("transaction", "bill"),
     on.PaymentDeclined("no"),
