@@ -136,7 +136,7 @@ class Tallynode(Pair):
     def measure(self, kind, count, at_once):
         sample = super().measure(kind, count, at_once)
         views = [order.view for order in self._last_orders if order.view]
-        prepaid = sum(getattr(view, "prepaid", False) for view in views)
+        prepaid = sum(view.prepaid for view in views)
         if prepaid != (count if self._prepays else 0):
             raise RuntimeError(f"{prepaid} of {count} tasks were paid from a balance")
         return sample
