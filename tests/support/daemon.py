@@ -20,6 +20,7 @@ from tallynode.wire.identity import Identity
 from tests.support.forked import COMMAND_MODULES, DAEMON_MODULES, ForkServer
 
 TALLYNODE = str(Path(sys.executable).with_name("tallynode"))
+STDOUT = 1  # Pytest captures what is written to this descriptor.
 PSK = bytes.fromhex("5a" * 32)  # The mesh key. The Net driver has the same default.
 COMMAND = [sys.executable, "-ISs", str(Path(__file__).with_name("work.py"))]
 WORKER = [*COMMAND, "worker"]
@@ -182,7 +183,7 @@ class Daemon:
             command = [*wrapper, self.program, "--config", self.config, "run"]
             if self._is_forked() and not wrapper:
                 with open(os.devnull) as null:
-                    streams = null.fileno(), sys.__stdout__.fileno(), log.fileno()
+                    streams = null.fileno(), STDOUT, log.fileno()
                     self.process = self.daemon_server.start(command, *streams)
             else:
                 self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
