@@ -39,6 +39,7 @@ _EXAMPLES = """\
 # asset = "musd"
 # max_per_task = "5000"
 # max_per_day = "1000000"             # per UTC day, counting payments in progress
+# prepay = "50000"                    # keep this much on account at each tallynode in [[peers]]
 
 ## What this node sells. A command reads the prompt and prints the result.
 # [[services]]

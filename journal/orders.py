@@ -174,6 +174,10 @@ class Order(Struct, frozen=True, kw_only=True):
         return self.brief.service == prepaid.WITHDRAWAL
 
     @property
+    def transfer(self) -> prepaid.Transfer | None:
+        return prepaid.TRANSFERS.get(self.brief.service)
+
+    @property
     def is_spend(self) -> bool:
         """Money that enters or leaves a prepaid balance is not spend, unless a top-up is lost."""
         if not self.is_top_up:
@@ -469,7 +473,7 @@ def stale_columns(db: Connection, order: Order) -> list[str]:
 
 
 def delete(db: Connection, key: Key) -> None:
-    """Delete an order that has never had a quote or been submitted."""
+    """Delete an order that has never been paid for or submitted."""
     query = "DELETE FROM purchase WHERE provider = ? AND task_id = ?"
     db.execute(query, (node_bytes(key[0]), key[1]))
 

@@ -18,7 +18,7 @@ from tallynode.wire.admin.common import HistoryEntry, QuestionView, TokenView, W
 from tallynode.wire.admin.orders import ApprovalView, OrderView
 from tallynode.wire.admin.tasks import TaskView
 from tallynode.wire.admin.unresolved import OrderEntry
-from tallynode.wire.payments import mock
+from tallynode.wire.payments import mock, prepaid
 
 ViewT = TypeVar("ViewT", TaskView, OrderView, OrderEntry)
 
@@ -60,6 +60,8 @@ def sold_at(admission: Admission) -> int:
 
 def task_view(config: Config, admission: Admission) -> TaskView:
     payment, state = admission.payment, wire_state(admission)
+    transfer = prepaid.TRANSFERS.get(admission.service)
+    charged = payment.charged if payment and not transfer else 0
     return TaskView(
         owner=str(admission.owner),
         task_id=admission.task_id,
@@ -76,9 +78,10 @@ def task_view(config: Config, admission: Admission) -> TaskView:
         transaction=payment.known_transaction if payment else None,
         doubt=payment.doubt if payment else None,
         updated_at=admission.updated_at // SECOND,
-        charged=str(payment.charged if payment else 0),
-        charged_text=_shown(config, payment.price, payment.charged) if payment else None,
+        charged=str(charged),
+        charged_text=_shown(config, payment.price, charged) if payment else None,
         prepaid=payment is not None and payment.prepaid == "task",
+        transfer=transfer,
         **stake(payment.price if payment else admission.price, config.assets),
     )
 
@@ -132,6 +135,7 @@ def order_view(
         charged=str(order.charged),
         charged_text=_shown(config, quoted.price, order.charged) if quoted else None,
         prepaid=order.is_prepaid and not order.is_withdrawal,
+        transfer=order.transfer,
         **stake(quoted.price if quoted else None, config.assets),
     )
 

@@ -13,6 +13,7 @@ from tallynode.node.console.search import Document
 from tallynode.node.market import runs
 from tallynode.node.requester.lifecycle import IN_DOUBT
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.payments import prepaid
 
 MAX_SEARCHED_CHARACTERS = 1000  # A search reads this much of an input, and of an error.
 
@@ -41,14 +42,22 @@ PURCHASE_STATUSES = {
 }
 PAYMENTS = {
     "paid": "Paid",
+    "prepaid": "Prepaid",
     "settling": "Settling",
     "refund_owed": "Refund owed",
     "refunded": "Refunded",
     "partly_refunded": "Partly refunded",
     "unpaid": "Not paid",
     "free": "Free",
+    "top_up": "Top-up",
+    "withdrawal": "Withdrawal",
 }
 SALE_PAYMENTS = PAYMENTS | {"hire": "Market hire"}
+# These records are neither sales nor purchases, so their titles say what they are.
+TRANSFER_TITLES: dict[str | None, str] = {
+    prepaid.TOP_UP: "Top-up of a prepaid balance",
+    prepaid.WITHDRAWAL: "Withdrawal of a prepaid balance",
+}
 
 _STATUS_OF_ORDER_STATE = {
     OrderPhase.AWAITING.value: "needs_approval",
@@ -77,9 +86,14 @@ def sale_status(admission: Admission) -> str:
 def sale_payment(admission: Admission) -> str:
     if (payment := admission.payment) is None:
         return "hire" if admission.owner == runs.OWNER else "unpaid" if admission.price else "free"
+    if payment.prepaid == "withdrawal" and payment.state == "refunded" and not payment.charged:
+        return "withdrawal"
+    if admission.service == prepaid.TOP_UP and admission.is_credited:
+        return "top_up"
+    paid = "prepaid" if payment.prepaid == "task" else "paid"
     if payment.state == "refunded" and payment.charged:
-        return "partly_refunded" if payment.refund.units else "paid"
-    return "paid" if payment.state == "settled" else payment.state
+        return "partly_refunded" if payment.refund.units else paid
+    return paid if payment.state == "settled" else payment.state
 
 
 def purchase_status(order: Order) -> str:
@@ -93,14 +107,17 @@ def purchase_payment(order: Order) -> str:
     if order.quoted is None:
         return "free" if order.accepted else "unpaid"
     if order.phase is OrderPhase.REFUNDED:
-        return "refunded"
+        return "withdrawal" if order.is_withdrawal else "refunded"
     if order.phase in IN_DOUBT:
         return "settling"
+    if order.is_top_up and order.is_completed:
+        return "top_up"
+    paid = "prepaid" if order.is_prepaid else "paid"
     if order.remainder is not None:
-        return "partly_refunded" if int(order.remainder) else "paid"
+        return "partly_refunded" if int(order.remainder) else paid
     if order.refund_claim is not None or order.refund_due is not None:
         return "refund_owed"
-    return "unpaid" if order.spent_on is None else "paid"
+    return "unpaid" if order.spent_on is None else paid
 
 
 def bought_at(order: Order) -> int:

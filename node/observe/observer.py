@@ -14,6 +14,7 @@ from tallynode.node.observe.changed_keys import ChangedKeys
 from tallynode.node.observe.feed import ChangeFeed
 from tallynode.node.observe.income import AssetKey, Income
 from tallynode.node.recovery.queues import QueueWatcher, order_log_fields, task_log_fields
+from tallynode.wire.payments.prepaid import BUILT_IN_SERVICES
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ class Observer:
                 self.totals.refunded[asset] += payment.refund.units
                 self.income.money_moved(new.updated_at)
                 log.info("a task was refunded", extra=task_log_fields(new))
-        if outcome := _task_outcome(old, new):
+        if (outcome := _task_outcome(old, new)) and new.service not in BUILT_IN_SERVICES:
             self.totals.tasks[new.service, outcome] += 1
             log.info("a task ended", extra=task_log_fields(new, outcome=outcome))
 
@@ -137,7 +138,8 @@ class Observer:
             price = new.quoted.price
             total = self.totals.spent if is_spent else self.totals.returned
             total[price.network, price.asset] += price.units
-        if (outcome := _order_outcome(new)) and (old is None or _order_outcome(old) is None):
+        outcome = None if new.transfer else _order_outcome(new)
+        if outcome and (old is None or _order_outcome(old) is None):
             self.order_ended(new, outcome)
 
     def order_ended(self, order: Order, outcome: str) -> None:

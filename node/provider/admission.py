@@ -44,6 +44,7 @@ from tallynode.wire.a2a.documents import (
 )
 from tallynode.wire.a2a.schematic import Schematic
 from tallynode.wire.json_codec import encode
+from tallynode.wire.payments.prepaid import TOP_UP
 from tallynode.wire.payments.proof import Proof
 from tallynode.wire.payments.rates import has_rates
 from tallynode.wire.trust import Trust
@@ -377,6 +378,10 @@ class AdmissionControl:
 
     def access_refusal(self, caller: Caller | None, terms: Terms) -> str | None:
         """Return the reason why the service takes no new task from this caller, if there is one."""
+        if terms.offer.service_id == TOP_UP:  # Only a caller that may buy something may prepay.
+            priced = (sold for sold in self._catalog.described.values() if sold.prices)
+            refusals = [self.access_refusal(caller, sold) for sold in priced]
+            return refusals[0] if refusals and all(refusals) else None
         for audience in self._catalog.audiences(terms.offer):
             if refusal := service_refusal(caller, audience):
                 return refusal

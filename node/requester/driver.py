@@ -252,7 +252,8 @@ class OrderDriver:
     async def _begin(self, provider: int, wanted: Brief, drive: events.Drive) -> Order:
         """Store the order as driven, or return the refusal that kept it from being stored."""
         key = provider, wanted.task_id
-        if (order := self._orders.find(key)) is None:
+        order = self._orders.find(key)
+        if order is None or await self._steps.discard_if_replaced(order, wanted):
             try:
                 order = await self._begin_new(provider, wanted, drive)
             finally:

@@ -222,6 +222,7 @@ def begin_returned(provider: int, brief: Brief, quoted: Quoted, now: int) -> Ord
         spent_on=day_of(now),
         accepted=True,
         state=State("completed", result_ref=f"withdrawn {quoted.price}"),
+        refund_due=quoted.price.amount,
         history=((now, "the provider has returned the unused balance"),),
     )
 
@@ -434,7 +435,12 @@ def _on_task_state(order: Order, state: State) -> OrderTransition | None:
         return None
     if order.phase is OrderPhase.INTERRUPTED and not state.ended and not may_submit(order):
         return None  # This reply was sent before the task was interrupted, and arrived late.
-    return _change(note, phase=phase, state=state, accepted=True)
+    transition = _change(note, phase=phase, state=state, accepted=True)
+    is_owed = order.is_withdrawal or (order.is_top_up and state.state != "completed")
+    if is_owed and order.quoted and phase is OrderPhase.FINISHED:
+        # Whatever the provider says, this money stays in transit, which bars further top-ups.
+        transition.changes["refund_due"] = order.quoted.price.amount
+    return transition
 
 
 def _on_download(
@@ -491,6 +497,7 @@ def _on_refund_due(order: Order, amount: int) -> OrderTransition | None:
         or order.spent_on is None
         or is_known
         or order.phase is OrderPhase.CLOSED
+        or (order.is_top_up and order.is_completed)
     ):
         return None
     due = replace(order.quoted.price, amount=str(min(amount, order.quoted.price.units)))
@@ -507,6 +514,8 @@ def _on_refund(
     remainder = event.remainder if isinstance(event, events.Refunded) else event.claim.remainder
     if remainder is not None and (order.remainder is not None or order.spent_on is None):
         return None
+    if remainder is not None and order.transfer:
+        return None  # A top-up or a withdrawal is owed in full, until the operator closes it.
     if isinstance(event, events.Refunded) and remainder is not None:
         returned = replace(order.quoted.price, amount=remainder)
         return _change(
@@ -661,6 +670,17 @@ def is_given_up(order: Order) -> bool:
     if order.phase is OrderPhase.REFUSED:
         return not (order.driven or (order.refusal and order.refusal.retryable))
     return order.phase in (OrderPhase.DENIED, OrderPhase.CLOSED)
+
+
+def is_replaceable(order: Order) -> bool:
+    """Say whether the order's task id may be used for other work.
+
+    A voucher is stored before the provider has seen its task, so even an invalid input leaves an
+    order. Nothing was paid for such an order, and its voucher can never be taken.
+    """
+    is_refused = order.phase is OrderPhase.REFUSED and order.refusal is not None
+    is_task = order.is_prepaid and not order.is_withdrawal
+    return is_refused and is_task and not (order.driven or order.restored)
 
 
 def is_dormant(order: Order, now: int) -> bool:

@@ -414,6 +414,8 @@ class Requester:
         if not attachments and not is_long:
             return brief
         known = None if provider is None else self.orders.find((provider, brief.task_id))
+        if known is not None and await self.steps.discard_if_replaced(known, brief):
+            known = None
         if known is None or (same_inputs(known.brief, brief) and not known.accepted):
             if known is not None and any(item.is_prompt for item in inputs_of(known.brief)):
                 # The stored prompt may have expired since the last attempt.

@@ -134,14 +134,23 @@ class Steps:
         """
         key = provider, wanted.task_id
         async with self._orders.lock(key):
-            if (known := self._orders.find(key)) is not None:
+            known = self._orders.find(key)
+            if known is not None and not await self.discard_if_replaced(known, wanted):
                 require_same_work(known, wanted)
                 if (only_if_driven and not known.driven) or not self._needs_preparing(known):
                     return known
                 if known.web is not None:
                     return await self._web.prepare(known)
+            else:
+                known = None
             with self._balances.releasing(key):
                 return await self._prepare(provider, wanted, _Attempt(drive, known, start_driving))
+
+    async def discard_if_replaced(self, order: Order, wanted: Brief) -> bool:
+        """Delete an order whose voucher was refused, if other work is wanted under its task id."""
+        if not lifecycle.is_replaceable(order) or _is_same_work(order, wanted):
+            return False
+        return await self._orders.discard(order)
 
     async def _prepare(self, provider: int, wanted: Brief, attempt: _Attempt) -> Order:
         key, drive = (provider, wanted.task_id), attempt.drive
@@ -678,7 +687,7 @@ class Steps:
         """Free the slot of an order that is given up, unless the order has been taken up again."""
         async with self._orders.lock(key):
             with suppress(JournalUnavailable):
-                if lifecycle.is_given_up(self._orders.require(key)):
+                if (order := self._orders.find(key)) is not None and lifecycle.is_given_up(order):
                     await self._providers.get(key[0]).release(key[1])
 
     async def resolve(
@@ -694,10 +703,14 @@ def has_large_inputs(wanted: Brief) -> bool:
     return bool(inputs_of(fit_brief(wanted, None)))
 
 
+def _is_same_work(order: Order, wanted: Brief) -> bool:
+    same = order.brief.service == wanted.service and same_inputs(order.brief, wanted)
+    return same and wanted.revision in (None, order.brief.revision)
+
+
 def require_same_work(order: Order, wanted: Brief) -> None:
     """Refuse to use an existing order's task id for different work."""
-    same = order.brief.service == wanted.service and same_inputs(order.brief, wanted)
-    if not same or wanted.revision not in (None, order.brief.revision):
+    if not _is_same_work(order, wanted):
         message = f"task id {wanted.task_id!r} already names other work with this provider"
         raise Refused("task_id_conflict", message)
 

@@ -78,6 +78,16 @@ class OrderStore:
 
         return await self._journal.write(transaction, notify)
 
+    async def discard(self, unpaid: Order) -> bool:
+        """Delete an unpaid order unless it has changed, and say whether the order is gone."""
+
+        def transaction(db: Db) -> bool:
+            if (stored := orders.get(db, unpaid.key)) == unpaid:
+                orders.delete(db, unpaid.key)
+            return stored in (None, unpaid)
+
+        return await self._journal.write(transaction)
+
     @asynccontextmanager
     async def lock(self, key: Key) -> AsyncIterator[None]:
         """Let one step of an order run at a time, so that no reply arrives for a replaced attempt.

@@ -103,7 +103,7 @@ PAYLOADS = [
 ]
 
 
-def _signed(rng, data):
+def signed_again(rng, data):
     """Mutate a document and sign it again, as a dishonest author could."""
     data = as_json(rng, data)
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
@@ -120,7 +120,7 @@ def _wrapped(rng, data):
     return json_codec.encode(list(as_json(rng, bytes(json.loads(data)))))
 
 
-def _text(read):
+def from_text(read):
     return lambda data: read(data.decode(errors="replace"))
 
 
@@ -198,7 +198,7 @@ TARGETS = {
     "page request": in_json(a2a.PageRequest, a2a.PageRequest("work")),
     "page": Target(_page, [json_codec.encode(a2a.Page(offers=(OFFER,), services=1))], as_json),
     "advert": Target(
-        _text(lambda text: advert.read(advert.write([]) | {"tally.offer.work": text}, "work")),
+        from_text(lambda text: advert.read(advert.write([]) | {"tally.offer.work": text}, "work")),
         [json_codec.encode(advert.Advert("r1", (("mock:net", "musd", "5"),)))],
         as_json,
     ),
@@ -208,26 +208,26 @@ TARGETS = {
         as_json,
         refusal=(),
     ),
-    "terms": Target(_text(terms.read_terms), [TERMS.encode()], as_json),
+    "terms": Target(from_text(terms.read_terms), [TERMS.encode()], as_json),
     "requirements": Target(x402.read_requirements, [TEMPLATE], as_json),
     "quote call": in_json(quote.QuoteCall, QUOTE_CALL),
     "quote request": Target(
         lambda data: quote.read_request(quote.QuoteCall(data, TEMPLATE), BOB.entity_id, NOW),
         [QUOTE_CALL.request_b64],
-        _signed,
+        signed_again,
     ),
-    "quote": Target(quote.read_quote, [QUOTE], _signed),
+    "quote": Target(quote.read_quote, [QUOTE], signed_again),
     "pay call": in_json(pay.PayCall, pay.PayCall(QUOTE, PAYLOADS[0])),
     "facilitator failure": in_json(facilitator.Failure, facilitator.Failure(error_type="x")),
     "payload": Target(_payload, PAYLOADS, as_json),
     "verdict": in_json(
         pay.ANY_VERDICT, pay.Served(BILL, "mock:1"), pay.PaymentFailure(True, "why")
     ),
-    "billing event": Target(_text(billing.read_billing), [BILL.encode()], _signed),
+    "billing event": Target(from_text(billing.read_billing), [BILL.encode()], signed_again),
     "proof": Target(
         _proof, [Proof.sign(ALICE, HASH, "tool").signature + HASH.encode()], refusal=()
     ),
-    "refund note": Target(_text(refund.read_note), [NOTE.encode()], _signed),
+    "refund note": Target(from_text(refund.read_note), [NOTE.encode()], signed_again),
     "refund delivery": Target(
         refund.read_delivery, [refund.write_delivery(refund.NoteDelivery("id", NOTE))], as_msgpack
     ),
@@ -239,7 +239,7 @@ TARGETS = {
         facilitator.Settlement, facilitator.Settlement(True, None, HASH, "eip155:1", "5")
     ),
     "amount": Target(
-        _text(lambda text: units.parse(text, "USDC", 6)), [b"12.250 USDC"], refusal=ValueError
+        from_text(lambda text: units.parse(text, "USDC", 6)), [b"12.250 USDC"], refusal=ValueError
     ),
     "offer details": Target(
         lambda body: load(body, details.ANY_REPLY),

@@ -1,6 +1,6 @@
 """Every parser under test, by name."""
 
-from tests.fuzz import bodies, executors, members, organisation, transport, x402_http
+from tests.fuzz import bodies, executors, members, organisation, prepaid, transport, x402_http
 
 TARGETS = (
     transport.TARGETS
@@ -8,5 +8,6 @@ TARGETS = (
     | executors.TARGETS
     | members.TARGETS
     | organisation.TARGETS
+    | prepaid.TARGETS
     | x402_http.TARGETS
 )

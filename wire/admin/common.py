@@ -1,5 +1,7 @@
 """The parts that the replies of several subjects share."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 # The code that refuses an approval which does not state a price that the other side has changed.
@@ -60,3 +62,5 @@ class WorkView(PriceView, kw_only=True):
     charged: str = "0"
     charged_text: str | None = None  # The same amount for people, written as `price` is.
     prepaid: bool = False  # A prepaid balance has paid, and gets any refund.
+    # This is set if the record is no sale or purchase, and only fills or empties a prepaid balance.
+    transfer: Literal["top_up", "withdrawal"] | None = None

@@ -24,10 +24,13 @@ class OwnerRequest(AdminRequest):
 
 
 class OpenPayment(PriceView, kw_only=True):
-    """A payment between this node and another, for a task that has not been settled yet."""
+    """A payment between this node and another, for a task that has not been settled yet.
 
-    direction: Literal["bought", "sold"]
-    task_id: str
+    A prepaid balance has no task id. It is `prepaid` at the other node, or `held` for that node.
+    """
+
+    direction: Literal["bought", "sold", "prepaid", "held"]
+    task_id: str | None
 
 
 class NodeName(Struct):

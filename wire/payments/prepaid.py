@@ -22,6 +22,8 @@ SERVICE = "tally.prepaid"
 TOP_UP = "tally.prepaid.top_up"
 WITHDRAWAL = "tally.prepaid.withdrawal"
 BUILT_IN_SERVICES = (TOP_UP, WITHDRAWAL)
+Transfer = Literal["top_up", "withdrawal"]
+TRANSFERS: dict[str | None, Transfer] = {TOP_UP: "top_up", WITHDRAWAL: "withdrawal"}
 
 # A receipt or a refund note names this as its transaction if only a balance has changed.
 TRANSACTION = "prepaid"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tallynode.config.model import Config
-from tallynode.journal import admissions, orders
+from tallynode.journal import admissions, orders, prepaid
 from tallynode.journal.database import Db
 from tallynode.journal.values import Owner
 from tallynode.journal.writer import Journal
@@ -21,7 +21,7 @@ from tallynode.wire.members.roster import Member
 
 
 def _open_payments(db: Db, config: Config) -> dict[Owner, list[api.OpenPayment]]:
-    """Collect, by the other party, the payments for tasks that are unfinished or unresolved."""
+    """Collect, by the other party, the unfinished or unresolved payments, and the balances."""
     found = defaultdict(list)
     for order in orders.unfinished(db):
         if order.quoted and order.spent_on is not None:
@@ -33,6 +33,15 @@ def _open_payments(db: Db, config: Config) -> dict[Owner, list[api.OpenPayment]]
             price = stake(admission.payment.price, config.assets)
             sold = api.OpenPayment(direction="sold", task_id=admission.task_id, **price)
             found[admission.owner].append(sold)
+    for account in prepaid.everything(db):
+        if account.balance > 0:
+            key = account.key
+            balance = api.OpenPayment(
+                direction="held" if key.role == "provider" else "prepaid",
+                task_id=None,
+                **stake(key.money(account.balance), config.assets),
+            )
+            found[Owner.peer(key.peer)].append(balance)
     return found
 
 

@@ -36,7 +36,7 @@ def _member_table(members: list[MemberView]) -> list[str]:
 
 def _payment_lines(removed: list[MemberView]) -> list[str]:
     rows = [
-        (_label(node), payment.direction, payment.task_id, price(payment))
+        (_label(node), payment.direction, payment.task_id or "(a balance)", price(payment))
         for node in removed
         for payment in node.open_payments
     ]
@@ -44,8 +44,8 @@ def _payment_lines(removed: list[MemberView]) -> list[str]:
         return []
     return [
         "",
-        "These payments with removed nodes are still open. `task show` and `order show` describe",
-        "them, and `unresolved` lists each one once it needs a decision.",
+        "These payments with removed nodes are still open. `task show`, `order show` and",
+        "`prepaid list` describe them, and `unresolved` lists each one once it needs a decision.",
         *table(rows, ("NODE", "DIRECTION", "TASK ID", "PRICE")),
     ]
 

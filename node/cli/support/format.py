@@ -24,7 +24,12 @@ def price(first: "PriceView", *alternatives: "PriceView") -> str:
 
 def charged(work: "WorkView") -> str | None:
     """Format what a task has cost, or return None if the task is free."""
-    return None if work.amount is None else work.charged_text or f"{work.charged} {work.asset}"
+    if work.amount is None:
+        return None
+    if work.transfer and work.charged == "0":
+        return "nothing (a top-up)" if work.transfer == "top_up" else "nothing (a withdrawal)"
+    amount = work.charged_text or f"{work.charged} {work.asset}"
+    return f"{amount} (prepaid)" if work.prepaid else amount
 
 
 def in_tokens(

@@ -130,6 +130,8 @@ def _money_rows(
 ) -> list[tuple[str, Sum]]:
     if entry.price is None:
         return []
+    if entry.service in records.TRANSFER_TITLES:
+        return [("Amount", entry.price)]
     unit, rows = entry.price.unit, [("Price", entry.price)]
     if paid != charged:
         is_owed = entry.payment == records.PAYMENTS["refund_owed"]

@@ -19,6 +19,7 @@ from tallynode.node.console.context import PageRequest
 from tallynode.node.console.render import headline
 from tallynode.node.market.runs import OWNER, is_run, remote_run_id
 from tallynode.node.support.errors import Refused
+from tallynode.wire.a2a.documents import Brief
 
 R = TypeVar("R")
 Kind = Literal["sale", "purchase", "payout"]
@@ -84,6 +85,10 @@ def node_name(request: PageRequest, node_id: int) -> str:
     return f"{announced} ({node_id})" if announced else str(node_id)
 
 
+def _title(service: str | None, brief: Brief | None) -> str:
+    return records.TRANSFER_TITLES.get(service) or headline(records.input_text(brief))
+
+
 def _is_unresolved(request: PageRequest, queue_from: int | None) -> bool:
     return queue_from is not None and queue_from <= request.backend.now_ns()
 
@@ -117,7 +122,7 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
         kind="sale",
         id=f"{owner.kind}-{owner.id.hex()}-{admission.task_id.encode().hex()}",
         record=admission,
-        title=headline(records.input_text(admission.brief)) or admission.task_id,
+        title=_title(admission.service, admission.brief) or admission.task_id,
         service=admission.service,
         party=party,
         at=sold_at(admission) // SECOND,
@@ -142,7 +147,7 @@ def purchase_entry(request: PageRequest, order: Order) -> Entry[Order]:
         kind="purchase",
         id=purchase_id(order.key),
         record=order,
-        title=headline(records.input_text(order.brief)) or order.brief.task_id,
+        title=_title(order.brief.service, order.brief) or order.brief.task_id,
         service=order.brief.service,
         party=order.web.origin if order.web else node_name(request, order.provider),
         at=records.bought_at(order) // SECOND,

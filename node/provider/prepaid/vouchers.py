@@ -154,6 +154,8 @@ class Vouchers:
 
         if brief.service != prepaid.WITHDRAWAL:
             reply = await self._admission_control.start_prepaid(caller, brief, debit)
+            if isinstance(reply, Rejected) and isinstance(self._catalog.resolve(brief), str):
+                return _CHANGED  # The requester remembers an offer that has been replaced.
             if reply is not None:
                 return _refusal_of(reply)
         elif reason := reasons.invalid_brief(brief):

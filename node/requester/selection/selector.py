@@ -323,6 +323,8 @@ class ProviderSelector:
         # If there are several orders, one that may have been paid for or run comes first.
         for order in sorted(existing, key=lambda each: (not each.accepted, choice.may_leave(each))):
             abandoned = self._orders.read(partial(choices.is_abandoned, key=order.key))
+            if await self._steps.discard_if_replaced(order, wanted):
+                continue
             if order.brief.service == wanted.service and not abandoned:
                 require_same_work(order, wanted)
                 await self._choose(wanted.task_id, order.provider)
