@@ -80,6 +80,4 @@ def bought_twice(sim):
 
 
 def _is_exposed(sim, trade):
-    unpaid = trade.by_operator
-    live = (quote_id for quote_id in trade.payments if not sim.ledger.has_expired(quote_id))
-    return bool(trade.job) or any(f"not_paid {quote_id}" not in unpaid for quote_id in live)
+    return bool(trade.job or trade.voucher or sim.checker.live_payments(trade))

@@ -200,7 +200,8 @@ class ChainSimulation(Simulation):
             self._mint(name, _PLENTY)
         await super()._settle()
         for name, host in self.hosts.items():
-            booked = self.minted[name] + host.rows.net_earnings() - sum(host.rows.spend.values())
+            spent = sum(host.rows.spend.values()) - self.checker.prepaid.spent_in_error(name)
+            booked = self.minted[name] + host.rows.net_earnings() - spent
             if booked != (held := self.chain.held(ASSET, self.wallets[name].address)):
                 self.fail("Accounted", f"{name} has {booked} by its books, and {held} on the chain")
 
@@ -232,7 +233,13 @@ class ChainSimulation(Simulation):
                 yield quote_id, _authorization_in(call)
 
     def _purpose(self, nonce):
-        """The quote that a nonce belongs to, and that quote's own authorization."""
+        """The quote that a nonce belongs to, and that quote's own authorization.
+
+        A withdrawal has no authorization of its own, and must go to its buyer's wallet.
+        """
+        for debit, trade in self.checker.prepaid.withdrawals.items():
+            if nonce == evm.refund_nonce(debit):
+                return debit, SimpleNamespace(nonce=None, payer=self.wallets[trade.buyer].address)
         for quote_id, paid in self.authorizations():
             if nonce in (paid.nonce, evm.refund_nonce(quote_id)):
                 return quote_id, paid

@@ -9,9 +9,10 @@ import trio
 from attrs import Factory, define
 from blake3 import blake3
 
-from tests.sim import task_calls
+from tests.sim import prepaid_checks, task_calls
 from tests.sim.fairness import Fairness
 from tests.sim.launcher import LONGEST_PREFLIGHT_SECS
+from tests.sim.rows import TOP_UP, WITHDRAWAL
 from tests.sim.work import Work
 
 PREPARE, SUBMIT = "net.a2a.prepare", "net.a2a.task"
@@ -29,9 +30,12 @@ class Trade:
     seller: str
     buyer: str
     task_id: str
+    service: str | None = None  # This is known once either node has a record on disk.
     payments: dict = Factory(dict)  # Quote id: the bytes of the pay call.
     proofs: set = Factory(set)  # The quote ids that submits named.
-    charge: str | None = None  # A quote id.
+    voucher: str | None = None  # The id of a voucher that was sent, until its buyer lets it go.
+    charge: str | None = None  # A quote id, or the id of a voucher.
+    is_debited: bool = False  # Its charge came out of a prepaid balance.
     refund_asked: bool = False
     metered: bool = False
     remainder_asked: bool = False  # Its refund is only the part of the price that it did not use.
@@ -51,6 +55,11 @@ class Trade:
     finished_at: int | None = None  # By its seller's clock.
     collected: bool = False  # The result has been on its buyer's disk.
     lapsed: bool = False  # The result was retired unread, after the promised time.
+
+    @property
+    def is_transfer(self):
+        """Whether it moves money into or out of a prepaid balance, and runs no task."""
+        return self.service in (TOP_UP, WITHDRAWAL)
 
     def __str__(self):
         return f"{self.task_id} from {self.seller} to {self.buyer}"
@@ -75,6 +84,7 @@ class Checker:
     def __init__(self, sim):
         self.trades = {}
         self.fairness = Fairness(sim, self)
+        self.prepaid = prepaid_checks.PrepaidChecks(sim, self)
         self._sim = sim
         self._ledger = sim.ledger
         self._reservations = {}  # Purchase hash: the trade, admission id and prompt.
@@ -178,7 +188,17 @@ class Checker:
         amount = self._ledger.charged[quote_id]
         self.require(amount == offered, "Paid", trade, f"charged {amount}, offered at {offered}")
         self._account_for_sale(trade)
-        self._account_for_order(trade)
+        if self.order(trade) or trade.service != WITHDRAWAL:  # A seller may return money unasked.
+            self._account_for_order(trade)
+
+    def debited(self, host, trade, sale):
+        """A prepaid balance has paid, on a voucher that is the quote, the payment and the proof."""
+        debit, prompt = sale.quote_id, sale.body["brief"]["prompt"]
+        self._quotes[debit] = debit
+        self._reservations[debit] = trade, sale.body["admission_id"], prompt
+        trade.proofs.add(debit)
+        self._ledger.charged[debit] = int(sale.amount)
+        self.charged(host, debit)
 
     def unused(self, trade):
         """Return the part of a metered price that the task's worker said it did not use."""
@@ -206,6 +226,8 @@ class Checker:
         whole = amount == self._ledger.charged.get(quote_id)
         self.require(whole, "Accounted", trade, "the refund is not what was charged")
         self.require(trade.ending or not trade.job, "Paid", trade, "refunded while it runs")
+        is_credited = trade.service == TOP_UP and trade.ending
+        self.require(not is_credited, "Balanced", trade, "credited, and also refunded")
         due = (
             "refund" in trade.by_operator
             or not self.sale(trade).launched
@@ -221,6 +243,8 @@ class Checker:
         peer = self._sim.names[node_id]
         if service == PAY:
             self._paying(host, peer, body)
+        elif service == prepaid_checks.SERVICE:
+            self.prepaid.calling(host, peer, body)
         elif service == SUBMIT:
             trade = self.trade(peer, host.name, _unwrap(body)["task_id"])
             trade.proofs.add(dict(headers).get("net-payment-quote", b"").decode())
@@ -233,6 +257,15 @@ class Checker:
             stored = self.sale(trade).money == "refunded"
             self.require(stored, "Durable", trade, "a note left before it was on disk")
 
+    def live_payments(self, trade):
+        """Return the quote ids of the payments that have moved money, or still may."""
+        return [
+            quote_id
+            for quote_id in trade.payments
+            if f"not_paid {quote_id}" not in trade.by_operator
+            and not self._ledger.has_expired(quote_id)
+        ]
+
     def _paying(self, host, seller, body):
         quote, payload = _pay_call(body)
         quote_id = quote["quote_id"]
@@ -241,13 +274,8 @@ class Checker:
         again = quote_id in trade.payments
         self._sim.note(host, "payment", "sent again" if again else "sent", trade)
         same = trade.payments.setdefault(quote_id, body) == body
-        live = [
-            quote_id
-            for quote_id in trade.payments
-            if f"not_paid {quote_id}" not in trade.by_operator
-        ]
-        live = [quote_id for quote_id in live if not self._ledger.has_expired(quote_id)]
-        self.require(same and len(live) <= 1, "One charge", trade, "a retry sent other bytes")
+        is_alone = len(self.live_payments(trade)) <= 1 and not trade.voucher
+        self.require(same and is_alone, "One charge", trade, "a retry sent other bytes")
         order = self.order(trade)
         stored = order and order.quote_id and order.body["quoted"]["payload"] == payload
         exposed = stored and order.phase not in ("prepared", "refused")
@@ -255,7 +283,9 @@ class Checker:
 
     def replying(self, host, service, request, response):
         peer = self._sim.names[request.peer]
-        if response.status != 0:
+        if service == prepaid_checks.SERVICE:
+            self.prepaid.replying(host, request, response)
+        elif response.status != 0:
             for _, value in response.headers:
                 self._sim.note(host, "submit denied", json.loads(value)["reason"], peer)
         elif service in (PREPARE, SUBMIT):
@@ -273,14 +303,16 @@ class Checker:
         elif service == STATUS and (record := _unwrap(response.body)):
             trade = self.trade(host.name, peer, _unwrap(request.body))
             sale, state = self.sale(trade), record["state"]["state"]
-            owner = Work.of(record["brief"]["prompt"]).buyer
+            owner = self._owner_of(record["brief"])
             self.require(owner == peer, "Owned", trade, f"shown the task of {owner}")
             stored = sale and (sale.body["outcome"] or {"state": sale.phase})["state"]
             self.require(state == stored, "Durable", trade, f"told {state}; on disk, {stored}")
         elif service == NOTE:
             trade = self.trade(peer, host.name, msgpack.unpackb(request.body)["task_id"])
             order = self.order(trade)
-            stored = order.phase == "refunded" or order.body.get("refund_claim") or order.remainder
+            stored = order and (
+                order.phase == "refunded" or order.body.get("refund_claim") or order.remainder
+            )
             self.require(stored, "Durable", trade, "a note was acknowledged and is not on disk")
 
     def _prepared(self, host, trade, brief, reply):
@@ -300,8 +332,17 @@ class Checker:
 
     def answered(self, host, service, response):
         if service == STATUS and response.status == 0 and (record := _unwrap(response.body)):
-            owner = Work.of(record["brief"]["prompt"]).buyer
+            owner = self._owner_of(record["brief"])
             self.require(owner == host.name, "Owned", host.name, f"saw a task of {owner}")
+
+    def _owner_of(self, brief):
+        if brief.get("service") not in (TOP_UP, WITHDRAWAL):
+            return Work.of(brief["prompt"]).buyer
+        return next(  # The task id of a top-up or a withdrawal is random.
+            trade.buyer
+            for trade in self.trades.values()
+            if trade.task_id == brief["task_id"] and trade.is_transfer
+        )
 
     def bought(self, host, trade, order):
         """`buy` has returned this to its user."""
@@ -325,9 +366,11 @@ class Checker:
         for (seller, task_id), old, new in orders:
             trade = self.trade(seller, host.name, task_id)
             self.require(new, "Accounted", trade, "its order was deleted")
-            self._order_changed(host, trade, old, new, config, now_ns)
+            self._order_changed(host, trade, old, new, config, now_ns, orders)
+        self.prepaid.synced(host)
 
     def _sale_changed(self, host, trade, old, new, now_ns):
+        trade.service = (new or old).body["service"]
         if str(old) != str(new):
             self._sim.note(host, "sale", str(new or "dropped"), trade)
         if trade.outlives and new and new.phase == "interrupted":
@@ -341,10 +384,17 @@ class Checker:
         if new and (replaced or not old):
             self._prices[new.body["admission_id"]] = new.price
             trade.metered = bool(new.body["terms"] and new.body["terms"]["metered"])
-            offered = (new.price, trade.metered) in self._prices_lately(host, new.body)
+            if trade.is_transfer:
+                offered = trade.service == WITHDRAWAL or new.price == int(new.body["revision"])
+            else:
+                offered = (new.price, trade.metered) in self._prices_lately(host, new.body)
             self.require(offered, "Paid", trade, f"admitted at {new.price}, which is not offered")
-        if new and (replaced or not old or new.body["expires_at"] != old.body["expires_at"]):
+        is_renewed = new and (
+            replaced or not old or new.body["expires_at"] != old.body["expires_at"]
+        )
+        if is_renewed and not trade.is_transfer:
             self._require_room(host, trade, new, now_ns)
+        self.prepaid.sale_changed(host, trade, old, new)
         self._account_for_sale(trade)
         self.fairness.sale_changed(host, trade, old, new, now_ns)
 
@@ -397,7 +447,8 @@ class Checker:
             owed = failed and trade.refunds_failure and "resolve" not in trade.by_operator
             self.require(not owed, "Accounted", trade, "failed, and not refunded as promised")
 
-    def _order_changed(self, host, trade, old, new, config, now_ns):
+    def _order_changed(self, host, trade, old, new, config, now_ns, batch):
+        trade.service = trade.service or new.service
         if not old or old.phase != new.phase:
             self._sim.note(host, "order", new.phase, trade)
         if (refusal := new.body["refusal"]) and (not old or old.body["refusal"] != refusal):
@@ -412,7 +463,10 @@ class Checker:
             recapped = old and old.body["max_price"] != new.body["max_price"]  # In this batch.
             within = new.price <= limit.max_per_task and held[new.day] <= limit.max_per_day
             within &= new.price <= int(new.body["max_price"] or new.price) or recapped
+            within |= trade.is_transfer
             self.require(within and new.day == now_ns // DAY_NS, "Spend", trade, "over the limit")
+            self.prepaid.payment_began(host, trade, new, limit, batch)
+        self.prepaid.order_changed(trade, new)
         self._account_for_order(trade)
         self.fairness.order_changed(host, trade)
 
@@ -427,7 +481,11 @@ class Checker:
             sent = order.remainder == self._ledger.remainders.get(order.quote_id)
             self.require(sent, "Accounted", trade, "its buyer booked a remainder that was not sent")
         state = order.body["state"] or {}
-        if state.get("state") == "completed":
+        if state.get("state") == "completed" and trade.is_transfer:
+            self.require(
+                trade.ending, "Accounted", trade, "its buyer booked what its seller did not"
+            )
+        elif state.get("state") == "completed":
             done = trade.ending == "completed" and state["result_ref"] in _refs(trade)
             ours = done and trade.job.prompt == order.body["brief"]["prompt"]
             self.require(ours, "Accounted", trade, "its buyer was told of work that was not done")
@@ -436,9 +494,8 @@ class Checker:
             self.require(
                 failed, "Accounted", trade, "its buyer was told of a failure that was none"
             )
-        for quote_id in trade.payments:
-            if quote_id in self._ledger.void:
-                continue
+        at_stake = [quote_id for quote_id in trade.payments if quote_id not in self._ledger.void]
+        for quote_id in filter(None, (*at_stake, trade.voucher)):
             kept = order.quote_id == quote_id and order.day is not None
             self.require(kept, "Accounted", trade, "its buyer let go of money that may have moved")
             sale = self.sale(trade)

@@ -4,6 +4,7 @@ The money is what the ledger moved. The result is what the task produced, and th
 result only if those bytes are on the buyer's disk. `_excuse` lists every permitted exception.
 """
 
+from tests.sim.rows import TOP_UP
 from tests.sim.work import Work
 
 _SECOND = 10**9
@@ -96,10 +97,12 @@ class Fairness:
     def _how_settled(self, trade):
         if trade.charge in self._sim.ledger.refunded:
             return "the money"
+        if trade.service == TOP_UP and trade.ending:
+            return "the balance"
         return "the result" if trade.collected else _excuse(trade)
 
     def _holds_result(self, trade):
-        order = self._checker.order(trade)
+        order = None if trade.is_transfer else self._checker.order(trade)
         if not (order and order.body["state"] and order.body["state"]["state"] == "completed"):
             return False
         held = self._sim.hosts[trade.buyer].rows.result(order.body["state"]["result_ref"])

@@ -120,7 +120,7 @@ async def reload(sim, host):
     elif change == "revision replaced":
         services[index] = renewed
     else:
-        config = evolve(config, spend=(spend_limit(rng),))
+        config = evolve(config, spend=(sim.prepaying.limit(host.name, spend_limit(rng)),))
     sim.note(host, "reload", change, services[index].id)
     host.configure(evolve(config, services=tuple(services)))
 

@@ -1,5 +1,15 @@
 """What must become true once the faults have stopped. Each function yields what is not yet."""
 
+from tests.sim.rows import TOP_UP, WITHDRAWAL
+
+
+def _moved(sim, trade):
+    """Return what a trade has moved from its buyer's wallet to its seller's."""
+    kept = sim.ledger.kept(trade.charge)
+    if trade.service == WITHDRAWAL:
+        return kept - sim.ledger.charged[trade.charge]
+    return 0 if trade.is_debited else kept
+
 
 def _queued(host, row):
     return row.queue_from is not None and row.queue_from <= host.now_ns()
@@ -11,7 +21,8 @@ def under_way(sim):
         sale, order = sim.checker.sale(trade), sim.checker.order(trade)
         if sale and (sale.phase == "running" or sale.money in ("settling", "refund_owed")):
             yield f"{trade}: the sale is {sale}"
-        if trade.charge in sim.ledger.refunded and (sale.note_waits or order.phase != "refunded"):
+        is_noted = order and order.phase == "refunded" and not sale.note_waits if sale else False
+        if trade.charge in sim.ledger.refunded and not is_noted:
             yield f"{trade}: the refund note has not arrived"
         if (sent := sim.ledger.remainders.get(trade.charge)) and order.remainder != sent:
             yield f"{trade}: the note of its remainder has not arrived"
@@ -50,22 +61,31 @@ def unresolved(sim):
                 yield f"{host.name} cannot settle {key}, which is {row}"
 
 
+def unreturned(sim):
+    """Every prepaid balance goes back to its buyer, and leaves nothing in a queue."""
+    yield from unresolved(sim)
+    yield from sim.checker.prepaid.unreturned()
+
+
 def differences(sim):
-    """Both sides' journals agree with the settler's ledger, to the unit."""
-    kept = [
-        (trade, sim.ledger.kept(trade.charge))
-        for trade in sim.checker.trades.values()
-        if trade.charge
-    ]
+    """Both sides' journals agree with the money that has moved between wallets, to the unit."""
+    kept = [(trade, _moved(sim, trade)) for trade in sim.checker.trades.values() if trade.charge]
     for name, host in sim.hosts.items():
-        earned = sum(int(row.amount) for row in host.rows.sales.values() if row.money == "settled")
-        for row in host.rows.sales.values():
+        # A top-up that was credited and a withdrawal only change a balance, and are no earnings.
+        sales = [
+            row
+            for row in host.rows.sales.values()
+            if row.body["service"] != WITHDRAWAL
+            and not (row.body["service"] == TOP_UP and row.launched)
+        ]
+        earned = sum(int(row.amount) for row in sales if row.money == "settled")
+        for row in sales:
             remainder = row.money == "refunded" and host.rows.payment(row.quote_id)["refund_amount"]
             earned += int(row.amount) - int(remainder) if remainder else 0
         received = sum(amount for trade, amount in kept if trade.seller == name)
         if not earned == (total := host.rows.net_earnings()) == received:
             yield f"{name} booked {earned} as earned, totals {total}, and received {received}"
-        spent = sum(host.rows.spend.values())
+        spent = sum(host.rows.spend.values()) - sim.checker.prepaid.spent_in_error(name)
         paid = sum(amount for trade, amount in kept if trade.buyer == name)
         if spent != paid:
             yield f"{name} booked {spent} as spent, and paid {paid}"

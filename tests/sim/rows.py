@@ -3,7 +3,9 @@
 import sqlite3
 
 import msgpack
-from attrs import frozen
+from attrs import astuple, frozen
+
+TOP_UP, WITHDRAWAL = "tally.prepaid.top_up", "tally.prepaid.withdrawal"
 
 _SALES = """
 SELECT a.owner_id, a.task_id, a.phase, a.queue_from, l.admission IS NOT NULL,
@@ -11,6 +13,9 @@ SELECT a.owner_id, a.task_id, a.phase, a.queue_from, l.admission IS NOT NULL,
 FROM admission a LEFT JOIN payment p ON p.admission = a.id LEFT JOIN launch l ON l.admission = a.id
 """
 _ORDERS = "SELECT provider, task_id, phase, queue_from, body FROM purchase"
+_ACCOUNTS = """
+SELECT role, peer, balance, in_transit, running, undecided, is_unresolved, body FROM prepaid_account
+"""
 _DOWNLOAD = (
     "SELECT file FROM artifact WHERE owner_kind = 'local' AND state = 'whole' AND digest = ?"
 )
@@ -54,12 +59,26 @@ class Order:
         return self.body["remainder"] and int(self.body["remainder"])
 
     @property
+    def service(self):
+        return self.body["brief"]["service"]
+
+    @property
+    def is_prepaid(self):
+        return bool(self.body["quoted"] and self.body["quoted"]["prepaid"])
+
+    @property
     def held(self):
-        """What counts against the limits. Only for mock money is a promised refund enough."""
-        is_mock = self.body["quoted"]["price"]["network"] == "mock:net"
-        return self.price - int(
-            self.body["remainder"] or (is_mock and self.body["refund_due"]) or 0
-        )
+        """What counts against the limits. A promised refund is enough unless a chain can show it.
+
+        A withdrawal is never spend, and a top-up is spend only if it has ended with no credit.
+        """
+        due = self.body["refund_due"]
+        if self.service in (TOP_UP, WITHDRAWAL):
+            is_credited = (self.body["state"] or {}).get("state") == "completed"
+            is_lost = self.phase in ("finished", "closed") and not (is_credited or due)
+            return self.price if self.service == TOP_UP and is_lost else 0
+        is_on_trust = self.is_prepaid or self.body["quoted"]["price"]["network"] == "mock:net"
+        return self.price - int(self.body["remainder"] or (is_on_trust and due) or 0)
 
     @property
     def day(self):
@@ -71,11 +90,33 @@ class Order:
         return self.phase + (", driven" if self.body["driven"] else "") + why
 
 
+@frozen
+class Account:
+    balance: int
+    in_transit: int
+    running: int
+    undecided: int
+    is_unresolved: bool
+    is_disputed: bool
+
+    @classmethod
+    def of(cls, *row):
+        evidence = msgpack.unpackb(row[-1]).get("evidence")
+        return cls(*map(int, row[:4]), bool(row[4]), bool(evidence))
+
+    @property
+    def is_empty(self):
+        return not any(astuple(self))
+
+
 class Rows:
-    """As of the last `refresh`. `sales` and `orders` go by (the other node's name, task id)."""
+    """As of the last `refresh`. `sales` and `orders` go by (the other node's name, task id).
+
+    `accounts` go by (this node's role, the other node's name).
+    """
 
     def __init__(self, path, names):
-        self.sales, self.orders, self.spend = {}, {}, {}
+        self.sales, self.orders, self.spend, self.accounts = {}, {}, {}, {}
         self._names = names
         self._store = path.with_name("artifacts") / "store"
         self._raw = {Sale: {}, Order: {}}
@@ -86,6 +127,10 @@ class Rows:
         """Returns the sales and the orders that changed, each as (key, old, new)."""
         spend = self._db.execute("SELECT day, total FROM spend WHERE total != '0'")
         self.spend = {day: int(total) for day, total in spend}
+        self.accounts = {
+            (role, self._names[peer]): Account.of(*row)
+            for role, peer, *row in self._db.execute(_ACCOUNTS)
+        }
         return self._changes(_SALES, Sale, self.sales), self._changes(_ORDERS, Order, self.orders)
 
     def payment(self, quote_id):

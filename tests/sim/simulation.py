@@ -24,6 +24,7 @@ from tests.sim import buy_any, faults, final_checks, task_calls, users, work, wo
 from tests.sim.checker import DAY_NS, Checker
 from tests.sim.event_loop import TimerEndpoint, simulated_clock
 from tests.sim.external_work import ExternalSystem
+from tests.sim.prepaying import Prepaying
 from tests.sim.rows import Rows
 from tests.sim.world import Host, Ledger, WatchedMesh
 from tests.support.memory import PSK, run_seeded, service
@@ -75,7 +76,8 @@ class Simulation:
         self.tallies = Counter()
         self.digest = hashlib.sha256()
         self._trace = trace
-        self._chances = faults.chances(self.rng)
+        self.prepaying = Prepaying(self, seed, NAMES)
+        self._chances = faults.chances(self.rng) | self.prepaying.chances
         self._scope = trio.CancelScope()
         self._visitors = 0
 
@@ -148,7 +150,7 @@ class Simulation:
                 stop_timeout_secs=rng.choice((None, None, 1)),
                 artifacts=ArtifactSettings(min_free_bytes=0),
                 settlement="mock",
-                spend=(faults.spend_limit(rng),),
+                spend=(self.prepaying.limit(name, faults.spend_limit(rng)),),
                 # A clock that is set back makes an unused reservation hold its slot for a day.
                 max_wait_secs=25,
                 services=(self._service("free", None), self._service("paid", 1000)),
@@ -198,7 +200,10 @@ class Simulation:
                 rng.choice(moments) + rng.expovariate(rng.choice((1, 30))), FAULT_SECS - 0.01
             )
 
-        for _ in range(rng.randint(3, 7)):
+        # A seed with prepaid balances has fewer other purchases, so that it costs no more CPU time.
+        for visit in (visits := self.prepaying.visits()):
+            nursery.start_soon(self._run_at, some_time() / 2, *visit)
+        for _ in range(rng.randint(0, 3) if visits else rng.randint(3, 7)):
             nursery.start_soon(self._run_at, some_time(), *users.choose_purchase(self))
         for _ in range(rng.randint(0, 4)):
             nursery.start_soon(self._run_at, some_time(), users.act_as_operator, self)
@@ -237,6 +242,8 @@ class Simulation:
         fairness.tally()
         self.note(None, "stage", "operators empty the queues")
         await self._until(final_checks.unresolved, users.clear_queues)
+        self.note(None, "stage", "balances return")
+        await self._until(final_checks.unreturned, self.prepaying.return_balances)
         for difference in final_checks.differences(self):
             self.fail("Accounted", difference)
         for purchase in buy_any.bought_twice(self):

@@ -160,7 +160,9 @@ async def act_on_sale(sim, trade, act):
     seller = sim.hosts[trade.seller]
     key = Owner.peer(sim.hosts[trade.buyer].node_id), trade.task_id
     outcome = State("failed", error="no result was found")
-    if trade.ending == "completed" and not (work := Work.of(trade.job.prompt)).result_bytes:
+    if trade.is_transfer:
+        outcome = sim.rng.choice((outcome, State("completed", result_ref="credited")))
+    elif trade.ending == "completed" and not (work := Work.of(trade.job.prompt)).result_bytes:
         outcome = State("completed", result_ref=work.result.decode())
 
     async def command(node):
@@ -188,6 +190,10 @@ async def resolve_order(sim, trade):
             return
         if sim.ledger.has_returned(order.quote_id) and node.config.settlement == "x402":
             return  # Closing would dismiss a true refund that the chain has yet to confirm.
+        if order.is_prepaid and order.quote_id not in sim.ledger.charged:
+            # Only the seller can make sure that a voucher stays unused, and a cancel asks for that.
+            await node.requester.steps.cancel(key)
+            return
         if order.quote_id not in sim.ledger.charged:
             sim.ledger.void.add(order.quote_id)  # Only now is "not paid" sure to stay true.
             trade.by_operator.add(f"not_paid {order.quote_id}")

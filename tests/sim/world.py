@@ -16,6 +16,7 @@ from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.rpc.frames import Response
+from tests.sim import prepaid_checks
 from tests.sim.launcher import Launcher
 
 _MAX_CLOCK_READS = 300_000  # A loop that never sleeps would stop the mock clock for good.
@@ -110,7 +111,11 @@ class WatchedMesh(Mesh):
                 host.may_crash("before a reply")
             return response
 
-        return watched
+        async def with_copies(request):
+            await host.sim.prepaying.copy_voucher(host, watched, request)
+            return await watched(request)
+
+        return with_copies if service == prepaid_checks.SERVICE else watched
 
     async def call(self, node_id, service, body, *, headers=(), **options):
         host = self._host
