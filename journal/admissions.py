@@ -479,7 +479,7 @@ def unaccounted(db: Connection, service: str) -> list[Admission]:
 
 
 def undelivered_notes(db: Connection, owner: Owner, limit: int) -> list[Admission]:
-    return _where(db, "note_for = ? LIMIT ?", owner.id, limit)
+    return _where(db, "note_for = ? ORDER BY p.admission LIMIT ?", owner.id, limit)
 
 
 def page(db: Connection, after: int, limit: int) -> list[tuple[int, Admission]]:

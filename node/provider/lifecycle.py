@@ -47,9 +47,9 @@ The payment
 A payment only moves forwards, except that `PaymentDeclined` removes one that is still settling. A
 refund becomes owed when a paid task is revoked, when a task ends in a way that is refunded
 (`_is_refunded_at_once`) or leaves a remainder of its metered price, when `refund_at` passes, when
-the operator asks, or when money arrives for a task that was already resolved as not completed.
-`read_output.py` explains why a task that fails after its owner has read partial output may keep a
-share of its price.
+the operator asks or resolves a top-up as not completed, or when money arrives for a task that was
+already resolved as not completed. `read_output.py` explains why a task that fails after its owner
+has read partial output may keep a share of its price.
 Entering `settling` asks for the effect SETTLE, and entering `refund_owed` asks for REFUND.
 
 What the rules guarantee
@@ -104,6 +104,7 @@ from tallynode.wire.a2a.documents import (
     Brief,
     State,
 )
+from tallynode.wire.payments.prepaid import TOP_UP
 from tallynode.wire.trust import Trust
 
 # A payment that is undecided for longer than this is shown to the operator, unless its settler
@@ -489,7 +490,12 @@ def _resolve(admission: Admission, outcome: State, now: int) -> AdmissionTransit
     # A transfer that was held back because the admission was restored now carries on.
     effect = _effect_for(admission.payment) if admission.restored else None
     text = outcome.result_ref if outcome.error is None else outcome.error
-    return AdmissionTransition(f"operator: resolved as {outcome.state}: {text}", changes, effect)
+    note, payment = f"operator: resolved as {outcome.state}: {text}", admission.payment
+    is_uncredited = admission.service == TOP_UP and not changes.get("launched", admission.launched)
+    if is_uncredited and payment and payment.state == "settled" and not admission.restored:
+        # This money would otherwise be in no balance and in no earnings.
+        return _owe_refund(payment, f"{note}; refund owed", changes)
+    return AdmissionTransition(note, changes, effect)
 
 
 def _explain_refusal(admission: Admission, event: Event) -> str:

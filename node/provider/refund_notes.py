@@ -63,8 +63,10 @@ def _waiting_for(store: AdmissionStore, peer: int) -> list[Admission]:
 async def _deliver_all(store: AdmissionStore, mesh: Mesh, peer: int) -> None:
     with suppress(CallFailed, JournalUnavailable):
         while batch := _waiting_for(store, peer):
-            if not all([await _deliver(store, mesh, peer, admission) for admission in batch]):
-                break
+            # The return of a prepaid balance must not overtake the refunds that are part of it.
+            for admission in batch:
+                if not await _deliver(store, mesh, peer, admission):
+                    return
 
 
 async def _deliver(store: AdmissionStore, mesh: Mesh, peer: int, admission: Admission) -> bool:

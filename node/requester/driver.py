@@ -89,12 +89,13 @@ class _ActiveOrder:
     pauses: Iterator[float] = Factory(_new_backoff)
     _pause: trio.CancelScope | None = None
 
-    def begin_step(self, phase: OrderPhase) -> None:
-        self.end_notified = False
+    def begin_step(self, order: Order) -> None:
+        self.end_notified, phase = False, order.phase
         if phase is not self.phase:
             self.phase, self.phase_since = phase, trio.current_time()
             # A refused order goes back and forth between these phases, which is no progress.
-            if phase not in (*lifecycle.UNPAID, OrderPhase.SUBMITTING):
+            is_voucher = phase is OrderPhase.PAYING and order.is_prepaid
+            if not is_voucher and phase not in (*lifecycle.UNPAID, OrderPhase.SUBMITTING):
                 self.pauses = _new_backoff()
 
     def secs_in_phase(self) -> float:
@@ -345,7 +346,7 @@ class OrderDriver:
                     break
                 if not (is_first or active.end_notified) and self._is_dormant(order):
                     break
-                active.begin_step(order.phase)
+                active.begin_step(order)
                 if lifecycle.waits_for_slot(order) and not await self._await_turn(order, active):
                     continue
                 order = self.count_attempt(await self._take_step(key, step, order, active))

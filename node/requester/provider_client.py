@@ -252,7 +252,8 @@ class ProviderClient(ABC):
     ) -> tuple[Served, SubmitOutcome] | prepaid.VoucherRefusal:
         """Pay from a prepaid balance, which also starts the task."""
         calls = [SeriesCall(prepaid.SERVICE, dump(call))]
-        calls += task_end.await_calls(call.brief.task_id) if await_end else ()
+        if await_end and self.sends_end_notices:
+            calls += task_end.await_calls(call.brief.task_id)
         debited, *later = await self._batch(calls, retry=retry)
         if debited.status == prepaid.STATUS_VOUCHER_REFUSED:
             return _read(load, debited.body, prepaid.VoucherRefusal)

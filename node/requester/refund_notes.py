@@ -58,7 +58,9 @@ def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -
     except Malformed:
         return None
     account = accounts.get(db, AccountKey("requester", provider, note.network, note.asset))
-    if delivery.task_id != prepaid.return_task_id(note.quote_id) or account.balance <= 0:
+    # The provider may hold money that this node has booked out for a voucher that is on its way.
+    may_hold_money = account.balance > 0 or account.figures.undecided > 0
+    if delivery.task_id != prepaid.return_task_id(note.quote_id) or not may_hold_money:
         return None
     quoted = Quoted(
         quote_id=note.quote_id,
