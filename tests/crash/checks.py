@@ -4,6 +4,8 @@ from collections import Counter
 
 from attrs import frozen
 
+from tallynode.wire.payments.prepaid import TOP_UP
+
 
 @frozen(kw_only=True)
 class TradeRecords:
@@ -11,6 +13,9 @@ class TradeRecords:
 
     sold: dict
     bought: dict
+    sold_transfers: dict  # The top-ups and withdrawals, which `sold` and `bought` leave out.
+    bought_transfers: dict
+    accounts: list  # The prepaid accounts of both nodes.
     earnings: list
     spent: int
     runs: Counter
@@ -48,7 +53,42 @@ def _is_paid(records, task_id):
     return (paid.quote_id, paid.price, sale.price) == (quoted.quote_id, quoted.price, quoted.price)
 
 
+def _how_transfer_ended(records, task_id):
+    """Return what both nodes say that a top-up or a withdrawal did, or None if they differ."""
+    sale, order = records.sold_transfers.get(task_id), records.bought_transfers.get(task_id)
+    if not (sale and sale.payment):
+        return "nothing" if order and order.spent_on is None else None
+    paid, quoted = sale.payment, order and order.quoted
+    if not quoted or (paid.quote_id, paid.price) != (quoted.quote_id, quoted.price):
+        return None
+    if paid.state == "refunded" and order.phase == "refunded" and not sale.launched:
+        return "nothing" if sale.service == TOP_UP else "a withdrawal"
+    is_credited = paid.state == "settled" and sale.launched and order.is_completed
+    return "a top-up" if is_credited and sale.service == TOP_UP else None
+
+
+def _prepaid_sales(records):
+    return [sale for sale in records.sold.values() if sale.payment and sale.payment.prepaid]
+
+
+def _balance_problems(records):
+    moved = Counter()
+    for task_id in sorted({*records.sold_transfers, *records.bought_transfers}):
+        if (ending := _how_transfer_ended(records, task_id)) is None:
+            yield f"the two nodes do not agree on what {task_id} has moved"
+        elif ending != "nothing":
+            moved[ending] += records.sold_transfers[task_id].payment.price.units
+    used = sum(sale.price.units for sale in _prepaid_sales(records) if sale.task_id in records.held)
+    paid_in, withdrawn = moved["a top-up"], moved["a withdrawal"]
+    if paid_in - withdrawn != used:
+        yield f"{paid_in} was paid in and {withdrawn} withdrawn, and prepaid results cost {used}"
+    for account in records.accounts:
+        if not account.is_empty:
+            yield f"the account of the {account.key.role} is not empty: {account}"
+
+
 def problems(records):
+    yield from _balance_problems(records)
     for task_id in sorted({*records.runs, *records.sold, *records.bought, *records.prompts}):
         sale = records.sold.get(task_id)
         if records.runs[task_id] > 1:
@@ -73,8 +113,14 @@ def statistics(records):
         if _is_paid(records, task_id)
     )
     notes = Counter(note for sale in records.sold.values() for _, note in sale.history)
+    transfers = Counter(_how_transfer_ended(records, each) for each in records.bought_transfers)
+    prepaid_sales = _prepaid_sales(records)
     return {
         "purchases": len(records.bought),
+        "purchases that a prepaid balance paid": len(prepaid_sales),
+        "refunds to the balance": sum(sale.payment.state == "refunded" for sale in prepaid_sales),
+        "top-ups": transfers["a top-up"],
+        "withdrawals": transfers["a withdrawal"],
         "runs, as the tasks counted them": records.runs.total(),
         "tasks that ran twice": sum(times > 1 for times in records.runs.values()),
         "tasks that ran unpaid": sum(not _is_paid(records, task_id) for task_id in records.runs),

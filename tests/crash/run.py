@@ -10,17 +10,18 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 from tallynode.client.failure import Failure
 from tallynode.config import layout
-from tallynode.journal import admissions, artifacts, earnings, orders
+from tallynode.journal import admissions, artifacts, earnings, orders, prepaid
 from tallynode.journal.values import NEVER
 from tallynode.journal.writer import offline_snapshot
 from tallynode.node.artifacts.store import LOCAL
 from tallynode.node.executors import reaper
 from tallynode.wire.artifacts import digest_of
+from tallynode.wire.payments.prepaid import BUILT_IN_SERVICES
 from tests.crash import checks
 from tests.support.admin_client import UntypedClient
 from tests.support.daemon import WORKER, Daemon, eventually, service
@@ -50,6 +51,12 @@ _KILLS = ("the seller", "the seller", "the buyer", "the buyer", "a worker")
 _RESTARTS = ("the seller", "the buyer")
 BUYERS = 3
 LONGEST_STALL_SECS = 120
+PREPAY = "3000"  # This pays for two commands, so top-ups are frequent.
+# With each start of the buyer, its config takes the next of these values of `prepay`.
+_PREPAYS = (PREPAY, PREPAY, None)
+_WITHDRAW_BEFORE_EVERY = 3  # A withdrawal begins just before every third kill or restart.
+_DAEMON_IS_DOWN = ("no_daemon", "daemon_lost", "daemon_unreachable")
+_BAD_LOG_LINES = ("Traceback", "disputes our prepaid balance", "disagrees about its prepaid")
 
 
 class Load:
@@ -60,6 +67,7 @@ class Load:
         self.started = {}  # The prompt of each task, by its id.
         self.reported = {}  # The state with which `buy` answered, by task id.
         self.finished_one = threading.Event()
+        self.wants_withdrawal = threading.Event()
         self.stop = self.abandon = False
 
     def buy(self, number):
@@ -72,14 +80,28 @@ class Load:
             while task_id not in self.reported and not self.abandon:
                 self._attempt(peer="seller", service=name, prompt=prompt, task_id=task_id)
 
-    def _attempt(self, **work):
+    def withdraw(self):
+        while not self.stop:
+            if self.wants_withdrawal.wait(0.2):
+                self.wants_withdrawal.clear()
+                self.withdraw_once()
+
+    def withdraw_once(self):
+        """A withdrawal is refused while the seller is down, or while a payment is undecided."""
+        refusals = *_DAEMON_IS_DOWN, "unreachable", "wrong_state"
+        self._post("/v1/prepaid/withdraw", refusals, peer="seller")
+
+    def _post(self, route, expected_failures, **fields):
         try:
             with closing(UntypedClient(self.socket)) as api:
-                order = api.post("/v1/buy", **work)
+                return api.post(route, **fields)
         except Failure as failure:
-            if failure.code not in ("no_daemon", "daemon_lost", "daemon_unreachable"):
+            if failure.code not in expected_failures:
                 raise
-            order = None
+            return None
+
+    def _attempt(self, **work):
+        order = self._post("/v1/buy", _DAEMON_IS_DOWN, **work)
         if order and order["phase"] in _ENDED:
             self.reported[work["task_id"]] = order["state"]
             self.finished_one.set()
@@ -118,30 +140,41 @@ def _unsettled(seller, buyer):
             for sale in sold
             if sale["state"] == "running" or sale["payment"] in ("settling", "refund_owed")
         ),
-        *(
-            order
-            for order in bought
-            if order["phase"] != ("refunded" if order["task_id"] in refunded else "finished")
-            or order.get("download") == "due"
-        ),
+        *(order for order in bought if not _has_ended(order, order["task_id"] in refunded)),
     ]
 
 
-def _settle_without_operator(seller, buyer):
-    """Shorten the deadline for interrupted work, and return the problems that then remain."""
+def _has_ended(order, is_refunded):
+    if order["service"] in BUILT_IN_SERVICES and order["phase"] == "refused":
+        return True  # The final checks show whether this top-up or withdrawal has moved money.
+    is_final = order["phase"] == ("refunded" if is_refunded else "finished")
+    return is_final and order.get("download") != "due"
+
+
+def _balances(seller, buyer):
+    return [*seller.json("prepaid", "list"), *buyer.json("prepaid", "list")]
+
+
+def _settle_without_operator(seller, buyer, load):
+    """Shorten the deadline for interrupted work, withdraw, and return the problems that remain."""
     seller.services = [{**entry, "refund_unresolved_after_secs": 1} for entry in seller.services]
     seller.reload()
     deadline = time.monotonic() + LONGEST_STALL_SECS
-    while (unsettled := _unsettled(seller, buyer)) and time.monotonic() < deadline:
-        time.sleep(1)
-    return [f"{entry['task_id']} is not settled: {entry}" for entry in unsettled]
+    while time.monotonic() < deadline:
+        if unsettled := _unsettled(seller, buyer):
+            time.sleep(0.5)
+        elif unsettled := _balances(seller, buyer):
+            load.withdraw_once()
+        else:
+            break
+    return [f"this is not settled: {entry}" for entry in unsettled]
 
 
 def _held_results(buyer, db):
     """Return the result of each order, read from the buyer's disk while no daemon runs."""
     held = {}
     for order in orders.everything(db):
-        if order.state is None or order.state.state != "completed":
+        if not order.is_completed or order.brief.service in BUILT_IN_SERVICES:
             continue
         if (digest := digest_of(order.state.result_ref)) is None:
             held[order.brief.task_id] = order.state.result_ref.encode()
@@ -162,11 +195,29 @@ def _disturbances(rng, kills):
                 return
 
 
+def _start_again(daemon):
+    """Set the log aside first, because a start reads the whole log, which grows with every task."""
+    with (daemon.directory / "earlier.log").open("a") as earlier:
+        earlier.write(daemon.log())
+    (daemon.directory / "daemon.log").unlink()
+    daemon.start()
+
+
+def _whole_log(daemon):
+    earlier = daemon.directory / "earlier.log"
+    return (earlier.read_text() if earlier.exists() else "") + daemon.log()
+
+
+def _set_prepay(buyer, prepay):
+    limit = {key: value for key, value in buyer.spend[0].items() if key != "prepay"}
+    buyer.spend = [limit | ({"prepay": prepay} if prepay else {})]
+
+
 def _kill(daemon, counts):
     assert daemon.process.poll() is None, daemon.log()
     tasks = task_processes(daemon)
     daemon.kill()
-    daemon.start()
+    _start_again(daemon)
     counts["task processes alive at a kill"] += len(tasks)
     eventually(lambda: not tasks & task_processes(daemon))
 
@@ -178,23 +229,29 @@ def _restart(daemon):
         running = [sale.task_id for sale in admissions.in_progress(db) if sale.phase == "running"]
     assert not running, f"a graceful stop left {running} running"
     assert not re.search(r"\bending \d+ running task", daemon.log()), "a graceful stop ended a task"
-    daemon.start()
+    _start_again(daemon)
 
 
 def _kill_under_load(seller, buyer, kills, seed, counts, progress):
     rng, load = random.Random(seed), Load(buyer, seed)
-    with ThreadPoolExecutor(BUYERS) as pool:
+    prepays = cycle(_PREPAYS)
+    with ThreadPoolExecutor(BUYERS + 1) as pool:
         buyers = [pool.submit(load.buy, number) for number in range(BUYERS)]
+        buyers.append(pool.submit(load.withdraw))
         try:
             done = 0
-            for action, victim in _disturbances(rng, kills):
+            for number, (action, victim) in enumerate(_disturbances(rng, kills)):
                 # Wait until trade has resumed, so that the kill finds purchases at every step.
                 for _ in range(rng.randint(1, 4)):
                     load.finished_one.clear()
                     assert load.finished_one.wait(LONGEST_STALL_SECS), "trade has stopped"
+                if number % _WITHDRAW_BEFORE_EVERY == 0:
+                    load.wants_withdrawal.set()
                 time.sleep(rng.uniform(0, 0.03))
                 counts[f"{action} of {victim}"] += 1
                 daemon = buyer if victim == "the buyer" else seller
+                if daemon is buyer:
+                    _set_prepay(buyer, next(prepays))
                 if action == "restarts":
                     _restart(daemon)
                     continue
@@ -219,10 +276,11 @@ def run(directory, kills, seed, progress=lambda kills, tasks: None):
     seller = Daemon(directory / "seller", _SERVICES)
     buyer = Daemon(directory / "buyer")
     seller.peers, buyer.peers = [buyer.as_peer()], [seller.as_peer()]
+    _set_prepay(buyer, PREPAY)
     counts = Counter()
     try:
         load = _kill_under_load(seller.start(), buyer.start(), kills, seed, counts, progress)
-        problems = _settle_without_operator(seller, buyer)
+        problems = _settle_without_operator(seller, buyer, load)
         problems += [
             problem
             for node in (seller, buyer)
@@ -235,17 +293,27 @@ def run(directory, kills, seed, progress=lambda kills, tasks: None):
         seller.close()
         buyer.close()
     problems += [
-        f"the {node.name} logged a traceback"
+        f"the {node.name} logged {text!r}"
         for node in (seller, buyer)
-        if "Traceback" in node.log()
+        for text in _BAD_LOG_LINES
+        if text in _whole_log(node)
     ]
     with (
         offline_snapshot(seller.directory / "journal.db") as sales,
         offline_snapshot(buyer.directory / "journal.db") as purchases,
     ):
+        sold, sold_transfers, bought, bought_transfers = {}, {}, {}, {}
+        for sale in admissions.everything(sales):
+            (sold_transfers if sale.service in BUILT_IN_SERVICES else sold)[sale.task_id] = sale
+        for order in orders.everything(purchases):
+            is_transfer = order.brief.service in BUILT_IN_SERVICES
+            (bought_transfers if is_transfer else bought)[order.brief.task_id] = order
         record = checks.TradeRecords(
-            sold={sale.task_id: sale for sale in admissions.everything(sales)},
-            bought={order.brief.task_id: order for order in orders.everything(purchases)},
+            sold=sold,
+            bought=bought,
+            sold_transfers=sold_transfers,
+            bought_transfers=bought_transfers,
+            accounts=[*prepaid.everything(sales), *prepaid.everything(purchases)],
             earnings=earnings.between(sales, 0, NEVER),
             spent=sum(orders.totals(purchases).values()),
             runs=seller.runs(),

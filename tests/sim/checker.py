@@ -365,8 +365,11 @@ class Checker:
             self._sale_changed(host, self.trade(host.name, buyer, task_id), old, new, now_ns)
         for (seller, task_id), old, new in orders:
             trade = self.trade(seller, host.name, task_id)
-            self.require(new, "Accounted", trade, "its order was deleted")
-            self._order_changed(host, trade, old, new, config, now_ns, orders)
+            if new:
+                self._order_changed(host, trade, old, new, config, now_ns, orders)
+            else:  # Other work may take the task id of an order whose voucher was refused.
+                is_unpaid = old.is_prepaid and not (trade.voucher or self.live_payments(trade))
+                self.require(is_unpaid, "Accounted", trade, "its order was deleted")
         self.prepaid.synced(host)
 
     def _sale_changed(self, host, trade, old, new, now_ns):
@@ -500,7 +503,7 @@ class Checker:
             self.require(kept, "Accounted", trade, "its buyer let go of money that may have moved")
             sale = self.sale(trade)
             accounted = {
-                "submitted": sale and sale.launched,
+                "submitted": sale and (sale.launched or trade.is_debited),
                 "finished": trade.ending or "resolve" in trade.by_operator,
                 "closed": "closed" in trade.by_operator,
             }.get(order.phase, order.queue_from is not None)

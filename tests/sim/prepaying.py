@@ -165,7 +165,7 @@ async def _withdraw(buyer, seller):
 
 
 async def _let_a_month_pass(sim, host):
-    """A seller that starts a month later returns the balances that it holds, without being asked."""
+    """A seller that starts a month later returns the balances that it holds, unasked."""
     sim.note(None, "fault", "a month passes")
     sim.move_clocks(31 * DAY_NS)
     host.crash("at any moment")

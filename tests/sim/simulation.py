@@ -35,6 +35,7 @@ FIRST_CHAIN_SEED = 1_000_000  # From this one on, money is a token on a chain.
 FAULT_SECS = 5.0
 LONG_FAULT_SECS = 40.0  # For one seed in twenty-five: longer than the deadline of a call.
 SETTLE_TIMEOUT_SECS = 180.0  # For each stage of settling; above the longest back-off.
+_MOST_REPEATS = 2000  # A retry that never pauses would otherwise take minutes to be found.
 _MIDNIGHT_NS = 20_000 * DAY_NS
 _MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -85,6 +86,8 @@ class Simulation:
         if self._scope.cancel_called:
             return
         self.tallies[group, event] += 1
+        if self.tallies[group, event] == _MOST_REPEATS:
+            self.fail("Settles", f"`{group}: {event}` happens over and over")
         line = (
             f"{trio.current_time():9.4f} {host.name if host else '':3} {group}: {event}  {detail}"
         )

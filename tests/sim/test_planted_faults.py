@@ -5,8 +5,10 @@ from contextlib import suppress
 import pytest
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from tallynode.journal import admissions, schema
+from tallynode.journal import prepaid as accounts
 from tallynode.journal.admissions import ExternalRun, Phase
 from tallynode.journal.orders import OrderPhase
 from tallynode.journal.values import Owner
@@ -17,14 +19,17 @@ from tallynode.node.provider import events as on
 from tallynode.node.provider import launch, lifecycle, programs, recovery, refund_notes, rules, stop
 from tallynode.node.provider.events import Effect
 from tallynode.node.provider.launch import TaskLauncher
+from tallynode.node.provider.prepaid import vouchers
+from tallynode.node.provider.prepaid.vouchers import Vouchers
 from tallynode.node.provider.reattach import ExternalRunTracker
 from tallynode.node.provider.services import TaskServices
 from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.requester import lifecycle as buying
+from tallynode.node.requester import spend_policy
 from tallynode.node.requester.refusals import StepError
 from tallynode.node.requester.steps import Steps
 from tallynode.wire.a2a.bodies import unwrap
-from tests.sim import external_work, faults, simulation, users, workers
+from tests.sim import external_work, faults, prepaying, simulation, users, workers
 
 MOST_SEEDS = 200  # Each stops at the first seed that shows its fault, usually one of the first ten.
 
@@ -51,6 +56,14 @@ def with_disturbance(patch, disturbance):
     """Disturb long tasks on workers in this way only, so that few seeds suffice."""
     with_long_tasks(patch, external=False)
     patch.setattr(users, "_DISTURBANCES", (disturbance,))
+
+
+def with_prepaying(patch, *kinds):
+    """Let buyers prepay in every seed, with only these faults, so that few seeds suffice."""
+    with_frequent(patch, *(kind for kind in kinds if kind not in prepaying.COPY_CHANCES))
+    patch.setattr(prepaying, "SHARE_OF_SEEDS", 1)
+    copies = {kind: 1 for kind in kinds if kind in prepaying.COPY_CHANCES}
+    patch.setattr(prepaying, "COPY_CHANCES", copies)
 
 
 def launch_before_the_claim_is_synced(patch):
@@ -278,6 +291,88 @@ def keep_workers_across_revisions(patch):
     patch.setattr(programs, "_version", lambda services: "")
 
 
+def _on_a_replay(patch, act):
+    """Call `act` in the transaction that finds a voucher to have been taken already."""
+    with_prepaying(patch, "voucher replayed")
+    refuse = Vouchers._refuse
+
+    def act_and_answer(self, caller, key, voucher, voucher_id, refusal, transaction):
+        admission = transaction.find(key)
+        if vouchers._receipt_in(admission, voucher_id) and admission.payment.state == "settled":
+            act(transaction, admission)
+        return refuse(self, caller, key, voucher, voucher_id, refusal, transaction)
+
+    patch.setattr(Vouchers, "_refuse", act_and_answer)
+
+
+def debit_a_replayed_voucher_again(patch):
+    def debit(transaction, admission):
+        posting = admissions.posting_of(admission)
+        if accounts.get(transaction.db, posting.key).balance >= admission.price.units:
+            accounts.post(transaction.db, None, posting, transaction.now)
+
+    _on_a_replay(patch, debit)
+
+
+def run_a_replayed_voucher_again(patch):
+    def run(transaction, admission):
+        if admission.launched and admission.phase is Phase.FINISHED:
+            started = claims[admission.key]
+            admissions.save(transaction.db, admission, started)
+            transaction._changes.append((admission, started, Effect.LAUNCH))
+
+    claims, step = {}, lifecycle.step
+
+    def remember_claims(old, event, now):
+        new, effect = step(old, event, now)
+        if effect is Effect.LAUNCH:
+            claims[new.key] = new
+        return new, effect
+
+    patch.setattr(lifecycle, "step", remember_claims)
+    _on_a_replay(patch, run)
+
+
+def accept_a_voucher_for_another_brief(patch):
+    class AnyCommitment(str):
+        def __ne__(self, other):
+            return False
+
+    def take_any(self, caller, brief, voucher, *rest):
+        return take(self, caller, brief, replace(voucher, commitment=AnyCommitment()), *rest)
+
+    take = Vouchers._take
+    with_prepaying(patch, "voucher sent with another brief")
+    patch.setattr(Vouchers, "_take", take_any)
+
+
+def forget_refused_vouchers(patch):
+    def refuse_and_forget(self, *arguments):
+        response = refuse(self, *arguments)
+        self._refused.clear()
+        return response
+
+    refuse = Vouchers._refuse
+    with_prepaying(patch, "voucher replayed", "preflight refuses")
+    patch.setattr(Vouchers, "_refuse", refuse_and_forget)
+
+
+def never_credit_a_refund(patch):
+    def without_refund(admission):
+        if admission.payment and admission.payment.prepaid == "task":
+            admission = replace(admission, payment=admission.payment.changed(state="settled"))
+        return posting_of(admission)
+
+    posting_of = admissions.posting_of
+    with_prepaying(patch)
+    patch.setattr(admissions, "posting_of", without_refund)
+
+
+def leave_balances_out_of_the_daily_limit(patch):
+    with_prepaying(patch)
+    patch.setattr(spend_policy, "room_today", lambda db, limit, now: limit.max_per_day)
+
+
 @pytest.mark.parametrize(
     ("plant", "invariants"),
     [
@@ -305,6 +400,12 @@ def keep_workers_across_revisions(patch):
         (count_time_in_the_queue, ("Fair",)),
         (keep_workers_across_revisions, ("Deploys",)),
         (raise_in_a_handler, ("No traceback",)),
+        (debit_a_replayed_voucher_again, ("One charge",)),
+        (run_a_replayed_voucher_again, ("Once",)),
+        (accept_a_voucher_for_another_brief, ("Paid",)),
+        (forget_refused_vouchers, ("Accounted",)),
+        (never_credit_a_refund, ("Accounted",)),
+        (leave_balances_out_of_the_daily_limit, ("Spend",)),
     ],
     ids=lambda value: getattr(value, "__name__", None) or " or ".join(value),
 )
