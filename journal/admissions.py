@@ -17,7 +17,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tallynode.config.model import MayBuy, WorkerSettings
-from tallynode.journal import earnings
+from tallynode.journal import earnings, recent
 from tallynode.journal import prepaid as accounts
 from tallynode.journal.prepaid import AccountKey, Figures, Posting, TopUp
 from tallynode.journal.values import AT_ONCE, History, Money, Owner, Tracking
@@ -362,12 +362,17 @@ def _one(db: Connection, condition: str, *values: object) -> Admission | None:
 
 
 def get(db: Connection, key: Key) -> Admission | None:
-    return _one(db, _KEY, *_key(key))
+    def query() -> tuple[Admission | None, int]:
+        rows = db.execute(f"{_SELECT} WHERE {_KEY}", _key(key)).fetchall()
+        return (_decode(rows[0]), len(rows[0][1])) if rows else (None, 0)
+
+    return recent.read(db, key, query)
 
 
 def by_purchase(db: Connection, purchase: str) -> Admission | None:
     """Find an admission by its purchase hash, which is indexed only until the task launches."""
-    return _one(db, "purchase_hash = ?", purchase)
+    keys = _keys(db, "purchase_hash = ?", purchase)
+    return get(db, keys[0]) if keys else None
 
 
 def by_quote(db: Connection, quote_id: str) -> Admission | None:
@@ -533,8 +538,8 @@ def any_of(db: Connection, service: str) -> bool:
 
 
 def is_running(db: Connection, key: Key) -> bool:
-    query = f"SELECT 1 FROM admission WHERE {_KEY} AND phase = 'running'"
-    return bool(db.execute(query, _key(key)).fetchall())
+    admission = get(db, key)
+    return admission is not None and admission.phase is Phase.RUNNING
 
 
 def in_ledger(db: Connection, key: Key) -> bool:
@@ -553,6 +558,7 @@ def put_output(db: Connection, key: Key, data: bytes) -> None:
 def delete(db: Connection, key: Key) -> None:
     """Delete a reservation. The foreign keys refuse this if it was paid for or launched."""
     db.execute(f"DELETE FROM admission WHERE {_KEY}", _key(key))
+    recent.written(db, key, None)
 
 
 def _columns(admission: Admission) -> dict[str, object]:
@@ -602,10 +608,12 @@ def save(db: Connection, old: Admission | None, new: Admission) -> None:
             f" holds_until = ?, due_at = ?, queue_from = ?, body = ? WHERE {_KEY}",
             (price, *changing, body, *key),
         )
+    recent.written(db, new.key, new, len(body))
     if new.payment is not (old and old.payment):
         _save_payment(db, new)
         _count_earnings(db, old, new)
-    if posting := posting_of(new):
+    is_same_entry = old and old.payment is new.payment and old.launched == new.launched
+    if not is_same_entry and (posting := posting_of(new)):
         accounts.post(db, posting_of(old) if old else None, posting, new.updated_at)
     if new.launched and not (old and old.launched):
         db.execute(f"INSERT INTO launch VALUES ({_ID}, ?)", (*key, new.updated_at))

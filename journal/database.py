@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from tallynode.journal import high_water, lock, meta, schema, wal
+from tallynode.journal import high_water, lock, meta, recent, schema, wal
 from tallynode.journal.errors import JournalUnavailable, JournalUnusable
 
 # Other packages pass a connection to this package's functions, and never call it themselves.
@@ -36,15 +36,20 @@ def _require_recent_sqlite() -> None:
         )
 
 
-def _open(path: Path, query: str) -> Db:
+def _open(path: Path, query: str) -> recent.Connection:
     _require_recent_sqlite()
     uri = f"{path.absolute().as_uri()}?{query}"
     return sqlite3.connect(
-        uri, uri=True, isolation_level=None, check_same_thread=False, timeout=0.2
+        uri,
+        uri=True,
+        isolation_level=None,
+        check_same_thread=False,
+        timeout=0.2,
+        factory=recent.Connection,
     )
 
 
-def connect(path: Path, query: str = "mode=rw&vfs=unix-excl") -> Db:
+def connect(path: Path, query: str = "mode=rw&vfs=unix-excl") -> recent.Connection:
     """Open a connection, by default with SQLite's `unix-excl` file layer.
 
     That layer locks other processes out, but lets this process have several connections. Nothing
@@ -203,7 +208,7 @@ def close_untouched(db: Db, path: Path) -> None:
         db.close()
 
 
-def open_checked(path: Path, without_log: int | None = None) -> Db:
+def open_checked(path: Path, without_log: int | None = None) -> recent.Connection:
     """Open a journal, upgrade it to the current format, and sync every commit that it shows.
 
     `without_log` is the result of `count_without_log`.

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tallynode.journal import prepaid as accounts
-from tallynode.journal import task_budgets
+from tallynode.journal import recent, task_budgets
 from tallynode.journal.prepaid import AccountKey, Figures, Posting, TopUp
 from tallynode.journal.values import NEVER, History, Money, node_bytes
 from tallynode.wire.a2a.documents import Brief, Offer, State
@@ -246,9 +246,12 @@ def _where(db: Connection, condition: str, *values: object) -> list[Order]:
 
 
 def get(db: Connection, key: Key) -> Order | None:
-    query = "SELECT body FROM purchase WHERE provider = ? AND task_id = ?"
-    rows = db.execute(query, (node_bytes(key[0]), key[1])).fetchall()
-    return load(rows[0][0], Order) if rows else None
+    def query() -> tuple[Order | None, int]:
+        select = "SELECT body FROM purchase WHERE provider = ? AND task_id = ?"
+        rows = db.execute(select, (node_bytes(key[0]), key[1])).fetchall()
+        return (load(rows[0][0], Order), len(rows[0][0])) if rows else (None, 0)
+
+    return recent.read(db, key, query)
 
 
 def for_task(db: Connection, admission_id: str) -> list[Order]:
@@ -476,12 +479,13 @@ def delete(db: Connection, key: Key) -> None:
     """Delete an order that has never been paid for or submitted."""
     query = "DELETE FROM purchase WHERE provider = ? AND task_id = ?"
     db.execute(query, (node_bytes(key[0]), key[1]))
+    recent.written(db, key, None)
 
 
 def save(db: Connection, old: Order | None, new: Order) -> None:
     """Store `new` in place of `old`, and update the daily totals in the same transaction."""
     key = node_bytes(new.provider), new.brief.task_id
-    changing = *_columns(new).values(), dump(new)
+    changing = *_columns(new).values(), (body := dump(new))
     if old is None:
         db.execute("INSERT INTO purchase VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*key, *changing))
     else:
@@ -490,6 +494,7 @@ def save(db: Connection, old: Order | None, new: Order) -> None:
             " WHERE provider = ? AND task_id = ?",
             (*changing, *key),
         )
+    recent.written(db, new.key, new, len(body))
     accounts.post(db, posting_of(old), posting_of(new), new.updated_at)
     old_hold, new_hold = hold_of(old), hold_of(new)
     if old_hold == new_hold:

@@ -14,6 +14,7 @@ from attrs import Factory, evolve, field, frozen
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tallynode.journal import recent
 from tallynode.journal.values import Money, node_bytes
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments.prepaid import AccountTerms
@@ -211,8 +212,7 @@ def _where(db: Connection, condition: str, *values: object) -> list[Account]:
 
 def get(db: Connection, key: AccountKey) -> Account:
     """Return an account. One that was never used is empty."""
-    rows = _rows(db, _KEY, *_key(key))
-    return rows[0][1] if rows else Account(key)
+    return recent.read(db, key, lambda: (next(iter(_where(db, _KEY, *_key(key))), Account(key)), 0))
 
 
 def of_requester(db: Connection) -> list[Account]:
@@ -273,6 +273,7 @@ def save(db: Connection, account: Account) -> None:
             *(account.unresolved_since is not None, dump(account.details)),
         ),
     )
+    recent.written(db, account.key, account)
 
 
 def post(db: Connection, old: Posting | None, new: Posting | None, now: int) -> None:

@@ -39,13 +39,16 @@ class AdaptiveCommitter:
         self._clock = clock
         self._quick_until = -math.inf
 
-    async def run(self, commit: Callable[[], Any]) -> None:
-        if self._clock() < self._quick_until:
-            self._timed(commit)
-        else:
-            await in_thread(partial(self._timed, commit))
+    def is_disk_quick(self) -> bool:
+        return self._clock() < self._quick_until
 
-    def _timed(self, commit: Callable[[], Any]) -> None:
+    async def run(self, commit: Callable[[], Any]) -> None:
+        if self.is_disk_quick():
+            self.run_here(commit)
+        else:
+            await in_thread(partial(self.run_here, commit))
+
+    def run_here(self, commit: Callable[[], Any]) -> None:
         began, self._quick_until = self._clock(), -math.inf
         commit()
         if (ended := self._clock()) - began < QUICK_SYNC_SECS:

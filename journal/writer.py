@@ -2,7 +2,8 @@
 
 A read runs at once on the event loop. A write is a function of a connection, and is queued. One
 task, `Journal.run`, takes the queued writes as a batch, runs each in its own savepoint, and commits
-the batch with a single sync. Only then does it call each write's `then` and wake its caller.
+the batch with a single sync. Only then does it call each write's `then` and wake its caller. While
+writes come one at a time and the disk is quick, a write does all that itself, without the queue.
 
 If a commit fails, nobody knows whether it reached the disk. Every write of the batch gets
 `JournalUnavailable`, the journal is reopened, and `on_reopen` lets the node resume whatever the
@@ -22,6 +23,8 @@ from attrs import Factory, define
 from tallynode.journal import database, high_water, lock, meta
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalLocked, JournalUnavailable, JournalUnusable
+from tallynode.journal.recent import RecentRecords
+from tallynode.journal.thread import AdaptiveCommitter
 from tallynode.wire.errors import Malformed
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,9 @@ RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 MAX_QUEUED = 20_000
 MAX_BATCH = 256  # Transactions run on the event loop, which one batch must not hold for long.
+# After this many batches in a row that held one write, up to this many writes skip the queue.
+LONE_AFTER_BATCHES = 8
+MAX_DIRECT_COMMITS = 15
 PAUSE_AFTER_FAILURE_SECS = 0.1
 PROBE_EVERY_SECS = 1.0
 PROBE_BYTES = 1 << 17
@@ -58,16 +64,24 @@ def _probe(db: Db) -> None:
 class Journal:
     """The database of a running node. Get one from `open_journal`, and start `run` to write."""
 
-    def __init__(self, path: Path, run_scan: RunBlocking, run_commit: RunBlocking) -> None:
+    def __init__(
+        self, path: Path, run_blocking: RunBlocking, committer: AdaptiveCommitter | None = None
+    ) -> None:
         self.path = path
         self.commits = 0
         self.failure: str | None = None  # Why the last batch failed, or None if it succeeded.
-        self._run_scan = run_scan
-        self._run_commit = run_commit
+        self._run_scan = run_blocking
+        self._run_commit = committer.run if committer else run_blocking
+        self._committer = committer
+        self._on_reopen: Callable[[], None] = lambda: None
+        self._on_commit: Callable[[float], None] = lambda secs: None
+        self._lone_batches = self._direct_commits = 0
+        self._effect_error: Exception | None = None
         self._queue: list[_Write[Any]] = []
         self._queued = trio.Event()
         self._scanning = trio.Lock()
         self._connections: tuple[Db, Db] | None = None
+        self._recent = RecentRecords()
         self._in_batch = False
         self._commit_count = 0  # The number of the last commit in the journal's whole life.
         self._mark = high_water.MarkWriter(path)
@@ -116,6 +130,16 @@ class Journal:
         if len(self._queue) >= MAX_QUEUED:
             raise JournalUnavailable("the journal's write queue is full")
         write = _Write(transaction, then)
+        if self._committer and not within_secs and self._commits_alone(self._committer):
+            self._commit_directly([write], self._committer)
+        else:
+            await self._wait_in_queue(write, within_secs)
+        if write.error is not None:
+            raise write.error
+        result: T = write.result
+        return result
+
+    async def _wait_in_queue(self, write: _Write[Any], within_secs: float) -> None:
         self._queue.append(write)
         try:
             if within_secs:
@@ -125,10 +149,6 @@ class Journal:
             if not write.done.is_set():
                 self._queued.set()
         await write.done.wait()
-        if write.error is not None:
-            raise write.error
-        result: T = write.result
-        return result
 
     async def run(
         self,
@@ -140,24 +160,74 @@ class Journal:
         `on_reopen` is called between batches after one has failed, because a failed batch may have
         reached the disk without its effects. `on_commit` receives the seconds that each sync took.
         """
+        self._on_reopen, self._on_commit = on_reopen, on_commit
         while True:
             if not self._queue:
                 await self._wait_for_work()
+            if self._effect_error is not None:
+                raise self._effect_error
             batch, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
-            self._in_batch = True
+            self._lone_batches = self._lone_batches + 1 if len(batch) == 1 else 0
             try:
-                await self._commit(batch, on_reopen, on_commit)
+                if commit := self._run_writes(batch):
+                    began = trio.current_time()
+                    await self._run_commit(commit)
+                    self._note_commit(began)
+                else:
+                    await trio.lowlevel.checkpoint()
             except (sqlite3.Error, JournalUnavailable) as error:
-                self._fail(batch, error, on_reopen)
+                self._fail(batch, error)
                 await trio.sleep(PAUSE_AFTER_FAILURE_SECS)
                 continue
-            self._in_batch = False
-            for write in batch:
-                if write.then is not None and write.error is None:
-                    write.then()
-                write.done.set()
+            self._finish(batch)
             if self._queue:  # A commit that ran on the event loop has not let other tasks run.
                 await trio.lowlevel.checkpoint()
+
+    def _commits_alone(self, committer: AdaptiveCommitter) -> bool:
+        """Say whether a write may skip the queue, because no other write would share its commit.
+
+        Only the queue can show that writes have begun to overlap, so some writes still take it.
+        """
+        if self._queue or self._in_batch or self.failure or not committer.is_disk_quick():
+            return False
+        if self._lone_batches < LONE_AFTER_BATCHES or self._direct_commits >= MAX_DIRECT_COMMITS:
+            self._direct_commits = 0
+            return False
+        self._direct_commits += 1
+        return True
+
+    def _commit_directly(self, batch: list[_Write[Any]], committer: AdaptiveCommitter) -> None:
+        """Do in the caller's task what `run` would do, which saves two task switches."""
+        try:
+            if commit := self._run_writes(batch):
+                began = trio.current_time()
+                committer.run_here(commit)
+                self._note_commit(began)
+        except (sqlite3.Error, JournalUnavailable) as error:
+            self._fail(batch, error)
+            self._queued.set()
+            return
+        try:
+            self._finish(batch)
+        except Exception as error:  # An effect that cannot start must stop the node.
+            self._effect_error = error
+            self._queued.set()
+            raise
+
+    def _note_commit(self, began: float) -> None:
+        self._on_commit(trio.current_time() - began)
+        self.commits += 1
+        if self.failure is not None:
+            log.warning("the journal takes writes again")
+            self.failure = None
+
+    def _finish(self, batch: list[_Write[Any]]) -> None:
+        self._in_batch = False
+        self._recent.unsynced.clear()
+        for write in batch:
+            if write.then is not None and write.error is None:
+                write.then()
+            write.done.set()
 
     async def _wait_for_work(self) -> None:
         self._queued = trio.Event()
@@ -170,17 +240,15 @@ class Journal:
                 await self._queued.wait()
         self._queue = self._queue or [_Write(_probe, None)]
 
-    async def _commit(
-        self,
-        batch: list[_Write[Any]],
-        on_reopen: Callable[[], None],
-        on_commit: Callable[[float], None],
-    ) -> None:
-        db, _ = self._connections or self._reopen(on_reopen)
+    def _run_writes(self, batch: list[_Write[Any]]) -> Callable[[], None] | None:
+        """Run a batch, and return the function that commits it, or None if nothing has changed."""
+        self._in_batch = True
+        db, _ = self._connections or self._reopen()
         before = db.total_changes
         db.execute("BEGIN IMMEDIATE")
         shared = len(batch) > 1  # A lone write needs no savepoint: a rollback undoes it.
         for write in batch:
+            changes_so_far = db.total_changes
             if shared:
                 db.execute("SAVEPOINT write")
             try:
@@ -193,14 +261,15 @@ class Journal:
                 if isinstance(error, Malformed):
                     error = JournalUnavailable(f"a journal record is damaged: {error}")
                 write.error = error
+                if db.total_changes != changes_so_far:
+                    self._recent.records.clear()
                 if shared:
                     db.execute("ROLLBACK TO write")
             if shared:
                 db.execute("RELEASE write")
         if db.total_changes == before or all(write.error is not None for write in batch):
             db.rollback()
-            await trio.lowlevel.checkpoint()
-            return
+            return None
         high_water.set_count(db, self._commit_count + 1)
 
         def commit() -> None:
@@ -208,17 +277,9 @@ class Journal:
             self._commit_count += 1
             self._mark.write(self._commit_count)
 
-        began = trio.current_time()
-        await self._run_commit(commit)
-        on_commit(trio.current_time() - began)
-        self.commits += 1
-        if self.failure is not None:
-            log.warning("the journal takes writes again")
-            self.failure = None
+        return commit
 
-    def _fail(
-        self, batch: list[_Write[Any]], error: Exception, on_reopen: Callable[[], None]
-    ) -> None:
+    def _fail(self, batch: list[_Write[Any]], error: Exception) -> None:
         if self.failure is None:
             log.error("the journal refused a write; nothing starts until it takes one: %s", error)
         self.failure = f"the journal refused a write: {error} ({self.path})"
@@ -227,14 +288,14 @@ class Journal:
             write.done.set()
         self.close()
         try:
-            self._reopen(on_reopen)
+            self._reopen()
         except JournalUnavailable as cause:
             self.failure = f"the journal cannot be reopened: {cause}"
 
-    def _reopen(self, on_reopen: Callable[[], None]) -> tuple[Db, Db]:
+    def _reopen(self) -> tuple[Db, Db]:
         try:
             connections = self.open()
-            on_reopen()
+            self._on_reopen()
         except (JournalLocked, JournalUnusable, JournalUnavailable) as error:
             self.close()
             raise JournalUnavailable(str(error).partition("\n")[0]) from None
@@ -256,6 +317,8 @@ class Journal:
             database.close_untouched(writer, self.path)
             raise
         reader.execute("PRAGMA query_only = ON")
+        self._recent = writer.recent = reader.recent = RecentRecords()
+        reader.sees_unsynced = False
         self._connections = writer, reader
         return self._connections
 
@@ -271,14 +334,14 @@ def open_journal(
     path: Path,
     run_blocking: RunBlocking,
     inspect: Callable[[Db], object] = lambda db: None,
-    run_commit: RunBlocking | None = None,
+    committer: AdaptiveCommitter | None = None,
 ) -> Iterator[Journal]:
     """Lock and open the journal at `path`.
 
     `inspect` reads the records that the start relies on, so that damage in them is reported before
-    anything is written. `run_blocking` runs scans, and also commits unless `run_commit` is given.
+    anything is written. `run_blocking` runs scans, and also commits unless `committer` is given.
     """
-    journal = Journal(path, run_blocking, run_commit or run_blocking)
+    journal = Journal(path, run_blocking, committer)
     with lock.own(path), closing(journal):
         database.require_whole_log(path)
         journal.open(inspect, database.count_without_log(path))

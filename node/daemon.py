@@ -15,6 +15,7 @@ from tallynode.config.load import require_reloadable
 from tallynode.config.model import Config
 from tallynode.journal import admissions, orders
 from tallynode.journal.errors import JournalUnavailable
+from tallynode.journal.thread import AdaptiveCommitter
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
 from tallynode.node.admin.params import peer_id
@@ -253,14 +254,14 @@ class Node:
 
 
 def own_journal(
-    config: Config, run_blocking: RunBlocking, run_commit: RunBlocking | None = None
+    config: Config, run_blocking: RunBlocking, committer: AdaptiveCommitter | None = None
 ) -> AbstractContextManager[Journal]:
     """Lock the journal, and check that what the start relies on can be read."""
     return open_journal(
         config.directory / layout.JOURNAL,
         run_blocking,
         inspect=lambda db: sum(1 for _ in chain(admissions.at_stake(db), orders.unfinished(db))),
-        run_commit=run_commit,
+        committer=committer,
     )
 
 

@@ -274,7 +274,7 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
             signal.signal(number, signal.SIG_IGN)
         signals = stack.enter_context(trio.open_signal_receiver(*_SIGNALS))
         notifier.starting("Opening the journal", _START_STEP_SECS)
-        journal = stack.enter_context(own_journal(config, in_thread, AdaptiveCommitter().run))
+        journal = stack.enter_context(own_journal(config, in_thread, AdaptiveCommitter()))
         try:
             udp = await stack.enter_async_context(open_udp(config.listen, counters))
         except OSError as error:

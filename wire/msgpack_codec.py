@@ -1,12 +1,17 @@
 """Typed values to msgpack and back, for the bodies of `tally.*` calls and journal records."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 
 from tallynode.wire.errors import Malformed
 
 T = TypeVar("T")
+
+# Without this, msgspec would analyse a union or a list again for each value.
+_decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = cache(msgspec.msgpack.Decoder)
 
 
 def dump(value: object) -> bytes:
@@ -20,6 +25,7 @@ def load(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     Nothing is then built from a peer's bytes until a type bounds what they may hold.
     """
     try:
-        return msgspec.msgpack.decode(data, type=kind)
+        value: T = _decoder(kind).decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Malformed(str(error)) from None
+    return value

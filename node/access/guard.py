@@ -61,10 +61,17 @@ class Access:
         self._policy = config.unproved
         self._peers = PeerAddresses(config.peers, self._transport)
         organisation = config.organisation
+        self._has_organisation = organisation is not None
         self._revocations = organisation.authority.revocations if organisation else Revocations()
 
     def is_revoked(self, admission: Admission) -> bool:
         return rules.is_revoked(admission, self._revocations)
+
+    def may_submit(self, request: Request, admission: Admission) -> bool:
+        """Whether the call certainly passes every check that a submit of this task would meet."""
+        if self._has_organisation and request.membership is None:
+            return False
+        return rules.task_refusal(self.caller(request), admission) is None
 
     def caller(self, request: Request) -> Caller:
         is_proved = request.trust >= Trust.PROVED  # The address of such a caller does not matter.

@@ -288,6 +288,23 @@ class AdmissionControl:
         except FilesRefused as error:
             return _AT_CAPACITY if error.code == CROWDED else Ack.refused(str(error))
 
+    def early_claim(
+        self, transaction: Transaction, admission: Admission, quote_id: str
+    ) -> Sequence[on.Claim]:
+        """Return the claim of a task whose payment has just settled, and whose submit is waiting.
+
+        Return nothing if the submit has more to check than that the task holds its slot.
+        """
+        if admission.phase not in (Phase.RESERVED, Phase.SETTLING) or self._store.stopping:
+            return ()
+        terms = self._catalog.current(admission)
+        if terms.executor_spec.preflight is not None or not self._health.is_ready_unprobed(terms):
+            return ()
+        holds_slot = rules.holds_slot(admission, transaction.now)
+        if not (holds_slot and self._has_slot(transaction, admission.owner, terms, admission)):
+            return ()
+        return (self._claim(transaction, admission, quote_id),)
+
     async def release(self, key: Key) -> bool:
         """Give up a reservation. Return False if there is none, or if it has a payment."""
         if (known := self._store.get(key)) is None or known.phase is not Phase.RESERVED:

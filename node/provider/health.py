@@ -72,6 +72,11 @@ class ServiceHealth:
             probe = self._start_probe(terms, program)
         return READY if probe.error is None else ProgramState("failing", probe.error)
 
+    def is_ready_unprobed(self, terms: Terms) -> bool:
+        """Whether a service is ready, and has no health check that a sale must wait for."""
+        program = self._catalog.program(terms.executor_spec)
+        return not _is_probed(terms) and self._launcher.states.get(program) == READY
+
     async def refresh(self) -> None:
         """Wait briefly for the answers that `state` needs for the whole catalog."""
         for terms in self._catalog.served.values():

@@ -3,9 +3,14 @@
 A payment takes three steps. This module checks the payment and commits it as `settling`. That
 commit starts a transfer (`transfers.py`), in which a settler collects the money. The transfer then
 commits the outcome, and this module answers the requester with that outcome.
+
+Two shortcuts save commits. A payment that needs no transfer, as in mock money, is settled in the
+first commit. And if the task's owner has sent the submit along, the commit that settles the payment
+also claims the task, so that the submit finds its work done.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 import trio
@@ -21,16 +26,17 @@ from tallynode.node.provider import events as on
 from tallynode.node.provider.lifecycle import SETTLING_GRACE_NS
 from tallynode.node.provider.quotes import QuoteService
 from tallynode.node.provider.store import AdmissionStore, Transaction
-from tallynode.node.provider.transfers import Transfers
+from tallynode.node.provider.transfers import EarlyClaim, Transfers, success_event
 from tallynode.node.settlement.settler import Declined, Settler, Settlers
 from tallynode.wire import json_codec
+from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.bodies import STATUS_BAD_REQUEST, STATUS_REFUSED
 from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import exact, pay
 from tallynode.wire.payments.pay import InProgress, PayCall, PaymentRejected, Served, Verdict
-from tallynode.wire.payments.quote import Quote, read_quote
+from tallynode.wire.payments.quote import Quote
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.payments.x402 import Payload, read_requirements
 from tallynode.wire.rpc.frames import OK, UNAUTHORIZED, Response
@@ -78,9 +84,12 @@ class PayService:
         quotes: QuoteService,
         transfers: Transfers,
         settlers: Settlers,
+        early_claim: EarlyClaim,
         access: Access,
         counters: Counter[str],
     ) -> None:
+        self._identity = identity
+        self._early_claim = early_claim
         self._provider = identity.entity_id.hex()
         self._store = store
         self._quotes = quotes
@@ -94,7 +103,7 @@ class PayService:
         try:
             call = json_codec.decode(request.body, PayCall)
             status = STATUS_REFUSED
-            quote = read_quote(call.quote_b64)
+            quote = self._quotes.read(call.quote_b64)
             payload = json_codec.decode(call.payload_b64, Payload)
             settler = self._settlers.for_network(payload.accepted.network)
             offered = self._read_payment(settler, quote, payload, call.payload_b64)
@@ -105,7 +114,7 @@ class PayService:
             if isinstance(offered, PaymentRejected):
                 verdict: Verdict = offered
             else:
-                verdict = await self._take(settler, quote, offered, request.trust)
+                verdict = await self._take(settler, quote, offered, request)
         except JournalUnavailable:
             verdict = InProgress()
         except _SessionTooWeak:
@@ -141,19 +150,23 @@ class PayService:
         )
 
     async def _take(
-        self, settler: Settler, quote: Quote, offered: Payment, trust: Trust
+        self, settler: Settler, quote: Quote, offered: Payment, request: Request
     ) -> Verdict:
         """Record the payment, and wait a while for its outcome."""
-        record = partial(self._record, settler, quote, offered, trust)
+        record = partial(self._record, settler, quote, offered, request)
         verdict = await self._store.change(record)
         # A payment that is presented too late still counts if its money arrived in time.
         if verdict in _TOO_LATE and self._is_unpaid(quote) and await settler.has_arrived(offered):
             verdict = await self._store.change(partial(record, has_arrived=True))
+        if isinstance(verdict, Served):
+            self._quotes.forget_requests(quote.input_hash or "")
         if not isinstance(verdict, InProgress):
             return verdict
         recorded = None
         with trio.move_on_after(SETTLE_WAIT_SECS):
-            recorded = await self._transfers.wait(offered)
+            recorded = await self._transfers.wait(
+                offered, partial(self._claim_for, request, offered)
+            )
         if isinstance(recorded, Declined):
             return PaymentRejected(shorten(str(recorded)))
         if recorded is None:
@@ -172,14 +185,14 @@ class PayService:
         settler: Settler,
         quote: Quote,
         offered: Payment,
-        trust: Trust,
+        request: Request,
         transaction: Transaction,
         *,
         has_arrived: bool = False,
     ) -> Verdict:
         paid = admissions.by_quote(transaction.db, quote.quote_id)
         admission = paid or admissions.by_purchase(transaction.db, quote.input_hash or "")
-        if admission is not None and payer_refusal(trust, quote.caller, admission):
+        if admission is not None and payer_refusal(request.trust, quote.caller, admission):
             raise _SessionTooWeak
         # This comes before any look at the clock, because a lost reply may be asked for much later.
         if paid and paid.payment:
@@ -204,6 +217,31 @@ class PayService:
             return PaymentRejected(accepted)
         # This quote's transfer can still be under way if it was declined earlier in the same batch
         # of writes. The repeated payment is then not recorded, and its call gets that refusal too.
-        if not self._store.stopping and not self._transfers.is_settling(quote.quote_id):
+        if self._store.stopping or self._transfers.is_settling(quote.quote_id):
+            return InProgress()
+        if (transaction_id := settler.settle_at_once(accepted)) is None:
             transaction.apply(admission, on.Pay(accepted))
-        return InProgress()
+            return InProgress()
+        settled = success_event(self._identity, accepted, transaction_id, transaction.now)
+        claim = self._claim_for(request, offered, transaction, admission, quote.quote_id)
+        paid = transaction.apply(admission, on.Pay(accepted), settled, *claim)
+        return _recorded_verdict(paid.payment or accepted, offered)
+
+    def _claim_for(
+        self,
+        request: Request,
+        offered: Payment,
+        transaction: Transaction,
+        admission: Admission,
+        quote_id: str,
+    ) -> Sequence[on.Claim]:
+        """Return the task's claim, if the call asks for one and could also submit the task.
+
+        The session must have proved the payer's key, which takes the place of the submit's proof.
+        """
+        is_asked = extensions.header_text(request.headers, extensions.START_HEADER) is not None
+        if not (is_asked and request.trust is Trust.SEALED and request.entity == offered.payer):
+            return ()
+        if not self._access.may_submit(request, admission):
+            return ()
+        return self._early_claim(transaction, admission, quote_id)

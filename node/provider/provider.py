@@ -178,7 +178,9 @@ class Provider:
             market_record,
         )
         quotes = QuoteService(identity, store, settlers, access, counters)
-        payments = PayService(identity, store, quotes, transfers, settlers, access, counters)
+        payments = PayService(
+            identity, store, quotes, transfers, settlers, admission.early_claim, access, counters
+        )
         vouchers = Vouchers(identity, store, catalog, admission, random, counters)
         balances = PrepaidService(identity, store, catalog, vouchers, access, counters)
         blobs = BlobService(

@@ -19,7 +19,8 @@ from tallynode.wire.a2a.reasons import shorten
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.payments import quote
-from tallynode.wire.payments.quote import QuoteCall, QuoteReply, QuoteRequest
+from tallynode.wire.payments.quote import Quote, QuoteCall, QuoteReply, QuoteRequest
+from tallynode.wire.payments.signing import sign_envelope
 from tallynode.wire.payments.terms import read_terms
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
 
@@ -31,6 +32,7 @@ LONGEST_LIFE_NS = 3000 * SECOND
 # Together with the limit on one peer's reservations, this limits the quotes that a peer can get.
 MAX_QUOTES_PER_RESERVATION = 16
 _MAX_RESERVATIONS_REMEMBERED = 20_000
+_MAX_QUOTES_REMEMBERED = 512
 _UNRESERVED = "quote request names no reservation; prepare the task first"
 
 
@@ -80,6 +82,7 @@ class QuoteService:
         self._access = access
         self._counters = counters
         self._requests = _SeenRequests()
+        self._issued: dict[bytes, Quote] = {}  # The latest quotes that have not come back yet.
 
     async def handle(self, request: Request) -> Response:
         try:
@@ -106,6 +109,10 @@ class QuoteService:
                 self._counters["refused_quote"] += 1
             return Response(STATUS_REFUSED, shorten(answer).encode())
         return Response(OK, json_codec.encode(QuoteReply(answer)))
+
+    def read(self, signed: bytes) -> Quote:
+        """Read the quote of a payment. One that this process has just signed needs no check."""
+        return self._issued.pop(signed, None) or quote.read_quote(signed)
 
     def forget_requests(self, purchase: str) -> None:
         """Free the memory of a reservation's quote requests, once the reservation has a payment."""
@@ -152,8 +159,8 @@ class QuoteService:
         if refusal := self._requests.admit(purchase, asked, now):
             return refusal
         wanted_expiry = max(admission.expires_at, now + SHORTEST_LIFE_NS)
-        return quote.write_quote(
-            self._identity,
+        issued = quote.new_quote(
+            self._identity.entity_id,
             caller=asked.caller,
             capability=terms.capability,
             input_hash=purchase,
@@ -162,3 +169,8 @@ class QuoteService:
             issued_at_ns=now,
             expires_at_ns=min(wanted_expiry, now + LONGEST_LIFE_NS, admission.kept_until),
         )
+        signed = sign_envelope(issued, self._identity)
+        self._issued[signed] = issued
+        if len(self._issued) > _MAX_QUOTES_REMEMBERED:
+            del self._issued[next(iter(self._issued))]
+        return signed

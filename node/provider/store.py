@@ -69,7 +69,9 @@ class Transaction:
                 admissions.delete(self.db, first.key)
                 self._changes.append((first, None, None))
                 return first
-            steps.append((current, new, effect))
+            # A payment that a later event settles in the same write needs no transfer.
+            is_superseded = effect is Effect.SETTLE and event is not events[-1]
+            steps.append((current, new, None if is_superseded else effect))
             current = new
         admissions.save(self.db, stored, current)
         if self._in_transaction is not None:

@@ -1,7 +1,7 @@
 """Collecting and refunding the payments of admissions, and recording how each transfer ended."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import trio
@@ -38,6 +38,9 @@ from tallynode.wire.payments.refund import RefundNote, write_note
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS_AT_ONCE = 32
+
+# Receives an admission whose payment has settled, and that payment's quote id.
+EarlyClaim = Callable[[Transaction, Admission, str], Sequence[on.Claim]]
 
 
 def _receipt(identity: Identity, payment: Payment, transaction_id: str, now: int) -> str:
@@ -132,6 +135,8 @@ class PaymentTransfer:
         self._settler = settler
         self._key = key
         self._is_retry = False
+        # While the payer waits to start the task, this gives the claim to record with the payment.
+        self.early_claim: EarlyClaim | None = None
 
     async def attempt(self) -> str:
         if self._is_retry:  # The operator may have decided or approved the transfer meanwhile.
@@ -164,6 +169,9 @@ class PaymentTransfer:
             admission, _ = self._require_undecided(transaction.find(self._key))
             # A refusal holds even if this commit reports a failure. A receipt needs the commit.
             self.outcome = outcome if isinstance(outcome, Declined) else None
+            if isinstance(event, on.Settled) and self.early_claim is not None:
+                claim = self.early_claim(transaction, admission, self.payment.quote_id)
+                return transaction.apply(admission, event, *claim)
             return transaction.apply(admission, event)
 
         recorded = await self._store.change(record)
@@ -250,17 +258,23 @@ class Transfers:
                 self.start(admission)
 
     def is_settling(self, quote_id: str) -> bool:
-        return self._runner.is_under_way(_name(quote_id, "settling"))
+        return self._runner.get(_name(quote_id, "settling")) is not None
 
-    async def wait(self, payment: Payment) -> Payment | Declined | None:
+    async def wait(
+        self, payment: Payment, early_claim: EarlyClaim | None = None
+    ) -> Payment | Declined | None:
         """Wait for the transfer of this payment to end, and return what the transfer committed.
 
         Return None if no transfer is under way, or if the outcome was recorded by other means.
         The refusal of another payload for the same quote also gives None.
         """
-        transfer = await self._runner.wait(_name(payment.quote_id, payment.state))
-        if transfer is None:
+        if (transfer := self._runner.get(name := _name(payment.quote_id, payment.state))) is None:
             return None
+        transfer.early_claim = early_claim
+        try:
+            await self._runner.wait(name)
+        finally:
+            transfer.early_claim = None
         if isinstance(transfer.outcome, Declined) and transfer.payment.payload != payment.payload:
             return None
         return transfer.outcome

@@ -468,7 +468,7 @@ class NativeProvider(ProviderClient):
     async def pay_and_start(
         self, quoted: Quoted, brief: Brief, sign_proof: Callable[[], Proof], *, await_end: bool
     ) -> tuple[Served, SubmitOutcome]:
-        payment = SeriesCall(pay.SERVICE, _pay_request(quoted))
+        payment = SeriesCall(pay.SERVICE, _pay_request(quoted), ((extensions.START_HEADER, b"1"),))
         paid, *started = await self._batch([payment, *_start_calls(brief, sign_proof(), await_end)])
         return _read_verdict(_body_of(paid)), _read_start(started, brief)
 

@@ -23,6 +23,9 @@ class MockSettler:
     def accept(self, payment: Payment, *, has_arrived: bool) -> Payment | str:
         return payment
 
+    def settle_at_once(self, payment: Payment) -> str | None:
+        return mock.transaction(payment.payload)
+
     async def verify(self, payload: bytes, requirements: bytes) -> str | None:
         return None
 

@@ -80,8 +80,8 @@ class TransferRunner(Generic[T]):
     def under_way(self) -> list[T]:
         return [under_way.transfer for under_way in self._under_way.values()]
 
-    def is_under_way(self, name: str) -> bool:
-        return name in self._under_way
+    def get(self, name: str) -> T | None:
+        return under_way.transfer if (under_way := self._under_way.get(name)) else None
 
     def wake(self, name: str | None = None) -> None:
         """Retry one transfer, or all of them, at once, because the obstacle may be gone."""
@@ -89,12 +89,10 @@ class TransferRunner(Generic[T]):
             if name in (None, other) and under_way.pause is not None:
                 under_way.pause.cancel()
 
-    async def wait(self, name: str) -> T | None:
-        """Return a transfer once it is decided or set aside, or None if it is not under way."""
-        if (under_way := self._under_way.get(name)) is None:
-            return None
-        await under_way.done.wait()
-        return under_way.transfer
+    async def wait(self, name: str) -> None:
+        """Wait until a transfer is decided or set aside, if it is under way."""
+        if (under_way := self._under_way.get(name)) is not None:
+            await under_way.done.wait()
 
     async def _run(self, under_way: _UnderWay[T]) -> None:
         transfer = under_way.transfer

@@ -90,6 +90,12 @@ class Settler(Protocol):
         This method does no I/O. `has_arrived` says that the money is known to have moved already.
         """
 
+    def settle_at_once(self, payment: Payment) -> str | None:
+        """Return the transaction of an accepted payment, if recording the payment also settles it.
+
+        This method does no I/O. None means that `collect` must move the money.
+        """
+
     async def verify(self, payload: bytes, requirements: bytes) -> str | None:
         """Return why a payment is invalid, without moving its money. Raises Undecided."""
 

@@ -149,6 +149,9 @@ def configure(level: str = "info") -> None:
     # Libraries stay at warning: at debug, the HTTP/2 decoder logs every header.
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
+    # No line shows a source file, thread or process. The logging manual names these four settings.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     set_level(level)
 
 

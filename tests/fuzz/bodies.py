@@ -36,6 +36,7 @@ from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import Response
 from tests.fuzz.harness import ALICE, BOB, Target
 from tests.fuzz.mutations import as_json, as_msgpack
+from tests.support.quotes import write_quote
 
 HASH, ADDRESS, NOW = "ab" * 32, "0x" + "12" * 20, 10**18
 BRIEF = a2a.Brief("id", "prompt é", (f"blob:{HASH}", f"blob:{HASH}#prompt"), ("tag",), "work", "r1")
@@ -61,7 +62,7 @@ QUOTE_CALL = quote.write_request(
     nonce="nonce",
     now_ns=NOW,
 )
-QUOTE = quote.write_quote(
+QUOTE = write_quote(
     ALICE,
     caller=HASH,
     capability="capability",

@@ -17,10 +17,9 @@ from tallynode.config.model import MarketSettings
 from tallynode.journal import schema
 from tallynode.journal.values import Owner
 from tallynode.node.market import operations as op
-from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Undecided
 from tallynode.wire.a2a.documents import Brief
-from tests.support.memory import open_cluster, run_seeded, service
+from tests.support.memory import CollectingSettler, open_cluster, run_seeded, service
 
 
 def dump_of(format_):
@@ -43,7 +42,7 @@ def load(path, format_=None):
     return path
 
 
-class _Stuck(MockSettler):
+class _Stuck(CollectingSettler):
     async def collect(self, progress):
         raise Undecided("no answer")
 

@@ -150,7 +150,7 @@ def test_a_bad_backup_replaces_nothing(tmp_path, spoil):
     assert {file.name for file in tmp_path.iterdir()} == {"copy", "journal.db", "journal.db.owner"}
 
 
-class Watched(memory.MockSettler):
+class Watched(memory.CollectingSettler):
     def __init__(self):
         self.calls = []
 

@@ -5,7 +5,6 @@ import trio
 
 from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.rpc.dispatch import Request
-from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Declined
 from tallynode.wire import json_codec
 from tallynode.wire.a2a import documents
@@ -13,7 +12,7 @@ from tallynode.wire.a2a.bodies import unwrap, wrap
 from tallynode.wire.a2a.documents import Brief, Record, State
 from tallynode.wire.payments import pay
 from tallynode.wire.rpc.frames import BACKPRESSURE, OK, Response
-from tests.support.memory import open_cluster, service
+from tests.support.memory import CollectingSettler, open_cluster, service
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def handlers_of(host):
 
 
 async def test_a_payment_repeated_in_one_batch_with_its_decline_ends(cluster, autojump_clock):
-    class Declining(MockSettler):
+    class Declining(CollectingSettler):
         async def collect(self, progress):
             await trio.sleep(0.1)
             raise Declined("no funds")

@@ -12,12 +12,12 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.node.daemon import World, open_node, own_journal
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.requester.refusals import StepError
-from tallynode.node.settlement.mock import MockSettler
 from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.rpc.frames import Response
 from tests.sim import prepaid_checks
 from tests.sim.launcher import Launcher
+from tests.support.memory import CollectingSettler
 
 _MAX_CLOCK_READS = 300_000  # A loop that never sleeps would stop the mock clock for good.
 
@@ -41,7 +41,7 @@ class Ledger:
         return self.charged[quote_id] - self.remainders.get(quote_id, 0) if is_kept else 0
 
 
-class FaultySettler(MockSettler):
+class FaultySettler(CollectingSettler):
     """Moves money in the ledger, and declines, stalls or crashes as the seed decides."""
 
     def __init__(self, host):

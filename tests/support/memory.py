@@ -34,6 +34,13 @@ def service(name, price=None, **keys):
     )
 
 
+class CollectingSettler(MockSettler):
+    """A mock settler whose payments go through `collect`, as those in real money do."""
+
+    def settle_at_once(self, payment):
+        return None
+
+
 class MemoryLauncher:
     """A launcher that starts no process.
 

@@ -19,7 +19,6 @@ from tallynode.node.mesh.rpc.calls import CallFailed
 from tallynode.node.recovery import unresolved
 from tallynode.node.recovery.audit import audit
 from tallynode.node.recovery.offline import quarantine
-from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a import documents, hashes, schematic
 from tallynode.wire.a2a.bodies import STATUS_PAYMENT, unwrap, wrap
 from tallynode.wire.a2a.documents import Ack, Bounds, Brief, Offer, Page, Record, Reservation, State
@@ -31,7 +30,16 @@ from tallynode.wire.payments.proof import Proof
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Requirements, read_requirements
 from tallynode.wire.rpc.frames import OK, Response
-from tests.support.memory import PSK, Host, MemoryLauncher, open_cluster, run_seeded, service
+from tests.support.memory import (
+    PSK,
+    CollectingSettler,
+    Host,
+    MemoryLauncher,
+    open_cluster,
+    run_seeded,
+    service,
+)
+from tests.support.quotes import write_quote
 
 PRICE = 25
 TTL = 600
@@ -102,7 +110,7 @@ async def until(condition, secs=120):
             await trio.sleep(0.05)
 
 
-class RecordingSettler(MockSettler):
+class RecordingSettler(CollectingSettler):
     """Records each call that succeeded. `fault` is raised instead, after `delay` seconds."""
 
     def __init__(self):
@@ -397,7 +405,7 @@ class ScriptedProvider(BareMesh):
             "issued_at_ns": now,
             "expires_at_ns": now + 60 * SECOND,
         }
-        return verdict(quote.QuoteReply(quote.write_quote(**fields | self.quoting)))
+        return verdict(quote.QuoteReply(write_quote(**fields | self.quoting)))
 
     def _pay(self, body):
         quoted = quote.read_quote(decode(body, pay.PayCall).quote_b64)

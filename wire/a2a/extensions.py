@@ -27,6 +27,10 @@ OFFER_HEADER = "tally-offer"
 # since the requester did not know the purchase hash yet. The quote still binds the purchase hash.
 TASK_HEADER = "tally-task"
 
+# A pay call carries this header if the task's submit follows in the same series. The provider may
+# then claim the task in the commit that records the payment.
+START_HEADER = "tally-start"
+
 # A status reply carries the amount of the task's refund, if one is owed or has been sent.
 REFUND_HEADER = "tally-refund-due"
 

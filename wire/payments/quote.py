@@ -125,8 +125,8 @@ def _quote_id(provider: str, caller: str, terms_hash: str, issued_at_ns: int) ->
     return digest(b"net.payment.quote@1.quote_id", framed(*keys, terms_hash, issued))
 
 
-def write_quote(
-    provider: Identity,
+def new_quote(
+    provider: bytes,
     *,
     caller: str,
     capability: str,
@@ -135,12 +135,13 @@ def write_quote(
     registry: RegistryRef,
     issued_at_ns: int,
     expires_at_ns: int,
-) -> bytes:
+) -> Quote:
+    """Return a quote that is ready to be signed by `sign_envelope`."""
     terms_hash = _terms_hash(capability, input_hash, requirements, registry)
-    quote = Quote(
+    return Quote(
         object="net.payment.quote@1",
-        quote_id=_quote_id(provider.entity_id.hex(), caller, terms_hash, issued_at_ns),
-        provider=provider.entity_id.hex(),
+        quote_id=_quote_id(provider.hex(), caller, terms_hash, issued_at_ns),
+        provider=provider.hex(),
         caller=caller,
         capability=capability,
         requirements=requirements,
@@ -150,7 +151,6 @@ def write_quote(
         terms_hash=terms_hash,
         input_hash=input_hash,
     )
-    return sign_envelope(quote, provider)
 
 
 def read_quote(data: bytes) -> Quote:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import trio
-from attrs import evolve
 
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
 from tallynode.wire.errors import Malformed
@@ -32,7 +31,7 @@ async def serve_series(handlers: Mapping[str, Handler], request: Request) -> Res
     responses = []
     with trio.CancelScope() as scope:
         for call in calls:
-            inner = evolve(request, body=call.body, headers=call.headers)
+            inner = request.with_call(call.body, call.headers)
             responses.append(await handlers[call.service](inner))
             if responses[-1].status != OK:
                 break

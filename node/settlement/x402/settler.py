@@ -81,6 +81,9 @@ class X402Settler:
         overdue_at = (expiry + confirmation_timeout_secs(on_chain.asset)) * SECOND
         return payment.changed(overdue_at=overdue_at)
 
+    def settle_at_once(self, payment: Payment) -> str | None:
+        return None
+
     async def verify(self, payload: bytes, requirements: bytes) -> str | None:
         facilitator = require_facilitator(self._facilitator(self._config()))
         return await facilitator.objection(payload, requirements)

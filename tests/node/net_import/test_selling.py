@@ -141,7 +141,7 @@ class ImportedHost(memory.Host):
         return self
 
 
-class Untouched(memory.MockSettler):
+class Untouched(memory.CollectingSettler):
     allowed = False
 
     async def collect(self, progress):

@@ -11,8 +11,9 @@ from tallynode.wire.json_codec import encode
 from tallynode.wire.payments import mock, pay
 from tallynode.wire.payments.billing import read_billing
 from tallynode.wire.payments.pay import InProgress, PaymentRejected, Served
-from tallynode.wire.payments.quote import read_quote, write_quote
+from tallynode.wire.payments.quote import read_quote
 from tallynode.wire.payments.x402 import read_requirements
+from tests.support.quotes import write_quote
 from tests.support.trading import (
     ACCEPTED,
     KEPT,

@@ -14,6 +14,7 @@ from tallynode.wire.payments import mock, pay, quote, refund
 from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Payload, Requirements, read_requirements
+from tests.support.quotes import write_quote
 
 SECOND = 10**9
 NOW = 1_800_000_000 * SECOND
@@ -39,7 +40,7 @@ NOTE = refund.RefundNote("tally.refund.note@1", HEX, HEX, "q", None, "n", "a", "
 
 
 def a_quote(input_hash=HEX):
-    return quote.write_quote(
+    return write_quote(
         KEY,
         caller=HEX,
         capability="c",

@@ -15,6 +15,7 @@ from tallynode.wire.payments.signing import verify_envelope
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
 from tallynode.wire.payments.x402 import Amount, Network, Payload, read_requirements
 from tests.support.external import shared, vector
+from tests.support.quotes import write_quote
 
 VECTORS, CAPTURED = "payments/payment_vectors.json", "payments/captured/mock.json"
 PROVIDER, CALLER = (
@@ -38,7 +39,7 @@ def rewritten_quote(data, provider):
     issued_quote = quote.read_quote(data)
     names = ("caller", "capability", "input_hash", "requirements", "issued_at_ns", "expires_at_ns")
     fields = {name: getattr(issued_quote, name) for name in names}
-    return quote.write_quote(provider, registry=issued_quote.asset_registry, **fields)
+    return write_quote(provider, registry=issued_quote.asset_registry, **fields)
 
 
 def rewritten_bill(text, payee):
