@@ -16,6 +16,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import Owner
 from tallynode.journal.writer import PROBE_EVERY_SECS
 from tallynode.node.recovery.audit import audit
+from tallynode.node.settlement.mock import MockSettler
 from tests.support import memory
 from tests.support.daemon import Daemon, eventually, service
 
@@ -112,15 +113,19 @@ class FailingCommitHost(memory.Host):
 @pytest.mark.behaviour(62)
 @pytest.mark.parametrize("lands", [True, False], ids=["landed", "lost"])
 @pytest.mark.parametrize(
-    ("side", "commit"), [("seller", n) for n in range(1, 6)] + [("buyer", n) for n in range(1, 4)]
+    ("side", "commit", "settler"),
+    [
+        *(("seller", number, memory.CollectingSettler) for number in range(1, 5)),
+        *((side, number, MockSettler) for side in ("seller", "buyer") for number in range(1, 4)),
+    ],
 )
 async def test_a_task_runs_once_whichever_commit_reports_failure(
-    tmp_path, autojump_clock, side, commit, lands
+    tmp_path, autojump_clock, side, commit, settler, lands
 ):
     async with memory.open_cluster(tmp_path) as cluster:
-        seller = await cluster.host(
-            "seller", [memory.service("work", 25)], kind=FailingCommitHost
-        ).start()
+        seller = cluster.host("seller", [memory.service("work", 25)], kind=FailingCommitHost)
+        seller.settler = settler()
+        await seller.start()
         buyer = await cluster.host("buyer", dials=[seller], kind=FailingCommitHost).start()
         host = {"seller": seller, "buyer": buyer}[side]
         host.fails_at, host.lands = host.commits + commit, lands

@@ -8,6 +8,7 @@ from tallynode.config.model import Audience
 from tallynode.journal.orders import OrderPhase
 from tallynode.node.executors.launcher import Answer
 from tallynode.node.provider import lifecycle as selling
+from tallynode.node.provider.admission import AdmissionControl
 from tallynode.node.requester import events, lifecycle
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief, State
@@ -65,6 +66,7 @@ async def test_a_seller_that_keeps_a_top_up_gets_no_second_one(nodes, pair, monk
         return selling._finish(admission, State("failed", error="kept"), now)
 
     monkeypatch.setattr(selling, "_credit", keep)
+    monkeypatch.setattr(AdmissionControl, "early_claim", lambda *_: ())
     seller, buyer = await pair.open(nodes)
     for task_id in "abc":
         assert (await pair.buy(task_id)).is_completed

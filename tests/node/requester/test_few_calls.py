@@ -9,13 +9,15 @@ from tallynode.journal.orders import OrderPhase
 from tallynode.node.mesh.rpc.calls import CallFailed, NoSuchService
 from tallynode.node.requester.provider_client import CALL_TIMEOUT_SECS
 from tallynode.node.requester.refusals import StepError
+from tallynode.node.settlement.mock import MockSettler
 from tallynode.wire.a2a import documents, extensions, hashes
 from tallynode.wire.a2a.bodies import wrap
 from tallynode.wire.json_codec import encode
-from tallynode.wire.payments import quote
+from tallynode.wire.payments import pay, quote
 from tallynode.wire.rpc import series
 from tallynode.wire.rpc.frames import BAD_REQUEST, INTERNAL, NOT_FOUND, OK, Response
 from tallynode.wire.rpc.series import SeriesCall
+from tests.support.memory import CollectingSettler
 from tests.support.trading import PRICE, brief, paid, trading, until
 
 
@@ -43,6 +45,43 @@ async def test_a_second_purchase_is_two_calls_and_two_commits(nodes):
     assert order.billing_event == seller.task(buyer).payment.billing_event
     steps = [note.split()[0] for _, note in order.history]
     assert steps == ["quoted", "paying", "paid", "accepted", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("settler", "keys", "commits"),
+    [
+        (MockSettler, {}, 3),
+        (CollectingSettler, {}, 4),
+        # The preflight is asked again at the submit, so the claim needs a commit of its own.
+        (MockSettler, {"preflight": ("check",)}, 4),
+    ],
+)
+@trading
+async def test_the_commit_that_settles_a_payment_also_claims_its_task(
+    nodes, settler, keys, commits
+):
+    seller, buyer = await nodes.pair(paid(**keys))
+    seller.settler = settler()
+    await seller.restart()
+    await buyer.buy(seller, "paid", "hi", "first")
+    await trio.sleep(100)
+    before = seller.node.journal.commits
+    assert (await buyer.buy(seller, "paid", "hi")).is_completed
+    assert seller.node.journal.commits - before == commits
+    steps = [note.split()[0] for _, note in seller.task(buyer).history]
+    assert steps == ["reserved", "payment", "paid", "launched", "completed"]
+
+
+@pytest.mark.parametrize("is_owner", [True, False])
+@trading
+async def test_only_the_owner_can_start_a_task_by_paying_for_it(nodes, is_owner):
+    seller, owner = await nodes.raw_pair()
+    payer = owner if is_owner else await nodes.client(seller)
+    signed = await payer.quote(await owner.prepare(brief()))
+    body = encode(pay.PayCall(signed, payer.payload(signed)))
+    assert (await payer.call(pay.SERVICE, body, ((extensions.START_HEADER, b"1"),))).status == OK
+    await trio.sleep(1)
+    assert seller.task(owner).payment.state == "settled" and seller.runs()["t"] == is_owner
 
 
 @pytest.mark.parametrize("dearer", [{}, {"revision": "r2"}])
