@@ -99,7 +99,8 @@ class LocalLauncher:
         self._check_commands()
         for program, pool in self._pools.items():
             pool.keep(program in programs)
-        for program in programs - self._pools.keys():
+        # The order of a set differs between processes, and a simulated seed must be repeatable.
+        for program in sorted(programs - self._pools.keys(), key=repr):
             if program.kind == "worker" and not self._spawner.closed:
                 self._open_pool(program).keep(True)
 

@@ -18,6 +18,7 @@ from tests.sim.work import Work
 PREPARE, SUBMIT = "net.a2a.prepare", "net.a2a.task"
 STATUS, CANCEL = "net.a2a.status", "net.a2a.cancel"
 PAY, NOTE = "net.payments.pay.v1", "tally.refund.note"
+SETTLED_AT_ONCE = "at once"  # The transaction of a payment that its own commit has settled.
 DAY_NS = 86_400 * 10**9
 _WORK_DONE = ("completed", "failed", "cancelled")
 _RESERVING = ("reserved", "settling", "paid")
@@ -397,7 +398,14 @@ class Checker:
         )
         if is_renewed and not trade.is_transfer:
             self._require_room(host, trade, new, now_ns)
-        self.prepaid.sale_changed(host, trade, old, new)
+        is_new_payment = new and new.quote_id and not (old and old.quote_id == new.quote_id)
+        payment = host.rows.payment(new.quote_id) if is_new_payment else {}
+        if has_moved := payment.get("transaction") == SETTLED_AT_ONCE:
+            self._sim.note(host, "payment", "settled at once", trade)
+            self._ledger.charged[new.quote_id] = int(new.amount)
+        self.prepaid.sale_changed(host, trade, old, new, payment)
+        if has_moved:  # This comes second, because the same commit may have credited a top-up.
+            self.charged(host, new.quote_id)
         self._account_for_sale(trade)
         self.fairness.sale_changed(host, trade, old, new, now_ns)
 

@@ -25,7 +25,9 @@ class Voucher:
     trade: object
     brief: dict
     amount: int
-    is_refused: bool = False
+    # This is the start of the seller's daemon that refused the voucher. A later daemon may take the
+    # voucher if the refusal never reached the buyer.
+    refused_in: int | None = None
 
 
 def _account_of(trade):
@@ -82,18 +84,18 @@ class PrepaidChecks:
             reason = msgpack.unpackb(response.body)["reason"]
             self._sim.note(host, "voucher refused", reason, trade)
             self._require(trade.charge != voucher.id, "Accounted", trade, "debited, and refused")
-            voucher.is_refused = True
+            voucher.refused_in = host.starts
 
     # What reaches a seller's disk.
 
-    def sale_changed(self, host, trade, old, new):
+    def sale_changed(self, host, trade, old, new, new_payment):
+        """`new_payment` is the record of a payment that this change has added, or else empty."""
         if new is None or new.quote_id is None:
             return
         if trade.service == TOP_UP and new.launched and not (old and old.launched):
             self._credit(host, trade, new)
-        is_new = not old or old.quote_id != new.quote_id
-        if is_new and (payment := host.rows.payment(new.quote_id))["prepaid"]:
-            self._debit(host, trade, new, payment["voucher"])
+        if new_payment.get("prepaid"):
+            self._debit(host, trade, new, new_payment["voucher"])
         is_refunded = trade.is_debited and new.money in ("refund_owed", "refunded")
         if is_refunded and not (trade.is_transfer or self._ledger.has_returned(new.quote_id)):
             amount = int(host.rows.payment(new.quote_id)["refund_amount"] or new.amount)
@@ -122,7 +124,8 @@ class PrepaidChecks:
             self._require(is_for_this, "Paid", trade, "its voucher is for another brief or price")
             if not is_for_this:
                 return
-            self._require(not voucher.is_refused, "Accounted", trade, "debited after its refusal")
+            is_refused = voucher.refused_in == host.starts
+            self._require(not is_refused, "Accounted", trade, "debited after its refusal")
             is_held = trade.voucher == voucher.id
             self._require(is_held, "Accounted", trade, "debited after its buyer let the money go")
         entry = "debit"

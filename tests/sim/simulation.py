@@ -71,6 +71,7 @@ class Simulation:
         self.external_system = ExternalSystem(self, seed)
         self.hosts, self.names = {}, {}
         self.epoch_ns = _MIDNIGHT_NS - self.rng.randrange(20 * 10**9)  # A spending day may end.
+        self.settles_at_once = seed % 3 == 0  # This is ignored in a seed that has a chain.
         self.faults_enabled = True
         self.being_resolved = set()
         self.violation = None

@@ -20,6 +20,8 @@ HARD_CASES = (
     ("fault", "chain down"),
     ("ledger", "refund"),
     ("task", "completed"),
+    ("balance", "debit"),
+    ("balance", "withdrawal"),
 )
 
 

@@ -190,6 +190,8 @@ async def resolve_order(sim, trade):
             return
         if sim.ledger.has_returned(order.quote_id) and node.config.settlement == "x402":
             return  # Closing would dismiss a true refund that the chain has yet to confirm.
+        if trio.current_time() <= sim.ledger.committing.get(order.quote_id, -1):
+            return  # The ledger cannot yet say whether this payment has moved money.
         if order.is_prepaid and order.quote_id not in sim.ledger.charged:
             # Only the seller can make sure that a voucher stays unused, and a cancel asks for that.
             await node.requester.steps.cancel(key)

@@ -16,9 +16,11 @@ from tallynode.node.settlement.settler import Declined, Undecided
 from tallynode.node.support.errors import Refused
 from tallynode.wire.rpc.frames import Response
 from tests.sim import prepaid_checks
+from tests.sim.checker import SETTLED_AT_ONCE
 from tests.sim.launcher import Launcher
 from tests.support.memory import CollectingSettler
 
+_SLOWEST_SYNC_SECS = 0.5
 _MAX_CLOCK_READS = 300_000  # A loop that never sleeps would stop the mock clock for good.
 
 
@@ -30,6 +32,7 @@ class Ledger:
         self.refunded = set()  # The whole payment went back, and the sale is undone.
         self.remainders = {}  # The unused part of a metered price went back.
         self.void = set()  # Declined, or withdrawn by the payer: these never move money.
+        self.committing = {}  # Until this time, a sync that is under way may settle the payment.
         self.has_expired = lambda quote_id: False  # Unused, which only a chain can show.
 
     def has_returned(self, quote_id):
@@ -46,6 +49,13 @@ class FaultySettler(CollectingSettler):
 
     def __init__(self, host):
         self._host, self._sim = host, host.sim
+
+    def settle_at_once(self, payment):
+        """Settle as the real mock settler does. The money moves if the commit reaches the disk."""
+        if not self._sim.settles_at_once or payment.quote_id in self._sim.ledger.void:
+            return None
+        self._sim.ledger.committing[payment.quote_id] = trio.current_time() + _SLOWEST_SYNC_SECS
+        return SETTLED_AT_ONCE
 
     async def collect(self, progress):
         payment = progress.payment
@@ -151,6 +161,7 @@ class Host:
         self.address = config.listen.host, config.listen.port
         self.node = None
         self.dying = False
+        self.starts = 0
         self.skew_ns = 0
         self.disk_full_until = 0.0
         self._ends_tasks_at = None  # This is set during a graceful stop.
@@ -234,6 +245,7 @@ class Host:
         while True:
             self.dying, self._life = False, trio.CancelScope()
             self._ends_tasks_at = None
+            self.starts += 1
             try:
                 with self._life:
                     async with trio.open_nursery() as workers:
@@ -273,7 +285,9 @@ class Host:
         sim = self.sim
         decided_under = self.config, self.now_ns()
         self.may_crash("before a sync")
-        await trio.sleep(sim.rng.uniform(0.05, 0.5) if sim.injects("disk slow") else 0.001)
+        await trio.sleep(
+            sim.rng.uniform(0.05, _SLOWEST_SYNC_SECS) if sim.injects("disk slow") else 0.001
+        )
         await trio.lowlevel.checkpoint_if_cancelled()
         if trio.current_time() < self.disk_full_until or sim.injects("write lost"):
             raise sqlite3.OperationalError("database or disk is full")
