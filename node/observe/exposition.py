@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tallynode.node.observe.observer import Histogram
 
@@ -11,6 +11,7 @@ PREFIX = "tallynode_"
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Kind = Literal["counter", "gauge"]
+Key = TypeVar("Key", bound=str | tuple[str, ...])
 
 
 class MetricsPage:
@@ -30,7 +31,7 @@ class MetricsPage:
         name: str,
         meaning: str,
         labels: str,
-        samples: Mapping[tuple[str, str], int] | Mapping[str, int],
+        samples: Mapping[Key, int],
     ) -> None:
         """Add a metric with labels.
 
@@ -39,7 +40,8 @@ class MetricsPage:
         """
         self._add_header(kind, name, meaning)
         for key, value in samples.items():
-            pairs = zip(labels.split(), (key,) if isinstance(key, str) else key, strict=True)
+            texts: tuple[str, ...] = (key,) if isinstance(key, str) else key
+            pairs = zip(labels.split(), texts, strict=True)
             inner = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in pairs)
             self._lines.append(f"{PREFIX}{name}{{{inner}}} {value}")
 

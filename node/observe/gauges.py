@@ -33,6 +33,8 @@ class Gauges:
     artifact_bytes: int = 0
     unresolved_payouts: Size = _EMPTY
     unresolved_balances: Size = _EMPTY
+    # The sums of the prepaid balances, by this node's side, network and asset.
+    prepaid: dict[tuple[str, str, str], int] = Factory(dict)
 
 
 def _size(since: list[int], now: int) -> Size:
@@ -61,6 +63,12 @@ def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int
         gauges.unresolved_payouts = _size([each.asked_at for each in payouts.overdue(db, now)], now)
         since = [account.unresolved_since or now for account in prepaid.unresolved(db)]
         gauges.unresolved_balances = _size(since, now)
+        bought = {(limit.network, limit.asset) for limit in config.spend}
+        sold = {(price.network, price.asset) for each in config.services for price in each.prices}
+        for asset in sorted(bought):
+            gauges.prepaid["buyer", *asset] = prepaid.total(db, "requester", *asset) or 0
+        for asset in sorted(sold):
+            gauges.prepaid["seller", *asset] = prepaid.total(db, "provider", *asset) or 0
 
     try:
         journal.read(read)

@@ -116,6 +116,12 @@ _ORDERS = {
         "daemon keeps looking if the asset has an rpc_url. The amount still counts as spent.",
         (_ORDER_CLOSE,),
     ),
+    "transfer_not_received": (
+        "This top-up was paid and not credited, or this withdrawal has not arrived. Ask the "
+        "provider's operator. The provider gets no further top-up until the money is back, or "
+        "until you close the order, which writes the money off.",
+        (_ORDER_CLOSE,),
+    ),
     "refund_not_received": (
         "The provider said that it owes a refund for this task, and has not sent its refund note. "
         "Ask the provider's operator. Closing the order counts the whole price as charged.",
@@ -217,7 +223,7 @@ def _is_allowed(order: Order, command: str, now: int) -> bool:
 def order_entry(order: Order, now: int, assets: Assets = KNOWN) -> OrderEntry:
     reason = _ORDER_REASONS.get(order.phase, order.phase.value)
     if order.refund_due and reason not in _ORDERS:
-        reason = "refund_not_received"
+        reason = "transfer_not_received" if order.transfer else "refund_not_received"
     if order.download in ("due", "gone"):
         reason = "result_not_fetched"
     if order.restored or order.refund_claim:

@@ -102,6 +102,18 @@ def test_a_repeated_submit_from_net_runs_nothing(daemon, net_buyer, task_id, pro
     assert (daemon.runs()[task_id], daemon.runs()[free_id]) == (1, 1)
 
 
+def test_a_buyer_that_prepays_pays_net_for_each_task(daemon, net, task_id):
+    daemon.spend[0]["prepay"] = "1000"
+    daemon.reload()
+    try:
+        order = buy(daemon, task_id, "paid", "hello")
+    finally:
+        del daemon.spend[0]["prepay"]
+        daemon.reload()
+    assert (state_of(order), order["charged"], order["prepaid"]) == (completed("hello"), "7", False)
+    assert get(daemon, "/v1/prepaid")["items"] == []
+
+
 def test_we_buy_a_task_once_however_often_we_ask(daemon, net, task_id):
     before = len(net("billing"))
     order = daemon.json("buy", "net", "paid", "hello", "--task-id", task_id)

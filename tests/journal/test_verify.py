@@ -45,6 +45,8 @@ FAULTS = {
     "refund_budget": "INSERT INTO refund_budget VALUES (1, 'n', 'a', '-5')",
     "refunded_time": "INSERT INTO refunded_time VALUES ('s', '', x'', -1, 0)",
     "outflow": "INSERT INTO outflow VALUES ('n', 'a', '0x', '1', 0)",
+    "prepaid_account": "INSERT INTO prepaid_account VALUES"
+    " (1, 'provider', 'n', 'a', x'01', '0', '0', '0', 0, 0, 0, 0, x'80')",
     "spend": "UPDATE spend SET carried = 'much'",
     "choice": "INSERT INTO choice VALUES ('t', x'01', 0, 0)",
     "provider_record": "INSERT INTO provider_record VALUES (x'01', 's', 0, 0, 0, 0, '', 0)",

@@ -100,6 +100,8 @@ class Metrics:
         page.many("counter", "returned_total", "Atomic units returned.", _ASSET_LABELS, returned)
         page.many("gauge", "spent_today", "Atomic units spent today.", _ASSET_LABELS, today)
         page.many("gauge", "spend_limit", "The asset's max_per_day.", _ASSET_LABELS, limits)
+        labels = f"side {_ASSET_LABELS}"
+        page.many("gauge", "prepaid_balance", "Atomic units on account.", labels, gauges.prepaid)
 
     def _add_health(self, page: MetricsPage, gauges: Gauges) -> None:
         queues = {

@@ -23,7 +23,7 @@ SECRET = "the-secret-text"
 QUOTING = ["/bin/sh", "-c", f"echo {SECRET}; exit 1"]
 READABLE = {
     *("status", "peers", "tasks", "orders", "artifacts", "unresolved", "earnings", "events"),
-    *("members", "spend"),
+    *("members", "prepaid", "spend"),
     "openapi.json",
 }
 

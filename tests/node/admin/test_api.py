@@ -203,11 +203,17 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
     check(buying, "post", "/v1/orders/prepare", **weighed, service="paid", prompt="hi")
     for decision in ("approve", "deny"):
         check(buying, "post", f"/v1/orders/{decision}", **weighed)
+    buyer.spend[0]["prepay"] = "10000"
+    buyer.reload()
+    check(buying, "post", "/v1/buy", peer="seller", service="paid", prompt="hi")
+    assert check(buying, "get", "/v1/prepaid")["items"]
+    assert check(buying, "post", "/v1/prepaid/withdraw", peer="seller")["items"]
     check(selling, "post", "/v1/backup", file=str(tmp_path / "copy.db"))
     for api in (selling, buying):
         for path in ("status", "tasks", "orders", "earnings", "unresolved", "openapi.json"):
             check(api, "get", f"/v1/{path}")
         check(api, "get", "/v1/spend")
+        check(api, "get", "/v1/prepaid")
         check(api, "get", "/metrics")
         check(api, "post", "/v1/verify")
         check(api, "post", "/v1/reload")
@@ -229,7 +235,8 @@ def test_every_route_answers_as_its_schema_says(daemons, tmp_path):
         ("post", "/v1/market/cancel_payout"),
         ("post", "/v1/market/record_payout"),
     }
-    assert untried == {("get", "/v1/events"), ("post", "/v1/orders/reply"), *needs_a_chain}
+    tested_elsewhere = {("post", "/v1/orders/reply"), ("post", "/v1/prepaid/resolve")}
+    assert untried == {("get", "/v1/events"), *tested_elsewhere, *needs_a_chain}
 
 
 def test_the_manual_and_the_declarations_name_the_routes_that_exist(pair):

@@ -73,7 +73,7 @@ async def test_a_seller_that_keeps_a_top_up_gets_no_second_one(nodes, pair, monk
         await nodes.skip(3600)
     assert pair.transfers()[0] == [200, PRICE, PRICE, PRICE]
     (entry,) = buyer.entries()
-    assert entry.reason == "refund_not_received"
+    assert entry.reason == "transfer_not_received"
     await buyer.node.requester.resolve((seller.node_id, entry.task_id), "closed", "written off")
     assert (
         pair.account(buyer).figures.in_transit == 0 and buyer.order(seller, entry.task_id).charged

@@ -73,7 +73,9 @@ async def test_a_withdrawal_that_cannot_be_sent_stays_set_aside_and_in_both_queu
     (withdrawal,) = await pair.withdraw()
     assert withdrawal.unfinished and held(pair) == 175
     await nodes.skip(4000)
-    assert pair.seller.queue() == ["refund_owed"] and pair.buyer.queue() == ["refund_not_received"]
+    assert pair.seller.queue() == ["refund_owed"] and pair.buyer.queue() == [
+        "transfer_not_received"
+    ]
     await nodes.skip(-4000)  # The chain's clock has not moved.
     nodes.cluster.facilitator.lasting.clear()
     await until(lambda: pair.account(pair.buyer).is_empty)

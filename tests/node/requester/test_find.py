@@ -3,11 +3,14 @@
 import pytest
 import trio
 
+from tallynode.config.model import HostPort, MarketSettings
 from tallynode.journal.values import Money
 from tallynode.node.mesh.gossip import send as gossip
 from tallynode.node.requester.selection.finder import ProviderListing
 from tallynode.wire.a2a import advert
 from tallynode.wire.a2a.documents import Brief
+from tallynode.wire.payments import prepaid
+from tallynode.wire.transport import announcement
 from tests.support.memory import service
 from tests.support.trading import PlainProvider, ScriptedProvider, paid, trading
 
@@ -67,6 +70,18 @@ async def test_a_catalog_too_large_to_announce_is_asked_for(nodes):
     assert await buyer.node.requester.finder.find("s119") == [
         ProviderListing(seller.node_id, dialable=False)
     ]
+
+
+@trading
+async def test_a_full_catalog_fits_beside_every_rpc_service_and_a_long_name_and_address(nodes):
+    services = [service(f"s{n:03}", n + 1) for n in range(120)]
+    seller = await nodes.seller(*services, market=MarketSettings(network="mock:net", asset="musd"))
+    announcer = seller.node.mesh._context.announcer
+    announcer.set_name("\U0001f469" * 64)
+    announcer.set_configured_address(HostPort("h" * 253, 65535))
+    body = announcer.body(trio.current_time())
+    assert prepaid.SERVICE.encode() in body and b"tally.market.hire" in body
+    assert announcement.MAX_METADATA_BYTES < len(body) <= announcement.MAX_BYTES
 
 
 @pytest.mark.parametrize("text", ["", "[]", '["r",[["n","a","-1"]]]', "[" * 2000], ids=len)
