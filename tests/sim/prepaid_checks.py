@@ -165,8 +165,11 @@ class PrepaidChecks:
         if order is None or order.quote_id is None:
             return 0
         if order.service == WITHDRAWAL:
-            has_left = self._ledger.has_returned(order.quote_id) or order.phase == "closed"
-            return -order.price if has_left else 0
+            trade = self.withdrawals.get(order.quote_id)
+            is_written_off = trade and "closed" in trade.by_operator
+            return (
+                -order.price if is_written_off or self._ledger.has_returned(order.quote_id) else 0
+            )
         if order.day is None:
             return 0
         spend = order.held if order.day == day else 0
