@@ -6,12 +6,11 @@ from datetime import date, timedelta
 
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission, Phase
-from tallynode.journal.orders import Order, OrderPhase
+from tallynode.journal.orders import IN_DOUBT, Order, OrderPhase
 from tallynode.journal.values import day_of
 from tallynode.node.admin.views import order_state, peer_name, sale_outcome, sold_at
 from tallynode.node.console.search import Document
 from tallynode.node.market import runs
-from tallynode.node.requester.lifecycle import IN_DOUBT
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments import prepaid
 

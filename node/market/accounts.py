@@ -24,7 +24,7 @@ from tallynode.wire.admin.market_views import (
     ProfileView,
 )
 from tallynode.wire.json_codec import MAX_U64
-from tallynode.wire.payments.x402 import MAX_AMOUNT
+from tallynode.wire.payments.units import MAX_AMOUNT
 
 
 def owner_named(name: str) -> Owner:

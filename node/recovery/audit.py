@@ -9,7 +9,7 @@ from tallynode.journal import prepaid as accounts
 from tallynode.journal.admissions import Admission, Payment, Phase
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
-from tallynode.journal.orders import Order, OrderPhase
+from tallynode.journal.orders import SETTLED, Order, OrderPhase
 from tallynode.journal.prepaid import NOTHING, AccountKey, Figures, Posting
 from tallynode.journal.values import NEVER
 from tallynode.node.artifacts import tasks as files
@@ -33,9 +33,7 @@ MAX_PROBLEMS = 100
 
 # An order in one of these phases has sent its payment, so its price must count as spend.
 _SPENDING = tuple(
-    phase
-    for phase in OrderPhase
-    if phase not in (*buying.UNPAID, *buying.SETTLED, OrderPhase.SUBMITTING)
+    phase for phase in OrderPhase if phase not in (*buying.UNPAID, *SETTLED, OrderPhase.SUBMITTING)
 )
 
 

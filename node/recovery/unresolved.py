@@ -6,7 +6,7 @@ from tallynode.config.tokens import KNOWN, Assets
 from tallynode.journal import admissions, orders
 from tallynode.journal.admissions import Admission
 from tallynode.journal.database import Db
-from tallynode.journal.orders import Order, Refusal
+from tallynode.journal.orders import SETTLED, Order, Refusal
 from tallynode.journal.payouts import Payout
 from tallynode.journal.values import SECOND, Money, Tracking
 from tallynode.node.market.payouts import overdue
@@ -284,7 +284,7 @@ def order_advice(order: Order, now: int, *, is_retried: bool) -> str | None:
     elif order.phase is orders.OrderPhase.AWAITING:
         known = "Nothing is paid until you approve the price."
         commands = [_command_line(name, *order.key) for name in ("order approve", "order deny")]
-    elif order.refusal is None or (order.phase in lifecycle.SETTLED and not is_retried):
+    elif order.refusal is None or (order.phase in SETTLED and not is_retried):
         return None
     elif order.phase not in lifecycle.UNPAID:
         known = "No retry can charge twice. If the order stays like this, `unresolved` lists it."

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, OrderPhase, Refusal, unfinished
+from tallynode.journal.orders import SETTLED, Key, Order, OrderPhase, Refusal, unfinished
 from tallynode.journal.values import SECOND
 from tallynode.node.artifacts.download import Downloader
 from tallynode.node.requester import events, lifecycle, results, task_end
@@ -306,7 +306,7 @@ class OrderDriver:
             if (
                 order.phase is OrderPhase.INTERRUPTED
                 or order.download
-                or (order.web and order.phase in lifecycle.SETTLED)
+                or (order.web and order.phase in SETTLED)
                 or (order.accepted and not wait)
                 or (until_question and lifecycle.open_question(order))
             ):

@@ -84,8 +84,9 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from tallynode.config.tokens import EVM
-from tallynode.journal import orders
 from tallynode.journal.orders import (
+    IN_DOUBT,
+    SETTLED,
     Approval,
     Download,
     Order,
@@ -115,7 +116,6 @@ SILENCE_GRACE_NS = 300 * SECOND
 REFUND_GRACE_NS = 3600 * SECOND
 
 UNPAID = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED, OrderPhase.AWAITING)
-IN_DOUBT, SETTLED = orders.IN_DOUBT, orders.SETTLED
 _PREPARABLE = (OrderPhase.WAITING, OrderPhase.PREPARED, OrderPhase.REFUSED)
 _UNSTARTED = (*IN_DOUBT, OrderPhase.PAID, OrderPhase.UNEXECUTABLE)
 

@@ -11,7 +11,7 @@ from tallynode.config.model import Config
 from tallynode.config.tokens import Asset
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Key, Order, Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import IN_DOUBT, Key, Order, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import SECOND
 from tallynode.node.chain.authorization import (
     AuthorizationStatus,
@@ -79,7 +79,7 @@ class Reconciler:
             if lifecycle.is_unsigned(order):
                 return await self._orders.apply(key, events.Unpaid(_UNSIGNED))
         quoted, signed = order.quoted, lifecycle.authorization(order)
-        if not (quoted and signed and (order.phase in lifecycle.IN_DOUBT or order.live_until)):
+        if not (quoted and signed and (order.phase in IN_DOUBT or order.live_until)):
             return order
         settling = order.refusal is not None and order.refusal.reason == PAYMENT_PENDING
         if settling and self._orders.now() < signed.valid_before * SECOND:

@@ -19,7 +19,16 @@ from msgspec.structs import replace
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Approval, Key, Order, OrderPhase, Quoted, Refusal
+from tallynode.journal.orders import (
+    IN_DOUBT,
+    SETTLED,
+    Approval,
+    Key,
+    Order,
+    OrderPhase,
+    Quoted,
+    Refusal,
+)
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.requester import checks, events, lifecycle, refusals, spend_policy
@@ -458,7 +467,7 @@ class Steps:
                 else:
                     receipt = checks.check_receipt(served, quoted, self._identity)
                     order = await self._orders.apply(key, receipt, *_submit_events(outcome))
-        if order.phase in lifecycle.IN_DOUBT and lifecycle.is_on_chain(order):
+        if order.phase in IN_DOUBT and lifecycle.is_on_chain(order):
             return await self._reconciler.check_payment(key)
         return order
 
@@ -661,14 +670,14 @@ class Steps:
             self._uploads[key].cancel()  # An upload could hold the lock for minutes.
         async with self._orders.lock(key):
             order = self._orders.require(key)
-            if order.phase in lifecycle.SETTLED:
+            if order.phase in SETTLED:
                 return order, False
             if order.restored:
                 raise lifecycle.restored_error()
             if order.phase is OrderPhase.PAYING and order.is_prepaid:
                 # Otherwise the next copy of the voucher would start the task after the cancel.
                 order = await self._send_voucher(order, revoke=True)
-                if order.phase in lifecycle.IN_DOUBT:
+                if order.phase in IN_DOUBT:
                     return order, False
             if unpaid := lifecycle.cannot_start(order):  # The provider's answer does not matter.
                 order = await self._orders.apply(key, events.Withdraw())

@@ -25,7 +25,7 @@ from tallynode.journal import admissions, orders, task_budgets
 from tallynode.journal.admissions import Admission, ExecutorSpec, Phase
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Order, OrderPhase
+from tallynode.journal.orders import SETTLED, Order, OrderPhase
 from tallynode.journal.values import Money, day_of
 from tallynode.journal.writer import Journal
 from tallynode.node.executors.launcher import Buy, CallResult
@@ -59,7 +59,7 @@ class _Parent:
 
 def _is_unfinished(order: Order) -> bool:
     """Whether a cancel could still stop the order."""
-    if order.phase in (*lifecycle.SETTLED, OrderPhase.INTERRUPTED) or order.restored:
+    if order.phase in (*SETTLED, OrderPhase.INTERRUPTED) or order.restored:
         return False
     step = lifecycle.next_step(order)
     return order.phase is OrderPhase.AWAITING or step not in (None, "reconcile")

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.rates import Rate
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 from tallynode.wire.transport.announcement import metadata_that_fits
 
 CATALOG_KEY = "tally.catalog"

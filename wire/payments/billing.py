@@ -8,7 +8,7 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
 from tallynode.wire.payments.signing import digest, framed, sign_envelope, verify_envelope
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 
 
 class BillingEvent(Struct, frozen=True, omit_defaults=True):

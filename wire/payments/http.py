@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
 from tallynode.wire.payments.signing import digest
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 
 T = TypeVar("T")
 

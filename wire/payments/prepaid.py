@@ -14,7 +14,8 @@ from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
 from tallynode.wire.payments.signing import digest, sign_envelope, verify_envelope
-from tallynode.wire.payments.x402 import MAX_AMOUNT, Amount, Network
+from tallynode.wire.payments.units import MAX_AMOUNT, Amount
+from tallynode.wire.payments.x402 import Network
 
 SERVICE = "tally.prepaid"
 

@@ -11,7 +11,7 @@ from tallynode.wire.identity import Identity
 from tallynode.wire.json_codec import U64, Hex32
 from tallynode.wire.msgpack_codec import dump, load
 from tallynode.wire.payments.signing import sign_envelope, verify_envelope
-from tallynode.wire.payments.x402 import Amount
+from tallynode.wire.payments.units import Amount
 
 SERVICE = "tally.refund.note"
 

@@ -7,11 +7,8 @@ from msgspec import Meta, Struct
 
 from tallynode.wire import json_codec
 from tallynode.wire.errors import Malformed
-from tallynode.wire.payments import units
+from tallynode.wire.payments.units import MAX_AMOUNT, Amount
 
-MAX_AMOUNT = units.MAX_AMOUNT
-
-Amount = units.Amount
 Network = Annotated[str, Meta(pattern=r"\A[-a-z0-9]{3,8}:[-_a-zA-Z0-9]{1,32}\Z")]
 _Text = Annotated[str, Meta(min_length=1)]
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tallynode.journal import artifacts
 from tallynode.journal.admissions import Admission, Phase
-from tallynode.journal.orders import Order, OrderPhase
+from tallynode.journal.orders import IN_DOUBT, Order, OrderPhase
 from tallynode.journal.values import SECOND, History, Money, Owner
 from tallynode.node.artifacts.store import LOCAL, Content
 from tallynode.node.console import records
@@ -192,7 +192,7 @@ async def purchase(request: PageRequest) -> PageData:
         reports = evolve(request.backend.followed.reports(order.key, with_output=with_output))
     price = order.quoted.price if order.quoted else None
     is_refunded = order.phase is OrderPhase.REFUNDED
-    is_paid = is_refunded or (order.spent_on is not None and order.phase not in lifecycle.IN_DOUBT)
+    is_paid = is_refunded or (order.spent_on is not None and order.phase not in IN_DOUBT)
     paid = price.units if price and is_paid else 0
     waiting, failure = _why_waiting(request, order), records.purchase_error(order)
     return await _common(entry, order.brief, _purchase_files(request, order)) | {

@@ -7,7 +7,7 @@ from typing import get_args, get_type_hints
 import pytest
 from msgspec.structs import replace
 
-from tallynode.journal.orders import Order, OrderPhase, Quoted, RefundClaim, Refusal
+from tallynode.journal.orders import SETTLED, Order, OrderPhase, Quoted, RefundClaim, Refusal
 from tallynode.journal.values import Money
 from tallynode.node.recovery import unresolved
 from tallynode.node.requester import events as on
@@ -125,7 +125,7 @@ def test_only_the_operator_or_the_chain_allows_a_second_payment():
 @pytest.mark.behaviour(89, 91)
 def test_late_news_does_not_undo_what_is_settled():
     for old, event, new in moves():
-        if old.phase in lifecycle.SETTLED:
+        if old.phase in SETTLED:
             assert new.phase is (OrderPhase.REFUNDED if event == REFUNDED else old.phase)
         if old.state == State("cancelled"):
             assert new.state == old.state
@@ -137,7 +137,7 @@ def test_late_news_does_not_undo_what_is_settled():
 @pytest.mark.behaviour(98)
 def test_money_that_is_out_is_followed_or_queued():
     for order in graph():
-        if order.spent_on is not None and order.phase not in lifecycle.SETTLED:
+        if order.spent_on is not None and order.phase not in SETTLED:
             assert order.unfinished
             assert order.queue_from is not None or lifecycle.next_step(order) == "status"
 

@@ -13,7 +13,8 @@ from tallynode.wire.payments import mock, pay, quote
 from tallynode.wire.payments.billing import read_billing, write_billing
 from tallynode.wire.payments.signing import verify_envelope
 from tallynode.wire.payments.terms import read_terms, registry_of, write_terms
-from tallynode.wire.payments.x402 import Amount, Network, Payload, read_requirements
+from tallynode.wire.payments.units import Amount
+from tallynode.wire.payments.x402 import Network, Payload, read_requirements
 from tests.support.external import shared, vector
 from tests.support.quotes import write_quote
 
