@@ -78,6 +78,9 @@ class Owner(Struct, frozen=True):
         return f"entity:{self.id.hex()}" if self.kind == "entity" else "local"
 
 
+# This node itself. It owns the runs of its agents, and the files that it uploads and downloads.
+LOCAL = Owner("local", b"")
+
 # What has happened to a record, oldest first, as pairs of a time and a description.
 History = tuple[tuple[int, str], ...]
 

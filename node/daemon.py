@@ -19,7 +19,7 @@ from tallynode.journal.thread import AdaptiveCommitter
 from tallynode.journal.writer import Journal, RunBlocking, open_journal
 from tallynode.node.access.guard import Access
 from tallynode.node.admin.params import peer_id
-from tallynode.node.artifacts.store import ArtifactStore, Offload
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.chain.clients import ChainClients
 from tallynode.node.chain.http import Web, no_web
 from tallynode.node.chain.reader import ChainAt, no_chain
@@ -54,7 +54,7 @@ class World:
     launcher: Launcher
     settler: Settler  # Settles payments on the mock network.
     counters: Counter[str]
-    offload: Offload = trio.to_thread.run_sync  # Runs file I/O and hashing.
+    offload: RunBlocking = trio.to_thread.run_sync  # Runs file I/O and hashing.
     chain_at: ChainAt = no_chain
     web: Web = no_web  # Makes HTTP requests to the x402 facilitator.
     fetch_web: Web = no_web  # Makes the HTTP requests of `fetch`, which may take minutes.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tallynode.config.model import Config
-from tallynode.journal.values import Owner
+from tallynode.journal.values import LOCAL, Owner
 from tallynode.node.requester.web.request import provider_id
 from tallynode.node.support.errors import Refused
 from tallynode.wire.json_codec import MAX_U64
@@ -35,7 +35,7 @@ def owner_named(config: Config, name: str) -> Owner:
         return Owner("wallet", bytes.fromhex(name.removeprefix("wallet:0x")))
     if re.fullmatch("entity:[0-9a-f]{64}", name):
         return Owner("entity", bytes.fromhex(name.removeprefix("entity:")))
-    return Owner("local", b"") if name == "local" else Owner.peer(peer_id(config, name))
+    return LOCAL if name == "local" else Owner.peer(peer_id(config, name))
 
 
 def filtered_page(

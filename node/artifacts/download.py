@@ -9,7 +9,8 @@ from attrs import Factory, define
 
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.orders import Key, Order
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
+from tallynode.journal.values import LOCAL
+from tallynode.node.artifacts.store import ArtifactStore, Content
 from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer, retry_transfer
 from tallynode.node.support.errors import Refused
 from tallynode.wire.artifacts import NOT_A_BLOB, SERVICE, Get, Piece, ResultReceived, digest_of

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 from attrs import Factory, define, frozen
@@ -24,8 +24,8 @@ from tallynode.journal import artifacts
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import NEVER, SECOND, Owner
-from tallynode.journal.writer import Journal
+from tallynode.journal.values import LOCAL, NEVER, SECOND, Owner
+from tallynode.journal.writer import Journal, RunBlocking
 from tallynode.node.artifacts import disk
 from tallynode.node.artifacts.quota import make_room
 from tallynode.node.support.aio import detached
@@ -35,9 +35,7 @@ from tallynode.wire.artifacts import MAX_BYTES, UploadProgress
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 
-LOCAL = Owner("local", b"")  # The owner of what this node uploads and downloads as a requester.
 LEASE_NS = 900 * SECOND  # How long an artifact is safe from eviction before a task needs it.
 SYNC_EVERY_BYTES = 16 << 20  # A transfer repeats at most this much after a restart.
 SWEEP_EVERY_SECS = 5.0
@@ -112,7 +110,7 @@ class ArtifactStore:
         limits: Callable[[], ArtifactSettings],
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
-        offload: Offload,
+        offload: RunBlocking,
     ) -> None:
         self.journal, self.now = journal, now_ns
         self._root, self._nursery = root, nursery

@@ -6,7 +6,8 @@ from functools import partial
 from tallynode.journal import artifacts
 from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
-from tallynode.node.artifacts.store import LOCAL, SPARE_HOLDS, ArtifactStore
+from tallynode.journal.values import LOCAL
+from tallynode.node.artifacts.store import SPARE_HOLDS, ArtifactStore
 from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer, retry_transfer
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief

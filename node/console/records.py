@@ -7,10 +7,9 @@ from datetime import date, timedelta
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.orders import IN_DOUBT, Order, OrderPhase
-from tallynode.journal.values import day_of
+from tallynode.journal.values import LOCAL, day_of
 from tallynode.node.admin.views import order_state, peer_name, sale_outcome, sold_at
 from tallynode.node.console.search import Document
-from tallynode.node.market import runs
 from tallynode.wire.a2a.documents import Brief
 from tallynode.wire.payments import prepaid
 
@@ -84,7 +83,7 @@ def sale_status(admission: Admission) -> str:
 
 def sale_payment(admission: Admission) -> str:
     if (payment := admission.payment) is None:
-        return "hire" if admission.owner == runs.OWNER else "unpaid" if admission.price else "free"
+        return "hire" if admission.owner == LOCAL else "unpaid" if admission.price else "free"
     if payment.prepaid == "withdrawal" and payment.state == "refunded" and not payment.charged:
         return "withdrawal"
     if admission.service == prepaid.TOP_UP and admission.is_credited:

@@ -5,7 +5,8 @@ from functools import partial
 
 from blake3 import blake3
 
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.journal.values import LOCAL
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.console.context import PageRequest
 from tallynode.node.console.forms import Upload
 from tallynode.wire.artifacts import ref_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from tallynode.node.gateway.protocol import Json, Message, MessagePart, TaskArtifact, TaskState
-from tallynode.wire.admin.market_views import EntryView, Thread
+from tallynode.wire.admin.market_views import LATEST_TIME, EntryView, Thread
 
 SKILL_ID = "hire"
 SKILL: Json = {
@@ -20,7 +20,6 @@ SKILL: Json = {
 # Takes the place of a file's contents, by entry number: the bytes themselves, or a URL.
 Contents = Mapping[int, bytes | str]
 
-_LATEST_TIME = 253402300799  # The end of the year 9999. A peer's market may send any number.
 _TASK_FIELDS = (
     *("display", "pending_action", "role", "client", "provider", "price", "paid", "shortfall"),
     *("version", "work_secs", "due_at", "review_by", "rating"),
@@ -82,7 +81,7 @@ def history(task: Thread, contents: Contents) -> list[Message]:
 
 
 def status(task: Thread, contents: Contents) -> Json:
-    at = datetime.fromtimestamp(min(max(task.updated_at, 0), _LATEST_TIME), UTC)
+    at = datetime.fromtimestamp(min(max(task.updated_at, 0), LATEST_TIME), UTC)
     last = [_message(task, entry, contents) for entry in task.thread[-1:]]
     message = {"message": last[0]} if last and last[0].role == "ROLE_AGENT" else {}
     return {"state": state(task), "timestamp": at.strftime("%Y-%m-%dT%H:%M:%S.000Z"), **message}

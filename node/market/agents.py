@@ -23,7 +23,7 @@ from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import directory, ledger, tasks
 from tallynode.journal.market.directory import DirectoryEntry
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
-from tallynode.journal.values import Owner
+from tallynode.journal.values import LOCAL, Owner
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.tasks import FilesRefused
@@ -299,11 +299,11 @@ class Agents:
                 )
             else:
                 actions.add_agent_entry(context, task, "The run has started.", agent="started")
-            self._provider.admission.start_own(transaction, runs.OWNER, brief, plan.terms)
+            self._provider.admission.start_own(transaction, LOCAL, brief, plan.terms)
 
     def tasks_changed(self, changed: list[MarketTask]) -> None:
         """Cancel the runs of the tasks that have ended, and go through the inboxes again."""
         for task in changed:
             if task.agent == "started" and task.phase in rules.ENDED:
-                self._provider.tasks.cancel((runs.OWNER, task.id))
+                self._provider.tasks.cancel((LOCAL, task.id))
         self._selling.wake_agents()

@@ -11,8 +11,8 @@ from tallynode.journal.market import ledger, listings, tasks
 from tallynode.journal.market.ledger import Profile, Transfer
 from tallynode.journal.market.listings import Listing
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
-from tallynode.journal.values import Owner
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.journal.values import LOCAL, Owner
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.market.rules import Role
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.market_requests import MAX_NUMBER, MAX_PAGE, MAX_TEXT_BYTES

@@ -6,10 +6,10 @@ from blake3 import blake3
 
 from tallynode.config.tokens import Assets
 from tallynode.journal.admissions import Terms
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.journal.values import LOCAL
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.artifacts.transfer import PIECE_BYTES
 from tallynode.node.artifacts.upload import Uploader
-from tallynode.node.market import runs
 from tallynode.node.provider.provider import Provider
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import reasons
@@ -56,7 +56,7 @@ def client_files(client: str, thread: Iterable[EntryView]) -> list[EntryView]:
 
 async def require_preflight(provider: Provider, brief: Brief, terms: Terms) -> None:
     """Raise UnusableHire if the service objects to the brief, or NoAnswer if it cannot say yet."""
-    if (why := await provider.admission.preflight(runs.OWNER, brief, terms, None)) is not None:
+    if (why := await provider.admission.preflight(LOCAL, brief, terms, None)) is not None:
         raise UnusableHire(reasons.shorten(why) or "The service refuses this.")
 
 

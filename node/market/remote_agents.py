@@ -18,7 +18,7 @@ from tallynode.config.model import Config, RemoteAgent
 from tallynode.journal import meta
 from tallynode.journal.admissions import Admission, Key, Phase, Terms
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import SECOND, Money
+from tallynode.journal.values import LOCAL, SECOND, Money
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.quota import CROWDED
 from tallynode.node.artifacts.store import ArtifactStore
@@ -192,7 +192,7 @@ class RemoteAgentWorker:
             del self._applied[next(iter(self._applied))]
 
     def _run_key(self, task_id: str) -> Key:
-        return runs.OWNER, runs.remote_run_id(task_id, self._agent.at)
+        return LOCAL, runs.remote_run_id(task_id, self._agent.at)
 
     def _has_free_slot(self) -> bool:
         count = partial(self._provider.admission.free_slots, terms=self._terms)
@@ -351,7 +351,7 @@ class RemoteAgentWorker:
         admission = self._provider.admission
         has_slot = not self._provider.stopping and admission.free_slots(transaction.db, terms) > 0
         if has_slot and transaction.find(key) is None:
-            admission.start_own(transaction, runs.OWNER, brief, terms, price)
+            admission.start_own(transaction, LOCAL, brief, terms, price)
             self._running.add(key[1].partition("@")[0])
 
     async def _finish(self, task: Thread, run: Admission) -> None:

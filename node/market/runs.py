@@ -2,6 +2,8 @@
 
 A run is an ordinary admission at this node's provider. Each function here runs inside the write
 that changes the run or the task, so no crash can come between the end of a run and its delivery.
+
+The owner of every run is `LOCAL`. The task id of a run is the id of its market task.
 """
 
 from tallynode.journal import admissions, artifacts
@@ -10,7 +12,7 @@ from tallynode.journal.artifacts import Artifact
 from tallynode.journal.database import Db
 from tallynode.journal.market import files, tasks
 from tallynode.journal.market.tasks import MarketPhase, MarketTask
-from tallynode.journal.values import Owner
+from tallynode.journal.values import LOCAL
 from tallynode.node.market import actions, rules
 from tallynode.node.market.context import MarketContext
 from tallynode.node.market.files import TaskFile
@@ -18,8 +20,6 @@ from tallynode.node.market.rules import Action
 from tallynode.wire.a2a.reasons import MARKET_PREFIX
 from tallynode.wire.artifacts import digest_of
 
-# The owner of every agent's run. The task id of a run is the id of its market task.
-OWNER = Owner("local", b"")
 RESULT_NAME = "result"
 
 INTERRUPTED = (
@@ -32,7 +32,7 @@ RUNS_ONCE = "This agent runs a task once, so its result stands. Accept it, or op
 def is_run(admission: Admission) -> bool:
     """Return whether this is the run of an agent at this node's own market."""
     task_id = admission.task_id
-    return admission.owner == OWNER and task_id.startswith(MARKET_PREFIX) and "@" not in task_id
+    return admission.owner == LOCAL and task_id.startswith(MARKET_PREFIX) and "@" not in task_id
 
 
 def remote_run_id(task_id: str, at: int) -> str:

@@ -15,9 +15,9 @@ from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.market import ledger, replies, tasks
 from tallynode.journal.market.tasks import MarketTask
-from tallynode.journal.values import Owner, day_of
+from tallynode.journal.values import LOCAL, Owner, day_of
 from tallynode.journal.writer import Journal
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.market import actions, files, runs
 from tallynode.node.market.context import Caller, MarketContext
 from tallynode.node.market.operations import DO, Operation, P, R

@@ -16,9 +16,7 @@ from tallynode.node.market.rules import ACTIONS
 from tallynode.node.mcp.tool import JsonObject, McpClient, Tool, ToolArguments, ToolError
 from tallynode.wire.admin import market
 from tallynode.wire.admin.market import MarketOperation
-from tallynode.wire.admin.market_requests import Fetch, Name, Request
-
-KEY_BYTES = 16
+from tallynode.wire.admin.market_requests import RANDOM_KEY_BYTES, Fetch, Name, Request
 
 # The operations are listed one by one, so that a new operation never reaches a model by accident.
 _OFFERED: dict[str, tuple[MarketOperation[Any, Any], str]] = {
@@ -117,7 +115,9 @@ class MarketTools:
             key = fields.pop("key", None)
             params = operation.params(**fields)
             if operation.writes:
-                return await self._write(operation, params, key or os.urandom(KEY_BYTES).hex())
+                return await self._write(
+                    operation, params, key or os.urandom(RANDOM_KEY_BYTES).hex()
+                )
             if operation is market.FETCH:
                 return await self._artifact(params)
             return await self._call(operation, params)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tallynode.journal import admissions
 from tallynode.journal.admissions import Admission, Key, Origin, Payment, Phase, SlotUsage, Terms
 from tallynode.journal.database import Db
-from tallynode.journal.values import Money, Owner
+from tallynode.journal.values import LOCAL, Money, Owner
 from tallynode.node.access.guard import owned
 from tallynode.node.access.rules import Caller, service_refusal
 from tallynode.node.artifacts.quota import CROWDED
@@ -370,7 +370,7 @@ class AdmissionControl:
     def free_slots(self, db: Db, terms: Terms) -> int:
         """Return how many more tasks the service could take now."""
         service = terms.offer.service_id
-        held = admissions.slot_usage(db, service, Owner("local", b""), self._store.now()).held
+        held = admissions.slot_usage(db, service, LOCAL, self._store.now()).held
         return terms.offer.bounds.max_in_flight - held + self._tasks.unrecorded(db, service)
 
     def start_own(

@@ -21,7 +21,7 @@ from tallynode.config import layout
 from tallynode.config.hosting import Hosting
 from tallynode.config.model import Config
 from tallynode.journal.admissions import Terms
-from tallynode.journal.values import Money, Owner
+from tallynode.journal.values import LOCAL, Money
 from tallynode.node.artifacts import disk
 from tallynode.node.artifacts.tasks import JOURNALED_OUTPUT_BYTES, require_size
 from tallynode.node.executors import outcomes
@@ -50,7 +50,6 @@ from tallynode.wire.json_codec import encode
 from tallynode.wire.payments.rates import has_rates
 from tallynode.wire.typed_input import TypedInput
 
-_OWNER = Owner("local", b"")
 _ATTACH_PAUSE_SECS = 1.0
 _ABORT_SECS = 10.0
 
@@ -194,11 +193,11 @@ class Trial:
         try:
             check = self._inputs.objection
             if schema and (
-                why := await check(_OWNER, offer.service_id, schema, brief.prompt, names)
+                why := await check(LOCAL, offer.service_id, schema, brief.prompt, names)
             ):
                 raise Refused("invalid_input", why)
             if preflight is not None:
-                question = encode({"owner": str(_OWNER), "offer": offer, "brief": brief})
+                question = encode({"owner": str(LOCAL), "offer": offer, "brief": brief})
                 answer = await self._launcher.ask(hook_of(self._program, preflight), question)
                 if not answer.ok:
                     raise Refused("rejected", f"the preflight refuses the task: {answer.text}")

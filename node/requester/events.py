@@ -1,14 +1,11 @@
 """The events that can change an order. `lifecycle.py` says what each one does in each phase."""
 
-from typing import Literal
-
 from attrs import field, frozen
 
 from tallynode.journal.orders import Quoted, RefundClaim, Refusal
 from tallynode.wire.a2a.documents import Brief, Offer, State
 from tallynode.wire.a2a.live import Question
-
-Resolution = Literal["paid", "not_paid", "closed"]
+from tallynode.wire.admin.orders import Resolution
 
 
 @frozen

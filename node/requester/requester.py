@@ -28,11 +28,11 @@ from tallynode.journal import provider_records
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.orders import Key, Order, OrderPhase, WebRequest
 from tallynode.journal.provider_records import ProviderRecord
-from tallynode.journal.values import SECOND
+from tallynode.journal.values import LOCAL, SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.access.guard import Access
 from tallynode.node.artifacts.download import Downloader
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
+from tallynode.node.artifacts.store import ArtifactStore, Content
 from tallynode.node.artifacts.transfer import BlobClient, BlobTransfer
 from tallynode.node.artifacts.upload import Uploader
 from tallynode.node.chain.clients import ChainClients
@@ -61,6 +61,7 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a import extensions
 from tallynode.wire.a2a.details import OfferDetails
 from tallynode.wire.a2a.documents import Brief, Offer
+from tallynode.wire.admin.orders import Resolution
 from tallynode.wire.artifacts import MAX_PROMPT_BYTES, fit_brief, inputs_of, same_inputs
 from tallynode.wire.payments import refund
 
@@ -352,12 +353,12 @@ class Requester:
         """Refuse the purchase of an order permanently, and release its slot at the provider."""
         return await detached(self._nursery, partial(self.steps.resolve, key, events.Deny(note)))
 
-    async def resolve(self, key: Key, resolution: events.Resolution, note: str = "") -> Order:
+    async def resolve(self, key: Key, resolution: Resolution, note: str = "") -> Order:
         """Record what the operator has established about an unresolved order."""
         return await self.steps.resolve(key, events.Resolve(resolution, note))
 
     async def resolve_many(
-        self, keys: Sequence[Key], resolution: events.Resolution, note: str = ""
+        self, keys: Sequence[Key], resolution: Resolution, note: str = ""
     ) -> int:
         """Resolve each of these orders that allows it, and return how many did.
 

@@ -16,9 +16,8 @@ from pathlib import Path
 from tallynode.client.failure import Failure
 from tallynode.config import layout
 from tallynode.journal import admissions, artifacts, earnings, orders, prepaid
-from tallynode.journal.values import NEVER
+from tallynode.journal.values import LOCAL, NEVER
 from tallynode.journal.writer import offline_snapshot
-from tallynode.node.artifacts.store import LOCAL
 from tallynode.node.executors import reaper
 from tallynode.wire.artifacts import digest_of
 from tallynode.wire.payments.prepaid import BUILT_IN_SERVICES

@@ -22,6 +22,7 @@ MAX_PAGE = 50  # A page of this many of the longest texts still fits one reply o
 MAX_COUNT = 100  # The size of an inbox is counted only up to this number.
 MAX_NUMBER = 2**63 - 1
 MAX_KEY_LENGTH = 128  # The longest idempotency key.
+RANDOM_KEY_BYTES = 16  # The size of the idempotency key that a client makes when it is given none.
 
 DEADLINE_CHANGED = "deadline_changed"  # The code for an approval that must state the deadline.
 

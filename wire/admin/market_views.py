@@ -5,6 +5,10 @@ A field that has a default may be absent from the reply of a 0.1.0 market.
 
 from msgspec import Struct
 
+# The end of the year 9999, which is the latest time that can be shown. A peer's market may send any
+# number as a time.
+LATEST_TIME = 253402300799
+
 
 class Info(Struct):
     """The market's settings. `network` and `asset` are null in a market of valueless credits."""

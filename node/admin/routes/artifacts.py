@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from tallynode.config.model import Config
 from tallynode.journal import artifacts
+from tallynode.journal.values import LOCAL
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Problem, Route, Routes
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore, Content
+from tallynode.node.artifacts.store import ArtifactStore, Content
 from tallynode.node.requester.requester import Requester
 from tallynode.wire.admin import artifacts as api
 from tallynode.wire.admin.artifacts import MAX_READ_BYTES

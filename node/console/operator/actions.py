@@ -24,6 +24,7 @@ from tallynode.node.requester import lifecycle as order_rules
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.admin.market_requests import CancelPayout, RecordPayout
+from tallynode.wire.admin.orders import Resolution
 from tallynode.wire.payments import mock
 
 R = TypeVar("R")
@@ -295,7 +296,7 @@ def _is_awaiting(entry: Entry[Order]) -> bool:
     return entry.record.phase is OrderPhase.AWAITING and not entry.record.restored
 
 
-def _can_decide(resolution: order_events.Resolution, entry: Entry[Order]) -> bool:
+def _can_decide(resolution: Resolution, entry: Entry[Order]) -> bool:
     try:
         order_rules.step(entry.record, order_events.Resolve(resolution), entry.record.updated_at)
     except Refused:
@@ -303,9 +304,7 @@ def _can_decide(resolution: order_events.Resolution, entry: Entry[Order]) -> boo
     return entry.is_unresolved
 
 
-def _decide(
-    resolution: order_events.Resolution, backend: Backend, order: Order, note: str
-) -> Awaitable[object]:
+def _decide(resolution: Resolution, backend: Backend, order: Order, note: str) -> Awaitable[object]:
     return backend.requester.resolve(order.key, resolution, note)
 
 

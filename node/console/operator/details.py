@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tallynode.journal import artifacts
 from tallynode.journal.admissions import Admission, Phase
 from tallynode.journal.orders import IN_DOUBT, Order, OrderPhase
-from tallynode.journal.values import SECOND, History, Money, Owner
-from tallynode.node.artifacts.store import LOCAL, Content
+from tallynode.journal.values import LOCAL, SECOND, History, Money, Owner
+from tallynode.node.artifacts.store import Content
 from tallynode.node.console import records
 from tallynode.node.console.context import PageData, PageRequest
 from tallynode.node.console.following import MAX_OUTPUT_BYTES, Reports

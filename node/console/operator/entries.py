@@ -11,13 +11,13 @@ from tallynode.journal.admissions import Admission
 from tallynode.journal.market import tasks as market_tasks
 from tallynode.journal.orders import Order
 from tallynode.journal.payouts import Payout
-from tallynode.journal.values import SECOND, Money, Owner
+from tallynode.journal.values import LOCAL, SECOND, Money, Owner
 from tallynode.node.admin.views import peer_name, sold_at
 from tallynode.node.console import records
 from tallynode.node.console.amounts import Unit
 from tallynode.node.console.context import PageRequest
 from tallynode.node.console.render import headline
-from tallynode.node.market.runs import OWNER, is_run, remote_run_id
+from tallynode.node.market.runs import is_run, remote_run_id
 from tallynode.node.support.errors import Refused
 from tallynode.wire.a2a.documents import Brief
 
@@ -113,7 +113,7 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
         if hire is not None:
             party = hire.client
             price = Sum(int(hire.price), request.unit(market.network, market.asset))
-    elif owner == OWNER:
+    elif owner == LOCAL:
         party = "a client at a peer's market"
         if agreed := admission.hire_price:
             price = Sum(agreed.units, request.unit(agreed.network or None, agreed.asset or None))
@@ -132,7 +132,7 @@ def sale_entry(request: PageRequest, admission: Admission) -> Entry[Admission]:
         payment=records.SALE_PAYMENTS[records.sale_payment(admission)],
         error=error and headline(error),
         hire=hire.id if hire else None,
-        peer_hire_url=_peer_hire_url(request, admission) if owner == OWNER else None,
+        peer_hire_url=_peer_hire_url(request, admission) if owner == LOCAL else None,
         is_unresolved=_is_unresolved(request, admission.queue_from),
     )
 

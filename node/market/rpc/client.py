@@ -17,7 +17,14 @@ from tallynode.node.support.errors import Refused
 from tallynode.wire import market as wire
 from tallynode.wire.a2a import documents
 from tallynode.wire.a2a.bodies import wrap
-from tallynode.wire.admin.market_requests import MAX_KEY_LENGTH, NEWER_FIELDS, Do, Hire, StageFile
+from tallynode.wire.admin.market_requests import (
+    MAX_KEY_LENGTH,
+    NEWER_FIELDS,
+    RANDOM_KEY_BYTES,
+    Do,
+    Hire,
+    StageFile,
+)
 from tallynode.wire.artifacts import UploadProgress
 from tallynode.wire.errors import Malformed
 from tallynode.wire.identity import Identity
@@ -34,7 +41,6 @@ LIFE_NS = 150 * SECOND
 PARTS_AT_ONCE = 8
 MAX_UPLOAD_ATTEMPTS = 3
 _RETRY_SECS = 0.05
-_KEY_BYTES = 16
 
 
 class OutcomeUnknown(Exception):
@@ -75,7 +81,7 @@ class RemoteMarkets:
         if not operation.writes:
             key = None
         elif key is None:
-            key = self._random(_KEY_BYTES).hex()
+            key = self._random(RANDOM_KEY_BYTES).hex()
         elif not 0 < len(key) <= MAX_KEY_LENGTH:
             why = f"an idempotency key has 1 to {MAX_KEY_LENGTH} characters"
             raise Refused("bad_request", why)

@@ -1,15 +1,12 @@
 """Tests the link to one peer for the `ping` command, and names the step at which it fails."""
 
-from typing import Literal
-
 import trio
 from attrs import frozen
 
 from tallynode.node.mesh.link.connection import STALLED_SECS, Connection
 from tallynode.node.mesh.link.incompatible import NEWER_NET
 from tallynode.node.mesh.link.link import DOWNGRADED, Link
-
-PingStep = Literal["key", "route", "resolve", "handshake", "identity", "echo"]
+from tallynode.wire.admin.peers import PingStep
 
 
 @frozen

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from tallynode.config import values
 from tallynode.config.model import Config
+from tallynode.journal.writer import RunBlocking
 from tallynode.node.mesh.membership.exchange import UNSUPPORTED, RosterExchange
-from tallynode.node.mesh.membership.store import MemberStore, Offload
+from tallynode.node.mesh.membership.store import MemberStore
 from tallynode.node.mesh.mesh import Mesh
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin.members import ByHandReason
@@ -47,7 +48,7 @@ class Membership:
         mesh: Mesh,
         now_ns: Callable[[], int],
         random: Callable[[int], bytes],
-        offload: Offload,
+        offload: RunBlocking,
         counters: Counter[str],
     ) -> None:
         self._identity = config.identity

@@ -1,7 +1,7 @@
 """Holds the node's membership state, keeps that state on disk, and applies it to the mesh."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import trio
 from tallynode.config.errors import ConfigError
 from tallynode.config.keys import write_mesh_key
 from tallynode.config.roster_file import read_state, write_state
+from tallynode.journal.writer import RunBlocking
 from tallynode.node.mesh.membership.sessions import MemberSessions
 from tallynode.node.support.errors import Refused
 from tallynode.wire.members.state import MemberState
@@ -17,7 +18,6 @@ from tallynode.wire.members.state import MemberState
 log = logging.getLogger(__name__)
 
 Change = Callable[[MemberState], MemberState]
-Offload = Callable[[Callable[[], None]], Awaitable[None]]
 
 
 class MemberStore:
@@ -32,7 +32,7 @@ class MemberStore:
         directory: Path,
         key: bytes,
         sessions: MemberSessions,
-        offload: Offload,
+        offload: RunBlocking,
         on_change: Callable[[], None],
     ) -> None:
         self.state = self._saved = MemberState(key)

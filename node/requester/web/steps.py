@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from tallynode.config.model import Config
 from tallynode.journal.database import Db
 from tallynode.journal.orders import Order, OrderPhase, Quoted, RefundClaim, Refusal, WebRequest
-from tallynode.journal.values import AT_ONCE, NEVER, SECOND, Money
-from tallynode.node.artifacts.store import LOCAL, ArtifactStore
+from tallynode.journal.values import AT_ONCE, LOCAL, NEVER, SECOND, Money
+from tallynode.node.artifacts.store import ArtifactStore
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.chain.http import HttpReply, NoReply, ReplyTooLong, Web
 from tallynode.node.requester import events, lifecycle, spend_policy

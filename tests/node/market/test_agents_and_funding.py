@@ -6,11 +6,10 @@ from msgspec.structs import replace
 from tallynode.config.errors import ConfigError
 from tallynode.config.model import Agent, Audience, MarketSettings
 from tallynode.journal import earnings
-from tallynode.journal.values import NEVER, Owner
+from tallynode.journal.values import LOCAL, NEVER, Owner
 from tallynode.node.executors.launcher import Answer, NoAnswer
 from tallynode.node.market import operations as op
 from tallynode.node.market import store
-from tallynode.node.market.runs import OWNER
 from tallynode.node.recovery.audit import audit
 from tallynode.node.requester import checks, provider_client
 from tallynode.node.requester.refusals import StepError
@@ -143,9 +142,9 @@ def test_an_interrupted_run_follows_the_operator_and_waits_out_a_pause(run_scena
         assert await actions(host, task) == ["approve", "message"]
         await do(host, task, "pause")
         await host.node.provider.operator.resolve(
-            (OWNER, task), State("completed", result_ref="found")
+            (LOCAL, task), State("completed", result_ref="found")
         )
-        await host.node.provider.operator.forget((OWNER, task))
+        await host.node.provider.operator.forget((LOCAL, task))
         await do(host, task, "resume")
         assert (await actions(host, task))[-3:] == ["resume", "artifact", "deliver"]
         assert (await perform(host, op.FETCH, task=task, entry=7)).data == b"found"

@@ -16,14 +16,13 @@ from tallynode.node.cli.support.arguments import at_option, text
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.wire.admin.endpoint import Endpoint, ReplyT, RequestT
 from tallynode.wire.admin.market import IN_USE, INFO, MarketOperation, ParamsT
-from tallynode.wire.admin.market_requests import MAX_WORK_SECS, Request
+from tallynode.wire.admin.market_requests import MAX_WORK_SECS, RANDOM_KEY_BYTES, Request
 from tallynode.wire.admin.market_views import Info
 from tallynode.wire.payments import units
 
 if TYPE_CHECKING:
     from tallynode.client.connection import PendingCall
 
-KEY_BYTES = 16
 # A peer's market could send a list that never ends, so such lists have limits.
 MAX_REMOTE_PAGES = 10_000
 MAX_REMOTE_BYTES = 256 << 20
@@ -77,7 +76,7 @@ class MarketClient:
         self._is_local = is_local  # The command must ignore what `market use` has remembered.
         self.key_is_new = key is None
         # The command makes the idempotency key, so that the user learns it even if the daemon dies.
-        self.key = os.urandom(KEY_BYTES).hex() if key is None else key
+        self.key = os.urandom(RANDOM_KEY_BYTES).hex() if key is None else key
 
     @property
     def profile(self) -> str:

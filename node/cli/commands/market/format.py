@@ -4,6 +4,7 @@ from tallynode.node.cli.commands.market.client import SECONDS_IN, MarketClient
 from tallynode.node.cli.support.format import section, timestamp
 from tallynode.node.cli.support.terminal import fields, table
 from tallynode.wire.admin.market_views import (
+    LATEST_TIME,
     EntryView,
     ListingView,
     MarketTaskView,
@@ -13,12 +14,11 @@ from tallynode.wire.admin.market_views import (
 
 SUMMARY_LENGTH = 48
 _RULINGS = {"client": "for the client", "provider": "for the provider", "split": "split"}
-_LATEST_TIME = 253402300799  # The end of the year 9999.
 
 
 def safe_timestamp(seconds: int | None) -> str | None:
     """Format a time, or return None if a market has sent one that is out of range."""
-    return timestamp(seconds) if seconds is not None and 0 <= seconds <= _LATEST_TIME else None
+    return timestamp(seconds) if seconds is not None and 0 <= seconds <= LATEST_TIME else None
 
 
 def duration(seconds: int | None) -> str | None:
