@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, overload
 from urllib.parse import urlencode
 
 import msgspec
@@ -19,9 +19,7 @@ from h2.settings import SettingCodes
 
 from tallynode.client.address import socket_address
 from tallynode.client.failure import Exit, Failure
-from tallynode.wire.admin.endpoint import Endpoint, NoFields, PageRequest, ReplyT, RequestT
-
-ItemT = TypeVar("ItemT")
+from tallynode.wire.admin.endpoint import Endpoint, NoFields, ReplyT, RequestT
 
 # A request may take hours, so it has no deadline. Instead, the client sends a ping after each
 # SILENCE_SECS without data, and gives up after MAX_SILENCES such periods in a row.
@@ -106,11 +104,6 @@ class PendingCall(Generic[ReplyT]):
             raise Failure("bad_reply", detail) from None
 
 
-class _Page(Protocol[ItemT]):
-    items: list[ItemT]
-    next: str | None
-
-
 def _encode(endpoint: Endpoint[RequestT, Any], request: RequestT) -> tuple[str, bytes]:
     """Return the target (the path and query) and the body. Fields that are None are left out."""
     is_upload = endpoint.method == "PUT"
@@ -186,15 +179,6 @@ class AdminClient:
     def call(self, endpoint: Endpoint[Any, ReplyT], request: Any = None) -> ReplyT:
         """Send one request, and return its reply."""
         return self.wait(self.begin(endpoint, NoFields() if request is None else request))
-
-    def all_items(self, endpoint: Endpoint[PageRequest, _Page[ItemT]]) -> list[ItemT]:
-        """Return the items of every page of a list."""
-        page = self.call(endpoint, PageRequest())
-        items = list(page.items)
-        while page.next is not None:
-            page = self.call(endpoint, PageRequest(after=int(page.next)))
-            items += page.items
-        return items
 
     def begin(self, endpoint: Endpoint[RequestT, ReplyT], request: RequestT) -> PendingCall[ReplyT]:
         """Queue a request. It is sent by the next `wait` or `advance`."""

@@ -50,7 +50,8 @@ def test_a_reply_turns_back_into_the_same_json_in_the_same_order(pair):
     ]:
         typed = msgspec.to_builtins(daemon.client.call(endpoint, request))
         assert json.dumps(typed) == json.dumps(daemon.api.get(endpoint.path + query))
-    assert "a&b=c" in [order.task_id for order in buyer.client.all_items(orders.LIST)]
+    listed = buyer.client.call(orders.LIST, PageRequest())
+    assert "a&b=c" in [order.task_id for order in listed.items]
     assert buyer.client.call(status.STATUS).node_id == str(buyer.node_id)
 
 

@@ -21,7 +21,6 @@ from tests.support.external import require_sandbox
 
 OLD_KERNEL = [sys.executable, CURIOUS.with_name("old_kernel.py")]
 COMMAND = [sys.executable, "-IS", str(CURIOUS)]
-WORKER = [*COMMAND, "worker"]
 
 
 @pytest.fixture(scope="module")
