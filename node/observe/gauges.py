@@ -9,13 +9,12 @@ from tallynode.config.model import Config, SpendLimit
 from tallynode.journal import admissions, artifacts, orders, prepaid
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.values import SECOND, Money, Owner, day_of
+from tallynode.journal.values import LOCAL, SECOND, Money, day_of
 from tallynode.journal.writer import Journal
 from tallynode.node.market import payouts
 from tallynode.node.recovery.queues import QueueWatcher, Size
 
 # `slot_usage` also counts the slots of one owner. Only its total is used, so any owner will do.
-_ANY_OWNER = Owner("local", b"")
 _EMPTY = Size(0, None)
 
 
@@ -52,7 +51,7 @@ def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int
     def read(db: Db) -> None:
         gauges.artifact_bytes = artifacts.usage(db).bytes
         gauges.in_flight = {
-            service: admissions.slot_usage(db, service, _ANY_OWNER, now).held
+            service: admissions.slot_usage(db, service, LOCAL, now).held
             for service in dict.fromkeys(service.id for service in config.services)
         }
         gauges.spent_today = {
