@@ -14,7 +14,6 @@ from tallynode.journal.writer import Journal
 from tallynode.node.market import payouts
 from tallynode.node.recovery.queues import QueueWatcher, Size
 
-# `slot_usage` also counts the slots of one owner. Only its total is used, so any owner will do.
 _EMPTY = Size(0, None)
 
 
@@ -50,6 +49,8 @@ def read_gauges(config: Config, journal: Journal, queues: QueueWatcher, now: int
 
     def read(db: Db) -> None:
         gauges.artifact_bytes = artifacts.usage(db).bytes
+        # `slot_usage` also counts the slots of one owner. Only its total is used, so any owner
+        # will do.
         gauges.in_flight = {
             service: admissions.slot_usage(db, service, LOCAL, now).held
             for service in dict.fromkeys(service.id for service in config.services)
