@@ -324,8 +324,9 @@ async def _serve(config: Config, notifier: Notifier, runner: str | None) -> None
         log.info("node %d is ready on %s", config.identity.node_id, udp.address)
         if config.settlement == "mock":
             log.warning("settlement is mock: payments move no value")
-        # The objects made so far live until the end, so the garbage collector can skip them. A task
-        # leaves few reference cycles behind, so the collector seldom needs to run.
+        # The objects that are in use now live until the end, so the garbage collector can skip
+        # them. A task leaves few reference cycles behind, so the collector seldom needs to run.
+        gc.collect()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         notifier.ready(_systemd_status(node))

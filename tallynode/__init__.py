@@ -27,6 +27,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
+__version__ = "0.2.0"
 __all__ = [
     "Cancelled",
     "CannotAsk",

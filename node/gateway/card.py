@@ -6,11 +6,11 @@ background, and a request for the card causes no call to the daemon or the mesh.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from typing import NoReturn
 
 import trio
 
+from tallynode import __version__
 from tallynode.client import purchases
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
@@ -32,7 +32,6 @@ class AgentCards:
     def __init__(self, admin: AsyncClient, name: str, skills: Sequence[Skill]) -> None:
         self._admin = admin
         self._name = name
-        self._version = version("tallynode")
         self._skills = skills
         self._offers: dict[str, OfferView | ProviderView] = {}
         self._schemas: dict[str, Json | None] = {}
@@ -83,7 +82,7 @@ class AgentCards:
         return {
             "name": self._name,
             "description": listed[0]["description"] if len(listed) == 1 else several,
-            "version": self._version,
+            "version": __version__,
             "supportedInterfaces": [
                 {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": served}
                 for served in (VERSION, legacy.VERSION)

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 from collections.abc import AsyncIterator, Sequence
-from importlib.metadata import version
 from typing import Any, BinaryIO, cast
 
 import trio
@@ -13,6 +12,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
+from tallynode import __version__
 from tallynode.client.asynchronous import AsyncClient
 from tallynode.client.failure import Failure
 from tallynode.node.mcp import buying, market, offers
@@ -91,7 +91,7 @@ def make_server(tools: Sequence[Tool], client_name: str | None = None) -> Server
 
     return Server(
         "tallynode",
-        version=version("tallynode"),
+        version=__version__,
         instructions=_INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,

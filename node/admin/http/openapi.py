@@ -1,11 +1,11 @@
 """The OpenAPI 3.1 document, derived from the route table."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
+from tallynode import __version__
 from tallynode.node.admin.http.routing import Route
 from tallynode.wire.admin.endpoint import JSON, OCTET_STREAM, PROBLEM_JSON, ProblemDetails
 
@@ -65,7 +65,7 @@ def describe(routes: Sequence[Route[Any, Any]]) -> Schema:
         "openapi": "3.1.0",
         "info": {
             "title": "tallynode admin API",
-            "version": version("tallynode"),
+            "version": __version__,
             "description": "HTTP/2 with prior knowledge, on admin.sock in the node's directory.",
         },
         "paths": paths,

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from importlib.metadata import version
 
 import trio
 from msgspec.structs import replace
 
+from tallynode import __version__
 from tallynode.config.model import Config, HostPort
 from tallynode.journal.errors import JournalUnavailable
 from tallynode.journal.values import SECOND
@@ -104,7 +104,7 @@ def routes(
     read_gauges: Callable[[], Gauges],
     counters: Counter[str],
 ) -> Routes:
-    started, release = trio.current_time(), version("tallynode")
+    started = trio.current_time()
 
     async def status(_: NoFields) -> api.NodeStatus:
         await provider.health.refresh()
@@ -121,7 +121,7 @@ def routes(
         assets = [(row.network, row.asset) for row in earnings]
         assets += [(row.network, row.asset) for row in spend]
         return api.NodeStatus(
-            version=release,
+            version=__version__,
             node_id=str(current.identity.node_id),
             entity_id=current.identity.entity_id.hex(),
             noise_public_key=current.identity.noise_public.hex(),

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from tallynode import __version__
 from tallynode.node.cli.support.format import count, duration, in_tokens, price, section
 from tallynode.node.cli.support.invocation import Invocation, command
 from tallynode.node.cli.support.terminal import fields, table
@@ -35,8 +36,6 @@ def _market_warnings(inboxes: Sequence[InboxSize], invocation: Invocation) -> It
 
 
 def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
-    from importlib.metadata import version
-
     queues, command_line = status.unresolved, invocation.command_line
     if queues.total:
         oldest = f"; the oldest for {duration(queues.oldest_secs)}" if queues.oldest_secs else ""
@@ -61,8 +60,8 @@ def _warnings(status: NodeStatus, invocation: Invocation) -> Iterator[str]:
             yield f"  {service.error}"
     if status.stopping:
         yield "! The daemon is stopping: it finishes what is running, and takes no new task."
-    if status.version != (installed := version("tallynode")):
-        yield f"! The daemon is version {status.version}, and this command is {installed}."
+    if status.version != __version__:
+        yield f"! The daemon is version {status.version}, and this command is {__version__}."
         yield "  Restart the daemon from this installation."
 
 

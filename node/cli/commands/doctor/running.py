@@ -1,8 +1,8 @@
 """Checks what a running daemon reports about itself and its wallet."""
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
+from tallynode import __version__
 from tallynode.config.model import Config
 from tallynode.node.cli.commands.doctor.result import Finding, ok, problem, warning
 from tallynode.node.cli.support.format import duration
@@ -37,8 +37,8 @@ def check_daemon(
         found.append(problem("daemon", f"refuses new quotes: {error}", fix))
     if status.stopping:
         found.append(warning("daemon", "is stopping", "Wait for the running tasks to end."))
-    if status.version != (installed := version("tallynode")):
-        detail = f"is version {status.version}, and this command is {installed}"
+    if status.version != __version__:
+        detail = f"is version {status.version}, and this command is {__version__}"
         found.append(warning("daemon", detail, "Restart the daemon from this installation."))
     if config and _needs_reload(config, status):
         detail = "has other peers or services than the config has"
