@@ -1,4 +1,4 @@
-"""The records that a running node has read or written lately, so that it need not read them again.
+"""A cache of the admissions, orders and prepaid accounts that a running node has used lately.
 
 One purchase looks at its own admission or order about ten times, and each look would otherwise be
 a query and a decoding. Only the two connections of a running `Journal` remember anything. Records
@@ -16,7 +16,10 @@ MAX_RECORD_BYTES = 8192  # A record whose encoding is longer than this is always
 
 
 class RecentRecords:
-    """What the writing connection would read, including the changes of the open transaction."""
+    """The cached records by key, including the changes of the open transaction.
+
+    All tables share the cache, so the keys of two tables must never be equal.
+    """
 
     def __init__(self) -> None:
         self.records: dict[Hashable, Any] = {}

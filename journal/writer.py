@@ -3,7 +3,8 @@
 A read runs at once on the event loop. A write is a function of a connection, and is queued. One
 task, `Journal.run`, takes the queued writes as a batch, runs each in its own savepoint, and commits
 the batch with a single sync. Only then does it call each write's `then` and wake its caller. While
-writes come one at a time and the disk is quick, a write does all that itself, without the queue.
+writes come one at a time and the disk is quick, `Journal.write` skips the queue and commits in the
+caller's task. The code calls that a *direct commit*.
 
 If a commit fails, nobody knows whether it reached the disk. Every write of the batch gets
 `JournalUnavailable`, the journal is reopened, and `on_reopen` lets the node resume whatever the
@@ -36,8 +37,9 @@ RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 MAX_QUEUED = 20_000
 MAX_BATCH = 256  # Transactions run on the event loop, which one batch must not hold for long.
-# After this many batches in a row that held one write, up to this many writes skip the queue.
+# Direct commits begin after this many batches in a row have each held only one write.
 LONE_AFTER_BATCHES = 8
+# After this many direct commits in a row, the next write takes the queue.
 MAX_DIRECT_COMMITS = 15
 PAUSE_AFTER_FAILURE_SECS = 0.1
 PROBE_EVERY_SECS = 1.0
@@ -68,7 +70,7 @@ class Journal:
         self, path: Path, run_blocking: RunBlocking, committer: AdaptiveCommitter | None = None
     ) -> None:
         self.path = path
-        self.commits = 0
+        self.commits = 0  # The number of commits that this process has made.
         self.failure: str | None = None  # Why the last batch failed, or None if it succeeded.
         self._run_scan = run_blocking
         self._run_commit = committer.run if committer else run_blocking
@@ -76,6 +78,7 @@ class Journal:
         self._on_reopen: Callable[[], None] = lambda: None
         self._on_commit: Callable[[float], None] = lambda secs: None
         self._lone_batches = self._direct_commits = 0
+        # If the `then` of a direct commit raises, `run` raises the same error to stop the node.
         self._effect_error: Exception | None = None
         self._queue: list[_Write[Any]] = []
         self._queued = trio.Event()
@@ -130,7 +133,7 @@ class Journal:
         if len(self._queue) >= MAX_QUEUED:
             raise JournalUnavailable("the journal's write queue is full")
         write = _Write(transaction, then)
-        if self._committer and not within_secs and self._commits_alone(self._committer):
+        if self._committer and not within_secs and self._try_skip_queue(self._committer):
             self._commit_directly([write], self._committer)
         else:
             await self._wait_in_queue(write, within_secs)
@@ -183,8 +186,8 @@ class Journal:
             if self._queue:  # A commit that ran on the event loop has not let other tasks run.
                 await trio.lowlevel.checkpoint()
 
-    def _commits_alone(self, committer: AdaptiveCommitter) -> bool:
-        """Say whether a write may skip the queue, because no other write would share its commit.
+    def _try_skip_queue(self, committer: AdaptiveCommitter) -> bool:
+        """Return True, and count a direct commit, if no other write would share this one's commit.
 
         Only the queue can show that writes have begun to overlap, so some writes still take it.
         """

@@ -293,7 +293,8 @@ class AdmissionControl:
     ) -> Sequence[on.Claim]:
         """Return the claim of a task whose payment has just settled, and whose submit is waiting.
 
-        Return nothing if the submit has more to check than that the task holds its slot.
+        Return no event if the service has a preflight or a health check, is not ready, or has no
+        slot for the task. The submit then makes those checks, and claims the task itself.
         """
         if admission.phase not in (Phase.RESERVED, Phase.SETTLING) or self._store.stopping:
             return ()

@@ -5,8 +5,9 @@ commit starts a transfer (`transfers.py`), in which a settler collects the money
 commits the outcome, and this module answers the requester with that outcome.
 
 Two shortcuts save commits. A payment that needs no transfer, as in mock money, is settled in the
-first commit. And if the task's owner has sent the submit along, the commit that settles the payment
-also claims the task, so that the submit finds its work done.
+first commit. And if the header `tally-start` says that the task's submit follows, the commit that
+settles the payment also claims the task. That is an *early claim*, and the submit is then accepted
+as a repeat, without a commit of its own.
 """
 
 from collections import Counter
@@ -45,6 +46,7 @@ from tallynode.wire.trust import Trust
 # How long a call waits for its payment to settle. Net's requester stops waiting after 30 s.
 SETTLE_WAIT_SECS = 15
 _REVOKED = PaymentRejected(REVOKED)
+# These rejections do not hold if the payment's money turns out to have arrived already.
 _TOO_LATE = (PaymentRejected(pay.QUOTE_EXPIRED), PaymentRejected(exact.EXPIRED), _REVOKED)
 
 
@@ -165,7 +167,7 @@ class PayService:
         recorded = None
         with trio.move_on_after(SETTLE_WAIT_SECS):
             recorded = await self._transfers.wait(
-                offered, partial(self._claim_for, request, offered)
+                offered, partial(self._claim_if_asked, request, offered)
             )
         if isinstance(recorded, Declined):
             return PaymentRejected(shorten(str(recorded)))
@@ -190,6 +192,10 @@ class PayService:
         *,
         has_arrived: bool = False,
     ) -> Verdict:
+        """Check the payment against the journal, and record it if it is new and valid.
+
+        `InProgress` means that the outcome is not known yet, usually because a transfer must run.
+        """
         paid = admissions.by_quote(transaction.db, quote.quote_id)
         admission = paid or admissions.by_purchase(transaction.db, quote.input_hash or "")
         if admission is not None and payer_refusal(request.trust, quote.caller, admission):
@@ -223,11 +229,11 @@ class PayService:
             transaction.apply(admission, on.Pay(accepted))
             return InProgress()
         settled = success_event(self._identity, accepted, transaction_id, transaction.now)
-        claim = self._claim_for(request, offered, transaction, admission, quote.quote_id)
-        paid = transaction.apply(admission, on.Pay(accepted), settled, *claim)
-        return _recorded_verdict(paid.payment or accepted, offered)
+        claim = self._claim_if_asked(request, offered, transaction, admission, quote.quote_id)
+        admission = transaction.apply(admission, on.Pay(accepted), settled, *claim)
+        return _recorded_verdict(admission.payment or accepted, offered)
 
-    def _claim_for(
+    def _claim_if_asked(
         self,
         request: Request,
         offered: Payment,
@@ -237,7 +243,8 @@ class PayService:
     ) -> Sequence[on.Claim]:
         """Return the task's claim, if the call asks for one and could also submit the task.
 
-        The session must have proved the payer's key, which takes the place of the submit's proof.
+        A submit carries the payer's signature, and a pay call does not. So the session must have
+        proved the payer's key instead.
         """
         is_asked = extensions.header_text(request.headers, extensions.START_HEADER) is not None
         if not (is_asked and request.trust is Trust.SEALED and request.entity == offered.payer):

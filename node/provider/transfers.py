@@ -39,7 +39,8 @@ log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS_AT_ONCE = 32
 
-# Receives an admission whose payment has settled, and that payment's quote id.
+# Receives an admission whose payment is being recorded as settled, and that payment's quote id.
+# Returns the claim to commit with the payment, or no event if the submit must claim the task.
 EarlyClaim = Callable[[Transaction, Admission, str], Sequence[on.Claim]]
 
 
@@ -135,7 +136,7 @@ class PaymentTransfer:
         self._settler = settler
         self._key = key
         self._is_retry = False
-        # While the payer waits to start the task, this gives the claim to record with the payment.
+        # This is set only while a pay call waits for this transfer.
         self.early_claim: EarlyClaim | None = None
 
     async def attempt(self) -> str:
@@ -167,7 +168,8 @@ class PaymentTransfer:
 
         def record(transaction: Transaction) -> Admission:
             admission, _ = self._require_undecided(transaction.find(self._key))
-            # A refusal holds even if this commit reports a failure. A receipt needs the commit.
+            # The payer may be told of a refusal even if this commit then fails, because no money
+            # moved. The payer gets a receipt only after the commit has succeeded.
             self.outcome = outcome if isinstance(outcome, Declined) else None
             if isinstance(event, on.Settled) and self.early_claim is not None:
                 claim = self.early_claim(transaction, admission, self.payment.quote_id)

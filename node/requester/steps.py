@@ -82,7 +82,7 @@ class _Attempt:
 
     @property
     def is_direct(self) -> bool:
-        """Whether a voucher goes with no reservation. That saves a call, unless it is refused."""
+        """Whether a prepaid voucher is sent without first reserving a slot, which saves a call."""
         return self.start_driving and self.known is None
 
 

@@ -28,7 +28,7 @@ OFFER_HEADER = "tally-offer"
 TASK_HEADER = "tally-task"
 
 # A pay call carries this header if the task's submit follows in the same series. The provider may
-# then claim the task in the commit that records the payment.
+# then claim the task in the commit that settles the payment.
 START_HEADER = "tally-start"
 
 # A status reply carries the amount of the task's refund, if one is owed or has been sent.
