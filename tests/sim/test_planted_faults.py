@@ -27,7 +27,7 @@ from tallynode.node.provider.store import AdmissionStore, Transaction
 from tallynode.node.requester import lifecycle as buying
 from tallynode.node.requester import spend_policy
 from tallynode.node.requester.refusals import StepError
-from tallynode.node.requester.steps import Steps
+from tallynode.node.requester.steps import Steps, _Attempt
 from tallynode.wire.a2a.bodies import unwrap
 from tests.sim import external_work, faults, prepaying, simulation, users, workers
 
@@ -76,9 +76,9 @@ def launch_before_the_claim_is_synced(patch):
 
         return change(store, decide_with_store)
 
-    def apply_and_launch(transaction, old, event):
-        new = apply(transaction, old, event)
-        if isinstance(event, on.Claim):
+    def apply_and_launch(transaction, old, *events):
+        new = apply(transaction, old, *events)
+        if events and isinstance(events[-1], on.Claim) and new.phase is Phase.RUNNING:
             transaction._changes.pop()
             transaction.store._after_commit(old, new, Effect.LAUNCH)
         return new
@@ -112,14 +112,15 @@ def quote_again_on_retry(patch):
     with_frequent(patch, "crash after moving money", "settler declines", "write lost")
     real_purchase = Steps._purchase
 
-    async def purchase(steps, key, send):
+    async def purchase(steps, key, send, **options):
         order = steps._orders.require(key)
-        if order.phase is OrderPhase.PAYING and order.refusal is not None:
+        if order.phase is OrderPhase.PAYING and order.refusal and not order.is_prepaid:
             client = steps._providers.get(order.provider)
             with suppress(StepError):
-                fresh = await steps._reserve(client, order.brief, order.offer, None, None)
+                attempt = _Attempt(None, None, False)
+                fresh = await steps._reserve(client, order.brief, order.offer, attempt)
                 await client.pay(fresh.quoted)
-        return await real_purchase(steps, key, send)
+        return await real_purchase(steps, key, send, **options)
 
     patch.setattr(Steps, "_purchase", purchase)
 
@@ -150,11 +151,11 @@ def refund_without_barring_the_launch(patch):
 def pay_before_the_payload_is_stored(patch):
     real_purchase = Steps._purchase
 
-    async def purchase(steps, key, send):
+    async def purchase(steps, key, send, **options):
         order = steps._orders.require(key)
-        if order.phase is OrderPhase.PREPARED and order.quoted:
+        if order.phase is OrderPhase.PREPARED and order.quoted and not order.is_prepaid:
             await steps._providers.get(order.provider).pay(order.quoted)
-        return await real_purchase(steps, key, send)
+        return await real_purchase(steps, key, send, **options)
 
     patch.setattr(Steps, "_purchase", purchase)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.sim import buy_any, faults, users
 from tests.sim.simulation import simulate
 
 SEEDS = range(160)
@@ -31,7 +32,6 @@ HARD_CASES = (
     ("outside", "attach with no handle"),
     ("prepare reply", "busy"),
     ("task", "completed"),
-    ("buy any", "left an order"),
     ("fault", "worker loads slowly"),
     ("fault", "worker is broken"),
     ("fault", "worker killed"),
@@ -66,6 +66,18 @@ def test_no_seed_breaks_an_invariant():
         assert outcome.invariant is None, str(outcome)
         reached += outcome.tallies
     assert [case for case in HARD_CASES if not reached[case]] == []
+
+
+def test_seeds_in_which_buy_any_leaves_one_provider_for_another(monkeypatch):
+    """This case is too rare for the fixed seeds to be sure of reaching it."""
+    monkeypatch.setattr(
+        users, "choose_purchase", lambda sim: (buy_any.buy_from_any, sim, sim.hosts["ann"])
+    )
+    monkeypatch.setattr(buy_any, "_SCRIPTS", ("prepare close buy reopen push buy",))
+    monkeypatch.setattr(faults, "chances", lambda rng: {})
+    outcomes = [simulate(seed) for seed in range(1, 6)]
+    assert [str(outcome) for outcome in outcomes if outcome.invariant] == []
+    assert any(outcome.tallies["buy any", "left an order"] for outcome in outcomes)
 
 
 def test_a_seed_gives_the_same_run_each_time():
