@@ -19,6 +19,9 @@ A paid task normally goes from left to right. A free task is claimed straight fr
              Pay            Settled        Claim           Ended           Due, Forget
     RESERVED ---> SETTLING --------> PAID ------> RUNNING ------> FINISHED -----------> RETIRED
 
+One commit may apply several events, so the journal does not hold every phase of every task. With
+mock money, `Pay`, `Settled` and `Claim` are usually one commit, as `pay.py` explains.
+
 The other phases are for tasks that leave this path:
 
     RESERVED        -- Release, Due ------------------>  (the record is deleted)
