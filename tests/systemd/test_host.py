@@ -156,7 +156,7 @@ def every_kind_of_program_is_confined(host, node, outside, shared, start):
     services = confinement.services("/usr/bin/python3", outside, shared)
     host.sh(f"cat >> {node}/node.toml", "".join(table_text("[[services]]", s) for s in services))
     host.sh(f"cd {node}; chown -R --reference=. node.toml~ models sibling.py")
-    host.sh(f"{seller} backup {node}/copy; {seller} backup {node}/models/copy")
+    host.sh(f"{seller} backup {node}/copy; cp -p {node}/copy {node}/models/copy")
     daemon = start()
 
     def printed(service, prompt):
