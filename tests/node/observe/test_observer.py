@@ -76,6 +76,7 @@ async def test_a_payment_that_settles_after_midnight_reaches_the_total(pair, aut
         seen.append(await earned(seller))
         return await settle(*arguments, **more)
 
+    seller.settler.settle_at_once = lambda payment: None  # Real money takes time to settle.
     seller.settler.collect = slowly
     await buyer.buy(seller, "paid", "hi")
     assert (seen, await earned(seller)) == ([(0, 0)], (0, 25))

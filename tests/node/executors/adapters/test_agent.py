@@ -47,6 +47,11 @@ class Shop(ExitStack):
     def add(self, *services):
         self.daemon.services += services
         self.daemon.reload()
+        eventually(lambda: not self.is_loading(), 90)
+
+    def is_loading(self):
+        services = get(self.daemon, "/v1/status")["services"]
+        return any(service["state"] == "loading" for service in services)
 
     def takes(self, task_id, service="research"):
         try:
