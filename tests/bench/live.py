@@ -97,9 +97,13 @@ def live(options):
         buyer.peers = [seller.start().as_peer()]
         buyer.start()
         buy = "buy", "seller", "clock", str(count)
+        # `watch` is given a task id, or it would first print the old reports of the task before.
+        watched = "--task-id", "watched"
         delays = {
             "buy --follow": _printed(buyer, count, *buy, "--follow"),
-            "watch": _printed(buyer, count, "watch", then=lambda: buyer.cli(*buy, "--no-wait")),
+            "watch": _printed(
+                buyer, count, "watch", *watched, then=lambda: buyer.cli(*buy, *watched, "--no-wait")
+            ),
             "Python client": _client(buyer, count),
             "Gateway": _gateway(buyer, count),
             "MCP": trio.run(_mcp, buyer, count),
