@@ -51,7 +51,8 @@ def round_trip_steps(invocation, buyer, seller, root):
     request, order = orders.PrepareRequest(seller, "echo", "", "t"), orders.OrderKey(seller, "t")
 
     def upload():
-        request.attachments = with_inputs(invocation, request, [root / "input"]).attachments
+        uploaded = with_inputs(invocation, request, [str(root / "input")], prompt="", pairs=())
+        request.attachments = uploaded.attachments
 
     def run():
         for step in (orders.PURCHASE, orders.SUBMIT):
