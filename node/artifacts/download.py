@@ -61,6 +61,18 @@ class Downloader:
             self._fetching.pop(digest).ended.set()
         return Content.of(ref.encode()) if found is None else self._store.content(found)
 
+    async def acknowledge(self, order: Order) -> None:
+        """Tell the provider that we have the result, so that it stops counting against our quota.
+
+        The provider may then retire the result, so the order must already say that it is kept. If
+        this call is lost, the result only counts against our quota until it is retired.
+        """
+        peer, task_id = order.key
+        if self._client.mesh.announces(peer, SERVICE):
+            with suppress(Refused):
+                call = ResultReceived(task_id)
+                await self._client.call(peer, call, NoneType, ACKNOWLEDGE_TIMEOUT_SECS)
+
     async def _find_or_download(self, order: Order, digest: str, recheck: bool) -> Artifact | None:
         mesh, is_kept = self._client.mesh, order.download == "kept"
         is_artifact = is_kept or mesh.proven(order.provider) is Trust.SEALED
@@ -72,30 +84,24 @@ class Downloader:
         if is_kept:
             return found
         await self._store.retain_result(found)
-        if mesh.announces(order.provider, SERVICE):
-            return await self._acknowledge(order, found)
-        return found
+        return None if await self._is_only_text(order) else found
 
     def _whole(self, digest: str) -> Artifact | None:
         found = self._store.find(LOCAL, digest)
         return found if found and found.state == "whole" else None
 
-    async def _acknowledge(self, order: Order, copy: Artifact) -> Artifact | None:
-        """Tell the provider that we have the result, so that it stops counting against our quota.
+    async def _is_only_text(self, order: Order) -> bool:
+        """Ask the provider whether the result is text that only looks like a reference.
 
-        Our copy may have come from another task with the same result, in which case the provider
-        has not been told yet. Returns None if the provider says that the result is only text.
+        Our copy of the artifact may have come from another task, so the copy does not show this.
         """
         peer, task_id = order.key
-        try:
-            await self._client.call(peer, Get(task_id, 0, 0), Piece, ACKNOWLEDGE_TIMEOUT_SECS)
-            await self._client.call(
-                peer, ResultReceived(task_id), NoneType, ACKNOWLEDGE_TIMEOUT_SECS
-            )
-        except Refused as error:
-            if error.code == NOT_A_BLOB:
-                return None
-        return copy
+        if self._client.mesh.announces(peer, SERVICE):
+            try:
+                await self._client.call(peer, Get(task_id, 0, 0), Piece, ACKNOWLEDGE_TIMEOUT_SECS)
+            except Refused as error:
+                return error.code == NOT_A_BLOB
+        return False
 
     async def _download(self, order: Order, digest: str) -> Artifact | None:
         """Download the artifact, or return None if the result only looks like a reference.
@@ -116,11 +122,6 @@ class Downloader:
         if found is None:
             raise Refused("over_quota", "the result was evicted as soon as it was downloaded")
         await self._store.retain_result(found)
-        # If this call is lost, the result only counts against our quota until it is retired.
-        with suppress(Refused):
-            await self._client.call(
-                peer, ResultReceived(task_id), NoneType, ACKNOWLEDGE_TIMEOUT_SECS
-            )
         return found
 
     async def _attempt(self, transfer: BlobTransfer, digest: str) -> bool:

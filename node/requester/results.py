@@ -26,6 +26,8 @@ async def fetch(
         raise
     if must_record:
         await orders.apply(order.key, events.Downloaded(is_text=content.path is None))
+    if order.download != "kept" and content.path is not None:
+        await downloader.acknowledge(order)
     return content
 
 
