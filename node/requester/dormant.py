@@ -3,6 +3,9 @@
 An order that `lifecycle.is_dormant` has no task, timer or memory of its own. One task here reads a
 few such orders from the journal in each round, and has the driver take one step of each. A
 provider's notice or refund note, and any command, act on a dormant order at once.
+
+An order becomes dormant as time passes, so a clock that is set back can end its dormancy while the
+order has no task. A round that finds the clock set back therefore resumes every unfinished order.
 """
 
 from collections.abc import Callable
@@ -27,9 +30,12 @@ _HURRIED_ROUND_SECS = 0.1
 class DormantOrders:
     """Goes through each provider's dormant orders, newest first, and passes them to `check`."""
 
-    def __init__(self, store: OrderStore, check: Callable[[Order], None]) -> None:
+    def __init__(
+        self, store: OrderStore, check: Callable[[Order], None], resume_all: Callable[[], object]
+    ) -> None:
         self._store = store
         self._check = check
+        self._resume_all = resume_all
         self._providers: list[int] = []  # The providers whose turn is still to come.
         self._cursors: dict[int, int] = {}  # The position of each provider's last checked order.
         self._hurry = trio.Event()
@@ -55,6 +61,9 @@ class DormantOrders:
 
     def _check_some(self) -> None:
         read, now = self._store.read, self._store.now()
+        if now < self._store.latest_time:
+            self._resume_all()
+            self._store.latest_time = self._store.now()
         if not self._providers:
             self._providers = read(orders.providers_with_unresolved)
         for _ in range(min(PROVIDERS_PER_ROUND, len(self._providers))):

@@ -137,7 +137,7 @@ class OrderDriver:
         self._reconciler = reconciler
         self._waiting = waiting
         self._downloader = downloader
-        self._dormant = DormantOrders(orders, self._activate)
+        self._dormant = DormantOrders(orders, self._activate, self.resume)
         self._failures: dict[Key, int] = {}  # The latest orders whose last step failed.
         self._is_started = False
         self._active: dict[Key, _ActiveOrder] = {}

@@ -34,10 +34,16 @@ class OrderStore:
         on_commit: Callable[[Sequence[OrderChange]], None],
     ) -> None:
         self.read = journal.read
-        self.now = now_ns
+        self.latest_time = 0  # This is the highest time that `now` has returned.
+        self._now_ns = now_ns
         self._on_commit = on_commit
         self._journal = journal
         self._lock_waiters: dict[Key, trio.lowlevel.ParkingLot] = {}
+
+    def now(self) -> int:
+        now = self._now_ns()
+        self.latest_time = max(self.latest_time, now)
+        return now
 
     def find(self, key: Key) -> Order | None:
         return self.read(partial(orders.get, key=key))

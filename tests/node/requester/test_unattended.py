@@ -8,10 +8,13 @@ import trio
 from tallynode.config.model import ArtifactSettings
 from tallynode.journal import orders
 from tallynode.journal.orders import OrderPhase
+from tallynode.journal.values import SECOND
+from tallynode.node.artifacts.transfer import BlobClient
 from tallynode.node.requester import dormant, driver
 from tallynode.wire.a2a.documents import State
+from tallynode.wire.artifacts import ResultReceived
 from tests.support.artifacts import MIB, attached, fetch, noise, pair, stored
-from tests.support.trading import KEPT, RETENTION, after, paid, together, trading, until
+from tests.support.trading import KEPT, RETENTION, after, brief, paid, together, trading, until
 
 DAY = 86400
 
@@ -46,6 +49,25 @@ async def test_a_buyer_that_is_down_for_days_gets_its_result(nodes, stage):
     await until(lambda: buyer.order(seller).download == "kept")
     await seller.crash()
     assert (await fetch(buyer, buyer.order(seller)), buyer.queue()) == (b"x" * 3000, [])
+
+
+@trading
+async def test_a_result_is_acknowledged_only_once_its_order_says_that_it_is_kept(
+    nodes, monkeypatch
+):
+    seller, buyer = await nodes.pair()
+    call, downloads = BlobClient.call, []
+
+    async def watched_call(self, peer, request, *arguments):
+        if isinstance(request, ResultReceived):
+            downloads.append(buyer.order(seller, request.task_id).download)
+        return await call(self, peer, request, *arguments)
+
+    monkeypatch.setattr(BlobClient, "call", watched_call)
+    for task_id in ("downloaded", "already held"):
+        await buyer.buy(seller, "paid", "big:3000", task_id)
+        await trio.sleep(5)
+    assert downloads == ["kept", "kept"]
 
 
 @trading
@@ -123,3 +145,19 @@ async def test_dormant_orders_learn_what_their_provider_decided(nodes):
     await buyer.start()
     await until(lambda: not buyer.queue(), dormant.ROUND_SECS)
     assert buyer.node.journal.read(lambda db: list(orders.unfinished(db))) == []
+
+
+@trading
+async def test_an_order_that_a_wrong_clock_made_dormant_goes_on_when_the_clock_is_corrected(nodes):
+    seller, buyer = await nodes.pair()
+    key = seller.node_id, "t"
+    await buyer.node.requester.steps.prepare(seller.node_id, brief())
+    await seller.crash()
+    with trio.move_on_after(1):
+        await buyer.buy(seller, "paid", "hi")
+    await until(lambda: buyer.order(seller).refusal, 120)
+    buyer.clock_offset_ns += DAY * SECOND
+    await until(lambda: buyer.node.requester._driver.next_change(key) is None, 120)
+    buyer.clock_offset_ns -= DAY * SECOND
+    await seller.start()
+    await until(lambda: buyer.order(seller).phase is not OrderPhase.PAYING, 3 * dormant.ROUND_SECS)
