@@ -427,6 +427,19 @@ def account_of(order: Order) -> AccountKey | None:
     return AccountKey("requester", order.provider, price.network, price.asset)
 
 
+def unconfirmed_top_up(db: Connection, key: AccountKey) -> Order | None:
+    """Return a top-up of the account that may be paid, and whose end the provider never reported.
+
+    Such a top-up is still under way, or the operator has closed it.
+    """
+    condition = "provider = ? AND task_id > ? AND task_id < ? AND phase NOT IN (?, ?)"
+    task_ids = prepaid.TOP_UP_PREFIX, prepaid.TOP_UP_PREFIX + "~"
+    ended = OrderPhase.FINISHED.value, OrderPhase.REFUNDED.value
+    found = _where(db, condition, node_bytes(key.peer), *task_ids, *ended)
+    paid = (order for order in found if order.is_top_up and order.spent_on is not None)
+    return next((order for order in paid if account_of(order) == key), None)
+
+
 def posting_of(order: Order | None) -> Posting | None:
     """Return what an order adds to a prepaid account, if it adds anything."""
     if order is None or (key := account_of(order)) is None:

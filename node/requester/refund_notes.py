@@ -7,8 +7,8 @@ from tallynode.config.model import Config
 from tallynode.journal import prepaid as accounts
 from tallynode.journal.database import Db
 from tallynode.journal.errors import JournalUnavailable
-from tallynode.journal.orders import Order, Quoted, RefundClaim
-from tallynode.journal.prepaid import AccountKey
+from tallynode.journal.orders import Order, Quoted, RefundClaim, unconfirmed_top_up
+from tallynode.journal.prepaid import Account, AccountKey
 from tallynode.journal.values import AT_ONCE, SECOND, Money
 from tallynode.node.chain.authorization import confirmation_timeout_secs
 from tallynode.node.mesh.rpc.dispatch import Handler, Request
@@ -57,16 +57,16 @@ def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -
         note = read_note(delivery.note)
     except Malformed:
         return None
+    if delivery.task_id != prepaid.return_task_id(note.quote_id):
+        return None
     account = accounts.get(db, AccountKey("requester", provider, note.network, note.asset))
-    # The provider may hold money that this node has booked out for a voucher that is on its way.
-    may_hold_money = account.balance > 0 or account.figures.undecided > 0
-    if delivery.task_id != prepaid.return_task_id(note.quote_id) or not may_hold_money:
+    if (payee := _holder_of_money(db, account)) is None:
         return None
     quoted = Quoted(
         quote_id=note.quote_id,
         quote=b"",
         payload=b"",
-        payee=account.details.entity or b"",
+        payee=payee,
         price=Money(note.network, note.asset, note.amount),
         expires_at=now,
         reserved_until=now,
@@ -74,6 +74,18 @@ def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -
     )
     brief = prepaid.withdrawal_brief(delivery.task_id)
     return lifecycle.begin_returned(provider, brief, quoted, now)
+
+
+def _holder_of_money(db: Db, account: Account) -> bytes | None:
+    """Return the provider's public key if the provider may hold money of this account."""
+    entity = account.details.entity
+    # The provider may hold money that this node has booked out for a voucher that is on its way.
+    if entity and (account.balance > 0 or account.figures.undecided > 0):
+        return entity
+    # The provider may also have credited a top-up without this node's knowledge. The return of that
+    # money takes the balance below zero, which a later comparison shows as a disagreement.
+    top_up = unconfirmed_top_up(db, account.key) if account.balance == 0 else None
+    return top_up.quoted.payee if top_up and top_up.quoted else None
 
 
 def _with_note(order: Order | None, note: str, config: Config, now: int) -> Order:

@@ -150,7 +150,7 @@ class AccountSteps:
 
         if not self._journal.read(amount_due):
             return False
-        task_id = f"prepaid-top-up-{self._random(8).hex()}"
+        task_id = prepaid.TOP_UP_PREFIX + self._random(8).hex()
         try:
             await self._orders.upsert((key.peer, task_id), begin)
         except Refused:

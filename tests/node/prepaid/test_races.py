@@ -2,6 +2,7 @@
 
 import trio
 
+from tallynode.journal.orders import OrderPhase
 from tallynode.node.provider.prepaid.withdrawals import ABANDONED_AFTER_NS
 from tallynode.wire.a2a.documents import State
 from tallynode.wire.msgpack_codec import dump
@@ -74,3 +75,28 @@ async def test_a_paid_top_up_that_is_resolved_as_failed_is_refunded(nodes):
     await client.purchase(prepaid.top_up_brief("t", "mock:net", "musd", 200))
     await seller.node.provider.operator.resolve(seller.key(client), State("failed", error="no"))
     await until(lambda: [amount for _, amount in seller.settler.refunds] == [200], 5)
+
+
+@trading
+async def test_the_return_of_a_top_up_that_the_operator_has_closed_is_booked(nodes, pair):
+    seller, buyer = await pair.open(nodes)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(pair.buy)
+        with trio.fail_after(10):
+            while pair.balances() != (0, 200):  # noqa: ASYNC110 - on the mock clock.
+                await trio.sleep(0.0001)
+        nursery.cancel_scope.cancel()
+    (top_up,) = pair.orders()
+    await buyer.crash()
+    await seller.crash()
+    buyer.configure(spend=())
+    await buyer.start()
+    await buyer.node.requester.resolve(top_up.key, "closed")
+    await nodes.skip(ABANDONED_AFTER_NS // 10**9)
+    await seller.start()
+    await until(lambda: pair.reasons()[0] == ["disagreement"])
+    returned = [order for order in pair.orders() if order.is_withdrawal]
+    assert [order.phase for order in returned] == [OrderPhase.REFUNDED]
+    assert (pair.transfers()[1], pair.balances()) == ([200], (-200, 0))
+    await pair.resolve(buyer, 0)
+    await until(lambda: pair.reasons() == [[], []])
