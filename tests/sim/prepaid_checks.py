@@ -59,7 +59,9 @@ class PrepaidChecks:
         signed, trade = call["voucher"], self._checker.trade(seller, host.name, _task_id(call))
         order = self._checker.order(trade)
         stored = order and order.is_prepaid and order.body["quoted"]["payload"] == signed
-        stored = stored and order.day is not None
+        # A call that began before the refund note came may still repeat the voucher afterwards.
+        is_late_repeat = stored and signed in self._vouchers and order.phase == "refunded"
+        stored = stored and (order.day is not None or is_late_repeat)
         self._require(stored, "Durable", trade, "a voucher left before it was on disk")
         event = (
             "revoked" if call["revoke"] else "sent again" if signed in self._vouchers else "sent"
