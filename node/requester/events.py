@@ -26,6 +26,13 @@ class Drive:
 
     max_price: str | None = None
     wait_until: int | None = None
+    max_wait_ns: int | None = None  # `wait_until` lay this far ahead when `buy` was called.
+
+    def deadline(self, now: int) -> int | None:
+        """Return `wait_until`, or an earlier time if the clock has been set back since `buy`."""
+        if self.wait_until is None or self.max_wait_ns is None:
+            return self.wait_until
+        return min(self.wait_until, now + self.max_wait_ns)
 
 
 @frozen

@@ -171,7 +171,7 @@ def begin(provider: int, prepared: events.Prepared, drive: events.Drive | None, 
         updated_at=now,
         driven=drive is not None,
         max_price=drive.max_price if drive else None,
-        wait_until=drive.wait_until if drive else None,
+        wait_until=drive.deadline(now) if drive else None,
     )
     return step(blank, prepared, now)
 
@@ -193,7 +193,7 @@ def begin_waiting(
         updated_at=now,
         driven=driven,
         max_price=drive.max_price,
-        wait_until=drive.wait_until,
+        wait_until=drive.deadline(now),
         refusal=busy,
         history=((now, f"waiting: {busy.message}" if busy else "sending the inputs"),),
     )
@@ -292,7 +292,7 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
                 )
     match event:
         case events.Prepared() | events.Drive() | events.ApprovalNeeded() | events.Withdraw():
-            return _on_preparation(order, event)
+            return _on_preparation(order, event, now)
         case (
             events.Paying()
             | events.Signed()
@@ -345,7 +345,7 @@ def _transition(order: Order, event: events.Event, now: int) -> OrderTransition 
             return _change("restored from a backup", restored=True, refusal=order.refusal)
 
 
-def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None:
+def _on_preparation(order: Order, event: events.Event, now: int) -> OrderTransition | None:
     match order.phase, event:
         case phase, events.Prepared(brief, offer, quoted) if phase in _PREPARABLE:
             return _change(
@@ -358,8 +358,8 @@ def _on_preparation(order: Order, event: events.Event) -> OrderTransition | None
                 remainder=None,
                 refund_claim=None,
             )
-        case phase, events.Drive(max_price, wait_until):
-            wait_until = wait_until if phase in UNPAID else order.wait_until
+        case phase, events.Drive(max_price) as drive:
+            wait_until = drive.deadline(now) if phase in UNPAID else order.wait_until
             is_same = (order.max_price, order.wait_until) == (max_price, wait_until)
             if (order.driven and is_same) or phase in SETTLED:
                 return None

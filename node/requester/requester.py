@@ -281,7 +281,9 @@ class Requester:
 
     def _drive_event(self, max_price: str | None, max_wait_secs: int | None) -> events.Drive:
         secs = self._config().max_wait_secs if max_wait_secs is None else max_wait_secs
-        return events.Drive(max_price, None if secs is None else self.orders.now() + secs * SECOND)
+        if secs is None:
+            return events.Drive(max_price)
+        return events.Drive(max_price, self.orders.now() + secs * SECOND, secs * SECOND)
 
     # Buying one step at a time.
 

@@ -152,6 +152,20 @@ async def test_a_clock_that_is_set_back_does_not_lengthen_a_limited_wait(nodes):
 
 
 @trading
+async def test_a_clock_that_is_set_back_while_buy_any_chooses_does_not_lengthen_the_wait(nodes):
+    sellers = [await nodes.seller(paid(price, max_in_flight=1)) for price in (1, 2)]
+    buyer = await nodes.buyer(*sellers, max_wait_secs=20)
+    for seller in sellers:
+        await buyer.buy(seller, "paid", "sleep:100", "first", wait=False)
+    buy = partial(buyer.node.requester.buy_any, Brief("t", "hi", service="paid"), wait=False)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(buy)
+        await trio.sleep(0.1)
+        await nodes.skip(-86400)
+    await until(lambda: buyer.order(sellers[0]).phase is OrderPhase.REFUSED, 30)
+
+
+@trading
 async def test_buy_any_waits_at_the_cheapest_busy_provider(nodes):
     cheap, dear = [await nodes.seller(paid(price, max_in_flight=1)) for price in (1, 2)]
     buyer = await nodes.buyer(cheap, dear)
