@@ -152,7 +152,8 @@ class Simulation:
                 ),
                 on_unresolved=rng.choice((None, ("alert",))),
                 stop_timeout_secs=rng.choice((None, None, 1)),
-                artifacts=ArtifactSettings(min_free_bytes=0),
+                # Months can pass in a seed, and the checker expects a buyer to keep its results.
+                artifacts=ArtifactSettings(min_free_bytes=0, result_retention_secs=3650 * 86_400),
                 settlement="mock",
                 spend=(self.prepaying.limit(name, faults.spend_limit(rng)),),
                 # A clock that is set back makes an unused reservation hold its slot for a day.
