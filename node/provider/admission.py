@@ -77,6 +77,15 @@ def _is_same_reservation(current: Admission | None, checked: Admission | None) -
     return current is not None and current.admission_id == checked.admission_id
 
 
+def _free_or_refusal(terms: Terms | str) -> Terms | Ack | Schematic:
+    """Return the terms of a submit that has no reservation, or the reply that refuses it."""
+    if isinstance(terms, str):
+        return Ack.refused(terms)
+    if terms.price is not None:
+        return schematic.refusal("no_reservation", tool_id(terms.offer.service_id))
+    return terms
+
+
 class AdmissionControl:
     """Decides which tasks get a slot, and commits the claim of a task that may run.
 
@@ -238,10 +247,8 @@ class AdmissionControl:
         key = owner, brief.task_id
         proof_refusal = None
         if (checked := owned(caller, self._store.get(key))) is None:
-            if isinstance(terms := self.terms_for(caller, brief), str):
-                return Ack.refused(terms)
-            if terms.price is not None:
-                return schematic.refusal("no_reservation", tool_id(terms.offer.service_id))
+            if not isinstance(terms := _free_or_refusal(self.terms_for(caller, brief)), Terms):
+                return terms
         elif reply := rules.submitted_already(checked, brief):
             return reply
         else:
@@ -272,10 +279,14 @@ class AdmissionControl:
                 return self._refuse(transaction, current, brief, why)
             if objection is not None:
                 return self._refuse(transaction, current, brief, objection)
-            if self._store.stopping or not self._has_slot(transaction, owner, terms, current):
+            # A reload may have set a price or removed the revision during the preflight.
+            latest = terms if current else _free_or_refusal(self._catalog.resolve(brief))
+            if not isinstance(latest, Terms):
+                return latest
+            if self._store.stopping or not self._has_slot(transaction, owner, latest, current):
                 return _AT_CAPACITY
             if current is None:
-                new = self._new_admission(transaction, owner, caller, brief, terms)
+                new = self._new_admission(transaction, owner, caller, brief, latest)
                 transaction.add(new, self._claim(transaction, new, proof.quote_id))
             else:
                 if is_free and not rules.holds_slot(current, transaction.now):

@@ -11,7 +11,6 @@ from blake3 import blake3
 
 from tests.sim import prepaid_checks, task_calls
 from tests.sim.fairness import Fairness
-from tests.sim.launcher import LONGEST_PREFLIGHT_SECS
 from tests.sim.rows import TOP_UP, WITHDRAWAL
 from tests.sim.work import Work
 
@@ -410,8 +409,8 @@ class Checker:
         self.fairness.sale_changed(host, trade, old, new, now_ns)
 
     def _prices_lately(self, host, body):
-        """A request is taken on the terms that it met, which a reload may since have changed."""
-        oldest = trio.current_time() - LONGEST_PREFLIGHT_SECS - 1.5  # And two slow syncs.
+        """A reload may change the terms between a transaction and the end of its sync."""
+        oldest = trio.current_time() - 1.5  # This covers two slow syncs.
         for since, services in reversed(self._catalogs[host.name]):
             for service in services:
                 if (service.id, service.revision) == (body["service"], body["revision"]):

@@ -1,5 +1,7 @@
 """What is offered, and how a change of it treats the reservations already made."""
 
+from functools import partial
+
 import pytest
 import trio
 
@@ -8,11 +10,11 @@ from tallynode.config.keys import write_key
 from tallynode.node.recovery import offline
 from tallynode.wire.a2a import reasons
 from tallynode.wire.a2a.bodies import MAX_REPLY_BYTES
-from tallynode.wire.a2a.documents import Bounds, Rejected, State
+from tallynode.wire.a2a.documents import Ack, Bounds, Rejected, State
 from tallynode.wire.json_codec import encode
 from tallynode.wire.payments.pay import Served
 from tests.support.memory import service
-from tests.support.trading import ACCEPTED, TTL, brief, free, paid, trading
+from tests.support.trading import ACCEPTED, TTL, after, brief, free, paid, together, trading
 
 CONFIG = """
 [node]
@@ -154,6 +156,36 @@ async def test_a_removed_revision_drains(nodes):
     assert await client.submit(brief(), proof) == ACCEPTED
     await trio.sleep(3)
     assert (await client.state("running")).state == "completed"
+
+
+async def submit_during_a_reload(nodes, successor):
+    """Submit a task of a free service, and replace the service while its preflight runs."""
+    seller, client = await nodes.raw_pair(service("work", preflight=("ask",)))
+    seller.launcher.delay = 0.7
+
+    async def reload():
+        seller.sell(successor)
+
+    reply, _ = await together(partial(client.submit, brief("work")), partial(after, 0.4, reload))
+    return reply, seller.runs()
+
+
+@trading
+async def test_a_free_submit_does_not_run_unpaid_if_a_price_is_set_while_it_waits(nodes):
+    reply, runs = await submit_during_a_reload(nodes, service("work", 10))
+    assert (runs, reply.reason) == ({}, "no_reservation")
+
+
+@trading
+async def test_a_free_submit_does_not_run_on_a_revision_that_is_removed_while_it_waits(nodes):
+    reply, runs = await submit_during_a_reload(nodes, service("work", revision="r2"))
+    assert (runs, reply) == ({}, Ack.refused(reasons.stale_revision("r1", "r2")))
+
+
+@trading
+async def test_a_free_submit_runs_if_its_service_is_still_free_after_a_reload(nodes):
+    reply, runs = await submit_during_a_reload(nodes, service("work"))
+    assert (list(runs.values()), reply) == ([1], ACCEPTED)
 
 
 @trading
