@@ -254,13 +254,18 @@ def get(db: Connection, key: Key) -> Order | None:
     return recent.read(db, key, query)
 
 
+def _prefix_bounds(prefix: str) -> tuple[str, str]:
+    """Return the two texts between which the task ids that we make with this prefix sort."""
+    return prefix, prefix + "~"
+
+
 def for_task(db: Connection, admission_id: str) -> list[Order]:
     """Return the orders that a sold task has placed, oldest first."""
     prefix = task_budgets.purchase_prefix(admission_id)
     condition = (
         f"task_id GLOB '{task_budgets.PREFIX}*' AND task_id > ? AND task_id < ? ORDER BY +id"
     )
-    return _where(db, condition, prefix, prefix + "~")
+    return _where(db, condition, *_prefix_bounds(prefix))
 
 
 def spent_for_task(db: Connection, admission_id: str) -> int:
@@ -433,9 +438,9 @@ def unconfirmed_top_up(db: Connection, key: AccountKey) -> Order | None:
     Such a top-up is still under way, or the operator has closed it.
     """
     condition = "provider = ? AND task_id > ? AND task_id < ? AND phase NOT IN (?, ?)"
-    task_ids = prepaid.TOP_UP_PREFIX, prepaid.TOP_UP_PREFIX + "~"
+    bounds = _prefix_bounds(prepaid.TOP_UP_PREFIX)
     ended = OrderPhase.FINISHED.value, OrderPhase.REFUNDED.value
-    found = _where(db, condition, node_bytes(key.peer), *task_ids, *ended)
+    found = _where(db, condition, node_bytes(key.peer), *bounds, *ended)
     paid = (order for order in found if order.is_top_up and order.spent_on is not None)
     return next((order for order in paid if account_of(order) == key), None)
 
