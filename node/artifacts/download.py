@@ -62,10 +62,10 @@ class Downloader:
         return Content.of(ref.encode()) if found is None else self._store.content(found)
 
     async def acknowledge(self, order: Order) -> None:
-        """Tell the provider that we have the result, so that it stops counting against our quota.
+        """Tell the provider that we have the result, which frees our quota at the provider.
 
-        The provider may then retire the result, so the order must already say that it is kept. If
-        this call is lost, the result only counts against our quota until it is retired.
+        The provider may then retire the result, so the order must already record our copy as kept.
+        If this call is lost, the result counts against our quota until the provider retires it.
         """
         peer, task_id = order.key
         if self._client.mesh.announces(peer, SERVICE):
@@ -93,7 +93,8 @@ class Downloader:
     async def _is_only_text(self, order: Order) -> bool:
         """Ask the provider whether the result is text that only looks like a reference.
 
-        Our copy of the artifact may have come from another task, so the copy does not show this.
+        We hold an artifact with the result's digest, but that artifact may have come from another
+        task. Only the provider knows whether this task produced an artifact too.
         """
         peer, task_id = order.key
         if self._client.mesh.announces(peer, SERVICE):

@@ -77,8 +77,8 @@ def _is_same_reservation(current: Admission | None, checked: Admission | None) -
     return current is not None and current.admission_id == checked.admission_id
 
 
-def _free_or_refusal(terms: Terms | str) -> Terms | Ack | Schematic:
-    """Return the terms of a submit that has no reservation, or the reply that refuses it."""
+def _free_terms_or_reply(terms: Terms | str) -> Terms | Ack | Schematic:
+    """Return the terms if they are free, or else the refusal of a submit with no reservation."""
     if isinstance(terms, str):
         return Ack.refused(terms)
     if terms.price is not None:
@@ -247,7 +247,8 @@ class AdmissionControl:
         key = owner, brief.task_id
         proof_refusal = None
         if (checked := owned(caller, self._store.get(key))) is None:
-            if not isinstance(terms := _free_or_refusal(self.terms_for(caller, brief)), Terms):
+            terms = _free_terms_or_reply(self.terms_for(caller, brief))
+            if not isinstance(terms, Terms):
                 return terms
         elif reply := rules.submitted_already(checked, brief):
             return reply
@@ -280,7 +281,7 @@ class AdmissionControl:
             if objection is not None:
                 return self._refuse(transaction, current, brief, objection)
             # A reload may have set a price or removed the revision during the preflight.
-            latest = terms if current else _free_or_refusal(self._catalog.resolve(brief))
+            latest = terms if current else _free_terms_or_reply(self._catalog.resolve(brief))
             if not isinstance(latest, Terms):
                 return latest
             if self._store.stopping or not self._has_slot(transaction, owner, latest, current):

@@ -21,12 +21,13 @@ class Prepared:
 class Drive:
     """`buy` asks the daemon to take each next step of the order, up to this price.
 
-    If the order has no slot by the time `wait_until`, the daemon gives the order up.
+    If the order has no slot by the time `wait_until`, the daemon gives the order up. `max_wait_ns`
+    is the length of that wait, which still holds if the clock is set back after `buy` was called.
     """
 
     max_price: str | None = None
     wait_until: int | None = None
-    max_wait_ns: int | None = None  # `wait_until` lay this far ahead when `buy` was called.
+    max_wait_ns: int | None = None
 
     def deadline(self, now: int) -> int | None:
         """Return `wait_until`, or an earlier time if the clock has been set back since `buy`."""

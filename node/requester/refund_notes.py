@@ -60,7 +60,7 @@ def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -
     if delivery.task_id != prepaid.return_task_id(note.quote_id):
         return None
     account = accounts.get(db, AccountKey("requester", provider, note.network, note.asset))
-    if (payee := _holder_of_money(db, account)) is None:
+    if (payee := _payee_if_money_is_held(db, account)) is None:
         return None
     quoted = Quoted(
         quote_id=note.quote_id,
@@ -76,7 +76,7 @@ def _returned_balance(db: Db, provider: int, delivery: NoteDelivery, now: int) -
     return lifecycle.begin_returned(provider, brief, quoted, now)
 
 
-def _holder_of_money(db: Db, account: Account) -> bytes | None:
+def _payee_if_money_is_held(db: Db, account: Account) -> bytes | None:
     """Return the provider's public key if the provider may hold money of this account."""
     entity = account.details.entity
     # The provider may hold money that this node has booked out for a voucher that is on its way.

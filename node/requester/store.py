@@ -34,7 +34,9 @@ class OrderStore:
         on_commit: Callable[[Sequence[OrderChange]], None],
     ) -> None:
         self.read = journal.read
-        self.latest_time = 0  # This is the highest time that `now` has returned.
+        # This is the highest time that `now` has returned. `DormantOrders` compares the clock with
+        # this time to notice a clock that was set back, and then lowers this time to the present.
+        self.latest_time = 0
         self._now_ns = now_ns
         self._on_commit = on_commit
         self._journal = journal

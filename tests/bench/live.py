@@ -97,7 +97,7 @@ def live(options):
         buyer.peers = [seller.start().as_peer()]
         buyer.start()
         buy = "buy", "seller", "clock", str(count)
-        # `watch` is given a task id, or it would first print the old reports of the task before.
+        # Without a task id, `watch` would first print the reports of the previous task.
         watched = "--task-id", "watched"
         delays = {
             "buy --follow": _printed(buyer, count, *buy, "--follow"),

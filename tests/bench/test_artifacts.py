@@ -1,4 +1,4 @@
-"""The benchmark of artifacts calls the command line's own code, so it must follow that code."""
+"""The benchmark of artifacts calls functions of the command line, and breaks if they change."""
 
 from tests.bench import artifacts
 

@@ -410,7 +410,7 @@ class Checker:
 
     def _prices_lately(self, host, body):
         """A reload may change the terms between a transaction and the end of its sync."""
-        oldest = trio.current_time() - 1.5  # This covers two slow syncs.
+        oldest = trio.current_time() - 1.5  # Two slow syncs take no longer than 1.5 s.
         for since, services in reversed(self._catalogs[host.name]):
             for service in services:
                 if (service.id, service.revision) == (body["service"], body["revision"]):

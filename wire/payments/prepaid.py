@@ -34,7 +34,7 @@ STATUS_VOUCHER_REFUSED = 0x8100
 MAX_ASSET_LENGTH = 128
 MAX_PROMPT_BYTES = 256  # The prompt of a top-up is a network and an asset.
 _WEEK_SECS = 7 * 86_400
-TOP_UP_PREFIX = "prepaid-top-up-"  # The task id of each top-up begins with this.
+TOP_UP_PREFIX = "prepaid-top-up-"  # The task id of each top-up begins with this prefix.
 _RETURN_PREFIX = "prepaid-return-"
 
 # Both nodes know this offer, so a withdrawal needs no call to ask for one.
