@@ -175,7 +175,7 @@ def admin_routes(
         ),
         *offers.routes(config, node.mesh, requester),
         *orders.routes(config, journal, requester, world.random),
-        *conversations.routes(config, journal, world.now_ns),
+        *conversations.routes(config, journal, requester, world.now_ns),
         *artifacts.routes(config, journal, node.artifact_store, requester),
         *tasks.routes(config, journal, node.provider),
         *market.routes(

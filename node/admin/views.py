@@ -13,6 +13,7 @@ from tallynode.journal.values import SECOND, History, Money
 from tallynode.node.provider.services import wire_state
 from tallynode.node.recovery.unresolved import refusal_view, stake
 from tallynode.node.requester.lifecycle import open_question, waits_for_slot
+from tallynode.node.requester.requester import Requester
 from tallynode.node.requester.waiting import Place
 from tallynode.wire.admin.common import HistoryEntry, QuestionView, TokenView, WorkView
 from tallynode.wire.admin.orders import ApprovalView, OrderView
@@ -136,8 +137,19 @@ def order_view(
         charged_text=_shown(config, quoted.price, order.charged) if quoted else None,
         prepaid=order.is_prepaid and not order.is_withdrawal,
         transfer=order.transfer,
+        awaits_report=False,  # Only `current_order_view` can know better.
         **stake(quoted.price if quoted else None, config.assets),
     )
+
+
+def current_order_view(
+    config: Config, requester: Requester, order: Order, *, prefer_task_state: bool = False
+) -> OrderView:
+    """Return the view of an order, with what only the running requester knows about the order."""
+    place = requester.place(order.key)
+    view = order_view(config, order, prefer_task_state=prefer_task_state, place=place)
+    view.awaits_report = requester.awaits_report(order)
+    return view
 
 
 def without_text(view: ViewT) -> ViewT:

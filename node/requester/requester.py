@@ -177,6 +177,12 @@ class Requester:
         """Return where an order stands in its provider's queue, if it waits for a slot."""
         return self._waiting.place(key)
 
+    def awaits_report(self, order: Order) -> bool:
+        """Say whether the order is refunded, and the report of its task's end may still come."""
+        has_report = order.state is not None and order.state.ended
+        is_active = self._driver.next_change(order.key) is not None
+        return order.phase is OrderPhase.REFUNDED and is_active and not has_report
+
     def retries(self, order: Order) -> Retries:
         return self._driver.retries(order)
 

@@ -60,6 +60,8 @@ def stage_of(order: OrderView) -> Stage:
     """Return a stored order's stage. After a retryable refusal, the daemon keeps buying."""
     if order.download in ("due", "gone"):  # A purchase is not complete without its result.
         return Stage.RUNNING if order.download == "due" else Stage.FAILED
+    if order.awaits_report:
+        return Stage.RUNNING
     if order.state in (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED):
         return Stage(order.state)
     if order.phase == "refused" and not (order.refusal and order.refusal.retryable):

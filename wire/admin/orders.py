@@ -163,6 +163,8 @@ class OrderView(WorkView, kw_only=True):
     `place` is the estimated place of a waiting order in its provider's queue, and 1 is served next.
     `download` says what became of a `blob:` result: the daemon is still `due` to fetch it, has
     `kept` it, has found that the reference is only `text`, or was told that the result is `gone`.
+    `awaits_report` says that the refund has arrived, while the daemon still waits for the provider
+    to report how the task ended.
     """
 
     peer: str
@@ -174,6 +176,7 @@ class OrderView(WorkView, kw_only=True):
     place: int | None = None
     download: Literal["due", "kept", "text", "gone"] | None = None
     question: QuestionView | None = None
+    awaits_report: bool = False
 
 
 class OrderDetail(OrderView, kw_only=True):

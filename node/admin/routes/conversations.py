@@ -13,7 +13,8 @@ from tallynode.journal.values import SECOND
 from tallynode.journal.writer import Journal
 from tallynode.node.admin.http.routing import Route, Routes
 from tallynode.node.admin.params import peer_id
-from tallynode.node.admin.views import order_view
+from tallynode.node.admin.views import current_order_view
+from tallynode.node.requester.requester import Requester
 from tallynode.node.support.errors import Refused
 from tallynode.wire.admin import conversations as api
 from tallynode.wire.admin.orders import ANY_PEER
@@ -31,33 +32,36 @@ def _order_of(db: Db, turn: Turn) -> Order | None:
     return None if order and order.phase is OrderPhase.REFUSED and not order.driven else order
 
 
-def _turn_view(config: Config, db: Db, turn: Turn, with_message: bool = False) -> api.TurnView:
-    order, ending = _order_of(db, turn), turn.ending
-    updated_at = max(turn.at, ending.at if ending else 0, order.updated_at if order else 0)
-    return api.TurnView(
-        key=turn.key,
-        task=turn.task,
-        number=turn.number,
-        context=turn.context,
-        digest=turn.digest,
-        skill=turn.skill,
-        peer=ANY_PEER if turn.provider is None else str(turn.provider),
-        service=turn.service,
-        structured=turn.structured,
-        ended=ending.how if ending else None,
-        reason=ending.reason if ending else None,
-        updated_at=updated_at // SECOND,
-        order=order_view(config, order, prefer_task_state=True) if order else None,
-        message=conversations.message(db, turn.key) if with_message else None,
-    )
+def routes(
+    config: Callable[[], Config], journal: Journal, requester: Requester, now_ns: Callable[[], int]
+) -> Routes:
+    def turn_view(db: Db, turn: Turn, with_message: bool = False) -> api.TurnView:
+        order, ending = _order_of(db, turn), turn.ending
+        updated_at = max(turn.at, ending.at if ending else 0, order.updated_at if order else 0)
+        return api.TurnView(
+            key=turn.key,
+            task=turn.task,
+            number=turn.number,
+            context=turn.context,
+            digest=turn.digest,
+            skill=turn.skill,
+            peer=ANY_PEER if turn.provider is None else str(turn.provider),
+            service=turn.service,
+            structured=turn.structured,
+            ended=ending.how if ending else None,
+            reason=ending.reason if ending else None,
+            updated_at=updated_at // SECOND,
+            order=current_order_view(config(), requester, order, prefer_task_state=True)
+            if order
+            else None,
+            message=conversations.message(db, turn.key) if with_message else None,
+        )
 
-
-def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], int]) -> Routes:
     async def add(request: api.AddTurn) -> api.TurnView:
         def transaction(db: Db) -> api.TurnView:
             for key in (request.earlier_key, request.key):
                 if (recorded := conversations.get(db, request.client, key)) is not None:
-                    return _turn_view(config(), db, recorded)
+                    return turn_view(db, recorded)
             earlier = conversations.of_task(db, request.client, request.task)
             if len(earlier) != request.number or (earlier and earlier[-1].ending):
                 raise Refused("wrong_state", "the task has moved on since it asked for input")
@@ -76,7 +80,7 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
                 at=now_ns(),
             )
             conversations.add(db, request.client, turn, request.message)
-            return _turn_view(config(), db, turn)
+            return turn_view(db, turn)
 
         return await journal.write(transaction)
 
@@ -88,7 +92,7 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
             if turn.ending is None and last == turn:
                 turn = replace(turn, ending=Ending(request.how, request.reason, now_ns()))
                 conversations.update(db, turn)
-            return _turn_view(config(), db, turn)
+            return turn_view(db, turn)
 
         return await journal.write(transaction)
 
@@ -96,16 +100,14 @@ def routes(config: Callable[[], Config], journal: Journal, now_ns: Callable[[], 
         def read(db: Db) -> api.TurnList:
             if not (turns := conversations.of_task(db, request.client, request.task)):
                 raise Refused("no_such_task", f"the gateway has no task {request.task!r}")
-            return api.TurnList(
-                [_turn_view(config(), db, turn, request.messages) for turn in turns]
-            )
+            return api.TurnList([turn_view(db, turn, request.messages) for turn in turns])
 
         return journal.read(read)
 
     async def newest(request: api.ConversationFilter) -> api.TurnList:
         def read(db: Db) -> api.TurnList:
             turns = conversations.newest(db, request.client, request.context, MAX_LISTED)
-            return api.TurnList([_turn_view(config(), db, turn) for turn in turns])
+            return api.TurnList([turn_view(db, turn) for turn in turns])
 
         return journal.read(read)
 

@@ -25,7 +25,13 @@ from tallynode.node.admin.http.routing import (
 )
 from tallynode.node.admin.params import filtered_page, peer_id
 from tallynode.node.admin.routes.artifacts import read_range
-from tallynode.node.admin.views import history_view, order_state, order_view, without_text
+from tallynode.node.admin.views import (
+    current_order_view,
+    history_view,
+    order_state,
+    order_view,
+    without_text,
+)
 from tallynode.node.recovery.unresolved import order_advice
 from tallynode.node.requester import lifecycle
 from tallynode.node.requester.requester import Requester
@@ -181,8 +187,9 @@ class _Handlers:
         return api.StepReply(**asdict(view), ok=ok)
 
     def _view(self, order: Order, *, prefer_task_state: bool = False) -> api.OrderView:
-        place = self._requester.place(order.key)
-        return order_view(self._config(), order, prefer_task_state=prefer_task_state, place=place)
+        return current_order_view(
+            self._config(), self._requester, order, prefer_task_state=prefer_task_state
+        )
 
     def _key(self, request: api.OrderKey | api.ResultRange) -> Key:
         if request.peer == api.ANY_PEER:
