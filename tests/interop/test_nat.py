@@ -1,7 +1,7 @@
 """Real daemons and Net nodes behind nftables NATs and firewalls, in network namespaces.
 
-These tests check where the packets go. `tests/node/mesh/test_paths.py` checks the times on the mock
-clock, and `python -m tests.bench.paths` measures them in these namespaces.
+These tests check where the packets go. `tests/node/mesh/test_paths.py` checks on the mock clock
+whatever depends on timing, and `python -m tests.bench.paths` measures the times in namespaces.
 """
 
 import pytest
@@ -40,12 +40,11 @@ def test_tallynodes_go_direct_through_cone_nats_and_outlive_a_relay_otherwise(me
     eventually(lambda: path_to(buyer, cone) == path_to(cone, buyer) == "direct")
     assert path_to(buyer, symmetric) == "relayed"
 
-    via, sessions = link_to(buyer, symmetric)["via"], counters(symmetric)["sessions"]
+    via = link_to(buyer, symmetric)["via"]
     dead, spare = sorted(mesh.relays, key=lambda relay: str(relay.node_id) != via)
     dead.kill()
     assert buy(buyer, symmetric) == "hi"
     assert link_to(buyer, symmetric)["via"] == str(spare.node_id)
-    assert counters(symmetric)["sessions"] == sessions
 
     spare.kill()
     assert buy(buyer, cone) == "hi"
@@ -56,12 +55,13 @@ def test_we_request_a_punch_to_net(mesh, release):
     cone, symmetric = (mesh.net(release, nat, nat) for nat in ("cone", "symmetric"))
     add_net_peer(buyer, cone)
     eventually(lambda: path_to(buyer, cone) == "direct")
-    assert counters(buyer)["punches"] == counters(buyer)["punches_succeeded"] == 1
+    # A punch also works if our NAT drops Net's keep-alives, so `punches_succeeded` may be 0.
+    assert (punches := counters(buyer)["punches"]) > 0
 
     add_net_peer(buyer, symmetric)
     assert buy(buyer, symmetric) == "hi"
-    eventually(lambda: counters(buyer)["punches"] > 1)
-    assert (path_to(buyer, symmetric), counters(buyer)["punches_succeeded"]) == ("relayed", 1)
+    eventually(lambda: counters(buyer)["punches"] > punches)
+    assert path_to(buyer, symmetric) == "relayed"
 
     kill_relays(mesh)
     assert buy(buyer, cone) == "hi"
@@ -112,7 +112,7 @@ def test_net_coordinates_our_punch_and_a_used_session_goes_direct_when_idle(mesh
     add_net_peer(buyer, seller)
     assert buy(buyer, seller) == "hi"
     eventually(lambda: path_to(buyer, seller) == "direct", 60)
-    assert counters(buyer)["punches_succeeded"]
+    assert counters(buyer)["punches"]
     net_relay.close()
     assert buy(buyer, seller) == "hi"
 

@@ -16,7 +16,7 @@ from tallynode.wire.admin.endpoint import Endpoint, NoFields, PageRequest
 from tallynode.wire.admin.market_requests import AddProfile, AsProfile
 from tallynode.wire.admin.unresolved import UNRESOLVED
 from tests.node.admin.curl import linked
-from tests.support.daemon import MOCK, Daemon, service
+from tests.support.daemon import MOCK, Daemon, eventually, service
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +67,14 @@ def test_bytes_are_uploaded_and_returned_unchanged(pair):
 def test_a_stream_gives_typed_lines(pair):
     client = pair[1].client
     stream = client.begin(events.EVENTS, events.EventFilter("watched"))
+
+    def next_events():
+        client.advance(0.1)
+        return stream.take_events()
+
+    assert eventually(next_events) == [events.HelloEvent()]
     client.call(orders.BUY, orders.BuyRequest("seller", "paid", "hi", "watched"))
-    hello, first, *_ = stream.take_events()
-    assert (hello, first.order.task_id) == (events.HelloEvent(), "watched")
+    assert eventually(next_events)[0].order.task_id == "watched"
 
 
 def test_a_market_operation_reaches_this_node_or_a_peer(pair):

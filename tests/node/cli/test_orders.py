@@ -66,7 +66,7 @@ def test_orders_are_explained_listed_and_resolved_together(daemons):
 
 def test_a_copy_of_the_seller_is_named_and_the_buyer_gets_its_result(daemons):
     seller, buyer = start_pair(daemons, daemons)
-    buy(buyer, "t", "sleep:600", "--no-wait")
+    buy(buyer, "t", "until:go", "--no-wait")
     copy = daemons("copy", seller.services)
     ignore = shutil.ignore_patterns("*.sock", "*.log")
     shutil.copytree(seller.directory, copy.directory, ignore=ignore, dirs_exist_ok=True)
@@ -76,7 +76,8 @@ def test_a_copy_of_the_seller_is_named_and_the_buyer_gets_its_result(daemons):
         eventually(lambda daemon=daemon: "has a duplicate" in daemon.log())
         report = text(daemon, "doctor")
         assert any("duplicate" in line and other in line for line in report.splitlines())
-    assert buyer.json("order", "status", "seller", "t")["state"] == "running"
+    (seller.marks / "go").touch()
+    eventually(lambda: buyer.order("t")["result_ref"] == "until:go")
     assert buy(buyer, "after", "hi")["result"] == "hi"
     assert "after" in seller.runs()
 

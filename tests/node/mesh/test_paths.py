@@ -64,6 +64,7 @@ async def test_a_punch_takes_a_link_with_net_direct_within_two_seconds(autojump_
     alice.mesh.set_peers([world.entry(HUB), world.entry(BOB)])
     await trio.sleep(2)
     assert (alice.view(net).relayed, hub.counters["punches_coordinated"]) == (False, 1)
+    assert alice.counters["punches"] == alice.counters["punches_succeeded"] == 1
 
 
 async def test_a_failed_punch_delays_no_call_and_an_upgrade_waits_for_open_calls(
@@ -174,6 +175,7 @@ async def test_a_dead_relay_costs_under_three_seconds(autojump_clock, world, sha
         nodes[name].mesh.set_peers([world.entry(each) for each in (*dials[name], peer)])
     await trio.sleep(3)
     await alice.call(bob)
+    sessions = bob.counters["sessions"]
 
     async def open_call():
         assert await alice.call(bob, service="slow", timeout=idle_secs + 3) == b"done"
@@ -187,6 +189,7 @@ async def test_a_dead_relay_costs_under_three_seconds(autojump_clock, world, sha
     for _ in range(100):  # The routes through the dead relay are withdrawn during these calls.
         await trio.sleep(0.2)
         assert await alice.call(bob, timeout=0.5) == b"hello"
+    assert bob.counters["sessions"] == sessions
 
 
 async def test_a_first_call_passes_over_a_dead_relay(autojump_clock, world):

@@ -63,15 +63,33 @@ async def test_the_requester_names_the_clock_if_the_provider_does_not(nodes):
     assert "this node's clock is 60 s behind the provider's clock" in order.refusal.message
 
 
+async def start_copy(nodes, seller):
+    copy = nodes.cluster.host("copy", [paid()], kind=TradingHost)
+    shutil.copytree(seller.directory, copy.directory, dirs_exist_ok=True)
+    copy.configure(identity=seller.identity)
+    return await copy.start()
+
+
+@trading
+async def test_a_buyer_that_asks_the_copy_first_still_gets_the_originals_result(nodes):
+    seller, buyer = await nodes.pair()
+    await buyer.buy(seller, "paid", "sleep:300", wait=False)
+    await trio.sleep(10)
+    nodes.cluster.network.partition(seller.address, buyer.address)
+    await start_copy(nodes, seller)
+    await trio.sleep(1)
+    assert (await buyer.step("status", seller)).phase == "interrupted"
+    nodes.cluster.network.heal()
+    await trio.sleep(300)
+    assert (buyer.order(seller).state.state, buyer.queue()) == ("completed", [])
+
+
 @trading
 async def test_the_original_keeps_its_buyer_until_it_stops(nodes):
     seller, buyer = await nodes.pair()
     await buyer.buy(seller, "paid", "sleep:300", wait=False)
     await trio.sleep(10)
-    copy = nodes.cluster.host("copy", [paid()], kind=TradingHost)
-    shutil.copytree(seller.directory, copy.directory, dirs_exist_ok=True)
-    copy.configure(identity=seller.identity)
-    await copy.start()
+    copy = await start_copy(nodes, seller)
     assert (await buyer.buy(seller, "paid", "sleep:300")).state.state == "completed"
     assert [peer.duplicate for peer in buyer.node.mesh.peers()] == ["at 10.0.0.3:7450"]
     await seller.crash()
