@@ -56,7 +56,8 @@ def test_we_request_a_punch_to_net(mesh, release):
     add_net_peer(buyer, cone)
     eventually(lambda: path_to(buyer, cone) == "direct")
     # A punch also works if our NAT drops Net's keep-alives, so `punches_succeeded` may be 0.
-    assert (punches := counters(buyer)["punches"]) > 0
+    punches = counters(buyer)["punches"]
+    assert punches > 0
 
     add_net_peer(buyer, symmetric)
     assert buy(buyer, symmetric) == "hi"
