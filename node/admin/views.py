@@ -101,7 +101,12 @@ def order_state(order: Order, *, prefer_task_state: bool = False) -> str:
 
 
 def order_view(
-    config: Config, order: Order, *, prefer_task_state: bool = False, place: Place | None = None
+    config: Config,
+    order: Order,
+    *,
+    prefer_task_state: bool = False,
+    place: Place | None = None,
+    awaits_report: bool = False,
 ) -> OrderView:
     """Return the view of an order.
 
@@ -137,7 +142,7 @@ def order_view(
         charged_text=_shown(config, quoted.price, order.charged) if quoted else None,
         prepaid=order.is_prepaid and not order.is_withdrawal,
         transfer=order.transfer,
-        awaits_report=False,  # Only `current_order_view` can know better.
+        awaits_report=awaits_report,
         **stake(quoted.price if quoted else None, config.assets),
     )
 
@@ -145,11 +150,14 @@ def order_view(
 def current_order_view(
     config: Config, requester: Requester, order: Order, *, prefer_task_state: bool = False
 ) -> OrderView:
-    """Return the view of an order, with what only the running requester knows about the order."""
-    place = requester.place(order.key)
-    view = order_view(config, order, prefer_task_state=prefer_task_state, place=place)
-    view.awaits_report = requester.awaits_report(order)
-    return view
+    """Return the view of an order with `place` and `awaits_report`, which the journal lacks."""
+    return order_view(
+        config,
+        order,
+        prefer_task_state=prefer_task_state,
+        place=requester.place(order.key),
+        awaits_report=requester.awaits_report(order),
+    )
 
 
 def without_text(view: ViewT) -> ViewT:

@@ -178,7 +178,12 @@ class Requester:
         return self._waiting.place(key)
 
     def awaits_report(self, order: Order) -> bool:
-        """Say whether the order is refunded, and the report of its task's end may still come."""
+        """Say whether the order is refunded, and the report of its task's end may still come.
+
+        Unlike `lifecycle.lacks_final_state`, this method also covers a refund note that arrives
+        before the reply to the submit. Such an order has no task state yet, so only the driver
+        knows that a reply is on its way.
+        """
         has_report = order.state is not None and order.state.ended
         is_active = self._driver.next_change(order.key) is not None
         return order.phase is OrderPhase.REFUNDED and is_active and not has_report

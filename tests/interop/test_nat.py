@@ -55,7 +55,8 @@ def test_we_request_a_punch_to_net(mesh, release):
     cone, symmetric = (mesh.net(release, nat, nat) for nat in ("cone", "symmetric"))
     add_net_peer(buyer, cone)
     eventually(lambda: path_to(buyer, cone) == "direct")
-    # A punch also works if our NAT drops Net's keep-alives, so `punches_succeeded` may be 0.
+    # `punches_succeeded` counts only a punch in which a keep-alive from Net arrived. On a busy
+    # machine the path can become direct without one, so this test does not check that counter.
     punches = counters(buyer)["punches"]
     assert punches > 0
 

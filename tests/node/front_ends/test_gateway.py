@@ -150,8 +150,8 @@ def test_a_cancel_at_another_gateway_stops_a_purchase_that_has_no_order_yet(mesh
 
 def test_a_failure_and_a_refusal_say_why(mesh, gateway):
     failed = gateway.send("f", "fail", "echo")
-    assert state(failed) == "FAILED" and status_text(failed).endswith("asked to fail")
     refunded = "The payment was refunded. asked to fail"
+    assert state(failed) == "FAILED" and status_text(failed) in ("asked to fail", refunded)
     eventually(lambda: status_text(gateway.call("GetTask", id=failed["id"])) == refunded)
     before = spent(mesh.buyer)
     for skill, why in (("ruinous", "max_per_task"), ("missing", "nothing"), ("nobody", "no node")):

@@ -1,4 +1,7 @@
-"""What a front end that polls an order is told, on the mock clock."""
+"""The states that the gateway and the MCP server read when they poll an order."""
+
+import os
+from functools import partial
 
 import pytest
 import trio
@@ -16,8 +19,11 @@ from tests.support.trading import paid, trading, until
 
 async def call(buyer, endpoint, request):
     """Run the admin API's handler of an endpoint, without a socket."""
-    parts = (lambda: buyer.config, buyer.node.journal, buyer.node.requester)
-    routes = conversation_routes.routes(*parts, buyer.now_ns) + order_routes.routes(*parts, bytes)
+    journal, requester = buyer.node.journal, buyer.node.requester
+    routes = [
+        *conversation_routes.routes(lambda: buyer.config, journal, requester, buyer.now_ns),
+        *order_routes.routes(lambda: buyer.config, journal, requester, os.urandom),
+    ]
     return await next(route for route in routes if route.endpoint is endpoint).handler(request)
 
 
@@ -53,7 +59,8 @@ async def test_a_refund_that_overtakes_the_report_does_not_hide_why_the_task_fai
     seller, buyer = await nodes.pair(paid())
     await add_turn(buyer, seller)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(buyer.buy, seller, "paid", "fail", "t", not is_accepted_first)
+        # A `buy` that waits learns of the acceptance and the failure in one reply, which is late.
+        nursery.start_soon(partial(buyer.buy, seller, "paid", "fail", wait=not is_accepted_first))
         await until(lambda: (order := buyer.order(seller)) and order.phase == "refunded")
         assert (buyer.order(seller).state is not None) is is_accepted_first
         key = orders.OrderKey(str(seller.node_id), "t")
